@@ -1,0 +1,35 @@
+"""Where a job trains. The CPU is never chosen in silence."""
+
+from lorapod import gpu
+from lorapod.errors import JobError
+from lorapod.jobfile.schema import Process
+from lorapod.models import Model
+from lorapod.weights.parts import is_stock
+
+ON_CPU = "No GPU was found, so this job trains on the CPU, which suits only small test models."
+
+
+def cuda_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def choose_device(model: Model, process: Process) -> tuple[str, list[str]]:
+    """The device and any warnings. Refuses what NVML shows to be hopeless, before anything is downloaded."""
+    wanted = process.device
+    card = None if wanted == "cpu" else gpu.read_gpu(cuda_index(wanted or "cuda"))
+    if card is not None:
+        if process.train.dtype == "bf16":
+            gpu.require_bf16(card.name, card.capability)
+        return f"cuda:{cuda_index(wanted or 'cuda')}", []
+    if wanted not in (None, "cpu"):
+        raise JobError(
+            "gpu", f"device is {wanted}, but no such GPU was found: check nvidia-smi, or run on a GPU worker."
+        )
+    if is_stock(model, process.model):
+        cause = "device is cpu" if wanted else "No GPU was found"
+        raise JobError(
+            "gpu",
+            f"{cause}, and {model.key}'s stock weights are too large to train on a CPU: run on a GPU worker, or "
+            "pass a small model as model_path.",
+        )
+    return "cpu", [] if wanted else [ON_CPU]

@@ -1,0 +1,62 @@
+"""The one exception that reaches a caller."""
+
+import errno
+from typing import Literal
+
+Code = Literal[
+    "invalid_request",
+    "dataset",
+    "weights",
+    "out_of_memory",
+    "diverged",
+    "disk_full",
+    "store",
+    "conflict",
+    "gpu",
+    "trainer",
+]
+
+DISK_FULL = (
+    "The disk is full: free some space (the cleanup action removes caches), give the worker a larger "
+    "disk, or choose another output_path."
+)
+OUT_OF_MEMORY = "The GPU ran out of memory: lower resolution, batch_size or num_frames, or use a card with more VRAM."
+OUT_OF_RAM = "The machine ran out of RAM: use a worker with more memory, or lower resolution, batch_size or num_frames."
+# Rust and C++ libraries report these errors as text, not as an OSError.
+_DISK_FULL_TEXTS = ("No space left on device", "Disk quota exceeded")
+
+
+class JobError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code: Code = code
+        self.job_name: str | None = None
+
+
+def says_disk_full(text: str) -> bool:
+    return any(phrase in text for phrase in _DISK_FULL_TEXTS)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return says_disk_full(str(error))
+
+
+def as_job_error(error: Exception, code: Code = "trainer") -> JobError:
+    """Name the cause of any exception; `code` is for those that have no known one."""
+    if isinstance(error, JobError):
+        return error
+    if is_disk_full(error):
+        return JobError("disk_full", DISK_FULL)
+    if isinstance(error, MemoryError):
+        return JobError("out_of_memory", OUT_OF_RAM)
+    return JobError(code, f"Unexpected {type(error).__name__}: {error}. The log has the traceback.")
+
+
+def listed(problems: list[str], most: int = 10) -> str:
+    """Several sentences as one message of bounded length."""
+    rest = f" And {len(problems) - most} more." if len(problems) > most else ""
+    return " ".join(problems[:most]) + rest

@@ -1,0 +1,98 @@
+"""What a child process tells the worker: one JSON object a line, on a descriptor of its own."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from lorapod.errors import Code
+
+DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
+PhaseName = Literal["dataset", "weights", "starting", "encoding", "loading", "training", "previews", "saving"]
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Phase(_Event):
+    event: Literal["phase"] = "phase"
+    name: PhaseName
+
+
+class Ready(_Event):
+    """The model is loaded and the first step is next."""
+
+    event: Literal["ready"] = "ready"
+    trainable_parameters: int
+
+
+class Step(_Event):
+    event: Literal["step"] = "step"
+    step: int
+    loss: float  # the mean since the last such event
+    seconds_per_step: float
+
+
+class Sample(_Event):
+    event: Literal["sample"] = "sample"
+    path: str
+    step: int
+    prompt: str
+
+
+class Saved(_Event):
+    event: Literal["saved"] = "saved"
+    step: int
+    final: bool
+    first_loss: float | None = None
+    last_loss: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class Notice(_Event):
+    """A warning for the result."""
+
+    event: Literal["warning"] = "warning"
+    message: str
+
+
+class WeightsFound(_Event):
+    event: Literal["weights"] = "weights"
+    paths: dict[str, str]
+
+
+class Failed(_Event):
+    event: Literal["failed"] = "failed"
+    code: Code
+    message: str
+
+
+Event = Phase | Ready | Step | Sample | Saved | Notice | WeightsFound | Failed
+Emit = Callable[[Event], None]
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+def parse_event(line: bytes) -> Event:
+    """Raises ValueError for a line that is not an event."""
+    return _EVENT.validate_json(line)
+
+
+def emitter() -> Emit:
+    """Sends events to the worker that started this process, if one did."""
+    descriptor = os.environ.pop(DESCRIPTOR_VARIABLE, None)
+    if descriptor is None:
+        return lambda event: None
+    os.set_inheritable(int(descriptor), False)
+    pipe = os.fdopen(int(descriptor), "wb")
+
+    def emit(event: Event) -> None:
+        # File names that are not valid Unicode cannot be written as JSON.
+        text = {k: v.encode(errors="replace").decode() for k, v in event if isinstance(v, str)}
+        with contextlib.suppress(BrokenPipeError):
+            pipe.write(event.model_copy(update=text).model_dump_json().encode() + b"\n")
+            pipe.flush()
+
+    return emit

@@ -1,0 +1,1 @@
+"""The `train` action: from a checked request to its result."""

@@ -1,0 +1,70 @@
+"""What a job's events add up to: progress while it runs, and the facts for its result."""
+
+import collections
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lorapod import events
+
+Progress = dict[str, Any]
+
+
+class Record:
+    def __init__(self, name: str, on_progress: Callable[[Progress], None]) -> None:
+        self.name = name
+        self.steps_total: int | None = None
+        self.step: events.Step | None = None
+        self.ready: events.Ready | None = None
+        self.saved: events.Saved | None = None
+        self.failure: events.Failed | None = None
+        self.samples: list[events.Sample] = []
+        self.warnings: list[str] = []
+        self._on_progress = on_progress
+        self._phase: events.PhaseName = "dataset"
+        self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._since = time.monotonic()
+
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.Phase():
+                self._end_phase()
+                self._phase = event.name
+                self._report()
+            case events.Step():
+                self.step = event
+                self._report()
+            case events.Ready():
+                self.ready = event
+            case events.Saved():
+                self.saved = event
+            case events.Failed():
+                self.failure = event
+            case events.Sample():
+                self.samples.append(event)
+            case events.Notice():
+                self.warnings.append(event.message)
+
+    def timings(self) -> dict[str, float]:
+        self._end_phase()
+        return {phase: round(seconds, 3) for phase, seconds in self._seconds.items()}
+
+    def _end_phase(self) -> None:
+        now = time.monotonic()
+        self._seconds[self._phase] += now - self._since
+        self._since = now
+
+    def _report(self) -> None:
+        step = self.step
+        left = self.steps_total - step.step if step and self.steps_total else None
+        self._on_progress(
+            {
+                "job_name": self.name,
+                "phase": self._phase,
+                "step": step.step if step else 0,
+                "steps_total": self.steps_total,
+                "loss": step.loss if step else None,
+                "seconds_per_step": round(step.seconds_per_step, 4) if step else None,
+                "eta_seconds": round(left * step.seconds_per_step) if step and left is not None else None,
+            }
+        )

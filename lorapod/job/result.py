@@ -1,0 +1,81 @@
+"""The `train` result, from a trainer's events or, for a trainer that sends none, from its files."""
+
+from typing import Any
+
+from lorapod import events
+from lorapod.gpu import Gpu
+from lorapod.job.prepare import Prepared
+from lorapod.job.record import Record
+from lorapod.jobfile.checks import trained_experts
+from lorapod.jobfile.prompts import previews_of
+from lorapod.lorafile import verified_lora
+from lorapod.outputs import Outputs
+
+MOST_SAMPLES = 100
+MOST_WARNINGS = 50
+_LONGEST_PROMPT = 500
+
+
+def read_files(job: Prepared, record: Record, *, completed: bool) -> None:
+    """Fill in the events that ostris/ai-toolkit does not send."""
+    outputs = Outputs.of(job.name, job.process)
+    prompts = [preview.prompt for preview in previews_of(job.model, job.process)]
+    for step, index, path in outputs.samples():
+        record.add(events.Sample(path=str(path), step=step, prompt=prompts[index] if index < len(prompts) else ""))
+    if completed:
+        record.add(events.Saved(step=job.process.train.steps, final=True))
+    elif steps := outputs.saved_steps():
+        record.add(events.Saved(step=steps[-1], final=False))
+
+
+def train_result(
+    job: Prepared, record: Record, *, device: str, card: Gpu | None, resumed_from: int, usd_per_hour: float | None
+) -> dict[str, Any]:
+    saved, train = record.saved, job.process.train
+    finished = saved is not None and saved.final
+    loras = _loras(job, saved) if saved else []
+    timings = record.timings()
+    seconds = round(sum(timings.values()), 3)
+    return {
+        "job_name": job.name,
+        "model": job.model.key,
+        "output_path": job.process.training_folder,
+        "loras": loras,
+        "samples": _samples(record.samples),
+        "steps_done": saved.step if saved else 0,
+        "steps_total": train.steps,
+        "resumed_from_step": resumed_from,
+        "replayed": False,
+        "finished": finished,
+        "stop_reason": "completed" if finished else "terminated",
+        "loss": {"first": saved and saved.first_loss, "last": saved and saved.last_loss},
+        "trainable_parameters": record.ready and record.ready.trainable_parameters,
+        "peak_memory_bytes": saved and saved.peak_memory_bytes,
+        "dataset": job.dataset,
+        "plan": {"device": device, "dtype": train.dtype, "gradient_checkpointing": train.gradient_checkpointing},
+        "timings": timings,
+        "cost": {
+            "gpu": card and card.name,
+            "seconds": seconds,
+            "usd_per_hour": usd_per_hour,
+            "usd": None if usd_per_hour is None else round(usd_per_hour * seconds / 3600, 4),
+        },
+        "warnings": list(dict.fromkeys(record.warnings))[:MOST_WARNINGS],
+    }
+
+
+def _loras(job: Prepared, saved: events.Saved) -> list[dict[str, Any]]:
+    outputs = Outputs.of(job.name, job.process)
+    return [
+        # A job that was stopped early may not have reached every expert.
+        verified_lora(outputs.lora(expert, None if saved.final else saved.step), must_have_learned=saved.final)
+        | ({"expert": expert.name} if expert.name else {})
+        for expert in trained_experts(job.model, job.process)
+    ]
+
+
+def _samples(samples: list[events.Sample]) -> list[dict[str, Any]]:
+    """Over the cap, the middle goes: the before and the after are what people compare."""
+    if len(samples) > MOST_SAMPLES:
+        samples = samples[: MOST_SAMPLES // 2] + samples[-MOST_SAMPLES // 2 :]
+    return [{"path": s.path, "step": s.step, "prompt": s.prompt[:_LONGEST_PROMPT]} for s in samples]

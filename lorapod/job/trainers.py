@@ -1,0 +1,95 @@
+"""How the job file and the command differ between our trainer and a user's ostris/ai-toolkit checkout."""
+
+import copy
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorapod.errors import JobError
+from lorapod.files import write_whole
+from lorapod.job.prepare import Prepared
+from lorapod.jobfile.presets import Block
+from lorapod.jobfile.text import dump_job
+from lorapod.models import Model
+from lorapod.settings import Settings
+from lorapod.weights.parts import ADAPTER
+
+_MEMORY_KEYS = {"quantize": False, "low_vram": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    command: list[str]
+    env: dict[str, str]
+    cwd: Path | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def require_trainer(settings: Settings) -> None:
+    if not (settings.ai_toolkit_dir / "run.py").is_file():
+        raise JobError(
+            "trainer",
+            f"AI_TOOLKIT_DIR {settings.ai_toolkit_dir} has no run.py: correct it, or unset it to use our trainer.",
+        )
+
+
+def extra_components(settings: Settings, model: Model) -> list[str]:
+    """ostris/ai-toolkit also reads FLUX's scheduler config, which we have no use for."""
+    return ["scheduler"] if not settings.own_trainer and model.family == "flux" else []
+
+
+def write_launch(settings: Settings, job: Prepared, device: str, weights: Mapping[str, Path], folder: Path) -> Launch:
+    """Write `job.yaml` into the job's folder, and say how to run it."""
+    block = copy.deepcopy(job.block)
+    block["device"] = device
+    paths = dict(weights)
+    if ADAPTER in paths:
+        block["model"]["assistant_lora_path"] = str(paths.pop(ADAPTER))
+    script, job_file = str(settings.ai_toolkit_dir / "run.py"), folder / "job.yaml"
+    if settings.own_trainer:
+        block["model"]["model_paths"] = {name: str(path) for name, path in paths.items()}
+        # Every file is on disk by now, so no library has a reason to wait on the Hub.
+        launch = Launch(command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
+    else:
+        seed = job.process.training_seed
+        launch = Launch(
+            command=[_python_of(settings.ai_toolkit_dir), script, str(job_file)],
+            env={} if seed is None else {"SEED": str(seed)},
+            cwd=settings.ai_toolkit_dir,
+            warnings=_adapt_for_peer(block, job, _diffusers_folder(folder / "model", paths)),
+        )
+    write_whole(job_file, dump_job(job.name, block, {"name": job.name}).encode())
+    return launch
+
+
+def _python_of(checkout: Path) -> str:
+    """A checkout pins other library versions than ours, so its own environment comes first."""
+    own = (checkout / venv / "bin" / "python" for venv in ("venv", ".venv"))
+    return str(next((python for python in own if python.exists()), sys.executable))
+
+
+def _diffusers_folder(folder: Path, paths: Mapping[str, Path]) -> Path:
+    """Components that were found in several places, linked into the one folder that it expects."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, path in paths.items():
+        (folder / name).symlink_to(path)
+    return folder
+
+
+def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path) -> list[str]:
+    """Leave only keys that it knows, with concrete values where we mean 'automatic'."""
+    block["model"] = _MEMORY_KEYS | block["model"] | {"name_or_path": str(model_folder)}
+    block["model"].pop("extras_name_or_path", None)
+    block["model"].pop("model_paths", None)
+    block["train"].setdefault("gradient_checkpointing", True)
+    for item in block["sample"]["samples"]:
+        if item.pop("literal", False):  # it reads everything after any "--" as flags
+            item["prompt"] = re.sub("-{2,}", "-", item["prompt"])
+    network = job.process.network
+    if network.lora_alpha == network.lora_rank:
+        return []
+    return ["ostris/ai-toolkit ignores lora_alpha for these models, and trains as if it equalled the rank."]

@@ -1,0 +1,207 @@
+"""The keys of a job file's process block that our trainer honours, with the format's own defaults.
+
+The format is that of ostris/ai-toolkit. Other keys are kept as extras, for `support` to judge.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from lorapod import fields
+from lorapod.fields import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
+
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+Choice = Annotated[str, AfterValidator(str.lower)]
+Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPES.get(name, name))]
+# The format's web UI writes "" for a path that is not set.
+OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or None)]
+Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class LayerFilter(Section):
+    only_if_contains: list[str] = []
+    ignore_if_contains: list[str] = []
+
+
+class Network(Section):
+    linear: fields.Rank = 4
+    rank: fields.Rank | None = None
+    linear_alpha: Positive | None = None
+    alpha: Positive | None = None
+    dropout: Annotated[Fraction, Field(lt=1)] = 0
+    network_kwargs: LayerFilter = LayerFilter()
+
+    @property
+    def lora_rank(self) -> int:
+        return self.rank or self.linear
+
+    @property
+    def lora_alpha(self) -> float:
+        return self.linear_alpha or self.alpha or self.lora_rank
+
+
+class Save(Section):
+    dtype: Dtype = "fp16"
+    save_every: CountFromZero = 1000
+    max_step_saves_to_keep: CountFromZero = 5
+
+
+class Dataset(Section):
+    folder_path: PathText
+    caption_ext: Text = "txt"
+    default_caption: Text = ""
+    caption_dropout_rate: Fraction = 0
+    shuffle_tokens: bool = False
+    token_dropout_rate: Fraction = 0
+    resolution: fields.Resolutions = [512]
+    num_repeats: Annotated[Count, Field(le=10_000)] = 1
+    flip_x: bool = False
+    flip_y: bool = False
+    control_path: Annotated[list[OptionalPath], BeforeValidator(fields.as_list)] = []
+    control_path_1: OptionalPath = None
+    control_path_2: OptionalPath = None
+    control_path_3: OptionalPath = None
+    num_frames: fields.Frames = 1
+    shrink_video_to_frames: bool = True
+    fps: Positive = 24
+    network_weight: Number = 1
+
+    @property
+    def control_folders(self) -> list[str]:
+        numbered = [path for path in (self.control_path_1, self.control_path_2, self.control_path_3) if path]
+        return numbered or [path for path in self.control_path if path]
+
+
+class Ema(Section):
+    use_ema: bool = False
+    ema_decay: Annotated[Fraction, Field(lt=1)] = 0.999
+
+
+class Train(Section):
+    steps: Count = 1000
+    batch_size: fields.BatchSize = 1
+    lr: Positive = 1e-6
+    dtype: Dtype = "fp32"
+    max_grad_norm: Annotated[Number, Field(ge=0)] = 1
+    gradient_checkpointing: bool = True
+    optimizer: Choice = "adamw"
+    optimizer_params: dict[str, Any] = {}
+    lr_scheduler: Choice = "constant"
+    lr_scheduler_params: dict[str, Any] = {}
+    gradient_accumulation: Count = 1
+    gradient_accumulation_steps: Count = 1
+    timestep_type: Choice = "sigmoid"
+    linear_timesteps: bool = False
+    content_or_style: Choice = "balanced"
+    loss_type: Choice = "mse"
+    cfg_scale: Number = 1
+    switch_boundary_every: Count = 1
+    ema_config: Ema = Ema()
+    cache_text_embeddings: bool = False
+    unload_text_encoder: bool = False
+    skip_first_sample: bool = False
+    disable_sampling: bool = False
+
+    @model_validator(mode="after")
+    def _one_kind_of_accumulation(self) -> "Train":
+        if self.gradient_accumulation > 1 and self.gradient_accumulation_steps > 1:
+            raise ValueError("sets both gradient_accumulation and gradient_accumulation_steps: keep one")
+        return self
+
+    @property
+    def discards_captions(self) -> bool:
+        return self.unload_text_encoder and not self.cache_text_embeddings
+
+
+class ModelOptions(Section):
+    train_high_noise: bool = True
+    train_low_noise: bool = True
+    match_target_res: bool = False
+
+
+class BaseWeights(Section):
+    name_or_path: PathText
+    arch: Annotated[str, AfterValidator(lambda arch: arch.split(":")[0])] | None = None
+    is_flux: bool = False
+    assistant_lora_path: OptionalPath = None
+    extras_name_or_path: OptionalPath = None
+    model_paths: dict[str, PathText] = {}  # component -> folder, which the worker fills in
+    model_kwargs: ModelOptions = ModelOptions()
+
+
+class SampleItem(Section):
+    prompt: Text
+    literal: bool = False  # ours: no "--w 512" flags are read from the prompt
+    neg: Negative | None = None
+    width: fields.Side | None = None
+    height: fields.Side | None = None
+    seed: fields.Seed | None = None
+    guidance_scale: Number | None = None
+    sample_steps: Count | None = None
+    num_frames: fields.Frames | None = None
+    fps: Positive | None = None
+    network_multiplier: Number | None = None
+    ctrl_img: OptionalPath = None
+    ctrl_img_1: OptionalPath = None
+    ctrl_img_2: OptionalPath = None
+    ctrl_img_3: OptionalPath = None
+
+    @property
+    def control_files(self) -> list[str]:
+        return [path for path in (self.ctrl_img_1 or self.ctrl_img, self.ctrl_img_2, self.ctrl_img_3) if path]
+
+
+class Sampling(Section):
+    sample_every: CountFromZero = 100
+    sample_start_step: CountFromZero = 0
+    width: fields.Side = 512
+    height: fields.Side = 512
+    neg: Negative = ""
+    seed: fields.Seed = 0
+    walk_seed: bool = False
+    guidance_scale: Number = 7
+    sample_steps: Count = 20
+    num_frames: fields.Frames = 1
+    fps: Positive = 16
+    network_multiplier: Number = 1
+    format: Choice = "jpg"
+    prompts: list[Text] = []
+    samples: list[SampleItem] | None = None
+
+    @property
+    def items(self) -> list[SampleItem]:
+        return self.samples if self.samples is not None else [SampleItem(prompt=p) for p in self.prompts]
+
+
+class Logging(Section):
+    log_every: CountFromZero = 100
+
+
+class Process(Section):
+    type: str = "sd_trainer"
+    training_folder: PathText = "output"
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d{1,3})?)$")] | None = None
+    trigger_word: Text = ""
+    training_seed: fields.Seed | None = None
+    network: Network = Network()
+    save: Save = Save()
+    datasets: Annotated[list[Dataset], Field(min_length=1)]
+    train: Train = Train()
+    model: BaseWeights
+    sample: Sampling = Sampling()
+    logging: Logging = Logging()
+
+
+class JobFile(Section):
+    name: str
+    processes: list[Process]
+    meta: dict[str, Any] = {}

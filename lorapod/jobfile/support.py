@@ -1,0 +1,134 @@
+"""What our trainer does with each job-file key: honour it, ignore it, or refuse it by name."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lorapod.errors import JobError, listed
+from lorapod.fields import nearest, shown
+from lorapod.jobfile.schema import Process, Section
+
+CHOICES: Mapping[str, tuple[str, ...]] = {
+    "type": ("sd_trainer", "diffusion_trainer", "ui_trainer"),
+    "network.type": ("lora",),
+    "save.dtype": ("fp16", "bf16", "fp32"),
+    "train.dtype": ("bf16", "fp32"),  # fp16 overflows on these models
+    "train.noise_scheduler": ("flowmatch",),
+    "train.optimizer": ("adamw", "adam", "adamw8bit", "adam8bit", "adafactor", "prodigy"),
+    "train.lr_scheduler": ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "step"),
+    "train.timestep_type": ("sigmoid", "linear", "weighted", "shift", "flux_shift"),
+    "train.content_or_style": ("balanced", "content", "style"),
+    "train.loss_type": ("mse", "mae"),
+    "sample.sampler": ("flowmatch",),
+    "sample.format": ("jpg", "jpeg", "png", "webp"),
+}
+
+# These cannot change the LoRA: bookkeeping, caches that are always on, layers that these models lack,
+# and options of a feature that is refused when it is switched on.
+IGNORED = frozenset(
+    {
+        "performance_log_every",
+        "sqlite_db_path",
+        "logging.use_ui_logger",
+        "logging.verbose",
+        "network.conv",
+        "network.conv_alpha",
+        "network.lokr_full_rank",
+        "network.lokr_factor",
+        "save.save_format",
+        "save.hf_repo_id",
+        "save.hf_private",
+        "datasets.cache_latents",
+        "datasets.cache_latents_to_disk",
+        "datasets.mask_min_value",
+        "train.force_first_sample",  # matters only to a resumed run
+        "train.diff_output_preservation_multiplier",
+        "train.diff_output_preservation_class",
+        "train.blank_prompt_preservation_multiplier",
+        "train.differential_guidance_scale",
+        "model.qtype",
+        "model.qtype_te",
+        "model.layer_offloading_transformer_percent",
+        "model.layer_offloading_text_encoder_percent",
+    }
+)
+# These cannot change the LoRA either, but whoever sets them expects less memory or more speed.
+IGNORED_WITH_WARNING = frozenset({"model.low_vram", "model.layer_offloading", "model.compile"})
+
+_UNQUANTISED = "set it to false and use a card that holds the bf16 weights"
+# Refused when switched on, with what to do instead.
+REFUSED: Mapping[str, str] = {
+    "model.quantize": _UNQUANTISED,
+    "model.quantize_te": _UNQUANTISED,
+    "network.pretrained_lora_path": "remove it to start a new LoRA",
+    "save.push_to_hub": "set it to false and upload the file afterwards",
+    "datasets.is_reg": "remove the regularisation dataset",
+    "datasets.mask_path": "remove it to train on whole pictures",
+    "datasets.controls": "remove it and give control pictures in control_path",
+    "datasets.do_i2v": "set it to false, as these models are text-to-video",
+    "train.train_text_encoder": "set it to false",
+    "train.start_step": "remove it",
+    "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
+    "train.diff_output_preservation": "set it to false",
+    "train.blank_prompt_preservation": "set it to false",
+    "train.do_differential_guidance": "set it to false",
+}
+REQUIRED_TRUE = frozenset({"train.train_unet"})
+_JUDGED = {*CHOICES, *IGNORED, *IGNORED_WITH_WARNING, *REFUSED, *REQUIRED_TRUE}
+
+
+def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[str]:
+    """Raise for what our trainer cannot do, and return warnings.
+
+    The format ignores unknown keys, so in a job file they warn; in a request (`strict`) they are refused.
+    """
+    problems: list[str] = []
+    warnings: list[str] = []
+    for path, value, section, name in _walk(process, ""):
+        key, field = re.sub(r"\[\d+\]", "", path), prefix + path
+        if key in CHOICES and value not in CHOICES[key]:
+            problems.append(f"{field} {shown(value)} is not supported: use {' or '.join(CHOICES[key])}.")
+        elif key in REFUSED and value:
+            problems.append(f"{field} is not supported by this version: {REFUSED[key]}.")
+        elif key in REQUIRED_TRUE and not value:
+            problems.append(f"{field} is false, which leaves nothing to train: set it to true.")
+        elif key in IGNORED_WITH_WARNING and value:
+            warnings.append(f"{field} is ignored: the model runs uncompiled, wholly on the device.")
+        elif key not in _JUDGED and name not in type(section).model_fields:
+            parent = key.removesuffix(name)
+            siblings = {k.removeprefix(parent) for k in _JUDGED if k.startswith(parent)}
+            meant = nearest(name, {*type(section).model_fields, *siblings})
+            if strict:
+                problems.append(f"{field} is not a key that this trainer reads: did you mean {meant}?")
+            else:
+                warnings.append(f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant}).")
+    if problems:
+        raise JobError("invalid_request", listed(problems))
+    return warnings + _surprises(process)
+
+
+def _walk(section: Section, prefix: str) -> Iterator[tuple[str, Any, Section, str]]:
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from _walk(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and value and isinstance(value[0], Section):
+            for index, item in enumerate(value):
+                yield from _walk(item, f"{prefix}{name}[{index}].")
+        else:
+            yield prefix + name, value, section, name
+
+
+def _surprises(process: Process) -> list[str]:
+    network, train, warnings = process.network, process.train, []
+    if network.lora_alpha != network.lora_rank:
+        warnings.append(
+            f"linear_alpha {network.lora_alpha:g} differs from the rank {network.lora_rank}, so the LoRA trains "
+            f"at scale {network.lora_alpha / network.lora_rank:g}, where ostris/ai-toolkit would use 1. The "
+            "scale is part of the saved weights: load them at strength 1."
+        )
+    if train.discards_captions:
+        warnings.append(
+            "train.unload_text_encoder without cache_text_embeddings discards the captions and trains only "
+            "the trigger word: set cache_text_embeddings to true to keep them."
+        )
+    return warnings

@@ -1,0 +1,113 @@
+"""A job file as text: reading it as the format defines, and writing it so that text stays text."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from lorapod import fields
+from lorapod.errors import JobError, listed
+from lorapod.files import read_text
+from lorapod.jobfile.schema import JobFile, Process
+
+SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_PLAIN_TEXT = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Double-quotes all but the plainest strings, since only that style has escapes."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if _PLAIN_TEXT.fullmatch(text) else '"')
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def dump_job(name: str, process: Mapping[str, Any], meta: Mapping[str, Any]) -> str:
+    """Trainers replace ${VAR} and [name] in the raw text, so both are written as YAML escapes."""
+    document = {"job": "extension", "config": {"name": name, "process": [process]}, "meta": meta}
+    text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return text.replace("$", r"\x24").replace("[name]", r"\x5Bname]")
+
+
+def parse_process(data: Any, prefix: str = "") -> Process:
+    try:
+        return Process.model_validate(data)
+    except ValidationError as error:
+        problems = fields.sentences(error, lambda field: prefix + field or "The process")
+        raise JobError("invalid_request", listed(problems)) from None
+
+
+def load_job(path: Path, name: str | None = None) -> JobFile:
+    try:
+        text = re.sub(r"\$\{([^}]+)\}", _variable, read_text(path))
+    except UnicodeError:
+        raise _bad(path, "is not UTF-8 text: save it as UTF-8") from None
+    except OSError as error:
+        raise _bad(path, f"cannot be read ({error.strerror}): check the path") from None
+    name = name or str(_parse(path, text)["config"].get("name") or "")
+    if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
+        raise _bad(path, f"needs a config.name that can be a file name, such as my_lora, not {fields.shown(name)}")
+    document = _parse(path, text.replace("[name]", name))
+    processes, meta = document["config"].get("process"), document.get("meta") or {}
+    if document.get("job") != "extension":
+        raise _bad(path, f"has job {fields.shown(document.get('job'))}: only 'job: extension' is supported")
+    if not isinstance(processes, list) or not processes:
+        raise _bad(path, "needs config.process, a list with one training process in it")
+    if not isinstance(meta, dict):
+        raise _bad(path, "has a meta that is not a mapping: give it keys and values")
+    meta = {str(key): value for key, value in meta.items()}
+    return JobFile(name=name, processes=[parse_process(process) for process in processes], meta=meta)
+
+
+def _variable(match: re.Match[str]) -> str:
+    if match[1] not in os.environ:
+        raise JobError("invalid_request", f"The job file uses {match[0]}, which is not set: export it or remove it.")
+    return os.environ[match[1]]
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        if path.suffix.lower() in (".json", ".jsonc"):
+            document = json.loads(_JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or "", text))
+        else:
+            document = parse_yaml(text)
+    except yaml.MarkedYAMLError as error:
+        # Not str(error): it quotes the line, which may hold an expanded secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise _bad(path, f"is not valid YAML: mend line {line} ({error.problem})") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise _bad(path, f"cannot be parsed: mend it ({error})") from None
+    if fields.is_oversized(document):
+        raise _bad(path, "is too large or too deeply nested: remove the aliases that repeat each other")
+    if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
+        raise _bad(path, "is not a job file: it needs the keys job and config")
+    return document
+
+
+def _bad(path: Path, problem: str) -> JobError:
+    return JobError("invalid_request", f"{path} {problem}.")

@@ -1,0 +1,148 @@
+"""The model table. A model is one row here and one preset."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Family = Literal["flux", "wan", "qwen"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder in a Hub repo; "" is the repo's root."""
+
+    repo: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One transformer, and the noise levels (low, high] that it is trained on."""
+
+    component: str = "transformer"
+    name: str | None = None
+    noise_range: tuple[float, float] = (0.0, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    key: str
+    family: Family
+    arch: str
+    repo: str
+    kind: Literal["image", "video", "edit"]
+    subfolder: str  # in the bundle repo
+    components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, GB
+    transformer_class: str
+    base_model_version: str  # as LoRA managers know it
+    licence: str = "Apache-2.0"
+    gated: bool = False
+    side_multiple: int = 32
+    max_controls: int = 0
+    experts: tuple[Expert, ...] = (Expert(),)
+    mirrors: tuple[str, ...] = ()  # other repos that hold these same weights
+    borrowed: Mapping[str, Source] = field(default_factory=dict)  # for parts that `repo` may lack
+
+    @property
+    def repos(self) -> tuple[str, ...]:
+        return (self.repo, *self.mirrors)
+
+    def sources(self, component: str) -> list[Source]:
+        borrowed = [self.borrowed[component]] if component in self.borrowed else []
+        return [Source(self.repo, component), *borrowed, *(Source(repo, component) for repo in self.mirrors)]
+
+
+def _flux(variant: str, licence: str) -> Model:
+    return Model(
+        key=f"flux_{variant}",
+        family="flux",
+        arch="flux",
+        repo=f"black-forest-labs/FLUX.1-{variant}",
+        kind="image",
+        subfolder=f"flux-{variant}",
+        components={
+            "transformer": 23.8,
+            "vae": 0.17,
+            "text_encoder": 0.25,
+            "text_encoder_2": 9.5,
+            "tokenizer": 0.002,
+            "tokenizer_2": 0.003,
+        },
+        transformer_class="FluxTransformer2DModel",
+        base_model_version="flux.1",
+        licence=licence,
+        gated=True,
+    )
+
+
+_UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
+
+
+def _wan21(key: str, size: str, transformer_gb: float) -> Model:
+    return Model(
+        key=key,
+        family="wan",
+        arch="wan21",
+        repo=f"Wan-AI/Wan2.1-T2V-{size}-Diffusers",
+        kind="video",
+        subfolder=key.replace("_", "-"),
+        components={"transformer": transformer_gb, "vae": 0.5, "text_encoder": 22.7, "tokenizer": 0.02},
+        transformer_class="WanTransformer3DModel",
+        base_model_version="wan_2.1",
+        side_multiple=16,
+        borrowed=_UMT5,
+    )
+
+
+_WAN22 = Model(
+    key="wan22_14b",
+    family="wan",
+    arch="wan22_14b",
+    repo="ai-toolkit/Wan2.2-T2V-A14B-Diffusers-bf16",
+    kind="video",
+    subfolder="wan22-14b",
+    components={"transformer": 28.6, "transformer_2": 28.6, "vae": 0.25, "text_encoder": 11.4, "tokenizer": 0.02},
+    transformer_class="WanTransformer3DModel",
+    base_model_version="wan_2.2_14b",
+    side_multiple=16,
+    experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
+    mirrors=("Wan-AI/Wan2.2-T2V-A14B-Diffusers",),
+    borrowed={**_UMT5, "vae": Source("ai-toolkit/wan2.1-vae", "")},
+)
+
+
+def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
+    processor = {"processor": 0.02} if max_controls else {}
+    return Model(
+        key=key,
+        family="qwen",
+        arch=arch,
+        repo=repo,
+        kind="edit" if max_controls else "image",
+        subfolder=key.replace("_", "-"),
+        components={"transformer": 40.9, "vae": 0.25, "text_encoder": 16.6, "tokenizer": 0.005, **processor},
+        transformer_class="QwenImageTransformer2DModel",
+        base_model_version="qwen_image",
+        max_controls=max_controls,
+    )
+
+
+MODELS: Mapping[str, Model] = {
+    model.key: model
+    for model in (
+        _wan21("wan21_1b", "1.3B", 5.7),
+        _wan21("wan21_14b", "14B", 57.2),
+        _WAN22,
+        _qwen("qwen_image", "qwen_image", "Qwen/Qwen-Image", 0),
+        _qwen("qwen_image_edit", "qwen_image_edit", "Qwen/Qwen-Image-Edit", 1),
+        _qwen("qwen_image_edit_2509", "qwen_image_edit_plus", "Qwen/Qwen-Image-Edit-2509", 3),
+        _flux("dev", "FLUX.1 [dev] Non-Commercial License"),
+        _flux("schnell", "Apache-2.0"),
+    )
+}
+DEFAULT_MODEL = "wan22_14b"
+
+
+def stock_model(repo: str) -> Model | None:
+    """The model whose stock weights this Hub repo holds."""
+    return next((m for m in MODELS.values() if repo.lower() in map(str.lower, m.repos)), None)

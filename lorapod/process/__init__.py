@@ -1,0 +1,1 @@
+"""Running a child process so that it can always be stopped."""

@@ -1,0 +1,188 @@
+"""The request schema. Nothing is loaded for a request that does not pass it."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from lorapod import fields
+from lorapod.errors import JobError, listed
+from lorapod.fields import nearest, shown
+from lorapod.models import DEFAULT_MODEL, MODELS, Model
+from lorapod.settings import PARAM_PREFIX
+
+Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch"]
+
+# Names from other trainers, too far from ours for a spelling match.
+_SYNONYMS = {
+    "lr": "learning_rate",
+    "rank": "lora_rank",
+    "linear": "lora_rank",
+    "network_dim": "lora_rank",
+    "alpha": "lora_alpha",
+    "linear_alpha": "lora_alpha",
+    "network_alpha": "lora_alpha",
+    "epochs": "steps",
+    "folder_path": "dataset_path",
+    "images": "dataset_path",
+    "instance_prompt": "default_caption",
+    "prompts": "sample_prompts",
+    "size": "resolution",
+}
+# Reserved names: the value that asks for nothing, and what to do instead.
+_RESERVED: Mapping[str, tuple[Any, str]] = {
+    "dataset_files": (None, "put the files in a folder on the worker and pass dataset_path"),
+    "mask_path": (None, "remove it to train on whole pictures"),
+    "caption": ("files", "put a .txt caption beside each picture, or pass default_caption"),
+    "skip_bad_files": (False, "remove the unreadable files from the dataset"),
+    "store": (None, "pass an output_path on a network volume"),
+    "max_seconds": (None, "limit the job with steps"),
+    "max_cost_usd": (None, "limit the job with steps"),
+    "validation": (False, "remove it and compare the periodic saves"),
+}
+_JSON_PARAMS = ("resolution", "control_path", "sample_prompts", "config")
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class SamplePrompt(_Strict):
+    prompt: fields.Text
+    ctrl_img: fields.PathText | None = None
+    ctrl_img_1: fields.PathText | None = None
+    ctrl_img_2: fields.PathText | None = None
+    ctrl_img_3: fields.PathText | None = None
+    neg: fields.Text | None = None
+    width: fields.Side | None = None
+    height: fields.Side | None = None
+    seed: fields.Seed | None = None
+    guidance_scale: fields.Number | None = None
+    sample_steps: fields.Count | None = None
+    num_frames: fields.Frames | None = None
+    fps: fields.Positive | None = None
+    network_multiplier: fields.Number | None = None
+
+
+_Prompt = Annotated[SamplePrompt, BeforeValidator(lambda v: {"prompt": v} if isinstance(v, str) else v)]
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+
+
+def _expects(what: str) -> Any:
+    """An optional param; `what` finishes the sentence "params.x must be ..."."""
+    return Field(default=None, description=what)
+
+
+class Params(_Strict):
+    model: str | None = _expects('a model key such as "flux_dev"')
+    name: _Name | None = _expects('up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit')
+    dataset_path: fields.PathText | None = _expects("the path of a folder of pictures or clips")
+    control_path: fields.Paths | None = _expects("the path of a folder, or a list of up to three")
+    output_path: fields.PathText | None = _expects("the path of a folder")
+    model_path: fields.PathText | None = _expects("the path of a diffusers folder, or a Hub repo")
+    steps: fields.Count | None = _expects("a whole number from 1 to 100,000,000, such as 2000")
+    batch_size: fields.BatchSize | None = _expects("a whole number from 1 to 1024")
+    learning_rate: fields.Positive | None = _expects("a number above 0, such as 1e-4")
+    lora_rank: fields.Rank | None = _expects("a whole number from 1 to 1024, such as 16")
+    lora_alpha: fields.Positive | None = _expects("a number above 0, such as 16")
+    save_every: fields.Count | None = _expects("a whole number of steps from 1 up, such as 250")
+    num_frames: fields.Frames | None = _expects("a whole number from 1 to 1001, such as 81")
+    seed: fields.Seed | None = _expects("a whole number from 0 to 4294967295")
+    trigger_word: fields.Text | None = _expects("text of up to 10,000 characters")
+    default_caption: fields.Text | None = _expects("text of up to 10,000 characters")
+    resolution: fields.Resolutions | None = _expects("a number of pixels from 32 to 8192, or a list of them")
+    sample_every: fields.Count | None = _expects("a whole number of steps from 1 up, such as 500")
+    sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _expects(
+        "a list of up to 100 prompts, each a string or an object with a prompt"
+    )
+    config: dict[str, Any] | None = _expects("an object with keys of the job file's process block")
+
+
+class Request(_Strict):
+    action: Action = "train"
+    model: str | None = None
+    params: Params = Params()
+
+    @property
+    def named_model(self) -> str | None:
+        return self.model if self.model is not None else self.params.model
+
+    @property
+    def model_key(self) -> str:
+        return self.named_model if self.named_model is not None else DEFAULT_MODEL
+
+    def known_model(self) -> Model:
+        if self.model_key not in MODELS:
+            raise JobError(
+                "invalid_request",
+                f"model {shown(self.model_key)} is unknown: use {nearest(self.model_key, MODELS)}, or "
+                f"another of {', '.join(MODELS)}.",
+            )
+        return MODELS[self.model_key]
+
+
+def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
+    """Check a request's `input`, with the operator's `forced` params on top."""
+    if not isinstance(data, dict):
+        raise JobError("invalid_request", 'input must be an object, such as {"action": "list_models"}.')
+    if fields.is_oversized(data):
+        raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
+    problems = []
+    params = {} if data.get("params") is None else data["params"]
+    forced = forced if data.get("action") in (None, "train") else {}
+    if isinstance(params, dict):
+        params = {**params, **{key: _forced_value(key, text) for key, text in forced.items()}}
+        for key, (neutral, instead) in _RESERVED.items():
+            if params.pop(key, None) not in (None, neutral):
+                problems.append(f"{_label(key, forced)} is not supported by this version: {instead}.")
+        if "model" in forced:
+            data = {**data, "model": forced["model"]}
+    try:
+        request = Request.model_validate({**data, "params": params})
+    except ValidationError as error:
+        problems += [_explain(problem, forced) for problem in error.errors()]
+    if problems:
+        raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
+    return request
+
+
+def _forced_value(key: str, text: str) -> Any:
+    if key in _JSON_PARAMS or key in _RESERVED:
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+    return text
+
+
+def _label(param: str, forced: Mapping[str, str]) -> str:
+    return f"The worker's {PARAM_PREFIX}{param.upper()}" if param in forced else f"params.{param[:100]}"
+
+
+def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
+    location, value = problem["loc"], problem["input"]
+    key = str(location[-1])[:100] if location else ""
+    if location == ("action",):
+        return f"action must be one of {', '.join(get_args(Action))}, not {shown(value)}."
+    if problem["type"] == "extra_forbidden":
+        if len(location) == 1:
+            if key in Params.model_fields or key in _SYNONYMS or key in _RESERVED:
+                return f"{key} is beside params: move it inside, as params.{_SYNONYMS.get(key, key)}."
+            return f"{key} is not a request field: did you mean {nearest(key, Request.model_fields)}?"
+        if len(location) == 2:
+            if "token" in key.lower() or "key" in key.lower():
+                return f"{_label(key, forced)} is not a param: set tokens and keys in the worker's environment."
+            meant = _SYNONYMS.get(key.lower()) or nearest(key, Params.model_fields)
+            return f"{_label(key, forced)} is not a param: did you mean {meant}?"
+        meant = nearest(key, SamplePrompt.model_fields)
+        return f"{fields.dotted(location[:-1])}.{key} is not a prompt option: did you mean {meant}?"
+    if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
+        expected = Params.model_fields[location[1]].description
+        return f"{_label(location[1], forced)} must be {expected}, not {shown(value)}."
+    return fields.sentence(fields.dotted(location) or "input", problem)

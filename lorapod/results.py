@@ -1,0 +1,29 @@
+"""The last stop for everything that is sent to a caller."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lorapod.errors import JobError
+from lorapod.redact import Redactor, map_leaves
+
+_LONGEST_TEXT = 4000
+
+
+def failure(error: JobError) -> dict[str, Any]:
+    named = {"job_name": error.job_name} if error.job_name else {}
+    return {"status": "error", "error": str(error), "code": error.code, **named}
+
+
+def publishable(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """Strict JSON, small, and free of secrets. The SDK posts nothing, or invalid JSON, for anything else."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, float):
+            return value if math.isfinite(value) else None
+        if value is None or isinstance(value, int):
+            return value
+        text = redactor.text(str(value)).encode(errors="replace").decode()
+        return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+
+    return map_leaves(result, clean)

@@ -1,0 +1,102 @@
+"""The worker's disposable files, and `cleanup`.
+
+Everything under `<workspace>/.lorapod/scratch` can be made again. Nothing else is ever removed, except
+the caches that ostris/ai-toolkit leaves inside dataset folders.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lorapod.errors import JobError
+from lorapod.files import locked, size_of, write_whole
+from lorapod.settings import Settings
+
+_PEER_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
+_PEER_CACHE_FILE = ".aitk_size.json"
+_DATASETS = "datasets.json"
+
+
+def _root(settings: Settings) -> Path:
+    return settings.state / "scratch"
+
+
+def _gate(settings: Settings) -> Path:
+    """Held while a job claims its folder or cleanup runs, so that neither sees the other half done."""
+    return settings.state / "scratch.lock"
+
+
+@contextlib.contextmanager
+def job_folder(settings: Settings, name: str, datasets: Iterable[Path]) -> Iterator[Path]:
+    """A folder for one job's files and downloads. The job is live, and safe from cleanup, inside the block."""
+    folder = _root(settings) / "jobs" / name
+    with contextlib.ExitStack() as stack:
+        with locked(_gate(settings)):
+            if not stack.enter_context(locked(folder / "lock", wait=False)):
+                raise JobError(
+                    "conflict", f"A job named {name} is already running: wait for it, or choose another name."
+                )
+            write_whole(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
+        yield folder
+
+
+@contextlib.contextmanager
+def encoder_cache(settings: Settings) -> Iterator[Path]:
+    """The folder of encoded latents and embeddings, which cleanup leaves alone inside the block."""
+    with locked(settings.state / "encoded.lock", shared=True):
+        yield _root(settings) / "encoded"
+
+
+def cleanup(settings: Settings) -> int:
+    """Returns the bytes freed."""
+    if not settings.workspace.is_dir():
+        return 0
+    with locked(_gate(settings)):
+        jobs = {folder: _datasets_of(folder) for folder in _root(settings).glob("jobs/*/")}
+        live = [folder for folder in jobs if _is_live(folder)]
+        spared = [dataset for folder in live for dataset in jobs[folder]]
+        searched = {settings.workspace.resolve(), *(dataset for datasets in jobs.values() for dataset in datasets)}
+        freed = sum(_remove(cache) for root in searched for cache in _peer_caches(root, spared))
+        freed += sum(_remove(folder) for folder in jobs if folder not in live)
+        with locked(settings.state / "encoded.lock", wait=False) as unused:
+            return freed + (_remove(_root(settings) / "encoded") if unused else 0)
+
+
+def _is_live(folder: Path) -> bool:
+    with locked(folder / "lock", wait=False) as held:
+        return not held
+
+
+def _datasets_of(folder: Path) -> list[Path]:
+    try:
+        return [Path(path) for path in json.loads((folder / _DATASETS).read_bytes())]
+    except (OSError, ValueError):
+        return []
+
+
+def _peer_caches(root: Path, spared: list[Path]) -> Iterator[Path]:
+    for parent, folders, files in os.walk(root):  # links are not followed
+        here = Path(parent)
+        if any(here.is_relative_to(dataset) for dataset in spared):
+            folders.clear()
+            continue
+        caches = [name for name in folders if name in _PEER_CACHE_FOLDERS]
+        folders[:] = [name for name in folders if name not in caches]
+        yield from (here / name for name in caches if not (here / name).is_symlink())
+        if _PEER_CACHE_FILE in files:
+            yield here / _PEER_CACHE_FILE
+
+
+def _remove(path: Path) -> int:
+    try:
+        size = size_of(path)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    except OSError:  # absent, or in a read-only dataset
+        return 0
+    return size

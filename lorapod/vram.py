@@ -1,0 +1,37 @@
+"""Making sure that a trainer's VRAM is back before the next one starts."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from lorapod import gpu
+from lorapod.device import cuda_index
+from lorapod.errors import JobError
+
+
+class VramLedger:
+    """Outlives a job, since a cancelled one posts no result in which to ask for a new worker."""
+
+    def __init__(self) -> None:
+        self._owed: tuple[int, int] | None = None  # the free bytes to wait for, and the card's index
+
+    @property
+    def leaked(self) -> bool:
+        return self._owed is not None
+
+    @contextlib.asynccontextmanager
+    async def lend(self, device: str) -> AsyncIterator[None]:
+        await self._collect()
+        if self.leaked:
+            raise JobError(
+                "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
+            )
+        card = None if device == "cpu" else gpu.read_gpu(cuda_index(device))
+        try:
+            yield
+        finally:
+            self._owed = (card.free_bytes, cuda_index(device)) if card else None
+            await self._collect()
+
+    async def _collect(self) -> None:
+        if self._owed and await gpu.vram_returns(*self._owed):
+            self._owed = None

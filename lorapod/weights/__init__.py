@@ -1,0 +1,1 @@
+"""Finding model weights, and downloading those that are missing."""

@@ -1,0 +1,157 @@
+"""The parts that a job needs, and where each may come from, in order."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorapod.errors import JobError
+from lorapod.jobfile.schema import BaseWeights
+from lorapod.models import Model, Source, stock_model
+from lorapod.settings import Settings, absolute
+from lorapod.weights import components, places
+
+ADAPTER = "assistant_lora"
+_ADAPTER_FILE = "pytorch_lora_weights.safetensors"
+_REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One owner's copies of a part: those that may be on this machine, and where to download it."""
+
+    folders: tuple[Path, ...]
+    sources: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    origins: tuple[Origin, ...]  # a later one counts only if the earlier ones do not have the part
+    file: str | None = None  # an adapter is one file; a component is a folder
+
+    def whole_in(self, folder: Path) -> Path | None:
+        if self.file is None:
+            return folder if components.is_whole(self.name, folder) else None
+        return next(filter(components.is_whole_safetensors, places.children_named(folder, self.file)), None)
+
+    def local(self, origin: Origin) -> Path | None:
+        return next(filter(None, map(self.whole_in, origin.folders)), None)
+
+    def find(self) -> Path | None:
+        """Without the network. None if the part is missing, or only the Hub can say whose it is."""
+        for origin in self.origins:
+            if (path := self.local(origin)) or origin.sources:
+                return path
+        return None
+
+    def files_in(self, names: Iterable[str]) -> list[str]:
+        if self.file is None:
+            return components.needed_files(self.name, names)
+        return [name for name in names if name.lower() == self.file.lower()][:1]
+
+    def unit(self, source: Source) -> str:
+        return _unit(source, self.file)
+
+
+def is_stock(model: Model, base: BaseWeights) -> bool:
+    return stock_model(base.name_or_path) == model and "transformer" not in base.model_paths
+
+
+def parts_of(settings: Settings, model: Model, base: BaseWeights, extra: Iterable[str] = ()) -> list[Part]:
+    bundle = places.snapshots(settings, settings.cache_repo)
+    parts = []
+    for name in (*model.components, *extra):
+        if name in base.model_paths:
+            parts.append(Part(name, (Origin((absolute(base.model_paths[name]),)),)))
+            continue
+        is_transformer = name.startswith("transformer")
+        chosen = {
+            "extras_name_or_path": None if is_transformer else base.extras_name_or_path,
+            "model_path": base.name_or_path,
+        }
+        origins = [
+            _chosen_origin(settings, field, value, name)
+            for field, value in chosen.items()
+            if value and stock_model(value) != model
+        ]
+        # Encoders may be the stock ones, but a caller's transformer is never swapped for another.
+        if not (is_transformer and origins):
+            origins.append(_origin(settings, model.sources(name), places.below(bundle, f"{model.subfolder}/{name}")))
+        parts.append(Part(name, tuple(origins)))
+    if base.assistant_lora_path:
+        parts.append(_adapter(settings, bundle, base.assistant_lora_path))
+    return parts
+
+
+def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
+    """Raises for a part that is missing and that no download could supply."""
+    found = {}
+    for part in parts:
+        found[part.name] = part.find()
+        if found[part.name] is None and not any(origin.sources for origin in part.origins):
+            folder = part.origins[0].folders[0]
+            needs = "be a complete safetensors file" if part.file else "hold its config and every safetensors shard"
+            raise JobError(
+                "weights", f"The {part.name} is missing or incomplete: {folder / (part.file or '')} must {needs}."
+            )
+    return found
+
+
+def check_weights(model: Model, base: BaseWeights, paths: Mapping[str, Path]) -> list[str]:
+    """Raise if the transformer is of another architecture, and return warnings."""
+    folder = paths["transformer"]
+    found = components.read_config(folder).get("_class_name", model.transformer_class)
+    if found != model.transformer_class:
+        raise JobError(
+            "weights",
+            f"{folder} holds a {found}, but {model.key} needs a {model.transformer_class}: choose the model "
+            "that matches model_path.",
+        )
+    if len(model.experts) == 1 and (folder.parent / "transformer_2").is_dir():
+        raise JobError("weights", f"{folder.parent} holds two experts, but {model.key} has one: choose wan22_14b.")
+    own = absolute(base.name_or_path)
+    return [
+        f"The {name} in {own} is incomplete, so {paths[name]} was used."
+        for name in model.components
+        if (own / name).is_dir() and not components.is_whole(name, own / name)
+    ]
+
+
+def _unit(source: Source, file: str | None) -> str:
+    return str(Path(source.folder, file)) if file else source.folder
+
+
+def _origin(settings: Settings, sources: list[Source], first: list[Path], file: str | None = None) -> Origin:
+    folders = list(first)
+    for source in sources:
+        folders += places.below(places.snapshots(settings, source.repo), source.folder)
+        folders += [
+            places.download_folder(root, source.repo, _unit(source, file)) for root in places.download_roots(settings)
+        ]
+    return Origin(tuple(folders), tuple(sources))
+
+
+def _chosen_origin(settings: Settings, field: str, value: str, component: str) -> Origin:
+    folder = absolute(value)
+    if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return Origin(tuple(places.below([folder], component)) or (folder / component,))
+    if _REPO.fullmatch(value) and not os.path.lexists(folder):
+        return _origin(settings, [Source(value, component)], [])
+    raise JobError(
+        "weights",
+        f"{field} {value} is neither a folder on this machine nor a Hub repo: give a folder in diffusers' "
+        "layout, or owner/repo.",
+    )
+
+
+def _adapter(settings: Settings, bundle: list[Path], value: str) -> Part:
+    """A file, a folder, `owner/repo` or `owner/repo/file`."""
+    path, names = absolute(value), value.split("/")
+    if os.path.lexists(path) or not _REPO.fullmatch("/".join(names[:2])) or ".." in names:
+        file = path / _ADAPTER_FILE if os.path.isdir(path) else path  # noqa: PTH112
+        return Part(ADAPTER, (Origin((file.parent,)),), file.name)
+    source, name = Source("/".join(names[:2]), "/".join(names[2:-1])), names[-1] if names[2:] else _ADAPTER_FILE
+    in_bundle = places.below(bundle, f"{names[1]}/{source.folder}")  # under the name of its repo
+    return Part(ADAPTER, (_origin(settings, [source], in_bundle, name),), name)

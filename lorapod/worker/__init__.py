@@ -1,0 +1,1 @@
+"""What ties the actions to the RunPod SDK."""

@@ -1,0 +1,64 @@
+"""One SDK job: check the request, run its action, and answer with JSON whatever happens."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from lorapod.context import LOCAL_JOB_ID, Context
+from lorapod.errors import JobError, as_job_error
+from lorapod.redact import Redactor
+from lorapod.request import Action, Request, parse_request
+from lorapod.results import failure, publishable
+from lorapod.settings import Settings
+from lorapod.vram import VramLedger
+from lorapod.worker.progress import progress_updates
+from lorapod.worker.signals import stop_on_signals
+
+log = logging.getLogger(__name__)
+Result = dict[str, Any]
+Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
+_STARTS_A_PROCESS = ("train", "prefetch")
+
+
+class Worker:
+    """Holds the little that outlives a job: whose turn it is, and whether the VRAM came back."""
+
+    def __init__(self, actions: Actions) -> None:
+        self._actions = actions
+        self._turn = asyncio.Lock()  # the SDK's API server takes requests side by side
+        self._vram = VramLedger()
+
+    async def handle(self, job: Mapping[str, Any]) -> Result:
+        s3 = job.get("s3Config")
+        redactor = Redactor([s3.get("accessId"), s3.get("accessSecret")] if isinstance(s3, dict) else [])
+        try:
+            result = {"status": "success"} | await self._run(job, redactor)
+        except Exception as error:
+            if not isinstance(error, JobError) or error.__cause__:
+                log.exception("The job failed")
+            result = failure(as_job_error(error))
+            log.error("%s", redactor.text(result["error"]))
+        if self._vram.leaked:
+            result["refresh_worker"] = True  # the SDK's word for "replace this worker"
+        return publishable(result, redactor)
+
+    async def _run(self, job: Mapping[str, Any], redactor: Redactor) -> Result:
+        settings = Settings.from_env()
+        request = parse_request(job.get("input"), settings.forced_params)
+        stop = asyncio.Event()
+        async with contextlib.AsyncExitStack() as stack:
+            if request.action in _STARTS_A_PROCESS:
+                await stack.enter_async_context(self._turn)
+                stack.enter_context(stop_on_signals(stop))
+            report = await stack.enter_async_context(progress_updates(job))
+            context = Context(
+                settings=settings,
+                job_id=str(job.get("id", LOCAL_JOB_ID)),
+                redactor=redactor,
+                on_progress=lambda progress: report(publishable(progress, redactor)),
+                stop=stop,
+                vram=self._vram,
+            )
+            return await self._actions[request.action](request, context)

@@ -1,0 +1,48 @@
+"""Starting the SDK with our own fitness checks in place of its own."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import runpod
+from runpod.serverless.modules.rp_logger import RunPodLogger
+
+from lorapod import gpu, log
+from lorapod.errors import is_disk_full
+from lorapod.settings import Settings
+
+
+def start(handler: Callable[..., Any]) -> None:
+    log.configure()
+    # The SDK's checks import torch and run a matmul, so the worker would hold a CUDA context for life.
+    os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
+    os.environ.setdefault("RUNPOD_SKIP_GPU_CHECK", "true")
+    # Its default level prints whole jobs, with any s3Config in them.
+    if not {"RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"} & os.environ.keys():
+        RunPodLogger().level = "INFO"
+    for check in (workspace_is_writable, gpu_is_free):
+        runpod.serverless.register_fitness_check(check)
+    runpod.serverless.start({"handler": handler})
+
+
+def workspace_is_writable() -> None:
+    state = Settings.from_env().state
+    try:
+        state.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=state).close()
+    except OSError as error:
+        # A full disk is no reason to exit: this worker may be the only one that can run `cleanup`.
+        if not is_disk_full(error):
+            raise RuntimeError(f"{state} cannot be written ({error.strerror}): set LORAPOD_WORKSPACE.") from None
+
+
+def gpu_is_free() -> None:
+    """A host that has leaked another tenant's memory fails, so that RunPod moves to another.
+
+    A fault that every host shares, such as an old driver, is left for the job to report: a worker
+    that exits tells the caller nothing.
+    """
+    card = gpu.read_gpu()
+    if card and card.free_bytes < card.total_bytes / 2:
+        raise RuntimeError(f"Only {card.free_bytes / gpu.GIB:.1f} GiB of the {card.name} is free before any job.")

@@ -1,0 +1,51 @@
+# Wan 2.2 text-to-video, two 14B experts. The worker adds the paths and the preview prompts.
+job: extension
+config:
+  name: wan22_14b_lora
+  process:
+    - type: sd_trainer
+      model:
+        name_or_path: ai-toolkit/Wan2.2-T2V-A14B-Diffusers-bf16
+        arch: wan22_14b
+        model_kwargs:
+          train_high_noise: true
+          train_low_noise: true
+      network:
+        type: lora
+        linear: 32 # alpha follows the rank unless linear_alpha is set
+      datasets:
+        - folder_path: dataset
+          caption_ext: txt
+          caption_dropout_rate: 0.05
+          resolution: [512, 768, 1024]
+          cache_latents_to_disk: true
+          num_frames: 1 # stills; raise it to train on clips
+          shrink_video_to_frames: false # frames are taken by time, so motion keeps its speed
+          fps: 16
+      train:
+        steps: 2000
+        batch_size: 1
+        lr: 1.0e-4
+        optimizer: adamw
+        optimizer_params:
+          weight_decay: 1.0e-4
+        dtype: bf16
+        noise_scheduler: flowmatch
+        timestep_type: linear
+        cache_text_embeddings: true
+        switch_boundary_every: 10
+      save:
+        dtype: float16
+        save_every: 250
+        max_step_saves_to_keep: 4
+      sample:
+        sampler: flowmatch
+        sample_every: 1000
+        width: 768
+        height: 768
+        guidance_scale: 3.5
+        sample_steps: 25
+        neg: ""
+        seed: 42
+        walk_seed: true
+        fps: 16

@@ -1,0 +1,25 @@
+"""The RunPod serverless entry point. It never imports torch: training runs in a process of its own."""
+
+from typing import Any
+
+from lorapod import actions
+from lorapod.worker.dispatch import Actions, Worker
+from lorapod.worker.startup import start
+
+ACTIONS: Actions = {
+    "train": actions.train,
+    "list_models": actions.list_models,
+    "status": actions.status,
+    "check_cache": actions.check_cache,
+    "cleanup": actions.cleanup,
+    "prefetch": actions.prefetch,
+}
+_worker = Worker(ACTIONS)
+
+
+async def handler(job: dict[str, Any]) -> dict[str, Any]:
+    return await _worker.handle(job)
+
+
+if __name__ == "__main__":
+    start(handler)
