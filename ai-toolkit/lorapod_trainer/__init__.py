@@ -1,0 +1,1 @@
+"""lorapod's trainer, on diffusers and peft. The only package that imports torch."""

@@ -1,0 +1,107 @@
+"""Micro-batches. The nth one, with its noise, depends only on the seed and on n."""
+
+import collections
+import functools
+import math
+import random
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lorapod.jobfile.checks import ExpertTurns
+from lorapod.jobfile.schema import Train
+from lorapod.models import Expert
+from lorapod_trainer import flow
+from lorapod_trainer.cache import EncoderCache
+from lorapod_trainer.examples import Example
+from lorapod_trainer.families import Conditioning, Family
+from lorapod_trainer.prefetch import prefetched
+from lorapod_trainer.views import Prompt, View
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    latents: Tensor  # (batch, channels, frames, height, width), fp32
+    noise: Tensor  # the same
+    levels: Tensor  # (batch,)
+    weights: Tensor  # (batch,)
+    conditioning: Conditioning
+    expert: Expert
+    strength: float
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return replace(
+            self,
+            latents=change(self.latents),
+            noise=change(self.noise),
+            levels=change(self.levels),
+            weights=change(self.weights),
+            conditioning=self.conditioning.map(change),
+        )
+
+
+def load_conditioning(
+    family: Family, cache: EncoderCache, prompts: Sequence[Prompt], controls: Sequence[Sequence[View]]
+) -> Conditioning:
+    """`prompts` and `controls` have one entry for each item of the batch."""
+    return Conditioning(
+        family.stack_text([cache.get(prompt) for prompt in prompts]),
+        [torch.stack([cache.latents(view) for view in views]) for views in zip(*controls, strict=True)],
+    )
+
+
+class Batches:
+    def __init__(
+        self, examples: list[Example], cache: EncoderCache, family: Family, train: Train, turns: ExpertTurns, seed: int
+    ) -> None:
+        self._cache, self._family, self._train, self._turns, self._seed = cache, family, train, turns, seed
+        self._buckets: dict[object, list[Example]] = collections.defaultdict(list)
+        for example in examples:
+            self._buckets[example.bucket] += [example] * example.repeats
+        self.per_epoch = sum(math.ceil(len(bucket) / train.batch_size) for bucket in self._buckets.values())
+        self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
+
+    def stream(self) -> Generator[Batch, None, None]:
+        """All of the job's micro-batches, read ahead of their use."""
+        return prefetched(self._staged, range(self._train.steps * self._train.gradient_accumulation), ahead=3)
+
+    def examples_at(self, index: int) -> list[Example]:
+        epoch, position = divmod(index, self.per_epoch)
+        return self._epoch(epoch)[position]
+
+    def at(self, index: int) -> Batch:
+        rng = random.Random(f"batch {self._seed} {index}")
+        examples, expert = self.examples_at(index), self._turns.at(index)
+        prompts = [e.dropped if e.dropped and rng.random() < e.dropout else rng.choice(e.prompts) for e in examples]
+        latents = torch.stack([self._cache.latents(example.target) for example in examples])
+        shift = self._family.shift(latents.shape)
+        levels = [flow.draw_level(rng, self._train, shift, expert.noise_range) for _ in examples]
+        return Batch(
+            latents=latents,
+            noise=torch.randn(latents.shape, generator=torch.Generator().manual_seed(rng.getrandbits(63))),
+            levels=torch.tensor(levels),
+            weights=torch.tensor([flow.loss_weight(level, self._train) for level in levels]),
+            conditioning=load_conditioning(self._family, self._cache, prompts, [e.controls for e in examples]),
+            expert=expert,
+            strength=examples[0].strength,
+        )
+
+    def _staged(self, index: int) -> Batch:
+        if self._family.device.type != "cuda":
+            return self.at(index)
+        # From pinned memory, the copy to the card does not make the host wait.
+        with torch.cuda.device(self._family.device):
+            return self.at(index).map(Tensor.pin_memory)
+
+    def _shuffled(self, epoch: int) -> list[list[Example]]:
+        """Every example is in every epoch: a bucket's last batch is filled up from its first."""
+        rng, size = random.Random(f"epoch {self._seed} {epoch}"), self._train.batch_size
+        batches = []
+        for bucket in self._buckets.values():
+            order = rng.sample(bucket, len(bucket))
+            starts = range(0, len(order), size)
+            batches += [[order[(start + n) % len(order)] for n in range(size)] for start in starts]
+        rng.shuffle(batches)
+        return batches

@@ -1,0 +1,76 @@
+"""Encoding what the cache lacks, in batches. Each encoder is gone before the next model loads."""
+
+import collections
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from lorapod_trainer.cache import EncoderCache
+from lorapod_trainer.families import Family
+from lorapod_trainer.hardware import release_memory
+from lorapod_trainer.prefetch import prefetched
+from lorapod_trainer.views import Prompt, View
+
+log = logging.getLogger(__name__)
+Key = TypeVar("Key")
+_BATCH_PIXELS = 2**21  # two pictures of 1024 px
+_BATCH_PROMPTS = 16
+_BATCH_PROMPTS_WITH_PICTURES = 4
+_DECODE_THREADS = min(8, os.cpu_count() or 1)
+
+
+def fill_cache(family: Family, cache: EncoderCache, views: Iterable[View], prompts: Iterable[Prompt]) -> None:
+    new_views, new_prompts = cache.missing(views), cache.missing(prompts)
+    log.info("Encoding %d pictures or clips and %d prompts", len(new_views), len(new_prompts))
+    # Pixels come first: a file that cannot be decoded should fail before a large text encoder loads.
+    if new_views:
+        _encode_views(family, cache, new_views)
+        release_memory(family.device)
+    if new_prompts:
+        _encode_prompts(family, cache, new_prompts)
+        release_memory(family.device)
+
+
+@torch.no_grad()
+def _encode_views(family: Family, cache: EncoderCache, views: list[View]) -> None:
+    def batch_size(view: View) -> int:
+        return max(1, _BATCH_PIXELS // (view.size[0] * view.size[1] * max(1, len(view.frames))))
+
+    batches = list(_batches(views, lambda view: (view.size, len(view.frames)), batch_size))
+    in_order = (view for batch in batches for view in batch)
+    decoded = prefetched(_pixels, in_order, ahead=_DECODE_THREADS, threads=_DECODE_THREADS)
+    vae = family.load_vae()
+    for batch in batches:
+        pixels = torch.stack([next(decoded) for _ in batch]).to(family.device)
+        pixels = pixels.permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1  # (batch, rgb, frames, height, width)
+        for view, latents in zip(batch, family.encode_pixels(vae, pixels.to(family.dtype)), strict=True):
+            cache.put(view, {"latents": latents})
+
+
+@torch.no_grad()
+def _encode_prompts(family: Family, cache: EncoderCache, prompts: list[Prompt]) -> None:
+    def batch_size(prompt: Prompt) -> int:
+        return _BATCH_PROMPTS_WITH_PICTURES if prompt.pictures else _BATCH_PROMPTS
+
+    encode = family.load_text_encoder()
+    for batch in _batches(prompts, lambda prompt: len(prompt.pictures), batch_size):
+        for prompt, tensors in zip(batch, encode(batch), strict=True):
+            cache.put(prompt, tensors)
+
+
+def _pixels(view: View) -> torch.Tensor:
+    """(frames, height, width, rgb), uint8"""
+    return torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
+
+
+def _batches(keys: Sequence[Key], shape: Callable[[Key], object], size: Callable[[Key], int]) -> Iterator[list[Key]]:
+    groups = collections.defaultdict(list)
+    for key in keys:
+        groups[shape(key)].append(key)
+    for group in groups.values():
+        step = size(group[0])
+        yield from (group[start : start + step] for start in range(0, len(group), step))

@@ -1,0 +1,113 @@
+"""What the loop needs from a model family.
+
+Pixels are (batch, rgb, frames, height, width) in -1..1. Latents are (batch, 16, frames, height / 8,
+width / 8), normalised. A picture has one frame.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lorapod.data.buckets import Size
+from lorapod.errors import JobError
+from lorapod.jobfile.schema import ModelOptions
+from lorapod.models import Expert, Model
+from lorapod_trainer.flow import Shift
+from lorapod_trainer.views import Controls, Prompt
+
+Tensors = dict[str, Tensor]
+TextEncoder = Callable[[Sequence[Prompt]], list[Tensors]]
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    text: Tensors
+    controls: list[Tensor]  # latents, one batch for each control slot
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
+        return Conditioning({name: change(t) for name, t in self.text.items()}, [change(t) for t in self.controls])
+
+
+@dataclass
+class Family(ABC):
+    model: Model
+    paths: Mapping[str, Path]
+    options: ModelOptions
+    device: torch.device
+    dtype: torch.dtype
+
+    transformer_class: ClassVar[Any]
+    vae_class: ClassVar[Any]
+    blocks: ClassVar[tuple[str, ...]]  # the module lists whose Linears get a LoRA
+    classifier_free_guidance: ClassVar[bool] = True
+
+    @abstractmethod
+    def load_text_encoder(self) -> TextEncoder:
+        """The encoder lives as long as the function that is returned."""
+
+    @abstractmethod
+    def predict(
+        self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
+    ) -> Tensor:
+        """The velocity, shaped like `noisy`. `guidance` is for models that take it as an input."""
+
+    @abstractmethod
+    def shift(self, latent_shape: Sequence[int]) -> Shift: ...
+
+    @abstractmethod
+    def lora_stem(self, module: str) -> str:
+        """A layer's name in a LoRA file."""
+
+    def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
+        return self.shift(latent_shape)
+
+    def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+        return unconditional + scale * (conditional - unconditional)
+
+    def stack_text(self, items: list[Tensors]) -> Tensors:
+        return {name: torch.stack([item[name] for item in items]) for name in items[0]}
+
+    def control_views(self, paths: Sequence[Path], size: Size, flip: tuple[bool, bool]) -> Controls:
+        """How the control pictures of a target of this size and flip are prepared."""
+        return Controls()
+
+    def encode_pixels(self, vae: Any, pixels: Tensor) -> Tensor:
+        """The posterior's mode, so that a cache entry depends on nothing but its key."""
+        mean, std = _statistics(vae, pixels.device)
+        return (vae.encode(pixels).latent_dist.mode().float() - mean) / std
+
+    def decode_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        mean, std = _statistics(vae, latents.device)
+        return vae.decode((latents * std + mean).to(vae.dtype)).sample
+
+    @property
+    def text_components(self) -> list[str]:
+        return [name for name in self.model.components if not name.startswith(("transformer", "vae"))]
+
+    def load_vae(self) -> Any:
+        return self.load(self.vae_class, "vae")
+
+    def load_transformer(self, expert: Expert) -> Any:
+        return self.load(self.transformer_class, expert.component)
+
+    def load(self, model_class: Any, component: str) -> Any:
+        """Shard by shard, straight to the device. No cast follows, which would undo Wan's fp32 layers."""
+        folder = self.paths[component]
+        model, report = model_class.from_pretrained(
+            folder, dtype=self.dtype, device_map={"": self.device}, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them in at random
+            raise JobError(
+                "weights", f"{folder} is not a whole {model_class.__name__} (it lacks {missing[0]}): use other weights."
+            )
+        return model.requires_grad_(False)
+
+
+def _statistics(vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device).view(2, 1, -1, 1, 1, 1)
+    return mean, std

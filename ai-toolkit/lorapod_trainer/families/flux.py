@@ -1,0 +1,80 @@
+"""FLUX.1 [dev] and [schnell]."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL, FluxTransformer2DModel
+from torch import Tensor
+from transformers import CLIPTextModel, CLIPTokenizer, T5EncoderModel, T5Tokenizer
+
+from lorapod.weights.components import read_config
+from lorapod_trainer.families import patches
+from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.flow import Shift
+from lorapod_trainer.views import Prompt
+
+_T5_TOKENS = 512
+
+
+class Flux(Family):
+    transformer_class = FluxTransformer2DModel
+    vae_class = AutoencoderKL
+    blocks = ("transformer_blocks", "single_transformer_blocks")
+    classifier_free_guidance = False  # [dev] takes guidance as an input, and [schnell] has none
+
+    def load_text_encoder(self) -> TextEncoder:
+        clip_tokenizer = CLIPTokenizer.from_pretrained(self.paths["tokenizer"])
+        t5_tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer_2"])
+        clip, t5 = self.load(CLIPTextModel, "text_encoder"), self.load(T5EncoderModel, "text_encoder_2")
+
+        def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
+            def ids(tokenizer: Any, length: int) -> Tensor:
+                texts = [prompt.text for prompt in prompts]
+                tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+                return tokens.input_ids.to(self.device)
+
+            pooled = clip(ids(clip_tokenizer, clip.config.max_position_embeddings)).pooler_output
+            # No mask, and the padding's outputs are kept: the transformer was trained on them.
+            sequence = t5(ids(t5_tokenizer, _T5_TOKENS)).last_hidden_state
+            return [{"sequence": s, "pooled": p} for s, p in zip(sequence, pooled, strict=True)]
+
+        return encode
+
+    def encode_pixels(self, vae: Any, pixels: Tensor) -> Tensor:
+        latents = vae.encode(pixels.squeeze(2)).latent_dist.mode().float().unsqueeze(2)
+        return (latents - vae.config.shift_factor) * vae.config.scaling_factor
+
+    def decode_latents(self, vae: Any, latents: Tensor) -> Tensor:
+        latents = latents.squeeze(2) / vae.config.scaling_factor + vae.config.shift_factor
+        return vae.decode(latents.to(vae.dtype)).sample.unsqueeze(2)
+
+    def predict(
+        self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
+    ) -> Tensor:
+        sequence = conditioning.text["sequence"]
+        rows, columns = (torch.arange(count, device=noisy.device) for count in patches.grid(noisy.shape))
+        positions = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=-1).flatten(0, 1)
+        tokens = transformer(
+            hidden_states=patches.pack(noisy),
+            timestep=patches.unit_timestep(levels, noisy),
+            guidance=torch.full_like(levels, guidance) if transformer.config.guidance_embeds else None,
+            pooled_projections=conditioning.text["pooled"],
+            encoder_hidden_states=sequence,
+            txt_ids=noisy.new_zeros(sequence.shape[1], 3),
+            img_ids=F.pad(positions.to(noisy.dtype), (1, 0)),  # (0, row, column)
+            return_dict=False,
+        )[0]
+        return patches.unpack(tokens, noisy.shape)
+
+    def shift(self, latent_shape: Sequence[int]) -> Shift:
+        return Shift.by_tokens(math.prod(patches.grid(latent_shape)), (256, 0.5), (4096, 1.15))
+
+    def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
+        is_dev = read_config(self.paths["transformer"]).get("guidance_embeds")
+        return self.shift(latent_shape) if is_dev else Shift(1.0)
+
+    def lora_stem(self, module: str) -> str:
+        return f"transformer.{module}"

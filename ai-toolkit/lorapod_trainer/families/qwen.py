@@ -1,0 +1,136 @@
+"""Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLQwenImage, QwenImageTransformer2DModel
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
+
+from lorapod.data.buckets import Size, size_for_area
+from lorapod.data.images import image_size
+from lorapod.errors import JobError
+from lorapod_trainer.families import patches
+from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.flow import Shift
+from lorapod_trainer.views import Controls, Prompt, View
+
+# The models were trained on these exact system prompts, whose tokens are then dropped.
+DRAW_OPENING = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
+    "spatial relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
+)
+EDIT_OPENING = (
+    "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
+    "background), then explain how the user's text instruction should alter or modify the image. Generate a "
+    "new image that meets the user's requirements while maintaining consistency with the original input "
+    "where appropriate.<|im_end|>\n<|im_start|>user\n"
+)
+_OPENING_TOKENS = {DRAW_OPENING: 34, EDIT_OPENING: 64}
+_CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
+_PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+_MOST_TOKENS = 1024
+_CONTROL_TOKEN = re.compile(r"<(?=\|\w+\|>)")
+
+
+class Qwen(Family):
+    transformer_class = QwenImageTransformer2DModel
+    vae_class = AutoencoderKLQwenImage
+    blocks = ("transformer_blocks",)
+
+    def load_text_encoder(self) -> TextEncoder:
+        edits = self.model.max_controls > 0
+        opening = EDIT_OPENING if edits else DRAW_OPENING
+        dropped = _OPENING_TOKENS[opening]
+        processor = Qwen2VLProcessor.from_pretrained(self.paths["processor"]) if edits else None
+        tokenizer = processor.tokenizer if processor else Qwen2Tokenizer.from_pretrained(self.paths["tokenizer"])
+        tokenizer.padding_side = "right"
+        if (found := len(tokenizer(opening).input_ids)) != dropped:
+            raise JobError(
+                "weights",
+                f"This tokenizer makes {found} tokens of the prompt template where Qwen's makes {dropped}, so "
+                "captions would be cut in the wrong place: use the stock tokenizer.",
+            )
+        # Only hidden states are needed: the output head goes, and without pictures the vision tower too.
+        encoder = self.load(Qwen2_5_VLForConditionalGeneration, "text_encoder").model
+        encoder = encoder if edits else encoder.language_model
+
+        def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
+            texts = [opening + self._user_turn(prompt) + _CLOSING for prompt in prompts]
+            if processor:
+                # PIL images, as the processor divides floats by 255 too. Its mm_token_type_ids go to
+                # the encoder, which without them gives image tokens 1-D positions. Nothing is truncated.
+                pictures = [view.read()[0] for prompt in prompts for view in prompt.pictures]
+                inputs = processor(text=texts, images=pictures, padding=True, return_tensors="pt")
+            else:
+                inputs = tokenizer(
+                    texts, max_length=_MOST_TOKENS + dropped, padding=True, truncation=True, return_tensors="pt"
+                )
+            inputs = inputs.to(self.device)
+            hidden = encoder(**inputs, use_cache=False).last_hidden_state
+            return [
+                {"sequence": rows[keep.bool()][dropped:]}
+                for rows, keep in zip(hidden, inputs["attention_mask"], strict=True)
+            ]
+
+        return encode
+
+    def _user_turn(self, prompt: Prompt) -> str:
+        caption = _CONTROL_TOKEN.sub("< ", prompt.text)  # "<|image_pad|>" in a caption stays text
+        if self.model.max_controls == 1:
+            return _PICTURE + caption
+        return "".join(f"Picture {n}: {_PICTURE}" for n in range(1, len(prompt.pictures) + 1)) + caption
+
+    def stack_text(self, items: list[Tensors]) -> Tensors:
+        rows = [item["sequence"] for item in items]
+        text = {"sequence": pad_sequence(rows, batch_first=True)}
+        if len({len(sequence) for sequence in rows}) > 1:  # any mask rules out the flash kernel
+            text["mask"] = pad_sequence(
+                [torch.ones(len(sequence), dtype=torch.long) for sequence in rows], batch_first=True
+            )
+        return text
+
+    def control_views(self, paths: Sequence[Path], size: Size, flip: tuple[bool, bool]) -> Controls:
+        def whole(area: int, flip: tuple[bool, bool] = (False, False)) -> tuple[View, ...]:
+            return tuple(
+                View(path=path, size=size_for_area(image_size(path), area), flip=flip, control=True, cropped=False)
+                for path in paths
+            )
+
+        if self.model.max_controls == 1:
+            # The control takes the target's resize, crop and flip, so that their pixels line up.
+            return Controls(
+                tuple(View(path=path, size=size, flip=flip, control=True) for path in paths), whole(1024**2, flip)
+            )
+        return Controls(whole(math.prod(size) if self.options.match_target_res else 1024**2), whole(384**2))
+
+    def predict(
+        self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
+    ) -> Tensor:
+        pictures = [noisy, *(control.to(noisy.dtype) for control in conditioning.controls)]  # controls stay clean
+        tokens = transformer(
+            hidden_states=torch.cat([patches.pack(latents) for latents in pictures], dim=1),
+            timestep=patches.unit_timestep(levels, noisy),
+            encoder_hidden_states=conditioning.text["sequence"],
+            encoder_hidden_states_mask=conditioning.text.get("mask"),
+            img_shapes=[[(1, *patches.grid(latents.shape)) for latents in pictures]] * len(noisy),
+            return_dict=False,
+        )[0]
+        return patches.unpack(tokens[:, : math.prod(patches.grid(noisy.shape))], noisy.shape)
+
+    def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+        """Each token keeps the norm of its conditional prediction, as in diffusers."""
+        guided = patches.pack(super().guide(conditional, unconditional, scale))
+        ratio = patches.pack(conditional).norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True)
+        return patches.unpack(guided * ratio, conditional.shape)
+
+    def shift(self, latent_shape: Sequence[int]) -> Shift:
+        return Shift.by_tokens(math.prod(patches.grid(latent_shape)), (256, 0.5), (8192, 0.9), terminal=0.02)
+
+    def lora_stem(self, module: str) -> str:
+        return f"diffusion_model.{module}"

@@ -1,0 +1,72 @@
+"""Wan 2.1, and Wan 2.2 with its two experts."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import ftfy
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from torch import Tensor
+from transformers import T5Tokenizer, UMT5EncoderModel
+
+from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.flow import Shift
+from lorapod_trainer.views import Prompt
+
+_TOKENS = 512
+_SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0}
+# ComfyUI knows only Wan's original layer names; diffusers converts them back.
+_ORIGINAL_NAMES = {
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    "to_q": "q",
+    "to_k": "k",
+    "to_v": "v",
+    "to_out.0": "o",
+    "net.0.proj": "0",
+    "net.2": "2",
+}
+
+
+class Wan(Family):
+    transformer_class = WanTransformer3DModel
+    vae_class = AutoencoderKLWan
+    blocks = ("blocks",)
+
+    def load_text_encoder(self) -> TextEncoder:
+        tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer"])
+        encoder = self.load(UMT5EncoderModel, "text_encoder")
+
+        def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
+            texts = [" ".join(html.unescape(html.unescape(ftfy.fix_text(p.text))).split()) for p in prompts]
+            tokens = tokenizer(texts, padding="max_length", max_length=_TOKENS, truncation=True, return_tensors="pt")
+            mask = tokens.attention_mask.to(self.device)
+            hidden = encoder(tokens.input_ids.to(self.device), attention_mask=mask).last_hidden_state
+            return [{"sequence": rows[keep.bool()]} for rows, keep in zip(hidden, mask, strict=True)]
+
+        return encode
+
+    def stack_text(self, items: list[Tensors]) -> Tensors:
+        """The transformer attends to all 512 rows, and expects zeros after the text."""
+        rows = [item["sequence"] for item in items]
+        return {"sequence": torch.stack([F.pad(text, (0, 0, 0, _TOKENS - len(text))) for text in rows])}
+
+    def predict(
+        self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
+    ) -> Tensor:
+        return transformer(
+            hidden_states=noisy,
+            timestep=levels * 1000,  # stays fp32
+            encoder_hidden_states=conditioning.text["sequence"],
+            return_dict=False,
+        )[0]
+
+    def shift(self, latent_shape: Sequence[int]) -> Shift:
+        return Shift(_SHIFTS[self.model.arch])
+
+    def lora_stem(self, module: str) -> str:
+        for name, original in _ORIGINAL_NAMES.items():
+            module = module.replace(name, original)
+        return f"diffusion_model.{module}"

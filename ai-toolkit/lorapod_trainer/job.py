@@ -1,0 +1,81 @@
+"""One process of a job file, checked, with its dataset scanned. Needs no torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorapod.data.scan import ScannedDataset, scan_datasets
+from lorapod.device import choose_device
+from lorapod.errors import JobError
+from lorapod.jobfile.checks import check_fit, model_of
+from lorapod.jobfile.prompts import Preview, previews_of
+from lorapod.jobfile.schema import JobFile, Process
+from lorapod.jobfile.support import check_support
+from lorapod.models import Model
+from lorapod.outputs import Outputs
+from lorapod.settings import Settings
+from lorapod.weights.child import local_paths
+from lorapod.weights.parts import check_weights, parts_of
+
+log = logging.getLogger(__name__)
+DEFAULT_SEED = 42
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: Model
+    process: Process
+    meta: Mapping[str, Any]
+    outputs: Outputs
+    datasets: list[ScannedDataset]
+    previews: list[Preview]
+    device: str
+    seed: int
+
+
+def resolve_job(file: JobFile, process: Process) -> Job:
+    warnings = check_support(process, strict=False)
+    model = model_of(process)
+    warnings += check_fit(model, process)
+    previews = previews_of(model, process)
+    datasets = scan_datasets(model, process)
+    device, on_cpu = choose_device(model, process)
+    outputs = Outputs.of(file.name, process)
+    outputs.require_writable()
+    outputs.require_unfinished()
+    # Only logged: a worker has made the same checks, and has these for its result already.
+    for warning in (*warnings, *(w for dataset in datasets for w in dataset.warnings), *on_cpu):
+        log.warning("%s", warning)
+    return Job(
+        model=model,
+        process=process,
+        meta=file.meta,
+        outputs=outputs,
+        datasets=datasets,
+        previews=previews,
+        device=device,
+        seed=_seed(process),
+    )
+
+
+def obtain_weights(settings: Settings, job: Job) -> dict[str, Path]:
+    parts = parts_of(settings, job.model, job.process.model)
+    if (paths := local_paths(parts)) is None:
+        from lorapod.weights.download import download_missing
+
+        paths = download_missing(settings, parts)
+    for warning in check_weights(job.model, job.process.model, paths):
+        log.warning("%s", warning)
+    return paths
+
+
+def _seed(process: Process) -> int:
+    if process.training_seed is not None:
+        return process.training_seed
+    text = os.environ.get("SEED") or str(DEFAULT_SEED)
+    if not (text.isdecimal() and int(text) < 2**32):
+        raise JobError("invalid_request", f"SEED must be a whole number from 0 to 4294967295, not {text!r}.")
+    return int(text)

@@ -1,0 +1,113 @@
+"""Previews. Whatever goes wrong with one is a warning, and training goes on."""
+
+import functools
+import io
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from lorapod import events
+from lorapod.errors import JobError
+from lorapod.files import write_whole
+from lorapod.jobfile.prompts import Preview, control_problem
+from lorapod_trainer.batches import load_conditioning
+from lorapod_trainer.cache import EncoderCache
+from lorapod_trainer.denoiser import Denoiser
+from lorapod_trainer.families import Family
+from lorapod_trainer.hardware import release_memory
+from lorapod_trainer.job import Job
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.sampling import denoise
+from lorapod_trainer.views import Prompt, View
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A preview, and what must be in the encoder cache to draw it."""
+
+    index: int
+    preview: Preview
+    prompts: tuple[Prompt, ...]  # the prompt, then the negative one if guidance needs it
+    controls: tuple[View, ...]
+
+
+def plan_shots(job: Job, family: Family, reporter: Reporter) -> list[Shot]:
+    shots = []
+    for index, preview in enumerate(job.previews):
+        try:
+            if problem := control_problem(job.model, preview):
+                raise JobError("invalid_request", problem)
+            controls = family.control_views(preview.controls, (preview.width, preview.height), (False, False))
+            for view in controls.for_text:
+                view.read()  # now, so that a damaged picture cannot fail the dataset's encoding
+        except Exception as error:
+            reporter.warn(f"Preview {index + 1} is left out: {str(error).rstrip('.')}.")
+            continue
+        guided = family.classifier_free_guidance and preview.guidance > 1
+        texts = (preview.prompt, preview.negative) if guided else (preview.prompt,)
+        shots.append(Shot(index, preview, tuple(Prompt(text, controls.for_text) for text in texts), controls.for_vae))
+    return shots
+
+
+class Previewer:
+    def __init__(
+        self, job: Job, shots: list[Shot], cache: EncoderCache, denoiser: Denoiser, reporter: Reporter
+    ) -> None:
+        self._job, self._shots, self._cache, self._denoiser, self._reporter = job, shots, cache, denoiser, reporter
+
+    def due(self, step: int) -> bool:
+        """Before training, after it, and periodically between."""
+        sample, train = self._job.process.sample, self._job.process.train
+        if not self._shots:
+            return False
+        if step == 0:
+            return not train.skip_first_sample
+        periodic = sample.sample_every > 0 and step % sample.sample_every == 0 and step >= sample.sample_start_step
+        return periodic or step == train.steps
+
+    def draw(self, step: int, stopping: Callable[[], bool]) -> None:
+        vae = functools.cache(self._denoiser.family.load_vae)  # held for this round only
+        with torch.no_grad(), self._denoiser.as_released():
+            for shot in self._shots:
+                try:
+                    self._draw(shot, step, vae, stopping)
+                except Exception as error:
+                    cause = " ".join(str(error).split())[:200]
+                    self._reporter.warn(
+                        f"Preview {shot.index + 1} at step {step} failed ({type(error).__name__}: {cause})."
+                    )
+        del vae
+        release_memory(self._denoiser.family.device)
+
+    def _draw(self, shot: Shot, step: int, vae: Callable[[], Any], stopping: Callable[[], bool]) -> None:
+        family = self._denoiser.family
+        positive, *negative = (
+            load_conditioning(family, self._cache, [prompt], [shot.controls]).map(lambda t: t.to(family.device))
+            for prompt in shot.prompts
+        )
+        for latents in denoise(self._denoiser, shot.preview, positive, next(iter(negative), None)):  # noqa: B007
+            if stopping():
+                return
+        pixels = family.decode_latents(vae(), latents)[0].float()  # (rgb, frames, height, width)
+        if not pixels.isfinite().all():
+            raise ArithmeticError("the picture is not finite")
+        array = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()
+        suffix = "webp" if len(array) > 1 else self._job.process.sample.format
+        path = self._job.outputs.sample(time.time_ns() // 10**6, step, shot.index, suffix)
+        write_whole(path, _file([Image.fromarray(frame) for frame in array], suffix, shot.preview.fps))
+        log.info("Preview %s", path)
+        self._reporter.emit(events.Sample(path=str(path), step=step, prompt=shot.preview.prompt))
+
+
+def _file(frames: list[Image.Image], suffix: str, fps: float) -> bytes:
+    animation = {"save_all": True, "append_images": frames[1:], "duration": round(1000 / fps)} if frames[1:] else {}
+    file = io.BytesIO()
+    frames[0].save(file, "jpeg" if suffix == "jpg" else suffix, quality=90, **animation)
+    return file.getvalue()

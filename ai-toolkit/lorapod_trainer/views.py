@@ -1,0 +1,48 @@
+"""A view: one file's pixels at one size, as an encoder gets them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from lorapod.data import images, video
+from lorapod.data.buckets import Size
+from lorapod.errors import JobError
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    path: Path
+    size: Size
+    flip: tuple[bool, bool] = (False, False)  # left-right, top-bottom
+    frames: tuple[int, ...] = ()  # of a clip
+    control: bool = False
+    cropped: bool = True  # or else stretched, as the stock edit pipelines resize
+
+    def read(self) -> list[Image.Image]:
+        try:
+            if self.frames:
+                return [self._fit(frame) for frame in video.read_frames(self.path, list(self.frames))]
+            return [self._fit((images.read_control if self.control else images.read_image)(self.path))]
+        except images.ERRORS as error:
+            raise JobError("dataset", f"{self.path} cannot be decoded ({error}): replace or remove it.") from None
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        sized = images.cover(image, self.size) if self.cropped else image.resize(self.size, Image.Resampling.LANCZOS)
+        return images.flipped(sized, *self.flip)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Text, and the pictures that an edit model's text encoder reads with it."""
+
+    text: str
+    pictures: tuple[View, ...] = ()
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The two ways in which control pictures reach the transformer."""
+
+    for_vae: tuple[View, ...] = ()
+    for_text: tuple[View, ...] = ()
