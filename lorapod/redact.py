@@ -33,7 +33,8 @@ class Redactor:
         return self._secret.search(text) is not None
 
     def text(self, text: str) -> str:
-        text = self._secret.sub(MASK, text)
+        """Also replaces half surrogates, as in a file name that is not Unicode, which no JSON or log can hold."""
+        text = self._secret.sub(MASK, text.encode(errors="replace").decode())
         return _URL_QUERY.sub(rf"\1{MASK}", _URL_LOGIN.sub(MASK, text))
 
     def data(self, value: Any) -> Any:

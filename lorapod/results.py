@@ -23,7 +23,7 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]
             return value if math.isfinite(value) else None
         if value is None or isinstance(value, int):
             return value
-        text = redactor.text(str(value)).encode(errors="replace").decode()
+        text = redactor.text(str(value))
         return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
     return map_leaves(result, clean)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from lorapod import gpu
 from lorapod.device import cuda_index
 from lorapod.errors import JobError
+from lorapod.process.waiting import uninterrupted
 
 
 class VramLedger:
@@ -30,7 +31,7 @@ class VramLedger:
             yield
         finally:
             self._owed = (card.free_bytes, cuda_index(device)) if card else None
-            await self._collect()
+            await uninterrupted(self._collect())
 
     async def _collect(self) -> None:
         if self._owed and await gpu.vram_returns(*self._owed):

@@ -14,6 +14,7 @@ from pathlib import Path
 from lorapod import errors, events
 from lorapod.errors import Code, JobError
 from lorapod.process.lines import LogLines
+from lorapod.process.waiting import uninterrupted
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 20.0
@@ -92,16 +93,8 @@ async def supervise(
                 await asyncio.sleep(0.05)
         finally:
             stopped = child.poll() is None
-            try:
-                _signal(guard.pid, signal.SIGTERM)
-                await _until(lambda: child.poll() is not None, GRACE_SECONDS)
-            finally:
-                _signal(guard.pid, signal.SIGKILL)
-            await _until(lambda: child.poll() is not None, _DEATH_SECONDS)
-            await _until(lambda: output.ended and channel.ended, _DRAIN_SECONDS)
+            await uninterrupted(_end_group(guard, child, [output, channel]))
             lines.close()
-    if child.returncode is not None:
-        _reap(guard.pid)
     return Ending(-signal.SIGKILL if child.returncode is None else child.returncode, stopped, list(tail))
 
 
@@ -142,6 +135,16 @@ class _EventLines:
                 log.warning("Ignored a line that is not an event (%d bytes)", len(line))
             else:
                 self._on_event(event)
+
+
+async def _end_group(guard: subprocess.Popen[bytes], child: subprocess.Popen[bytes], pipes: list[_Pipe]) -> None:
+    """SIGTERM lets a trainer save; SIGKILL follows."""
+    _signal(guard.pid, signal.SIGTERM)
+    await _until(lambda: child.poll() is not None, GRACE_SECONDS)
+    _signal(guard.pid, signal.SIGKILL)
+    await _until(lambda: child.poll() is not None and guard.poll() is not None, _DEATH_SECONDS)
+    await _until(lambda: all(pipe.ended for pipe in pipes), _DRAIN_SECONDS)
+    _reap(guard.pid)
 
 
 async def _until(done: Callable[[], bool], seconds: float) -> None:

@@ -15,6 +15,7 @@ from runpod.http_client import AsyncClientSession
 from runpod.serverless.modules.rp_http import send_result
 
 from lorapod.context import LOCAL_JOB_ID
+from lorapod.process.waiting import uninterrupted
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
@@ -48,7 +49,7 @@ async def progress_updates(job: Mapping[str, Any]) -> AsyncIterator[Report]:
         yield report
     finally:
         closed.set()
-        await sender
+        await uninterrupted(sender)
 
 
 async def _send(job: Mapping[str, Any], progress: dict[str, Any]) -> None:

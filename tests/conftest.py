@@ -1,0 +1,57 @@
+import functools
+import logging
+import os
+import runpy
+
+import pytest
+
+from tests.support import ROOT, nvml
+
+_GUARD = ROOT / "tests" / "support" / "loopback"
+runpy.run_path(str(_GUARD / "sitecustomize.py"))
+# Read once, at import, by libraries in this process. There are two cores and two test processes.
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(autouse=True)
+def _own_machine(request, tmp_path, monkeypatch):
+    """An empty home, workspace and volume, no keys and no GPU."""
+    for name in list(os.environ):
+        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "XDG_", "SEED")):
+            monkeypatch.delenv(name)
+    if "gpu" not in request.keywords:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / "workspace"))
+    monkeypatch.setenv("LORAPOD_VOLUME", str(tmp_path / "volume"))
+    monkeypatch.setenv("PYTHONPATH", str(_GUARD))
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    # Entry points that ran in this process set both up for good.
+    os.environ.clear()
+    os.environ.update(environment)
+    for name in ("lorapod", "lorapod_trainer"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Model key -> the diffusers folder of a tiny model of that architecture."""
+
+    @functools.cache
+    def build(key):
+        from tests.support.tiny import build_model
+
+        return build_model(key, tmp_path_factory.mktemp(key))
+
+    return build
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A mocked H100, as NVML shows it."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    return nvml.install(monkeypatch)

@@ -1,0 +1,103 @@
+import random
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from lorapod.data import images, video
+from lorapod.data.buckets import bucket_size
+from lorapod.data.captions import caption_variants, with_trigger
+from lorapod.jobfile.schema import Dataset
+from tests.support.media import clip
+
+
+@pytest.mark.parametrize(
+    ("size", "resolution", "multiple", "bucket"),
+    [
+        ((4000, 4000), 1024, 32, (1024, 1024)),
+        ((4000, 3000), 1024, 32, (1152, 896)),
+        ((1920, 1080), 632, 16, (832, 480)),
+        ((320, 256), 1024, 32, (320, 256)),
+        ((10000, 3), 64, 32, (128, 32)),
+    ],
+)
+def test_bucket_sizes(size, resolution, multiple, bucket):
+    assert bucket_size(size, resolution, multiple) == bucket
+
+
+def test_any_picture_has_a_bucket_within_the_resolution():
+    rng = random.Random(0)
+    for _ in range(3000):
+        size, resolution = (int(2 ** rng.uniform(0, 14)), int(2 ** rng.uniform(0, 14))), rng.randint(32, 2048)
+        width, height = bucket_size(size, resolution, 32)
+        assert 0 < width * height <= resolution**2
+        assert width % 32 == height % 32 == 0
+
+
+@pytest.mark.parametrize(
+    ("caption", "trigger", "text"),
+    [
+        ("a cat", "sks", "sks a cat"),
+        ("a sks cat", "sks", "a sks cat"),
+        ("two desks", "sks", "sks two desks"),
+        ("一只sks猫", "sks", "一只sks猫"),
+        ("[name] and [trigger]", r"\1$", r"\1$ and \1$"),
+        ("[trigger] cat", "", "cat"),
+        ("", "sks", "sks"),
+    ],
+)
+def test_the_trigger_word(caption, trigger, text):
+    assert with_trigger(caption, trigger) == text
+
+
+def test_shuffled_and_dropped_parts_keep_the_trigger_word():
+    shuffled = caption_variants("a, b,c", "t", Dataset(folder_path="d", shuffle_tokens=True))
+    assert len(set(shuffled)) > 2
+    assert {"".join(sorted(variant)) for variant in shuffled} == {"".join(sorted("t a, b, c"))}
+    assert set(caption_variants("a, t, c", "t", Dataset(folder_path="d", token_dropout_rate=1))) == {"t"}
+
+
+def test_pictures_are_upright_and_as_a_viewer_shows_them(tmp_path):
+    image, exif = Image.new("RGB", (4, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0))
+    exif[0x0112] = 6
+    image.save(tmp_path / "turned.png", exif=exif)
+    upright = images.read_image(tmp_path / "turned.png")
+    assert images.image_size(tmp_path / "turned.png") == upright.size == (2, 4)
+    assert upright.getpixel((1, 0)) == (255, 0, 0)
+    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(tmp_path / "clear.png")
+    assert images.read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
+    assert images.read_image(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
+
+
+def taken(path, indices):
+    return [round(frame.getpixel((0, 0))[0] / 8) for frame in video.read_frames(path, indices)]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize(
+    ("fps", "frames"), [(16, [0, 1, 2, 3, 4]), (48, [0, 3, 6, 9, 12]), (24, [0, 1, 3, 4, 6]), (8, [0, 0, 1, 1, 2])]
+)
+def test_frames_are_taken_by_time_so_motion_keeps_its_speed(tmp_path, suffix, fps, frames):
+    path = clip(tmp_path / f"a.{suffix}", frames=24, fps=fps, grey=lambda index: 8 * index)
+    probed = video.probe_clip(path)
+    assert taken(path, probed.by_time(5, 16, 0)) == frames
+    assert probed.frames_at(16) == 24 * 16 // fps
+    assert probed.by_time(5, 16, 0.9999)[-1] in (21, 22, 23)
+    assert taken(path, probed.spread(5)) == [0, 6, 12, 17, 23]
+
+
+def test_a_phones_rotated_clip_is_upright(tmp_path):
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=16)
+        stream.width, stream.height = 64, 32
+        stream.set_display_rotation(-90)
+        pixels = np.zeros((32, 64, 3), np.uint8)
+        pixels[:, :16] = 255  # the left edge, which a clockwise turn brings to the top
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    (frame,) = video.read_frames(tmp_path / "a.mp4", [0])
+    assert frame.size == video.probe_clip(tmp_path / "a.mp4").size == (32, 64)
+    assert frame.getpixel((16, 2))[0] > 200

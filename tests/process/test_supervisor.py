@@ -1,0 +1,108 @@
+import asyncio
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lorapod import events
+from lorapod.process import supervisor
+from lorapod.process.supervisor import supervise
+from tests.support import eventually
+from tests.support.handler import alive
+
+# Starts a grandchild, ignores SIGTERM in both, and then writes their ids.
+STUBBORN = """
+import os, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+grandchild = subprocess.Popen(["sleep", "600"])
+with open("partial", "w") as file:
+    file.write(f"{os.getpid()} {grandchild.pid}")
+os.rename("partial", "pids")
+"""
+
+
+def pids():
+    return [int(pid) for pid in eventually(lambda: Path("pids").exists() and Path("pids").read_text()).split()]
+
+
+def run(code, stop=None, on_event=lambda event: None):
+    return supervise([sys.executable, "-c", code], on_event=on_event, stop=stop or asyncio.Event())
+
+
+def test_logs_stream_live_and_events_come_in_order_on_their_own_descriptor(caplog):
+    code = """
+import os, sys, time
+from lorapod import events
+descriptor = int(os.environ[events.DESCRIPTOR_VARIABLE])
+emit = events.emitter()
+print('{"event": "warning", "message": "only a log line"}')
+os.write(2, b"\\xff\\n")
+while not os.path.exists("seen"):
+    time.sleep(0.01)
+os.write(descriptor, b"not an event\\n")
+for n in range(3000):
+    emit(events.Notice(message=str(n)))
+"""
+    seen = []
+
+    async def main():
+        task = asyncio.create_task(run(code, on_event=seen.append))
+        await asyncio.to_thread(eventually, lambda: "\ufffd" in caplog.messages)
+        Path("seen").touch()
+        return await task
+
+    with caplog.at_level(logging.INFO, "lorapod"):
+        assert asyncio.run(main()).returncode == 0
+    assert seen == [events.Notice(message=str(n)) for n in range(3000)]
+
+
+@pytest.mark.parametrize("how", ["cancel", "cancel twice", "stop"])
+def test_a_trainer_that_ignores_sigterm_is_killed_with_its_children(monkeypatch, how):
+    monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.3)
+
+    async def main():
+        stop = asyncio.Event()
+        task = asyncio.create_task(run(STUBBORN + "time.sleep(600)", stop))
+        started = await asyncio.to_thread(pids)
+        assert os.getpgid(started[0]) == os.getpgid(started[1]) != os.getpgrp()
+        for action in {"cancel": [task.cancel], "cancel twice": [task.cancel] * 2, "stop": [stop.set]}[how]:
+            action()
+            await asyncio.sleep(0.05)
+        await asyncio.wait([task])
+        assert task.result().stopped if how == "stop" else task.cancelled()
+        assert not psutil.pid_exists(started[0])
+        return started
+
+    started = asyncio.run(main())
+    eventually(lambda: not any(map(alive, started)))
+
+
+def test_a_clean_exit_leaves_no_grandchild_and_no_descriptor():
+    descriptors = psutil.Process().num_fds()
+    ending = asyncio.run(run(STUBBORN))
+    assert (ending.returncode, ending.stopped, psutil.Process().num_fds()) == (0, False, descriptors)
+    eventually(lambda: not any(map(alive, pids())))
+
+
+def test_the_workers_own_death_takes_the_group_with_it():
+    code = f"""
+import asyncio, sys
+from lorapod.process.supervisor import supervise
+asyncio.run(supervise([sys.executable, "-c", {STUBBORN + "time.sleep(600)"!r}], on_event=print, stop=asyncio.Event()))
+"""
+    with subprocess.Popen([sys.executable, "-c", code]) as worker:
+        started = pids()
+        assert all(map(alive, started))
+        worker.kill()
+    eventually(lambda: not any(map(alive, started)))
+
+
+def test_a_command_that_cannot_start_leaves_nothing():
+    before = psutil.Process().children()
+    with pytest.raises(FileNotFoundError):
+        asyncio.run(supervise(["/no/such/python"], on_event=print, stop=asyncio.Event()))
+    assert psutil.Process().children() == before

@@ -1,0 +1,36 @@
+import asyncio
+import json
+import shutil
+
+import psutil
+
+import rp_handler
+from lorapod.worker.dispatch import Worker
+from tests.support import ROOT
+
+
+def send(request, job_id="job-1", worker=None, **extra):
+    """One job through the real action table. The result must be strict JSON."""
+    handle = (worker or Worker(rp_handler.ACTIONS)).handle
+    result = asyncio.run(handle({"id": job_id, "input": request, **extra}))
+    return json.loads(json.dumps(result, allow_nan=False, ensure_ascii=False).encode())
+
+
+def train(model="flux_dev", **params):
+    return send({"model": model, "params": params})
+
+
+def use_peer(monkeypatch, folder, does=""):
+    """Point AI_TOOLKIT_DIR at a stand-in checkout. `does` is Python that it runs before saving."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(ROOT / "tests" / "support" / "peer_run.py", folder / "run.py")
+    monkeypatch.setenv("AI_TOOLKIT_DIR", str(folder))
+    monkeypatch.setenv("PEER_DOES", does)
+    return folder
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,35 @@
+import importlib.resources
+
+import av
+import numpy as np
+from PIL import Image
+
+_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg")
+
+
+def photo(path, size=(64, 64), which=0, caption=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with Image.open(importlib.resources.files("skimage") / "data" / _PHOTOS[which % len(_PHOTOS)]) as image:
+        image.convert("RGB").resize(size).save(path)
+    if caption is not None:
+        path.with_suffix(".txt").write_text(caption)
+    return path
+
+
+def photos(folder, count=2, size=(64, 64), first=0, captions=True):
+    for n in range(count):
+        photo(folder / f"{n}.png", size, first + n, f"picture {'very ' * n}number {n}" if captions else None)
+    return folder
+
+
+def clip(path, frames=9, fps=16, size=(64, 64), grey=lambda index: index * 2):
+    """Each frame is one grey, so that a test can tell which frames were taken."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=fps, options={"qp": "0"})
+        stream.width, stream.height = size
+        for index in range(frames):
+            pixels = np.full((size[1], size[0], 3), grey(index), np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return path

@@ -1,0 +1,29 @@
+"""Stands in for the run.py of an ostris/ai-toolkit checkout: it sends no events, and only leaves files."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import yaml
+
+text = re.sub(r"\$\{([^}]+)\}", lambda match: os.environ[match[1]], Path(sys.argv[1]).read_text())
+config = yaml.safe_load(text)["config"]
+process, name = config["process"][0], config["name"]
+folder = Path(process["training_folder"], name)
+(folder / "samples").mkdir(parents=True, exist_ok=True)
+components = sorted(path.name for path in Path(process["model"]["name_or_path"]).iterdir() if path.is_dir())
+seen = {"process": process, "components": components, "cwd": str(Path.cwd()), "seed": os.environ.get("SEED")}
+(folder / "seen.json").write_text(json.dumps(seen))
+up = np.ones((4, 2), np.float16)
+exec(os.environ.get("PEER_DOES", ""))
+
+for suffix in ("_high_noise", "_low_noise") if process["model"]["arch"] == "wan22_14b" else ("",):
+    tensors = {"x.lora_A.weight": np.ones((2, 4), np.float16), "x.lora_B.weight": up}
+    safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors")
+for step in (0, process["train"]["steps"]):
+    for index in range(len(process["sample"]["samples"])):
+        (folder / "samples" / f"1700000000000__{step:09d}_{index}.jpg").touch()

@@ -1,0 +1,95 @@
+"""Tiny models of the real architectures, saved by the stock pipelines."""
+
+import diffusers
+import torch
+import transformers
+
+from lorapod.models import MODELS
+from lorapod_trainer.tiny_flux import T5_SIZE, WIDTH, build_flux, character_tokenizer, save_sharded
+
+PIPELINES = {
+    "flux": "FluxPipeline",
+    "wan21": "WanPipeline",
+    "wan22_14b": "WanPipeline",
+    "qwen_image": "QwenImagePipeline",
+    "qwen_image_edit": "QwenImageEditPipeline",
+    "qwen_image_edit_plus": "QwenImageEditPlusPipeline",
+}
+_VAE = {"base_dim": 4, "num_res_blocks": 1}  # the defaults hold the real latent statistics
+_HEADS = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": WIDTH // 2}
+
+
+def build_model(key, folder):
+    model = MODELS[key]
+    if model.family == "flux":
+        build_flux(folder, guidance_embeds=key == "flux_dev")
+    else:
+        torch.manual_seed(list(MODELS).index(key))
+        parts = _wan(model) if model.family == "wan" else _qwen(model)
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+        save_sharded(getattr(diffusers, PIPELINES[model.arch])(scheduler=scheduler, **parts), folder)
+    return folder
+
+
+def _wan(model):
+    tokenizer = character_tokenizer()
+    return {
+        "tokenizer": tokenizer,
+        "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=len(tokenizer), **T5_SIZE)),
+        "vae": diffusers.AutoencoderKLWan(**_VAE),
+        "boundary_ratio": 0.875 if len(model.experts) == 2 else None,
+        **{e.component: diffusers.WanTransformer3DModel(text_dim=WIDTH, ffn_dim=128, **_HEADS) for e in model.experts},
+    }
+
+
+def _qwen_tokenizer():
+    """Each word of the stock templates is one token, as with the real vocabulary: 34 and 64 before the caption."""
+    templates = [
+        diffusers.QwenImagePipeline(*[None] * 5).prompt_template_encode,
+        diffusers.QwenImageEditPipeline(*[None] * 6).prompt_template_encode,
+    ]
+    special = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    return transformers.Qwen2Tokenizer().train_new_from_iterator(templates, 2000, new_special_tokens=special)
+
+
+def _qwen(model):
+    tokenizer = _qwen_tokenizer()
+    token = tokenizer.convert_tokens_to_ids
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer),
+            "hidden_size": WIDTH,
+            "intermediate_size": 128,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "initializer_range": 0.2,  # large enough for positions to show in the output
+            "bos_token_id": token("<|endoftext|>"),
+            "eos_token_id": token("<|im_end|>"),
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]},
+        },
+        vision_config={
+            "depth": 1,
+            "hidden_size": WIDTH,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "out_hidden_size": WIDTH,
+            "fullatt_block_indexes": [0],
+        },
+        image_token_id=token("<|image_pad|>"),
+        video_token_id=token("<|video_pad|>"),
+        vision_start_token_id=token("<|vision_start|>"),
+        vision_end_token_id=token("<|vision_end|>"),
+    )
+    parts = {
+        "tokenizer": tokenizer,
+        "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config),
+        "vae": diffusers.AutoencoderKLQwenImage(**_VAE),
+        "transformer": diffusers.QwenImageTransformer2DModel(
+            joint_attention_dim=WIDTH, axes_dims_rope=(8, 12, 12), **_HEADS
+        ),
+    }
+    if model.max_controls:
+        images = transformers.Qwen2VLImageProcessor(min_pixels=3136, max_pixels=12845056)
+        parts["processor"] = transformers.Qwen2VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
+    return parts

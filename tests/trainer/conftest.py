@@ -1,0 +1,71 @@
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from lorapod import events
+from lorapod.job.prepare import prepare
+from lorapod.jobfile.schema import JobFile
+from lorapod.models import MODELS
+from lorapod.redact import Redactor
+from lorapod.request import Params
+from lorapod.settings import Settings
+from lorapod_trainer.job import resolve_job
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.training import assembled, run_job
+from tests.support.media import photos
+
+_SECTIONS = ("network", "train", "save", "sample", "model")
+
+
+@pytest.fixture
+def make_job(tiny, tmp_path):
+    """A small job on a tiny model, from the model's real preset. Takes params, and job-file sections."""
+    names = (f"job{n}" for n in itertools.count())
+
+    def make(key="flux_dev", dataset=None, **params):
+        model, config = MODELS[key], {section: params.pop(section, {}) for section in _SECTIONS}
+        config["datasets"] = [dataset or {}]
+        config["device"] = params.pop("device", "cpu")
+        config["train"] = {"dtype": "fp32", **config["train"]}
+        config["sample"] = {"sample_steps": 2, **config["sample"]}
+        config["model"] = {"assistant_lora_path": None, "model_kwargs": {"match_target_res": True}, **config["model"]}
+        if "dataset_path" not in params:
+            params["dataset_path"] = str(photos(tmp_path / "photos"))
+            if model.max_controls:
+                folders = [photos(tmp_path / f"before{n}", first=n + 1) for n in range(model.max_controls)]
+                params["control_path"] = [str(folder) for folder in folders]
+        defaults = {"model_path": str(tiny(key)), "resolution": 64, "steps": 4, "lora_rank": 4, "sample_prompts": []}
+        params = Params.model_validate(defaults | params | {"config": config})
+        process = prepare(Settings.from_env(), model, params, "unused", Redactor()).process
+        return resolve_job(JobFile(name=params.name or next(names), processes=[process]), process)
+
+    return make
+
+
+@pytest.fixture
+def load(make_job):
+    """The loop's parts for such a job, before the first step."""
+    with contextlib.ExitStack() as stack:
+
+        def load(*args, **params):
+            job, seen = make_job(*args, **params), []
+            parts = stack.enter_context(assembled(Settings.from_env(), job, Reporter(seen.append)))
+            denoiser = parts.stepper.denoiser
+            return SimpleNamespace(job=job, denoiser=denoiser, family=denoiser.family, events=seen, **vars(parts))
+
+        yield load
+
+
+@pytest.fixture
+def run(make_job):
+    """Such a job, trained to its end in this process."""
+
+    def run(*args, on_event=lambda event: None, **params):
+        job, seen = make_job(*args, **params), []
+        finished = run_job(Settings.from_env(), job, Reporter(lambda event: (seen.append(event), on_event(event))[0]))
+        warnings = [event.message for event in seen if isinstance(event, events.Notice)]
+        return SimpleNamespace(job=job, outputs=job.outputs, finished=finished, events=seen, warnings=warnings)
+
+    return run

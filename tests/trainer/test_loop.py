@@ -1,0 +1,121 @@
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from lorapod import events
+from lorapod.errors import JobError
+from lorapod_trainer import flow, hardware, meter
+from lorapod_trainer.families.flux import Flux
+from lorapod_trainer.step import Stepper
+from tests.support.media import clip
+
+
+def final(done):
+    return safetensors.torch.load_file(done.outputs.saves()[None][0])
+
+
+def equal(first, second):
+    return all(torch.equal(tensor, second[name]) for name, tensor in first.items())
+
+
+def test_the_seed_decides_the_lora_and_previews_and_saves_do_not(run):
+    options = {"learning_rate": 0.01, "network": {"dropout": 0.1}}
+    first = final(run(seed=1, **options))
+    assert equal(first, final(run(seed=1, sample_prompts=["a cat"], sample_every=1, save_every=1, **options)))
+    assert not equal(first, final(run(seed=2, **options)))
+
+
+def test_it_reports_parameters_loss_and_peak_memory(run):
+    done = run(steps=40, learning_rate=0.01)
+    (ready,), (saved,) = ([e for e in done.events if isinstance(e, kind)] for kind in (events.Ready, events.Saved))
+    assert ready.trainable_parameters == sum(tensor.numel() for tensor in final(done).values())
+    assert saved.last_loss < saved.first_loss
+    assert saved.peak_memory_bytes > 100e6
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"sample_every": 2}, [0, 2, 4, 5]),
+        ({"sample_every": 2, "sample": {"sample_start_step": 3}}, [0, 4, 5]),
+        ({"train": {"skip_first_sample": True}}, [5]),
+    ],
+)
+def test_when_previews_are_drawn(run, options, steps):
+    assert [step for step, _, _ in run(steps=5, sample_prompts=["a cat"], **options).outputs.samples()] == steps
+
+
+def test_previews_show_the_lora_at_the_strength_asked_for(run):
+    prompts = [{"prompt": "a cat", "seed": 1, "network_multiplier": strength} for strength in (1, 0)]
+    done = run(learning_rate=0.05, sample_prompts=prompts, sample={"format": "png"}, train={"ema_config": None})
+    before, _, after, switched_off = (path.read_bytes() for _, _, path in done.outputs.samples())
+    assert before == switched_off != after
+
+
+def test_a_job_on_clips_previews_clips(run, tmp_path):
+    clip(tmp_path / "clips" / "a.mp4")
+    done = run("wan21_1b", dataset_path="clips", num_frames=5, trigger_word="ohwx", sample_prompts=None)
+    with Image.open(done.outputs.samples()[-1][2]) as preview:
+        assert (preview.format, preview.n_frames) == ("WEBP", 5)
+
+
+def test_a_failing_preview_only_warns(run, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    expected = final(run())
+    monkeypatch.setattr(Flux, "decode_latents", fail)
+    done = run(sample_prompts=["a cat"], sample_every=2)
+    assert done.warnings == [f"Preview 1 at step {n} failed (OutOfMemoryError: CUDA out of memory)." for n in (0, 2, 4)]
+    assert equal(final(done), expected)
+
+
+def test_a_damaged_preview_control_only_warns(run, tmp_path):
+    (tmp_path / "bad.png").write_bytes(b"not a picture")
+    done = run("qwen_image_edit_2509", sample_prompts=[{"prompt": "a", "ctrl_img": "bad.png"}, "b"])
+    assert [warning[:21] for warning in done.warnings] == ["Preview 1 is left out"]
+    assert [index for _, index, _ in done.outputs.samples()] == [1, 1]
+
+
+def test_a_nan_loss_is_named_with_its_step_and_the_last_good_save_stays(run, monkeypatch, tmp_path):
+    factors, loss = iter([1, 1, float("nan"), 1]), flow.flow_loss
+    monkeypatch.setattr(flow, "flow_loss", lambda *args: loss(*args) * next(factors))
+    with pytest.raises(JobError, match="nan at step 3") as raised:
+        run(name="n", save_every=2)
+    assert raised.value.code == "diverged"
+    assert [path.name for path in tmp_path.rglob("n*.safetensors")] == ["n_000000002.safetensors"]
+
+
+def test_running_out_of_memory_is_named(run, monkeypatch):
+    monkeypatch.setattr(Stepper, "loss", lambda *args: torch.empty(2**50))
+    with pytest.raises(JobError, match="out of RAM") as raised:
+        run()
+    assert raised.value.code == "out_of_memory"
+    assert "GPU ran out" in str(hardware.memory_error(torch.OutOfMemoryError()))
+
+
+def test_a_signal_saves_and_a_new_run_of_that_name_loses_nothing(run, monkeypatch):
+    def stop_at_step_2(event):
+        if isinstance(event, events.Step) and event.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(meter, "READ_SECONDS", 0)
+    stopped = run(name="n", on_event=stop_at_step_2)
+    assert (stopped.finished, list(stopped.outputs.saves())) == (False, [2])
+    saved = stopped.outputs.saves()[2][0].read_bytes()
+    again = run(name="n")
+    assert "earlier-1" in again.warnings[0]
+    assert (again.outputs.folder / "earlier-1" / "n_000000002.safetensors").read_bytes() == saved
+    with pytest.raises(JobError, match="would be overwritten"):
+        run(name="n")
+
+
+def test_a_card_without_native_bf16_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(JobError, match="Tesla T4 has no native bf16"):
+        hardware.open_device("cuda:0", torch.bfloat16)

@@ -1,0 +1,182 @@
+"""The job function around a stand-in for a user's ostris/ai-toolkit checkout."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import lorapod.gpu
+import rp_handler
+from lorapod.worker import startup
+from lorapod.worker.dispatch import Worker
+from tests.support import eventually
+from tests.support.handler import send, train, use_peer
+from tests.support.media import photos
+from tests.support.nvml import GIB
+from tests.support.weights import model_folder
+
+PARAMS = {"dataset_path": "data", "model_path": "model", "name": "n"}
+JOB = {"model": "flux_dev", "params": PARAMS}
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path):
+    photos(tmp_path / "data")
+    model_folder(tmp_path / "model", "flux_dev")
+
+
+@pytest.fixture
+def peer(tmp_path, monkeypatch):
+    return lambda does="": use_peer(monkeypatch, tmp_path / "checkout", does)
+
+
+def seen(result):
+    return json.loads(Path(result["output_path"], "n", "seen.json").read_text())
+
+
+def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, gpu, monkeypatch, tmp_path):
+    checkout = peer()
+    monkeypatch.setenv("HF_TOKEN", "the-secret-token")
+    config = {"model": {"quantize": True}, "train": {"noise_offset": 0.1}}
+    result = train(
+        **PARAMS, trigger_word="${HF_TOKEN}", sample_prompts=["a --w 1"], seed=7, lora_alpha=4, config=config
+    )
+    saw = seen(result)
+    process = saw["process"]
+    assert (saw["cwd"], saw["seed"], process["device"]) == (str(checkout), "7", "cuda:0")
+    assert saw["components"] == sorted(path.name for path in (tmp_path / "model").iterdir())
+    assert process["trigger_word"] == "${HF_TOKEN}"
+    assert process["datasets"][0]["folder_path"] == str(tmp_path / "data")
+    assert process["sample"]["samples"] == [{"prompt": "a -w 1"}]
+    del process["model"]["name_or_path"]
+    assert process["model"] == {"arch": "flux", "is_flux": True, "quantize": True, "low_vram": False}
+    assert (process["train"]["gradient_checkpointing"], process["train"]["noise_offset"]) == (True, 0.1)
+    assert ["ignores lora_alpha" in warning for warning in result["warnings"]] == [True]
+    assert not any(b"the-secret-token" in path.read_bytes() for path in (tmp_path / "workspace").rglob("*.yaml"))
+
+    plain = seen(train(**PARAMS))["process"]
+    assert ("trigger_word" in plain, "noise_offset" in plain["train"], plain["model"]["quantize"]) == (False,) * 3
+
+
+def test_a_checkouts_own_environment_runs_it(peer):
+    python = peer() / "venv" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    python.write_text(f'#!/bin/sh\nSEED=its-own exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    assert seen(send(JOB))["seed"] == "its-own"
+
+
+@pytest.mark.parametrize(
+    ("does", "code", "says"),
+    [
+        ("sys.exit('torch.OutOfMemoryError: CUDA out of memory.')", "out_of_memory", "The GPU ran out of memory"),
+        ("os.kill(os.getpid(), 9)", "out_of_memory", "killed by the kernel"),
+        ("os.write(os.open('/dev/full', os.O_WRONLY), b'x')", "disk_full", "The disk is full"),
+        ("up[0, 0] = np.nan", "diverged", "NaN or infinite"),
+        ("up[0, 0] = -np.inf", "diverged", "NaN or infinite"),
+        ("up *= -0.0", "trainer", "every B matrix is zero"),
+        ("sys.exit(0)", "trainer", "ended without writing"),
+        ("(folder / 'n.safetensors').write_text('torn'); sys.exit(0)", "trainer", "does not load"),
+        ("os.kill(os.getpid(), 15)", "trainer", "died of signal 15"),
+        ("sys.exit('bad token ' + os.environ['HF_TOKEN'])", "trainer", "Its last output: bad token [redacted]"),
+        ("(folder / 'n_000000250.safetensors').touch(); 1 / 0", "trainer", "The save of step 250 is in"),
+    ],
+)
+def test_each_failure_comes_back_as_its_own_cause(peer, monkeypatch, does, code, says):
+    peer(does)
+    monkeypatch.setenv("HF_TOKEN", "the-secret-token")
+    result = send(JOB)
+    assert (result["status"], result["code"], result["job_name"]) == ("error", code, "n")
+    assert says in result["error"]
+
+
+def test_thousands_of_previews_make_a_small_result(peer):
+    peer("for n in range(1, 2000): (folder / 'samples' / f'1__{n:09d}_0.jpg').touch()")
+    result = train(**PARAMS, sample_prompts=["x" * 9000])
+    assert (result["samples"][0]["step"], result["samples"][-1]["step"]) == (0, 2000)
+    assert len(json.dumps(result)) < 100_000
+
+
+def test_the_cpu_is_never_used_in_silence(peer):
+    peer()
+    result = send(JOB)
+    assert result["plan"]["device"] == "cpu"
+    assert "trains on the CPU" in result["warnings"][0]
+    assert train(**PARAMS, config={"device": "cuda:0"})["code"] == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"), [({"capability": (7, 5)}, "no native bf16"), ({"cuda": 11080}, "driver of the")]
+)
+def test_an_unusable_gpu_is_named_before_the_weights_are_sought(gpu, fault, says, monkeypatch):
+    monkeypatch.setattr(lorapod.gpu, "torch_cuda_version", lambda: (13, 0))
+    vars(gpu).update(fault)
+    result = train(dataset_path="data")
+    assert (result["code"], says in result["error"]) == ("gpu", True)
+
+
+def test_torchs_cuda_version_is_read_without_importing_it():
+    import torch
+
+    assert lorapod.gpu.torch_cuda_version() == (
+        tuple(map(int, torch.version.cuda.split("."))) if torch.version.cuda else None
+    )
+
+
+def test_places_that_cannot_be_used(peer, monkeypatch, tmp_path):
+    assert "output_path" in train(**PARAMS, output_path="data/0.png")["error"]
+    monkeypatch.setenv("AI_TOOLKIT_DIR", str(tmp_path))
+    assert "has no run.py" in send(JOB)["error"]
+
+
+def test_the_next_job_starts_only_once_the_vram_is_back(peer, gpu, tmp_path):
+    """Here the driver needs five looks to take back a dead trainer's memory."""
+    peer(f"held = Path('{tmp_path}/held'); assert not held.exists(); held.write_text('5')")
+
+    def free():
+        held = tmp_path / "held"
+        if not held.exists():
+            return 79 * GIB
+        looks = int(held.read_text()) - 1
+        held.write_text(str(looks)) if looks else held.unlink()
+        return 10 * GIB
+
+    async def both():
+        worker = Worker(rp_handler.ACTIONS)
+        return await asyncio.gather(*(worker.handle({"id": "1", "input": JOB}) for _ in range(2)))
+
+    gpu.free = free
+    assert [(r["status"], "refresh_worker" in r) for r in asyncio.run(both())] == [("success", False)] * 2
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_vram_that_never_returns_replaces_the_worker(peer, gpu, monkeypatch, tmp_path, cancelled):
+    peer(f"Path('{tmp_path}/held').touch(); import time; time.sleep({600 * cancelled})")
+    monkeypatch.setattr(lorapod.gpu, "RELEASE_SECONDS", 0)
+    gpu.free = lambda: (10 if (tmp_path / "held").exists() else 79) * GIB
+    worker = Worker(rp_handler.ACTIONS)
+
+    async def cancel():
+        task = asyncio.create_task(worker.handle({"id": "1", "input": JOB}))
+        await asyncio.to_thread(eventually, (tmp_path / "held").exists)
+        task.cancel()
+        await asyncio.wait([task])
+
+    if cancelled:
+        asyncio.run(cancel())
+    else:
+        assert {"status": "success", "refresh_worker": True}.items() <= send(JOB, worker=worker).items()
+    assert {"code": "gpu", "refresh_worker": True}.items() <= send(JOB, worker=worker).items()
+
+
+def test_our_fitness_checks(gpu, monkeypatch, tmp_path):
+    startup.gpu_is_free()
+    startup.workspace_is_writable()
+    gpu.free = lambda: GIB
+    with pytest.raises(RuntimeError, match=r"Only 1\.0 GiB"):
+        startup.gpu_is_free()
+    monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / "data" / "0.png"))
+    with pytest.raises(RuntimeError, match="set LORAPOD_WORKSPACE"):
+        startup.workspace_is_writable()

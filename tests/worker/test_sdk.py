@@ -1,0 +1,185 @@
+"""rp_handler.py as a process, on the real runpod SDK, with the real trainer."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors
+import yaml
+
+from tests.support import ROOT, eventually
+from tests.support.handler import alive, send, train, use_peer
+from tests.support.media import photos
+from tests.support.runpod_queue import RunPodQueue
+from tests.support.weights import model_folder
+
+HANDLER = [sys.executable, str(ROOT / "rp_handler.py")]
+SECRETS = {"HF_TOKEN": "the-hub-token", "AWS_SECRET_ACCESS_KEY": "the-aws-key"}
+
+
+@pytest.fixture
+def request_for(tiny, tmp_path):
+    def request(key="flux_dev", **params):
+        small = {"resolution": 64, "config": {"train": {"dtype": "fp32"}, "sample": {"sample_steps": 2}}}
+        paths = {"model_path": str(tiny(key)), "dataset_path": str(photos(tmp_path / "data"))}
+        return {"model": key, "params": small | paths | params}
+
+    return request
+
+
+def trainers(worker):
+    return [p for p in psutil.Process(worker.pid).children(recursive=True) if os.getpgid(p.pid) != worker.pid]
+
+
+def training(queue, job_id):
+    return eventually(lambda: [update for update in queue.progress(job_id) if update["step"]], 300)
+
+
+def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
+    for name, value in SECRETS.items():
+        monkeypatch.setenv(name, value)
+    with RunPodQueue() as queue, queue.worker(tmp_path / "log") as worker:
+        queue.progress_delay = 1.5  # so that an update is in flight when the job ends
+        first = request_for("wan22_14b", steps=30, trigger_word="${HF_TOKEN}")
+        queue.submit("first", first, s3Config={"accessSecret": "the-s3-secret"})
+        output = queue.result("first")["output"]
+        assert (output["status"], output["steps_done"], len(output["loras"])) == ("success", 30, 2)
+        assert [sample["prompt"][:11] for sample in output["samples"]] == ["${HF_TOKEN}"] * 4
+        assert {"weights", "encoding", "loading", "training", "previews", "saving"} <= output["timings"].keys()
+        assert min(output["trainable_parameters"], output["peak_memory_bytes"], *output["loss"].values()) > 0
+        with safetensors.safe_open(output["loras"][0]["path"], "np") as lora:
+            assert "${HF_TOKEN}" in lora.metadata()["ss_tag_frequency"]
+
+        queue.progress_delay = 0
+        queue.submit("cancelled", request_for(steps=10**6, name="cancelled"))
+        update = training(queue, "cancelled")[0]
+        assert update.keys() == {"job_name", "phase", "step", "steps_total", "loss", "seconds_per_step", "eta_seconds"}
+        running = trainers(worker)
+        assert any("run.py" in " ".join(process.cmdline()) for process in running)
+        queue.stops.put("cancelled")
+        queue.submit("bad", {"params": {"steps": "ten"}})
+        failed = queue.result("bad")
+        assert (failed["output"], failed["error"][:12]) == (
+            {"status": "error", "code": "invalid_request"},
+            "params.steps",
+        )
+        assert not any(alive(process.pid) for process in running)
+        assert list(Path(output["output_path"], "cancelled").glob("cancelled_*.safetensors"))
+
+        queue.submit("following", request_for(steps=2, name="following", sample_prompts=[]))
+        assert queue.result("following")["output"]["finished"]
+        config = yaml.safe_load(Path(output["output_path"], "following", "config.yaml").read_text())
+        assert "trigger_word" not in config["config"]["process"][0]
+
+        libraries = " ".join(region.path for region in psutil.Process(worker.pid).memory_maps())
+        assert ("_pydantic_core" in libraries, "libtorch" in libraries) == (True, False)
+        assert queue.progress("cancelled") == [body["output"] for body in queue.posted("cancelled")]
+        for job_id in ("first", "cancelled", "following"):
+            steps = [update["step"] for update in queue.progress(job_id)]
+            assert steps == sorted(steps) != []
+        assert all("status" not in queue.posted(job_id)[-1] for job_id in ("first", "following"))
+
+    log = (tmp_path / "log").read_text()
+    assert "Running 2 fitness check(s)" in log
+    assert "Step 30 of 30" in log
+    written = [path.read_bytes() for path in (tmp_path / "workspace").rglob("*") if path.is_file()]
+    for secret in (*SECRETS.values(), "the-s3-secret", "the-queue-key"):
+        assert secret not in log + json.dumps(queue.posts)
+        assert not any(secret.encode() in data for data in written)
+
+
+def test_sigterm_saves_posts_a_result_and_exits(request_for, tmp_path):
+    with RunPodQueue() as queue, queue.worker(tmp_path / "log") as worker:
+        queue.submit("job", request_for(steps=10**6, sample_prompts=[]))
+        training(queue, "job")
+        running = trainers(worker)
+        worker.terminate()
+        output = queue.result("job")["output"]
+        assert (output["finished"], output["stop_reason"]) == (False, "terminated")
+        assert output["loras"][0]["path"].endswith(f"_{output['steps_done']:09d}.safetensors")
+        assert worker.wait(120) == 0
+        assert not any(alive(process.pid) for process in running)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_a_local_run_leaves_no_trainer(tmp_path, monkeypatch, number):
+    use_peer(monkeypatch, tmp_path / "checkout", f"Path('{tmp_path}/started').touch(); import time; time.sleep(600)")
+    params = {
+        "dataset_path": str(photos(tmp_path / "data")),
+        "model_path": str(model_folder(tmp_path / "m", "wan22_14b")),
+    }
+    with subprocess.Popen(
+        [*HANDLER, "--test_input", json.dumps({"input": {"params": params}})], process_group=0
+    ) as worker:
+        eventually((tmp_path / "started").exists)
+        running = trainers(worker)
+        assert len(running) == 2  # the trainer and its guard
+        os.killpg(worker.pid, number)  # as a terminal sends Ctrl-C
+    eventually(lambda: not any(alive(process.pid) for process in running))
+
+
+@pytest.mark.parametrize(("request_", "code"), [({"action": "list_models"}, 0), ({"action": "nope"}, 1)])
+def test_test_input(request_, code):
+    job = json.dumps({"input": request_, "s3Config": {"accessSecret": "the-s3-secret"}})
+    done = subprocess.run([*HANDLER, "--test_input", job], capture_output=True, text=True)
+    assert (done.returncode, "flux_schnell" in done.stdout) == (code, not code)
+    assert "the-s3-secret" not in done.stdout + done.stderr
+
+
+def test_rp_serve_api(tmp_path, monkeypatch):
+    use_peer(monkeypatch, tmp_path / "checkout")
+    params = {
+        "dataset_path": str(photos(tmp_path / "data")),
+        "model_path": str(model_folder(tmp_path / "m", "wan22_14b")),
+    }
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def post(request):
+        body, headers = json.dumps({"input": request}).encode(), {"Content-Type": "application/json"}
+        with urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/runsync", body, headers)) as reply:
+            return json.load(reply)
+
+    with subprocess.Popen(
+        [*HANDLER, "--rp_serve_api", "--rp_api_host", "127.0.0.1", "--rp_api_port", str(port)]
+    ) as server:
+        try:
+            eventually(lambda: any(c.laddr.port == port for c in psutil.Process(server.pid).net_connections()))
+            assert len(post({"params": params})["output"]["loras"]) == 2
+            assert post({"params": {"lr": 1}})["status"] == "FAILED"
+        finally:
+            server.terminate()
+
+
+def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch):
+    """NVML shows a card, but the trainer's torch has none."""
+    monkeypatch.setattr("lorapod.gpu.require_driver", lambda card: None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    Path("mocks").mkdir()
+    Path("mocks", "sitecustomize.py").write_text(
+        "import os, lorapod.gpu as gpu\nos.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
+        "card = gpu.Gpu(name='A', total_bytes=1, free_bytes=1, capability=(9, 0), driver_cuda=(13, 0))\n"
+        "gpu.read_gpu = lambda index: card"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("mocks").absolute()))
+    result = send(request_for())
+    assert (result["code"], "cannot use cuda:0" in result["error"]) == ("gpu", True)
+
+
+def test_a_loss_that_really_diverges(request_for):
+    result = send(request_for(steps=50, learning_rate=1e30, sample_prompts=[]))
+    assert (result["code"], "lower learning_rate" in result["error"]) == ("diverged", True)
+
+
+def test_a_finished_lora_is_never_overwritten(request_for, tmp_path):
+    (tmp_path / "out" / "n").mkdir(parents=True)
+    (tmp_path / "out" / "n" / "n.safetensors").write_text("mine")
+    assert train(**request_for(name="n", output_path="out")["params"])["code"] == "conflict"
+    assert (tmp_path / "out" / "n" / "n.safetensors").read_text() == "mine"
