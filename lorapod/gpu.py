@@ -1,6 +1,7 @@
 """GPU facts from NVML. Unlike torch, it opens no CUDA context and so holds no VRAM."""
 
 import asyncio
+import contextlib
 import importlib.util
 import os
 import re
@@ -17,6 +18,12 @@ GIB = 2**30
 RELEASE_SECONDS = 30.0
 _RELEASE_SLACK = GIB // 2  # a display or the driver may take a little meanwhile
 _FIRST_BF16_CAPABILITY = 8
+_NO_CARD = (
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NOT_FOUND,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +36,7 @@ class Gpu:
 
 
 def read_gpu(index: int = 0) -> Gpu | None:
-    """The card that torch would call cuda:`index`."""
+    """The card that torch would call cuda:`index`. Raises if there is one but its driver is broken."""
     card = str(index)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         cards = visible.split(",")
@@ -38,31 +45,47 @@ def read_gpu(index: int = 0) -> Gpu | None:
         return None
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    try:
-        if card.isdecimal():
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(card))
-        else:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(card)
+        try:
+            return _describe(card)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value in _NO_CARD:
+            return None
+        raise JobError(
+            "gpu", f"The GPU's driver does not answer ({error}): restart this worker, or use another host."
+        ) from None
+
+
+def _describe(card: str) -> Gpu:
+    by_index = card.isdecimal()
+    handle = pynvml.nvmlDeviceGetHandleByIndex(int(card)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(card)
+    total = free = 0
+    # A card that is split (MIG) or shares the host's memory works, but does not tell.
+    with contextlib.suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        driver = pynvml.nvmlSystemGetCudaDriverVersion()
-        return Gpu(
-            name=pynvml.nvmlDeviceGetName(handle),
-            total_bytes=memory.total,
-            free_bytes=memory.free,
-            capability=(major, minor),
-            driver_cuda=(driver // 1000, driver % 1000 // 10),
-        )
-    except pynvml.NVMLError:
+        total, free = memory.total, memory.free
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    driver = pynvml.nvmlSystemGetCudaDriverVersion()
+    return Gpu(
+        name=pynvml.nvmlDeviceGetName(handle),
+        total_bytes=total,
+        free_bytes=free,
+        capability=(major, minor),
+        driver_cuda=(driver // 1000, driver % 1000 // 10),
+    )
+
+
+def working_gpu(index: int = 0) -> Gpu | None:
+    """For callers to whom a broken driver is the same as no card."""
+    try:
+        return read_gpu(index)
+    except JobError:
         return None
-    finally:
-        pynvml.nvmlShutdown()
 
 
 def gpu_report() -> dict[str, Any]:
-    gpu = read_gpu()
+    gpu = working_gpu()
     if gpu is None:
         return {"available": False}
     return {
@@ -111,7 +134,7 @@ def require_bf16(name: str, capability: tuple[int, int]) -> None:
 async def vram_returns(free_before: int, index: int = 0) -> bool:
     """Wait for the driver to take back a dead process's memory; False if it does not."""
     deadline = time.monotonic() + RELEASE_SECONDS
-    while (gpu := read_gpu(index)) is None or gpu.free_bytes < free_before - _RELEASE_SLACK:
+    while (gpu := working_gpu(index)) is None or gpu.free_bytes < free_before - _RELEASE_SLACK:
         if time.monotonic() > deadline:
             return False
         await asyncio.sleep(0.1)

@@ -1,6 +1,7 @@
 """Checking a saved LoRA without torch."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,15 @@ from lorapod.errors import JobError
 # dtype -> the unsigned type of its width, and its exponent bits, which are all set in inf and NaN
 _FLOATS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0x7F800000)}
 _UP_MATRICES = (".lora_B.weight", ".lora_up.weight")
+
+
+def step_of(path: Path) -> int:
+    """The step in a LoRA's metadata, or 0."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return int(json.loads(file.metadata()["training_info"])["step"])
+    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
+        return 0
 
 
 def verified_lora(path: Path, *, must_have_learned: bool = True) -> dict[str, Any]:

@@ -34,6 +34,9 @@ class Model:
     subfolder: str  # in the bundle repo
     components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, GB
     transformer_class: str
+    in_channels: int = 64
+    pipeline_class: str
+    marks: Mapping[str, object] = field(default_factory=dict)  # config values that tell it from its siblings
     base_model_version: str  # as LoRA managers know it
     licence: str = "Apache-2.0"
     gated: bool = False
@@ -69,6 +72,8 @@ def _flux(variant: str, licence: str) -> Model:
             "tokenizer_2": 0.003,
         },
         transformer_class="FluxTransformer2DModel",
+        pipeline_class="FluxPipeline",
+        marks={"guidance_embeds": variant == "dev"},
         base_model_version="flux.1",
         licence=licence,
         gated=True,
@@ -78,7 +83,7 @@ def _flux(variant: str, licence: str) -> Model:
 _UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
 
 
-def _wan21(key: str, size: str, transformer_gb: float) -> Model:
+def _wan21(key: str, size: str, transformer_gb: float, layers: int) -> Model:
     return Model(
         key=key,
         family="wan",
@@ -88,6 +93,9 @@ def _wan21(key: str, size: str, transformer_gb: float) -> Model:
         subfolder=key.replace("_", "-"),
         components={"transformer": transformer_gb, "vae": 0.5, "text_encoder": 22.7, "tokenizer": 0.02},
         transformer_class="WanTransformer3DModel",
+        in_channels=16,
+        pipeline_class="WanPipeline",
+        marks={"num_layers": layers},
         base_model_version="wan_2.1",
         side_multiple=16,
         borrowed=_UMT5,
@@ -103,6 +111,8 @@ _WAN22 = Model(
     subfolder="wan22-14b",
     components={"transformer": 28.6, "transformer_2": 28.6, "vae": 0.25, "text_encoder": 11.4, "tokenizer": 0.02},
     transformer_class="WanTransformer3DModel",
+    in_channels=16,
+    pipeline_class="WanPipeline",
     base_model_version="wan_2.2_14b",
     side_multiple=16,
     experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
@@ -122,6 +132,7 @@ def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
         subfolder=key.replace("_", "-"),
         components={"transformer": 40.9, "vae": 0.25, "text_encoder": 16.6, "tokenizer": 0.005, **processor},
         transformer_class="QwenImageTransformer2DModel",
+        pipeline_class=f"{arch.title().replace('_', '')}Pipeline",
         base_model_version="qwen_image",
         max_controls=max_controls,
     )
@@ -130,8 +141,8 @@ def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
 MODELS: Mapping[str, Model] = {
     model.key: model
     for model in (
-        _wan21("wan21_1b", "1.3B", 5.7),
-        _wan21("wan21_14b", "14B", 57.2),
+        _wan21("wan21_1b", "1.3B", 5.7, 30),
+        _wan21("wan21_14b", "14B", 57.2, 40),
         _WAN22,
         _qwen("qwen_image", "qwen_image", "Qwen/Qwen-Image", 0),
         _qwen("qwen_image_edit", "qwen_image_edit", "Qwen/Qwen-Image-Edit", 1),

@@ -8,10 +8,15 @@ from pathlib import Path
 
 from lorapod.errors import JobError, is_disk_full
 from lorapod.jobfile.schema import Process
+from lorapod.lorafile import step_of
 from lorapod.models import Expert
 from lorapod.settings import absolute
 
 _SAMPLE = re.compile(r"\d+__(\d{9})_(\d+)\.\w+")
+
+
+def is_preview(path: Path) -> bool:
+    return path.parent.name == "samples" and _SAMPLE.fullmatch(path.name) is not None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class Outputs:
         """Each preview's step, prompt index and path."""
         matches = ((_SAMPLE.fullmatch(path.name), path) for path in self.folder.glob("samples/*"))
         return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+
+    def newest_step(self) -> int:
+        """The step that ostris/ai-toolkit would resume from."""
+        return max([*self.saved_steps(), *map(step_of, self.saves().get(None, []))], default=0)
 
     def require_unfinished(self) -> None:
         if finished := self.saves().get(None):

@@ -12,6 +12,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the presets and the trainer inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 PARAM_PREFIX = "LORAPOD_PARAM_"
+_RESERVED = ("LORAPOD_STORE", "LORAPOD_MAX_SECONDS", "LORAPOD_ALLOWED_ROOTS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Settings:
     hub_cache: Path
     usd_per_hour: float | None
     forced_params: Mapping[str, str]
+    unsupported: tuple[str, ...]  # variables that are set, and that this version cannot obey
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -43,6 +45,7 @@ class Settings:
                 for name, value in env.items()
                 if name.startswith(PARAM_PREFIX)
             },
+            unsupported=tuple(name for name in _RESERVED if name in env),
         )
 
     @property

@@ -40,6 +40,7 @@ TOKEN = "hf_" + "a1" * 17
         ),
         ({"params": {"config": {"train": 5}}}, "params.config.train must be an object"),
         ({"params": {"config": {"model": {"arch": "flux"}}}}, "model.arch does not match wan22_14b"),
+        ({"params": {"config": {"datasets": [{"network_weight": 0}]}}}, "network_weight is 0"),
         ({"params": {"steps": 1}}, "two experts in turn: use at least 2"),
         ({"params": {"trigger_word": TOKEN}}, "params.trigger_word holds a token or key"),
         ({"model": "flux_dev", "params": {"num_frames": 5}}, "flux_dev trains on stills"),
@@ -75,6 +76,12 @@ def test_a_missing_or_empty_dataset(tmp_path):
     assert train(dataset_path="empty")["error"].endswith(
         "has nothing to train on: put JPEG, PNG or WebP pictures in it."
     )
+
+
+@pytest.mark.parametrize("name", ["LORAPOD_STORE", "LORAPOD_MAX_SECONDS"])
+def test_a_setting_that_cannot_be_obeyed_is_refused(monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    assert f"{name} is not supported" in train()["error"]
 
 
 def test_all_problems_come_together():

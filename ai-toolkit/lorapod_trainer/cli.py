@@ -1,8 +1,10 @@
 """The command line. A job is checked before torch is imported, so mistakes show at once."""
 
 import argparse
+import importlib
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -58,6 +60,17 @@ def _tune_libraries() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the cards as NVML does
 
 
+def _import_bitsandbytes() -> None:
+    """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for."""
+    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+
+
 def _find(config: str) -> Path:
     folders = (Path(), Path("config"), Path(__file__).parent.parent / "config")
     candidates = (folder / f"{config}{suffix}" for folder in folders for suffix in ("", *SUFFIXES))
@@ -72,6 +85,7 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
     file = load_job(path, name)
     for process in file.processes:
         job = resolve_job(file, process)
+        _import_bitsandbytes()
         from lorapod_trainer.training import run_job
 
         if not run_job(settings, job, reporter):

@@ -18,7 +18,8 @@ from lorapod.models import Model
 from lorapod.outputs import Outputs
 from lorapod.settings import Settings
 from lorapod.weights.child import local_paths
-from lorapod.weights.parts import check_weights, parts_of
+from lorapod.weights.fit import check_weights
+from lorapod.weights.parts import parts_of
 
 log = logging.getLogger(__name__)
 DEFAULT_SEED = 42

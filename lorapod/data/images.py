@@ -1,5 +1,6 @@
 """Reading pictures, upright and in RGB."""
 
+import re
 from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps
@@ -14,7 +15,11 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 def image_size(path: Path) -> Size:
     with Image.open(path) as image:
         width, height = image.size
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        # A PNG's EXIF may follow its pixels, so Pillow decodes them all to look for it.
+        has_exif = image.format != "PNG" or re.search(
+            rb"eXIf|Raw profile type exif|tiff:Orientation", path.read_bytes()
+        )
+        turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
     return (height, width) if turned else (width, height)
 
 

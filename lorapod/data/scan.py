@@ -14,12 +14,14 @@ from lorapod.errors import JobError, listed
 from lorapod.files import read_text
 from lorapod.jobfile.schema import Dataset, Process
 from lorapod.models import Model
+from lorapod.outputs import is_preview
 from lorapod.settings import absolute
 
 # Made by ostris/ai-toolkit or by archivers, and never training data.
 _SKIPPED_FOLDERS = frozenset({"_controls", "_latent_cache", "_t_e_cache", "__MACOSX"})
 _UNREAD_PICTURES = frozenset({".heic", ".heif", ".avif", ".tif", ".tiff", ".bmp", ".gif", ".jxl"})
 _MOST_REPORTED = 50
+_MANY_TOKENS = 33_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +81,13 @@ def _scan(model: Model, dataset: Dataset) -> ScannedDataset:
     controls = [_by_stem(folder) for folder in control_roots]
     items, skipped, problems = [], [], []
     no_clips = (
-        "set num_frames, to 81 say, to train on clips" if model.kind == "video" else f"{model.key} takes no clips"
+        "set num_frames, to 33 say, to train on clips" if model.kind == "video" else f"{model.key} takes no clips"
     )
     for path in _files(root, leave_out=set(control_roots)):
         name, suffix = path.relative_to(root), path.suffix.lower()
-        if suffix in _UNREAD_PICTURES:
+        if is_preview(path):
+            skipped.append({"file": str(name), "reason": "they are previews from an earlier job"})
+        elif suffix in _UNREAD_PICTURES:
             skipped.append(
                 {"file": str(name), "reason": f"{suffix} files are not read, so convert them to JPEG or PNG"}
             )
@@ -103,7 +107,14 @@ def _scan(model: Model, dataset: Dataset) -> ScannedDataset:
     warnings = [f"{count} file(s) in {root} were left out: {reason}." for reason, count in reasons.items()]
     if (frames := video.fit_frames(dataset.num_frames)) != dataset.num_frames:
         warnings.append(f"num_frames {dataset.num_frames} became {frames}, as clips must have 4n+1 frames.")
-    return ScannedDataset(settings=dataset, items=items, skipped=skipped, warnings=warnings)
+    scanned = ScannedDataset(settings=dataset, items=items, skipped=skipped, warnings=warnings)
+    sizes = (size for item in items if item.clip for size in scanned.buckets_of(item, model))
+    if (tokens := max((w * h // 256 * (frames // 4 + 1) for w, h in sizes), default=0)) > _MANY_TOKENS:
+        warnings.append(
+            f"The largest clips make {tokens:,} tokens, more than Wan's own 81 frames at 480p, and may not fit "
+            "the card: lower resolution, to 632 say, or num_frames."
+        )
+    return scanned
 
 
 def _folder(field: str, text: str) -> Path:

@@ -40,6 +40,10 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
 
 
 def prepare(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> Prepared:
+    if settings.unsupported:
+        raise JobError(
+            "invalid_request", f"The worker's {settings.unsupported[0]} is not supported by this version: unset it."
+        )
     _check_text(params, redactor)
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lorapod import events
+from lorapod.errors import JobError
 from lorapod.gpu import Gpu
 from lorapod.job.prepare import Prepared
 from lorapod.job.record import Record
@@ -45,7 +46,7 @@ def train_result(
         "steps_done": saved.step if saved else 0,
         "steps_total": train.steps,
         "resumed_from_step": resumed_from,
-        "replayed": False,
+        "replayed": resumed_from >= train.steps,
         "finished": finished,
         "stop_reason": "completed" if finished else "terminated",
         "loss": {"first": saved and saved.first_loss, "last": saved and saved.last_loss},
@@ -65,13 +66,18 @@ def train_result(
 
 
 def _loras(job: Prepared, saved: events.Saved) -> list[dict[str, Any]]:
-    outputs = Outputs.of(job.name, job.process)
-    return [
-        # A job that was stopped early may not have reached every expert.
-        verified_lora(outputs.lora(expert, None if saved.final else saved.step), must_have_learned=saved.final)
-        | ({"expert": expert.name} if expert.name else {})
-        for expert in trained_experts(job.model, job.process)
-    ]
+    outputs, step = Outputs.of(job.name, job.process), None if saved.final else saved.step
+    try:
+        return [
+            # A job that was stopped early may not have reached every expert.
+            verified_lora(outputs.lora(expert, step), must_have_learned=saved.final)
+            | ({"expert": expert.name} if expert.name else {})
+            for expert in trained_experts(job.model, job.process)
+        ]
+    except JobError as error:
+        # A bad file must not pass for a result, nor keep the corrected job from its name.
+        aside = outputs.set_aside()
+        raise JobError(error.code, f"{error} This run's files are now in {aside}." if aside else str(error)) from None
 
 
 def _samples(samples: list[events.Sample]) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from lorapod.outputs import Outputs
 from lorapod.process.supervisor import supervise
 from lorapod.request import Request
 from lorapod.weights.child import Order
-from lorapod.weights.parts import check_weights
+from lorapod.weights.fit import check_weights
 from lorapod.weights.places import in_use
 from lorapod.weights.provide import provide_weights
 
@@ -54,7 +54,7 @@ async def _run(job: Prepared, record: Record, context: Context) -> dict[str, Any
         outputs.require_writable()
         if settings.own_trainer:
             outputs.require_unfinished()
-        resumed_from = 0 if settings.own_trainer else max(outputs.saved_steps(), default=0)
+        resumed_from = 0 if settings.own_trainer else outputs.newest_step()
 
         record.add(events.Phase(name="weights"))
         order = Order(model=job.model.key, base=job.process.model, extra=trainers.extra_components(settings, job.model))
@@ -83,9 +83,12 @@ async def _run(job: Prepared, record: Record, context: Context) -> dict[str, Any
 async def _run_trainer(job: Prepared, launch: trainers.Launch, record: Record, context: Context) -> None:
     own = context.settings.own_trainer
     record.add(events.Phase(name="starting" if own else "training"))
+    outputs = Outputs.of(job.name, job.process)
+    earlier = {path: path.stat().st_mtime_ns for path in outputs.saves().get(None, [])}
     ending = await supervise(launch.command, on_event=record.add, stop=context.stop, env=launch.env, cwd=launch.cwd)
     if not own:
-        read_files(job, record, completed=ending.returncode == 0 and not ending.stopped)
+        stale = any(path.exists() and path.stat().st_mtime_ns == written for path, written in earlier.items())
+        read_files(job, record, completed=ending.returncode == 0 and not ending.stopped and not stale)
     if record.saved and record.saved.final:
         if ending.returncode != 0 and not ending.stopped:  # say, killed during the last previews
             _warn(record, [f"The LoRA is complete, but the trainer did not end cleanly. {ending.error('It')}"])
@@ -94,8 +97,7 @@ async def _run_trainer(job: Prepared, launch: trainers.Launch, record: Record, c
             JobError(record.failure.code, record.failure.message) if record.failure else ending.error("The trainer")
         )
         if record.saved:
-            folder = Outputs.of(job.name, job.process).folder
-            raise JobError(failure.code, f"{failure} The save of step {record.saved.step} is in {folder}.")
+            raise JobError(failure.code, f"{failure} The save of step {record.saved.step} is in {outputs.folder}.")
         raise failure
 
 

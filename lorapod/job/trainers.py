@@ -46,6 +46,7 @@ def write_launch(settings: Settings, job: Prepared, device: str, weights: Mappin
     block = copy.deepcopy(job.block)
     block["device"] = device
     paths = dict(weights)
+    block["model"].pop("assistant_lora_path", None)
     if ADAPTER in paths:
         block["model"]["assistant_lora_path"] = str(paths.pop(ADAPTER))
     script, job_file = str(settings.ai_toolkit_dir / "run.py"), folder / "job.yaml"

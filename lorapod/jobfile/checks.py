@@ -75,6 +75,8 @@ def check_fit(model: Model, process: Process) -> list[str]:
             problems.append(f"control_path is set, but {model.key} takes no control pictures: remove it.")
         elif controls > model.max_controls:
             problems.append(f"control_path lists {controls} folders: {model.key} takes at most {model.max_controls}.")
+    if not any(dataset.network_weight for dataset in process.datasets):
+        problems.append("network_weight is 0, so nothing would be learned: remove it.")
     if not trained_experts(model, process):
         problems.append("train_high_noise and train_low_noise are both false: set at least one to true.")
     elif (turns := expert_turns(model, process)).length == 0:

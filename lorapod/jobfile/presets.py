@@ -57,11 +57,9 @@ def merge_params(preset: Block, params: Params) -> Block:
     datasets = [datasets] if isinstance(datasets, dict) else datasets
     if not isinstance(datasets, list) or not all(isinstance(dataset, dict) for dataset in datasets):
         raise JobError("invalid_request", "params.config.datasets must be a list of objects, one for each dataset.")
-    for key, value in list(config.items()):
-        if isinstance(preset.get(key), dict) and not isinstance(value, dict):
-            if value is not None:
-                raise JobError("invalid_request", f"params.config.{key} must be an object of keys and values.")
-            del config[key]
+    for key, value in config.items():
+        if isinstance(preset.get(key), dict) and not isinstance(value, dict | None):
+            raise JobError("invalid_request", f"params.config.{key} must be an object of keys and values.")
     block = _merged(preset, config)
     block["datasets"] = [_merged(preset["datasets"][0], dataset) for dataset in datasets]
 
@@ -88,13 +86,11 @@ def merge_params(preset: Block, params: Params) -> Block:
 
 
 def _merged(base: Block, over: Block) -> Block:
-    """A deep copy of `base` with `over` on top; null removes a key."""
+    """A deep copy of `base` with `over` on top; null means unset, and leaves the value of `base`."""
     result = copy.deepcopy(base)
     for key, value in over.items():
-        if value is None:
-            result.pop(key, None)
-        elif isinstance(value, dict) and isinstance(result.get(key), dict):
+        if isinstance(value, dict) and isinstance(result.get(key), dict):
             result[key] = _merged(result[key], value)
-        else:
+        elif value is not None:
             result[key] = copy.deepcopy(value)
     return result

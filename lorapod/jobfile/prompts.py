@@ -1,5 +1,6 @@
 """A job file's preview prompts, with their flags and defaults worked out."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,7 @@ def control_problem(model: Model, preview: Preview) -> str | None:
         return f"{model.key} edits a picture, so give the prompt a ctrl_img"
     if len(preview.controls) > model.max_controls:
         return f"{model.key} takes {model.max_controls or 'no'} ctrl_img, so remove the rest"
-    missing = [path for path in preview.controls if not path.is_file()]
+    missing = [path for path in preview.controls if not os.path.isfile(path)]  # noqa: PTH113 (never raises)
     return f"its ctrl_img {missing[0]} does not exist, so correct the path" if missing else None
 
 

@@ -102,6 +102,8 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
                 problems.append(f"{field} is not a key that this trainer reads: did you mean {meant}?")
             else:
                 warnings.append(f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant}).")
+    if "network" not in process.model_fields_set:
+        problems.append(f"{prefix}network is missing, which asks for a full fine-tune: add one of type lora.")
     if problems:
         raise JobError("invalid_request", listed(problems))
     return warnings + _surprises(process)

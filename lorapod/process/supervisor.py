@@ -41,6 +41,7 @@ class Ending:
         if errors.says_disk_full(text):
             return JobError("disk_full", errors.DISK_FULL)
         how = f"died of signal {-self.returncode}" if self.returncode < 0 else f"exited with code {self.returncode}"
+        how += " and no result" if self.returncode == 0 else ""
         last = " | ".join(self.tail[-5:]) or "none"
         return JobError(code, f"{what} {how}; the worker's log has the rest. Its last output: {last}")
 

@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
 from lorapod.errors import JobError, is_disk_full
-from lorapod.files import locked, size_of
+from lorapod.files import locked, size_of, write_whole
 from lorapod.models import Source
 from lorapod.redact import hf_token
 from lorapod.settings import Settings
@@ -78,11 +78,15 @@ def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
     for origin in part.origins:
         if path := part.local(origin):
             return path
-        for source in origin.sources:
+        for source in origin.sources if origin.may_download else ():
             commit, files = listing(source.repo)
             sizes = {path.name: size for path, size in files.items() if path.parent == PurePosixPath(source.folder)}
             if names := part.files_in(sizes):
                 return _Download(part, source, commit, {name: sizes[name] for name in names})
+        for note in origin.notes:  # so that the next job needs no network
+            with contextlib.suppress(OSError):
+                write_whole(note, b"")
+                break
     repos = " or ".join(source.repo for origin in part.origins for source in origin.sources)
     raise JobError(
         "weights",

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorapod.errors import JobError
@@ -23,6 +23,12 @@ class Origin:
 
     folders: tuple[Path, ...]
     sources: tuple[Source, ...] = ()
+    # Once a listing has shown that a caller's repo lacks the part, one of these files says so.
+    notes: tuple[Path, ...] = ()
+
+    @property
+    def may_download(self) -> bool:
+        return bool(self.sources) and not any(note.exists() for note in self.notes)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Part:
     def find(self) -> Path | None:
         """Without the network. None if the part is missing, or only the Hub can say whose it is."""
         for origin in self.origins:
-            if (path := self.local(origin)) or origin.sources:
+            if (path := self.local(origin)) or origin.may_download:
                 return path
         return None
 
@@ -99,26 +105,6 @@ def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
     return found
 
 
-def check_weights(model: Model, base: BaseWeights, paths: Mapping[str, Path]) -> list[str]:
-    """Raise if the transformer is of another architecture, and return warnings."""
-    folder = paths["transformer"]
-    found = components.read_config(folder).get("_class_name", model.transformer_class)
-    if found != model.transformer_class:
-        raise JobError(
-            "weights",
-            f"{folder} holds a {found}, but {model.key} needs a {model.transformer_class}: choose the model "
-            "that matches model_path.",
-        )
-    if len(model.experts) == 1 and (folder.parent / "transformer_2").is_dir():
-        raise JobError("weights", f"{folder.parent} holds two experts, but {model.key} has one: choose wan22_14b.")
-    own = absolute(base.name_or_path)
-    return [
-        f"The {name} in {own} is incomplete, so {paths[name]} was used."
-        for name in model.components
-        if (own / name).is_dir() and not components.is_whole(name, own / name)
-    ]
-
-
 def _unit(source: Source, file: str | None) -> str:
     return str(Path(source.folder, file)) if file else source.folder
 
@@ -138,7 +124,9 @@ def _chosen_origin(settings: Settings, field: str, value: str, component: str) -
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Origin(tuple(places.below([folder], component)) or (folder / component,))
     if _REPO.fullmatch(value) and not os.path.lexists(folder):
-        return _origin(settings, [Source(value, component)], [])
+        roots = [] if component.startswith("transformer") else places.download_roots(settings)
+        notes = tuple(places.download_folder(root, value, f".lacks-{component}") for root in roots)
+        return replace(_origin(settings, [Source(value, component)], []), notes=notes)
     raise JobError(
         "weights",
         f"{field} {value} is neither a folder on this machine nor a Hub repo: give a folder in diffusers' "

@@ -11,7 +11,7 @@ from lorapod.settings import Settings
 from lorapod.weights.places import download_roots
 
 log = logging.getLogger(__name__)
-SPARE_BYTES = 2 * 2**30  # left free for the job's caches and saves
+SPARE_BYTES = 8 * 2**30  # left free for the job's caches and saves
 
 
 def roots_with_room(settings: Settings, needed: Callable[[Path], int]) -> Iterator[Path]:

@@ -43,6 +43,6 @@ def gpu_is_free() -> None:
     A fault that every host shares, such as an old driver, is left for the job to report: a worker
     that exits tells the caller nothing.
     """
-    card = gpu.read_gpu()
+    card = gpu.working_gpu()
     if card and card.free_bytes < card.total_bytes / 2:
         raise RuntimeError(f"Only {card.free_bytes / gpu.GIB:.1f} GiB of the {card.name} is free before any job.")

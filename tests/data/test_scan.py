@@ -52,6 +52,18 @@ def test_every_problem_is_named_in_one_message(tmp_path):
         assert problem in str(raised.value)
 
 
+def test_an_earlier_jobs_previews_are_not_trained_on(tmp_path):
+    for name in ("a.png", "out/job/samples/1700000000000__000000250_0.jpg", "samples/b.png"):
+        photo(tmp_path / "data" / name)
+    assert [item.path.name for item in scan().items] == ["a.png", "b.png"]
+
+
+def test_clips_beyond_wans_own_size_warn(tmp_path):
+    clip(tmp_path / "data" / "a.mp4", frames=41, size=(1280, 720))
+    assert scan(num_frames=41, resolution=632).warnings == []
+    assert "39,600 tokens" in scan(num_frames=41, resolution=1024).warnings[0]
+
+
 def test_clips_with_one_frame_name_the_setting(tmp_path):
     clip(tmp_path / "data" / "a.mp4")
     with pytest.raises(JobError, match="set num_frames"):

@@ -58,13 +58,12 @@ def test_each_preset_is_a_job_file_with_the_learning_defaults(key):
 def test_params_beat_config_which_beats_the_preset_and_nothing_leaks():
     preset = load_preset(MODELS["flux_dev"])
     config = {
-        "train": {"steps": 5, "lr": 0.5, "ema_config": None},
+        "train": {"steps": 5, "lr": 0.5, "dtype": None},
         "network": {"rank": 2},
         "datasets": [{"flip_x": True}, {"folder_path": "second"}],
     }
     block = merge_params(preset, Params(steps=7, lora_rank=8, resolution=64, dataset_path="first", config=config))
-    assert {"steps": 7, "lr": 0.5, "optimizer": "adamw"}.items() <= block["train"].items()
-    assert "ema_config" not in block["train"]
+    assert {"steps": 7, "lr": 0.5, "optimizer": "adamw", "dtype": "bf16"}.items() <= block["train"].items()
     assert block["network"] == {"type": "lora", "linear": 8}
     assert [
         (d["folder_path"], d["resolution"], d.get("flip_x"), d["caption_dropout_rate"]) for d in block["datasets"]

@@ -108,6 +108,8 @@ def test_what_is_ignored_or_surprising_warns(key):
 
 
 def test_contradictions():
+    with pytest.raises(JobError, match="network is missing"):
+        check_support(process({"network": None}), strict=False)
     with pytest.raises(JobError, match="train sets both gradient_accumulation and"):
         process({"train.gradient_accumulation_steps": 2})
     neither = process({"model.model_kwargs": {"train_high_noise": False, "train_low_noise": False}})

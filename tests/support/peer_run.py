@@ -19,11 +19,12 @@ components = sorted(path.name for path in Path(process["model"]["name_or_path"])
 seen = {"process": process, "components": components, "cwd": str(Path.cwd()), "seed": os.environ.get("SEED")}
 (folder / "seen.json").write_text(json.dumps(seen))
 up = np.ones((4, 2), np.float16)
+metadata = {"training_info": json.dumps({"step": process["train"]["steps"]})}
 exec(os.environ.get("PEER_DOES", ""))
 
 for suffix in ("_high_noise", "_low_noise") if process["model"]["arch"] == "wan22_14b" else ("",):
     tensors = {"x.lora_A.weight": np.ones((2, 4), np.float16), "x.lora_B.weight": up}
-    safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors")
+    safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors", metadata)
 for step in (0, process["train"]["steps"]):
     for index in range(len(process["sample"]["samples"])):
         (folder / "samples" / f"1700000000000__{step:09d}_{index}.jpg").touch()

@@ -30,7 +30,7 @@ def make_job(tiny, tmp_path):
         config["device"] = params.pop("device", "cpu")
         config["train"] = {"dtype": "fp32", **config["train"]}
         config["sample"] = {"sample_steps": 2, **config["sample"]}
-        config["model"] = {"assistant_lora_path": None, "model_kwargs": {"match_target_res": True}, **config["model"]}
+        config["model"] = {"assistant_lora_path": "", "model_kwargs": {"match_target_res": True}, **config["model"]}
         if "dataset_path" not in params:
             params["dataset_path"] = str(photos(tmp_path / "photos"))
             if model.max_controls:

@@ -50,6 +50,7 @@ def test_run_py_works_by_itself_and_downloads_its_model(tiny, tmp_path, monkeypa
         subprocess.run(
             [sys.executable, ROOT / "ai-toolkit" / "run.py", "mine", "-n", "other", "-l", "logs/a.txt"], check=True
         )
+    assert not any("kernels" in path for path in hub.requests)
     assert {Path(name).parent.name for name in hub.downloads} == MODELS["flux_dev"].components.keys()
     with safetensors.safe_open("out/other/other.safetensors", "pt") as lora:
         assert (lora.metadata()["name"], lora.metadata()["note"]) == ("other", "[redacted]")

@@ -103,11 +103,12 @@ def test_a_tokenizer_that_would_cut_captions_in_the_wrong_place_is_refused(load,
         load("qwen_image", model_path="model")
 
 
-def test_an_encoder_that_lacks_weights_is_refused_rather_than_filled_in(load, tiny, tmp_path):
-    folder = shutil.copytree(tiny("flux_dev"), tmp_path / "model") / "text_encoder"
+@pytest.mark.parametrize("component", ["text_encoder", "transformer"])
+def test_a_component_that_lacks_weights_is_refused_rather_than_filled_in(load, tiny, tmp_path, component):
+    folder = shutil.copytree(tiny("flux_dev"), tmp_path / "model") / component
     shard = sorted(folder.glob("*.safetensors"))[-1]
     safetensors.torch.save_file({"other": torch.ones(1)}, shard)
-    with pytest.raises(JobError, match="is not a whole CLIPTextModel"):
+    with pytest.raises(JobError, match=f"{component} (is not a whole|does not load as).*use other weights"):
         load(model_path="model")
 
 

@@ -50,7 +50,9 @@ def test_when_previews_are_drawn(run, options, steps):
 
 def test_previews_show_the_lora_at_the_strength_asked_for(run):
     prompts = [{"prompt": "a cat", "seed": 1, "network_multiplier": strength} for strength in (1, 0)]
-    done = run(learning_rate=0.05, sample_prompts=prompts, sample={"format": "png"}, train={"ema_config": None})
+    done = run(
+        learning_rate=0.05, sample_prompts=prompts, sample={"format": "png"}, train={"ema_config": {"use_ema": False}}
+    )
     before, _, after, switched_off = (path.read_bytes() for _, _, path in done.outputs.samples())
     assert before == switched_off != after
 

@@ -86,6 +86,10 @@ def test_a_finetune_on_the_hub_keeps_its_own_parts_and_gets_the_rest_from_stock(
     stock = model_folder(snapshot(Settings.from_env().hub_cache, QWEN), "qwen_image")
     found = prefetch(model_path="someone/finetune")["cache"]["components"]
     assert [name for name, path in found.items() if Path(path).parent == stock] == ["vae", "tokenizer"]
+    entry = send({"action": "check_cache", "model": "qwen_image", "params": {"model_path": "someone/finetune"}})[
+        "cache"
+    ]
+    assert (entry["cached"], entry["components"]) == (True, found)
 
 
 def test_a_gated_repo_says_which_terms_and_where_the_token_goes(hub, monkeypatch):

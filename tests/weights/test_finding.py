@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from lorapod.errors import JobError
@@ -5,7 +8,8 @@ from lorapod.jobfile.schema import BaseWeights
 from lorapod.models import MODELS
 from lorapod.settings import Settings
 from lorapod.weights import components
-from lorapod.weights.parts import check_weights, find_all, parts_of
+from lorapod.weights.fit import check_weights
+from lorapod.weights.parts import find_all, parts_of
 from tests.support.weights import component, model_folder, snapshot, tensor_file
 
 
@@ -101,12 +105,40 @@ def test_a_callers_transformer_is_never_swapped_for_the_stock_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("folder_of", "key", "says"),
-    [("flux_dev", "qwen_image", "holds a Flux"), ("wan22_14b", "wan21_14b", "two experts")],
+    [("flux_dev", "qwen_image", "has _class_name Flux"), ("wan22_14b", "wan21_14b", "two experts")],
 )
 def test_another_architecture_is_refused(tmp_path, folder_of, key, says):
     model_folder(tmp_path / "own", folder_of)
     with pytest.raises(JobError, match=says):
         check_weights(MODELS[key], BaseWeights(name_or_path="own"), find(key, name_or_path="own"))
+
+
+def _check(key, folder_of, config, pipeline=None):
+    folder = model_folder(Path("own"), folder_of)
+    (folder / MODELS[key].experts[-1].component / "config.json").write_text(json.dumps(config))
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": pipeline}))
+    return check_weights(MODELS[key], BaseWeights(name_or_path="own"), find(key, name_or_path="own"))
+
+
+def test_an_image_to_video_transformer_is_refused():
+    with pytest.raises(JobError, match="transformer_2 has in_channels 36, but wan22_14b needs 16"):
+        _check("wan22_14b", "wan22_14b", {"in_channels": 36})
+
+
+@pytest.mark.parametrize(
+    ("key", "config", "pipeline", "says"),
+    [
+        ("flux_dev", {"guidance_embeds": False}, "FluxPipeline", "looks like flux_schnell"),
+        ("flux_schnell", {"guidance_embeds": False}, "FluxPipeline", "no assistant_lora_path"),
+        ("wan21_1b", {"num_layers": 40}, "WanPipeline", "looks like wan21_14b"),
+        ("qwen_image_edit", {}, "QwenImagePipeline", "looks like qwen_image,"),
+        ("qwen_image", {}, "QwenImageEditPlusPipeline", "looks like qwen_image_edit_2509"),
+        ("wan21_14b", {"num_layers": 40}, "WanPipeline", None),
+        ("qwen_image_edit", {}, "QwenImageEditPipeline", None),
+    ],
+)
+def test_a_siblings_weights_warn(key, config, pipeline, says):
+    assert [says in warning for warning in _check(key, key, config, pipeline)] == [True] * bool(says)
 
 
 def test_adapters_are_found_the_same_way(tmp_path):

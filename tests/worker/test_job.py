@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import pynvml
 import pytest
 
 import lorapod.gpu
@@ -90,6 +91,34 @@ def test_each_failure_comes_back_as_its_own_cause(peer, monkeypatch, does, code,
     result = send(JOB)
     assert (result["status"], result["code"], result["job_name"]) == ("error", code, "n")
     assert says in result["error"]
+
+
+def test_a_rejected_lora_is_set_aside_and_frees_its_name(peer, tmp_path):
+    peer("up *= 0")
+    assert "earlier-1" in send(JOB)["error"]
+    assert [path.parent.name for path in (tmp_path / "workspace").rglob("n.safetensors")] == ["earlier-1"]
+
+
+def test_an_earlier_lora_never_passes_for_a_new_one(peer):
+    peer()
+    assert [(r["resumed_from_step"], r["replayed"]) for r in (train(**PARAMS, steps=n) for n in (5, 9, 9))] == [
+        (0, False),
+        (5, False),
+        (9, True),
+    ]
+    peer("sys.exit(0)")
+    assert "exited with code 0 and no result" in train(**PARAMS, steps=20)["error"]
+
+
+def test_a_broken_driver_is_not_taken_for_no_gpu_and_a_split_card_works(peer, gpu, monkeypatch):
+    def fail(code):
+        raise pynvml.NVMLError(code)
+
+    peer()
+    gpu.free = lambda: fail(pynvml.NVML_ERROR_NO_PERMISSION)
+    assert send(JOB)["plan"]["device"] == "cuda:0"
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+    assert (send(JOB)["code"], send({"action": "status"})["environment"]["gpu"]) == ("gpu", {"available": False})
 
 
 def test_thousands_of_previews_make_a_small_result(peer):

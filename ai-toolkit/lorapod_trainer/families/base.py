@@ -18,6 +18,7 @@ from lorapod.errors import JobError
 from lorapod.jobfile.schema import ModelOptions
 from lorapod.models import Expert, Model
 from lorapod_trainer.flow import Shift
+from lorapod_trainer.hardware import memory_error
 from lorapod_trainer.views import Controls, Prompt
 
 Tensors = dict[str, Tensor]
@@ -98,9 +99,17 @@ class Family(ABC):
     def load(self, model_class: Any, component: str) -> Any:
         """Shard by shard, straight to the device. No cast follows, which would undo Wan's fp32 layers."""
         folder = self.paths[component]
-        model, report = model_class.from_pretrained(
-            folder, dtype=self.dtype, device_map={"": self.device}, use_safetensors=True, output_loading_info=True
-        )
+        try:
+            model, report = model_class.from_pretrained(
+                folder, dtype=self.dtype, device_map={"": self.device}, use_safetensors=True, output_loading_info=True
+            )
+        except Exception as error:
+            if memory_error(error):
+                raise
+            cause = "some tensors are missing" if "meta tensor" in str(error) else " ".join(str(error).split())[:300]
+            raise JobError(
+                "weights", f"{folder} does not load as a {model_class.__name__} ({cause}): use other weights."
+            ) from error
         if missing := sorted(report["missing_keys"]):  # transformers would fill them in at random
             raise JobError(
                 "weights", f"{folder} is not a whole {model_class.__name__} (it lacks {missing[0]}): use other weights."
