@@ -35,12 +35,17 @@ class Gpu:
     driver_cuda: tuple[int, int]  # the newest CUDA version that the driver runs
 
 
+def visible_card(index: int) -> str:
+    """The driver's number or id for torch's cuda:`index`; "" if it is hidden."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(index)
+    cards = visible.split(",")
+    return cards[index].strip() if index < len(cards) else ""
+
+
 def read_gpu(index: int = 0) -> Gpu | None:
     """The card that torch would call cuda:`index`. Raises if there is one but its driver is broken."""
-    card = str(index)
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        cards = visible.split(",")
-        card = cards[index].strip() if index < len(cards) else ""
+    card = visible_card(index)
     if not card or card.startswith("-"):
         return None
     try:

@@ -1,5 +1,6 @@
 """The `train` result, from a trainer's events or, for a trainer that sends none, from its files."""
 
+from pathlib import Path
 from typing import Any
 
 from lorapod import events
@@ -11,19 +12,29 @@ from lorapod.jobfile.checks import trained_experts
 from lorapod.jobfile.prompts import previews_of
 from lorapod.lorafile import verified_lora
 from lorapod.outputs import Outputs
+from lorapod.weights.components import is_whole_safetensors
 
 MOST_SAMPLES = 100
 MOST_WARNINGS = 50
 _LONGEST_PROMPT = 500
 
 
-def read_files(job: Prepared, record: Record, *, completed: bool) -> None:
-    """Fill in the events that ostris/ai-toolkit does not send."""
+def file_times(outputs: Outputs) -> dict[Path, int]:
+    files = [*outputs.saves().get(None, []), *(path for _, _, path in outputs.samples())]
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def read_files(job: Prepared, record: Record, earlier: dict[Path, int], *, exited_cleanly: bool) -> None:
+    """Fill in the events that ostris/ai-toolkit does not send, from the files that differ from `earlier`."""
     outputs = Outputs.of(job.name, job.process)
+    new = {path for path, written in file_times(outputs).items() if earlier.get(path) != written}
     prompts = [preview.prompt for preview in previews_of(job.model, job.process)]
     for step, index, path in outputs.samples():
-        record.add(events.Sample(path=str(path), step=step, prompt=prompts[index] if index < len(prompts) else ""))
-    if completed:
+        if path in new:
+            record.add(events.Sample(path=str(path), step=step, prompt=prompts[index] if index < len(prompts) else ""))
+    # It saves before its last previews, so the LoRA may be whole although it was stopped or crashed.
+    finals = [outputs.lora(expert) for expert in trained_experts(job.model, job.process)]
+    if all(path in new and (exited_cleanly or is_whole_safetensors(path)) for path in finals):
         record.add(events.Saved(step=job.process.train.steps, final=True))
     elif steps := outputs.saved_steps():
         record.add(events.Saved(step=steps[-1], final=False))

@@ -12,7 +12,7 @@ from lorapod.errors import JobError, as_job_error
 from lorapod.job import trainers
 from lorapod.job.prepare import Prepared, job_name, prepare
 from lorapod.job.record import Record
-from lorapod.job.result import read_files, train_result
+from lorapod.job.result import file_times, read_files, train_result
 from lorapod.outputs import Outputs
 from lorapod.process.supervisor import supervise
 from lorapod.request import Request
@@ -84,11 +84,10 @@ async def _run_trainer(job: Prepared, launch: trainers.Launch, record: Record, c
     own = context.settings.own_trainer
     record.add(events.Phase(name="starting" if own else "training"))
     outputs = Outputs.of(job.name, job.process)
-    earlier = {path: path.stat().st_mtime_ns for path in outputs.saves().get(None, [])}
+    earlier = file_times(outputs)
     ending = await supervise(launch.command, on_event=record.add, stop=context.stop, env=launch.env, cwd=launch.cwd)
     if not own:
-        stale = any(path.exists() and path.stat().st_mtime_ns == written for path, written in earlier.items())
-        read_files(job, record, completed=ending.returncode == 0 and not ending.stopped and not stale)
+        read_files(job, record, earlier, exited_cleanly=ending.returncode == 0)
     if record.saved and record.saved.final:
         if ending.returncode != 0 and not ending.stopped:  # say, killed during the last previews
             _warn(record, [f"The LoRA is complete, but the trainer did not end cleanly. {ending.error('It')}"])

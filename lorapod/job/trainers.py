@@ -8,9 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorapod.device import cuda_index
 from lorapod.errors import JobError
 from lorapod.files import write_whole
+from lorapod.gpu import visible_card
 from lorapod.job.prepare import Prepared
+from lorapod.jobfile.checks import expert_turns
 from lorapod.jobfile.presets import Block
 from lorapod.jobfile.text import dump_job
 from lorapod.models import Model
@@ -55,15 +58,20 @@ def write_launch(settings: Settings, job: Prepared, device: str, weights: Mappin
         # Every file is on disk by now, so no library has a reason to wait on the Hub.
         launch = Launch(command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
     else:
-        seed = job.process.training_seed
         launch = Launch(
             command=[_python_of(settings.ai_toolkit_dir), script, str(job_file)],
-            env={} if seed is None else {"SEED": str(seed)},
+            env=_peer_environment(job, device),
             cwd=settings.ai_toolkit_dir,
             warnings=_adapt_for_peer(block, job, _diffusers_folder(folder / "model", paths)),
         )
     write_whole(job_file, dump_job(job.name, block, {"name": job.name}).encode())
     return launch
+
+
+def _peer_environment(job: Prepared, device: str) -> dict[str, str]:
+    """It takes the first card that it sees, whatever the job file says."""
+    seed = {} if job.process.training_seed is None else {"SEED": str(job.process.training_seed)}
+    return seed | {"CUDA_VISIBLE_DEVICES": "" if device == "cpu" else visible_card(cuda_index(device))}
 
 
 def _python_of(checkout: Path) -> str:
@@ -87,7 +95,11 @@ def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path) -> list[str
     block["model"].pop("extras_name_or_path", None)
     block["model"].pop("model_paths", None)
     block["train"].setdefault("gradient_checkpointing", True)
+    if len(job.model.experts) > 1:
+        block["train"]["switch_boundary_every"] = expert_turns(job.model, job.process).length
     for item in block["sample"]["samples"]:
+        if job.model.max_controls == 1 and "ctrl_img_1" in item:  # the only name that it reads for this model
+            item["ctrl_img"] = item.pop("ctrl_img_1")
         if item.pop("literal", False):  # it reads everything after any "--" as flags
             item["prompt"] = re.sub("-{2,}", "-", item["prompt"])
     network = job.process.network

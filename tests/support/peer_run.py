@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ folder = Path(process["training_folder"], name)
 (folder / "samples").mkdir(parents=True, exist_ok=True)
 components = sorted(path.name for path in Path(process["model"]["name_or_path"]).iterdir() if path.is_dir())
 seen = {"process": process, "components": components, "cwd": str(Path.cwd()), "seed": os.environ.get("SEED")}
+seen["cards"] = os.environ["CUDA_VISIBLE_DEVICES"]
 (folder / "seen.json").write_text(json.dumps(seen))
 up = np.ones((4, 2), np.float16)
 metadata = {"training_info": json.dumps({"step": process["train"]["steps"]})}
@@ -27,4 +29,4 @@ for suffix in ("_high_noise", "_low_noise") if process["model"]["arch"] == "wan2
     safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors", metadata)
 for step in (0, process["train"]["steps"]):
     for index in range(len(process["sample"]["samples"])):
-        (folder / "samples" / f"1700000000000__{step:09d}_{index}.jpg").touch()
+        (folder / "samples" / f"{time.time_ns() // 10**6}__{step:09d}_{index}.jpg").touch()

@@ -46,7 +46,7 @@ def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, 
     )
     saw = seen(result)
     process = saw["process"]
-    assert (saw["cwd"], saw["seed"], process["device"]) == (str(checkout), "7", "cuda:0")
+    assert (saw["cwd"], saw["seed"], saw["cards"]) == (str(checkout), "7", "0")
     assert saw["components"] == sorted(path.name for path in (tmp_path / "model").iterdir())
     assert process["trigger_word"] == "${HF_TOKEN}"
     assert process["datasets"][0]["folder_path"] == str(tmp_path / "data")
@@ -59,6 +59,22 @@ def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, 
 
     plain = seen(train(**PARAMS))["process"]
     assert ("trigger_word" in plain, "noise_offset" in plain["train"], plain["model"]["quantize"]) == (False,) * 3
+
+
+def test_a_checkout_gets_edits_control_and_the_experts_turns_as_it_reads_them(peer, tmp_path):
+    peer()
+    options = PARAMS | {"model_path": str(model_folder(tmp_path / "edit", "qwen_image_edit"))}
+    result = train("qwen_image_edit", **options, control_path=str(photos(tmp_path / "before")))
+    assert [key for key in seen(result)["process"]["sample"]["samples"][0] if "ctrl" in key] == ["ctrl_img"]
+    options = PARAMS | {"model_path": str(model_folder(tmp_path / "wan", "wan22_14b"))}
+    assert seen(train("wan22_14b", **options, steps=4))["process"]["train"]["switch_boundary_every"] == 2
+
+
+def test_a_crash_after_the_last_save_still_gives_the_lora(peer):
+    peer("import atexit; atexit.register(os._exit, 3)")
+    result = send(JOB)
+    assert (result["finished"], len(result["loras"])) == (True, 1)
+    assert "The LoRA is complete, but" in result["warnings"][-1]
 
 
 def test_a_checkouts_own_environment_runs_it(peer):
@@ -78,7 +94,7 @@ def test_a_checkouts_own_environment_runs_it(peer):
         ("up[0, 0] = np.nan", "diverged", "NaN or infinite"),
         ("up[0, 0] = -np.inf", "diverged", "NaN or infinite"),
         ("up *= -0.0", "trainer", "every B matrix is zero"),
-        ("sys.exit(0)", "trainer", "ended without writing"),
+        ("sys.exit(0)", "trainer", "exited with code 0 and no result"),
         ("(folder / 'n.safetensors').write_text('torn'); sys.exit(0)", "trainer", "does not load"),
         ("os.kill(os.getpid(), 15)", "trainer", "died of signal 15"),
         ("sys.exit('bad token ' + os.environ['HF_TOKEN'])", "trainer", "Its last output: bad token [redacted]"),
@@ -106,6 +122,7 @@ def test_an_earlier_lora_never_passes_for_a_new_one(peer):
         (5, False),
         (9, True),
     ]
+    assert [sample["prompt"] for sample in train(**PARAMS, steps=9, sample_prompts=["new"])["samples"]] == ["new"] * 2
     peer("sys.exit(0)")
     assert "exited with code 0 and no result" in train(**PARAMS, steps=20)["error"]
 
