@@ -10,8 +10,11 @@ RUN apt-get update \
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
-    PYTHONUNBUFFERED=1
+    PYTHONUNBUFFERED=1 \
+    LORAPOD_ALLOWED_ROOTS=/runpod-volume:/workspace
 
+# The first makes the default workspace.
+WORKDIR /workspace
 WORKDIR /app
 
 # The large layer comes first, so that a change to the code leaves it cached.

@@ -13,6 +13,7 @@ ACTIONS: Actions = {
     "check_cache": actions.check_cache,
     "cleanup": actions.cleanup,
     "prefetch": actions.prefetch,
+    "inspect": actions.inspect,
 }
 _worker = Worker(ACTIONS)
 

@@ -75,7 +75,7 @@ def meta_batch(model: Model, expert: Expert, size: tuple[int, int], frames: int 
         latents=latents(*size, frames),
         noise=latents(*size, frames),
         levels=torch.empty(1, device=META),
-        weights=torch.empty(1, device=META),
+        weights=torch.empty(1, 1, 1, 1, 1, device=META),
         conditioning=Conditioning(text, [control] * min(controls, model.max_controls)),
         expert=expert,
         strength=1.0,

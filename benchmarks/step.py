@@ -52,7 +52,7 @@ def make_job(folder: Path, args: argparse.Namespace) -> Job:
             "train": {"steps": 10**6, "lr": 1e-4, "dtype": args.dtype, "gradient_checkpointing": args.checkpointing},
         }
     )
-    return resolve_job(JobFile(name="step", processes=[process]), process)
+    return resolve_job(Settings.from_env(), JobFile(name="step", processes=[process]), process)
 
 
 def bare_step(job: Job, parts: Parts) -> Callable[[], None]:

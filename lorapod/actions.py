@@ -11,8 +11,10 @@ from lorapod.gpu import gpu_report
 from lorapod.jobfile.presets import load_preset, merge_params, preset_defaults
 from lorapod.jobfile.text import parse_process
 from lorapod.models import MODELS, Model
+from lorapod.process.child import StoppedError
 from lorapod.redact import hf_token
 from lorapod.request import Request
+from lorapod.roots import require_allowed
 from lorapod.weights.child import Order
 from lorapod.weights.provide import cache_entry, provide_weights
 
@@ -24,6 +26,12 @@ async def train(request: Request, context: Context) -> Result:
     from lorapod.job import train as job
 
     return await job.train(request, context)
+
+
+async def inspect(request: Request, context: Context) -> Result:
+    from lorapod.job import inspect as job
+
+    return await job.inspect(request, context)
 
 
 async def list_models(request: Request, context: Context) -> Result:
@@ -56,7 +64,7 @@ async def status(request: Request, context: Context) -> Result:
 
 async def check_cache(request: Request, context: Context) -> Result:
     def entry(model: Model) -> Result:
-        parts = _order(model, request).parts(context.settings)
+        parts = _order(model, request, context).parts(context.settings)
         return cache_entry(context.settings, model, {part.name: part.find() for part in parts})
 
     if request.named_model is None:
@@ -70,9 +78,10 @@ async def prefetch(request: Request, context: Context) -> Result:
     if request.model_key not in MODELS:
         return _unknown_model(request)
     model = request.known_model()
-    paths = await provide_weights(context.settings, _order(model, request), context.stop)
-    if paths is None:
-        raise JobError("weights", "The worker was stopped during the download: send the request again to go on.")
+    try:
+        paths = await provide_weights(context.settings, _order(model, request, context), context.stop)
+    except StoppedError:
+        raise JobError("weights", "The worker was stopped during the download: send it again to go on.") from None
     return {"cache": cache_entry(context.settings, model, paths)}
 
 
@@ -81,9 +90,10 @@ async def cleanup(request: Request, context: Context) -> Result:
     return {"message": "Cleanup complete", "gpu": gpu_report(), "freed_bytes": freed}
 
 
-def _order(model: Model, request: Request) -> Order:
+def _order(model: Model, request: Request, context: Context) -> Order:
     """The weights that `train` would use with these params."""
     process = parse_process(merge_params(load_preset(model), request.params), "params.config.")
+    require_allowed(context.settings, process.model.model_dump())
     return Order(model=model.key, base=process.model)
 
 

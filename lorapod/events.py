@@ -10,7 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from lorapod.errors import Code
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
-PhaseName = Literal["dataset", "weights", "starting", "encoding", "loading", "training", "previews", "saving"]
+PhaseName = Literal[
+    "dataset", "weights", "captioning", "starting", "encoding", "loading", "training", "previews", "saving"
+]
 
 
 class _Event(BaseModel):
@@ -59,8 +61,10 @@ class Notice(_Event):
     message: str
 
 
-class WeightsFound(_Event):
-    event: Literal["weights"] = "weights"
+class Found(_Event):
+    """The answer of a helper process."""
+
+    event: Literal["found"] = "found"
     paths: dict[str, str]
 
 
@@ -70,7 +74,7 @@ class Failed(_Event):
     message: str
 
 
-Event = Phase | Ready | Step | Sample | Saved | Notice | WeightsFound | Failed
+Event = Phase | Ready | Step | Sample | Saved | Notice | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

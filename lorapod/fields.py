@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from lorapod.redact import Redactor
 
 MAX_DEPTH = 20
-MAX_VALUES = 100_000
+MAX_VALUES = 250_000
 
 
 def _number(value: Any) -> Any:
@@ -46,7 +46,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
 Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_number)]
 Resolutions = Annotated[list[Side], Field(min_length=1, max_length=16), BeforeValidator(as_list)]
 Text = Annotated[str, Field(max_length=10_000), AfterValidator(_no_nul)]
-PathText = Annotated[str, Field(min_length=1, max_length=4000), AfterValidator(_no_nul)]
+PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_no_nul)]
 Paths = Annotated[list[PathText], Field(max_length=3), BeforeValidator(as_list)]
 
 

@@ -1,29 +1,12 @@
 """File operations that must be safe beside other processes."""
 
-import codecs
 import contextlib
 import fcntl
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or the Unicode form that a byte-order mark names. Raises UnicodeError otherwise."""
-    data = path.read_bytes()
-    text = data.decode(next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig"))
-    if "\0" in text:
-        raise UnicodeError("NUL characters: UTF-16 without a byte-order mark, or not text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
@@ -44,6 +27,12 @@ def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_identity(folders: Iterable[Path]) -> list[object]:
+    """Stands in for hashing a model's gigabytes: other weights are other files, or files since changed."""
+    files = sorted(path.resolve() for folder in folders for path in folder.iterdir() if path.is_file())
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def size_of(path: Path) -> int:

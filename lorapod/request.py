@@ -12,7 +12,7 @@ from lorapod.fields import nearest, shown
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.settings import PARAM_PREFIX
 
-Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch"]
+Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect"]
 
 # Names from other trainers, too far from ours for a spelling match.
 _SYNONYMS = {
@@ -26,22 +26,20 @@ _SYNONYMS = {
     "epochs": "steps",
     "folder_path": "dataset_path",
     "images": "dataset_path",
+    "dataset_url": "dataset_path",
     "instance_prompt": "default_caption",
     "prompts": "sample_prompts",
     "size": "resolution",
 }
 # Reserved names: the value that asks for nothing, and what to do instead.
 _RESERVED: Mapping[str, tuple[Any, str]] = {
-    "dataset_files": (None, "put the files in a folder on the worker and pass dataset_path"),
-    "mask_path": (None, "remove it to train on whole pictures"),
-    "caption": ("files", "put a .txt caption beside each picture, or pass default_caption"),
-    "skip_bad_files": (False, "remove the unreadable files from the dataset"),
     "store": (None, "pass an output_path on a network volume"),
     "max_seconds": (None, "limit the job with steps"),
     "max_cost_usd": (None, "limit the job with steps"),
     "validation": (False, "remove it and compare the periodic saves"),
 }
-_JSON_PARAMS = ("resolution", "control_path", "sample_prompts", "config")
+_SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
+_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "config")
 
 
 class _Strict(BaseModel):
@@ -82,8 +80,13 @@ def _expects(what: str) -> Any:
 class Params(_Strict):
     model: str | None = _expects('a model key such as "flux_dev"')
     name: _Name | None = _expects('up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit')
-    dataset_path: fields.PathText | None = _expects("the path of a folder of pictures or clips")
-    control_path: fields.Paths | None = _expects("the path of a folder, or a list of up to three")
+    dataset_path: fields.PathText | None = _expects(_SOURCE)
+    dataset_files: dict[fields.PathText, str] | None = _expects("an object of file names and their content in base64")
+    control_path: fields.Paths | None = _expects(f"{_SOURCE}, or a list of up to three")
+    mask_path: fields.PathText | None = _expects(_SOURCE)
+    alpha_mask: bool | None = _expects("true or false")
+    caption: Literal["files", "missing", "all"] | None = _expects('"files", "missing" or "all"')
+    skip_bad_files: bool | None = _expects("true or false")
     output_path: fields.PathText | None = _expects("the path of a folder")
     model_path: fields.PathText | None = _expects("the path of a diffusers folder, or a Hub repo")
     steps: fields.Count | None = _expects("a whole number from 1 to 100,000,000, such as 2000")
@@ -135,7 +138,7 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
         raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
     problems = []
     params = {} if data.get("params") is None else data["params"]
-    forced = forced if data.get("action") in (None, "train") else {}
+    forced = forced if data.get("action") in (None, "train", "inspect") else {}
     if isinstance(params, dict):
         params = {**params, **{key: _forced_value(key, text) for key, text in forced.items()}}
         for key, (neutral, instead) in _RESERVED.items():

@@ -7,7 +7,7 @@ from typing import Any
 from lorapod.errors import JobError
 from lorapod.redact import Redactor, map_leaves
 
-_LONGEST_TEXT = 4000
+_LONGEST_TEXT = 66_000  # the longest caption fits
 
 
 def failure(error: JobError) -> dict[str, Any]:

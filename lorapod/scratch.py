@@ -30,8 +30,11 @@ def _gate(settings: Settings) -> Path:
 
 
 @contextlib.contextmanager
-def job_folder(settings: Settings, name: str, datasets: Iterable[Path]) -> Iterator[Path]:
-    """A folder for one job's files and downloads. The job is live, and safe from cleanup, inside the block."""
+def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep: bool = True) -> Iterator[Path]:
+    """A folder for one job's files and downloads. The job is live, and safe from cleanup, inside the block.
+
+    Its `dataset` folder goes when the job ends, and the rest too unless it is to `keep` until cleanup.
+    """
     folder = _root(settings) / "jobs" / name
     with contextlib.ExitStack() as stack:
         with locked(_gate(settings)):
@@ -40,14 +43,30 @@ def job_folder(settings: Settings, name: str, datasets: Iterable[Path]) -> Itera
                     "conflict", f"A job named {name} is already running: wait for it, or choose another name."
                 )
             write_whole(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
+        shutil.rmtree(folder / "dataset", ignore_errors=True)  # of a worker that died
+        stack.callback(shutil.rmtree, folder / "dataset" if keep else folder, ignore_errors=True)
         yield folder
 
 
 @contextlib.contextmanager
 def encoder_cache(settings: Settings) -> Iterator[Path]:
-    """The folder of encoded latents and embeddings, which cleanup leaves alone inside the block."""
-    with locked(settings.state / "encoded.lock", shared=True):
-        yield _root(settings) / "encoded"
+    """The folder of encoded latents, embeddings and captions, which cleanup leaves alone inside the block."""
+    _trim(settings)
+    try:
+        with locked(settings.state / "encoded.lock", shared=True):
+            yield _root(settings) / "encoded"
+    finally:
+        _trim(settings)
+
+
+def _trim(settings: Settings) -> None:
+    """Down to the cap, longest unused first. Not while a job runs, as it needs all of its own entries."""
+    with locked(settings.state / "encoded.lock", wait=False) as unused:
+        kept = 0
+        entries = [(path.stat(), path) for path in _root(settings).glob("encoded/*")] if unused else []
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            if path.suffix == ".partial" or (kept := kept + status.st_size) > settings.cache_bytes:
+                path.unlink()
 
 
 def cleanup(settings: Settings) -> int:
@@ -57,7 +76,7 @@ def cleanup(settings: Settings) -> int:
     with locked(_gate(settings)):
         jobs = {folder: _datasets_of(folder) for folder in _root(settings).glob("jobs/*/")}
         live = [folder for folder in jobs if _is_live(folder)]
-        spared = [dataset for folder in live for dataset in jobs[folder]]
+        spared = [path for folder in live for path in (folder.resolve(), *jobs[folder])]
         searched = {settings.workspace.resolve(), *(dataset for datasets in jobs.values() for dataset in datasets)}
         freed = sum(_remove(cache) for root in searched for cache in _peer_caches(root, spared))
         freed += sum(_remove(folder) for folder in jobs if folder not in live)

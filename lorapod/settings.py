@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapod.errors import JobError
+from lorapod.limits import Limits
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the presets and the trainer inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 PARAM_PREFIX = "LORAPOD_PARAM_"
-_RESERVED = ("LORAPOD_STORE", "LORAPOD_MAX_SECONDS", "LORAPOD_ALLOWED_ROOTS")
+_RESERVED = ("LORAPOD_STORE", "LORAPOD_MAX_SECONDS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,11 @@ class Settings:
     hf_home: Path
     hub_cache: Path
     usd_per_hour: float | None
+    caption_model: str
+    limits: Limits
+    cache_bytes: int
+    allowed_roots: tuple[Path, ...]  # real paths; none means no limit
+    allow_private_urls: bool
     forced_params: Mapping[str, str]
     unsupported: tuple[str, ...]  # variables that are set, and that this version cannot obey
 
@@ -32,14 +38,31 @@ class Settings:
         env = {name: value for name, value in os.environ.items() if value}
         home = hf_home()
         hub_cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home / "hub"
+        workspace = absolute(env.get("LORAPOD_WORKSPACE") or _default_workspace())
+        roots = [absolute(root).resolve() for root in env.get("LORAPOD_ALLOWED_ROOTS", "").split(os.pathsep) if root]
+        defaults = [workspace.resolve() / name for name in ("dataset", "output")] if roots else []
+
+        def number(name: str, default: float) -> float:
+            return _number(name, env[name]) if name in env else default
+
         return cls(
             volume=absolute(env.get("LORAPOD_VOLUME", "/runpod-volume")),
-            workspace=absolute(env.get("LORAPOD_WORKSPACE") or _default_workspace()),
+            workspace=workspace,
             cache_repo=env.get("LORAPOD_CACHE_REPO", "Aloukik21/trainer"),
             ai_toolkit_dir=absolute(env.get("AI_TOOLKIT_DIR") or BUNDLED / "ai-toolkit"),
             hf_home=home,
             hub_cache=absolute(hub_cache),
-            usd_per_hour=_price(env.get("LORAPOD_USD_PER_HOUR")),
+            usd_per_hour=number("LORAPOD_USD_PER_HOUR", 0) if "LORAPOD_USD_PER_HOUR" in env else None,
+            caption_model=env.get("LORAPOD_CAPTION_MODEL", "Qwen/Qwen3-VL-4B-Instruct"),
+            limits=Limits(
+                dataset_bytes=round(number("LORAPOD_MAX_DATASET_GB", 100) * 1e9),
+                files=round(number("LORAPOD_MAX_FILES", 200_000)),
+                pixels=round(number("LORAPOD_MAX_MEGAPIXELS", 250) * 1e6),
+                caption_bytes=round(number("LORAPOD_MAX_CAPTION_KB", 64) * 1024),
+            ),
+            cache_bytes=round(number("LORAPOD_CACHE_GB", 20) * 1e9),
+            allowed_roots=(*roots, *defaults),
+            allow_private_urls=env.get("LORAPOD_ALLOW_PRIVATE_URLS") == "1",
             forced_params={
                 name.removeprefix(PARAM_PREFIX).lower(): value
                 for name, value in env.items()
@@ -79,13 +102,11 @@ def _default_workspace() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "lorapod")
 
 
-def _price(text: str | None) -> float | None:
-    if text is None:
-        return None
+def _number(name: str, text: str) -> float:
     try:
-        price = float(text)
+        value = float(text)
     except ValueError:
-        price = math.nan
-    if not 0 <= price < math.inf:
-        raise JobError("invalid_request", f"LORAPOD_USD_PER_HOUR must be a number such as 2.69, not {text!r}.")
-    return price
+        value = math.nan
+    if not 0 <= value < 1e15:
+        raise JobError("invalid_request", f"The worker's {name} must be a number from 0 up, not {text!r}.")
+    return value

@@ -6,6 +6,7 @@ import runpy
 import pytest
 
 from tests.support import ROOT, nvml
+from tests.support.hub import Hub
 
 _GUARD = ROOT / "tests" / "support" / "loopback"
 runpy.run_path(str(_GUARD / "sitecustomize.py"))
@@ -17,7 +18,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 def _own_machine(request, tmp_path, monkeypatch):
     """An empty home, workspace and volume, no keys and no GPU."""
     for name in list(os.environ):
-        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "XDG_", "SEED")):
+        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "AWS_", "XDG_", "SEED")):
             monkeypatch.delenv(name)
     if "gpu" not in request.keywords:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -48,6 +49,15 @@ def tiny(tmp_path_factory):
         return build_model(key, tmp_path_factory.mktemp(key))
 
     return build
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub(tmp_path / "hub") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        yield hub
+        hub.resume.set()
 
 
 @pytest.fixture

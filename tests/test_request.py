@@ -45,7 +45,11 @@ TOKEN = "hf_" + "a1" * 17
         ({"params": {"trigger_word": TOKEN}}, "params.trigger_word holds a token or key"),
         ({"model": "flux_dev", "params": {"num_frames": 5}}, "flux_dev trains on stills"),
         ({"model": "flux_dev", "params": {"control_path": "c"}}, "takes no control pictures"),
-        ({"model": "qwen_image_edit"}, "control_path is missing"),
+        ({"model": "qwen_image_edit", "params": {"caption": "all"}}, 'params.caption must be "files"'),
+        ({"params": {"dataset_files": {}, "dataset_path": "a"}}, "both set: keep one"),
+        ({"params": {"dataset_files": ["a"]}}, "params.dataset_files must be an object"),
+        ({"params": {"config": {"datasets": [{"manifest": "a"}]}}}, "manifest is for the worker"),
+        ({"params": {"output_path": "s3://bucket"}}, "params.output_path is a link"),
         ({"model": "qwen_image_edit", "params": {"control_path": ["a", "b"]}}, "takes at most 1"),
         ({"model": "wan21_1b", "params": {"model_path": "wan-ai/wan2.1-t2v-14b-diffusers"}}, "weights of wan21_14b"),
         ({"model": "flux-dev"}, 'model "flux-dev" is unknown: use flux_dev'),
@@ -69,13 +73,11 @@ def test_a_missing_or_empty_dataset(tmp_path):
         "status": "error",
         "code": "dataset",
         "job_name": "mine",
-        "error": f"dataset_path {tmp_path}/workspace/dataset does not exist: give the path of a folder of pictures "
-        "on the worker.",
+        "error": f"dataset_path {tmp_path}/workspace/dataset does not exist: give a folder or archive on the "
+        "worker, or a link.",
     }
     (tmp_path / "empty").mkdir()
-    assert train(dataset_path="empty")["error"].endswith(
-        "has nothing to train on: put JPEG, PNG or WebP pictures in it."
-    )
+    assert train(dataset_path="empty")["error"].endswith("has nothing to train on: put pictures in it.")
 
 
 @pytest.mark.parametrize("name", ["LORAPOD_STORE", "LORAPOD_MAX_SECONDS"])

@@ -12,7 +12,7 @@ from tests.support.handler import send
 def test_anything_becomes_small_strict_json():
     result = publishable({"a": [float("nan"), Path("/x"), "\udcff", True, 1.5], "b": "x" * 10**6}, Redactor())
     assert result["a"] == [None, "/x", "?", True, 1.5]
-    assert len(json.dumps(result)) < 5000
+    assert len(json.dumps(result)) < 70_000
 
 
 @pytest.mark.parametrize("name", ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "RUNPOD_AI_API_KEY", "DISCORD_WEBHOOK_URL"])

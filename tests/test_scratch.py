@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from lorapod import scratch
@@ -19,7 +21,7 @@ def test_cleanup_removes_what_can_be_made_again_and_nothing_else(tmp_path):
         scratch.job_folder(settings, "done", [tmp_path / "elsewhere"]) as job,
         scratch.encoder_cache(settings) as cache,
     ):
-        gone = write(job, "job.yaml", "dataset/a.png") + write(cache, "a.safetensors")
+        gone = write(job, "job.yaml", "left/by/a/kill.png") + write(cache, "a.safetensors")
     gone += write(workspace, "dataset/_latent_cache/a.safetensors", "a/b/c/_t_e_cache/a", "a/b/.aitk_size.json")
     gone += write(tmp_path, "elsewhere/deep/_latent_cache/a.safetensors")
     kept = write(
@@ -44,11 +46,34 @@ def test_cleanup_removes_what_can_be_made_again_and_nothing_else(tmp_path):
     assert scratch.cleanup(settings) == 0
 
 
+def test_a_jobs_downloads_go_when_it_ends():
+    with scratch.job_folder(Settings.from_env(), "done", []) as job:
+        download, job_file = write(job, "dataset/a.png", "job.yaml")
+    assert (download.exists(), job_file.exists()) == (False, True)
+
+
+def test_the_cache_keeps_to_its_cap_by_giving_up_the_longest_unused(monkeypatch):
+    monkeypatch.setenv("LORAPOD_CACHE_GB", "250e-9")
+    settings = Settings.from_env()
+    with scratch.encoder_cache(settings) as cache:
+        entries = write(cache, "new", "newer", "old", "older", ".torn.partial")
+        for path, age in zip(entries, (3, 4, 2, 1, 5), strict=True):
+            os.utime(path, (age, age))
+        with scratch.encoder_cache(settings):
+            pass
+        assert all(path.exists() for path in entries)  # a job is using them
+    assert sorted(path.name for path in cache.iterdir()) == ["new", "newer"]
+
+
 def test_a_live_jobs_files_stay_until_it_ends():
     settings = Settings.from_env()
     dataset = settings.workspace / "dataset"
     with scratch.job_folder(settings, "live", [dataset]) as job, scratch.encoder_cache(settings) as cache:
-        files = write(job, "job.yaml") + write(cache, "a.safetensors") + write(dataset, "sub/_latent_cache/a")
+        files = (
+            write(job, "job.yaml", "plain/_latent_cache/a")
+            + write(cache, "a.safetensors")
+            + write(dataset, "sub/_latent_cache/a")
+        )
         assert scratch.cleanup(settings) == 0
         assert all(path.exists() for path in files)
         with pytest.raises(JobError, match="already running"), scratch.job_folder(settings, "live", []):

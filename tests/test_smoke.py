@@ -87,7 +87,8 @@ def test_check_cache_and_prefetch(bundle):
 def test_train_with_every_default_and_then_cleanup(gpu, bundle, tmp_path, monkeypatch):
     use_peer(monkeypatch, tmp_path / "checkout")
     monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "3600")
-    photos(tmp_path / "workspace" / "dataset")
+    photos(tmp_path / "workspace" / "dataset", size=(512, 512))
+    assert send({"action": "inspect"})["dataset"]["count"] == 2
     result = send({})
     name = result["job_name"]
     assert re.fullmatch("lora_wan22_14b_[0-9a-f]{12}", name)

@@ -13,11 +13,11 @@ from torch import Tensor
 from lorapod.jobfile.checks import ExpertTurns
 from lorapod.jobfile.schema import Train
 from lorapod.models import Expert
+from lorapod.prefetch import prefetched
 from lorapod_trainer import flow
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.examples import Example
 from lorapod_trainer.families import Conditioning, Family
-from lorapod_trainer.prefetch import prefetched
 from lorapod_trainer.views import Prompt, View
 
 
@@ -26,7 +26,7 @@ class Batch:
     latents: Tensor  # (batch, channels, frames, height, width), fp32
     noise: Tensor  # the same
     levels: Tensor  # (batch,)
-    weights: Tensor  # (batch,)
+    weights: Tensor  # of the loss: (batch, 1, 1, 1, 1), or with masks (batch, 1, 1, height, width)
     conditioning: Conditioning
     expert: Expert
     strength: float
@@ -82,11 +82,20 @@ class Batches:
             latents=latents,
             noise=torch.randn(latents.shape, generator=torch.Generator().manual_seed(rng.getrandbits(63))),
             levels=torch.tensor(levels),
-            weights=torch.tensor([flow.loss_weight(level, self._train) for level in levels]),
+            weights=torch.stack(torch.broadcast_tensors(*map(self._weights, examples, levels))),
             conditioning=load_conditioning(self._family, self._cache, prompts, [e.controls for e in examples]),
             expert=expert,
             strength=examples[0].strength,
         )
+
+    def _weights(self, example: Example, level: float) -> Tensor:
+        weight = torch.full((1, 1, 1, 1), flow.loss_weight(level, self._train))
+        if example.mask is None:
+            return weight
+        black, white = example.mask_weights
+        mask = black + (white - black) * self._cache.latents(example.mask)
+        # To a mean of 1, so that a small subject is learned as fast as a large one.
+        return weight * mask / mask.mean().clamp(min=1e-6)
 
     def _staged(self, index: int) -> Batch:
         if self._family.device.type != "cuda":

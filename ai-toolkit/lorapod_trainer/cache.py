@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -11,12 +13,11 @@ from typing import TypeVar
 import safetensors.torch
 import torch
 
-from lorapod.files import sha256, write_whole
-from lorapod.weights.components import is_whole_safetensors
+from lorapod.files import files_identity, sha256, write_whole
 from lorapod_trainer.families import Family, Tensors
 from lorapod_trainer.views import Prompt, View
 
-FORMAT = 1  # raise it when preprocessing or an entry's layout changes
+FORMAT = 2  # raise it when preprocessing or an entry's layout changes
 Key = TypeVar("Key", View, Prompt)
 
 
@@ -26,23 +27,23 @@ class EncoderCache:
         self._content = functools.cache(sha256)
         self._path = functools.cache(self._entry_path)
         common = [FORMAT, family.model.arch, str(family.dtype)]
-        self._vae = [*common, _identity([family.paths["vae"]])]
-        self._text = [*common, _identity(family.paths[name] for name in family.text_components)]
+        self._vae = [*common, files_identity([family.paths["vae"]])]
+        self._text = [*common, files_identity(family.paths[name] for name in family.text_components)]
 
     def missing(self, keys: Iterable[Key]) -> list[Key]:
         """Those that have no whole entry, one for each distinct content."""
-        return [key for path, key in {self._path(key): key for key in keys}.items() if not is_whole_safetensors(path)]
+        return [key for path, key in {self._path(key): key for key in keys}.items() if not _claim(path)]
 
     def put(self, key: View | Prompt, tensors: Tensors) -> None:
         # Cloned, as a slice would drag its whole batch along.
         own = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-        write_whole(self._path(key), safetensors.torch.save(own))
+        write_whole(self._path(key), safetensors.torch.save(own, {"crc32": _checksum(own)}))
 
     def get(self, key: View | Prompt) -> Tensors:
         return safetensors.torch.load_file(self._path(key))
 
     def latents(self, view: View) -> torch.Tensor:
-        """(channels, frames, height, width)"""
+        """(channels, frames, height, width). A mask has one channel and one frame."""
         return self.get(view)["latents"]
 
     def _entry_path(self, key: View | Prompt) -> Path:
@@ -56,7 +57,17 @@ class EncoderCache:
         return dataclasses.asdict(view) | {"path": self._content(view.path)}
 
 
-def _identity(folders: Iterable[Path]) -> list[object]:
-    """Stands in for hashing an encoder's gigabytes: other weights are other files, or files since changed."""
-    files = sorted(path.resolve() for folder in folders for path in folder.iterdir() if path.is_file())
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+def _checksum(tensors: Tensors) -> str:
+    return " ".join(str(zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data)) for name in sorted(tensors))
+
+
+def _claim(path: Path) -> bool:
+    """Whether the entry is whole; it then counts as just used. A crash can leave a file of the right length
+    whose data never reached the disk."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            whole = file.metadata()["crc32"] == _checksum({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+        os.utime(path)
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError):
+        return False
+    return whole

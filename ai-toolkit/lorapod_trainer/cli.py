@@ -12,8 +12,8 @@ from lorapod import events
 from lorapod import log as logs
 from lorapod.errors import JobError, as_job_error
 from lorapod.jobfile.text import SUFFIXES, load_job
+from lorapod.process.child import tune_hub
 from lorapod.settings import Settings
-from lorapod.weights.child import tune_hub
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.reporter import Reporter
 
@@ -84,7 +84,7 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
     settings = Settings.from_env()
     file = load_job(path, name)
     for process in file.processes:
-        job = resolve_job(file, process)
+        job = resolve_job(settings, file, process)
         _import_bitsandbytes()
         from lorapod_trainer.training import run_job
 

@@ -2,17 +2,17 @@
 
 import collections
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from lorapod.prefetch import THREADS, prefetched
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.families import Family
 from lorapod_trainer.hardware import release_memory
-from lorapod_trainer.prefetch import prefetched
 from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
@@ -20,12 +20,14 @@ Key = TypeVar("Key")
 _BATCH_PIXELS = 2**21  # two pictures of 1024 px
 _BATCH_PROMPTS = 16
 _BATCH_PROMPTS_WITH_PICTURES = 4
-_DECODE_THREADS = min(8, os.cpu_count() or 1)
 
 
 def fill_cache(family: Family, cache: EncoderCache, views: Iterable[View], prompts: Iterable[Prompt]) -> None:
     new_views, new_prompts = cache.missing(views), cache.missing(prompts)
     log.info("Encoding %d pictures or clips and %d prompts", len(new_views), len(new_prompts))
+    masks, new_views = [view for view in new_views if view.is_mask], [view for view in new_views if not view.is_mask]
+    for view, pixels in zip(masks, prefetched(_pixels, masks, ahead=THREADS, threads=THREADS), strict=True):
+        cache.put(view, {"latents": F.avg_pool2d(pixels / 255, 8).unsqueeze(0)})  # one value for each latent's pixels
     # Pixels come first: a file that cannot be decoded should fail before a large text encoder loads.
     if new_views:
         _encode_views(family, cache, new_views)
@@ -42,7 +44,7 @@ def _encode_views(family: Family, cache: EncoderCache, views: list[View]) -> Non
 
     batches = list(_batches(views, lambda view: (view.size, len(view.frames)), batch_size))
     in_order = (view for batch in batches for view in batch)
-    decoded = prefetched(_pixels, in_order, ahead=_DECODE_THREADS, threads=_DECODE_THREADS)
+    decoded = prefetched(_pixels, in_order, ahead=THREADS, threads=THREADS)
     vae = family.load_vae()
     for batch in batches:
         pixels = torch.stack([next(decoded) for _ in batch]).to(family.device)
@@ -63,7 +65,7 @@ def _encode_prompts(family: Family, cache: EncoderCache, prompts: list[Prompt]) 
 
 
 def _pixels(view: View) -> torch.Tensor:
-    """(frames, height, width, rgb), uint8"""
+    """(frames, height, width, rgb), uint8. A mask has no last axis."""
     return torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
 
 

@@ -89,5 +89,4 @@ def add_noise(latents: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
 def flow_loss(prediction: Tensor, latents: Tensor, noise: Tensor, weights: Tensor, kind: str) -> Tensor:
     """The model predicts the velocity from the picture to the noise."""
     error = prediction.float() - (noise - latents)
-    per_item = (error.square() if kind == "mse" else error.abs()).flatten(1).mean(1)
-    return (per_item * weights).mean()
+    return ((error.square() if kind == "mse" else error.abs()) * weights).mean()

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorapod.data.scan import ScannedDataset, scan_datasets
+from lorapod.data.items import ScannedDataset, load_items
+from lorapod.data.scan import scan_datasets
 from lorapod.device import choose_device
 from lorapod.errors import JobError
 from lorapod.jobfile.checks import check_fit, model_of
@@ -35,14 +36,15 @@ class Job:
     previews: list[Preview]
     device: str
     seed: int
+    most_pixels: int
 
 
-def resolve_job(file: JobFile, process: Process) -> Job:
+def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
     warnings = check_support(process, strict=False)
     model = model_of(process)
     warnings += check_fit(model, process)
     previews = previews_of(model, process)
-    datasets = scan_datasets(model, process)
+    datasets = _datasets(settings, model, process)
     device, on_cpu = choose_device(model, process)
     outputs = Outputs.of(file.name, process)
     outputs.require_writable()
@@ -59,6 +61,7 @@ def resolve_job(file: JobFile, process: Process) -> Job:
         previews=previews,
         device=device,
         seed=_seed(process),
+        most_pixels=settings.limits.pixels,
     )
 
 
@@ -71,6 +74,17 @@ def obtain_weights(settings: Settings, job: Job) -> dict[str, Path]:
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
     return paths
+
+
+def _datasets(settings: Settings, model: Model, process: Process) -> list[ScannedDataset]:
+    if not all(dataset.manifest for dataset in process.datasets):
+        return scan_datasets(settings, model, process)
+    return [
+        ScannedDataset(
+            settings=dataset, items=load_items(Path(dataset.manifest or "").read_bytes()), skipped=[], warnings=[]
+        )
+        for dataset in process.datasets
+    ]
 
 
 def _seed(process: Process) -> int:

@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 
 from lorapod import events
+from lorapod.data.images import look_at
+from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod.files import write_whole
 from lorapod.jobfile.prompts import Preview, control_problem
@@ -44,9 +46,9 @@ def plan_shots(job: Job, family: Family, reporter: Reporter) -> list[Shot]:
         try:
             if problem := control_problem(job.model, preview):
                 raise JobError("invalid_request", problem)
-            controls = family.control_views(preview.controls, (preview.width, preview.height), (False, False))
-            for view in controls.for_text:
-                view.read()  # now, so that a damaged picture cannot fail the dataset's encoding
+            # Decoded now, so that a damaged picture cannot fail the dataset's encoding.
+            pictures = [Picture(path, look_at(path, job.most_pixels).size) for path in preview.controls]
+            controls = family.control_views(pictures, (preview.width, preview.height), (False, False))
         except Exception as error:
             reporter.warn(f"Preview {index + 1} is left out: {str(error).rstrip('.')}.")
             continue

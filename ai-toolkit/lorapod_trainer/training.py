@@ -36,7 +36,9 @@ def run_job(settings: Settings, job: Job, reporter: Reporter) -> bool:
         if aside := job.outputs.set_aside():
             reporter.warn(f"An unfinished run had this name: its files are now in {aside}; this one starts at step 0.")
         redactor = Redactor()
-        process = redactor.data(job.process.model_dump(exclude_unset=True))
+        process = redactor.data(
+            job.process.model_dump(exclude_unset=True, exclude={"datasets": {"__all__": {"manifest"}}})
+        )
         record = dump_job(job.outputs.name, process, redactor.data(job.meta))
         write_whole(job.outputs.folder / "config.yaml", record.encode())
         return loop.train(job, parts, reporter)
@@ -69,9 +71,9 @@ def _load(job: Job, family: Family, cache: EncoderCache, reporter: Reporter) -> 
 
     reporter.phase("encoding")
     examples, shots = examples_of(job, family), plan_shots(job, family, reporter)
-    views = itertools.chain(*((e.target, *e.controls) for e in examples), *(shot.controls for shot in shots))
+    views = itertools.chain(*((e.target, e.mask, *e.controls) for e in examples), *(shot.controls for shot in shots))
     prompts = itertools.chain(*((*e.prompts, e.dropped) for e in examples), *(shot.prompts for shot in shots))
-    fill_cache(family, cache, views, filter(None, prompts))
+    fill_cache(family, cache, filter(None, views), filter(None, prompts))
 
     reporter.phase("loading")
     turns = expert_turns(job.model, process)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from PIL import Image
 
@@ -10,20 +11,26 @@ from lorapod.data.buckets import Size
 from lorapod.errors import JobError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class View:
     path: Path
     size: Size
     flip: tuple[bool, bool] = (False, False)  # left-right, top-bottom
     frames: tuple[int, ...] = ()  # of a clip
-    control: bool = False
+    kind: Literal["target", "control", "mask", "alpha"] = "target"  # alpha: a mask from the alpha channel
     cropped: bool = True  # or else stretched, as the stock edit pipelines resize
+
+    @property
+    def is_mask(self) -> bool:
+        return self.kind in ("mask", "alpha")
 
     def read(self) -> list[Image.Image]:
         try:
             if self.frames:
-                return [self._fit(frame) for frame in video.read_frames(self.path, list(self.frames))]
-            return [self._fit((images.read_control if self.control else images.read_image)(self.path))]
+                return [self._fit(frame) for frame in video.read_frames(self.path, self.frames)]
+            if self.is_mask:
+                return [self._fit(images.read_mask(self.path, from_alpha=self.kind == "alpha"))]
+            return [self._fit((images.read_control if self.kind == "control" else images.read_image)(self.path))]
         except images.ERRORS as error:
             raise JobError("dataset", f"{self.path} cannot be decoded ({error}): replace or remove it.") from None
 

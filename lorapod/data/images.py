@@ -1,41 +1,84 @@
-"""Reading pictures, upright and in RGB."""
+"""Reading pictures as a viewer shows them: upright, in 8-bit sRGB, and with nothing under transparency."""
 
-import re
+import functools
+import io
+from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from lorapod.data.buckets import Size
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp"})
-ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif", ".tif", ".tiff", ".bmp"}
+    | {".gif", ".image"}  # the last is ours, for a picture that came without a name
+)
+# Decoders raise whatever they like on damaged data.
+ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, TypeError, OverflowError)
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+_SMALL = (64, 64)
 
 
-def image_size(path: Path) -> Size:
-    with Image.open(path) as image:
-        width, height = image.size
-        # A PNG's EXIF may follow its pixels, so Pillow decodes them all to look for it.
-        has_exif = image.format != "PNG" or re.search(
-            rb"eXIf|Raw profile type exif|tiff:Orientation", path.read_bytes()
+class TooLargeError(Exception):
+    """Finishes the sentence "<file> ..."."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """What decoding a picture at reduced size shows."""
+
+    size: Size  # upright, at full size
+    small: Image.Image  # RGB or RGBA
+    likeness: bytes  # 8x8 RGB, which barely changes when a picture is resized or saved again
+
+
+def require_size(size: Size, most_pixels: int) -> None:
+    if size[0] * size[1] > most_pixels:
+        raise TooLargeError(
+            f"has {size[0] * size[1] / 1e6:.0f} megapixels, over the limit of {most_pixels / 1e6:g}: shrink it, or "
+            "raise the worker's LORAPOD_MAX_MEGAPIXELS"
         )
-        turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-    return (height, width) if turned else (width, height)
+
+
+def look_at(path: Path, most_pixels: int) -> Look:
+    """Decodes every byte, as `read_image` will. A JPEG does so at an eighth of the size, which is faster."""
+    with _open(path) as file:
+        require_size(size := file.size, most_pixels)
+        if file.format in ("JPEG", "MPO"):
+            file.draft(None, _SMALL)
+        reduced = file.size != size
+        turned = reduced and file.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        image = _as_shown(file)
+    small = image.reduce(max(1, min(image.size) // _SMALL[0]))
+    return Look(((size[1], size[0]) if turned else size) if reduced else image.size, small, _likeness(small))
+
+
+def is_picture(path: str) -> bool:
+    try:
+        _open(Path(path)).close()
+    except ERRORS:
+        return False
+    return True
 
 
 def read_image(path: Path, background: str = "white") -> Image.Image:
-    """What a viewer shows: colour hidden under transparency gives way to `background`."""
-    with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = image.convert("I").point(lambda value: value / 257).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
-    return image.convert("RGB")
+    with _open(path) as file:
+        return _flattened(_as_shown(file), background)
 
 
 def read_control(path: Path) -> Image.Image:
     return read_image(path, background="black")
+
+
+def read_mask(path: Path, *, from_alpha: bool) -> Image.Image:
+    with _open(path) as file:
+        return as_mask(_as_shown(file), from_alpha=from_alpha)
+
+
+def as_mask(image: Image.Image, *, from_alpha: bool) -> Image.Image:
+    """White where the picture is to be learned."""
+    return image.convert("RGBA").getchannel("A") if from_alpha else _flattened(image, "black").convert("L")
 
 
 def cover(image: Image.Image, size: Size) -> Image.Image:
@@ -46,3 +89,80 @@ def cover(image: Image.Image, size: Size) -> Image.Image:
 def flipped(image: Image.Image, flip_x: bool, flip_y: bool) -> Image.Image:
     image = ImageOps.mirror(image) if flip_x else image
     return ImageOps.flip(image) if flip_y else image
+
+
+@functools.cache
+def _set_up_pillow() -> None:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    Image.MAX_IMAGE_PIXELS = None  # the limit is our own setting, which `look_at` applies
+
+
+def _open(path: Path) -> Image.Image:
+    """By content, whatever the suffix says."""
+    _set_up_pillow()
+    return Image.open(path, formats=_FORMATS)
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA if any of it can be transparent."""
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    profile, alpha = image.info.get("icc_profile"), None
+    if image.mode.startswith("I") or image.mode == "F":
+        image, alpha = _eight_bit_grey(image)
+    elif image.has_transparency_data:
+        rgba = image.convert("RGBA")
+        image, alpha = rgba.convert("L" if image.mode in ("1", "L", "LA") else "RGB"), rgba.getchannel("A")
+    elif image.mode not in ("RGB", "L", "CMYK", "LAB"):
+        image = image.convert("RGB")
+    if transform := _to_srgb(profile, image.mode):
+        image = transform.apply(image)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    if alpha:
+        image.putalpha(alpha)
+    return image
+
+
+def _eight_bit_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """convert() would clip 16-bit grey to white, and floats to black."""
+    import numpy as np
+
+    values = np.nan_to_num(np.asarray(image))
+    if image.mode.startswith("I;16"):
+        white = 65535
+    else:  # the type is wider than the data
+        white = next((top for top in (1, 255, 65535) if values.max() <= top * 1.1), values.max())
+    grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    hidden = image.info.get("transparency")
+    return grey, None if hidden is None else Image.fromarray((values != hidden).astype(np.uint8) * 255)
+
+
+@functools.lru_cache(maxsize=16)
+def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that is damaged or for another mode, which viewers ignore too."""
+    if not profile or mode == "LAB":
+        return None
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        name = ImageCms.getProfileDescription(source).lower()
+        if name.startswith("srgb") and "linear" not in name and "g10" not in name:
+            return None
+        # Without its one-pixel cache, a transform can be shared between threads.
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError):
+        return None
+
+
+def _flattened(image: Image.Image, background: str) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
+
+
+def _likeness(small: Image.Image) -> bytes:
+    return _flattened(small, "white").resize((8, 8), Image.Resampling.BOX).tobytes()

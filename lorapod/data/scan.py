@@ -1,194 +1,174 @@
-"""Finding a dataset's files, captions and controls, and naming what is wrong with them."""
+"""From folders to checked datasets, with everything that is wrong in one message."""
 
 import collections
+import functools
 import os
-import re
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lorapod.data import images, video
-from lorapod.data.buckets import Size, bucket_size
+from lorapod.data import advice
+from lorapod.data.caption_files import Captions, caption_suffixes
+from lorapod.data.checking import Bad, Candidate, Checked, Skipped, check
+from lorapod.data.images import is_picture
+from lorapod.data.items import ScannedDataset
+from lorapod.data.listing import Listing, list_folder
+from lorapod.data.pairing import Partners, pair_folders
+from lorapod.data.walk import composed
 from lorapod.errors import JobError, listed
-from lorapod.files import read_text
 from lorapod.jobfile.schema import Dataset, Process
 from lorapod.models import Model
-from lorapod.outputs import is_preview
-from lorapod.settings import absolute
+from lorapod.prefetch import THREADS, prefetched
+from lorapod.roots import OUTSIDE, is_allowed
+from lorapod.settings import Settings, absolute
+from lorapod.sources.kinds import is_link
 
-# Made by ostris/ai-toolkit or by archivers, and never training data.
-_SKIPPED_FOLDERS = frozenset({"_controls", "_latent_cache", "_t_e_cache", "__MACOSX"})
-_UNREAD_PICTURES = frozenset({".heic", ".heif", ".avif", ".tif", ".tiff", ".bmp", ".gif", ".jxl"})
-_MOST_REPORTED = 50
-_MANY_TOKENS = 33_000
+_MOST_PROBLEMS = 40
 
 
-@dataclass(frozen=True, kw_only=True)
-class Item:
-    path: Path
-    width: int
-    height: int
-    caption: str  # before the trigger word goes in
-    controls: tuple[Path, ...]
-    clip: video.Clip | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScannedDataset:
-    settings: Dataset
-    items: list[Item]
-    skipped: list[dict[str, str]]
-    warnings: list[str]
-
-    def frames_of(self, item: Item) -> int:
-        return video.fit_frames(self.settings.num_frames) if item.clip else 1
-
-    def buckets_of(self, item: Item, model: Model) -> list[Size]:
-        size = (item.width, item.height)
-        return [bucket_size(size, resolution, model.side_multiple) for resolution in self.settings.resolution]
-
-
-class _BadFileError(Exception):
-    pass
-
-
-def scan_datasets(model: Model, process: Process) -> list[ScannedDataset]:
-    return [_scan(model, dataset) for dataset in process.datasets]
-
-
-def dataset_report(model: Model, datasets: list[ScannedDataset]) -> dict[str, Any]:
-    buckets = collections.Counter(
-        (*size, dataset.frames_of(item))
-        for dataset in datasets
-        for item in dataset.items
-        for size in dataset.buckets_of(item, model)
-    )
-    return {
-        "count": sum(len(dataset.items) for dataset in datasets),
-        "skipped": [entry for dataset in datasets for entry in dataset.skipped][:_MOST_REPORTED],
-        "buckets": [
-            {"width": width, "height": height, "frames": frames, "count": count}
-            for (width, height, frames), count in buckets.most_common(_MOST_REPORTED)
-        ],
-        "warnings": [warning for dataset in datasets for warning in dataset.warnings],
-    }
-
-
-def _scan(model: Model, dataset: Dataset) -> ScannedDataset:
-    root = _folder("dataset_path", dataset.folder_path)
-    control_roots = [_folder("control_path", folder) for folder in dataset.control_folders]
-    controls = [_by_stem(folder) for folder in control_roots]
-    items, skipped, problems = [], [], []
-    no_clips = (
-        "set num_frames, to 33 say, to train on clips" if model.kind == "video" else f"{model.key} takes no clips"
-    )
-    for path in _files(root, leave_out=set(control_roots)):
-        name, suffix = path.relative_to(root), path.suffix.lower()
-        if is_preview(path):
-            skipped.append({"file": str(name), "reason": "they are previews from an earlier job"})
-        elif suffix in _UNREAD_PICTURES:
-            skipped.append(
-                {"file": str(name), "reason": f"{suffix} files are not read, so convert them to JPEG or PNG"}
-            )
-        elif suffix in video.SUFFIXES and dataset.num_frames == 1:
-            skipped.append({"file": str(name), "reason": no_clips})
-        elif suffix in images.SUFFIXES | video.SUFFIXES:
-            try:
-                items.append(_item(path, dataset, _controls_of(name, controls)))
-            except _BadFileError as problem:
-                problems.append(f"{name} {problem}.")
-    if problems:
-        raise JobError("dataset", f"In {root}: {listed(problems, 20)}")
-    if not items:
-        fix = skipped[0]["reason"] if skipped else "put JPEG, PNG or WebP pictures in it"
-        raise JobError("dataset", f"dataset_path {root} has nothing to train on: {fix}.")
-    reasons = collections.Counter(entry["reason"] for entry in skipped)
-    warnings = [f"{count} file(s) in {root} were left out: {reason}." for reason, count in reasons.items()]
-    if (frames := video.fit_frames(dataset.num_frames)) != dataset.num_frames:
-        warnings.append(f"num_frames {dataset.num_frames} became {frames}, as clips must have 4n+1 frames.")
-    scanned = ScannedDataset(settings=dataset, items=items, skipped=skipped, warnings=warnings)
-    sizes = (size for item in items if item.clip for size in scanned.buckets_of(item, model))
-    if (tokens := max((w * h // 256 * (frames // 4 + 1) for w, h in sizes), default=0)) > _MANY_TOKENS:
-        warnings.append(
-            f"The largest clips make {tokens:,} tokens, more than Wan's own 81 frames at 480p, and may not fit "
-            "the card: lower resolution, to 632 say, or num_frames."
-        )
-    return scanned
-
-
-def _folder(field: str, text: str) -> Path:
-    if re.match(r"\w+://", text):
-        raise JobError("dataset", f"{field} is a link, which this version cannot fetch: give a folder on the worker.")
-    folder = absolute(text)
-    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        state = "is a file" if os.path.lexists(folder) else "does not exist"
-        raise JobError("dataset", f"{field} {folder} {state}: give the path of a folder of pictures on the worker.")
-    return folder
-
-
-def _files(root: Path, leave_out: set[Path]) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise JobError("dataset", f"{error.filename} cannot be read ({error.strerror}): check its permissions.")
-
-    seen = set()  # real paths, as a link may lead back to a folder above it
-    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(parent)
-        seen.add(here.resolve())
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not (name.startswith(".") or name in _SKIPPED_FOLDERS)
-            and here / name not in leave_out
-            and (here / name).resolve() not in seen
-        )
-        yield from (here / name for name in sorted(names) if not name.startswith("."))
-
-
-def _by_stem(folder: Path) -> dict[Path, Path]:
-    pictures = (path for path in _files(folder, set()) if path.suffix.lower() in images.SUFFIXES)
-    return {path.relative_to(folder).with_suffix(""): path for path in pictures}
-
-
-def _controls_of(name: Path, folders: list[dict[Path, Path]]) -> tuple[Path, ...]:
-    """A control has the picture's stem, in the same subfolder or at the top of its folder."""
-    matches = (folder.get(name.with_suffix("")) or folder.get(Path(name.stem)) for folder in folders)
-    found = tuple(path for path in matches if path)
-    if folders and not found:
-        raise _BadFileError(f"has no control picture: put one named {name.stem} in control_path")
-    for path in found:
+def scan_datasets(
+    settings: Settings, model: Model, process: Process, abandoned: threading.Event | None = None
+) -> list[ScannedDataset]:
+    """Decodes every file. Once `abandoned` is set, it ends early with a result that must not be used."""
+    datasets, problems = [], []
+    for dataset in process.datasets:
         try:
-            images.image_size(path)
-        except images.ERRORS:
-            raise _BadFileError(f"has a control picture that cannot be read: replace {path}") from None
-    return found
+            datasets.append(_Scan(settings, model, dataset, abandoned or threading.Event()).run())
+        except JobError as error:
+            problems.append(str(error))
+    if problems:
+        raise JobError("dataset", " ".join(problems))
+    return datasets
 
 
-def _item(path: Path, dataset: Dataset, controls: tuple[Path, ...]) -> Item:
-    try:
-        if not path.is_file():
-            raise ValueError("not a regular file")
-        clip = video.probe_clip(path) if path.suffix.lower() in video.SUFFIXES else None
-        width, height = clip.size if clip else images.image_size(path)
-    except images.ERRORS as error:
-        raise _BadFileError(f"cannot be read ({error}): replace or remove it") from None
-    if clip:
-        has = len(clip.times) if dataset.shrink_video_to_frames else clip.frames_at(dataset.fps)
-        if has < video.fit_frames(dataset.num_frames):
-            rate = "" if dataset.shrink_video_to_frames else f" at {dataset.fps:g} fps"
-            raise _BadFileError(
-                f"has only {has} frames{rate}: lower num_frames to {(has - 1) // 4 * 4 + 1} or remove it"
+class _Scan:
+    def __init__(self, settings: Settings, model: Model, dataset: Dataset, abandoned: threading.Event) -> None:
+        self._settings, self._model, self._dataset, self._abandoned = settings, model, dataset, abandoned
+        self._fatal: list[str] = []  # problems that skipping a file cannot mend
+        self._bad: dict[str, str] = {}
+        self._skipped: dict[str, str] = {}
+
+    def run(self) -> ScannedDataset:
+        dataset, suffixes = self._dataset, caption_suffixes(self._dataset)
+        root = self._folder("dataset_path", dataset.folder_path)
+        control_roots = [path for text in dataset.control_folders if (path := self._folder("control_path", text))]
+        mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
+        if root is None:
+            raise JobError("dataset", listed(self._fatal))
+        targets = ""
+        if not dataset.control_folders:
+            targets, control_roots = self._pairs_in(root)
+        listing = list_folder(self._settings, root, suffixes, [*control_roots, *filter(None, [mask_root])])
+        for name in [name for name in listing.media if not name.startswith(targets)]:
+            if listing.media.pop(name) and name not in listing.unknown:
+                self._skipped[name] = f"it is outside {targets}"
+        captions = Captions(listing, suffixes, self._settings.limits)
+        checked = self._check(listing, self._candidates(listing, targets, control_roots, mask_root), captions)
+        self._skipped |= listing.skipped | dict(captions.orphans())
+        self._fatal += [f"{name} {listing.bad.pop(name)}." for name in listing.tables if name in listing.bad]
+        self._bad |= listing.bad
+
+        problems = self._fatal + ([] if dataset.skip_bad_files and checked else _sentences(self._bad))
+        if self._bad and checked and not dataset.skip_bad_files:
+            problems.insert(0, f"{len(self._bad)} file(s) cannot be trained: mend them, or set skip_bad_files.")
+        if problems:
+            raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
+        if not checked:
+            fix = next((why for name, why in self._skipped.items() if name not in listing.captions), None)
+            raise JobError("dataset", f"dataset_path {root} has nothing to train on: {fix or 'put pictures in it'}.")
+        skipped = self._skipped | {name: f"it {problem}" for name, problem in self._bad.items()}
+        return ScannedDataset(
+            settings=dataset,
+            items=[entry.item for entry in checked],
+            skipped=[{"file": name, "reason": reason} for name, reason in sorted(skipped.items())],
+            warnings=advice.warnings(self._model, dataset, checked, skipped, captions.guessed),
+        )
+
+    def _folder(self, field: str, text: str) -> Path | None:
+        folder = absolute(text)
+        if is_link(text):
+            self._fatal.append(f"{field} is a link, which only the worker fetches: give run.py a folder.")
+        elif not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            state = "is not a folder" if os.path.lexists(folder) else "does not exist"
+            self._fatal.append(f"{field} {folder} {state}: give a folder or archive on the worker, or a link.")
+        else:
+            return folder
+        return None
+
+    def _pairs_in(self, root: Path) -> tuple[str, list[Path]]:
+        """With no control_path: the prefix of the targets' names, and the control folders beside them."""
+        key, most, layout = self._model.key, self._model.max_controls, pair_folders(root)
+        if layout is None:
+            if most:
+                self._fatal.append(
+                    f"control_path is missing: {key} needs 'before' pictures with the same names, in control_path "
+                    "or in a control/ folder beside target/."
+                )
+            return "", []
+        target, controls = layout
+        if not most:
+            self._fatal.append(
+                f"The dataset has target/ and control/, but {key} takes no controls: choose an edit model."
             )
-    caption = _caption(path.with_name(f"{path.stem}.{Path(dataset.caption_ext.lstrip('.')).name}"))
-    return Item(
-        path=path, width=width, height=height, caption=caption or dataset.default_caption, controls=controls, clip=clip
-    )
+        elif len(controls) > most:
+            self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {most}.")
+        if outside := [path.name for path in controls if not is_allowed(path, self._settings.allowed_roots)]:
+            raise JobError("dataset", f"{outside[0]} {OUTSIDE}: put a copy there instead.")
+        return f"{composed(str(target.relative_to(root)))}/", controls
+
+    def _candidates(
+        self, listing: Listing, targets: str, control_roots: list[Path], mask_root: Path | None
+    ) -> Iterator[Candidate]:
+        names = [name.removeprefix(targets) for name in listing.media]
+        folders = [("control", root) for root in control_roots] + ([("mask", mask_root)] if mask_root else [])
+        partners = []
+        for kind, root in folders:
+            found = list_folder(self._settings, root, (".txt", ".caption"))
+            self._bad |= {f"{root.name}/{name}": problem for name, problem in found.bad.items()}
+            pictures = [name for name, path in found.media.items() if name not in found.unknown or is_picture(path)]
+            partners.append((kind, root, found.media, Partners(pictures, names)))
+        for name, path in listing.media.items():
+            matched: dict[str, list[Path]] = {"control": [], "mask": []}
+            for kind, _, paths, index in partners:
+                matches = index.of(name.removeprefix(targets))
+                matched[kind] += [Path(paths[match]) for match in matches[:1]]
+                if matches[1:]:
+                    self._bad[name] = f"has two {kind}s, {matches[0]} and {matches[1]}: keep one"
+            promised, mask = name not in listing.unknown, next(iter(matched["mask"]), None)
+            yield Candidate(name=name, path=Path(path), promised=promised, controls=matched["control"], mask=mask)
+        for kind, root, _, index in partners:
+            reason = f"this {kind} matches no picture: give it a picture's name"
+            self._skipped |= {f"{root.name}/{name}": reason for name in index.orphans}
+
+    def _check(self, listing: Listing, candidates: Iterator[Candidate], captions: Captions) -> list[Checked]:
+        decode = functools.partial(
+            check, model=self._model, dataset=self._dataset, most_pixels=self._settings.limits.pixels
+        )
+        checked = []
+        for name, outcome in prefetched(lambda c: (c.name, decode(c)), candidates, ahead=4 * THREADS, threads=THREADS):
+            if self._abandoned.is_set():
+                break
+            if outcome is None:
+                continue
+            try:
+                caption = captions.of(name)  # also of a file that is left out, whose caption is then no orphan
+            except ValueError as problem:
+                outcome = Bad(str(problem)) if isinstance(outcome, Checked) else outcome
+            if isinstance(outcome, Skipped):
+                self._skipped[name] = outcome.reason
+            elif isinstance(outcome, Bad):
+                self._bad[name] = outcome.problem
+            elif self._model.max_controls and not outcome.item.controls and not self._fatal:
+                self._bad[name] = "has no control picture: give it one of the same name"
+            elif name not in self._bad:
+                checked.append(replace(outcome, item=replace(outcome.item, caption=caption)))
+        return checked
 
 
-def _caption(path: Path) -> str:
-    try:
-        return read_text(path).strip() if path.is_file() else ""
-    except UnicodeError:
-        raise _BadFileError(f"has a caption that is not UTF-8: save {path.name} as UTF-8") from None
-    except OSError as error:
-        raise _BadFileError(f"has a caption that cannot be read ({error.strerror}): check {path.name}") from None
+def _sentences(bad: dict[str, str]) -> list[str]:
+    """Files with the same problem share a sentence, so that more of them can be named."""
+    files = collections.defaultdict(list)
+    for name, problem in sorted(bad.items()):
+        files[problem].append(name)
+    return [f"{'Each of ' if names[1:] else ''}{advice.some(names, 50)} {problem}." for problem, names in files.items()]

@@ -2,19 +2,19 @@
 
 import bisect
 import collections
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from PIL import Image
 
 from lorapod.data.buckets import Size
+from lorapod.data.images import require_size
 
-if TYPE_CHECKING:
-    import av
-
-SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv"})
+SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
+_FORMATS = "mov,matroska,avi,asf,flv"
 _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a millisecond
 
 
@@ -32,10 +32,9 @@ class Clip:
         """How many frames the clip gives at `fps`."""
         return max(1, int((self.seconds - _CLOCK_SLACK) * fps) + 1)
 
-    def by_time(self, count: int, fps: float, position: float) -> list[int]:
-        """The frames on screen at `count` ticks of `fps`; `position` (0 to 1) places the window."""
-        first = int(position * (self.frames_at(fps) - count + 1))
-        return [bisect.bisect(self.times, (first + tick) / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
+    def by_time(self, count: int, fps: float) -> list[int]:
+        """The frames on screen at the first `count` ticks of `fps`."""
+        return [bisect.bisect(self.times, tick / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
 
     def spread(self, count: int) -> list[int]:
         """`count` frames from the first to the last, evenly."""
@@ -47,43 +46,63 @@ def fit_frames(count: int) -> int:
     return count // 4 * 4 + 1
 
 
-def probe_clip(path: Path) -> Clip:
-    """Reads every timestamp but decodes one frame. Raises ValueError for what is not a clip."""
-    import av
-
-    try:
-        with av.open(str(path)) as container:
-            if not container.streams.video:
-                raise ValueError("it has no video stream")
-            stream = container.streams.video[0]
-            packets = [(p.pts, p.dts) for p in container.demux(stream) if p.size and not p.is_discard]
-            stamps = sorted(pts for pts, _ in packets if pts is not None)
-            if stream.time_base and stamps and len(stamps) == len(packets):
-                times = [float((stamp - stamps[0]) * stream.time_base) for stamp in stamps]
-            else:
-                times = [index / float(stream.guessed_rate or 25) for index in range(len(packets))]
-    except av.FFmpegError as error:
-        raise ValueError(error.strerror) from error
-    return Clip(next(read_frames(path, [0])).size, tuple(times))
+def is_clip(path: Path) -> bool:
+    """By content. HEIC and AVIF pictures are in the same kind of container as MP4."""
+    with path.open("rb") as file:
+        head = file.read(12)
+    if head[4:8] == b"ftyp":
+        return not head[8:].startswith((b"hei", b"hev", b"mif", b"msf", b"avi", b"crx", b"M4A"))
+    return head.startswith((b"\x1a\x45\xdf\xa3", b"FLV", b"\x30\x26\xb2\x75")) or head[8:] == b"AVI "
 
 
-def read_frames(path: Path, indices: list[int]) -> Iterator[Image.Image]:
+def probe_clip(path: Path, most_pixels: int) -> Clip:
+    """Decodes every frame, as `read_frames` will. Raises ValueError for what is not a whole clip."""
+    size = None
+    stamps: list[Any] = []
+    with _opened(path) as stream:
+        require_size((stream.width, stream.height), most_pixels)
+        for frame in stream.container.decode(stream):
+            if frame.is_corrupt:
+                raise ValueError(f"frame {len(stamps) + 1} is damaged")
+            size = size or _as_shown(frame, stream).size
+            stamps.append(frame.time)
+        rate = float(stream.guessed_rate or 25)
+    if size is None:
+        raise ValueError("it has no frames")
+    if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
+        stamps = [index / rate for index in range(len(stamps))]
+    return Clip(size, tuple(stamp - stamps[0] for stamp in stamps))
+
+
+def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
     """The frames at ascending `indices`, which may repeat, one at a time."""
-    import av
-
     wanted = collections.Counter(indices)
-    try:
-        with av.open(str(path)) as container:
-            for index, frame in enumerate(container.decode(video=0)):
-                if index in wanted:
-                    yield from [_upright(frame)] * wanted.pop(index)
-                if not wanted:
-                    return
-    except av.FFmpegError as error:
-        raise ValueError(error.strerror) from error
+    with _opened(path) as stream:
+        for index, frame in enumerate(stream.container.decode(stream)):
+            if index in wanted:
+                yield from [_as_shown(frame, stream)] * wanted.pop(index)
+            if not wanted:
+                return
     raise ValueError(f"it ends before frame {min(wanted) + 1}")
 
 
-def _upright(frame: "av.VideoFrame") -> Image.Image:
-    image = frame.to_image()
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import av
+
+    try:
+        # Other formats include playlists, through which FFmpeg would read any file or address.
+        with av.open(str(path), options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as container:
+            if (stream := container.streams.best("video")) is None:
+                raise ValueError("it has no video")
+            yield stream
+    except av.FFmpegError as error:
+        raise ValueError(error.strerror) from error
+
+
+def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    """Upright, and with square pixels."""
+    image: Image.Image = frame.to_image()
+    if (aspect := stream.sample_aspect_ratio) and aspect != 1 and 1 / 4 <= aspect <= 4:
+        image = image.resize((round(image.width * aspect), image.height), Image.Resampling.BICUBIC)
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image

@@ -1,12 +1,15 @@
 """From a request to a checked process block. Nothing here downloads or loads a model."""
 
+import copy
 import hashlib
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from lorapod import roots
 from lorapod.context import LOCAL_JOB_ID
-from lorapod.data.scan import dataset_report, scan_datasets
+from lorapod.data.items import ScannedDataset
+from lorapod.data.report import dataset_report
 from lorapod.errors import JobError
 from lorapod.jobfile.checks import check_fit
 from lorapod.jobfile.presets import Block, load_preset, merge_params
@@ -16,21 +19,31 @@ from lorapod.jobfile.schema import Process
 from lorapod.jobfile.support import check_support
 from lorapod.jobfile.text import parse_process
 from lorapod.models import Model
+from lorapod.outputs import Outputs
 from lorapod.redact import Redactor, map_leaves
 from lorapod.request import Params
 from lorapod.settings import Settings, absolute
+from lorapod.sources.kinds import is_link
 
 _CONFIG = "params.config."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepared:
+class Checked:
+    """A request that is sound as far as can be told without its dataset."""
+
     name: str
     model: Model
+    params: Params
     block: Block  # what goes into the job file
     process: Process  # the same, parsed
-    dataset: dict[str, Any]
     warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared(Checked):
+    datasets: list[ScannedDataset]
+    report: dict[str, Any]
 
 
 def job_name(model: Model, params: Params, job_id: str) -> str:
@@ -39,12 +52,13 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
     return params.name or f"lora_{model.key}_{hashlib.sha256(unique).hexdigest()[:12]}"
 
 
-def prepare(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> Prepared:
+def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> Checked:
     if settings.unsupported:
-        raise JobError(
-            "invalid_request", f"The worker's {settings.unsupported[0]} is not supported by this version: unset it."
-        )
-    _check_text(params, redactor)
+        raise _invalid(f"The worker's {settings.unsupported[0]} is not supported by this version: unset it.")
+    if params.dataset_files is not None and params.dataset_path:
+        raise _invalid("params.dataset_files and params.dataset_path are both set: keep one.")
+    if params.caption in ("missing", "all") and model.max_controls:
+        raise _invalid(f'params.caption must be "files" for {model.key}, whose captions are instructions: write them.')
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")
@@ -52,49 +66,84 @@ def prepare(settings: Settings, model: Model, params: Params, name: str, redacto
     process = parse_process(block, _CONFIG)
     warnings = check_support(process, strict=True, prefix=_CONFIG) if settings.own_trainer else []
     warnings += check_fit(model, process)
-    datasets = scan_datasets(model, process)
+    if any(dataset.manifest for dataset in process.datasets):
+        raise _invalid(f"{_CONFIG}datasets.manifest is for the worker to write: remove it.")
+    if is_link(process.training_folder):
+        raise _invalid("params.output_path is a link: give a folder on the worker.")
+    _check_text(params, redactor)
+    _make_paths_absolute(block, process)
+    controls = [str(path) for preview in previews_of(model, process) for path in preview.controls]
+    roots.require_allowed(
+        settings, block | {"output_path": str(Outputs.of(name, process).folder), "ctrl_img": controls}
+    )
+    process = parse_process(block, _CONFIG)
+    return Checked(name=name, model=model, params=params, block=block, process=process, warnings=warnings)
 
-    chosen = (params.config or {}).get("sample") or {}
-    block["sample"] |= fit_previews(model, process, datasets, {key for key in chosen if chosen[key] is not None})
+
+def with_datasets(settings: Settings, job: Checked, local: Block, datasets: list[ScannedDataset]) -> Prepared:
+    """`local` is the job's block with its sources fetched."""
+    block, model = copy.deepcopy(local), job.model
+    chosen = {key for key, value in ((job.params.config or {}).get("sample") or {}).items() if value is not None}
+    block["sample"] |= fit_previews(model, job.process, datasets, chosen, settings.limits.pixels)
     block["sample"].pop("prompts", None)
     if not block["sample"]["samples"]:
         block["train"]["disable_sampling"] = True
-    block["network"]["linear_alpha"] = process.network.lora_alpha
-    _make_paths_absolute(block, process)
+    block["network"]["linear_alpha"] = job.process.network.lora_alpha
     process = parse_process(block, _CONFIG)
     for index, preview in enumerate(previews_of(model, process)):
         if problem := control_problem(model, preview):
-            raise JobError("invalid_request", f"params.sample_prompts[{index}] cannot be drawn: {problem}.")
+            raise _invalid(f"params.sample_prompts[{index}] cannot be drawn: {problem}.")
 
-    report = dataset_report(model, datasets)
-    warnings += report["warnings"]
-    if not process.trigger_word and not any(item.caption for dataset in datasets for item in dataset.items):
+    report = dataset_report(model, datasets, items=False)
+    warnings = job.warnings + report["warnings"]
+    if not process.trigger_word and not any(dataset.caption_of(item) for dataset in datasets for item in dataset.items):
         warnings.append("There are no captions and no trigger_word, so no prompt will call up what is learned.")
-    return Prepared(name=name, model=model, block=block, process=process, dataset=report, warnings=warnings)
+    return Prepared(
+        name=job.name,
+        model=model,
+        params=job.params,
+        block=block,
+        process=process,
+        warnings=warnings,
+        datasets=datasets,
+        report=report,
+    )
+
+
+def _invalid(message: str) -> JobError:
+    return JobError("invalid_request", message)
 
 
 def _check_text(params: Params, redactor: Redactor) -> None:
-    """Params end up in the job file and the LoRA's metadata, which people share."""
-    for param, value in params.model_dump().items():
+    """Params end up in the job file and the LoRA's metadata, which people share. Sources do not, and a
+    signed link may well hold a key's id."""
+    values = params.model_dump(exclude={"dataset_files", "dataset_path", "control_path", "mask_path"})
+    for param, value in values.items():
         leaves: list[Any] = []
         map_leaves(value, leaves.append)
-        for text in (leaf for leaf in leaves if isinstance(leaf, str)):
+        for text in (leaf for leaf in leaves if isinstance(leaf, str) and not (param == "config" and is_link(leaf))):
             if redactor.finds_secret(text):
-                raise JobError(
-                    "invalid_request",
-                    f"params.{param} holds a token or key: remove it, and set it in the worker's environment.",
+                raise _invalid(
+                    f"params.{param} holds a token or key: remove it, and set it in the worker's environment."
                 )
 
 
 def _make_paths_absolute(block: Block, process: Process) -> None:
     """The trainer may run in another folder than the worker."""
+
+    def source(text: str) -> str:
+        return text if is_link(text) else str(absolute(text))
+
     block["training_folder"] = str(absolute(process.training_folder))
     for written, dataset in zip(block["datasets"], process.datasets, strict=True):
-        written["folder_path"] = str(absolute(dataset.folder_path))
-        controls = [str(absolute(folder)) for folder in dataset.control_folders]
-        for key in [key for key in written if key.startswith("control_path")]:
+        for key in [key for key in written if key.startswith("control_path") or key == "mask_path"]:
             del written[key]
-        if controls:
+        written["folder_path"] = source(dataset.folder_path)
+        if controls := [source(folder) for folder in dataset.control_folders]:
             written["control_path"] = controls[0] if len(controls) == 1 else controls
-    for item in block["sample"]["samples"]:
-        item.update({key: str(absolute(path)) for key, path in item.items() if key.startswith("ctrl_img") and path})
+        if dataset.mask_path:
+            written["mask_path"] = source(dataset.mask_path)
+    for item in block["sample"].get("samples") or []:
+        item.update(
+            {key: str(absolute(str(path))) for key, path in item.items() if key.startswith("ctrl_img") and path}
+        )

@@ -3,6 +3,7 @@
 import collections
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lorapod import events
@@ -14,6 +15,8 @@ class Record:
     def __init__(self, name: str, on_progress: Callable[[Progress], None]) -> None:
         self.name = name
         self.steps_total: int | None = None
+        self.gpu: str | None = None
+        self.captions: Path | None = None
         self.step: events.Step | None = None
         self.ready: events.Ready | None = None
         self.saved: events.Saved | None = None

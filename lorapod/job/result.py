@@ -5,8 +5,7 @@ from typing import Any
 
 from lorapod import events
 from lorapod.errors import JobError
-from lorapod.gpu import Gpu
-from lorapod.job.prepare import Prepared
+from lorapod.job.prepare import Checked, Prepared
 from lorapod.job.record import Record
 from lorapod.jobfile.checks import trained_experts
 from lorapod.jobfile.prompts import previews_of
@@ -41,7 +40,7 @@ def read_files(job: Prepared, record: Record, earlier: dict[Path, int], *, exite
 
 
 def train_result(
-    job: Prepared, record: Record, *, device: str, card: Gpu | None, resumed_from: int, usd_per_hour: float | None
+    job: Checked, record: Record, *, device: str | None, resumed_from: int, usd_per_hour: float | None
 ) -> dict[str, Any]:
     saved, train = record.saved, job.process.train
     finished = saved is not None and saved.final
@@ -63,11 +62,12 @@ def train_result(
         "loss": {"first": saved and saved.first_loss, "last": saved and saved.last_loss},
         "trainable_parameters": record.ready and record.ready.trainable_parameters,
         "peak_memory_bytes": saved and saved.peak_memory_bytes,
-        "dataset": job.dataset,
+        "dataset": job.report if isinstance(job, Prepared) else None,
+        "captions_path": record.captions,
         "plan": {"device": device, "dtype": train.dtype, "gradient_checkpointing": train.gradient_checkpointing},
         "timings": timings,
         "cost": {
-            "gpu": card and card.name,
+            "gpu": record.gpu,
             "seconds": seconds,
             "usd_per_hour": usd_per_hour,
             "usd": None if usd_per_hour is None else round(usd_per_hour * seconds / 3600, 4),
@@ -76,7 +76,7 @@ def train_result(
     }
 
 
-def _loras(job: Prepared, saved: events.Saved) -> list[dict[str, Any]]:
+def _loras(job: Checked, saved: events.Saved) -> list[dict[str, Any]]:
     outputs, step = Outputs.of(job.name, job.process), None if saved.final else saved.step
     try:
         return [

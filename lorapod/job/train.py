@@ -1,6 +1,7 @@
 """The job function: preset and params, dataset, weights, job file, trainer, result."""
 
 import asyncio
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,17 @@ from lorapod import events, gpu, scratch
 from lorapod.context import Context
 from lorapod.device import choose_device, cuda_index
 from lorapod.errors import JobError, as_job_error
-from lorapod.job import trainers
-from lorapod.job.prepare import Prepared, job_name, prepare
+from lorapod.job import captioning, trainers
+from lorapod.job.intake import sources_of, take_in
+from lorapod.job.prepare import Checked, Prepared, check_request, job_name, with_datasets
 from lorapod.job.record import Record
 from lorapod.job.result import file_times, read_files, train_result
 from lorapod.outputs import Outputs
+from lorapod.process.child import StoppedError
 from lorapod.process.supervisor import supervise
 from lorapod.request import Request
+from lorapod.settings import Settings
+from lorapod.sources.kinds import is_link
 from lorapod.weights.child import Order
 from lorapod.weights.fit import check_weights
 from lorapod.weights.places import in_use
@@ -29,8 +34,10 @@ async def train(request: Request, context: Context) -> dict[str, Any]:
     name = job_name(model, request.params, context.job_id)
     record = Record(name, context.on_progress)
     try:
-        job = await asyncio.to_thread(prepare, context.settings, model, request.params, name, context.redactor)
-        return await _run(job, record, context)
+        job = check_request(context.settings, model, request.params, name, context.redactor)
+        folders = [Path(source) for source, _ in sources_of(job.block) if not is_link(source)]
+        with scratch.job_folder(context.settings, name, folders) as folder:
+            return await _run(job, folder, record, context)
     except Exception as error:
         failure = as_job_error(error)
         failure.job_name = name
@@ -39,45 +46,56 @@ async def train(request: Request, context: Context) -> dict[str, Any]:
         raise failure from error
 
 
-async def _run(job: Prepared, record: Record, context: Context) -> dict[str, Any]:
-    settings, outputs = context.settings, Outputs.of(job.name, job.process)
+async def _run(checked: Checked, folder: Path, record: Record, context: Context) -> dict[str, Any]:
+    settings, outputs = context.settings, Outputs.of(checked.name, checked.process)
+    record.steps_total = checked.process.train.steps
+    job: Checked = checked
+    # A fault of the dataset is the likeliest, so it is sought first, unless that takes a download.
+    device = _ready_device(job, record, settings) if any(is_link(s) for s, _ in sources_of(job.block)) else None
+    resumed_from = 0 if settings.own_trainer else outputs.newest_step()
+    with contextlib.suppress(StoppedError):
+        record.add(events.Phase(name="dataset"))
+        block, datasets = await take_in(checked, folder / "dataset", context)
+        job = await asyncio.to_thread(with_datasets, settings, checked, block, datasets)
+        device = device or _ready_device(job, record, settings)
+
+        record.add(events.Phase(name="weights"))
+        order = Order(model=job.model.key, base=job.process.model, extra=trainers.extra_components(settings, job.model))
+        weights = await provide_weights(settings, order, context.stop)
+        with in_use(settings, weights.values()):
+            _warn(record, check_weights(job.model, job.process.model, weights))
+            if items := captioning.lacking(datasets, job.params.caption or "files"):
+                record.add(events.Phase(name="captioning"))
+                written = await captioning.write_captions(items, device, folder, context)
+                record.captions = outputs.folder / "captions"
+                await asyncio.to_thread(captioning.save_captions, datasets, written, record.captions)
+                job = with_datasets(settings, checked, block, captioning.with_captions(datasets, written))
+            launch = await asyncio.to_thread(trainers.write_launch, settings, job, device, weights, folder)
+            _warn(record, job.warnings + launch.warnings)
+            async with context.vram.lend(device):
+                await _run_trainer(job, launch, record, context)
+    result = await asyncio.to_thread(
+        train_result, job, record, device=device, resumed_from=resumed_from, usd_per_hour=settings.usd_per_hour
+    )
+    for lora in result["loras"]:
+        log.info("LoRA: %s", lora["path"])
+    return result
+
+
+def _ready_device(job: Checked, record: Record, settings: Settings) -> str:
+    """Raises if this worker cannot run the job or keep its result."""
     trainers.require_trainer(settings)
     device, on_cpu = choose_device(job.model, job.process)
     card = None if device == "cpu" else gpu.read_gpu(cuda_index(device))
     if card and settings.own_trainer:  # a checkout may have another torch
         gpu.require_driver(card)
-    record.steps_total = job.process.train.steps
-    _warn(record, job.warnings + on_cpu)
-
-    datasets = [Path(dataset.folder_path) for dataset in job.process.datasets]
-    with scratch.job_folder(settings, job.name, datasets) as folder:
-        outputs.require_writable()
-        if settings.own_trainer:
-            outputs.require_unfinished()
-        resumed_from = 0 if settings.own_trainer else outputs.newest_step()
-
-        record.add(events.Phase(name="weights"))
-        order = Order(model=job.model.key, base=job.process.model, extra=trainers.extra_components(settings, job.model))
-        weights = await provide_weights(settings, order, context.stop)
-        if weights is not None:
-            with in_use(settings, weights.values()):
-                _warn(record, check_weights(job.model, job.process.model, weights))
-                launch = trainers.write_launch(settings, job, device, weights, folder)
-                _warn(record, launch.warnings)
-                async with context.vram.lend(device):
-                    await _run_trainer(job, launch, record, context)
-        result = await asyncio.to_thread(
-            train_result,
-            job,
-            record,
-            device=device,
-            card=card,
-            resumed_from=resumed_from,
-            usd_per_hour=settings.usd_per_hour,
-        )
-    for lora in result["loras"]:
-        log.info("LoRA: %s", lora["path"])
-    return result
+    outputs = Outputs.of(job.name, job.process)
+    outputs.require_writable()
+    if settings.own_trainer:
+        outputs.require_unfinished()
+    record.gpu = card.name if card else None
+    _warn(record, on_cpu)
+    return device
 
 
 async def _run_trainer(job: Prepared, launch: trainers.Launch, record: Record, context: Context) -> None:

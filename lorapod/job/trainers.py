@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorapod.data.images import read_control
+from lorapod.data.items import dump_items
 from lorapod.device import cuda_index
 from lorapod.errors import JobError
 from lorapod.files import write_whole
 from lorapod.gpu import visible_card
+from lorapod.job.export import export_dataset, save_plain
 from lorapod.job.prepare import Prepared
 from lorapod.jobfile.checks import expert_turns
 from lorapod.jobfile.presets import Block
@@ -55,9 +58,13 @@ def write_launch(settings: Settings, job: Prepared, device: str, weights: Mappin
     script, job_file = str(settings.ai_toolkit_dir / "run.py"), folder / "job.yaml"
     if settings.own_trainer:
         block["model"]["model_paths"] = {name: str(path) for name, path in paths.items()}
+        for number, (written, dataset) in enumerate(zip(block["datasets"], job.datasets, strict=True)):
+            written["manifest"] = str(folder / "dataset" / f"items-{number}.json")
+            write_whole(Path(written["manifest"]), dump_items(dataset.items))
         # Every file is on disk by now, so no library has a reason to wait on the Hub.
         launch = Launch(command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
     else:
+        _export_data(block, job, folder / "dataset" / "plain")
         launch = Launch(
             command=[_python_of(settings.ai_toolkit_dir), script, str(job_file)],
             env=_peer_environment(job, device),
@@ -66,6 +73,15 @@ def write_launch(settings: Settings, job: Prepared, device: str, weights: Mappin
         )
     write_whole(job_file, dump_job(job.name, block, {"name": job.name}).encode())
     return launch
+
+
+def _export_data(block: Block, job: Prepared, folder: Path) -> None:
+    pairs = enumerate(zip(job.datasets, block["datasets"], strict=True))
+    block["datasets"] = [entry for n, pair in pairs for entry in export_dataset(*pair, folder / str(n))]
+    own = {str(control.path) for dataset in job.datasets for item in dataset.items for control in item.controls}
+    for number, sample in enumerate(block["sample"]["samples"]):
+        for key in [key for key, value in sample.items() if key.startswith("ctrl_img") and value in own]:
+            sample[key] = str(save_plain(read_control(Path(sample[key])), folder, f"preview-{number}-{key}"))
 
 
 def _peer_environment(job: Prepared, device: str) -> dict[str, str]:

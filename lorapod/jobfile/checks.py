@@ -66,12 +66,7 @@ def check_fit(model: Model, process: Process) -> list[str]:
         controls = len(dataset.control_folders)
         if dataset.num_frames > 1 and model.kind != "video":
             problems.append(f"num_frames is {dataset.num_frames}, but {model.key} trains on stills: remove it.")
-        if model.max_controls and not controls:
-            problems.append(
-                f"control_path is missing: {model.key} needs a folder of 'before' pictures, named like those "
-                "in the dataset."
-            )
-        elif controls and not model.max_controls:
+        if controls and not model.max_controls:
             problems.append(f"control_path is set, but {model.key} takes no control pictures: remove it.")
         elif controls > model.max_controls:
             problems.append(f"control_path lists {controls} folders: {model.key} takes at most {model.max_controls}.")

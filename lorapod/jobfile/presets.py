@@ -25,7 +25,7 @@ _PLACES = {
     "sample_every": ("sample", "sample_every"),
     "model_path": ("model", "name_or_path"),
 }
-_EVERY_DATASET = ("resolution", "num_frames", "default_caption")
+_EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
 
 def load_preset(model: Model) -> Block:
@@ -63,7 +63,7 @@ def merge_params(preset: Block, params: Params) -> Block:
     block = _merged(preset, config)
     block["datasets"] = [_merged(preset["datasets"][0], dataset) for dataset in datasets]
 
-    given = params.model_dump(exclude_none=True)
+    given = params.model_dump(exclude_none=True, exclude={"dataset_files"})
     for param in given.keys() & _PLACES.keys():
         *section, key = _PLACES[param]
         (block[section[0]] if section else block)[key] = given[param]
@@ -74,6 +74,8 @@ def merge_params(preset: Block, params: Params) -> Block:
     first = block["datasets"][0]
     if "dataset_path" in given:
         first["folder_path"] = given["dataset_path"]
+    if "mask_path" in given:
+        first["mask_path"] = given["mask_path"]
     if "control_path" in given:
         first["control_path"] = given["control_path"]
         for number in (1, 2, 3):

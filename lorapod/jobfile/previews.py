@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 from lorapod.data import images
 from lorapod.data.captions import with_trigger
-from lorapod.data.scan import Item, ScannedDataset
+from lorapod.data.items import Item, ScannedDataset
 from lorapod.jobfile.schema import Process, SampleItem
 from lorapod.models import Model
 from lorapod.settings import absolute
@@ -16,13 +17,15 @@ PROMPTS = 2
 _LONGEST_PROMPT = 2000
 
 
-def fit_previews(model: Model, process: Process, datasets: list[ScannedDataset], chosen: set[str]) -> dict[str, Any]:
+def fit_previews(
+    model: Model, process: Process, datasets: list[ScannedDataset], chosen: set[str], most_pixels: int
+) -> dict[str, Any]:
     """New values for the `sample` section. `chosen` has the keys of it that the caller set."""
     sample = process.sample
-    items = [item for dataset in datasets for item in dataset.items]
+    items = [replace(item, caption=dataset.caption_of(item)) for dataset in datasets for item in dataset.items]
     values: dict[str, Any] = {}
     if "num_frames" not in chosen:
-        values["num_frames"] = max(dataset.frames_of(item) for dataset in datasets for item in dataset.items)
+        values["num_frames"] = max(len(item.frames) for item in items) or 1
     sized = bool(chosen & {"width", "height"})
     if not sized:
         values |= preview_size(process, sample.width / sample.height)
@@ -35,12 +38,12 @@ def fit_previews(model: Model, process: Process, datasets: list[ScannedDataset],
     for entry, item in pairs:
         written = entry.model_dump(exclude_unset=True)
         if model.max_controls:
-            width, height = item.width, item.height
+            width, height = item.size
             if entry.control_files:
-                with contextlib.suppress(*images.ERRORS):  # a picture that cannot be read is reported later
-                    width, height = images.image_size(absolute(entry.control_files[0]))
+                with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # the trainer warns of it
+                    width, height = images.look_at(absolute(entry.control_files[0]), most_pixels).size
             else:
-                written |= {f"ctrl_img_{n}": str(path) for n, path in enumerate(item.controls, 1)}
+                written |= {f"ctrl_img_{n}": str(control.path) for n, control in enumerate(item.controls, 1)}
             if not (sized or entry.width or entry.height):
                 written |= preview_size(process, width / height)
         values["samples"].append(written)

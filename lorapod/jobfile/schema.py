@@ -74,6 +74,12 @@ class Dataset(Section):
     shrink_video_to_frames: bool = True
     fps: Positive = 24
     network_weight: Number = 1
+    mask_path: OptionalPath = None
+    alpha_mask: bool = False
+    invert_mask: bool = False
+    mask_min_value: Fraction = 0
+    skip_bad_files: bool = False  # ours
+    manifest: OptionalPath = None  # ours: the items as the worker checked them, in place of a second scan
 
     @property
     def control_folders(self) -> list[str]:

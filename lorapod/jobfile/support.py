@@ -40,7 +40,6 @@ IGNORED = frozenset(
         "save.hf_private",
         "datasets.cache_latents",
         "datasets.cache_latents_to_disk",
-        "datasets.mask_min_value",
         "train.force_first_sample",  # matters only to a resumed run
         "train.diff_output_preservation_multiplier",
         "train.diff_output_preservation_class",
@@ -63,7 +62,6 @@ REFUSED: Mapping[str, str] = {
     "network.pretrained_lora_path": "remove it to start a new LoRA",
     "save.push_to_hub": "set it to false and upload the file afterwards",
     "datasets.is_reg": "remove the regularisation dataset",
-    "datasets.mask_path": "remove it to train on whole pictures",
     "datasets.controls": "remove it and give control pictures in control_path",
     "datasets.do_i2v": "set it to false, as these models are text-to-video",
     "train.train_text_encoder": "set it to false",

@@ -11,8 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from lorapod import fields
+from lorapod.data.encodings import decode_text
 from lorapod.errors import JobError, listed
-from lorapod.files import read_text
 from lorapod.jobfile.schema import JobFile, Process
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
@@ -64,11 +64,15 @@ def parse_process(data: Any, prefix: str = "") -> Process:
 
 def load_job(path: Path, name: str | None = None) -> JobFile:
     try:
-        text = re.sub(r"\$\{([^}]+)\}", _variable, read_text(path))
-    except UnicodeError:
+        # Paths in it must keep their Unicode form, and no encoding is guessed for them.
+        text, guessed = decode_text(path.read_bytes(), compose=False)
+        if guessed:
+            raise ValueError
+    except ValueError:
         raise _bad(path, "is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
         raise _bad(path, f"cannot be read ({error.strerror}): check the path") from None
+    text = re.sub(r"\$\{([^}]+)\}", _variable, text)
     name = name or str(_parse(path, text)["config"].get("name") or "")
     if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
         raise _bad(path, f"needs a config.name that can be a file name, such as my_lora, not {fields.shown(name)}")

@@ -19,6 +19,11 @@ def needed_files(component: str, names: Iterable[str]) -> list[str]:
     weights = {name for name in present if _WEIGHTS.fullmatch(name)}  # not fp16 or .bin twins
     if any(name.endswith(".index.json") for name in weights):
         weights = {name for name in weights if not name.endswith("model.safetensors")}
+    if component == "captioner":  # its processor is in the same folder
+        if not _makes_small_component("processor", present):
+            return []
+        small = {name for name in present if name.endswith((".json", ".txt", ".jinja", ".model"))}
+        return sorted(weights | small) if weights and "config.json" in present else []
     return sorted({"config.json", *weights}) if weights and "config.json" in present else []
 
 
@@ -54,7 +59,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def _has_weights(component: str) -> bool:
-    return component.startswith(("transformer", "text_encoder", "vae"))
+    return component.startswith(("transformer", "text_encoder", "vae", "captioner"))
 
 
 def _makes_small_component(component: str, present: set[str]) -> bool:

@@ -1,24 +1,24 @@
 """Downloading the parts that are missing.
 
-huggingface_hub reads its settings when it is imported: call `child.tune_hub` before importing this.
+huggingface_hub reads its settings when it is imported: call `tune_hub` before importing this.
 """
 
 import contextlib
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
 from lorapod.errors import JobError, is_disk_full
 from lorapod.files import locked, size_of, write_whole
+from lorapod.hub_errors import hub_errors
 from lorapod.models import Source
-from lorapod.redact import hf_token
 from lorapod.settings import Settings
 from lorapod.weights import places
 from lorapod.weights.parts import Part
@@ -96,7 +96,7 @@ def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
 
 def _list_repo(repo: str) -> Listing:
     api = HfApi()
-    with _hub_errors(repo):
+    with hub_errors(repo, "weights"):
         commit = api.model_info(repo, revision="main", timeout=60).sha or "main"
         tree = api.list_repo_tree(repo, recursive=True, revision=commit)
         return commit, {PurePosixPath(entry.path): entry.size for entry in tree if isinstance(entry, RepoFile)}
@@ -119,7 +119,7 @@ def _fetch(download: _Download, root: Path) -> Path:
     folder, staging = download.folder(root), download.staging(root)
 
     def fetch_file(name: str) -> None:
-        with _hub_errors(source.repo):
+        with hub_errors(source.repo, "weights"):
             hf_hub_download(source.repo, name, subfolder=source.folder, revision=download.commit, local_dir=staging)
 
     with locked(folder.with_name(f".{folder.name}.lock")):
@@ -138,32 +138,3 @@ def _fetch(download: _Download, root: Path) -> Path:
         if path := part.whole_in(folder):
             return path
     raise JobError("weights", f"The {part.name} in {source.repo} is incomplete or damaged: use another repo.")
-
-
-@contextlib.contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    token_goes = "set HF_TOKEN in the worker's environment (on RunPod, the endpoint's environment variables)"
-    try:
-        yield
-    except errors.GatedRepoError:
-        state = "the account behind this worker's token has no access" if hf_token() else "this worker has no token"
-        raise JobError(
-            "weights",
-            f"{repo} is gated and {state}: accept its terms at https://huggingface.co/{repo}, and {token_goes} "
-            "to a token of that account that may read gated repos.",
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise JobError(
-            "weights",
-            f"{repo} is not a folder on this machine, and the Hub has no such repo or it is private: correct "
-            f"the name, or {token_goes}.",
-        ) from None
-    except Exception as error:
-        if is_disk_full(error):
-            raise
-        cause = " ".join(str(error).split())[:300]
-        raise JobError(
-            "weights",
-            f"{repo} could not be downloaded ({type(error).__name__}: {cause}): check the network and HF_TOKEN, "
-            "then send the job again.",
-        ) from error

@@ -13,6 +13,7 @@ from lorapod.settings import Settings, absolute
 from lorapod.weights import components, places
 
 ADAPTER = "assistant_lora"
+CAPTIONER = "captioner"
 _ADAPTER_FILE = "pytorch_lora_weights.safetensors"
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -89,6 +90,14 @@ def parts_of(settings: Settings, model: Model, base: BaseWeights, extra: Iterabl
     if base.assistant_lora_path:
         parts.append(_adapter(settings, bundle, base.assistant_lora_path))
     return parts
+
+
+def captioner_part(settings: Settings, source: str) -> Part:
+    """A whole transformers model, in a folder or at the root of a Hub repo."""
+    if _REPO.fullmatch(source) and not os.path.lexists(source):
+        in_bundle = places.below(places.snapshots(settings, settings.cache_repo), source.split("/")[1])
+        return Part(CAPTIONER, (_origin(settings, [Source(source, "")], in_bundle),))
+    return Part(CAPTIONER, (Origin((absolute(source),)),))
 
 
 def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:

@@ -19,7 +19,7 @@ from lorapod.worker.signals import stop_on_signals
 log = logging.getLogger(__name__)
 Result = dict[str, Any]
 Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
-_STARTS_A_PROCESS = ("train", "prefetch")
+_STARTS_A_PROCESS = ("train", "prefetch", "inspect")
 
 
 class Worker:

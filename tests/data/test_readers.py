@@ -3,9 +3,8 @@ import random
 import av
 import numpy as np
 import pytest
-from PIL import Image
 
-from lorapod.data import images, video
+from lorapod.data import video
 from lorapod.data.buckets import bucket_size
 from lorapod.data.captions import caption_variants, with_trigger
 from lorapod.jobfile.schema import Dataset
@@ -58,20 +57,6 @@ def test_shuffled_and_dropped_parts_keep_the_trigger_word():
     assert set(caption_variants("a, t, c", "t", Dataset(folder_path="d", token_dropout_rate=1))) == {"t"}
 
 
-def test_pictures_are_upright_and_as_a_viewer_shows_them(tmp_path):
-    image, exif = Image.new("RGB", (4, 2)), Image.Exif()
-    image.putpixel((0, 0), (255, 0, 0))
-    exif[0x0112] = 6
-    image.save(tmp_path / "turned.png", exif=exif)
-    upright = images.read_image(tmp_path / "turned.png")
-    assert images.image_size(tmp_path / "turned.png") == upright.size == (2, 4)
-    assert upright.getpixel((1, 0)) == (255, 0, 0)
-    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(tmp_path / "clear.png")
-    assert images.read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
-    Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
-    assert images.read_image(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
-
-
 def taken(path, indices):
     return [round(frame.getpixel((0, 0))[0] / 8) for frame in video.read_frames(path, indices)]
 
@@ -82,11 +67,31 @@ def taken(path, indices):
 )
 def test_frames_are_taken_by_time_so_motion_keeps_its_speed(tmp_path, suffix, fps, frames):
     path = clip(tmp_path / f"a.{suffix}", frames=24, fps=fps, grey=lambda index: 8 * index)
-    probed = video.probe_clip(path)
-    assert taken(path, probed.by_time(5, 16, 0)) == frames
+    probed = video.probe_clip(path, 10**6)
+    assert taken(path, probed.by_time(5, 16)) == frames
     assert probed.frames_at(16) == 24 * 16 // fps
-    assert probed.by_time(5, 16, 0.9999)[-1] in (21, 22, 23)
     assert taken(path, probed.spread(5)) == [0, 6, 12, 17, 23]
+
+
+def test_a_variable_frame_rate_is_taken_by_time(tmp_path):
+    ticks = [0, 1, 2, 3, 4, 5, 6, 7, 8, 16, 24, 32]  # of 1/64 s: first fast, then slow
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=64, options={"qp": "0"})
+        stream.width = stream.height = 32
+        for index, tick in enumerate(ticks):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 8 * index, np.uint8), format="rgb24")
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    frames = video.probe_clip(tmp_path / "a.mp4", 10**6).by_time(9, 16)
+    assert taken(tmp_path / "a.mp4", frames) == [0, 4, 8, 8, 9, 9, 10, 10, 11]
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    clip(tmp_path / "other.mp4")
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(ValueError, match="Invalid"):
+        video.probe_clip(tmp_path / "list.mp4", 10**6)
 
 
 def test_a_phones_rotated_clip_is_upright(tmp_path):
@@ -99,5 +104,5 @@ def test_a_phones_rotated_clip_is_upright(tmp_path):
         container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     (frame,) = video.read_frames(tmp_path / "a.mp4", [0])
-    assert frame.size == video.probe_clip(tmp_path / "a.mp4").size == (32, 64)
+    assert frame.size == video.probe_clip(tmp_path / "a.mp4", 10**6).size == (32, 64)
     assert frame.getpixel((16, 2))[0] > 200

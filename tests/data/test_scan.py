@@ -1,91 +1,201 @@
+"""The `inspect` action on folders."""
+
+import random
+import shutil
+from pathlib import Path
+
 import pytest
+from PIL import Image
 
-from lorapod.data.scan import dataset_report, scan_datasets
-from lorapod.errors import JobError
-from lorapod.jobfile.text import parse_process
-from lorapod.models import MODELS
-from tests.support.media import clip, photo
+from lorapod.data.pairing import Partners
+from tests.support.intake import error_of, inspect, trained, write_file, write_folder, zipped
+from tests.support.media import clip, photo, photos
 
-
-def scan(key="wan21_1b", **dataset):
-    process = parse_process({"model": {"name_or_path": "m"}, "datasets": [{"folder_path": "data", **dataset}]})
-    return scan_datasets(MODELS[key], process)[0]
+DATA = Path("data")
+EDIT = "qwen_image_edit_2509"
 
 
-def test_what_is_found_and_what_is_reported(tmp_path):
-    data = tmp_path / "data"
-    photo(data / "a.b.JPG", caption=" first\r\nsecond ")
-    photo(data / "deep" / "b.webp", (128, 64), caption=" ")
-    photo(data / "c.png").with_suffix(".txt").write_text("café", encoding="utf-16")
-    for hidden in (".d.png", ".git/e.png", "_controls/f.png", "g.bmp"):
-        photo(data / hidden)
-    (data / "deep" / "loop").symlink_to(data)
-    found = scan(default_caption="default")
-    assert {item.path.name: item.caption for item in found.items} == {
-        "a.b.JPG": "first\nsecond",
-        "c.png": "café",
-        "b.webp": "default",
+def report(key="flux_dev", **params):
+    return inspect(key, **{"dataset_path": "data", "resolution": 64} | params)["dataset"]
+
+
+def test_the_report():
+    photo(DATA / "a.jpg", (256, 64), caption=" [trigger] first\r\nsecond ")
+    photo(DATA / "5_cat" / "b.webp", which=1, caption=" ")
+    (DATA / "5_cat" / "loop").symlink_to(DATA.absolute())
+    common = {"kind": "image", "height": 64, "frames": 1, "controls": [], "mask": None}
+    assert report(default_caption="default", trigger_word="ohwx") == {
+        "count": 2,
+        "items": [
+            {"file": "5_cat/b.webp", "width": 64, "caption": "default", "repeats": 5, **common},
+            {"file": "a.jpg", "width": 256, "caption": "[trigger] first\nsecond", "repeats": 1, **common},
+        ],
+        "skipped": [],
+        "buckets": [
+            {"width": 64, "height": 64, "frames": 1, "count": 1},
+            {"width": 128, "height": 32, "frames": 1, "count": 1},
+        ],
+        "warnings": ["Repeated as their folders' names say: 5_cat (5 times)."],
     }
-    report = dataset_report(MODELS["wan21_1b"], [found])
-    assert (report["count"], [entry["file"] for entry in report["skipped"]], len(report["warnings"])) == (
-        3,
-        ["g.bmp"],
-        1,
+    assert list(Path("workspace/.lorapod/scratch/jobs").iterdir()) == []
+
+
+def test_advice():
+    photos(DATA, count=3, size=(600, 600))
+    photo(DATA / "again.jpg", (520, 520), which=1, caption="resized, and saved again")
+    photo(DATA / "small.png", which=3)
+    photo(DATA / "out" / "samples" / "1700000000000__000000250_0.jpg")
+    write_folder(
+        DATA, {"lost.txt": b"x", "raw.DNG": b"II*\0", "0.txt": b"caf\xe9", "metadata.csv": b"file,text\ngone.png,x"}
     )
-    assert [(b["width"], b["height"], b["count"]) for b in report["buckets"]] == [(64, 64, 2), (128, 64, 1)]
+    found = report(resolution=[512, 1024], caption="missing")
+    assert [entry["file"][:9] for entry in found["skipped"]] == ["gone.png", "lost.txt", "out/sampl", "raw.DNG"]
+    for advice in (
+        "count more than once: 1.png and again.jpg.",
+        "Smaller than resolution 512, and not enlarged: small.png.",
+        "trigger word alone: small.png.",
+        "Left out lost.txt: this caption matches no picture",
+        "0.txt (as cp1252)",
+        "train will write 1 caption(s)",
+    ):
+        assert sum(advice in warning for warning in found["warnings"]) == 1, advice
 
 
-def test_every_problem_is_named_in_one_message(tmp_path):
-    data = tmp_path / "data"
-    photo(data / "latin.png").with_suffix(".txt").write_bytes(b"caf\xe9")
-    (data / "empty.jpg").touch()
-    (data / "text.mp4").write_text("not a clip")
-    clip(data / "short.mp4", frames=14, fps=32)
-    with pytest.raises(JobError) as raised:
-        scan(num_frames=9, shrink_video_to_frames=False, fps=16)
+def test_items_are_capped_but_counted():
+    photo(DATA / "0.png", (32, 32))
+    for n in range(1, 1005):
+        shutil.copy(DATA / "0.png", DATA / f"{n}.png")
+    found = report()
+    assert (found["count"], len(found["items"])) == (1005, 1000)
+
+
+def test_every_problem_is_named_in_one_message_and_bad_files_can_be_skipped():
+    photo(DATA / "good.png")
+    for name in ("binary", "long", "rich"):
+        photo(DATA / f"{name}.png")
+    cut, film = photo(DATA / "cut.jpg", (256, 256)), clip(DATA / "cut.mp4", frames=40)
+    clip(DATA / "short.mp4", frames=14, fps=32)
+    files = {
+        "cut.jpg": cut.read_bytes()[:2000],
+        "cut.mp4": film.read_bytes()[:-300],
+        "empty.jpg": b"",
+        "text.mp4": b"no",
+    }
+    write_folder(DATA, files | {"binary.txt": b"\1\2\3", "long.txt": b"x" * 65537, "rich.txt": b"{\\rtf1 a}"})
+    (DATA / "broken.png").symlink_to("nowhere")
+    error = error_of("wan21_1b", dataset_path="data", num_frames=9, mask_path="no-masks")
     for problem in (
-        "empty.jpg cannot be read",
-        "save latin.txt as UTF-8",
-        "text.mp4 cannot be read",
-        "lower num_frames to 5",
+        "9 file(s) cannot be trained: mend them, or set skip_bad_files",
+        "no-masks does not exist",
+        "binary.txt, that is not text",
+        "long.txt, that is over the limit of 64 KB",
+        "Make Plain Text",
+        "cut.jpg cannot be decoded",
+        "cut.mp4",
+        "empty.jpg is not a picture",
+        "text.mp4",
+        "broken.png is a broken link",
+        "short.mp4 has only 7 frames at 16 fps: lower num_frames to 5",
     ):
-        assert problem in str(raised.value)
+        assert problem in error
+    found = report("wan21_1b", num_frames=9, skip_bad_files=True)
+    assert ([item["file"] for item in found["items"]], len(found["skipped"])) == (["good.png"], 9)
 
 
-def test_an_earlier_jobs_previews_are_not_trained_on(tmp_path):
-    for name in ("a.png", "out/job/samples/1700000000000__000000250_0.jpg", "samples/b.png"):
-        photo(tmp_path / "data" / name)
-    assert [item.path.name for item in scan().items] == ["a.png", "b.png"]
-
-
-def test_clips_beyond_wans_own_size_warn(tmp_path):
-    clip(tmp_path / "data" / "a.mp4", frames=41, size=(1280, 720))
-    assert scan(num_frames=41, resolution=632).warnings == []
-    assert "39,600 tokens" in scan(num_frames=41, resolution=1024).warnings[0]
-
-
-def test_clips_with_one_frame_name_the_setting(tmp_path):
-    clip(tmp_path / "data" / "a.mp4")
-    with pytest.raises(JobError, match="set num_frames"):
-        scan()
-
-
-def test_controls_match_by_whole_stem_in_folder_order(tmp_path):
-    for name in (
-        "data/1.png",
-        "data/10.png",
-        "data/x/1.png",
-        "data/b/1.jpg",
-        "data/b/10.png",
-        "a/1.webp",
-        "data/b/x/1.png",
-    ):
-        photo(tmp_path / name)
-    found = scan("qwen_image_edit_2509", control_path=["data/b", "a"])
-    assert [[str(path.relative_to(tmp_path)) for path in item.controls] for item in found.items] == [
-        ["data/b/1.jpg", "a/1.webp"],
-        ["data/b/10.png"],
-        ["data/b/x/1.png", "a/1.webp"],
+def test_clips():
+    clip(DATA / "a.mp4", frames=100, size=(96, 64)).rename(DATA / "a.jpg")
+    assert "set num_frames" in error_of("wan21_1b", dataset_path="data")
+    photo(DATA / "b.png")
+    assert "set num_frames" in report("wan21_1b")["skipped"][0]["reason"]
+    found = report("wan21_1b", num_frames=8, default_caption="x")
+    assert [(item["kind"], item["frames"], item["width"]) for item in found["items"]] == [
+        ("video", 9, 96),
+        ("image", 1, 64),
     ]
-    with pytest.raises(JobError, match=r"10\.png has no control picture"):
-        scan("qwen_image_edit", control_path_1="a")
+    assert [warning[:22] for warning in found["warnings"]] == ["num_frames 8 became 9,", "Only the first 0.6 s o"]
+
+
+def test_a_clip_trains_as_its_twin_at_the_models_rate():
+    clip(Path("clean/a.mp4"), frames=9, grey=lambda index: 24 * index)
+    clip(Path("fast/a.mkv"), frames=60, fps=48, grey=lambda index: 8 * index % 256)
+    assert trained("wan21_1b", dataset_path="fast", num_frames=9) == trained(
+        "wan21_1b", dataset_path="clean", num_frames=9
+    )
+
+
+def test_clips_beyond_wans_own_size_warn():
+    clip(DATA / "a.mp4", frames=41, size=(1280, 720))
+    assert report("wan21_1b", num_frames=41, resolution=632, default_caption="x")["warnings"] == []
+    assert "39,600 tokens" in report("wan21_1b", num_frames=41, resolution=1024)["warnings"][1]
+
+
+def test_pairs_in_one_archive_train_as_separate_folders_do():
+    photos(Path("target"), count=3)
+    photos(Path("control"), count=3, size=(80, 48), first=1, captions=False)
+    photo(Path("control_2/1.JPG"), (40, 90))
+    photo(Path("control/orphan.png"))
+    files = {f"pairs/{path}": path.read_bytes() for path in Path().glob("[ct]*/*")}
+    archive = write_file(zipped(files | {"pairs/cover.png": files["pairs/target/0.png"]}))
+    assert trained(EDIT, dataset_path=archive) == trained(
+        EDIT, dataset_path="target", control_path=["control", "control_2"]
+    )
+    found = report(EDIT, dataset_path=archive)
+    assert [item["controls"] for item in found["items"]] == [["0.png"], ["1.png", "1.JPG"], ["2.png"]]
+    assert [entry["file"] for entry in found["skipped"]] == ["control/orphan.png", "cover.png"]
+    assert "takes at most 1" in error_of("qwen_image_edit", dataset_path=archive)
+    assert "choose an edit model" in error_of(dataset_path=archive)
+    assert "control_path is missing" in error_of(EDIT, dataset_path="target")
+
+
+def test_a_picture_with_no_control_or_with_two_is_never_dropped_in_silence():
+    for name in ("data/1.png", "data/10.png", "data/2.png", "before/10.png", "before/2.png", "before/2.jpg"):
+        photo(Path(name))
+    error = error_of(EDIT, dataset_path="data", control_path="before")
+    assert "1.png has no control picture" in error
+    assert "2.png has two controls" in error
+    found = report(EDIT, control_path="before", skip_bad_files=True)
+    assert [entry["file"] for entry in found["skipped"]] == ["1.png", "2.png"]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_partners_are_matched_by_whole_stem_and_every_other_is_an_orphan(seed):
+    rng = random.Random(seed)
+    stems = list(
+        {rng.choice(["", "x/", "y/"]) + "".join(rng.choices("1a._", k=rng.randint(0, 3))) + "1" for _ in range(30)}
+    )
+    targets, controls = rng.sample(stems, len(stems) * 2 // 3), rng.sample(stems, len(stems) * 2 // 3)
+    names = {stem: rng.choice([stem, stem.upper()]) + rng.choice([".png", ".JPG"]) for stem in controls}
+    partners, used = Partners(names.values(), [f"{stem}.jpg" for stem in targets]), set()
+    for stem in targets:
+        found = partners.of(f"{stem}.jpg")
+        used |= set(found)
+        assert found == [names[stem]] if stem in names else all(Path(n).stem.lower() == Path(stem).name for n in found)
+        assert stem in names or not found or sum(Path(other).name == Path(stem).name for other in targets) == 1
+    assert sorted([*used, *partners.orphans]) == sorted(names.values())
+
+
+def test_masks():
+    photos(DATA, count=3)
+    Image.new("RGBA", (64, 64), (9, 9, 9, 128)).save(DATA / "2.png")
+    (DATA / "masks").mkdir()
+    for name in ("0.png", "spare.png"):
+        Image.new("L", (32, 32), 255).save(DATA / "masks" / name)
+    found = report(mask_path="data/masks", alpha_mask=True)
+    assert [item["mask"] for item in found["items"]] == ["0.png", None, "alpha"]
+    assert [entry["file"] for entry in found["skipped"]] == ["masks/spare.png"]
+    assert "No mask, so they are learned whole: 1.png." in found["warnings"]
+    Image.new("L", (64, 64)).save(DATA / "masks" / "0.png")
+    Image.new("L", (64, 32), 255).save(DATA / "masks" / "1.png")
+    error = error_of(dataset_path="data", mask_path="data/masks")
+    assert "0.png is wholly masked out" in error
+    assert "1.png has a mask, 1.png, of another shape" in error
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [("MAX_FILES", "3"), ("MAX_DATASET_GB", "1e-6"), ("MAX_MEGAPIXELS", "0.004"), ("MAX_FILES", "many")],
+)
+def test_limits_are_settings(monkeypatch, setting, value):
+    photos(DATA)
+    monkeypatch.setenv(f"LORAPOD_{setting}", value)
+    assert f"LORAPOD_{setting}" in inspect(dataset_path="data")["error"]

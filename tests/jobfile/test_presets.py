@@ -1,17 +1,14 @@
 import pytest
 
 from lorapod.errors import JobError
-from lorapod.job.prepare import prepare
 from lorapod.jobfile.checks import model_of
 from lorapod.jobfile.presets import load_preset, merge_params
 from lorapod.jobfile.prompts import previews_of
 from lorapod.jobfile.support import check_support
 from lorapod.jobfile.text import load_job
 from lorapod.models import MODELS
-from lorapod.redact import Redactor
 from lorapod.request import Params
-from lorapod.settings import Settings
-from tests.support import ROOT
+from tests.support import ROOT, intake
 from tests.support.media import clip, photo, photos
 
 # rank, steps, timesteps, EMA, guidance, preview steps
@@ -28,7 +25,7 @@ DEFAULTS = {
 
 
 def prepared(key="flux_dev", **params):
-    return prepare(Settings.from_env(), MODELS[key], Params(**{"dataset_path": "data"} | params), "n", Redactor())
+    return intake.prepared(MODELS[key], Params(**{"dataset_path": "data"} | params))
 
 
 def previews(key="flux_dev", **params):
@@ -79,7 +76,7 @@ def test_params_beat_config_which_beats_the_preset_and_nothing_leaks():
     ("params", "rank", "alpha"), [({"lora_rank": 8}, 8, 8), ({"lora_alpha": 8}, 16, 8), ({}, 16, 16)]
 )
 def test_alpha_follows_the_rank_and_warns_when_it_differs(tmp_path, params, rank, alpha):
-    photos(tmp_path / "data")
+    photos(tmp_path / "data", size=(512, 512))
     job = prepared(**params)
     assert (job.block["network"]["linear"], job.block["network"]["linear_alpha"]) == (rank, alpha)
     assert ["differs from the rank" in warning for warning in job.warnings] == [True] * (rank != alpha)
@@ -97,7 +94,7 @@ def test_preview_prompts_come_from_the_trigger_word_and_the_captions(tmp_path):
 
 def test_a_job_with_no_captions_and_no_trigger_word_is_warned(tmp_path):
     photos(tmp_path / "data", captions=False)
-    assert "no captions and no trigger_word" in prepared().warnings[0]
+    assert "no captions and no trigger_word" in prepared().warnings[-1]
     assert {p.prompt for p in previews(trigger_word="ohwx")} == {"ohwx"}
 
 

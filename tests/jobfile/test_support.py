@@ -74,7 +74,6 @@ def test_every_key_of_the_format_is_known():
         ("network.pretrained_lora_path", "a.safetensors"),
         ("save.push_to_hub", True),
         ("datasets[0].is_reg", True),
-        ("datasets[0].mask_path", "masks"),
         ("datasets[0].controls", ["depth"]),
         ("datasets[0].do_i2v", True),
         ("train.dtype", "float16"),

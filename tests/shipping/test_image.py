@@ -15,14 +15,12 @@ import pytest
 import yaml
 
 from lorapod.models import MODELS
-from tests.support import ROOT
+from tests.support import OWN_ENVIRONMENT, ROOT
 from tests.support.handler import send
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 INSTRUCTIONS = re.findall(r"^([A-Z]+) (.*)$", DOCKERFILE, re.MULTILINE)
 PINS = dict(re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
-# Taken before a test isolates its environment: pip needs the user's index settings and the network.
-PIP_ENVIRONMENT = dict(os.environ)
 
 
 def test_hadolint_finds_nothing():
@@ -49,7 +47,7 @@ def image(tmp_path):
             for source in sources:
                 (shutil.copytree if (context / source).is_dir() else shutil.copy)(context / source, app / target)
         elif instruction == "RUN" and not text.startswith("apt-get"):
-            subprocess.run(text, shell=True, check=True, cwd=app, env=PIP_ENVIRONMENT | {"PATH": path})
+            subprocess.run(text, shell=True, check=True, cwd=app, env=OWN_ENVIRONMENT | {"PATH": path})
     return app, os.environ | {"PATH": path}
 
 

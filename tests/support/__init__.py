@@ -1,7 +1,10 @@
+import os
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# Taken before the tests isolate theirs: package and model downloads need the user's settings and the network.
+OWN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
 
 
 def eventually(condition, seconds=120):

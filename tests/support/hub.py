@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Hugging Face Hub's read API. Each repo is a folder."""
+"""A loopback stand-in for the Hugging Face Hub's read API. Each repo is a folder; dataset repos are under datasets/."""
 
 import hashlib
 import json
@@ -29,8 +29,10 @@ class _Handler(BaseHTTPRequestHandler):
         hub, parts = self.server, unquote(urlsplit(self.path).path).strip("/").split("/")
         hub.requests.append(self.path)
         is_api = parts[0] == "api"
+        kind = "datasets/" if parts[is_api] == "datasets" else ""
+        parts = parts[1:] if kind and not is_api else parts
         repo = "/".join(parts[2:4] if is_api else parts[:2])
-        root = hub.repo(repo)
+        root = hub.repo(kind + repo)
         if not repo or not root.is_dir():
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if is_api and parts[4:5] == ["tree"]:

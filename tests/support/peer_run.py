@@ -18,6 +18,7 @@ folder = Path(process["training_folder"], name)
 (folder / "samples").mkdir(parents=True, exist_ok=True)
 components = sorted(path.name for path in Path(process["model"]["name_or_path"]).iterdir() if path.is_dir())
 seen = {"process": process, "components": components, "cwd": str(Path.cwd()), "seed": os.environ.get("SEED")}
+seen["files"] = [sorted(p.name for p in Path(d["folder_path"]).iterdir()) for d in process["datasets"]]
 seen["cards"] = os.environ["CUDA_VISIBLE_DEVICES"]
 (folder / "seen.json").write_text(json.dumps(seen))
 up = np.ones((4, 2), np.float16)

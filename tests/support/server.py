@@ -6,9 +6,9 @@ from http.server import ThreadingHTTPServer
 class Server(ThreadingHTTPServer):
     """On a free loopback port, until the `with` block ends."""
 
-    def __init__(self, handler):
-        super().__init__(("127.0.0.1", 0), handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, handler, host="127.0.0.1"):
+        super().__init__((host, 0), handler)
+        self.url = f"http://{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *args):

@@ -5,15 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from lorapod import events
-from lorapod.job.prepare import prepare
 from lorapod.jobfile.schema import JobFile
 from lorapod.models import MODELS
-from lorapod.redact import Redactor
 from lorapod.request import Params
 from lorapod.settings import Settings
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.training import assembled, run_job
+from tests.support.intake import prepared
 from tests.support.media import photos
 
 _SECTIONS = ("network", "train", "save", "sample", "model")
@@ -38,8 +37,8 @@ def make_job(tiny, tmp_path):
                 params["control_path"] = [str(folder) for folder in folders]
         defaults = {"model_path": str(tiny(key)), "resolution": 64, "steps": 4, "lora_rank": 4, "sample_prompts": []}
         params = Params.model_validate(defaults | params | {"config": config})
-        process = prepare(Settings.from_env(), model, params, "unused", Redactor()).process
-        return resolve_job(JobFile(name=params.name or next(names), processes=[process]), process)
+        process = prepared(model, params).process
+        return resolve_job(Settings.from_env(), JobFile(name=params.name or next(names), processes=[process]), process)
 
     return make
 

@@ -73,6 +73,16 @@ def test_the_cache_is_never_stale(load, tmp_path):
     for entry in (tmp_path / "workspace").rglob("*.safetensors"):
         entry.write_bytes(entry.read_bytes()[:-5])
     assert same(third, encoded()) == [True, True]
+    for entry in (tmp_path / "workspace").rglob("*.safetensors"):  # the right length, but the data never arrived
+        entry.write_bytes(entry.read_bytes()[:-500] + bytes(500))
+    assert same(third, encoded()) == [True, True]
+
+
+def test_two_names_with_one_stem_have_their_own_entries(load, tmp_path):
+    photo(tmp_path / "data" / "a.png", caption="both")
+    photo(tmp_path / "data" / "a.bmp", which=1)
+    batches = load(dataset_path="data").batches
+    assert not torch.allclose(batches.at(0).latents, batches.at(1).latents, atol=0.01)
 
 
 def test_every_picture_is_in_every_epoch_at_every_resolution(load, tmp_path):
@@ -88,6 +98,12 @@ def test_every_picture_is_in_every_epoch_at_every_resolution(load, tmp_path):
         seen = collections.Counter(stem for stem, _ in {(e.target.path.stem, e.target.size) for b in epoch for e in b})
         assert seen == {"0": 2, "1": 2, "2": 2, "3": 2, "4": 2, "5": 1}  # the smallest has one size for both
     assert epochs[0] != epochs[1]
+
+
+def test_kohyas_folders_give_repeats(load, tmp_path):
+    for name in ("10_cat/a.png", "2024_trip/b.png", "01_first/c.png"):
+        photo(tmp_path / "data" / name)
+    assert load(dataset_path="data", dataset={"num_repeats": 2}).batches.per_epoch == 2 * (10 + 1 + 1)
 
 
 def test_repeats_and_flips_add_examples(load):
@@ -110,13 +126,13 @@ def test_clips_and_stills_train_together(run, load, tmp_path):
     batches = load("wan21_1b", dataset_path="data", num_frames=9).batches
     assert {batches.at(n).latents.shape[2] for n in range(2)} == {1, 3}
     frames = max(batches.examples_at(n)[0].target.frames for n in range(2))
-    assert frames == tuple(range(frames[0], frames[0] + 18, 2))
+    assert frames == tuple(range(0, 18, 2))
     assert run("wan21_1b", dataset_path="data", num_frames=9).finished
 
 
-def test_a_truncated_picture_is_named_before_the_large_models_load(load, loaded, tmp_path):
+def test_a_truncated_picture_is_named_before_any_model_loads(load, loaded, tmp_path):
     path = photo(tmp_path / "data" / "cut.jpg", (256, 256))
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(JobError, match=r"cut\.jpg cannot be decoded") as raised:
         load(dataset_path="data")
-    assert (raised.value.code, [entry["name"] for entry in loaded]) == ("dataset", ["vae"])
+    assert (raised.value.code, [entry["name"] for entry in loaded]) == ("dataset", [])

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod_trainer.views import Prompt
 from tests.support import stock
@@ -45,7 +46,7 @@ def test_edits_control_takes_the_targets_crop_and_flip_and_keeps_all_its_image_t
 def test_2509s_controls_are_whole_and_unflipped(load, tmp_path, match_target_res, size):
     family = load("qwen_image_edit_2509", model={"model_kwargs": {"match_target_res": True}}).family
     family.options = family.options.model_copy(update={"match_target_res": match_target_res})
-    views = family.control_views([photo(tmp_path / "c.png", (300, 200))], (64, 64), (True, False))
+    views = family.control_views([Picture(tmp_path / "c.png", (300, 200))], (64, 64), (True, False))
     assert [(v.size, v.flip, v.cropped) for v in views.for_vae] == [(size, (False, False), False)]
     assert [v.size for v in views.for_text] == [(480, 320)]
 
@@ -138,7 +139,9 @@ def test_latents_are_the_posteriors_mode_whatever_the_seed(load, tmp_path):
 
 def test_transparency_in_a_control_is_black(load, tmp_path):
     Image.new("RGBA", (64, 64), (255, 0, 0, 0)).save(tmp_path / "clear.png")
-    views = load("qwen_image_edit_2509").family.control_views([tmp_path / "clear.png"], (64, 64), (False, False))
+    views = load("qwen_image_edit_2509").family.control_views(
+        [Picture(tmp_path / "clear.png", (64, 64))], (64, 64), (False, False)
+    )
     assert not np.asarray(views.for_vae[0].read()[0]).any()
 
 

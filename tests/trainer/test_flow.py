@@ -82,7 +82,11 @@ def test_a_schedule_is_diffusers():
 
 
 def test_the_target_is_noise_minus_latents():
-    latents, noise, weights = torch.full((2, 1, 1, 1, 1), 1.0), torch.full((2, 1, 1, 1, 1), 4.0), torch.tensor([1, 3])
+    latents, noise, weights = (
+        torch.full((2, 1, 1, 1, 1), 1.0),
+        torch.full((2, 1, 1, 1, 1), 4.0),
+        torch.tensor([1, 3]).view(2, 1, 1, 1, 1),
+    )
     assert flow.flow_loss(noise - latents, latents, noise, weights, "mse") == 0
     assert flow.flow_loss(torch.zeros_like(noise), latents, noise, weights, "mse") == 18
     assert flow.flow_loss(torch.zeros_like(noise), latents, noise, weights, "mae") == 6

@@ -17,21 +17,11 @@ from lorapod.settings import Settings
 from lorapod.weights import places, room
 from tests.support import eventually
 from tests.support.handler import send, train
-from tests.support.hub import Hub
 from tests.support.media import photos
 from tests.support.weights import component, model_folder, snapshot, tensor_file
 
 QWEN = MODELS["qwen_image"].repo
 LAST_SHARD = "transformer/diffusion_pytorch_model-00002-of-00002.safetensors"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub(tmp_path / "hub") as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.delenv("HF_HUB_OFFLINE")
-        yield hub
-        hub.resume.set()
 
 
 def prefetch(key="qwen_image", **params):
@@ -157,7 +147,7 @@ def test_two_workers_download_each_file_once(hub):
 
 
 def test_xet_runs_in_high_performance_mode():
-    code = "from lorapod.weights.child import tune_hub; tune_hub(); import hf_xet, huggingface_hub.constants as hub;"
+    code = "from lorapod.process.child import tune_hub; tune_hub(); import hf_xet, huggingface_hub.constants as hub;"
     code += "print(hub.HF_XET_HIGH_PERFORMANCE)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "True"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pynvml
 import pytest
+from PIL import Image
 
 import lorapod.gpu
 import rp_handler
@@ -14,7 +15,7 @@ from lorapod.worker import startup
 from lorapod.worker.dispatch import Worker
 from tests.support import eventually
 from tests.support.handler import send, train, use_peer
-from tests.support.media import photos
+from tests.support.media import photo, photos
 from tests.support.nvml import GIB
 from tests.support.weights import model_folder
 
@@ -49,12 +50,12 @@ def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, 
     assert (saw["cwd"], saw["seed"], saw["cards"]) == (str(checkout), "7", "0")
     assert saw["components"] == sorted(path.name for path in (tmp_path / "model").iterdir())
     assert process["trigger_word"] == "${HF_TOKEN}"
-    assert process["datasets"][0]["folder_path"] == str(tmp_path / "data")
+    assert saw["files"] == [["000000.png", "000000.txt", "000001.png", "000001.txt"]]
     assert process["sample"]["samples"] == [{"prompt": "a -w 1"}]
     del process["model"]["name_or_path"]
     assert process["model"] == {"arch": "flux", "is_flux": True, "quantize": True, "low_vram": False}
     assert (process["train"]["gradient_checkpointing"], process["train"]["noise_offset"]) == (True, 0.1)
-    assert ["ignores lora_alpha" in warning for warning in result["warnings"]] == [True]
+    assert "ignores lora_alpha" in result["warnings"][-1]
     assert not any(b"the-secret-token" in path.read_bytes() for path in (tmp_path / "workspace").rglob("*.yaml"))
 
     plain = seen(train(**PARAMS))["process"]
@@ -75,6 +76,18 @@ def test_a_crash_after_the_last_save_still_gives_the_lora(peer):
     result = send(JOB)
     assert (result["finished"], len(result["loras"])) == (True, 1)
     assert "The LoRA is complete, but" in result["warnings"][-1]
+
+
+def test_a_checkout_gets_a_plain_copy_of_a_messy_dataset(peer, tmp_path):
+    peer("Path(process['datasets'][0]['folder_path'], '_latent_cache').mkdir()")
+    photo(tmp_path / "data" / "3_cat" / "a.BMP", caption="a cat")
+    Image.new("RGBA", (64, 64), "red").save(tmp_path / "data" / "clear.png")
+    before = sorted((tmp_path / "data").rglob("*"))
+    saw = seen(train(**PARAMS, alpha_mask=True, skip_bad_files=True))
+    entries = [(entry["num_repeats"], "mask_path" in entry) for entry in saw["process"]["datasets"]]
+    assert (entries, saw["files"][1]) == ([(1, True), (3, False)], ["000000.png", "000000.txt"])
+    assert not {"skip_bad_files", "alpha_mask", "manifest"} & saw["process"]["datasets"][0].keys()
+    assert sorted((tmp_path / "data").rglob("*")) == before
 
 
 def test_a_checkouts_own_environment_runs_it(peer):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lorapod.data.buckets import Size
+from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod.jobfile.schema import ModelOptions
 from lorapod.models import Expert, Model
@@ -73,7 +74,7 @@ class Family(ABC):
     def stack_text(self, items: list[Tensors]) -> Tensors:
         return {name: torch.stack([item[name] for item in items]) for name in items[0]}
 
-    def control_views(self, paths: Sequence[Path], size: Size, flip: tuple[bool, bool]) -> Controls:
+    def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
         """How the control pictures of a target of this size and flip are prepared."""
         return Controls()
 

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
 from lorapod.data.buckets import Size, size_for_area
-from lorapod.data.images import image_size
+from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
@@ -95,17 +94,20 @@ class Qwen(Family):
             )
         return text
 
-    def control_views(self, paths: Sequence[Path], size: Size, flip: tuple[bool, bool]) -> Controls:
+    def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
         def whole(area: int, flip: tuple[bool, bool] = (False, False)) -> tuple[View, ...]:
             return tuple(
-                View(path=path, size=size_for_area(image_size(path), area), flip=flip, control=True, cropped=False)
-                for path in paths
+                View(
+                    path=picture.path, size=size_for_area(picture.size, area), flip=flip, kind="control", cropped=False
+                )
+                for picture in pictures
             )
 
         if self.model.max_controls == 1:
             # The control takes the target's resize, crop and flip, so that their pixels line up.
             return Controls(
-                tuple(View(path=path, size=size, flip=flip, control=True) for path in paths), whole(1024**2, flip)
+                tuple(View(path=picture.path, size=size, flip=flip, kind="control") for picture in pictures),
+                whole(1024**2, flip),
             )
         return Controls(whole(math.prod(size) if self.options.match_target_res else 1024**2), whole(384**2))
 

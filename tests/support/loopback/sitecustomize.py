@@ -10,7 +10,7 @@ def _loopback_only(event, args):
         host = args[1][0]
     else:
         return
-    if host not in (None, "127.0.0.1", "::1", "localhost", b"127.0.0.1", b"localhost"):
+    if host not in (None, "127.0.0.1", "127.0.0.2", "::1", "localhost", b"127.0.0.1", b"localhost"):
         raise OSError(f"tests may talk only to loopback, not to {host}")
 
 

@@ -1,10 +1,12 @@
-"""Preparing the next items on other threads while the device works on this one."""
+"""Preparing the next items on other threads while this one is used."""
 
 import collections
+import os
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+THREADS = min(8, os.cpu_count() or 1)  # for decoding; more would only add to the memory in use
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 

@@ -1,0 +1,95 @@
+"""Finding each picture's caption: in a file beside it, or else in a metadata table."""
+
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from lorapod.data import metadata
+from lorapod.data.encodings import decode_text
+from lorapod.data.listing import Listing
+from lorapod.data.pairing import Index
+from lorapod.data.walk import composed, stem_of
+from lorapod.jobfile.schema import Dataset
+from lorapod.limits import Limits
+
+_TABLE_BYTES_A_FILE = 2000
+
+
+def caption_suffixes(dataset: Dataset) -> tuple[str, ...]:
+    """In order of preference. Windows hides suffixes, so people type a second .txt."""
+    return tuple(dict.fromkeys((f".{dataset.caption_ext.lower().lstrip('.')}", ".txt", ".caption", ".txt.txt")))
+
+
+class Captions:
+    def __init__(self, listing: Listing, suffixes: tuple[str, ...], limits: Limits) -> None:
+        self._listing, self._suffixes, self._limits = listing, suffixes, limits
+        self._files = Index((name, name) for name in sorted(listing.captions))
+        self._rows: dict[str, str] = {}
+        self.guessed: dict[str, str] = {}  # file -> encoding
+        for name in sorted(listing.tables):
+            try:
+                self._read_table(name)
+            except ValueError as problem:
+                listing.bad[name] = str(problem)
+        # A row may name its file with or without its folders and its suffix.
+        self._table = Index((key, name) for name in self._rows for key in (name, f"/{posixpath.basename(name)}"))
+
+    def of(self, picture: str) -> str:
+        """Raises ValueError, whose text finishes "<picture> ..."."""
+        bases = (picture, stem_of(picture))
+        files = [self._files.find(base + suffix)[:1] for suffix in self._suffixes for base in bases]
+        rows = self._table.find(*bases) or self._lone_row(picture)
+        for name in (name for found in files for name in found):
+            try:
+                if caption := self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip():
+                    return caption
+            except ValueError as problem:
+                raise ValueError(f"has a caption, {name}, that {problem}") from None
+        caption = self._rows[rows[0]] if rows else ""
+        if len(caption.encode(errors="replace")) > self._limits.caption_bytes:
+            raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
+        return caption
+
+    def orphans(self) -> Iterator[tuple[str, str]]:
+        yield from ((name, "this caption matches no picture: give it a picture's name") for name in self._files.unused)
+        yield from ((name, "a metadata row names it, but there is no such picture") for name in self._table.unused)
+
+    def _lone_row(self, picture: str) -> list[str]:
+        """A row that has another folder than the picture, such as one from its author's machine."""
+        keys = (f"/{posixpath.basename(base)}" for base in (picture, stem_of(picture)))
+        rows = self._table.peek(*keys)
+        return self._table.find(rows[0]) if len(rows) == 1 and rows[0] not in self._listing.media else []
+
+    def _read_table(self, name: str) -> None:
+        text = self._read(name, self._listing.tables[name], self._limits.files * _TABLE_BYTES_A_FILE)
+        for file, caption in metadata.read_rows(name, text):
+            key, caption = (
+                posixpath.normpath(posixpath.join(posixpath.dirname(name), composed(file))),
+                composed(caption),
+            )
+            if caption and (self._rows.get(key) or caption) != caption:
+                raise ValueError(f"gives {file} a second, different caption: keep one")
+            self._rows[key] = caption or self._rows.get(key, "")
+            if len(self._rows) > self._limits.files:
+                raise ValueError(f"has more than {self._limits.files:,} rows: keep only this dataset's")
+
+    def _read(self, name: str, path: str, most_bytes: int) -> str:
+        try:
+            if Path(path).stat().st_size > most_bytes:
+                raise ValueError(_too_long(most_bytes))
+            data = Path(path).read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot be read ({error.strerror}): check its permissions") from None
+        try:
+            text, guessed = decode_text(data)
+        except ValueError:
+            raise ValueError("is not text: save it as plain text in UTF-8") from None
+        if text.startswith("{\\rtf"):
+            raise ValueError("is rich text: in TextEdit, choose Format > Make Plain Text")
+        if guessed:
+            self.guessed[name] = guessed
+        return text
+
+
+def _too_long(most_bytes: int) -> str:
+    return f"is over the limit of {most_bytes / 1024:,.0f} KB: shorten it"

@@ -1,0 +1,55 @@
+"""A checked dataset. The worker hands it to the trainer as it is, so what is reported is what is trained."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from lorapod.data.buckets import Size, bucket_size
+from lorapod.jobfile.schema import Dataset
+from lorapod.models import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    path: Path
+    size: Size  # upright, before resizing
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Item:
+    name: str  # relative to the dataset's root
+    path: Path
+    size: Size
+    frames: tuple[int, ...] = ()  # those taken from a clip; none for a picture
+    caption: str = ""  # its own, before default_caption and the trigger word
+    controls: tuple[Picture, ...] = ()
+    mask: Path | None = None  # its own path means its alpha channel
+    repeats: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScannedDataset:
+    settings: Dataset
+    items: list[Item]
+    skipped: list[dict[str, str]]
+    warnings: list[str]
+
+    def caption_of(self, item: Item) -> str:
+        return item.caption or self.settings.default_caption
+
+    def buckets_of(self, item: Item, model: Model) -> list[Size]:
+        return [bucket_size(item.size, resolution, model.side_multiple) for resolution in self.settings.resolution]
+
+
+_ITEMS = TypeAdapter(list[Item])
+
+
+def dump_items(items: list[Item]) -> bytes:
+    # Through json, which unlike pydantic keeps file names that are not valid Unicode.
+    return json.dumps(_ITEMS.dump_python(items), default=str).encode()
+
+
+def load_items(data: bytes) -> list[Item]:
+    return _ITEMS.validate_python(json.loads(data))

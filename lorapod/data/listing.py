@@ -1,0 +1,83 @@
+"""A folder's files by kind. Nothing is decoded here."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorapod.data import images, metadata, video
+from lorapod.data.walk import stem_of, walk
+from lorapod.errors import JobError
+from lorapod.limits import Budget
+from lorapod.outputs import is_preview
+from lorapod.roots import OUTSIDE, is_allowed
+from lorapod.settings import Settings
+
+_RAW = "RAW files are not read: export them as JPEG"
+_UNREAD = {
+    **dict.fromkeys((".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"), _RAW),
+    **dict.fromkeys((".psd", ".jxl", ".svg", ".pdf", ".exr", ".tga"), "that format is not read: export it as PNG"),
+    **dict.fromkeys((".mts", ".m2ts", ".mpg", ".mpeg", ".ogv"), "that format is not read: export it as MP4"),
+    **dict.fromkeys(
+        (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), "an archive in a folder is not unpacked: name it itself"
+    ),
+    **dict.fromkeys((".rtf", ".docx", ".doc", ".pages", ".odt"), "captions must be plain text: save it as .txt"),
+    **dict.fromkeys((".xlsx", ".numbers", ".ods"), "spreadsheets are not read: save it as metadata.csv"),
+    **dict.fromkeys((".csv", ".jsonl", ".tsv"), "a caption table must be named metadata.csv or metadata.jsonl"),
+}
+_MEDIA = images.SUFFIXES | video.SUFFIXES
+
+
+@dataclass
+class Listing:
+    """Keys are names relative to the folder."""
+
+    media: dict[str, str] = field(default_factory=dict)  # in order
+    unknown: set[str] = field(default_factory=set)  # those of `media` whose suffix promises nothing
+    captions: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # -> the reason
+    bad: dict[str, str] = field(default_factory=dict)  # -> what finishes the sentence "<file> ..."
+
+
+def list_folder(
+    settings: Settings, root: Path, caption_suffixes: Collection[str] = (), leave_out: Collection[Path] = ()
+) -> Listing:
+    listing, budget, closed = Listing(), Budget(settings.limits), set(leave_out)
+    try:
+        for name, entry in walk(root, closed):
+            budget.spend(files=1)
+            if entry.is_symlink() and not is_allowed(Path(entry.path), settings.allowed_roots):
+                closed.add(Path(entry.path))
+                listing.bad[name] = f"is a link to something that {OUTSIDE}: put a copy there instead"
+            elif entry.is_file():
+                budget.spend(size=entry.stat().st_size)
+                _sort_in(listing, name, entry, caption_suffixes)
+            elif not entry.is_dir():
+                listing.bad[name] = "is a broken link or not a regular file: replace or remove it"
+    except OSError as error:
+        raise JobError(
+            "dataset", f"{error.filename} cannot be read ({error.strerror}): check its permissions."
+        ) from None
+    # By stem, so that the order of training does not depend on formats.
+    listing.media = dict(sorted(listing.media.items(), key=lambda pair: (stem_of(pair[0]), pair[0])))
+    return listing
+
+
+def _sort_in(listing: Listing, name: str, entry: os.DirEntry[str], caption_suffixes: Collection[str]) -> None:
+    lower = entry.name.lower()
+    suffix = lower[len(stem_of(lower)) :]
+    if name in listing.media:  # two spellings of one accented name
+        listing.bad[name] = "is there twice, with names that only look the same: rename one"
+    elif lower in metadata.NAMES:
+        listing.tables[name] = entry.path
+    elif lower.endswith(tuple(caption_suffixes)):
+        listing.captions[name] = entry.path
+    elif suffix in _UNREAD:
+        listing.skipped[name] = _UNREAD[suffix]
+    elif "__" in name and is_preview(Path(entry.path)):
+        listing.skipped[name] = "it is a preview from an earlier job"
+    else:
+        listing.media[name] = entry.path
+        if suffix not in _MEDIA:
+            listing.unknown.add(name)

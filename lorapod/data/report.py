@@ -1,0 +1,50 @@
+"""The dataset report of `inspect`, and of `train`'s result."""
+
+import collections
+import itertools
+from typing import Any
+
+from lorapod.data.advice import some
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.models import Model
+
+MOST_ITEMS = 1000
+_MOST_BUCKETS = 100
+_CAPTION_CHARACTERS = 2_000_000  # for all items together, to keep a result under RunPod's limit
+
+
+def dataset_report(model: Model, datasets: list[ScannedDataset], *, items: bool) -> dict[str, Any]:
+    every = [(dataset, item) for dataset in datasets for item in dataset.items]
+    buckets = collections.Counter(
+        (*size, len(item.frames) or 1) for dataset, item in every for size in dataset.buckets_of(item, model)
+    )
+    warnings = [warning for dataset in datasets for warning in dataset.warnings]
+    if bare := [item.name for dataset, item in every if not dataset.caption_of(item)]:
+        fix = "" if model.max_controls else ', or set caption to "missing"'
+        warnings.append(f"No caption, so they are trained on the trigger word alone: {some(bare)}. Add one{fix}.")
+    skipped = (entry for dataset in datasets for entry in dataset.skipped)
+    longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
+    return {
+        "count": len(every),
+        **({"items": [_entry(*pair, longest) for pair in every[:MOST_ITEMS]]} if items else {}),
+        "skipped": list(itertools.islice(skipped, MOST_ITEMS if items else 50)),
+        "buckets": [
+            {"width": width, "height": height, "frames": frames, "count": count}
+            for (width, height, frames), count in buckets.most_common(_MOST_BUCKETS)
+        ],
+        "warnings": warnings,
+    }
+
+
+def _entry(dataset: ScannedDataset, item: Item, longest_caption: int) -> dict[str, Any]:
+    return {
+        "file": item.name,
+        "kind": "video" if item.frames else "image",
+        "width": item.size[0],
+        "height": item.size[1],
+        "frames": len(item.frames) or 1,
+        "caption": dataset.caption_of(item)[:longest_caption],
+        "controls": [control.path.name for control in item.controls],
+        "mask": item.mask and ("alpha" if item.mask == item.path else item.mask.name),
+        "repeats": item.repeats * dataset.settings.num_repeats,
+    }

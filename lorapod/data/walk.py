@@ -1,0 +1,56 @@
+"""Listing a dataset's files, and the names by which they are matched."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+# Left by operating systems, archivers and ostris/ai-toolkit. Names that start with a dot are litter too.
+_LITTER = frozenset(
+    {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir"}
+    | {"icon\r", "_controls", "_latent_cache", "_t_e_cache"}
+)
+# Not a year, a date or an ordinal such as 2024_trip, 12_25 or 01_beach.
+_REPEATS = re.compile(r"([1-9]\d{0,2})_\D.*")
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith(":Zone.Identifier")
+
+
+def repeats_of(folder_name: str) -> int | None:
+    """kohya's `10_name` trains that folder's files ten times."""
+    return int(match[1]) if (match := _REPEATS.fullmatch(folder_name)) else None
+
+
+def composed(name: str) -> str:
+    """macOS stores é as e and an accent, and others as one character."""
+    return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str) -> str:
+    return composed(name).casefold()
+
+
+def stem_of(name: str) -> str:
+    """A relative name without its suffix."""
+    return os.path.splitext(name)[0]  # noqa: PTH122 (called for every file, and Path is ten times slower)
+
+
+def walk(root: Path, leave_out: Collection[Path] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each entry below `root` that is not litter, and its relative name. A folder comes before its content,
+    and is entered only if the caller has not added it to `leave_out` by then."""
+    waiting, seen = [("", root)], {os.path.realpath(root)}
+    while waiting:
+        prefix, folder = waiting.pop()
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_litter(entry.name):
+                    continue
+                yield prefix + composed(entry.name), entry
+                if entry.is_dir() and Path(entry.path) not in leave_out:
+                    real = os.path.realpath(entry.path)
+                    if real not in seen:  # a link may lead back to a folder above it
+                        seen.add(real)
+                        waiting.append((f"{prefix}{composed(entry.name)}/", Path(entry.path)))

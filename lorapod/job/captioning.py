@@ -1,0 +1,95 @@
+"""Automatic captions: which are needed, the cache of those that were written, and the copies for the caller."""
+
+import asyncio
+import collections
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lorapod import scratch
+from lorapod.context import Context
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.walk import stem_of
+from lorapod.files import files_identity, sha256, write_whole
+from lorapod.process.child import ask_child
+from lorapod.settings import BUNDLED
+from lorapod.weights.child import CaptionerOrder
+from lorapod.weights.parts import CAPTIONER
+from lorapod.weights.places import in_use
+from lorapod.weights.provide import provide_weights
+
+INSTRUCTION = (
+    "Describe this picture in one or two plain sentences: the subject, what it is doing, the setting, the "
+    "lighting and the style. Start with the subject. Do not name anyone, and do not guess."
+)
+
+
+class Picture(BaseModel):
+    path: Path
+    frame: int | None  # a clip is described by its middle frame
+    caption_file: Path
+
+
+class Order(BaseModel):
+    model: Path
+    device: str
+    pictures: list[Picture]
+
+
+def lacking(datasets: list[ScannedDataset], mode: str) -> list[Item]:
+    return [i for dataset in datasets for i in dataset.items if mode == "all" or (mode == "missing" and not i.caption)]
+
+
+async def write_captions(items: list[Item], device: str, folder: Path, context: Context) -> dict[Item, str]:
+    settings = context.settings
+    model = (await provide_weights(settings, CaptionerOrder(source=settings.caption_model), context.stop))[CAPTIONER]
+    with in_use(settings, [model]), scratch.encoder_cache(settings) as cache:
+        pictures = await asyncio.to_thread(_pictures, items, model, cache)
+        new = {picture.caption_file: picture for picture in pictures if not picture.caption_file.exists()}
+        if new:
+            order = Order(model=model, device=device, pictures=list(new.values()))
+            write_whole(folder / "captions.json", json.dumps(order.model_dump(), default=str).encode())
+            async with context.vram.lend(device):
+                await ask_child(
+                    ["lorapod_trainer.captioner", str(folder / "captions.json")],
+                    what="The captioner",
+                    code="trainer",
+                    stop=context.stop,
+                    env={"HF_HUB_OFFLINE": "1"},
+                    cwd=BUNDLED / "ai-toolkit",
+                )
+        for picture in pictures:
+            os.utime(picture.caption_file)  # the cache gives up the longest unused first
+        return {item: p.caption_file.read_text(encoding="utf-8") for item, p in zip(items, pictures, strict=True)}
+
+
+def with_captions(datasets: list[ScannedDataset], written: Mapping[Item, str]) -> list[ScannedDataset]:
+    return [
+        replace(dataset, items=[replace(item, caption=written.get(item) or item.caption) for item in dataset.items])
+        for dataset in datasets
+    ]
+
+
+def save_captions(datasets: list[ScannedDataset], written: Mapping[Item, str], folder: Path) -> None:
+    """Named so that, copied over the dataset, each lies beside its picture."""
+    for number, dataset in enumerate(datasets, 1):
+        stems = collections.Counter(stem_of(item.name).casefold() for item in dataset.items)
+        for item in dataset.items:
+            if item in written:
+                name = stem_of(item.name) if stems[stem_of(item.name).casefold()] == 1 else item.name
+                own = folder / str(number) if datasets[1:] else folder
+                write_whole(own / f"{name}.txt", written[item].encode())
+
+
+def _pictures(items: list[Item], model: Path, cache: Path) -> list[Picture]:
+    writer, pictures = [INSTRUCTION, files_identity([model])], []
+    for item in items:
+        frame = item.frames[len(item.frames) // 2] if item.frames else None
+        key = hashlib.sha256(json.dumps([writer, sha256(item.path), frame]).encode()).hexdigest()
+        pictures.append(Picture(path=item.path, frame=frame, caption_file=cache / f"{key}.txt"))
+    return pictures

@@ -1,0 +1,29 @@
+"""The `inspect` action: `train`'s own checks of a dataset, and no more."""
+
+import asyncio
+import uuid
+from typing import Any
+
+from lorapod import scratch
+from lorapod.context import Context
+from lorapod.data.report import dataset_report
+from lorapod.errors import JobError
+from lorapod.job.captioning import lacking
+from lorapod.job.intake import take_in
+from lorapod.job.prepare import check_request, job_name
+from lorapod.process.child import StoppedError
+from lorapod.request import Request
+
+
+async def inspect(request: Request, context: Context) -> dict[str, Any]:
+    model, params, settings = request.known_model(), request.params, context.settings
+    job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
+    with scratch.job_folder(settings, f"inspect-{uuid.uuid4().hex}", [], keep=False) as folder:
+        try:
+            _, datasets = await take_in(job, folder / "dataset", context)
+        except StoppedError:
+            raise JobError("dataset", "The worker was stopped before it had read the dataset: send it again.") from None
+    report = await asyncio.to_thread(dataset_report, model, datasets, items=True)
+    if count := len(lacking(datasets, params.caption or "files")):
+        report["warnings"].append(f"train will write {count:,} caption(s) with {settings.caption_model}.")
+    return {"dataset": report}

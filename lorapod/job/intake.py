@@ -1,0 +1,77 @@
+"""From a request's sources to checked datasets on this machine."""
+
+import asyncio
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lorapod.context import Context
+from lorapod.data.items import ScannedDataset
+from lorapod.data.scan import scan_datasets
+from lorapod.job.prepare import Checked
+from lorapod.jobfile.presets import Block
+from lorapod.jobfile.text import parse_process
+from lorapod.limits import Budget
+from lorapod.process.child import StoppedError, ask_child
+from lorapod.sources import child, inline
+from lorapod.sources.folder import Folder
+from lorapod.sources.kinds import is_link
+
+_FIELDS = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
+
+
+def sources_of(block: Block) -> Iterator[tuple[str, str]]:
+    """Each source, and the param that names it."""
+    for dataset in block["datasets"]:
+        for key, field in _FIELDS.items():
+            value = dataset.get(key) or []
+            yield from ((source, field) for source in ([value] if isinstance(value, str) else value))
+
+
+async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, list[ScannedDataset]]:
+    """The block with a local folder in place of each source, so that no link goes any further, and its datasets."""
+    block, own = copy.deepcopy(job.block), None
+    if (files := job.params.dataset_files) is not None:
+        own = Folder(folder / "inline", Budget(context.settings.limits))
+        await asyncio.to_thread(inline.write_files, files, own)
+        block["datasets"][0]["folder_path"] = str(own.root)
+    wanted = {
+        source: field
+        for source, field in sources_of(block)
+        if is_link(source) or os.path.isfile(source) or (own and source == str(own.root))  # noqa: PTH113
+    }
+    if wanted:
+        order = child.Order(sources=wanted, folder=folder, inline=own and own.root)
+        env = {child.ORDER_VARIABLE: order.model_dump_json()}
+        found = await ask_child(
+            [child.__name__], what="Fetching the dataset", code="dataset", stop=context.stop, env=env
+        )
+        local = {source: str(found[str(index)]) for index, source in enumerate(wanted)}
+        for dataset in block["datasets"]:
+            dataset |= {key: _replaced(dataset[key], local) for key in _FIELDS if dataset.get(key)}
+    return block, await _scan(job, block, context)
+
+
+def _replaced(value: Any, local: dict[str, str]) -> Any:
+    return local.get(value, value) if isinstance(value, str) else [local.get(source, source) for source in value]
+
+
+async def _scan(job: Checked, block: Block, context: Context) -> list[ScannedDataset]:
+    """On a thread, which a stop or a cancel ends at the next file."""
+    abandoned = threading.Event()
+    scan = asyncio.ensure_future(
+        asyncio.to_thread(scan_datasets, context.settings, job.model, parse_process(block), abandoned)
+    )
+    stop = asyncio.ensure_future(context.stop.wait())
+    try:
+        await asyncio.wait([scan, stop], return_when=asyncio.FIRST_COMPLETED)
+        if not scan.done():
+            raise StoppedError
+        return scan.result()
+    finally:
+        abandoned.set()
+        stop.cancel()
+        scan.cancel()

@@ -1,0 +1,1 @@
+"""Bringing a dataset to a folder on this machine, from wherever it is."""

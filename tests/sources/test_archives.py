@@ -1,0 +1,168 @@
+import base64
+import gzip
+import io
+import random
+import stat
+import struct
+import tarfile
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from lorapod.errors import JobError
+from lorapod.limits import Budget, Limits
+from lorapod.sources.archives import unpack
+from lorapod.sources.folder import Folder
+from lorapod.sources.problems import SourceError
+from tests.support.intake import clean_files, clean_twin, error_of, tarred, trained, write_file, zipped
+
+LIMITS = Limits(dataset_bytes=10**6, files=100, pixels=0, caption_bytes=0)
+
+
+def unpacked(content):
+    unpack(Path(write_file(content)), Folder(Path("a/b/out"), Budget(LIMITS)))
+
+
+def link(target, kind=tarfile.SYMTYPE):
+    return {"type": kind, "linkname": target}
+
+
+def zip_link(target):
+    data, info = io.BytesIO(), zipfile.ZipInfo("a.png")
+    info.external_attr = (stat.S_IFLNK | 0o777) << 16
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr(info, target)
+    return data.getvalue()
+
+
+def patched(content, offset, value):
+    """A field of a zip's first directory entry."""
+    start = content.index(b"PK\x01\x02") + offset
+    return content[:start] + value + content[start + len(value) :]
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (zipped({"../x": b"x"}), "leads out of its folder"),
+        (zipped({"a\\..\\..\\x": b"x"}), "leads out of its folder"),
+        (tarred({"a/../../x": b"x"}), "leads out of its folder"),
+        (tarred({"a.png": link("../../../upload")}), "has a link"),
+        (tarred({"a.png": link("/etc/hostname")}), "has a link"),
+        (tarred({"a.png": link("../../../upload", tarfile.LNKTYPE)}), "has a link"),
+        (tarred({"d": link(".."), "d/x": b"x"}), "has a link"),
+        (zip_link("../../../upload"), "has a link"),
+        (zipped({"x" * 300: b"x"}), "name cannot be used"),
+        (zipped({"a": b"x", "a/b": b"x"}), "name cannot be used"),
+        (zipped({"a": b"x" * 99})[:-30], "damaged or incomplete"),
+        (tarred({"a": random.randbytes(9999)}, "gz")[:5000], "damaged or incomplete"),
+        (tarred({"a": b"x" * 9999})[:5000], "damaged or incomplete"),
+        (gzip.compress(b"not a tar"), "damaged or incomplete"),
+        (patched(zipped({"a": b"x"}), 8, b"\1"), "with a password"),
+        (zipped({"a": b"x"}, method=zipfile.ZIP_BZIP2), "compressed with bzip2"),
+        (b"Rar!\x1a\x07\0", "is a RAR archive"),
+    ],
+    ids=range(17),
+)
+def test_a_bad_archive_is_explained_and_nothing_leaves_its_folder(content, says):
+    with pytest.raises(SourceError, match=says):
+        unpacked(content)
+    assert [path for path in Path().rglob("*") if not path.is_dir() and not path.is_relative_to("a/b/out")] == [
+        Path("upload")
+    ]
+    assert not any(path.is_symlink() for path in Path().rglob("*"))
+
+
+def test_a_link_within_the_archive_becomes_a_copy():
+    unpacked(tarred({"d/a.png": link("../b.png"), "b.png": b"x", "pipe": {"type": tarfile.FIFOTYPE}}))
+    assert {str(p): p.read_bytes() for p in Path("a/b/out").rglob("*.*")} == {
+        "a/b/out/d/a.png": b"x",
+        "a/b/out/b.png": b"x",
+    }
+    assert not Path("a/b/out/pipe").exists()
+
+
+def many_entries():
+    """It claims to hold one."""
+    content = zipped({f"{n}": b"" for n in range(50_000)})
+    return content[:-14] + struct.pack("<2H", 1, 1) + content[-10:]
+
+
+def tar_header(**fields):
+    info = tarfile.TarInfo("a")
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return gzip.compress(info.tobuf(tarfile.GNU_FORMAT) + bytes(10**7))
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (lambda: zipped({"a": bytes(10**8)}), "larger than 0.001 GB"),
+        (lambda: patched(zipped({"a": bytes(10**8)}), 24, struct.pack("<I", 10)), "damaged"),
+        (many_entries, "more than 100 files"),
+        (lambda: tarred({f"{n}": b"" for n in range(5000)}, "gz"), "more than 100 files"),
+        (lambda: tarred({f".{n}": bytes(10**5) for n in range(50)}, "xz", preset=0), "larger than"),
+        (lambda: tar_header(size=10**12), "larger than"),
+        (lambda: tar_header(size=10**12, type=tarfile.XHDTYPE), "a header is too large"),
+        (lambda: tarred({"a": bytes(10**5)} | {f"{n}": link("a") for n in range(50)}), "larger than"),
+    ],
+    ids=range(8),
+)
+def test_past_a_limit_little_is_read_or_written_whatever_the_headers_claim(make, says):
+    content = make()
+    tracemalloc.start()
+    try:
+        with pytest.raises((JobError, SourceError), match=says):
+            unpacked(content)
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert sum(path.stat().st_size for path in Path("a").rglob("*") if path.is_file()) <= LIMITS.dataset_bytes
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_archive_damaged_anywhere_gives_a_message_or_files_in_its_folder(seed):
+    rng, files = random.Random(seed), {"d/é.txt": b"x" * 600, "b.png": bytes(range(256))}
+    original, refused = [zipped(files), zipped(files, "cp850"), tarred(files)[:4096], tarred(files, "gz")][seed], 0
+    for _ in range(300):
+        content = bytearray(original)
+        for _ in range(rng.randint(1, 4)):
+            content[rng.randrange(4, len(content))] = rng.randrange(256)
+        try:
+            unpacked(bytes(content))
+        except (JobError, SourceError):
+            refused += 1
+    assert refused > 30
+    assert {path.name for path in Path("a/b").iterdir()} == {"out"}
+
+
+def test_a_zip64_archive(monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 1)
+    unpacked(zipped({"a": b"1", "b": b"2"}))
+    assert Path("a/b/out/b").read_bytes() == b"2"
+
+
+def encoded(files):
+    return {name: base64.b64encode(content).decode() for name, content in files.items()}
+
+
+def test_inline_files():
+    files = encoded(clean_files())
+    files["a.png"] = "data:image/png;base64," + base64.encodebytes(clean_files()["a.png"]).decode()
+    assert (
+        trained(dataset_files=files) == trained(dataset_files=encoded({"all": zipped(clean_files())})) == clean_twin()
+    )
+    error = error_of(dataset_files={"a.txt": "a plain caption!", "../a.png": "AAAA"})
+    assert '["a.txt"] is not base64' in error
+    assert "leads out of its folder" in error
+    assert "nothing to train on" in error_of(dataset_files={})
+
+
+def test_every_source_that_fails_is_named():
+    error = error_of(dataset_path=write_file(b"PK\x03\x04", "cut.zip"), mask_path=write_file(b"text", "notes"))
+    assert "cut.zip) is a damaged" in error
+    assert "notes) is a file, but not a zip or tar" in error
+    assert "ftp://, which is not supported" in error_of(dataset_path="ftp://host/a.zip")

@@ -1,0 +1,84 @@
+"""The real boto3 against moto's S3 server, and the real huggingface_hub against a loopback Hub."""
+
+import json
+
+import boto3
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from moto.server import ThreadedMotoServer
+
+from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
+
+CLEAN = clean_files()
+PICTURES = {name: content for name, content in CLEAN.items() if name.endswith(".png")}
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "the-key-id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-secret-key")
+    client = boto3.Session().client("s3", region_name="us-east-1")
+    client.create_bucket(Bucket="bucket")
+    files = {f"my photos/{name}": content for name, content in CLEAN.items()}
+    files |= {"my photos/": b"", "my photos-old/x.png": CLEAN["a.png"], "all": zipped(CLEAN), "up/../../x.png": b"x"}
+    for key, content in files.items():
+        client.put_object(Bucket="bucket", Key=key, Body=content)
+    yield client
+    server.stop()
+
+
+def test_s3_objects_and_prefixes(s3):
+    for key in ("all", "my photos", "my photos/"):
+        assert trained(dataset_path=f"s3://bucket/{key}") == clean_twin()
+
+
+def test_s3_problems(s3, monkeypatch):
+    assert "has no object of that name" in error_of(dataset_path="s3://bucket/my")
+    assert "cannot be read (NoSuchBucket)" in error_of(dataset_path="s3://other/all")
+    assert "leads out of its folder" in error_of(dataset_path="s3://bucket/up")
+    monkeypatch.setenv("LORAPOD_MAX_FILES", "3")
+    assert "more than 3 files" in error_of(dataset_path="s3://bucket/my photos")
+
+
+def test_a_hub_image_folder(hub):
+    rows = "\n".join(json.dumps({"file_name": n, "text": c}) for n, c in zip(PICTURES, CAPTIONS, strict=True))
+    files = {f"data/train/{name}": content for name, content in (PICTURES | {"metadata.jsonl": rows.encode()}).items()}
+    write_folder(hub.repo("datasets/me/set"), files | {"data/test/x.png": CLEAN["a.png"], "README.md": b"#"})
+    write_folder(hub.repo("datasets/me/zip"), {"a.zip": zipped(CLEAN), "README.md": b"#", ".gitattributes": b"*"})
+    for source in ("hf://me/set", "hf://datasets/me/set@main/data/train", "hf://me/zip", "hf://me/zip/a.zip"):
+        assert trained(dataset_path=source) == clean_twin()
+    assert not any("test/" in name for name in hub.downloads)
+
+
+def write_table(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+def test_hub_parquet(hub):
+    pictures, repo = (
+        [{"bytes": content, "path": "../same.png"} for content in PICTURES.values()],
+        hub.repo("datasets/me/set"),
+    )
+    for shard, rows in enumerate((slice(2), slice(2, 3))):
+        path = repo / "data" / f"train-0000{shard}-of-00002.parquet"
+        write_table(path, id=["x"] * len(CAPTIONS[rows]), image=pictures[rows], text=CAPTIONS[rows])
+    write_table(repo / "data" / "test-00000-of-00001.parquet", image=pictures[:1], text=["no"])
+    write_folder(repo, {"banner.png": CLEAN["a.png"]})
+    write_table(hub.repo("datasets/me/plain") / "a.parquet", jpg=list(PICTURES.values()), en=CAPTIONS)
+    assert trained(dataset_path="hf://me/set") == trained(dataset_path="hf://me/plain") == clean_twin()
+
+
+def test_hub_problems(hub):
+    write_table(hub.repo("datasets/me/set") / "a.parquet", url=["a"], text=["b"])
+    write_folder(hub.repo("datasets/me/gated"), CLEAN)
+    hub.gated["me/gated"] = "a-token"
+    assert "has the columns url, text" in error_of(dataset_path="hf://me/set")
+    assert "has no such file or folder" in error_of(dataset_path="hf://me/set/other")
+    assert "no such repo or it is private" in error_of(dataset_path="hf://me/typo")
+    assert "accept its terms at https://huggingface.co/datasets/me/gated" in error_of(dataset_path="hf://me/gated")
+    assert "write it as hf://owner/repo" in error_of(dataset_path="hf://me")

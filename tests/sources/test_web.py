@@ -1,0 +1,218 @@
+import asyncio
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rp_handler
+from lorapod.errors import JobError
+from lorapod.limits import Budget, Limits
+from lorapod.sources import addresses, web
+from lorapod.sources.problems import SourceError
+from tests.support.handler import train
+from tests.support.intake import clean_files, clean_twin, error_of, inspect, trained, zipped
+from tests.support.server import Server
+
+ARCHIVE = zipped(clean_files())
+SIGNED = "?X-Amz-Credential=AKIA" + "A" * 16 + "%2F2026&X-Amz-Signature=s3cr3t%2B+signature"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """Each request takes the next of the server's `replies`, and the last one stays."""
+
+    def do_GET(self):
+        server = self.server
+        server.seen.append((self.path, self.headers))
+        reply = server.replies.pop(0) if server.replies[1:] else server.replies[0]
+        body, start = reply.get("body", ARCHIVE), 0
+        if (
+            "Range" in self.headers
+            and reply.get("ranges", True)
+            and self.headers["If-Range"] == reply.get("tag", '"1"')
+        ):
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+        self.send_response(reply.get("status", 206 if start else 200))
+        headers = {"ETag": reply.get("tag", '"1"'), "Content-Length": len(body) - start}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+        for name, value in (headers | reply.get("headers", {})).items():
+            if value is not None:
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[start:][: reply.get("drop_after")])
+        if "stall" in reply:
+            reply["stall"].set()
+            self.rfile.read(1)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
+    monkeypatch.setattr(web, "RETRY_SECONDS", (0, 0))
+    with Server(_Handler) as server:
+        server.seen, server.replies = [], [{}]
+        yield server
+
+
+def download(url, most=10**6, allow_private=True):
+    budget = Budget(Limits(dataset_bytes=most, files=9, pixels=0, caption_bytes=0))
+    web.download(url, Path("file"), budget, allow_private=allow_private)
+    return Path("file").read_bytes()
+
+
+def redirect(to):
+    return {"status": 302, "body": b"", "headers": {"Location": to}}
+
+
+def test_a_signed_link_with_no_suffix_behind_a_redirect_that_drops_midway(server):
+    server.replies = [redirect(f"/blob{SIGNED}"), {"drop_after": 1000}, redirect(f"/blob{SIGNED}"), {}]
+    assert trained(dataset_path=f"{server.url}/share/é x{SIGNED}") == clean_twin()
+    assert [path for path, _ in server.seen] == [f"/share/%C3%A9%20x{SIGNED}", f"/blob{SIGNED}"] * 2
+    assert server.seen[-1][1]["Range"] == "bytes=1000-"
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [{"drop_after": 2000}],  # every time, but each gets further
+        [{"drop_after": 1000}, {"ranges": False}],
+        [{"drop_after": 1000, "body": bytes(5000), "tag": '"old"'}, {}],
+        [{"status": 503, "body": b""}, {"status": 429, "body": b""}, {}],
+        [{"body": b"5\r\nPK", "headers": {"Content-Length": None, "Transfer-Encoding": "chunked"}}, {}],
+    ],
+)
+def test_a_broken_download_still_ends_with_the_whole_file(server, replies):
+    server.replies = replies
+    assert download(server.url) == ARCHIVE
+
+
+def test_it_gives_up_when_it_gets_no_further(server):
+    server.replies = [{"drop_after": 1000, "ranges": False}]
+    with pytest.raises(SourceError, match="could not be downloaded"):
+        download(server.url)
+    assert len(server.seen) == 3
+
+
+@pytest.mark.parametrize("length", [10**12, None])
+def test_a_download_stops_at_the_limit(server, length):
+    server.replies = [{"headers": {"Content-Length": length}}]
+    with pytest.raises(JobError, match="LORAPOD_MAX_DATASET_GB"):
+        download(server.url, most=1000)
+
+
+def test_a_login_goes_only_to_its_own_host(server):
+    server.replies = [redirect("/elsewhere"), {}]
+    download(server.url.replace("//", "//me:p%40ss@"))
+    assert [headers["Authorization"] for _, headers in server.seen] == ["Basic bWU6cEBzcw==", None]
+
+
+def test_a_link_to_one_picture(server):
+    server.replies = [{"body": clean_files()["a.png"]}]
+    assert inspect(dataset_path=server.url)["dataset"]["count"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "says"),
+    [
+        ({"body": b"\n<!DOCTYPE html><title>Sign in</title>"}, "gives a web page, such as a login page"),
+        ({"status": 403}, "needs a login or has expired (HTTP 403)"),
+        ({"status": 404}, "leads to no file (HTTP 404)"),
+        (redirect(f"/again{SIGNED}"), "leads to no file (HTTP 302)"),
+        (redirect(f"ftp://127.0.0.1/a{SIGNED}"), "not http or https"),
+        ({"body": b'{"error": "no"}'}, "gives a file that is no archive, picture or clip"),
+        ({"body": ARCHIVE[:500]}, "damaged or incomplete"),
+    ],
+)
+def test_a_bad_link_is_explained_without_its_signature(server, caplog, reply, says):
+    server.replies = [reply]
+    with caplog.at_level(logging.INFO, "lorapod"):
+        error = error_of(dataset_path=f"{server.url}/s3cr3t/a.zip{SIGNED}")
+    assert error.startswith("dataset_path (the link to 127.0.0.1)")
+    assert says in error
+    assert "Fetching" in caplog.text
+    assert "s3cr3t" not in error + caplog.text
+
+
+def test_a_job_trains_from_a_link_and_keeps_nothing_of_it(server, tiny, tmp_path):
+    small = {"steps": 2, "resolution": 64, "sample_prompts": [], "model_path": str(tiny("flux_dev"))}
+    server.replies = [{"body": zipped(clean_files() | {"bad.jpg": b""})}]
+    result = train(dataset_path=f"{server.url}/{SIGNED}", skip_bad_files=True, **small)
+    assert (result["finished"], result["dataset"]["count"], "items" in result["dataset"]) == (True, 3, False)
+    files = [path for path in (tmp_path / "workspace").rglob("*") if path.is_file()]
+    assert not any(path.suffix == ".png" or b"s3cr3t" in path.read_bytes() for path in files)
+
+
+def test_with_no_gpu_the_dataset_is_not_downloaded_for_stock_weights(server):
+    assert (train(dataset_path=server.url)["code"], server.seen) == ("gpu", [])
+
+
+def test_a_cancel_ends_the_download(server, tmp_path):
+    stalled = threading.Event()
+    server.replies = [{"drop_after": 100, "stall": stalled}]
+
+    async def cancel_midway():
+        request = {"action": "inspect", "params": {"dataset_path": server.url}}
+        job = asyncio.create_task(rp_handler.handler({"input": request}))
+        assert await asyncio.to_thread(stalled.wait, 120)
+        (child,) = (p for p in psutil.Process().children() if "lorapod.sources.child" in p.cmdline())
+        job.cancel()
+        await asyncio.wait([job])
+        return child
+
+    assert not asyncio.run(cancel_midway()).is_running()
+    assert list(tmp_path.rglob("jobs/*")) == []
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_private_address_is_refused_before_connecting(server, monkeypatch, host):
+    monkeypatch.delenv("LORAPOD_ALLOW_PRIVATE_URLS")
+    assert "LORAPOD_ALLOW_PRIVATE_URLS=1" in error_of(dataset_path=f"http://{host}:{server.server_port}/")
+    assert server.seen == []
+
+
+def test_so_is_a_redirect_to_one(server, monkeypatch):
+    """One of our two loopback servers plays the public host."""
+    monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
+    assert download(server.url, allow_private=False) == ARCHIVE
+    with Server(_Handler, "127.0.0.2") as private:
+        private.seen, private.replies, server.replies = [], [{}], [redirect(private.url)]
+        with pytest.raises(SourceError, match="private or link-local"):
+            download(server.url, allow_private=False)
+        assert private.seen == []
+
+
+def test_the_address_check():
+    private = "127.8.0.1 10.0.0.1 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1 0.0.0.0 224.0.0.1 255.255.255.255"
+    private += " :: ::1 fe80::1%eth0 fd00::1 ff02::1 ::ffff:127.0.0.1 ::127.0.0.1 64:ff9b::a9fe:a9fe 2002:a00:1::"
+    assert list(filter(addresses.is_public, private.split())) == []
+    assert all(map(addresses.is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))
+
+
+@pytest.mark.parametrize(
+    ("shared", "direct"),
+    [
+        ("https://www.dropbox.com/scl/fi/x/a.zip?rlkey=k&dl=0", "https://www.dropbox.com/scl/fi/x/a.zip?rlkey=k&dl=1"),
+        ("https://dropbox.com/sh/x/y", "https://dropbox.com/sh/x/y?dl=1"),
+        *(
+            (link, "https://drive.usercontent.google.com/download?id=A_b-1&export=download&confirm=t")
+            for link in (
+                "https://drive.google.com/file/d/A_b-1/view?usp=sharing",
+                "https://drive.google.com/open?id=A_b-1",
+            )
+        ),
+        ("https://notdropbox.com/a?dl=0&b=%2F+", "https://notdropbox.com/a?dl=0&b=%2F+"),
+    ],
+)
+def test_share_links(shared, direct):
+    assert web.direct_link(shared) == direct
+
+
+def test_a_drive_folder_says_what_to_share():
+    with pytest.raises(SourceError, match="share a zip"):
+        web.direct_link("https://drive.google.com/drive/folders/abc")
