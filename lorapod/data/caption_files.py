@@ -42,13 +42,13 @@ class Captions:
         for name in (name for found in files for name in found):
             try:
                 if caption := self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip():
-                    return caption
+                    return _tidy(caption)
             except ValueError as problem:
                 raise ValueError(f"has a caption, {name}, that {problem}") from None
         caption = self._rows[rows[0]] if rows else ""
         if len(caption.encode(errors="replace")) > self._limits.caption_bytes:
             raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
-        return caption
+        return _tidy(caption)
 
     def orphans(self) -> Iterator[tuple[str, str]]:
         yield from ((name, "this caption matches no picture: give it a picture's name") for name in self._files.unused)
@@ -89,6 +89,11 @@ class Captions:
         if guessed:
             self.guessed[name] = guessed
         return text
+
+
+def _tidy(caption: str) -> str:
+    """Without what an editor leaves unseen, and a tokenizer would see."""
+    return "\n".join(line.rstrip() for line in caption.replace("\xa0", " ").replace("\0", "").split("\n"))
 
 
 def _too_long(most_bytes: int) -> str:

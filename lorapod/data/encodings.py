@@ -26,10 +26,12 @@ def decode_text(data: bytes, *, compose: bool = True) -> tuple[str, str | None]:
     Raises ValueError for what is not text.
     """
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    if encoding is None and b"\0" in data.rstrip(b"\0"):  # UTF-16 with no byte-order mark
-        encoding = "utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"
+    # UTF-16 with no byte-order mark has a NUL in every other place, at least for its spaces. A stray one is not that.
+    odd, even = (data.rstrip(b"\0")[start::2].count(0) for start in (1, 0))
+    if encoding is None and len(data) % 2 == 0 and abs(odd - even) >= max(2, len(data) // 24):
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
     encoding = encoding or guess_encoding(data)
-    text = data.decode(encoding).rstrip("\0\x1a").replace("\ufeff", "")
+    text = data.decode(encoding).replace("\0", "").rstrip("\x1a").replace("\ufeff", "")
     if re.search(r"[\x00-\x08\x0e-\x1a]", text):
         raise ValueError("it is not text")
     text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text) if compose else text)

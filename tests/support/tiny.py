@@ -52,6 +52,29 @@ def _qwen_tokenizer():
     return transformers.Qwen2Tokenizer().train_new_from_iterator(templates, 2000, new_special_tokens=special)
 
 
+def build_captioner(folder):
+    """The default caption model's architecture, with random weights."""
+    tokenizer = _qwen_tokenizer()
+    token = tokenizer.convert_tokens_to_ids
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH}
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    config = transformers.Qwen3VLConfig(
+        text_config={"vocab_size": len(tokenizer), "num_hidden_layers": 2, "rope_parameters": rope, **heads, **sizes},
+        vision_config={"depth": 2, "num_heads": 2, "out_hidden_size": WIDTH, "deepstack_visual_indexes": [0], **sizes},
+        image_token_id=token("<|image_pad|>"),
+        video_token_id=token("<|video_pad|>"),
+        vision_start_token_id=token("<|vision_start|>"),
+        vision_end_token_id=token("<|vision_end|>"),
+    )
+    torch.manual_seed(0)
+    transformers.Qwen3VLForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    template = "<|im_start|><|vision_start|><|image_pad|><|vision_end|>{{ messages[0].content[1].text }}<|im_end|>"
+    images, videos = transformers.Qwen2VLImageProcessor(patch_size=16), transformers.Qwen3VLVideoProcessor()
+    transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=template).save_pretrained(folder)
+    return folder
+
+
 def _qwen(model):
     tokenizer = _qwen_tokenizer()
     token = tokenizer.convert_tokens_to_ids

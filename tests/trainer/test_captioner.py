@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from lorapod.job.captioning import Order, Picture
 from lorapod.settings import Settings
-from lorapod_trainer.captioner import whole_sentences
+from lorapod.weights.components import is_whole
+from lorapod_trainer.captioner import whole_sentences, write_captions
 from tests.support import OWN_ENVIRONMENT
 from tests.support.handler import send, train, use_peer
 from tests.support.intake import inspect
-from tests.support.media import photo
+from tests.support.media import clip, photo
+from tests.support.tiny import build_captioner
 from tests.support.weights import component, model_folder, snapshot
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -78,6 +81,21 @@ def test_the_caption_model_is_downloaded_like_other_weights_and_a_wrong_one_is_n
     result = send({"model": "flux_dev", "params": params})
     assert (result["code"], "correct LORAPOD_CAPTION_MODEL" in result["error"]) == ("weights", True)
     assert {Path(name).suffix for name in hub.downloads} == {".json", ".safetensors"}
+
+
+def test_the_default_models_architecture_captions_a_padded_batch_as_it_does_each_picture():
+    model = build_captioner(Path("qwen3-vl"))
+    assert is_whole("captioner", model)
+
+    def captions(*sources):
+        pictures = [Picture(path=path, frame=frame, caption_file=path.with_suffix(".txt")) for path, frame in sources]
+        write_captions(Order(model=model, device="cpu", pictures=pictures))
+        return [picture.caption_file.read_text() for picture in pictures]
+
+    still, film = (photo(Path("a.png"), (256, 128)), None), (clip(Path("b.mp4")), 4)
+    together = captions(still, film)
+    assert together == captions(still) + captions(film)
+    assert all(together)
 
 
 def test_a_sentence_that_was_cut_off_is_left_out():
