@@ -15,7 +15,8 @@ _SECRET_NAME = re.compile(r"(TOKEN|KEY|KEY_ID|SECRET|PASSWORD|WEBHOOK_URL)$|^RUN
 _SHORTEST_SECRET = 8
 _TOKEN_SHAPES = r"\b(?:hf_[A-Za-z0-9]{30,}|rpa_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,512}(?=@)")
-_URL_QUERY = re.compile(r"(https?://[^\s?\"']{1,2048}\?)[^\s\"']+")
+# Whatever comes before it: a link that was taken for a path has lost its "//".
+_URL_QUERY = re.compile(r"(?<=\S)(\?)[\w.~%-]{1,200}=[^\s\"']+")
 
 
 class Redactor:

@@ -30,6 +30,7 @@ def require_allowed(settings: Settings, values: dict[str, Any]) -> None:
         f"{key} {path} {OUTSIDE}: use a path under {' or '.join(map(str, roots))}."
         for key, path in (_paths("", values) if roots else ())
         if not is_allowed(path, roots)
+        or (key in _WEIGHT_KEYS and not all(is_allowed(link, roots) for link in _links_in(path)))
     ]
     if problems:
         raise JobError("invalid_request", listed(problems))
@@ -47,12 +48,11 @@ def _paths(key: str, value: Any) -> Iterator[tuple[str, Path]]:
         if key in _WEIGHT_KEYS:
             if anchored or key == "model_paths" or ".." in value or os.path.lexists(path):
                 yield key, path
-                yield from ((key, link) for link in _links_in(path))
         elif (_PATH_KEY.search(key) and not is_link(value)) or anchored:  # a checkout may read keys unknown to us
             yield key, path
 
 
 def _links_in(folder: Path) -> Iterator[Path]:
-    """As deep as a diffusers folder goes. Reached only if the folder itself is allowed or already refused."""
+    """As deep as a diffusers folder goes."""
     if os.path.isdir(folder):  # noqa: PTH112
         yield from (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_symlink())

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.handler import send, train, use_peer
-from tests.support.intake import error_of, inspect
+from tests.support.intake import error_of, inspect, write_file, zipped
 from tests.support.media import photo, photos
 from tests.support.weights import model_folder
 
@@ -56,6 +56,12 @@ def test_paths_inside_and_the_defaults_are_allowed():
 def test_every_path_in_a_request_is_held_to_the_roots(params):
     result = send({"params": {"model": "flux_dev"} | GOOD | params})
     assert (result["code"], "(LORAPOD_ALLOWED_ROOTS)" in result["error"]) == ("invalid_request", True)
+
+
+def test_the_workers_own_scratch_folder_needs_no_root():
+    picture = Path("allowed/data/0.png").read_bytes()
+    archive = write_file(zipped({"target/a.png": picture, "control/a.png": picture}), "allowed/pairs.zip")
+    assert inspect("qwen_image_edit", dataset_path=archive)["dataset"]["count"] == 1
 
 
 @pytest.mark.parametrize("action", ["check_cache", "prefetch"])

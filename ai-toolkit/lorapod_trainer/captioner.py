@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorapod.data import images, video
@@ -67,7 +67,8 @@ def _read(picture: Picture) -> Image.Image:
     else:
         image = next(video.read_frames(picture.path, [picture.frame]))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return image
+    # Qwen's processors refuse a sliver.
+    return ImageOps.pad(image, (max(image.width, 32), max(image.height, 32))) if min(image.size) < 32 else image
 
 
 def _main() -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from lorapod.data.buckets import bucket_size
@@ -13,6 +14,7 @@ from lorapod.models import Model
 _MANY_TOKENS = 33_000  # Wan's own 81 frames at 480p make 32,760
 _LIKENESS_SLACK = 6  # of 255, in any of the 8x8 cells
 _MOST_COMPARED = 50
+_SIDE_FOLDER = re.compile(r"(.*/)?(masks?|controls?|reg|regulari[sz]ation|samples?|thumbnails?)/", re.IGNORECASE)
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
@@ -35,6 +37,10 @@ def warnings(
         "No mask, so they are learned whole": [
             item.name for item in items if (dataset.mask_path or dataset.alpha_mask) and not item.mask
         ],
+        "Animated, but only the first frame is trained": [entry.item.name for entry in checked if entry.animated],
+        "Trained like any other pictures, which their folders' names do not suggest": sorted(
+            {match[0] for item in items if (match := _SIDE_FOLDER.match(item.name))}
+        ),
         "Repeated as their folders' names say": sorted(
             {f"{item.name.rpartition('/')[0]} ({item.repeats} times)" for item in items if item.repeats > 1}
         ),

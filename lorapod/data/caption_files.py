@@ -1,5 +1,6 @@
 """Finding each picture's caption: in a file beside it, or else in a metadata table."""
 
+import collections
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +9,11 @@ from lorapod.data import metadata
 from lorapod.data.encodings import decode_text
 from lorapod.data.listing import Listing
 from lorapod.data.pairing import Index
-from lorapod.data.walk import composed, stem_of
+from lorapod.data.walk import composed, folded, stem_of
 from lorapod.jobfile.schema import Dataset
 from lorapod.limits import Limits
 
-_TABLE_BYTES_A_FILE = 2000
+_TABLE_BYTES = 2**25  # a table is read whole, at about ten times its size in memory
 
 
 def caption_suffixes(dataset: Dataset) -> tuple[str, ...]:
@@ -31,6 +32,8 @@ class Captions:
                 self._read_table(name)
             except ValueError as problem:
                 listing.bad[name] = str(problem)
+        self.used: dict[str, str] = {}  # picture -> the file that its caption came from
+        self._namesakes = collections.Counter(folded(stem_of(posixpath.basename(name))) for name in listing.media)
         # A row may name its file with or without its folders and its suffix.
         self._table = Index((key, name) for name in self._rows for key in (name, f"/{posixpath.basename(name)}"))
 
@@ -42,6 +45,7 @@ class Captions:
         for name in (name for found in files for name in found):
             try:
                 if caption := self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip():
+                    self.used[picture] = name
                     return _tidy(caption)
             except ValueError as problem:
                 raise ValueError(f"has a caption, {name}, that {problem}") from None
@@ -57,11 +61,13 @@ class Captions:
     def _lone_row(self, picture: str) -> list[str]:
         """A row that has another folder than the picture, such as one from its author's machine."""
         keys = (f"/{posixpath.basename(base)}" for base in (picture, stem_of(picture)))
-        rows = self._table.peek(*keys)
-        return self._table.find(rows[0]) if len(rows) == 1 and rows[0] not in self._listing.media else []
+        rows = [row for row in self._table.peek(*keys) if row not in self._listing.media]
+        if self._namesakes[folded(stem_of(posixpath.basename(picture)))] > 1:  # then its folders must agree too
+            rows = [row for row in rows if folded(row).endswith(f"/{folded(picture)}")]
+        return self._table.find(rows[0]) if len(rows) == 1 else []
 
     def _read_table(self, name: str) -> None:
-        text = self._read(name, self._listing.tables[name], self._limits.files * _TABLE_BYTES_A_FILE)
+        text = self._read(name, self._listing.tables[name], max(_TABLE_BYTES, self._limits.caption_bytes))
         for file, caption in metadata.read_rows(name, text):
             key, caption = (
                 posixpath.normpath(posixpath.join(posixpath.dirname(name), composed(file))),

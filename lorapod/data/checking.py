@@ -30,6 +30,7 @@ class Checked:
     item: Item
     likeness: bytes | None = None
     seconds: float = 0
+    animated: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def check(candidate: Candidate, model: Model, dataset: Dataset, most_pixels: int
     except UnidentifiedImageError:
         return Bad("is not a picture or clip that can be read: replace or remove it") if candidate.promised else None
     except images.ERRORS as error:
-        return Bad(f"cannot be decoded ({str(error).strip()}): replace or remove it") if candidate.promised else None
+        return Bad(f"cannot be decoded ({str(error).strip()}): replace or remove it")
 
 
 def _check(candidate: Candidate, model: Model, dataset: Dataset, most_pixels: int) -> Checked | Skipped:
@@ -88,7 +89,7 @@ def _check(candidate: Candidate, model: Model, dataset: Dataset, most_pixels: in
         mask=mask,
         repeats=next(filter(None, map(repeats_of, reversed(candidate.name.split("/")[:-1]))), 1),
     )
-    return Checked(item, look.likeness if look else None, clip.seconds if clip else 0)
+    return Checked(item, look.likeness if look else None, clip.seconds if clip else 0, bool(look and look.animated))
 
 
 def _partner(kind: str, path: Path, most_pixels: int) -> images.Look:

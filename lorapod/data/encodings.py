@@ -11,11 +11,11 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_LATIN = ("cp1252", "mac_roman", "cp1250")
+_LATIN = ("cp1252", "mac_roman", "cp1250", "cp1254")
 _LATIN_DOS = ("cp850", "cp852", "cp1252")
 _OTHER_SCRIPTS = ("cp932", "gb18030", "cp950", "cp949", "cp1251", "cp1253", "cp1255", "cp1256", "cp874")
 _WESTERN = "àáâãäåæçèéêëìíîïñòóôõöøùúûüßœ"
-_CENTRAL = "ąćęłńśźżčďěňřšťůžőűýăşţ"
+_CENTRAL = "ąćęłńśźżčďěňřšťůžőűýăşţğ\u0131"
 _ELISION = re.compile(r"(?<=\w)\u2019(?=(s|t|d|m|re|ve|ll)\b)|(?<=\b[cdjlmnst])\u2019(?=\w)", re.IGNORECASE)
 _SAMPLE_BYTES = 20_000
 
@@ -76,13 +76,18 @@ def _plausibility(text: str) -> float:
         elif char in "\u201d\u2019»…°©®™\xa0":
             score += -1 if after.isalpha() and char not in "°\xa0" else 2
         else:
-            score += 1.5 if char in "\u2013\u2014•\xd7" else -2
+            score += (
+                2 if char in "\u2013\u2014•" or (char in "\xd7½¼¾²³µªº±§" and not (before + after).isalpha()) else -2
+            )
     return score
 
 
 def _other_script(sample: bytes, candidates: list[str]) -> str | None:
     import charset_normalizer
 
+    # Common Chinese characters in GBK are all valid Korean too, but there half of them would be hanja.
+    if "cp949" in candidates and re.search("[\u4e00-\u9fff]", sample.decode("cp949", "ignore")):
+        candidates = [name for name in candidates if name != "cp949"]
     # Only the words beyond ASCII, and repeated, as the detector needs a few dozen letters.
     words = b" ".join(re.findall(rb"[\x80-\xff][\x40-\xff]*", sample)) + b" "
     found = charset_normalizer.from_bytes(words * (1 + 200 // len(words)), cp_isolation=candidates).best()

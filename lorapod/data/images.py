@@ -2,10 +2,11 @@
 
 import functools
 import io
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from lorapod.data.buckets import Size
 
@@ -14,9 +15,17 @@ SUFFIXES = frozenset(
     | {".gif", ".image"}  # the last is ours, for a picture that came without a name
 )
 # Decoders raise whatever they like on damaged data.
-ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, TypeError, OverflowError)
+ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, TypeError, OverflowError, struct.error)
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+_UPRIGHT = {  # by EXIF orientation; from 5 on, width and height swap
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _SMALL = (64, 64)
 
 
@@ -30,6 +39,7 @@ class Look:
 
     size: Size  # upright, at full size
     small: Image.Image  # RGB or RGBA
+    animated: bool
     likeness: bytes  # 8x8 RGB, which barely changes when a picture is resized or saved again
 
 
@@ -48,10 +58,11 @@ def look_at(path: Path, most_pixels: int) -> Look:
         if file.format in ("JPEG", "MPO"):
             file.draft(None, _SMALL)
         reduced = file.size != size
-        turned = reduced and file.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        turned = reduced and _orientation(file) >= 5
+        animated = file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
         image = _as_shown(file)
     small = image.reduce(max(1, min(image.size) // _SMALL[0]))
-    return Look(((size[1], size[0]) if turned else size) if reduced else image.size, small, _likeness(small))
+    return Look(((size[1], size[0]) if turned else size) if reduced else image.size, small, animated, _likeness(small))
 
 
 def is_picture(path: str) -> bool:
@@ -64,7 +75,7 @@ def is_picture(path: str) -> bool:
 
 def read_image(path: Path, background: str = "white") -> Image.Image:
     with _open(path) as file:
-        return _flattened(_as_shown(file), background)
+        return flattened(_as_shown(file), background)
 
 
 def read_control(path: Path) -> Image.Image:
@@ -78,7 +89,7 @@ def read_mask(path: Path, *, from_alpha: bool) -> Image.Image:
 
 def as_mask(image: Image.Image, *, from_alpha: bool) -> Image.Image:
     """White where the picture is to be learned."""
-    return image.convert("RGBA").getchannel("A") if from_alpha else _flattened(image, "black").convert("L")
+    return image.convert("RGBA").getchannel("A") if from_alpha else flattened(image, "black").convert("L")
 
 
 def cover(image: Image.Image, size: Size) -> Image.Image:
@@ -96,6 +107,7 @@ def _set_up_pillow() -> None:
     import pillow_heif
 
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    PngImagePlugin.MAX_TEXT_CHUNK = 2**25  # a ComfyUI workflow can pass the default 1 MB
     Image.MAX_IMAGE_PIXELS = None  # the limit is our own setting, which `look_at` applies
 
 
@@ -105,10 +117,20 @@ def _open(path: Path) -> Image.Image:
     return Image.open(path, formats=_FORMATS)
 
 
+def _orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except ERRORS:
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
     """RGB, or RGBA if any of it can be transparent."""
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    # Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones.
+    if (orientation := _orientation(image)) in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
     profile, alpha = image.info.get("icc_profile"), None
     if image.mode.startswith("I") or image.mode == "F":
         image, alpha = _eight_bit_grey(image)
@@ -158,11 +180,11 @@ def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | N
         return None
 
 
-def _flattened(image: Image.Image, background: str) -> Image.Image:
+def flattened(image: Image.Image, background: str) -> Image.Image:
     if image.mode != "RGBA":
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
 
 
 def _likeness(small: Image.Image) -> bytes:
-    return _flattened(small, "white").resize((8, 8), Image.Resampling.BOX).tobytes()
+    return flattened(small, "white").resize((8, 8), Image.Resampling.BOX).tobytes()

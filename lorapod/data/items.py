@@ -24,6 +24,7 @@ class Item:
     size: Size
     frames: tuple[int, ...] = ()  # those taken from a clip; none for a picture
     caption: str = ""  # its own, before default_caption and the trigger word
+    caption_file: str | None = None  # relative to the root, if the caption came from a file of its own
     controls: tuple[Picture, ...] = ()
     mask: Path | None = None  # its own path means its alpha channel
     repeats: int = 1

@@ -16,7 +16,9 @@ from lorapod.settings import Settings
 _RAW = "RAW files are not read: export them as JPEG"
 _UNREAD = {
     **dict.fromkeys((".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"), _RAW),
-    **dict.fromkeys((".psd", ".jxl", ".svg", ".pdf", ".exr", ".tga"), "that format is not read: export it as PNG"),
+    **dict.fromkeys(
+        (".psd", ".jxl", ".svg", ".pdf", ".exr", ".tga", ".jp2"), "that format is not read: export it as PNG"
+    ),
     **dict.fromkeys((".mts", ".m2ts", ".mpg", ".mpeg", ".ogv"), "that format is not read: export it as MP4"),
     **dict.fromkeys(
         (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), "an archive in a folder is not unpacked: name it itself"
@@ -24,6 +26,8 @@ _UNREAD = {
     **dict.fromkeys((".rtf", ".docx", ".doc", ".pages", ".odt"), "captions must be plain text: save it as .txt"),
     **dict.fromkeys((".xlsx", ".numbers", ".ods"), "spreadsheets are not read: save it as metadata.csv"),
     **dict.fromkeys((".csv", ".jsonl", ".tsv"), "a caption table must be named metadata.csv or metadata.jsonl"),
+    ".parquet": "a parquet file in a folder is not read: name it itself",
+    ".icloud": "iCloud has not downloaded it: download it, and pack the folder again",
 }
 _MEDIA = images.SUFFIXES | video.SUFFIXES
 

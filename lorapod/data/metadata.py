@@ -42,7 +42,7 @@ def _json_rows(text: str) -> Iterator[tuple[str, str]]:
         file, caption = _pick(row, _FILE_COLUMNS), _pick(row, CAPTION_COLUMNS)
         if isinstance(caption, list):  # tags
             caption = ", ".join(map(str, caption))
-        if not isinstance(file, str) or isinstance(caption, dict) or not row.keys() & CAPTION_COLUMNS:
+        if not isinstance(file, str) or isinstance(caption, dict):
             raise ValueError(f"needs {_COLUMNS} in every line: mend line {number}")
         yield file, "" if caption is None else str(caption)
 

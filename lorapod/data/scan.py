@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,13 +28,20 @@ _MOST_PROBLEMS = 40
 
 
 def scan_datasets(
-    settings: Settings, model: Model, process: Process, abandoned: threading.Event | None = None
+    settings: Settings,
+    model: Model,
+    process: Process,
+    abandoned: threading.Event | None = None,
+    unfetched: Mapping[str, str] | None = None,
 ) -> list[ScannedDataset]:
-    """Decodes every file. Once `abandoned` is set, it ends early with a result that must not be used."""
+    """Decodes every file. Once `abandoned` is set, it ends early with a result that must not be used.
+
+    `unfetched` has the sources that could not be brought here, and why, for the message that names all else.
+    """
     datasets, problems = [], []
     for dataset in process.datasets:
         try:
-            datasets.append(_Scan(settings, model, dataset, abandoned or threading.Event()).run())
+            datasets.append(_Scan(settings, model, dataset, abandoned or threading.Event(), unfetched or {}).run())
         except JobError as error:
             problems.append(str(error))
     if problems:
@@ -43,7 +50,15 @@ def scan_datasets(
 
 
 class _Scan:
-    def __init__(self, settings: Settings, model: Model, dataset: Dataset, abandoned: threading.Event) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        dataset: Dataset,
+        abandoned: threading.Event,
+        unfetched: Mapping[str, str],
+    ) -> None:
+        self._unfetched = unfetched
         self._settings, self._model, self._dataset, self._abandoned = settings, model, dataset, abandoned
         self._fatal: list[str] = []  # problems that skipping a file cannot mend
         self._bad: dict[str, str] = {}
@@ -56,6 +71,9 @@ class _Scan:
         mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
         if root is None:
             raise JobError("dataset", listed(self._fatal))
+        if dataset.folder_path == dataset.mask_path:
+            self._fatal.append("mask_path is the dataset itself: give the masks alone, or set alpha_mask.")
+            mask_root = None
         targets = ""
         if not dataset.control_folders:
             targets, control_roots = self._pairs_in(root)
@@ -66,7 +84,6 @@ class _Scan:
         captions = Captions(listing, suffixes, self._settings.limits)
         checked = self._check(listing, self._candidates(listing, targets, control_roots, mask_root), captions)
         self._skipped |= listing.skipped | dict(captions.orphans())
-        self._fatal += [f"{name} {listing.bad.pop(name)}." for name in listing.tables if name in listing.bad]
         self._bad |= listing.bad
 
         problems = self._fatal + ([] if dataset.skip_bad_files and checked else _sentences(self._bad))
@@ -76,7 +93,8 @@ class _Scan:
             raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
         if not checked:
             fix = next((why for name, why in self._skipped.items() if name not in listing.captions), None)
-            raise JobError("dataset", f"dataset_path {root} has nothing to train on: {fix or 'put pictures in it'}.")
+            where = "The dataset" if root.is_relative_to(self._settings.state) else f"dataset_path {root}"
+            raise JobError("dataset", f"{where} has nothing to train on: {fix or 'put pictures in it'}.")
         skipped = self._skipped | {name: f"it {problem}" for name, problem in self._bad.items()}
         return ScannedDataset(
             settings=dataset,
@@ -87,7 +105,9 @@ class _Scan:
 
     def _folder(self, field: str, text: str) -> Path | None:
         folder = absolute(text)
-        if is_link(text):
+        if text in self._unfetched:
+            self._fatal.append(self._unfetched[text])
+        elif is_link(text):
             self._fatal.append(f"{field} is a link, which only the worker fetches: give run.py a folder.")
         elif not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             state = "is not a folder" if os.path.lexists(folder) else "does not exist"
@@ -113,7 +133,8 @@ class _Scan:
             )
         elif len(controls) > most:
             self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {most}.")
-        if outside := [path.name for path in controls if not is_allowed(path, self._settings.allowed_roots)]:
+        links = (path for path in controls if path.is_symlink())
+        if outside := [path.name for path in links if not is_allowed(path, self._settings.allowed_roots)]:
             raise JobError("dataset", f"{outside[0]} {OUTSIDE}: put a copy there instead.")
         return f"{composed(str(target.relative_to(root)))}/", controls
 
@@ -126,6 +147,8 @@ class _Scan:
         for kind, root in folders:
             found = list_folder(self._settings, root, (".txt", ".caption"))
             self._bad |= {f"{root.name}/{name}": problem for name, problem in found.bad.items()}
+            unread = dict.fromkeys(found.captions, "captions belong beside the dataset's own pictures") | found.skipped
+            self._skipped |= {f"{root.name}/{name}": reason for name, reason in unread.items()}
             pictures = [name for name, path in found.media.items() if name not in found.unknown or is_picture(path)]
             partners.append((kind, root, found.media, Partners(pictures, names)))
         for name, path in listing.media.items():
@@ -162,7 +185,9 @@ class _Scan:
             elif self._model.max_controls and not outcome.item.controls and not self._fatal:
                 self._bad[name] = "has no control picture: give it one of the same name"
             elif name not in self._bad:
-                checked.append(replace(outcome, item=replace(outcome.item, caption=caption)))
+                checked.append(
+                    replace(outcome, item=replace(outcome.item, caption=caption, caption_file=captions.used.get(name)))
+                )
         return checked
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from PIL import Image
 
 from lorapod.data.buckets import Size
-from lorapod.data.images import require_size
+from lorapod.data.images import flattened, require_size
 
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
+_HDR = (16, 18)  # the PQ and HLG transfer functions
 _FORMATS = "mov,matroska,avi,asf,flv"
 _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a millisecond
 
@@ -67,11 +68,16 @@ def probe_clip(path: Path, most_pixels: int) -> Clip:
             size = size or _as_shown(frame, stream).size
             stamps.append(frame.time)
         rate = float(stream.guessed_rate or 25)
+        # With sound, the container's duration may be that of the sound.
+        promised = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
     if size is None:
         raise ValueError("it has no frames")
     if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
         stamps = [index / rate for index in range(len(stamps))]
-    return Clip(size, tuple(stamp - stamps[0] for stamp in stamps))
+    clip = Clip(size, tuple(stamp - stamps[0] for stamp in stamps))
+    if stamps[0] + clip.seconds < 0.8 * promised - 1:
+        raise ValueError(f"it is cut off after {clip.seconds:.1f} of {promised:.1f} s")
+    return clip
 
 
 def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
@@ -101,8 +107,15 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
-    """Upright, and with square pixels."""
-    image: Image.Image = frame.to_image()
+    """Upright, in SDR, with square pixels and with nothing under transparency."""
+    if frame.color_trc in _HDR:
+        from lorapod.data import hdr
+
+        image = Image.fromarray(hdr.to_srgb(frame.to_ndarray(format="rgb48le"), frame.color_trc))
+    elif frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+        image = flattened(Image.fromarray(frame.to_ndarray(format="rgba")), "white")
+    else:
+        image = frame.to_image()
     if (aspect := stream.sample_aspect_ratio) and aspect != 1 and 1 / 4 <= aspect <= 4:
         image = image.resize((round(image.width * aspect), image.height), Image.Resampling.BICUBIC)
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image

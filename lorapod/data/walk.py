@@ -11,11 +11,13 @@ _LITTER = frozenset(
     {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir"}
     | {"icon\r", "_controls", "_latent_cache", "_t_e_cache"}
 )
-# Not a year, a date or an ordinal such as 2024_trip, 12_25 or 01_beach.
-_REPEATS = re.compile(r"([1-9]\d{0,2})_\D.*")
+# Not a year, a date, an ordinal or a camera's folder, such as 2024_trip, 12_25, 01_beach or 100_PANA.
+_REPEATS = re.compile(r"(?!\d{3}_[A-Z]{4}$)([1-9]\d{0,2})_(?=.*[^\W\d_]).+")
 
 
 def is_litter(name: str) -> bool:
+    if name.endswith(".icloud"):  # stands for a photo that never reached the disk, which its owner must hear of
+        return False
     return name.startswith(".") or name.lower() in _LITTER or name.endswith(":Zone.Identifier")
 
 

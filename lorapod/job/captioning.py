@@ -76,14 +76,14 @@ def with_captions(datasets: list[ScannedDataset], written: Mapping[Item, str]) -
 
 
 def save_captions(datasets: list[ScannedDataset], written: Mapping[Item, str], folder: Path) -> None:
-    """Named so that, copied over the dataset, each lies beside its picture."""
+    """Named so that, copied over the dataset, each lies beside its picture, in place of any old one."""
     for number, dataset in enumerate(datasets, 1):
         stems = collections.Counter(stem_of(item.name).casefold() for item in dataset.items)
         for item in dataset.items:
             if item in written:
                 name = stem_of(item.name) if stems[stem_of(item.name).casefold()] == 1 else item.name
                 own = folder / str(number) if datasets[1:] else folder
-                write_whole(own / f"{name}.txt", written[item].encode())
+                write_whole(own / (item.caption_file or f"{name}.txt"), written[item].encode())
 
 
 def _pictures(items: list[Item], model: Path, cache: Path) -> list[Picture]:

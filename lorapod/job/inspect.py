@@ -10,7 +10,7 @@ from lorapod.data.report import dataset_report
 from lorapod.errors import JobError
 from lorapod.job.captioning import lacking
 from lorapod.job.intake import take_in
-from lorapod.job.prepare import check_request, job_name
+from lorapod.job.prepare import check_request, job_name, with_datasets
 from lorapod.process.child import StoppedError
 from lorapod.request import Request
 
@@ -20,7 +20,8 @@ async def inspect(request: Request, context: Context) -> dict[str, Any]:
     job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
     with scratch.job_folder(settings, f"inspect-{uuid.uuid4().hex}", [], keep=False) as folder:
         try:
-            _, datasets = await take_in(job, folder / "dataset", context)
+            block, datasets = await take_in(job, folder / "dataset", context)
+            await asyncio.to_thread(with_datasets, settings, job, block, datasets)  # checks the previews
         except StoppedError:
             raise JobError("dataset", "The worker was stopped before it had read the dataset: send it again.") from None
     report = await asyncio.to_thread(dataset_report, model, datasets, items=True)

@@ -43,27 +43,30 @@ async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, 
         for source, field in sources_of(block)
         if is_link(source) or os.path.isfile(source) or (own and source == str(own.root))  # noqa: PTH113
     }
+    unfetched: dict[str, str] = {}
     if wanted:
         order = child.Order(sources=wanted, folder=folder, inline=own and own.root)
         env = {child.ORDER_VARIABLE: order.model_dump_json()}
         found = await ask_child(
             [child.__name__], what="Fetching the dataset", code="dataset", stop=context.stop, env=env
         )
-        local = {source: str(found[str(index)]) for index, source in enumerate(wanted)}
+        paths = {source: found[str(index)] for index, source in enumerate(wanted)}
+        unfetched = {source: path.read_text(encoding="utf-8") for source, path in paths.items() if path.is_file()}
+        local = {source: str(path) for source, path in paths.items() if source not in unfetched}
         for dataset in block["datasets"]:
             dataset |= {key: _replaced(dataset[key], local) for key in _FIELDS if dataset.get(key)}
-    return block, await _scan(job, block, context)
+    return block, await _scan(job, block, unfetched, context)
 
 
 def _replaced(value: Any, local: dict[str, str]) -> Any:
     return local.get(value, value) if isinstance(value, str) else [local.get(source, source) for source in value]
 
 
-async def _scan(job: Checked, block: Block, context: Context) -> list[ScannedDataset]:
+async def _scan(job: Checked, block: Block, unfetched: dict[str, str], context: Context) -> list[ScannedDataset]:
     """On a thread, which a stop or a cancel ends at the next file."""
     abandoned = threading.Event()
     scan = asyncio.ensure_future(
-        asyncio.to_thread(scan_datasets, context.settings, job.model, parse_process(block), abandoned)
+        asyncio.to_thread(scan_datasets, context.settings, job.model, parse_process(block), abandoned, unfetched)
     )
     stop = asyncio.ensure_future(context.stop.wait())
     try:

@@ -70,6 +70,8 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
         raise _invalid(f"{_CONFIG}datasets.manifest is for the worker to write: remove it.")
     if is_link(process.training_folder):
         raise _invalid("params.output_path is a link: give a folder on the worker.")
+    if any(is_link(path) for item in process.sample.items for path in item.control_files):
+        raise _invalid("A preview's ctrl_img is a link: give a file on the worker, or none to borrow the dataset's.")
     _check_text(params, redactor)
     _make_paths_absolute(block, process)
     controls = [str(path) for preview in previews_of(model, process) for path in preview.controls]

@@ -1,6 +1,7 @@
 """Unpacking a zip or tar, known by its content."""
 
 import lzma
+import os
 import posixpath
 import stat
 import struct
@@ -9,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lorapod.data.encodings import guess_encoding
 from lorapod.errors import is_disk_full
@@ -88,6 +89,8 @@ def _unpack_zip(path: Path, folder: Folder) -> Links:
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
                 raise SourceError(f"is a zip compressed with {method}: pack it with plain Deflate, or as a tar")
+            if (place := folder.place(name)) and os.path.lexists(place):  # in a tar, the later one is an update
+                raise SourceError(f"has two files named {shown(name)}: rename one")
             with archive.open(entry) as content:
                 if stat.S_ISLNK(entry.external_attr >> 16):
                     links.append(_symlink(name, content.read(4096).decode(errors="replace")))
@@ -139,6 +142,16 @@ def _zip_names(entries: list[zipfile.ZipInfo]) -> Callable[[zipfile.ZipInfo], st
 
 
 class _BoundedInfo(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        """After the first header, tarfile takes a damaged or missing one for the archive's end."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if archive.offset and type(error).__name__ != "EOFHeaderError":
+                raise ValueError(str(error)) from None
+            raise
+
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         """tarfile reads a long name or pax header into memory, at whatever size it claims."""
         if self.type in b"LKxgX" and self.size > _LARGEST_TAR_HEADER:
@@ -162,4 +175,6 @@ def _unpack_tar(path: Path, folder: Folder) -> Links:
                 links.append(_symlink(name, entry.linkname))
             elif entry.islnk():
                 links.append((name, posixpath.normpath(entry.linkname)))
+        while padding := archive.fileobj.read(2**20):  # a compressed stream's checksum is at its very end
+            folder.budget.spend(size=len(padding))
     return links

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from lorapod.data.images import is_picture
 from lorapod.data.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
-from lorapod.errors import JobError, listed
+from lorapod.errors import JobError
+from lorapod.files import write_whole
 from lorapod.limits import Budget
 from lorapod.process.child import run_child
 from lorapod.settings import Settings, absolute
@@ -30,20 +31,18 @@ class Order(BaseModel):
 
 
 def fetch_all(order: Order, settings: Settings) -> dict[str, Path]:
-    """Each source's folder. Every source is tried, so that one message names all that fail."""
-    found, problems = {}, []
+    """Each source's folder, or else a file that says what is wrong with it, so that the others are still checked."""
+    found = {}
     for index, (source, field) in enumerate(order.sources.items()):
-        is_inline = Path(source) == order.inline
+        is_inline, work = Path(source) == order.inline, order.folder / str(index)
         what = "dataset_files" if is_inline else f"{field} ({kinds.label(source)})"
         try:
             log.info("Fetching %s", what)
-            found[source] = _fetch(source, order.folder / str(index), settings, is_inline=is_inline)
-        except SourceError as error:
-            problems.append(f"{what} {error}.")
-        except JobError as error:
-            problems.append(f"{what}: {error}")
-    if problems:
-        raise JobError("dataset", listed(problems))
+            found[source] = _fetch(source, work, settings, is_inline=is_inline)
+        except (SourceError, JobError) as error:
+            problem = f"{what} {error}." if isinstance(error, SourceError) else f"{what}: {error}"
+            found[source] = work / "problem.txt"
+            write_whole(found[source], problem.encode(errors="replace"))
     return found
 
 

@@ -41,6 +41,7 @@ class Folder:
             return None
         path = self.root.joinpath(*parts)
         with _usable(name):
+            self.budget.spend(files=sum(not parent.exists() for parent in path.parents[: len(parts) - 1]))
             path.parent.mkdir(parents=True, exist_ok=True)
         return path
 

@@ -14,6 +14,7 @@ from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
 
 _SOURCE = re.compile(r"(?i:hf)://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
+_HELD_OUT = "test|val|valid|validation|dev|eval"
 _THREADS = 8
 
 
@@ -47,8 +48,10 @@ def download(source: str, folder: Folder) -> None:
 
 
 def _training_files(paths: list[PurePosixPath], inner: PurePosixPath) -> list[PurePosixPath]:
-    """The parquet files, if there are any; and of a repo with splits, the train split."""
-    tables = [path for path in paths if path.suffix == ".parquet"]
-    split = re.compile(r"(^|/)train([-_./]|$)" if tables else r"(^|/)train/")
-    paths = tables or paths
-    return [path for path in paths if split.search(str(path.relative_to(inner)))] or paths
+    """The parquet files of pictures, if there are any; and of a repo with splits, not the held-out ones."""
+    tables = [path for path in paths if path.suffix == ".parquet" and path.stem != "metadata"]
+    names = {path: str(path.relative_to(inner)) for path in tables or paths}
+    ending = "[-_./]" if tables else "/"
+    if not any(re.search(f"(^|/)train{ending}", name) for name in names.values()):
+        return list(names)
+    return [path for path, name in names.items() if not re.search(f"(^|/)({_HELD_OUT}){ending}", name)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +12,8 @@ from lorapod.data.metadata import CAPTION_COLUMNS
 from lorapod.errors import is_disk_full
 from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
+
+_NOT_A_CAPTION = re.compile(r"file|name|path|url|hash|key|licen[cs]e|(^|_)u?u?id$", re.IGNORECASE)
 
 
 def unpack(tables: list[Path], folder: Folder) -> None:
@@ -28,7 +31,11 @@ def unpack(tables: list[Path], folder: Folder) -> None:
                         content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
                         name, rows = f"{rows:06d}.image", rows + 1
                         folder.write(name, io.BytesIO(content or b""))  # an empty cell is a bad file
-                        metadata.write(json.dumps({"file_name": name, "text": row.get(text)}) + "\n")
+                        caption = row.get(text)
+                        caption = caption.decode(errors="replace") if isinstance(caption, bytes) else caption
+                        line = json.dumps({"file_name": name, "text": caption}, default=str) + "\n"
+                        folder.budget.spend(size=len(line))
+                        metadata.write(line)
             except (pa.ArrowException, OSError) as error:
                 if is_disk_full(error):
                     raise
@@ -41,9 +48,10 @@ def _columns(schema: pa.Schema) -> tuple[str, str | None]:
             return kind.get_field_index("bytes") >= 0
         return kind in (pa.binary(), pa.large_binary())
 
-    images = [field.name for field in schema if is_bytes(field.type)]
+    images = [field.name for field in schema if is_bytes(field.type) and field.name.lower() not in CAPTION_COLUMNS]
     images = [name for name in images if name.lower() == "image"] or images
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+    texts = [name for name in texts if not _NOT_A_CAPTION.search(name)]
     named = [field.name for wanted in CAPTION_COLUMNS for field in schema if field.name.lower() == wanted]
     if len(images) != 1 or (not named and len(texts) > 1):
         raise SourceError(

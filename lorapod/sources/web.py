@@ -25,7 +25,7 @@ RETRY_SECONDS = (0.2, 1, 3, 8)  # between attempts that get no further than an e
 _TIMEOUT_SECONDS = 60
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _SHARE_IT = "share the file so that anyone with the link can download it, or make a new signed link"
-_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*<(!doctype html|html|head|body|script|meta)", re.I | re.S)
+_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<(!doctype html|html|head|body|script|meta)", re.I | re.S)
 
 
 def direct_link(url: str) -> str:
@@ -165,13 +165,19 @@ class _Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         return super().do_open(connection, req, **options)
 
 
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, req: urllib.request.Request, fp: Any, *args: Any) -> urllib.request.Request | None:
+        fp.close()  # or urllib reads the redirect's body into memory, however long it is
+        return super().redirect_request(req, fp, *args)
+
+
 def _opener(allow_private: bool) -> urllib.request.OpenerDirector:
     """With no handler for files, FTP or proxies, each of which would get around the address check."""
     opener = urllib.request.OpenerDirector()
     for handler in (
         _Handler(allow_private),
         urllib.request.HTTPCookieProcessor(),
-        urllib.request.HTTPRedirectHandler(),
+        _Redirects(),
         urllib.request.HTTPDefaultErrorHandler(),
         urllib.request.HTTPErrorProcessor(),
         urllib.request.UnknownHandler(),

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from lorapod.data import images
 from tests.support.media import photo
@@ -57,6 +57,16 @@ def png(width, height, depth=8, rows=b""):
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_an_odd_exif_tag_or_a_large_text_chunk_is_no_fault(tmp_path):
+    """The resolution tag holds text here, which Pillow reads but cannot write again."""
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert read(Image.new("RGB", (4, 2)), tmp_path / "a.jpg", exif=exif).shape == (4, 2, 3)
+    workflow = PngImagePlugin.PngInfo()
+    workflow.add_text("workflow", "x" * 2**21, zip=True)
+    assert read(Image.new("RGB", (4, 2)), tmp_path / "a.png", pnginfo=workflow).shape == (2, 4, 3)
 
 
 def test_16_bit_colour(tmp_path):

@@ -87,6 +87,42 @@ def test_a_variable_frame_rate_is_taken_by_time(tmp_path):
     assert taken(tmp_path / "a.mp4", frames) == [0, 4, 8, 8, 9, 9, 10, 10, 11]
 
 
+def one_frame(path, codec, pixel_format, frame, **context):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=16)
+        stream.width, stream.height, stream.pix_fmt = 32, 32, pixel_format
+        for name, value in context.items():
+            setattr(stream.codec_context, name, value)
+            setattr(frame, name, value)
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return next(video.read_frames(path, [0])).getpixel((16, 16))
+
+
+@pytest.mark.parametrize(
+    ("transfer", "signal", "grey"), [(18, 0.38, 100), (16, 0.38, 98), (18, 0.75, 248), (16, 0.58, 248)]
+)
+def test_hdr_is_tone_mapped(tmp_path, transfer, signal, grey):
+    """BT.2408's grey card is 26 nits and its white 203: 0.38 and 0.75 in HLG, 0.38 and 0.58 in PQ."""
+    frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), round(signal * 65535), np.uint16), format="rgb48le")
+    found = one_frame(
+        tmp_path / "a.mkv", "ffv1", "yuv420p10le", frame.reformat(format="yuv420p10le"), color_trc=transfer
+    )
+    assert found == pytest.approx((grey,) * 3, abs=3)
+
+
+def test_colour_under_a_clips_transparency_is_never_seen(tmp_path):
+    frame = av.VideoFrame.from_ndarray(np.full((32, 32, 4), (255, 0, 0, 0), np.uint8), format="rgba")
+    assert one_frame(tmp_path / "a.mov", "qtrle", "argb", frame) == (255, 255, 255)
+
+
+def test_a_clip_that_was_cut_off_is_refused(tmp_path):
+    path = clip(tmp_path / "a.mkv", frames=200, grey=lambda index: index * 37 % 256)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(ValueError, match="cut off"):
+        video.probe_clip(path, 10**6)
+
+
 def test_a_playlist_is_not_followed(tmp_path):
     clip(tmp_path / "other.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")

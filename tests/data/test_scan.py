@@ -61,6 +61,21 @@ def test_advice():
         assert sum(advice in warning for warning in found["warnings"]) == 1, advice
 
 
+def test_more_advice():
+    for name in ("cat/1.png", "dog/1.png", "masks/2.png"):
+        photo(DATA / name)
+    Image.new("L", (64, 64)).save(DATA / "moving.gif", save_all=True, append_images=[Image.new("L", (64, 64), 9)])
+    write_folder(DATA, {"metadata.csv": b"file,text\nimages/cat/1.png,a cat", ".IMG.HEIC.icloud": b"bplist"})
+    found = report()
+    assert [item["caption"] for item in found["items"][:2]] == ["a cat", ""]
+    for advice in ("do not suggest: masks/.", "first frame is trained: moving.gif.", "iCloud has not downloaded it"):
+        assert any(advice in warning for warning in found["warnings"]), advice
+    write_folder(DATA, {"no-suffix": (DATA / "cat" / "1.png").read_bytes()[:500]})
+    error = error_of(dataset_path="data", mask_path=write_file(b"PK\x03\x04"))
+    assert ("no-suffix cannot be decoded" in error, "damaged or incomplete archive" in error) == (True, True)
+    assert "mask_path is the dataset itself" in error_of(dataset_path="data", mask_path="data")
+
+
 def test_items_are_capped_but_counted():
     photo(DATA / "0.png", (32, 32))
     for n in range(1, 1005):

@@ -19,6 +19,12 @@ WESTERN = [
     ("text", "encoding"),
     [
         *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman")),
+        *(
+            (text, "cp1252")
+            for text in ("a red coat\u2014smiling", "black\u2013and\u2013white", "a 24 m² room", "½ cup")
+        ),
+        ("1girl, 长发女孩, 微笑", "gbk"),
+        ("yağmurlu bir k\u0131ş günü", "cp1254"),
         ("żółta łódź na jeziorze", "cp1250"),
         ("ohwx, фотография кошки на диване", "cp1251"),
         ("ohwx, 公園で遊ぶ猫の写真", "cp932"),
@@ -49,7 +55,7 @@ def test_a_table_typed_by_hand():
         ("metadata.csv", 'file,text\na.png,"a cat\nb.png,a dog\n', "quote that is never closed"),
         ("metadata.csv", "text,file\na cat, asleep,a.png\n", "too many cells in line 2"),
         ("metadata.jsonl", '{"file_name": "a", "text": "b"}\n{"file_name": \n', "mend line 2"),
-        ("metadata.jsonl", '{"file_name": "a", "label": 1}', "needs a file_name and a text"),
+        ("metadata.jsonl", '{"label": 1}', "needs a file_name and a text"),
         ("metadata.jsonl", "[" * 100_000, "mend line 1"),
     ],
     ids=range(6),

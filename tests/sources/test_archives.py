@@ -2,6 +2,7 @@ import base64
 import gzip
 import io
 import random
+import shutil
 import stat
 import struct
 import tarfile
@@ -59,12 +60,16 @@ def patched(content, offset, value):
         (zipped({"a": b"x" * 99})[:-30], "damaged or incomplete"),
         (tarred({"a": random.randbytes(9999)}, "gz")[:5000], "damaged or incomplete"),
         (tarred({"a": b"x" * 9999})[:5000], "damaged or incomplete"),
+        (tarred({"a": b"x", "b": b"x"})[:1024], "damaged or incomplete"),
+        (tarred({"a": b"x", "b": b"x"}).replace(b"b\0", b"c\0", 1), "damaged or incomplete"),
+        (tarred({"a": b"x"}, "gz")[:-8] + bytes(8), "damaged or incomplete"),
+        (zipped({"d/a": b"x", "d\\a": b"y"}), "two files named"),
         (gzip.compress(b"not a tar"), "damaged or incomplete"),
         (patched(zipped({"a": b"x"}), 8, b"\1"), "with a password"),
         (zipped({"a": b"x"}, method=zipfile.ZIP_BZIP2), "compressed with bzip2"),
         (b"Rar!\x1a\x07\0", "is a RAR archive"),
     ],
-    ids=range(17),
+    ids=range(21),
 )
 def test_a_bad_archive_is_explained_and_nothing_leaves_its_folder(content, says):
     with pytest.raises(SourceError, match=says):
@@ -102,6 +107,7 @@ def tar_header(**fields):
     [
         (lambda: zipped({"a": bytes(10**8)}), "larger than 0.001 GB"),
         (lambda: patched(zipped({"a": bytes(10**8)}), 24, struct.pack("<I", 10)), "damaged"),
+        (lambda: zipped({f"{n}/a/b/c/d/e/f": b"" for n in range(50)}), "more than 100 files"),
         (many_entries, "more than 100 files"),
         (lambda: tarred({f"{n}": b"" for n in range(5000)}, "gz"), "more than 100 files"),
         (lambda: tarred({f".{n}": bytes(10**5) for n in range(50)}, "xz", preset=0), "larger than"),
@@ -109,7 +115,7 @@ def tar_header(**fields):
         (lambda: tar_header(size=10**12, type=tarfile.XHDTYPE), "a header is too large"),
         (lambda: tarred({"a": bytes(10**5)} | {f"{n}": link("a") for n in range(50)}), "larger than"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_past_a_limit_little_is_read_or_written_whatever_the_headers_claim(make, says):
     content = make()
@@ -131,6 +137,7 @@ def test_an_archive_damaged_anywhere_gives_a_message_or_files_in_its_folder(seed
         content = bytearray(original)
         for _ in range(rng.randint(1, 4)):
             content[rng.randrange(4, len(content))] = rng.randrange(256)
+        shutil.rmtree("a/b/out", ignore_errors=True)
         try:
             unpacked(bytes(content))
         except (JobError, SourceError):

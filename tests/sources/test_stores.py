@@ -54,6 +54,20 @@ def test_a_hub_image_folder(hub):
     assert not any("test/" in name for name in hub.downloads)
 
 
+def test_only_held_out_splits_are_left_out(hub):
+    files = {"train/a.png": CLEAN["a.png"], "bus/b.png": CLEAN["a.png"], "val/c.png": CLEAN["a.png"]}
+    write_folder(
+        hub.repo("datasets/me/set"),
+        files | {"metadata.csv": b"file,text\ntrain/a.png,a train", "metadata.parquet": b""},
+    )
+    assert [caption for _, caption, _ in trained(dataset_path="hf://me/set")] == ["", "a train"]
+
+
+def test_a_column_of_file_names_is_no_caption(tmp_path):
+    write_table(tmp_path / "a.parquet", image=[CLEAN["a.png"]], file_name=["IMG_1.jpg"])
+    assert trained(dataset_path="a.parquet")[0][1] == ""
+
+
 def write_table(path, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path)

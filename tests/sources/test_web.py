@@ -106,6 +106,18 @@ def test_a_download_stops_at_the_limit(server, length):
         download(server.url, most=1000)
 
 
+def test_a_redirects_body_is_not_read_and_comments_do_not_hang_the_page_check(server):
+    endless = {"headers": {"Location": "/file", "Content-Length": 10**12}, "status": 302, "stall": threading.Event()}
+    server.replies = [endless, {"body": b"<!-- a -->" * 200 + b"<div>"}]
+    assert download(server.url).endswith(b"<div>")
+
+
+def test_a_link_that_is_taken_for_a_path_keeps_its_signature_too():
+    assert "s3cr3t" not in error_of(dataset_path=f"host/a.zip{SIGNED}")
+    prompts = [{"prompt": "a", "ctrl_img": f"https://host/a.png{SIGNED}"}]
+    assert "ctrl_img is a link" in error_of("qwen_image_edit", "invalid_request", sample_prompts=prompts)
+
+
 def test_a_login_goes_only_to_its_own_host(server):
     server.replies = [redirect("/elsewhere"), {}]
     download(server.url.replace("//", "//me:p%40ss@"))

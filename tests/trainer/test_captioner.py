@@ -36,7 +36,9 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
     cached.symlink_to(smolvlm)
     monkeypatch.setenv("LORAPOD_CAPTION_MODEL", MODEL)
     photo(Path("data/pets/first.jpg"), (448, 300), which=1)
-    photo(Path("data/second.png"), (448, 300), which=2, caption="my own words")
+    photo(Path("data/second.png"), (448, 300), which=2, caption="my own words").with_suffix(".txt").rename(
+        "data/second.png.txt"
+    )
     small = {
         "steps": 1,
         "resolution": 64,
@@ -62,7 +64,7 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
         saved = Path(train(dataset_path="data", caption="all", name=name, **small)["captions_path"])
         assert [line for line in caplog.messages if line.startswith("Captioned")] == written
     assert (saved / "pets" / "renamed.txt").read_text() == cat
-    coffee = (saved / "second.txt").read_text()
+    coffee = (saved / "second.png.txt").read_text()
     assert "coffee" in coffee.lower() or "cup" in coffee.lower()
 
     shutil.copytree(saved, "data", dirs_exist_ok=True)
@@ -94,6 +96,7 @@ def test_the_default_models_architecture_captions_a_padded_batch_as_it_does_each
 
     still, film = (photo(Path("a.png"), (256, 128)), None), (clip(Path("b.mp4")), 4)
     together = captions(still, film)
+    assert captions((photo(Path("sliver.png"), (700, 2)), None))[0]
     assert together == captions(still) + captions(film)
     assert all(together)
 

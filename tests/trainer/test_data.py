@@ -101,9 +101,9 @@ def test_every_picture_is_in_every_epoch_at_every_resolution(load, tmp_path):
 
 
 def test_kohyas_folders_give_repeats(load, tmp_path):
-    for name in ("10_cat/a.png", "2024_trip/b.png", "01_first/c.png"):
+    for name in ("10_1girl/a.png", "2024_trip/b.png", "01_first/c.png", "100_PANA/d.png"):
         photo(tmp_path / "data" / name)
-    assert load(dataset_path="data", dataset={"num_repeats": 2}).batches.per_epoch == 2 * (10 + 1 + 1)
+    assert load(dataset_path="data", dataset={"num_repeats": 2}).batches.per_epoch == 2 * (10 + 1 + 1 + 1)
 
 
 def test_repeats_and_flips_add_examples(load):
