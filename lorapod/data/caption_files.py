@@ -99,6 +99,7 @@ class Captions:
 
 def _tidy(caption: str) -> str:
     """Without what an editor leaves unseen, and a tokenizer would see."""
+    caption = caption.encode(errors="replace").decode()  # JSON can hold half of an emoji
     return "\n".join(line.rstrip() for line in caption.replace("\xa0", " ").replace("\0", "").split("\n"))
 
 

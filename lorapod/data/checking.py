@@ -103,6 +103,8 @@ def _partner(kind: str, path: Path, most_pixels: int) -> images.Look:
 
 def _control(path: Path, most_pixels: int) -> Picture:
     size = _partner("control", path, most_pixels).size
+    if str(path).encode(errors="replace").decode() != str(path):  # a preview names it in the job file
+        raise _BadError("has a control whose name is not valid UTF-8: rename both")
     if max(size) > _LONGEST_CONTROL * min(size):
         raise _BadError(f"has a control, {path.name}, that is too narrow for the text encoder: crop it")
     return Picture(path, size)
