@@ -10,7 +10,7 @@ _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg")
 def photo(path, size=(64, 64), which=0, caption=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     with Image.open(importlib.resources.files("skimage") / "data" / _PHOTOS[which % len(_PHOTOS)]) as image:
-        image.convert("RGB").resize(size).save(path)
+        image.convert("RGB").resize(size).save(path, icc_profile=None)  # the rocket's is Adobe RGB
     if caption is not None:
         path.with_suffix(".txt").write_text(caption)
     return path
