@@ -13,10 +13,14 @@ def cuda_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
+def card_of(device: str) -> gpu.Gpu | None:
+    return None if device == "cpu" else gpu.read_gpu(cuda_index(device))
+
+
 def choose_device(model: Model, process: Process) -> tuple[str, list[str]]:
     """The device and any warnings. Refuses what NVML shows to be hopeless, before anything is downloaded."""
     wanted = process.device
-    card = None if wanted == "cpu" else gpu.read_gpu(cuda_index(wanted or "cuda"))
+    card = card_of(wanted or "cuda")
     if card is not None:
         if process.train.dtype == "bf16":
             gpu.require_bf16(card.name, card.capability)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,12 @@ def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_writable_folder(folder: Path) -> None:
+    """Raises OSError unless a file can really be made in it, which permissions alone do not tell."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 def sha256(path: Path) -> str:

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorapod.errors import JobError, is_disk_full
+from lorapod.files import make_writable_folder
 from lorapod.jobfile.schema import Process
 from lorapod.lorafile import step_of
 from lorapod.models import Expert
@@ -65,8 +65,7 @@ class Outputs:
 
     def require_writable(self) -> None:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
+            make_writable_folder(self.folder)
         except OSError as error:
             if is_disk_full(error):
                 raise

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from lorapod import fields
 from lorapod.errors import JobError, listed
@@ -42,13 +42,8 @@ _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// lin
 _JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "config")
 
 
-class _Strict(BaseModel):
+class _Strict(fields.NullIsUnset):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 class SamplePrompt(_Strict):

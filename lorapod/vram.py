@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from lorapod import gpu
-from lorapod.device import cuda_index
+from lorapod.device import card_of, cuda_index
 from lorapod.errors import JobError
 from lorapod.process.waiting import uninterrupted
 
@@ -26,7 +26,7 @@ class VramLedger:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
             )
-        card = None if device == "cpu" else gpu.read_gpu(cuda_index(device))
+        card = card_of(device)
         try:
             yield
         finally:

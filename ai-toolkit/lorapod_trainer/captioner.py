@@ -72,12 +72,8 @@ def _read(picture: Picture) -> Image.Image:
 
 
 def _main() -> dict[str, Path]:
-    try:
+    with hardware.naming_memory_errors():
         write_captions(Order.model_validate(json.loads(Path(sys.argv[1]).read_bytes())))
-    except Exception as error:
-        if full := hardware.memory_error(error):
-            raise full from error
-        raise
     return {}
 
 

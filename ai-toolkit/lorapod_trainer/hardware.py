@@ -1,9 +1,11 @@
 """The device as torch sees it."""
 
+import contextlib
 import gc
 import resource
 import sys
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -50,6 +52,16 @@ def memory_error(error: BaseException) -> JobError | None:
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return JobError("out_of_memory", errors.OUT_OF_RAM)
     return None
+
+
+@contextlib.contextmanager
+def naming_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if full := memory_error(error):
+            raise full from error
+        raise
 
 
 def release_memory(device: torch.device) -> None:

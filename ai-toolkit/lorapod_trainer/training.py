@@ -54,12 +54,12 @@ def assembled(settings: Settings, job: Job, reporter: Reporter) -> Iterator[loop
     paths = obtain_weights(settings, job)
     family = family_of(job.model)(job.model, paths, job.process.model.model_kwargs, device, dtype)
     try:
-        with in_use(settings, paths.values()), scratch.encoder_cache(settings) as folder:
+        with (
+            hardware.naming_memory_errors(),
+            in_use(settings, paths.values()),
+            scratch.encoder_cache(settings) as folder,
+        ):
             yield _load(job, family, EncoderCache(folder, family), reporter)
-    except Exception as error:
-        if full := hardware.memory_error(error):
-            raise full from error
-        raise
     finally:
         log.info("Peak memory: %.2f GiB", hardware.peak_memory(device) / 2**30)
 

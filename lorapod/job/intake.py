@@ -11,6 +11,7 @@ from typing import Any
 from lorapod.context import Context
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
+from lorapod.fields import as_list
 from lorapod.job.prepare import Checked
 from lorapod.jobfile.presets import Block
 from lorapod.jobfile.text import parse_process
@@ -28,7 +29,7 @@ def sources_of(block: Block) -> Iterator[tuple[str, str]]:
     for dataset in block["datasets"]:
         for key, field in _FIELDS.items():
             value = dataset.get(key) or []
-            yield from ((source, field) for source in ([value] if isinstance(value, str) else value))
+            yield from ((source, field) for source in as_list(value))
 
 
 async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, list[ScannedDataset]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lorapod import events, gpu, scratch
 from lorapod.context import Context
-from lorapod.device import choose_device, cuda_index
+from lorapod.device import card_of, choose_device
 from lorapod.errors import JobError, as_job_error
 from lorapod.job import captioning, trainers
 from lorapod.job.intake import sources_of, take_in
@@ -86,7 +86,7 @@ def _ready_device(job: Checked, record: Record, settings: Settings) -> str:
     """Raises if this worker cannot run the job or keep its result."""
     trainers.require_trainer(settings)
     device, on_cpu = choose_device(job.model, job.process)
-    card = None if device == "cpu" else gpu.read_gpu(cuda_index(device))
+    card = card_of(device)
     if card and settings.own_trainer:  # a checkout may have another torch
         gpu.require_driver(card)
     outputs = Outputs.of(job.name, job.process)

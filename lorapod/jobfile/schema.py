@@ -18,13 +18,8 @@ OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or N
 Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
 
 
-class Section(BaseModel):
+class Section(fields.NullIsUnset, BaseModel):  # naming BaseModel tells ruff that list defaults are copied
     model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True, protected_namespaces=())
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_unset(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
 class LayerFilter(Section):

@@ -2,11 +2,10 @@
 
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lorapod.files import locked, size_of
+from lorapod.files import locked, make_writable_folder, size_of
 from lorapod.settings import Settings
 from lorapod.weights.places import download_roots
 
@@ -26,8 +25,7 @@ def roots_with_room(settings: Settings, needed: Callable[[Path], int]) -> Iterat
 
 def _is_writable(root: Path) -> bool:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
+        make_writable_folder(root)
     except OSError:
         return False
     return True

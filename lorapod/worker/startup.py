@@ -1,7 +1,6 @@
 """Starting the SDK with our own fitness checks in place of its own."""
 
 import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from runpod.serverless.modules.rp_logger import RunPodLogger
 
 from lorapod import gpu, log
 from lorapod.errors import is_disk_full
+from lorapod.files import make_writable_folder
 from lorapod.settings import Settings
 
 
@@ -29,8 +29,7 @@ def start(handler: Callable[..., Any]) -> None:
 def workspace_is_writable() -> None:
     state = Settings.from_env().state
     try:
-        state.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=state).close()
+        make_writable_folder(state)
     except OSError as error:
         # A full disk is no reason to exit: this worker may be the only one that can run `cleanup`.
         if not is_disk_full(error):
