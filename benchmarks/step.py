@@ -26,10 +26,9 @@ from lorapod.jobfile.schema import JobFile, Process
 from lorapod.settings import Settings
 from lorapod_trainer.job import Job, resolve_job
 from lorapod_trainer.loop import Parts
-from lorapod_trainer.meter import Meter
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.tiny_flux import build_flux
-from lorapod_trainer.training import assembled
+from lorapod_trainer.training import assembled, find_start
 
 TARGET = 1.05
 
@@ -107,14 +106,14 @@ def measure(args: argparse.Namespace) -> list[tuple[float, float]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         job, reporter = make_job(folder, args), Reporter(lambda event: None)
-        parts = stack.enter_context(assembled(replace(Settings.from_env(), workspace=folder), job, reporter))
+        settings = replace(Settings.from_env(), workspace=folder)
+        parts = stack.enter_context(assembled(settings, job, find_start(settings, job, reporter), reporter))
         stream = stack.enter_context(contextlib.closing(parts.batches.stream()))
-        meter = Meter(job.process, reporter.emit)
         (transformer,) = parts.stepper.denoiser.transformers.values()
         print(f"{transformer.num_parameters() / 1e6:.1f}M parameters, {vars(args)}")
 
         def ours() -> None:
-            meter.add(parts.stepper.step(list(itertools.islice(stream, 1))))
+            parts.meter.add(parts.stepper.step(list(itertools.islice(stream, 1))))
 
         steps, pairs = [ours, bare_step(job, parts)], []
         for pair in range(-1, args.pairs):  # the first is a warm-up

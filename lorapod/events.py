@@ -11,8 +11,9 @@ from lorapod.errors import Code
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
 PhaseName = Literal[
-    "dataset", "weights", "captioning", "starting", "encoding", "loading", "training", "previews", "saving"
-]
+    "store", "dataset", "weights", "captioning", "restoring", "starting", "encoding", "loading", "training",
+    "previews", "saving", "uploading",
+]  # fmt: skip
 
 
 class _Event(BaseModel):
@@ -29,6 +30,13 @@ class Ready(_Event):
 
     event: Literal["ready"] = "ready"
     trainable_parameters: int
+
+
+class Resumed(_Event):
+    """The step that the trainer goes on from; 0 in a fresh run."""
+
+    event: Literal["resumed"] = "resumed"
+    step: int
 
 
 class Step(_Event):
@@ -52,6 +60,7 @@ class Saved(_Event):
     first_loss: float | None = None
     last_loss: float | None = None
     peak_memory_bytes: int | None = None
+    seconds: float | None = None  # that it took, if a checkpoint was written
 
 
 class Notice(_Event):
@@ -74,7 +83,7 @@ class Failed(_Event):
     message: str
 
 
-Event = Phase | Ready | Step | Sample | Saved | Notice | Found | Failed
+Event = Phase | Resumed | Ready | Step | Sample | Saved | Notice | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,36 @@ def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """`write_whole` for what a library writes: yields a path whose file becomes `path` when the block ends.
+
+    It lies in a folder of its own, which also catches the library's temporary files.
+    """
+    folder = path.with_name(f".{uuid.uuid4().hex}.partial")
+    folder.mkdir(parents=True)
+    try:
+        yield (partial := folder / "file")
+        with contextlib.suppress(PermissionError):  # safetensors leaves a file for its owner alone
+            partial.chmod(folder.stat().st_mode & 0o666)
+        if durable:
+            _flush(partial)
+        partial.replace(path)
+        if durable:
+            with contextlib.suppress(OSError):  # not every file system can
+                _flush(path.parent)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def make_writable_folder(folder: Path) -> None:

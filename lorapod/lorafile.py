@@ -1,7 +1,9 @@
-"""Checking a saved LoRA without torch."""
+"""Finding and checking LoRA files without torch."""
 
 import hashlib
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,11 @@ import numpy as np
 import safetensors
 
 from lorapod.errors import JobError
+from lorapod.jobfile.checks import trained_experts
+from lorapod.jobfile.schema import Process
+from lorapod.models import Expert, Model
+from lorapod.settings import absolute
+from lorapod.weights.components import is_whole_safetensors
 
 # dtype -> the unsigned type of its width, and its exponent bits, which are all set in inf and NaN
 _FLOATS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0x7F800000)}
@@ -22,6 +29,27 @@ def step_of(path: Path) -> int:
             return int(json.loads(file.metadata()["training_info"])["step"])
     except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
         return 0
+
+
+def pretrained_files(model: Model, process: Process) -> dict[Expert, Path]:
+    """The file that each trained expert starts from. One of a Wan 2.2 pair stands for both."""
+    given, experts = (
+        [absolute(path) for path in process.network.pretrained_lora_path if path],
+        trained_experts(model, process),
+    )
+    if len(given) > len(model.experts):
+        raise JobError("invalid_request", f"pretrained_lora_path lists two files, but {model.key} takes one.")
+    files = {}
+    for expert in experts if given else ():
+        path = given[model.experts.index(expert)] if given[1:] else given[0]
+        if expert.name and not given[1:]:
+            path = path.with_name(re.sub(r"_(high|low)_noise(?=\.safetensors$)", f"_{expert.name}", path.name))
+        if not is_whole_safetensors(path):
+            problem = "is not a whole safetensors file" if os.path.lexists(path) else "does not exist"
+            pair = ", or list both experts' files, high noise first" if expert.name else ""
+            raise JobError("weights", f"pretrained_lora_path {path} {problem}: give a LoRA's file{pair}.")
+        files[expert] = path
+    return files
 
 
 def verified_lora(path: Path, *, must_have_learned: bool = True) -> dict[str, Any]:

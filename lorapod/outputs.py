@@ -1,10 +1,16 @@
-"""The files that a trainer leaves in `<training_folder>/<name>/`, named as the job format names them."""
+"""A job's files in `<training_folder>/<name>/`, named as the job format names them.
+
+A store holds the same tree, so a file's key there is its path below that folder.
+"""
 
 import itertools
 import re
+import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorapod.checkpoint import KEPT
 from lorapod.errors import JobError, is_disk_full
 from lorapod.files import make_writable_folder
 from lorapod.jobfile.schema import Process
@@ -13,10 +19,16 @@ from lorapod.models import Expert
 from lorapod.settings import absolute
 
 _SAMPLE = re.compile(r"\d+__(\d{9})_(\d+)\.\w+")
+_CHECKPOINT = re.compile(r"resume/(\d{9})\.checkpoint")
 
 
 def is_preview(path: Path) -> bool:
     return path.parent.name == "samples" and _SAMPLE.fullmatch(path.name) is not None
+
+
+def checkpoints_among(keys: Iterable[str]) -> dict[int, str]:
+    """By step, oldest first."""
+    return {int(match[1]): match[0] for match in map(_CHECKPOINT.fullmatch, sorted(keys)) if match}
 
 
 @dataclass(frozen=True)
@@ -28,22 +40,54 @@ class Outputs:
     def of(cls, name: str, process: Process) -> "Outputs":
         return cls(absolute(process.training_folder) / name, name)
 
+    @property
+    def job_file(self) -> Path:
+        return self.folder / "config.yaml"
+
+    @property
+    def captions(self) -> Path:
+        return self.folder / "captions"
+
+    def key(self, path: Path | str) -> str:
+        return str(Path(path).relative_to(self.folder))
+
+    def keys(self) -> list[str]:
+        """Of the LoRAs and checkpoints that exist."""
+        return [self.key(path) for pattern in ("*.safetensors", "resume/*") for path in self.folder.glob(pattern)]
+
     def lora(self, expert: Expert, step: int | None = None) -> Path:
         """The final file, or with `step` a periodic save."""
         parts = [self.name, None if step is None else f"{step:09d}", expert.name]
         return self.folder / f"{'_'.join(filter(None, parts))}.safetensors"
 
-    def saves(self) -> dict[int | None, list[Path]]:
-        """The LoRA files that exist, by step; None is the final save."""
+    def saves_among(self, keys: Iterable[str]) -> dict[int | None, list[str]]:
+        """The LoRA files by step; None is the final save."""
         pattern = re.compile(rf"{re.escape(self.name)}(?:_(\d{{9}}))?(?:_(?:high|low)_noise)?\.safetensors")
-        found: dict[int | None, list[Path]] = {}
-        for path in sorted(self.folder.glob("*.safetensors")):
-            if match := pattern.fullmatch(path.name):
-                found.setdefault(int(match[1]) if match[1] else None, []).append(path)
+        found: dict[int | None, list[str]] = {}
+        for match in filter(None, map(pattern.fullmatch, sorted(keys))):
+            found.setdefault(int(match[1]) if match[1] else None, []).append(match[0])
         return found
+
+    def saves(self) -> dict[int | None, list[Path]]:
+        return {step: [self.folder / key for key in keys] for step, keys in self.saves_among(self.keys()).items()}
 
     def saved_steps(self) -> list[int]:
         return sorted(step for step in self.saves() if step is not None)
+
+    def checkpoint(self, step: int) -> Path:
+        """Its suffix keeps it out of the lists of tools that look for LoRAs."""
+        return self.folder / "resume" / f"{step:09d}.checkpoint"
+
+    def checkpoints(self) -> dict[int, Path]:
+        return {step: self.folder / key for step, key in checkpoints_among(self.keys()).items()}
+
+    def outdated(self, keys: Iterable[str], step: int, saves_to_keep: int) -> list[str]:
+        """What may go once the save of `step` is whole. Nothing of a later step counts: it may be damaged, or
+        belong to a worker that has taken over."""
+        keys = list(keys)
+        checkpoints = [key for old, key in checkpoints_among(keys).items() if old <= step]
+        saves = [files for old, files in self.saves_among(keys).items() if old is not None and old <= step]
+        return [*checkpoints[:-KEPT], *itertools.chain(*saves[:-saves_to_keep])]
 
     def sample(self, milliseconds: int, step: int, index: int, suffix: str) -> Path:
         return self.folder / "samples" / f"{milliseconds}__{step:09d}_{index}.{suffix}"
@@ -60,7 +104,9 @@ class Outputs:
     def require_unfinished(self) -> None:
         if finished := self.saves().get(None):
             raise JobError(
-                "conflict", f"{finished[0]} exists and would be overwritten: choose another name, or move it."
+                "conflict",
+                f"{finished[0]} has no checkpoint to go on from, and would be overwritten: choose another name, "
+                "or move it. To train it further, pass it as network.pretrained_lora_path.",
             )
 
     def require_writable(self) -> None:
@@ -74,13 +120,19 @@ class Outputs:
                 f"output_path {self.folder.parent} cannot be written ({error.strerror}): choose another.",
             ) from None
 
+    def remove_partials(self) -> None:
+        """Of a writer that was killed."""
+        for pattern in (".*.partial", "resume/.*.partial"):
+            for path in self.folder.glob(f"{pattern}/"):
+                shutil.rmtree(path, ignore_errors=True)
+
     def set_aside(self) -> Path | None:
-        """Move an unfinished run's saves and previews to where a new run will not prune them."""
-        files = [path for paths in self.saves().values() for path in paths] + list(self.folder.glob("samples/"))
+        """Move a run's saves and previews to where a new run will neither prune them nor go on from them."""
+        files = [*itertools.chain(*self.saves().values()), *self.checkpoints().values(), *self.folder.glob("samples/")]
         if not files:
             return None
         aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
         aside.mkdir()
-        for path in [*files, *self.folder.glob("config.yaml")]:
+        for path in [*files, *self.folder.glob(self.job_file.name)]:
             path.rename(aside / path.name)
         return aside

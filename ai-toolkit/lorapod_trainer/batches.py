@@ -63,9 +63,9 @@ class Batches:
         self.per_epoch = sum(math.ceil(len(bucket) / train.batch_size) for bucket in self._buckets.values())
         self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
 
-    def stream(self) -> Generator[Batch, None, None]:
-        """All of the job's micro-batches, read ahead of their use."""
-        return prefetched(self._staged, range(self._train.steps * self._train.gradient_accumulation), ahead=3)
+    def stream(self, first: int = 0) -> Generator[Batch, None, None]:
+        """The job's micro-batches from `first` on, read ahead of their use."""
+        return prefetched(self._staged, range(first, self._train.steps * self._train.gradient_accumulation), ahead=3)
 
     def examples_at(self, index: int) -> list[Example]:
         epoch, position = divmod(index, self.per_epoch)

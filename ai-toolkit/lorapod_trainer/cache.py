@@ -17,7 +17,7 @@ from lorapod.files import files_identity, sha256, write_whole
 from lorapod_trainer.families import Family, Tensors
 from lorapod_trainer.views import Prompt, View
 
-FORMAT = 2  # raise it when preprocessing or an entry's layout changes
+FORMAT = 3  # raise it when preprocessing or an entry's layout changes
 Key = TypeVar("Key", View, Prompt)
 
 
@@ -26,7 +26,7 @@ class EncoderCache:
         self._folder = folder
         self._content = functools.cache(sha256)
         self._path = functools.cache(self._entry_path)
-        common = [FORMAT, family.model.arch, str(family.dtype)]
+        common = [FORMAT, family.model.arch, str(family.dtype), family.device.type]
         self._vae = [*common, files_identity([family.paths["vae"]])]
         self._text = [*common, files_identity(family.paths[name] for name in family.text_components)]
 

@@ -33,8 +33,16 @@ class Denoiser:
                     transformer.enable_gradient_checkpointing()
             transformer.train()
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Checkpoints use these names."""
+        return {
+            f"{expert.component}.{name}": parameter
+            for expert, lora in self.loras.items()
+            for name, parameter in lora.named_parameters().items()
+        }
+
     def parameters(self) -> list[nn.Parameter]:
-        return [parameter for lora in self.loras.values() for parameter in lora.parameters()]
+        return list(self.named_parameters().values())
 
     def predict(
         self,

@@ -17,6 +17,8 @@ from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 Key = TypeVar("Key")
+# Rounding depends on what else is in a batch, so on what the cache lacked. Resuming on the CPU is bit-identical.
+UNBATCHED = ("cpu",)
 _BATCH_PIXELS = 2**21  # two pictures of 1024 px
 _BATCH_PROMPTS = 16
 _BATCH_PROMPTS_WITH_PICTURES = 4
@@ -42,7 +44,7 @@ def _encode_views(family: Family, cache: EncoderCache, views: list[View]) -> Non
     def batch_size(view: View) -> int:
         return max(1, _BATCH_PIXELS // (view.size[0] * view.size[1] * max(1, len(view.frames))))
 
-    batches = list(_batches(views, lambda view: (view.size, len(view.frames)), batch_size))
+    batches = list(_batches(family, views, lambda view: (view.size, len(view.frames)), batch_size))
     in_order = (view for batch in batches for view in batch)
     decoded = prefetched(_pixels, in_order, ahead=THREADS, threads=THREADS)
     vae = family.load_vae()
@@ -59,7 +61,7 @@ def _encode_prompts(family: Family, cache: EncoderCache, prompts: list[Prompt]) 
         return _BATCH_PROMPTS_WITH_PICTURES if prompt.pictures else _BATCH_PROMPTS
 
     encode = family.load_text_encoder()
-    for batch in _batches(prompts, lambda prompt: len(prompt.pictures), batch_size):
+    for batch in _batches(family, prompts, lambda prompt: len(prompt.pictures), batch_size):
         for prompt, tensors in zip(batch, encode(batch), strict=True):
             cache.put(prompt, tensors)
 
@@ -69,10 +71,12 @@ def _pixels(view: View) -> torch.Tensor:
     return torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
 
 
-def _batches(keys: Sequence[Key], shape: Callable[[Key], object], size: Callable[[Key], int]) -> Iterator[list[Key]]:
+def _batches(
+    family: Family, keys: Sequence[Key], shape: Callable[[Key], object], size: Callable[[Key], int]
+) -> Iterator[list[Key]]:
     groups = collections.defaultdict(list)
     for key in keys:
         groups[shape(key)].append(key)
     for group in groups.values():
-        step = size(group[0])
+        step = 1 if family.device.type in UNBATCHED else size(group[0])
         yield from (group[start : start + step] for start in range(0, len(group), step))

@@ -1,7 +1,6 @@
 """One process of a job file, checked, with its dataset scanned. Needs no torch."""
 
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,12 @@ from typing import Any
 from lorapod.data.items import ScannedDataset, load_items
 from lorapod.data.scan import scan_datasets
 from lorapod.device import choose_device
-from lorapod.errors import JobError
+from lorapod.fingerprint import seed_of
 from lorapod.jobfile.checks import check_fit, model_of
 from lorapod.jobfile.prompts import Preview, previews_of
 from lorapod.jobfile.schema import JobFile, Process
 from lorapod.jobfile.support import check_support
+from lorapod.lorafile import pretrained_files
 from lorapod.models import Model
 from lorapod.outputs import Outputs
 from lorapod.settings import Settings
@@ -23,7 +23,6 @@ from lorapod.weights.fit import check_weights
 from lorapod.weights.parts import parts_of
 
 log = logging.getLogger(__name__)
-DEFAULT_SEED = 42
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,9 @@ def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
     device, on_cpu = choose_device(model, process)
     outputs = Outputs.of(file.name, process)
     outputs.require_writable()
-    outputs.require_unfinished()
+    if not outputs.checkpoints():
+        outputs.require_unfinished()
+    pretrained_files(model, process)  # raises if one is missing
     # Only logged: a worker has made the same checks, and has these for its result already.
     for warning in (*warnings, *(w for dataset in datasets for w in dataset.warnings), *on_cpu):
         log.warning("%s", warning)
@@ -60,7 +61,7 @@ def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
         datasets=datasets,
         previews=previews,
         device=device,
-        seed=_seed(process),
+        seed=seed_of(process),
         most_pixels=settings.limits.pixels,
     )
 
@@ -85,12 +86,3 @@ def _datasets(settings: Settings, model: Model, process: Process) -> list[Scanne
         )
         for dataset in process.datasets
     ]
-
-
-def _seed(process: Process) -> int:
-    if process.training_seed is not None:
-        return process.training_seed
-    text = os.environ.get("SEED") or str(DEFAULT_SEED)
-    if not (text.isdecimal() and int(text) < 2**32):
-        raise JobError("invalid_request", f"SEED must be a whole number from 0 to 4294967295, not {text!r}.")
-    return int(text)

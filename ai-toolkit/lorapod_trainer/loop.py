@@ -2,19 +2,20 @@
 
 import contextlib
 import itertools
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lorapod import events
+from lorapod.jobfile.checks import expert_turns
 from lorapod_trainer.batches import Batches
-from lorapod_trainer.hardware import peak_memory
 from lorapod_trainer.job import Job
 from lorapod_trainer.meter import Meter
 from lorapod_trainer.previews import Previewer
 from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.saving import save_loras
+from lorapod_trainer.saving import Saver
 from lorapod_trainer.step import Stepper
 
 
@@ -23,51 +24,85 @@ class Parts:
     stepper: Stepper
     batches: Batches
     previewer: Previewer
+    meter: Meter
+    saver: Saver
 
 
 def train(job: Job, parts: Parts, reporter: Reporter) -> bool:
     """False if a signal stopped it early, in which case the steps so far are saved."""
-    stepper, batches, previewer = parts.stepper, parts.batches, parts.previewer
+    stepper, previewer, meter, saver = parts.stepper, parts.previewer, parts.meter, parts.saver
     steps, micro_batches = job.process.train.steps, job.process.train.gradient_accumulation
-    save_every = job.process.save.save_every
-    meter = Meter(job.process, reporter.emit)
+    step = stepper.steps_done
+    saves = _SaveTimes(job, step)
 
-    def save(step: int) -> None:
-        reporter.phase("saving")
-        epoch = step * micro_batches // batches.per_epoch
-        with stepper.released_weights():
-            save_loras(job, stepper.denoiser, step=step, epoch=epoch, final=step == steps)
-        first, last = meter.first_and_last()
-        peak = peak_memory(stepper.denoiser.family.device)
-        reporter.emit(
-            events.Saved(step=step, final=step == steps, first_loss=first, last_loss=last, peak_memory_bytes=peak)
-        )
+    def save() -> None:
+        saver.save(meter.losses)
+        saves.note(step)
 
-    def preview(step: int) -> None:
-        if previewer.due(step) and not stop.is_set():
+    def preview() -> None:
+        if not stop.is_set():
             reporter.phase("previews")
+            started = time.monotonic()
             with stepper.released_weights():
                 previewer.draw(step, stop.is_set)
+            saves.preview_seconds = time.monotonic() - started
 
-    with _stop_requests() as stop, contextlib.closing(batches.stream()) as stream:
-        preview(0)
-        step = saved = 0
+    with (
+        _stop_requests() as stop,
+        contextlib.closing(parts.batches.stream(step * micro_batches)) as stream,
+        contextlib.closing(saver),
+    ):
+        if step:  # the last run may have died between its checkpoint and its LoRAs
+            saver.save(meter.losses, with_checkpoint=False)
+        if previewer.due_at_start(step):
+            preview()
         while step < steps and not stop.is_set():
             reporter.phase("training")
             meter.restart_clock()
             while True:
                 meter.add(stepper.step(list(itertools.islice(stream, micro_batches))))
                 step += 1
-                save_due = step == steps or (save_every > 0 and step % save_every == 0)
-                if save_due or previewer.due(step) or stop.is_set():
+                saver.check()
+                preview_due = previewer.due(step)
+                save_due = saves.due(step, meter.seconds_per_step, before_preview=preview_due)
+                if save_due or preview_due or stop.is_set():
                     break
             meter.read()
-            if save_due:  # before the previews, which could still fail hard
-                save(saved := step)
-            preview(step)
-        if saved < step:
-            save(step)
-    return step == steps
+            if save_due:
+                save()
+            if preview_due:
+                if step == steps:  # a preview could still fail hard
+                    saver.wait()
+                preview()
+        if saves.last_step < step:
+            save()
+        reporter.phase("saving")
+        saver.wait()
+    return step >= steps
+
+
+class _SaveTimes:
+    """Every `save_every` steps, at the end, and before `save_every_seconds` of work would be unsaved."""
+
+    def __init__(self, job: Job, start: int) -> None:
+        train, turns = job.process.train, expert_turns(job.model, job.process)
+        self._options, self._steps = job.process.save, train.steps
+        # Only once each expert has had an update is a checkpoint of its full size.
+        full_size = math.ceil(turns.length * (len(turns.experts) - 1) / train.gradient_accumulation)
+        self._early = (
+            max(start + 1, full_size + train.gradient_accumulation_steps) if self._options.save_early else None
+        )
+        self.preview_seconds = 0.0
+        self.note(start)
+
+    def note(self, step: int) -> None:
+        self.last_step, self._last_time = step, time.monotonic()
+
+    def due(self, step: int, seconds_per_step: float, *, before_preview: bool) -> bool:
+        every = self._options.save_every
+        next_chance = time.monotonic() + seconds_per_step + (self.preview_seconds if before_preview else 0)
+        overdue = next_chance - self._last_time >= self._options.save_every_seconds
+        return step in (self._steps, self._early) or (every > 0 and step % every == 0) or overdue
 
 
 @contextlib.contextmanager

@@ -64,8 +64,19 @@ class Lora:
             layer.lora_A[_ADAPTER].weight = nn.Parameter(down.to(device))
             layer.lora_B[_ADAPTER].weight = nn.Parameter(torch.zeros(layer.up.shape, device=device))
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {
+            f"{name}.{part}": getattr(layer, part) for name, layer in self.layers.items() for part in ("down", "up")
+        }
+
     def parameters(self) -> list[nn.Parameter]:
-        return [weight for layer in self.layers.values() for weight in (layer.down, layer.up)]
+        return list(self.named_parameters().values())
+
+    @torch.no_grad()
+    def load(self, name: str, down: Tensor, up: Tensor) -> None:
+        """The inverse of `matrices`. Ranks beyond theirs keep their start, which adds nothing."""
+        self.layers[name].down[: len(down)] = down
+        self.layers[name].up[:, : len(down)] = up / self._scale
 
     def set_strength(self, strength: float) -> None:
         if strength != self._strength:

@@ -17,10 +17,11 @@ READ_SECONDS = 2.0
 
 
 class Meter:
-    def __init__(self, process: Process, emit: events.Emit) -> None:
+    def __init__(self, process: Process, losses: list[float], emit: events.Emit) -> None:
         self._steps, self._log_every, self._emit = process.train.steps, process.logging.log_every, emit
         self._waiting: list[Tensor] = []
-        self._losses: list[float] = []
+        self.losses = losses  # one for each step that has been read, earlier runs' too
+        self.seconds_per_step = 0.0
         self._since = time.monotonic()
 
     def add(self, loss: Tensor) -> None:
@@ -36,21 +37,23 @@ class Meter:
         if not self._waiting:
             return
         losses: list[float] = torch.stack(self._waiting).tolist()
-        seconds = (time.monotonic() - self._since) / len(losses)
+        first_read, seconds = not self.seconds_per_step, (time.monotonic() - self._since) / len(losses)
+        self.seconds_per_step = seconds
         self._waiting.clear()
         self.restart_clock()
-        before = len(self._losses)
+        before = len(self.losses)
         for step, loss in enumerate(losses, before + 1):
             if not math.isfinite(loss):
                 raise JobError("diverged", f"The loss became {loss} at step {step}: lower learning_rate.")
-        self._losses += losses
-        step, mean = len(self._losses), statistics.fmean(losses)
+        self.losses += losses
+        step, mean = len(self.losses), statistics.fmean(losses)
         self._emit(events.Step(step=step, loss=mean, seconds_per_step=seconds))
         due = self._log_every and step // self._log_every > before // self._log_every
-        if due or not before or step == self._steps:
+        if due or first_read or step == self._steps:
             log.info("Step %d of %d: loss %.4f, %.3f s a step", step, self._steps, mean, seconds)
 
-    def first_and_last(self) -> tuple[float, float]:
-        """Means over the first and last tenth of the steps, since one step's loss is mostly its noise level."""
-        window = max(1, len(self._losses) // 10)
-        return statistics.fmean(self._losses[:window]), statistics.fmean(self._losses[-window:])
+
+def first_and_last(losses: list[float]) -> tuple[float, float]:
+    """Means over the first and last tenth of the steps, since one step's loss is mostly its noise level."""
+    window = max(1, len(losses) // 10)
+    return statistics.fmean(losses[:window]), statistics.fmean(losses[-window:])

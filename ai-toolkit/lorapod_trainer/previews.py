@@ -72,7 +72,14 @@ class Previewer:
         if step == 0:
             return not train.skip_first_sample
         periodic = sample.sample_every > 0 and step % sample.sample_every == 0 and step >= sample.sample_start_step
-        return periodic or step == train.steps
+        return periodic or step >= train.steps
+
+    def due_at_start(self, step: int) -> bool:
+        """A resumed run draws the round that its last run did not finish."""
+        if self._job.process.train.force_first_sample:
+            return bool(self._shots)
+        drawn = {index for at, index, _ in self._job.outputs.samples() if at == step}
+        return self.due(step) and not all(shot.index in drawn for shot in self._shots)
 
     def draw(self, step: int, stopping: Callable[[], bool]) -> None:
         vae = functools.cache(self._denoiser.family.load_vae)  # held for this round only
@@ -104,6 +111,9 @@ class Previewer:
         suffix = "webp" if len(array) > 1 else self._job.process.sample.format
         path = self._job.outputs.sample(time.time_ns() // 10**6, step, shot.index, suffix)
         write_whole(path, _file([Image.fromarray(frame) for frame in array], suffix, shot.preview.fps))
+        for at, index, earlier in self._job.outputs.samples():
+            if (at, index) == (step, shot.index) and earlier != path:
+                earlier.unlink(missing_ok=True)
         log.info("Preview %s", path)
         self._reporter.emit(events.Sample(path=str(path), step=step, prompt=shot.preview.prompt))
 

@@ -1,72 +1,98 @@
-"""Writing LoRA files that both diffusers and ComfyUI load at the trained strength."""
+"""Saving a checkpoint and its LoRAs. Training waits only for a copy to the host; a thread writes the files."""
 
-import hashlib
-import json
+import itertools
 import logging
-from collections.abc import Mapping
-from typing import Any
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
-import lorapod
+from lorapod import checkpoint, events
 from lorapod.errors import JobError
-from lorapod.files import write_whole
-from lorapod.redact import Redactor
-from lorapod_trainer.denoiser import Denoiser
-from lorapod_trainer.hardware import DTYPES
+from lorapod.files import replacing
+from lorapod.fingerprint import Fingerprint
+from lorapod.models import Expert
+from lorapod_trainer import state
+from lorapod_trainer.export import lora_metadata, lora_tensors, write_lora
+from lorapod_trainer.hardware import peak_memory
 from lorapod_trainer.job import Job
+from lorapod_trainer.meter import first_and_last
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.step import Stepper
 
 log = logging.getLogger(__name__)
-FORMAT = 1
 
 
-def save_loras(job: Job, denoiser: Denoiser, *, step: int, epoch: int, final: bool) -> None:
-    """One file for each trained expert. Older saves are pruned only once these are whole."""
-    dtype = DTYPES[job.process.save.dtype]
-    files = {}
-    for expert, lora in denoiser.loras.items():
-        tensors = {
-            f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": matrix.to(dtype).cpu().contiguous()
-            for name, pair in lora.matrices().items()
-            for letter, matrix in zip("AB", pair, strict=True)
-        }
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+class Saver:
+    def __init__(
+        self, job: Job, fingerprint: Fingerprint, stepper: Stepper, per_epoch: int, reporter: Reporter
+    ) -> None:
+        self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
+        self._per_epoch = per_epoch
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, losses: list[float], *, with_checkpoint: bool = True) -> None:
+        self._reporter.phase("saving")
+        self.wait()  # or copies would pile up on a slow disk
+        started, stepper = time.monotonic(), self._stepper
+        snapshot = state.capture(stepper, losses) if with_checkpoint else None
+        with stepper.released_weights():
+            loras = lora_tensors(self._job, stepper.denoiser)
+        first, last = first_and_last(losses)
+        saved = events.Saved(
+            step=stepper.steps_done,
+            final=stepper.steps_done >= self._job.process.train.steps,
+            first_loss=first,
+            last_loss=last,
+            peak_memory_bytes=peak_memory(stepper.denoiser.family.device),
+        )
+        self._writing = self._thread.submit(self._write, saved, snapshot, loras, started)
+
+    def check(self) -> None:
+        """Raises if the last save has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Lets a save finish even when training has failed."""
+        self._thread.shutdown()
+
+    def _write(
+        self,
+        saved: events.Saved,
+        snapshot: state.Snapshot | None,
+        loras: dict[Expert, dict[str, Tensor]],
+        started: float,
+    ) -> None:
+        """The checkpoint comes first, since the LoRAs can be made again from it."""
+        outputs, step = self._job.outputs, saved.step
+        raw = [tensor for name, tensor in snapshot.tensors.items() if name.startswith("weights/")] if snapshot else []
+        if not all(map(_is_finite, itertools.chain(raw, *(tensors.values() for tensors in loras.values())))):
             raise JobError("diverged", f"The LoRA's weights are not finite at step {step}: lower learning_rate.")
-        files[job.outputs.lora(expert, None if final else step)] = tensors
-    for path, tensors in files.items():
-        write_whole(path, _serialised(tensors, _metadata(job, step, epoch)), durable=True)
-        log.info("Saved %s", path)
-    if keep := job.process.save.max_step_saves_to_keep:
-        saves = job.outputs.saves()
-        for old in job.outputs.saved_steps()[:-keep]:
-            for path in saves[old]:
-                path.unlink()
+        if snapshot:
+            arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
+            metadata = checkpoint.metadata_of(step, self._fingerprint, snapshot.state, arrays)
+            with replacing(outputs.checkpoint(step), durable=True) as partial:
+                safetensors.torch.save_file(snapshot.tensors, partial, metadata)
+        epoch = step * self._job.process.train.gradient_accumulation // self._per_epoch
+        for expert, tensors in loras.items():
+            path = outputs.lora(expert, None if saved.final else step)
+            write_lora(path, tensors, lora_metadata(self._job, step, epoch))
+            log.info("Saved %s", path)
+        self._reporter.emit(saved.model_copy(update={"seconds": time.monotonic() - started if snapshot else None}))
+        for key in outputs.outdated(outputs.keys(), step, self._job.process.save.max_step_saves_to_keep):
+            (outputs.folder / key).unlink(missing_ok=True)
 
 
-def _metadata(job: Job, step: int, epoch: int) -> dict[str, str]:
-    values: dict[str, Any] = {
-        **job.meta,
-        "format": "pt",
-        "lorapod_format": FORMAT,
-        "software": {"name": "lorapod", "version": lorapod.__version__},
-        "training_info": {"step": step, "epoch": epoch},
-        "ss_output_name": job.outputs.name,
-        "ss_base_model_version": job.model.base_model_version,
-    }
-    if trigger := job.process.trigger_word:
-        values["ss_tag_frequency"] = {f"1_{trigger}": {trigger: 1}}
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, default=str)
-        for key, value in Redactor().data(values).items()
-    }
-
-
-def _serialised(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> bytes:
-    """With the two hashes by which LoRA managers know a file, taken as if it had only its ss_ metadata."""
-    bare = memoryview(safetensors.torch.save(tensors, {k: v for k, v in metadata.items() if k.startswith("ss_")}))
-    hashes = {
-        "sshs_model_hash": hashlib.sha256(bare[8 + int.from_bytes(bare[:8], "little") :]).hexdigest(),
-        "sshs_legacy_hash": hashlib.sha256(bare[0x100000:0x110000]).hexdigest()[:8],
-    }
-    return safetensors.torch.save(tensors, {**metadata, **hashes})
+def _is_finite(tensor: Tensor) -> bool:
+    """In NumPy where it has the type: torch would start a second team of threads beside training's."""
+    return bool(np.isfinite((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()).all())

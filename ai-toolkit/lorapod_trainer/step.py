@@ -1,7 +1,9 @@
 """One training step. Nothing here reads a value back from the device."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from lorapod_trainer.batches import Batch
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.ema import Ema
 from lorapod_trainer.optimizers import make_optimizer, make_schedule
+
+_OWN_OPTIONS = ("lr", "initial_lr", "fused", "foreach")  # of this run's schedule and device
 
 
 class Stepper:
@@ -53,6 +57,38 @@ class Stepper:
         """Inside the block, the LoRA holds the weights to save and to preview."""
         return self._ema.applied() if self._ema else contextlib.nullcontext()
 
+    def state(self) -> dict[str, Any]:
+        """The live tensors, under the names of their layers."""
+        named, optimizer = self.denoiser.named_parameters(), self.optimizer.state_dict()
+        names = list(named)
+        return {
+            "step": self.steps_done,
+            "weights": named,
+            "gradients": {name: weight.grad for name, weight in named.items() if weight.grad is not None},
+            "ema": {name: self._ema.averages[weight] for name, weight in named.items()} if self._ema else {},
+            "optimizer": {names[index]: values for index, values in optimizer["state"].items()},
+            "optimizer_group": {key: value for key, value in optimizer["param_groups"][0].items() if key != "params"},
+            "schedule": self._scheduled,
+        }
+
+    @torch.no_grad()
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Into a stepper that has taken no step."""
+        named = self.denoiser.named_parameters()
+        for name, weight in named.items():
+            weight.copy_(state["weights"][name])
+            weight.grad = state["gradients"][name].to(weight.device) if name in state["gradients"] else None
+            if self._ema:
+                self._ema.averages[weight].copy_(state["ema"][name])
+        # The schedule is walked again, so that a job that was given more steps follows its new curve.
+        with warnings.catch_warnings(action="ignore"):  # that no update came first
+            self._advance_schedule(state["schedule"])
+        group = self.optimizer.state_dict()["param_groups"][0]
+        group |= {key: value for key, value in state["optimizer_group"].items() if key not in _OWN_OPTIONS}
+        moments = {index: state["optimizer"][name] for index, name in enumerate(named) if name in state["optimizer"]}
+        self.optimizer.load_state_dict({"state": moments, "param_groups": [group]})
+        self.steps_done = state["step"]
+
     def _update(self) -> None:
         moved = [parameter for parameter in self._parameters if parameter.grad is not None]
         if self._train.max_grad_norm:
@@ -62,6 +98,9 @@ class Stepper:
         self.optimizer.zero_grad(set_to_none=True)
         if self._ema:
             self._ema.update(moved)
-        while self._scheduled < self.steps_done:  # the schedule counts steps, not updates
+        self._advance_schedule(self.steps_done)
+
+    def _advance_schedule(self, step: int) -> None:
+        while self._scheduled < step:  # the schedule counts steps, not updates
             self._schedule.step()
             self._scheduled += 1

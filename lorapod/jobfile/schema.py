@@ -34,6 +34,8 @@ class Network(Section):
     alpha: Positive | None = None
     dropout: Annotated[Fraction, Field(lt=1)] = 0
     network_kwargs: LayerFilter = LayerFilter()
+    # A list is ours: Wan 2.2's two files, high noise first.
+    pretrained_lora_path: Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(fields.as_list)] = []
 
     @property
     def lora_rank(self) -> int:
@@ -48,6 +50,11 @@ class Save(Section):
     dtype: Dtype = "fp16"
     save_every: CountFromZero = 1000
     max_step_saves_to_keep: CountFromZero = 5
+    save_every_seconds: Annotated[Positive, Field(le=600)] = 600  # ours
+    save_early: bool = False  # ours: also after a run's first update, so that a worker can time a save and its upload
+    push_to_hub: bool = False
+    hf_repo_id: Text = ""
+    hf_private: bool = True
 
 
 class Dataset(Section):
@@ -110,6 +117,7 @@ class Train(Section):
     cache_text_embeddings: bool = False
     unload_text_encoder: bool = False
     skip_first_sample: bool = False
+    force_first_sample: bool = False
     disable_sampling: bool = False
 
     @model_validator(mode="after")
@@ -200,6 +208,7 @@ class Process(Section):
     model: BaseWeights
     sample: Sampling = Sampling()
     logging: Logging = Logging()
+    fingerprint: dict[str, Any] = {}  # ours: as the worker took it
 
 
 class JobFile(Section):

@@ -71,8 +71,6 @@ def test_every_key_of_the_format_is_known():
     [
         ("type", "concept_slider"),
         ("network.type", "lokr"),
-        ("network.pretrained_lora_path", "a.safetensors"),
-        ("save.push_to_hub", True),
         ("datasets[0].is_reg", True),
         ("datasets[0].controls", ["depth"]),
         ("datasets[0].do_i2v", True),

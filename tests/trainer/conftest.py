@@ -11,7 +11,7 @@ from lorapod.request import Params
 from lorapod.settings import Settings
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.training import assembled, run_job
+from lorapod_trainer.training import assembled, find_start, run_job
 from tests.support.intake import prepared
 from tests.support.media import photos
 
@@ -50,7 +50,8 @@ def load(make_job):
 
         def load(*args, **params):
             job, seen = make_job(*args, **params), []
-            parts = stack.enter_context(assembled(Settings.from_env(), job, Reporter(seen.append)))
+            settings, reporter = Settings.from_env(), Reporter(seen.append)
+            parts = stack.enter_context(assembled(settings, job, find_start(settings, job, reporter), reporter))
             denoiser = parts.stepper.denoiser
             return SimpleNamespace(job=job, denoiser=denoiser, family=denoiser.family, events=seen, **vars(parts))
 

@@ -88,7 +88,7 @@ def test_a_full_disk_is_its_own_cause_and_leaves_no_torn_file(monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     assert cli.main(["mine"]) == 1
     assert seen[-1].code == "disk_full"
-    assert sorted(path.name for path in Path("out/first").iterdir()) == ["config.yaml", "samples"]
+    assert [path.name for path in Path("out/first").rglob("*.*") if path.suffix != ".jpg"] == ["config.yaml"]
 
 
 def test_a_mistake_is_reported_before_torch_is_imported():

@@ -39,7 +39,8 @@ def test_the_encoders_are_gone_before_the_transformer_loads(load, loaded, key):
     assert (loaded[-1]["name"], loaded[-1]["beside"]) == ("transformer", [])
 
 
-def test_encoding_is_batched_and_done_once_for_the_same_content(load, loaded, tmp_path):
+def test_encoding_is_batched_and_done_once_for_the_same_content(load, loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorapod_trainer.encoding.UNBATCHED", ())  # as on a GPU
     load(dataset_path=str(photos(tmp_path / "a", count=4)))
     assert [(entry["name"], entry["calls"]) for entry in loaded[:3]] == [
         ("vae", 1),
@@ -58,8 +59,7 @@ def test_the_cache_is_never_stale(load, tmp_path):
         return batch.latents, batch.conditioning.text["sequence"].float()
 
     def same(first, second):
-        """Within rounding, which depends on what else is in the encoder's batch."""
-        return [a.shape == b.shape and torch.allclose(a, b, atol=2e-5) for a, b in zip(first, second, strict=True)]
+        return [torch.equal(a, b) for a, b in zip(first, second, strict=True)]
 
     target, control = photo(tmp_path / "after" / "a.png"), photo(tmp_path / "before" / "a.png")
     first = encoded()

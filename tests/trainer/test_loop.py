@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 import safetensors.torch
 import torch
@@ -7,7 +5,7 @@ from PIL import Image
 
 from lorapod import events
 from lorapod.errors import JobError
-from lorapod_trainer import flow, hardware, meter
+from lorapod_trainer import flow, hardware
 from lorapod_trainer.families.flux import Flux
 from lorapod_trainer.step import Stepper
 from tests.support.media import clip
@@ -89,6 +87,7 @@ def test_a_nan_loss_is_named_with_its_step_and_the_last_good_save_stays(run, mon
         run(name="n", save_every=2)
     assert raised.value.code == "diverged"
     assert [path.name for path in tmp_path.rglob("n*.safetensors")] == ["n_000000002.safetensors"]
+    assert [path.name for path in tmp_path.rglob("*.checkpoint")] == ["000000002.checkpoint"]
 
 
 def test_running_out_of_memory_is_named(run, monkeypatch):
@@ -97,22 +96,6 @@ def test_running_out_of_memory_is_named(run, monkeypatch):
         run()
     assert raised.value.code == "out_of_memory"
     assert "GPU ran out" in str(hardware.memory_error(torch.OutOfMemoryError()))
-
-
-def test_a_signal_saves_and_a_new_run_of_that_name_loses_nothing(run, monkeypatch):
-    def stop_at_step_2(event):
-        if isinstance(event, events.Step) and event.step == 2:
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(meter, "READ_SECONDS", 0)
-    stopped = run(name="n", on_event=stop_at_step_2)
-    assert (stopped.finished, list(stopped.outputs.saves())) == (False, [2])
-    saved = stopped.outputs.saves()[2][0].read_bytes()
-    again = run(name="n")
-    assert "earlier-1" in again.warnings[0]
-    assert (again.outputs.folder / "earlier-1" / "n_000000002.safetensors").read_bytes() == saved
-    with pytest.raises(JobError, match="would be overwritten"):
-        run(name="n")
 
 
 def test_a_card_without_native_bf16_is_named(monkeypatch):

@@ -11,7 +11,6 @@ from lorapod.lorafile import verified_lora
 from lorapod.models import MODELS
 from lorapod_trainer import loop
 from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.saving import save_loras
 from tests.support import stock
 
 # The forms that ComfyUI maps to each family's layers. Wan's must be its original names.
@@ -63,7 +62,7 @@ def test_each_preset_trains_in_bf16_to_a_lora_with_a_before_and_an_after(run, ke
 
 def test_periodic_saves_are_pruned_in_pairs(run):
     done = run("wan22_14b", name="w", steps=7, save_every=2, save={"max_step_saves_to_keep": 2})
-    assert sorted(path.name for path in done.outputs.folder.iterdir()) == ["config.yaml"] + [
+    assert sorted(path.name for path in done.outputs.folder.iterdir()) == ["config.yaml", "resume"] + [
         f"w{step}_{expert}_noise.safetensors" for step in ("_000000004", "_000000006", "") for expert in ("high", "low")
     ]
 
@@ -83,8 +82,9 @@ def test_metadata(run):
 
 
 def test_weights_too_large_for_fp16_are_not_saved(load):
-    ours = load()
+    ours = load(train={"ema_config": {"use_ema": False}})
     ours.denoiser.parameters()[1].data.fill_(1e6)
+    ours.saver.save([1.0])
     with pytest.raises(JobError, match="not finite"):
-        save_loras(ours.job, ours.denoiser, step=1, epoch=0, final=True)
-    assert ours.job.outputs.saves() == {}
+        ours.saver.wait()
+    assert ours.job.outputs.keys() == []

@@ -1,0 +1,57 @@
+"""Which checkpoint a job goes on from. Needs no torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from lorapod import fingerprint
+from lorapod.checkpoint import Checkpoint, read_checkpoint
+from lorapod.fingerprint import Fingerprint
+from lorapod.jobfile.checks import trained_experts
+from lorapod.lorafile import pretrained_files, step_of
+from lorapod_trainer.job import Job
+from lorapod_trainer.reporter import Reporter
+
+
+def fingerprint_of(job: Job, weights: Mapping[str, Path]) -> Fingerprint:
+    """A worker passes its own, as only it knows whether the folders that it found hold the stock weights."""
+    process = job.process
+    return process.fingerprint or (
+        fingerprint.of_settings(job.model, process)
+        | fingerprint.of_data(process, job.datasets, fingerprint.file_digests(job.datasets))
+        | fingerprint.of_weights(job.model, process.model, weights, pretrained_files(job.model, process).values())
+    )
+
+
+def find_start(job: Job, own: Fingerprint, reporter: Reporter) -> Checkpoint | None:
+    """The newest whole checkpoint. Raises if the folder belongs to another job."""
+    outputs, start, damaged = job.outputs, None, []
+    for path in reversed(outputs.checkpoints().values()):
+        if start := read_checkpoint(path):
+            fingerprint.require_same(start.fingerprint, own, outputs.folder)
+            break
+        damaged.append(path)
+    else:
+        outputs.require_unfinished()
+    for path in damaged:
+        reporter.warn(f"The checkpoint {path.name} is damaged, and was passed over.")
+        path.unlink(missing_ok=True)
+    return start
+
+
+def is_finished(job: Job, start: Checkpoint) -> bool:
+    finals = [job.outputs.lora(expert) for expert in trained_experts(job.model, job.process)]
+    return start.step >= job.process.train.steps and all(step_of(path) == start.step for path in finals)
+
+
+def clear_folder(job: Job, start: Checkpoint | None, reporter: Reporter) -> None:
+    """Of whatever an earlier run left beyond `start`."""
+    outputs = job.outputs
+    outputs.remove_partials()
+    if start is None and outputs.saves():
+        aside = outputs.set_aside()
+        reporter.warn(
+            f"A run with no checkpoint had this name: its files are now in {aside}; this one starts at step 0."
+        )
+    for step, _, path in outputs.samples():
+        if start is None or step > start.step:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,66 @@
+"""Everything that the next step depends on, as plain data and tensors. Nothing is pickled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from lorapod.checkpoint import Checkpoint
+from lorapod_trainer.step import Stepper
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy on the host, which training leaves alone."""
+
+    state: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def capture(stepper: Stepper, losses: list[float]) -> Snapshot:
+    """A micro-batch and its noise follow from the seed and its index, so the step is the data position."""
+    device = stepper.denoiser.family.device
+    random = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        random["cuda"] = torch.cuda.get_rng_state(device)
+    state = stepper.state() | {"random": random, "losses": torch.tensor(losses, dtype=torch.float64)}
+    tensors: dict[str, Tensor] = {}
+    return Snapshot(_flattened(state, "", tensors), tensors)
+
+
+def restore(stepper: Stepper, checkpoint: Checkpoint) -> None:
+    state, device = _load(checkpoint, checkpoint.state), stepper.denoiser.family.device
+    stepper.load_state(state)
+    torch.set_rng_state(state["random"]["cpu"])
+    if device.type == "cuda" and "cuda" in state["random"]:
+        torch.cuda.set_rng_state(state["random"]["cuda"], device)
+
+
+def losses_in(checkpoint: Checkpoint | None) -> list[float]:
+    return _load(checkpoint, checkpoint.state["losses"]).tolist() if checkpoint else []
+
+
+def _flattened(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {key: _flattened(item, f"{name}/{key}".lstrip("/"), tensors) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_flattened(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+    return value
+
+
+def _load(checkpoint: Checkpoint, tree: Any) -> Any:
+    with safetensors.safe_open(checkpoint.path, "pt") as file:
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, dict):
+                if value.keys() == {"tensor"}:
+                    return file.get_tensor(value["tensor"]).clone()  # or it would keep the pruned file mapped
+                return {key: filled(item) for key, item in value.items()}
+            return [filled(item) for item in value] if isinstance(value, list) else value
+
+        return filled(tree)
