@@ -11,7 +11,7 @@ from lorapod.gpu import gpu_report
 from lorapod.jobfile.presets import load_preset, merge_params, preset_defaults
 from lorapod.jobfile.text import parse_process
 from lorapod.models import MODELS, Model
-from lorapod.process.child import StoppedError
+from lorapod.process.waiting import StoppedError
 from lorapod.redact import hf_token
 from lorapod.request import Request
 from lorapod.roots import require_allowed

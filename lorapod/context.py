@@ -1,6 +1,7 @@
 """What an action gets from whoever runs it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,14 @@ LOCAL_JOB_ID = "local_test"  # what the SDK calls every job that did not come fr
 class Context:
     settings: Settings
     job_id: str
+    s3_config: Any = field(default=None, repr=False)  # as the caller sent it
+    started: float = field(default_factory=time.monotonic)
     redactor: Redactor = field(default_factory=Redactor)
     on_progress: Callable[[dict[str, Any]], None] = lambda progress: None
     stop: asyncio.Event = field(default_factory=asyncio.Event)  # save and return now
     vram: VramLedger = field(default_factory=VramLedger)
+
+    @property
+    def deployed(self) -> bool:
+        """On a worker whose disk goes at scale-down."""
+        return self.settings.serverless and self.job_id != LOCAL_JOB_ID

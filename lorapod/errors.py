@@ -34,6 +34,9 @@ class JobError(Exception):
         self.code: Code = code
         self.job_name: str | None = None
 
+    def __reduce__(self) -> tuple[type["JobError"], tuple[Code, str]]:
+        return JobError, (self.code, str(self))
+
 
 def says_disk_full(text: str) -> bool:
     return any(phrase in text for phrase in _DISK_FULL_TEXTS)

@@ -48,6 +48,13 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def remove_partials(folder: Path) -> None:
+    """What killed writers have left in a job's folder."""
+    for pattern in (".*.partial/", "resume/.*.partial/", "samples/.*.partial/"):
+        for path in folder.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -41,6 +41,7 @@ _DIGESTS = {
     "captions": "The captions differ.",
     "weights": "The base weights differ.",
     "adapter": "The training adapter (assistant_lora_path) differs.",
+    "other_keys": "The keys of train, network or datasets that only AI_TOOLKIT_DIR's trainer reads differ.",
     "pretrained_lora": "The LoRA to start from (pretrained_lora_path) differs.",
 }
 
@@ -54,8 +55,9 @@ def seed_of(process: Process) -> int:
     return int(text)
 
 
-def of_settings(model: Model, process: Process) -> Fingerprint:
+def of_settings(model: Model, process: Process, *, own_trainer: bool = True) -> Fingerprint:
     values: Fingerprint = {
+        "the trainer": "lorapod" if own_trainer else "AI_TOOLKIT_DIR",
         "model": model.key,
         "seed": seed_of(process),
         "trigger_word": process.trigger_word,
@@ -70,10 +72,14 @@ def of_settings(model: Model, process: Process) -> Fingerprint:
         for key, value in section.model_dump(mode="json", include=keys).items():
             field = f"{name}.{key}"
             values[_PARAM_NAMES.get(field, field)] = map_leaves(value, _number) if key.endswith("_params") else value
+    if not own_trainer:
+        values["other_keys"] = digest([s.model_extra for s in (process.train, process.network, *process.datasets)])
     return Redactor().data(values)
 
 
-def of_data(process: Process, datasets: list[ScannedDataset], digests: Mapping[Path, str]) -> Fingerprint:
+def of_data(
+    process: Process, datasets: list[ScannedDataset], digests: Mapping[Path, str], pretrained: Iterable[Path]
+) -> Fingerprint:
     """`digests` comes from `file_digests`. Items count in their order, which decides the batches."""
 
     def pixels(item: Item) -> list[object]:
@@ -84,17 +90,23 @@ def of_data(process: Process, datasets: list[ScannedDataset], digests: Mapping[P
     return {
         "pixels": digest([[pixels(item) for item in dataset.items] for dataset in datasets]),
         "captions": digest(None if process.train.discards_captions else captions),
+        "pretrained_lora": [sha256(path) for path in pretrained],
     }
 
 
-def of_weights(model: Model, base: BaseWeights, paths: Mapping[str, Path], pretrained: Iterable[Path]) -> Fingerprint:
+def of_weights(model: Model, base: BaseWeights, paths: Mapping[str, Path]) -> Fingerprint:
     """The stock weights count by name, since their copies in bundles and mirrors differ in their dtype."""
     folders = [paths[name] for name in model.components if name.startswith(("transformer", "vae", "text_encoder"))]
     return {
         "weights": STOCK if has_stock_weights(model, base) else weights_digest(folders),
         "adapter": weights_digest([paths[ADAPTER]]) if ADAPTER in paths else None,
-        "pretrained_lora": [sha256(path) for path in pretrained],
     }
+
+
+def weights_by_name(base: BaseWeights) -> str:
+    return digest(
+        base.model_dump(include={"name_or_path", "assistant_lora_path", "extras_name_or_path", "model_paths"})
+    )
 
 
 def has_stock_weights(model: Model, base: BaseWeights) -> bool:

@@ -136,9 +136,9 @@ def require_bf16(name: str, capability: tuple[int, int]) -> None:
         )
 
 
-async def vram_returns(free_before: int, index: int = 0) -> bool:
+async def vram_returns(free_before: int, index: int, seconds: float) -> bool:
     """Wait for the driver to take back a dead process's memory; False if it does not."""
-    deadline = time.monotonic() + RELEASE_SECONDS
+    deadline = time.monotonic() + seconds
     while (gpu := working_gpu(index)) is None or gpu.free_bytes < free_before - _RELEASE_SLACK:
         if time.monotonic() > deadline:
             return False

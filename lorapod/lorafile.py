@@ -52,10 +52,10 @@ def pretrained_files(model: Model, process: Process) -> dict[Expert, Path]:
     return files
 
 
-def verified_lora(path: Path, *, must_have_learned: bool = True) -> dict[str, Any]:
-    """The file's entry in the result. Raises unless it loads, is finite and has learned something."""
+def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | None = None) -> dict[str, Any]:
+    """Its checksum and size. Raises unless it loads, is finite and has learned something. A `copy` is read instead."""
     try:
-        data = path.read_bytes()
+        data = (copy or path).read_bytes()
         tensors = safetensors.deserialize(data)
     except FileNotFoundError:
         raise JobError(
@@ -76,4 +76,4 @@ def verified_lora(path: Path, *, must_have_learned: bool = True) -> dict[str, An
         raise JobError(
             "trainer", f"{path} has learned nothing, as every B matrix is zero: raise steps or learning_rate."
         )
-    return {"path": str(path), "sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
+    return {"sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}

@@ -5,10 +5,10 @@ A store holds the same tree, so a file's key there is its path below that folder
 
 import itertools
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from lorapod.checkpoint import KEPT
 from lorapod.errors import JobError, is_disk_full
@@ -18,12 +18,26 @@ from lorapod.lorafile import step_of
 from lorapod.models import Expert
 from lorapod.settings import absolute
 
-_SAMPLE = re.compile(r"\d+__(\d{9})_(\d+)\.\w+")
+_SAMPLE = re.compile(r"\d+__(\d{9})_(\d+)\.\w+", re.ASCII)
 _CHECKPOINT = re.compile(r"resume/(\d{9})\.checkpoint")
+MOST_PREVIEWS = 100
+_T = TypeVar("_T")
 
 
 def is_preview(path: Path) -> bool:
     return path.parent.name == "samples" and _SAMPLE.fullmatch(path.name) is not None
+
+
+def preview_slot(key: str) -> tuple[int, int] | None:
+    """A preview's step and its prompt's index."""
+    match = _SAMPLE.fullmatch(key.removeprefix("samples/"))
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def first_and_last_previews(previews: list[_T]) -> list[_T]:
+    """Over the cap, the middle goes: the before and the after are what people compare."""
+    half = MOST_PREVIEWS // 2
+    return previews if len(previews) <= MOST_PREVIEWS else previews[:half] + previews[-half:]
 
 
 def checkpoints_among(keys: Iterable[str]) -> dict[int, str]:
@@ -101,12 +115,12 @@ class Outputs:
         """The step that ostris/ai-toolkit would resume from."""
         return max([*self.saved_steps(), *map(step_of, self.saves().get(None, []))], default=0)
 
-    def require_unfinished(self) -> None:
-        if finished := self.saves().get(None):
+    def require_unfinished(self, keys: Iterable[str], where: object) -> None:
+        if finished := self.saves_among(keys).get(None):
             raise JobError(
                 "conflict",
-                f"{finished[0]} has no checkpoint to go on from, and would be overwritten: choose another name, "
-                "or move it. To train it further, pass it as network.pretrained_lora_path.",
+                f"{where}/{finished[0]} has no checkpoint to go on from, and would be overwritten: choose another "
+                "name, or move it. To train it further, pass it as network.pretrained_lora_path.",
             )
 
     def require_writable(self) -> None:
@@ -119,12 +133,6 @@ class Outputs:
                 "invalid_request",
                 f"output_path {self.folder.parent} cannot be written ({error.strerror}): choose another.",
             ) from None
-
-    def remove_partials(self) -> None:
-        """Of a writer that was killed."""
-        for pattern in (".*.partial", "resume/.*.partial"):
-            for path in self.folder.glob(f"{pattern}/"):
-                shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self) -> Path | None:
         """Move a run's saves and previews to where a new run will neither prune them nor go on from them."""

@@ -19,6 +19,10 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,512}(?=@)")
 _URL_QUERY = re.compile(r"(?<=\S)(\?)[\w.~%-]{1,200}=[^\s\"']+")
 
 
+class Link(str):
+    """A signed link that we made for the caller: a result keeps it whole, and the log still masks it."""
+
+
 class Redactor:
     """Masks this worker's secrets, `extra` ones, and whatever has the shape of one."""
 

@@ -30,12 +30,11 @@ _SYNONYMS = {
     "instance_prompt": "default_caption",
     "prompts": "sample_prompts",
     "size": "resolution",
+    "timeout": "max_seconds",
+    "budget": "max_cost_usd",
 }
 # Reserved names: the value that asks for nothing, and what to do instead.
 _RESERVED: Mapping[str, tuple[Any, str]] = {
-    "store": (None, "pass an output_path on a network volume"),
-    "max_seconds": (None, "limit the job with steps"),
-    "max_cost_usd": (None, "limit the job with steps"),
     "validation": (False, "remove it and compare the periodic saves"),
 }
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
@@ -83,6 +82,9 @@ class Params(_Strict):
     caption: Literal["files", "missing", "all"] | None = _expects('"files", "missing" or "all"')
     skip_bad_files: bool | None = _expects("true or false")
     output_path: fields.PathText | None = _expects("the path of a folder")
+    store: fields.PathText | None = _expects("s3://bucket/prefix, hf://owner/repo or the path of a folder")
+    max_seconds: fields.Positive | None = _expects("a number of seconds above 0, such as 3600")
+    max_cost_usd: fields.Positive | None = _expects("a number of dollars above 0, such as 2.50")
     model_path: fields.PathText | None = _expects("the path of a diffusers folder, or a Hub repo")
     steps: fields.Count | None = _expects("a whole number from 1 to 100,000,000, such as 2000")
     batch_size: fields.BatchSize | None = _expects("a whole number from 1 to 1024")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.errors import JobError
-from lorapod.redact import Redactor, map_leaves
+from lorapod.redact import Link, Redactor, map_leaves
 
 _LONGEST_TEXT = 66_000  # the longest caption fits
 
@@ -21,7 +21,7 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]
     def clean(value: Any) -> Any:
         if isinstance(value, float):
             return value if math.isfinite(value) else None
-        if value is None or isinstance(value, int):
+        if value is None or isinstance(value, int | Link):
             return value
         text = redactor.text(str(value))
         return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."

@@ -13,7 +13,6 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the presets and the trainer inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 PARAM_PREFIX = "LORAPOD_PARAM_"
-_RESERVED = ("LORAPOD_STORE", "LORAPOD_MAX_SECONDS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,12 @@ class Settings:
     allowed_roots: tuple[Path, ...]  # real paths; none means no limit
     allow_private_urls: bool
     forced_params: Mapping[str, str]
-    unsupported: tuple[str, ...]  # variables that are set, and that this version cannot obey
+    store: str | None
+    max_seconds: float | None
+    upload_seconds: float  # between two checkpoints for S3 or the Hub
+    retry_seconds: float
+    runpod_api_url: str
+    serverless: bool
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -68,7 +72,12 @@ class Settings:
                 for name, value in env.items()
                 if name.startswith(PARAM_PREFIX)
             },
-            unsupported=tuple(name for name in _RESERVED if name in env),
+            store=env.get("LORAPOD_STORE"),
+            max_seconds=number("LORAPOD_MAX_SECONDS", 0) or None,
+            upload_seconds=number("LORAPOD_UPLOAD_SECONDS", 300),
+            retry_seconds=number("LORAPOD_RETRY_SECONDS", 120),
+            runpod_api_url=env.get("LORAPOD_RUNPOD_API_URL", "https://api.runpod.io/v2").rstrip("/"),
+            serverless="RUNPOD_WEBHOOK_GET_JOB" in env or "RUNPOD_ENDPOINT_ID" in env,
         )
 
     @property

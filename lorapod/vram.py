@@ -1,7 +1,8 @@
 """Making sure that a trainer's VRAM is back before the next one starts."""
 
 import contextlib
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncIterator, Callable
 
 from lorapod import gpu
 from lorapod.device import card_of, cuda_index
@@ -20,8 +21,8 @@ class VramLedger:
         return self._owed is not None
 
     @contextlib.asynccontextmanager
-    async def lend(self, device: str) -> AsyncIterator[None]:
-        await self._collect()
+    async def lend(self, device: str, seconds_left: Callable[[], float] = lambda: math.inf) -> AsyncIterator[None]:
+        await self._collect(seconds_left())
         if self.leaked:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
@@ -31,8 +32,8 @@ class VramLedger:
             yield
         finally:
             self._owed = (card.free_bytes, cuda_index(device)) if card else None
-            await uninterrupted(self._collect())
+            await uninterrupted(self._collect(seconds_left()))
 
-    async def _collect(self) -> None:
-        if self._owed and await gpu.vram_returns(*self._owed):
+    async def _collect(self, seconds: float) -> None:
+        if self._owed and await gpu.vram_returns(*self._owed, min(seconds, gpu.RELEASE_SECONDS)):
             self._owed = None

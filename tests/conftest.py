@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import logging
 import os
@@ -7,6 +8,8 @@ import pytest
 
 from tests.support import ROOT, nvml
 from tests.support.hub import Hub
+from tests.support.s3 import S3Server
+from tests.support.stores import KINDS, empty_store
 
 _GUARD = ROOT / "tests" / "support" / "loopback"
 runpy.run_path(str(_GUARD / "sitecustomize.py"))
@@ -58,6 +61,32 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.delenv("HF_HUB_OFFLINE")
         yield hub
         hub.resume.set()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture(params=KINDS)
+def any_store(request, make_store):
+    return make_store(request.param)
+
+
+@pytest.fixture
+def make_store(request, tmp_path, monkeypatch):
+    """An empty store of some kind, which the worker's environment can reach."""
+    with contextlib.ExitStack() as stack:
+
+        def make(kind):
+            server = request.getfixturevalue("s3_server") if kind == "s3" else None
+            store = stack.enter_context(empty_store(kind, tmp_path / f"{kind}-store", server))
+            for name, value in store.env.items():
+                monkeypatch.setenv(name, value)
+            return store
+
+        yield make
 
 
 @pytest.fixture

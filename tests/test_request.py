@@ -31,8 +31,12 @@ TOKEN = "hf_" + "a1" * 17
         ({"params": {"sample_prompts": "a cat"}}, "params.sample_prompts must be a list"),
         ({"params": {"sample_prompts": [{"prompt": "a", "ctrl": "b"}]}}, "did you mean ctrl_img"),
         ({"params": {"sample_prompts": [{"seed": 1}]}}, r"params.sample_prompts\[0\].prompt is missing"),
-        ({"params": {"store": "s3://b"}}, "params.store is not supported by this version: pass an output_path"),
-        ({"params": {"max_seconds": 0}}, "params.max_seconds is not supported"),
+        ({"params": {"validation": True}}, "params.validation is not supported by this version"),
+        ({"params": {"store": "gs://b"}}, "params.store must be s3://bucket/prefix, hf://owner/repo"),
+        ({"params": {"max_seconds": 0}}, "params.max_seconds must be a number of seconds above 0"),
+        ({"params": {"max_cost_usd": "$2"}}, "params.max_cost_usd must be a number of dollars"),
+        ({"params": {"config": {"fingerprint": {"seed": 1}}}}, "fingerprint is for the worker to write"),
+        ({"params": {"config": {"save": {"push_to_hub": True}}}}, "needs save.hf_repo_id"),
         ({"params": {"config": {"train": {"stpes": 5}}}}, "params.config.train.stpes .*did you mean steps"),
         (
             {"params": {"config": {"train": {"steps": -1}}}},
@@ -82,8 +86,8 @@ def test_a_missing_or_empty_dataset(tmp_path):
 
 @pytest.mark.parametrize("name", ["LORAPOD_STORE", "LORAPOD_MAX_SECONDS"])
 def test_a_setting_that_cannot_be_obeyed_is_refused(monkeypatch, name):
-    monkeypatch.setenv(name, "1")
-    assert f"{name} is not supported" in train()["error"]
+    monkeypatch.setenv(name, "ftp://10")
+    assert f"{name} must be" in train()["error"]
 
 
 def test_all_problems_come_together():

@@ -98,6 +98,7 @@ def test_train_with_every_default_and_then_cleanup(gpu, bundle, tmp_path, monkey
         data = path.read_bytes()
         assert lora == {
             "path": str(path),
+            "file": path.name,
             "sha256": hashlib.sha256(data).hexdigest(),
             "bytes": len(data),
             "expert": expert,

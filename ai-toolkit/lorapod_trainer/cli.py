@@ -1,6 +1,7 @@
 """The command line. A job is checked before torch is imported, so mistakes show at once."""
 
 import argparse
+import asyncio
 import importlib
 import logging
 import os
@@ -14,6 +15,7 @@ from lorapod.errors import JobError, as_job_error
 from lorapod.jobfile.text import SUFFIXES, load_job
 from lorapod.process.child import tune_hub
 from lorapod.settings import Settings
+from lorapod.stores.push import push, push_place, try_push
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.reporter import Reporter
 
@@ -85,9 +87,15 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
     file = load_job(path, name)
     for process in file.processes:
         job = resolve_job(settings, file, process)
+        if hub := push_place(process.save):
+            for warning in asyncio.run(try_push(settings, hub)):
+                reporter.warn(warning)
         _import_bitsandbytes()
         from lorapod_trainer.training import run_job
 
         if not run_job(settings, job, reporter):
             return False
+        if hub:
+            asyncio.run(push(settings, hub, job.outputs))
+            log.info("Pushed to %s", hub)
     return True

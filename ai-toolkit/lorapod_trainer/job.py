@@ -48,7 +48,7 @@ def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
     outputs = Outputs.of(file.name, process)
     outputs.require_writable()
     if not outputs.checkpoints():
-        outputs.require_unfinished()
+        outputs.require_unfinished(outputs.keys(), outputs.folder)
     pretrained_files(model, process)  # raises if one is missing
     # Only logged: a worker has made the same checks, and has these for its result already.
     for warning in (*warnings, *(w for dataset in datasets for w in dataset.warnings), *on_cpu):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lorapod import fingerprint
 from lorapod.checkpoint import Checkpoint, read_checkpoint
+from lorapod.files import remove_partials
 from lorapod.fingerprint import Fingerprint
 from lorapod.jobfile.checks import trained_experts
 from lorapod.lorafile import pretrained_files, step_of
@@ -14,11 +15,11 @@ from lorapod_trainer.reporter import Reporter
 
 def fingerprint_of(job: Job, weights: Mapping[str, Path]) -> Fingerprint:
     """A worker passes its own, as only it knows whether the folders that it found hold the stock weights."""
-    process = job.process
+    process, pretrained = job.process, pretrained_files(job.model, job.process).values()
     return process.fingerprint or (
         fingerprint.of_settings(job.model, process)
-        | fingerprint.of_data(process, job.datasets, fingerprint.file_digests(job.datasets))
-        | fingerprint.of_weights(job.model, process.model, weights, pretrained_files(job.model, process).values())
+        | fingerprint.of_data(process, job.datasets, fingerprint.file_digests(job.datasets), pretrained)
+        | fingerprint.of_weights(job.model, process.model, weights)
     )
 
 
@@ -31,7 +32,7 @@ def find_start(job: Job, own: Fingerprint, reporter: Reporter) -> Checkpoint | N
             break
         damaged.append(path)
     else:
-        outputs.require_unfinished()
+        outputs.require_unfinished(outputs.keys(), outputs.folder)
     for path in damaged:
         reporter.warn(f"The checkpoint {path.name} is damaged, and was passed over.")
         path.unlink(missing_ok=True)
@@ -46,7 +47,7 @@ def is_finished(job: Job, start: Checkpoint) -> bool:
 def clear_folder(job: Job, start: Checkpoint | None, reporter: Reporter) -> None:
     """Of whatever an earlier run left beyond `start`."""
     outputs = job.outputs
-    outputs.remove_partials()
+    remove_partials(outputs.folder)
     if start is None and outputs.saves():
         aside = outputs.set_aside()
         reporter.warn(

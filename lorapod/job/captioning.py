@@ -45,6 +45,11 @@ def lacking(datasets: list[ScannedDataset], mode: str) -> list[Item]:
     return [i for dataset in datasets for i in dataset.items if mode == "all" or (mode == "missing" and not i.caption)]
 
 
+def key_of(item: Item, digests: Mapping[Path, str]) -> str:
+    """Under which a job stores the item's caption."""
+    return f"{digests[item.path]}:{_described_frame(item) or 0}"
+
+
 async def write_captions(items: list[Item], device: str, folder: Path, context: Context) -> dict[Item, str]:
     settings = context.settings
     model = (await provide_weights(settings, CaptionerOrder(source=settings.caption_model), context.stop))[CAPTIONER]
@@ -75,21 +80,28 @@ def with_captions(datasets: list[ScannedDataset], written: Mapping[Item, str]) -
     ]
 
 
-def save_captions(datasets: list[ScannedDataset], written: Mapping[Item, str], folder: Path) -> None:
+def save_captions(datasets: list[ScannedDataset], written: Mapping[Item, str], folder: Path) -> list[Path]:
     """Named so that, copied over the dataset, each lies beside its picture, in place of any old one."""
+    files = []
     for number, dataset in enumerate(datasets, 1):
         stems = collections.Counter(stem_of(item.name).casefold() for item in dataset.items)
         for item in dataset.items:
             if item in written:
                 name = stem_of(item.name) if stems[stem_of(item.name).casefold()] == 1 else item.name
                 own = folder / str(number) if datasets[1:] else folder
-                write_whole(own / (item.caption_file or f"{name}.txt"), written[item].encode())
+                files.append(own / (item.caption_file or f"{name}.txt"))
+                write_whole(files[-1], written[item].encode())
+    return files
+
+
+def _described_frame(item: Item) -> int | None:
+    return item.frames[len(item.frames) // 2] if item.frames else None
 
 
 def _pictures(items: list[Item], model: Path, cache: Path) -> list[Picture]:
     writer, pictures = [INSTRUCTION, files_identity([model])], []
     for item in items:
-        frame = item.frames[len(item.frames) // 2] if item.frames else None
+        frame = _described_frame(item)
         key = hashlib.sha256(json.dumps([writer, sha256(item.path), frame]).encode()).hexdigest()
         pictures.append(Picture(path=item.path, frame=frame, caption_file=cache / f"{key}.txt"))
     return pictures

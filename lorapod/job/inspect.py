@@ -11,7 +11,7 @@ from lorapod.errors import JobError
 from lorapod.job.captioning import lacking
 from lorapod.job.intake import take_in
 from lorapod.job.prepare import check_request, job_name, with_datasets
-from lorapod.process.child import StoppedError
+from lorapod.process.waiting import StoppedError
 from lorapod.request import Request
 
 

@@ -12,12 +12,14 @@ from lorapod.context import Context
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
 from lorapod.fields import as_list
+from lorapod.fingerprint import digest
 from lorapod.job.prepare import Checked
 from lorapod.jobfile.presets import Block
 from lorapod.jobfile.text import parse_process
 from lorapod.limits import Budget
-from lorapod.process.child import StoppedError, ask_child
-from lorapod.sources import child, inline
+from lorapod.process.child import ask_child
+from lorapod.process.waiting import StoppedError
+from lorapod.sources import child, inline, lora
 from lorapod.sources.folder import Folder
 from lorapod.sources.kinds import is_link
 
@@ -30,6 +32,23 @@ def sources_of(block: Block) -> Iterator[tuple[str, str]]:
         for key, field in _FIELDS.items():
             value = dataset.get(key) or []
             yield from ((source, field) for source in as_list(value))
+
+
+def sources_digest(job: Checked) -> str:
+    """Of how the request names what it learns from, whatever lies there now."""
+    return digest([list(sources_of(job.block)), job.params.dataset_files, job.process.network.pretrained_lora_path])
+
+
+async def with_pretrained(block: Block, folder: Path, context: Context) -> Block:
+    """The block with a local file in place of each link to a LoRA to start from."""
+    paths = as_list(block["network"].get("pretrained_lora_path") or [])
+    if not (links := [path for path in paths if path and is_link(path)]):
+        return block
+    env = {lora.ORDER_VARIABLE: lora.Order(links=links, folder=folder).model_dump_json()}
+    found = await ask_child([lora.__name__], what="Fetching the LoRA", code="weights", stop=context.stop, env=env)
+    local = {link: str(found[str(index)]) for index, link in enumerate(links)}
+    network = block["network"]
+    return block | {"network": network | {"pretrained_lora_path": _replaced(network["pretrained_lora_path"], local)}}
 
 
 async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, list[ScannedDataset]]:

@@ -24,6 +24,7 @@ from lorapod.redact import Redactor, map_leaves
 from lorapod.request import Params
 from lorapod.settings import Settings, absolute
 from lorapod.sources.kinds import is_link
+from lorapod.stores.push import push_place
 
 _CONFIG = "params.config."
 
@@ -39,6 +40,11 @@ class Checked:
     process: Process  # the same, parsed
     warnings: list[str]
 
+    @property
+    def callers_folder(self) -> bool:
+        """Whether the caller chose the output folder."""
+        return bool(self.params.output_path or (self.params.config or {}).get("training_folder"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared(Checked):
@@ -53,8 +59,6 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
 
 
 def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> Checked:
-    if settings.unsupported:
-        raise _invalid(f"The worker's {settings.unsupported[0]} is not supported by this version: unset it.")
     if params.dataset_files is not None and params.dataset_path:
         raise _invalid("params.dataset_files and params.dataset_path are both set: keep one.")
     if params.caption in ("missing", "all") and model.max_controls:
@@ -68,8 +72,11 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     warnings += check_fit(model, process)
     if any(dataset.manifest for dataset in process.datasets):
         raise _invalid(f"{_CONFIG}datasets.manifest is for the worker to write: remove it.")
+    if process.fingerprint:
+        raise _invalid(f"{_CONFIG}fingerprint is for the worker to write: remove it.")
+    push_place(process.save)  # raises if it names no repo
     if is_link(process.training_folder):
-        raise _invalid("params.output_path is a link: give a folder on the worker.")
+        raise _invalid("params.output_path is a link: give a folder on the worker, and pass the link as params.store.")
     if any(is_link(path) for item in process.sample.items for path in item.control_files):
         raise _invalid("A preview's ctrl_img is a link: give a file on the worker, or none to borrow the dataset's.")
     _check_text(params, redactor)
@@ -137,6 +144,8 @@ def _make_paths_absolute(block: Block, process: Process) -> None:
         return text if is_link(text) else str(absolute(text))
 
     block["training_folder"] = str(absolute(process.training_folder))
+    if loras := [source(path) for path in process.network.pretrained_lora_path if path]:
+        block["network"]["pretrained_lora_path"] = loras if loras[1:] else loras[0]
     for written, dataset in zip(block["datasets"], process.datasets, strict=True):
         for key in [key for key in written if key.startswith("control_path") or key == "mask_path"]:
             del written[key]

@@ -1,32 +1,37 @@
 """What a job's events add up to: progress while it runs, and the facts for its result."""
 
 import collections
+import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lorapod import events
+from lorapod.price import Price
 
+log = logging.getLogger(__name__)
 Progress = dict[str, Any]
 
 
 class Record:
-    def __init__(self, name: str, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(self, name: str, on_progress: Callable[[Progress], None], started: float) -> None:
         self.name = name
         self.steps_total: int | None = None
+        self.device: str | None = None
         self.gpu: str | None = None
+        self.price: Price | None = None
+        self.resumed_from: int | None = None
         self.captions: Path | None = None
         self.step: events.Step | None = None
         self.ready: events.Ready | None = None
         self.saved: events.Saved | None = None
         self.failure: events.Failed | None = None
-        self.samples: list[events.Sample] = []
         self.warnings: list[str] = []
         self._on_progress = on_progress
-        self._phase: events.PhaseName = "dataset"
+        self._phase: events.PhaseName = "store"
         self._seconds: dict[str, float] = collections.defaultdict(float)
-        self._since = time.monotonic()
+        self._since = started
 
     def add(self, event: events.Event) -> None:
         match event:
@@ -43,10 +48,16 @@ class Record:
                 self.saved = event
             case events.Failed():
                 self.failure = event
-            case events.Sample():
-                self.samples.append(event)
-            case events.Notice():
+            case events.Resumed() if self.resumed_from is None:  # not again when the trainer is restarted
+                self.resumed_from = event.step
+            case events.Notice() if event.message not in self.warnings:  # the trainer has logged it
                 self.warnings.append(event.message)
+
+    def warn(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self.warnings:
+                log.warning("%s", message)
+                self.warnings.append(message)
 
     def timings(self) -> dict[str, float]:
         self._end_phase()
@@ -64,7 +75,7 @@ class Record:
             {
                 "job_name": self.name,
                 "phase": self._phase,
-                "step": step.step if step else 0,
+                "step": step.step if step else self.resumed_from or 0,
                 "steps_total": self.steps_total,
                 "loss": step.loss if step else None,
                 "seconds_per_step": round(step.seconds_per_step, 4) if step else None,

@@ -1,98 +1,85 @@
-"""The `train` result, from a trainer's events or, for a trainer that sends none, from its files."""
+"""The `train` result."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lorapod import events
-from lorapod.errors import JobError
-from lorapod.job.prepare import Checked, Prepared
-from lorapod.job.record import Record
-from lorapod.jobfile.checks import trained_experts
-from lorapod.jobfile.prompts import previews_of
-from lorapod.lorafile import verified_lora
-from lorapod.outputs import Outputs
-from lorapod.weights.components import is_whole_safetensors
+from lorapod.job.attempt import Attempt
+from lorapod.job.prepare import Prepared
+from lorapod.keeping import records
+from lorapod.outputs import first_and_last_previews
 
-MOST_SAMPLES = 100
 MOST_WARNINGS = 50
-_LONGEST_PROMPT = 500
+Result = dict[str, Any]
 
 
-def file_times(outputs: Outputs) -> dict[Path, int]:
-    files = [*outputs.saves().get(None, []), *(path for _, _, path in outputs.samples())]
-    return {path: path.stat().st_mtime_ns for path in files}
-
-
-def read_files(job: Prepared, record: Record, earlier: dict[Path, int], *, exited_cleanly: bool) -> None:
-    """Fill in the events that ostris/ai-toolkit does not send, from the files that differ from `earlier`."""
-    outputs = Outputs.of(job.name, job.process)
-    new = {path for path, written in file_times(outputs).items() if earlier.get(path) != written}
-    prompts = [preview.prompt for preview in previews_of(job.model, job.process)]
-    for step, index, path in outputs.samples():
-        if path in new:
-            record.add(events.Sample(path=str(path), step=step, prompt=prompts[index] if index < len(prompts) else ""))
-    # It saves before its last previews, so the LoRA may be whole although it was stopped or crashed.
-    finals = [outputs.lora(expert) for expert in trained_experts(job.model, job.process)]
-    if all(path in new and (exited_cleanly or is_whole_safetensors(path)) for path in finals):
-        record.add(events.Saved(step=job.process.train.steps, final=True))
-    elif steps := outputs.saved_steps():
-        record.add(events.Saved(step=steps[-1], final=False))
-
-
-def train_result(
-    job: Checked, record: Record, *, device: str | None, resumed_from: int, usd_per_hour: float | None
-) -> dict[str, Any]:
-    saved, train = record.saved, job.process.train
-    finished = saved is not None and saved.final
-    loras = _loras(job, saved) if saved else []
-    timings = record.timings()
-    seconds = round(sum(timings.values()), 3)
+def train_result(attempt: Attempt) -> Result:
+    """Of what is in the store: until this attempt has saved, that is an earlier one's work."""
+    job, record, save = attempt.job, attempt.record, attempt.ledger.newest_save
+    train, resumed_from = job.process.train, record.resumed_from
+    # Before its claim, the job has not been shown to be the one that made the save.
+    finished = bool(save and save.final and save.step >= train.steps and attempt.ledger.own.claim)
+    previews = first_and_last_previews([preview for _, preview in sorted(attempt.mirror.previews.items())])
     return {
         "job_name": job.name,
         "model": job.model.key,
-        "output_path": job.process.training_folder,
-        "loras": loras,
-        "samples": _samples(record.samples),
-        "steps_done": saved.step if saved else 0,
+        "loras": [lora.model_dump() for lora in save.loras] if save else [],
+        "samples": [p.model_dump() | {"prompt": p.prompt[: records.LONGEST_PROMPT]} for p in previews],
+        "steps_done": save.step if save else 0,
         "steps_total": train.steps,
-        "resumed_from_step": resumed_from,
-        "replayed": resumed_from >= train.steps,
+        "resumed_from_step": (save.step if save else 0) if resumed_from is None else resumed_from,
+        "replayed": finished and (resumed_from is None or resumed_from >= train.steps),
         "finished": finished,
-        "stop_reason": "completed" if finished else "terminated",
-        "loss": {"first": saved and saved.first_loss, "last": saved and saved.last_loss},
+        "stop_reason": "completed" if finished else attempt.deadline.reason,
+        "loss": {"first": save and save.first_loss, "last": save and save.last_loss},
         "trainable_parameters": record.ready and record.ready.trainable_parameters,
-        "peak_memory_bytes": saved and saved.peak_memory_bytes,
+        "peak_memory_bytes": record.saved and record.saved.peak_memory_bytes,
         "dataset": job.report if isinstance(job, Prepared) else None,
-        "captions_path": record.captions,
-        "plan": {"device": device, "dtype": train.dtype, "gradient_checkpointing": train.gradient_checkpointing},
-        "timings": timings,
-        "cost": {
-            "gpu": record.gpu,
-            "seconds": seconds,
-            "usd_per_hour": usd_per_hour,
-            "usd": None if usd_per_hour is None else round(usd_per_hour * seconds / 3600, 4),
-        },
-        "warnings": list(dict.fromkeys(record.warnings))[:MOST_WARNINGS],
+        "plan": {"device": record.device, "dtype": train.dtype, "gradient_checkpointing": train.gradient_checkpointing},
     }
 
 
-def _loras(job: Checked, saved: events.Saved) -> list[dict[str, Any]]:
-    outputs, step = Outputs.of(job.name, job.process), None if saved.final else saved.step
-    try:
-        return [
-            # A job that was stopped early may not have reached every expert.
-            verified_lora(outputs.lora(expert, step), must_have_learned=saved.final)
-            | ({"expert": expert.name} if expert.name else {})
-            for expert in trained_experts(job.model, job.process)
-        ]
-    except JobError as error:
-        # A bad file must not pass for a result, nor keep the corrected job from its name.
-        aside = outputs.set_aside()
-        raise JobError(error.code, f"{error} This run's files are now in {aside}." if aside else str(error)) from None
+def replayed_result(attempt: Attempt, stored: records.Result) -> Result:
+    if (steps := attempt.job.process.train.steps) < stored.steps_done:
+        attempt.record.warn(f"steps is {steps}, but the job had reached step {stored.steps_done} already.")
+    result = stored.model_dump(exclude={"format", "status", "fingerprint", "sources"})
+    return result | {"replayed": True, "resumed_from_step": stored.steps_done}
 
 
-def _samples(samples: list[events.Sample]) -> list[dict[str, Any]]:
-    """Over the cap, the middle goes: the before and the after are what people compare."""
-    if len(samples) > MOST_SAMPLES:
-        samples = samples[: MOST_SAMPLES // 2] + samples[-MOST_SAMPLES // 2 :]
-    return [{"path": s.path, "step": s.step, "prompt": s.prompt[:_LONGEST_PROMPT]} for s in samples]
+def completed(attempt: Attempt, result: Result, links: Mapping[str, str]) -> Result:
+    """With what differs each time that it is handed out: where its files are, the receipt and the warnings."""
+    store, record = attempt.store, attempt.record
+    folder = Path(store.root, attempt.job.name) if store and store.kind == "folder" else attempt.outputs.folder
+
+    def located(entry: Mapping[str, Any]) -> dict[str, Any]:
+        more = {"path": str(folder / entry["file"]), "url": links.get(entry["file"])}
+        return {key: value for key, value in {**entry, **more}.items() if value is not None}
+
+    timings = record.timings()
+    return result | {
+        "output_path": attempt.job.process.training_folder,
+        "store": store and str(store),
+        "loras": [located(lora) for lora in result["loras"]],
+        "samples": [located(sample) for sample in result["samples"]],
+        "captions_path": record.captions and folder / record.captions.name,
+        "timings": timings,
+        "cost": _receipt(attempt, timings),
+        "warnings": record.warnings[:MOST_WARNINGS],
+    }
+
+
+def _receipt(attempt: Attempt, timings: dict[str, float]) -> dict[str, Any]:
+    price, seconds = attempt.record.price, sum(timings.values())
+    seconds_before, usd_before = attempt.ledger.spent_before()
+    usd = price.usd_per_hour * seconds / 3600 if price else None
+    return {
+        "gpu": attempt.record.gpu,
+        "seconds": round(seconds, 3),
+        "phases": timings,
+        "usd_per_hour": price and price.usd_per_hour,
+        "price_source": price and price.source,
+        "usd": None if usd is None else round(usd, 6),
+        "attempts": len(attempt.ledger.others) + 1,
+        "total_seconds": round(seconds_before + seconds, 3),
+        "total_usd": None if usd is None else round(usd_before + usd, 6),
+    }

@@ -13,6 +13,7 @@ from lorapod.data.items import dump_items
 from lorapod.device import cuda_index
 from lorapod.errors import JobError
 from lorapod.files import write_whole
+from lorapod.fingerprint import Fingerprint
 from lorapod.gpu import visible_card
 from lorapod.job.export import export_dataset, save_plain
 from lorapod.job.prepare import Prepared
@@ -28,6 +29,7 @@ _MEMORY_KEYS = {"quantize": False, "low_vram": False}
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    device: str
     command: list[str]
     env: dict[str, str]
     cwd: Path | None = None
@@ -47,25 +49,38 @@ def extra_components(settings: Settings, model: Model) -> list[str]:
     return ["scheduler"] if not settings.own_trainer and model.family == "flux" else []
 
 
-def write_launch(settings: Settings, job: Prepared, device: str, weights: Mapping[str, Path], folder: Path) -> Launch:
+def write_launch(
+    settings: Settings,
+    job: Prepared,
+    device: str,
+    weights: Mapping[str, Path],
+    folder: Path,
+    *,
+    fingerprint: Fingerprint,
+    save_early: bool,
+) -> Launch:
     """Write `job.yaml` into the job's folder, and say how to run it."""
     block = copy.deepcopy(job.block)
     block["device"] = device
+    block["save"].pop("push_to_hub", None)  # the worker pushes, within its deadline
     paths = dict(weights)
     block["model"].pop("assistant_lora_path", None)
     if ADAPTER in paths:
         block["model"]["assistant_lora_path"] = str(paths.pop(ADAPTER))
     script, job_file = str(settings.ai_toolkit_dir / "run.py"), folder / "job.yaml"
     if settings.own_trainer:
+        block["fingerprint"] = fingerprint
+        block["save"] |= {"save_early": True} if save_early else {}
         block["model"]["model_paths"] = {name: str(path) for name, path in paths.items()}
         for number, (written, dataset) in enumerate(zip(block["datasets"], job.datasets, strict=True)):
             written["manifest"] = str(folder / "dataset" / f"items-{number}.json")
             write_whole(Path(written["manifest"]), dump_items(dataset.items))
         # Every file is on disk by now, so no library has a reason to wait on the Hub.
-        launch = Launch(command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
+        launch = Launch(device=device, command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
     else:
         _export_data(block, job, folder / "dataset" / "plain")
         launch = Launch(
+            device=device,
             command=[_python_of(settings.ai_toolkit_dir), script, str(job_file)],
             env=_peer_environment(job, device),
             cwd=settings.ai_toolkit_dir,
@@ -110,6 +125,9 @@ def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path) -> list[str
     block["model"] = _MEMORY_KEYS | block["model"] | {"name_or_path": str(model_folder)}
     block["model"].pop("extras_name_or_path", None)
     block["model"].pop("model_paths", None)
+    block["save"] = {
+        key: value for key, value in block["save"].items() if key not in ("save_every_seconds", "save_early")
+    }
     block["train"].setdefault("gradient_checkpointing", True)
     if len(job.model.experts) > 1:
         block["train"]["switch_boundary_every"] = expert_turns(job.model, job.process).length

@@ -10,10 +10,7 @@ from pathlib import Path
 from lorapod import events, log
 from lorapod.errors import Code, JobError, as_job_error
 from lorapod.process.supervisor import supervise
-
-
-class StoppedError(Exception):
-    """The worker was told to stop before training began."""
+from lorapod.process.waiting import StoppedError
 
 
 def tune_hub() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -53,8 +54,12 @@ async def supervise(
     stop: asyncio.Event,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    overdue: Callable[[], bool] | None = None,
 ) -> Ending:
-    """Run to the end, or until `stop` is set or the task is cancelled. The group is gone on return."""
+    """Run to the end, or until `stop` is set or the task is cancelled. The group is gone on return.
+
+    A process that was asked to stop is killed once `overdue` says so, or else after GRACE_SECONDS.
+    """
     tail: collections.deque[str] = collections.deque(maxlen=40)
 
     def write(line: str) -> None:
@@ -94,7 +99,7 @@ async def supervise(
                 await asyncio.sleep(0.05)
         finally:
             stopped = child.poll() is None
-            await uninterrupted(_end_group(guard, child, [output, channel]))
+            await uninterrupted(_end_group(guard, child, [output, channel], overdue if stop.is_set() else None))
             lines.close()
     return Ending(-signal.SIGKILL if child.returncode is None else child.returncode, stopped, list(tail))
 
@@ -138,10 +143,17 @@ class _EventLines:
                 self._on_event(event)
 
 
-async def _end_group(guard: subprocess.Popen[bytes], child: subprocess.Popen[bytes], pipes: list[_Pipe]) -> None:
+async def _end_group(
+    guard: subprocess.Popen[bytes],
+    child: subprocess.Popen[bytes],
+    pipes: list[_Pipe],
+    overdue: Callable[[], bool] | None,
+) -> None:
     """SIGTERM lets a trainer save; SIGKILL follows."""
     _signal(guard.pid, signal.SIGTERM)
-    await _until(lambda: child.poll() is not None, GRACE_SECONDS)
+    await _until(
+        lambda: child.poll() is not None or bool(overdue and overdue()), math.inf if overdue else GRACE_SECONDS
+    )
     _signal(guard.pid, signal.SIGKILL)
     await _until(lambda: child.poll() is not None and guard.poll() is not None, _DEATH_SECONDS)
     await _until(lambda: all(pipe.ended for pipe in pipes), _DRAIN_SECONDS)

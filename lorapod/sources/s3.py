@@ -15,7 +15,7 @@ from lorapod.sources.problems import SourceError
 _THREADS = 8
 
 
-def download(source: str, folder: Folder) -> None:
+def download(source: str, folder: Folder, *, single: bool = False) -> None:
     bucket, _, key = source.strip().partition("://")[2].partition("/")
     # A RunPod worker has no instance role, and asking for one would wait on a link-local address.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
@@ -25,6 +25,8 @@ def download(source: str, folder: Folder) -> None:
         config = Config(retries={"mode": "standard", "max_attempts": 4}, max_pool_connections=4 * _THREADS, **anonymous)
         client = session.client("s3", config=config)
         places = {key: path for key, name in _objects(client, bucket, key, folder) if (path := folder.place(name))}
+        if single and list(places) != [key]:
+            raise SourceError("is no object: check the key")
         if not places:
             raise SourceError("has no object of that name, and none under it: check the key")
         with ThreadPoolExecutor(_THREADS) as pool:

@@ -56,6 +56,7 @@ class Worker:
             context = Context(
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
+                s3_config=job.get("s3Config"),
                 redactor=redactor,
                 on_progress=lambda progress: report(publishable(progress, redactor)),
                 stop=stop,

@@ -39,10 +39,10 @@ class RunPodQueue(Server):
         return eventually(lambda: [body for body in self.posted(job_id) if "status" not in body], 300)[0]
 
     @contextlib.contextmanager
-    def worker(self, log):
-        """rp_handler.py as RunPod starts it."""
+    def worker(self, log, env=None, wrapper=()):
+        """rp_handler.py as RunPod starts it, or through a `wrapper` command."""
         base = f"{self.url}/v2/EP"
-        env = os.environ | {
+        env = (env or os.environ) | {
             "RUNPOD_WEBHOOK_GET_JOB": f"{base}/job-take/$ID?gpu=x",
             "RUNPOD_WEBHOOK_POST_OUTPUT": f"{base}/job-done/$RUNPOD_POD_ID/$ID?gpu=x",
             "RUNPOD_WEBHOOK_POST_STREAM": f"{base}/job-stream/$RUNPOD_POD_ID/$ID?gpu=x",
@@ -51,7 +51,7 @@ class RunPodQueue(Server):
             "RUNPOD_AI_API_KEY": "the-queue-key",
         }
         with log.open("wb") as output:
-            command = [sys.executable, ROOT / "rp_handler.py"]
+            command = [*wrapper, sys.executable, ROOT / "rp_handler.py"]
             process = subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0)
         try:
             yield process
@@ -59,7 +59,8 @@ class RunPodQueue(Server):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the SDK's heartbeat process
             process.wait()
-            print(log.read_text())  # noqa: T201
+            if "PYTEST_CURRENT_TEST" in os.environ:
+                print(log.read_text())  # noqa: T201
 
 
 class _Handler(BaseHTTPRequestHandler):

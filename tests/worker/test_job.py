@@ -21,6 +21,7 @@ from tests.support.weights import model_folder
 
 PARAMS = {"dataset_path": "data", "model_path": "model", "name": "n"}
 JOB = {"model": "flux_dev", "params": PARAMS}
+SAVE_250 = "safetensors.numpy.save_file({'x.lora_B.weight': up}, folder / 'n_000000250.safetensors')"
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +112,7 @@ def test_a_checkouts_own_environment_runs_it(peer):
         ("(folder / 'n.safetensors').write_text('torn'); sys.exit(0)", "trainer", "does not load"),
         ("os.kill(os.getpid(), 15)", "trainer", "died of signal 15"),
         ("sys.exit('bad token ' + os.environ['HF_TOKEN'])", "trainer", "Its last output: bad token [redacted]"),
-        ("(folder / 'n_000000250.safetensors').touch(); 1 / 0", "trainer", "The save of step 250 is in"),
+        (f"{SAVE_250}; 1 / 0", "trainer", "The save of step 250 is in"),
     ],
 )
 def test_each_failure_comes_back_as_its_own_cause(peer, monkeypatch, does, code, says):

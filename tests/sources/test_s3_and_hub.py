@@ -1,12 +1,11 @@
 """The real boto3 against moto's S3 server, and the real huggingface_hub against a loopback Hub."""
 
+import contextlib
 import json
 
-import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from moto.server import ThreadedMotoServer
 
 from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
 
@@ -15,20 +14,17 @@ PICTURES = {name: content for name, content in CLEAN.items() if name.endswith(".
 
 
 @pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "the-key-id")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-secret-key")
-    client = boto3.Session().client("s3", region_name="us-east-1")
-    client.create_bucket(Bucket="bucket")
+def s3(monkeypatch, s3_server):
+    for name, value in s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    client = s3_server.client
+    with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
+        client.create_bucket(Bucket="bucket")
     files = {f"my photos/{name}": content for name, content in CLEAN.items()}
-    files |= {"my photos/": b"", "my photos-old/x.png": CLEAN["a.png"], "all": zipped(CLEAN), "up/../../x.png": b"x"}
+    files |= {"my photos/": b"", "my photos-old/x.png": CLEAN["a.png"], "all": zipped(CLEAN), "up/a\\..\\x.png": b"x"}
     for key, content in files.items():
         client.put_object(Bucket="bucket", Key=key, Body=content)
-    yield client
-    server.stop()
+    return client
 
 
 def test_s3_objects_and_prefixes(s3):

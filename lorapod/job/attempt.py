@@ -1,0 +1,110 @@
+"""What the stages of one attempt at a job share."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorapod import scratch
+from lorapod.context import Context
+from lorapod.deadline import Deadline
+from lorapod.errors import JobError
+from lorapod.job.intake import sources_of
+from lorapod.job.prepare import Checked
+from lorapod.job.record import Record
+from lorapod.jobfile.checks import trained_experts
+from lorapod.keeping.joblog import JobLog
+from lorapod.keeping.ledger import Ledger
+from lorapod.keeping.mirror import Mirror
+from lorapod.outputs import Outputs
+from lorapod.sources.kinds import is_link
+from lorapod.stores.base import Place
+from lorapod.stores.choice import choose_store
+from lorapod.stores.remote import Remote
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    job: Checked  # a Prepared one, once the dataset has been read
+    context: Context  # whose `stop` is the deadline's
+    outputs: Outputs
+    folder: Path  # for files that can be made again
+    store: Place | None  # with none, the ledger lies in the output folder
+    in_place: bool  # the output folder is where the ledger lies, so nothing is copied
+    record: Record
+    deadline: Deadline
+    ledger: Ledger
+    mirror: Mirror
+    log: JobLog
+    stack: contextlib.AsyncExitStack  # closed when the attempt ends
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    setup: str = ""
+
+
+@contextlib.asynccontextmanager
+async def attempt_at(job: Checked, context: Context) -> AsyncIterator[Attempt]:
+    """Touches neither the store nor the output folder yet."""
+    settings, outputs = context.settings, Outputs.of(job.name, job.process)
+    record, deadline = Record(job.name, context.on_progress, context.started), Deadline(context.started)
+    record.steps_total = job.process.train.steps
+    if seconds := job.params.max_seconds or settings.max_seconds:
+        deadline.limit(seconds, "deadline")
+    store = choose_store(settings, job.name, job.params.store, context.s3_config)
+    place = store or Place(kind="folder", root=str(outputs.folder.parent))
+    in_place = place.kind == "folder" and Path(place.root, job.name).resolve() == outputs.folder.resolve()
+    # Until it has been written to, a store that does not answer is more likely wrong than down.
+    remote = Remote(place, job.name, settings.retry_seconds / 4, context.redactor, own_disk=store is None)
+    ledger = Ledger(remote, outputs, context.started, guarded=settings.own_trainer or store is not None)
+    deadline.write_seconds = lambda: ledger.write_seconds
+
+    async with contextlib.AsyncExitStack() as stack:
+        job_log = stack.enter_context(JobLog(context.redactor).listening())
+        log.info("Starting %s", job.name)
+        if context.deployed and store is None:
+            record.warn(_without_store(job))
+        folders = [Path(source) for source, _ in sources_of(job.block) if not is_link(source)]
+        folder = stack.enter_context(scratch.job_folder(settings, job.name, folders))
+        stack.push_async_callback(remote.close)
+        stack.push_async_callback(ledger.close)
+        stack.callback(asyncio.create_task(deadline.watch(context.stop, lambda: ledger.superseded)).cancel)
+        mirror = Mirror(
+            outputs,
+            trained_experts(job.model, job.process),
+            ledger,
+            job_log,
+            deadline,
+            saves_to_keep=job.process.save.max_step_saves_to_keep,
+            interval=0 if place.kind == "folder" else settings.upload_seconds,
+            in_place=in_place,
+        )
+        yield Attempt(
+            job=job,
+            context=dataclasses.replace(context, stop=deadline.stop),
+            outputs=outputs,
+            folder=folder,
+            store=store,
+            in_place=in_place,
+            record=record,
+            deadline=deadline,
+            ledger=ledger,
+            mirror=mirror,
+            log=job_log,
+            stack=stack,
+        )
+
+
+def _without_store(job: Checked) -> str:
+    """A warning if the caller chose the folder. That /runpod-volume exists proves nothing: it may hold only the
+    model cache."""
+    if not job.callers_folder:
+        raise JobError(
+            "invalid_request",
+            "This job has no store, so its LoRA would vanish with the worker: pass params.store (s3://bucket/prefix, "
+            "hf://owner/repo or a folder on a network volume) or s3Config, or set the endpoint's LORAPOD_STORE.",
+        )
+    return "This job has no store: its files outlive the worker only if output_path is on a network volume."

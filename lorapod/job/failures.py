@@ -1,0 +1,51 @@
+"""Giving up on a trainer that keeps failing at the same place."""
+
+import lorapod
+from lorapod import fingerprint
+from lorapod.errors import JobError
+from lorapod.job.attempt import Attempt
+from lorapod.job.prepare import Checked
+from lorapod.keeping.records import Failure
+from lorapod.outputs import checkpoints_among
+from lorapod.stores.base import RESUME
+
+MOST_FAILURES = 3
+# A lost worker, a full disk or a broken host says nothing about the job.
+_OF_THE_TRAINER = ("trainer", "out_of_memory", "diverged")
+
+
+def setup_of(attempt: Attempt, job: Checked) -> str:
+    """Whatever a caller or an operator might change to cure a failure."""
+    known = {key: value for key, value in attempt.ledger.own.fingerprint.items() if key != "captions"}
+    sections = [job.block.get(section) for section in ("train", "model", "sample")]
+    software = [lorapod.__version__, attempt.context.settings.ai_toolkit_dir]
+    return fingerprint.digest([known, sections, software, attempt.record.gpu])[:16]
+
+
+def note_failure(attempt: Attempt, error: JobError) -> None:
+    if error.code in _OF_THE_TRAINER:
+        message = attempt.context.redactor.text(str(error))[:1000]
+        attempt.ledger.own.failures.append(Failure(step=_progress(attempt), setup=attempt.setup, message=message))
+        attempt.ledger.note_change()
+
+
+def require_hope(attempt: Attempt) -> None:
+    ledger, step = attempt.ledger, _progress(attempt)
+    failures = [
+        f for a in (*ledger.others, ledger.own) for f in a.failures if f.setup == attempt.setup and f.step >= step
+    ]
+    if len(failures) >= MOST_FAILURES:
+        raise JobError(
+            "trainer",
+            f"The trainer has failed {len(failures)} times without getting past step {step}, so the job has given up: "
+            f"change the request or the GPU, or to try it unchanged delete the attempt-*.json files in its {RESUME}/ "
+            f"folder. The last failure: {failures[-1].message}",
+        )
+
+
+def _progress(attempt: Attempt) -> int:
+    """The newest save's step, in the store or on this disk."""
+    keys = [*attempt.ledger.keys, *(attempt.outputs.keys() if attempt.ledger.own.claim else [])]
+    if attempt.context.settings.own_trainer:
+        return max(checkpoints_among(keys), default=0)
+    return max(filter(None, attempt.outputs.saves_among(keys)), default=0)

@@ -1,0 +1,126 @@
+"""Running the trainer, with its saves going to the store as they come."""
+
+import asyncio
+import contextlib
+
+from lorapod import events
+from lorapod.deadline import Pace
+from lorapod.errors import JobError
+from lorapod.job import failures
+from lorapod.job.attempt import Attempt
+from lorapod.job.peer import PeerFiles
+from lorapod.job.trainers import Launch
+from lorapod.keeping import outbox
+from lorapod.outputs import checkpoints_among
+from lorapod.process.supervisor import supervise
+from lorapod.process.waiting import StoppedError, until
+
+
+async def run_training(attempt: Attempt, launch: Launch) -> None:
+    """Returns once the last save is in the store, or time has run out."""
+    record, mirror, pace = attempt.record, attempt.mirror, Pace(attempt.mirror.upload_seconds)
+
+    def on_event(event: events.Event) -> None:
+        for listener in (record, pace, mirror):
+            listener.add(event)
+
+    outbox.release_all(attempt.outputs)  # of a worker that died
+    attempt.stack.callback(outbox.release_all, attempt.outputs)
+    attempt.deadline.needed = pace.needed
+    uploads = asyncio.create_task(mirror.run())
+    try:
+        await _train(attempt, launch, on_event)
+    except JobError as error:
+        with contextlib.suppress(JobError):
+            await _finish_uploads(attempt, uploads)
+        if save := attempt.ledger.own.save:
+            where = attempt.ledger.store.location
+            raise JobError(error.code, f"{error} The save of step {save.step} is in {where}.") from None
+        raise
+    else:
+        await _finish_uploads(attempt, uploads)
+    finally:
+        uploads.cancel()
+
+
+async def _train(attempt: Attempt, launch: Launch, on_event: events.Emit) -> None:
+    """A crash with no known cause may not come again, so the trainer goes on from its checkpoint."""
+    while failure := await _run_once(attempt, launch, on_event):
+        with contextlib.suppress(JobError, StoppedError):  # a worker that has taken over may be the cause
+            await until(attempt.deadline.stop.is_set, attempt.ledger.require_claim())
+        if attempt.ledger.superseded:
+            raise failure
+        failures.note_failure(attempt, failure)
+        if failure.code != "trainer" or not attempt.outputs.checkpoints():
+            raise failure
+        failures.require_hope(attempt)
+        attempt.record.warn(f"The trainer was started again from its last checkpoint. {failure}")
+
+
+async def _run_once(attempt: Attempt, launch: Launch, on_event: events.Emit) -> JobError | None:
+    context, record, deadline = attempt.context, attempt.record, attempt.deadline
+    if deadline.stop.is_set():
+        return None
+    record.failure = None
+    record.add(events.Phase(name="starting" if context.settings.own_trainer else "training"))
+    peer = None if context.settings.own_trainer else PeerFiles(attempt.job, on_event)
+    async with context.vram.lend(launch.device, lambda: deadline.left() + 1), contextlib.AsyncExitStack() as stack:
+        if peer:
+            stack.callback(asyncio.create_task(peer.watch()).cancel)
+        ending = await supervise(
+            launch.command,
+            on_event=on_event,
+            stop=deadline.stop,
+            env=launch.env,
+            cwd=launch.cwd,
+            overdue=deadline.is_overdue,
+        )
+        if peer:
+            peer.read_last(exited_cleanly=ending.returncode == 0)
+    if record.saved and record.saved.final:
+        if ending.returncode != 0 and not ending.stopped:  # say, killed during the last previews
+            record.warn(f"The LoRA is complete, but the trainer did not end cleanly. {ending.error('It')}")
+        return None
+    if record.failure:
+        return JobError(record.failure.code, record.failure.message)
+    return None if ending.stopped else ending.error("The trainer")
+
+
+async def _finish_uploads(attempt: Attempt, uploads: asyncio.Task[None]) -> None:
+    ledger, record, store = attempt.ledger, attempt.record, attempt.ledger.store
+    record.add(events.Phase(name="uploading"))
+    attempt.mirror.finish()
+    try:
+        await until(attempt.deadline.is_overdue, uploads)
+        return
+    except StoppedError:
+        trouble = store.failure and store.error(store.failure)
+    except JobError as error:
+        if error.code == "conflict":
+            raise
+        if error.code not in ("store", "disk_full"):
+            # A bad file must not pass for a result, nor keep the corrected job from its name.
+            failures.note_failure(attempt, error)
+            aside = attempt.outputs.set_aside()
+            raise JobError(
+                error.code, f"{error} This run's files are now in {aside}." if aside else str(error)
+            ) from None
+        trouble = error
+    if not (saved := record.saved):
+        return
+    why = str(trouble or "There was no time left.")
+    kept = f"Sent again, the job goes on from step {max(checkpoints_among(ledger.keys), default=0)}"
+    if ledger.own.save and ledger.own.save.step == saved.step:
+        if attempt.outputs.checkpoints() and saved.step not in checkpoints_among(ledger.keys):
+            record.warn(f"The LoRA of step {saved.step} is in the store, but its checkpoint is not. {why} {kept}.")
+        else:
+            record.warn(f"The last previews are not in the store. {why}")
+        return
+    files = " and ".join(map(str, attempt.outputs.saves().get(None if saved.final else saved.step, [])))
+    message = (
+        f"The LoRA of step {saved.step} did not reach the store, and is on this worker at {files}. {why} {kept}, or "
+        f"on this worker from step {saved.step}."
+    )
+    if trouble:
+        raise JobError(trouble.code, message)
+    record.warn(message)

@@ -1,0 +1,166 @@
+"""Uploading a job's saves beside its training: one at a time, and of those that wait only the newest."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from lorapod import events
+from lorapod.deadline import Deadline
+from lorapod.errors import JobError
+from lorapod.files import sha256
+from lorapod.keeping import records
+from lorapod.keeping.joblog import JobLog
+from lorapod.keeping.ledger import Ledger
+from lorapod.keeping.outbox import Parcel
+from lorapod.keeping.records import Preview
+from lorapod.models import Expert
+from lorapod.outputs import Outputs, checkpoints_among, preview_slot
+
+log = logging.getLogger(__name__)
+_AFTER_FAILURE_SECONDS = 15.0
+
+
+class Mirror:
+    def __init__(
+        self,
+        outputs: Outputs,
+        experts: list[Expert],
+        ledger: Ledger,
+        job_log: JobLog,
+        deadline: Deadline,
+        *,
+        saves_to_keep: int,
+        interval: float,
+        in_place: bool,
+    ) -> None:
+        self._outputs, self._experts, self._ledger, self._log, self._deadline = (
+            outputs,
+            experts,
+            ledger,
+            job_log,
+            deadline,
+        )
+        self._saves_to_keep, self._interval, self._in_place = saves_to_keep, interval, in_place
+        self.previews: dict[tuple[int, int], Preview] = {}  # in the store, by step and prompt
+        self.stale: list[str] = []  # previews to prune
+        self._new_previews: dict[tuple[int, int], events.Sample] = {}
+        self._waiting: Parcel | None = None
+        self._sending: asyncio.Task[None] | None = None
+        self._sending_since = self._due = 0.0
+        self._durations: collections.deque[float] = collections.deque(maxlen=2)
+        self._closing = False
+
+    def upload_seconds(self, guess: Callable[[], float] = lambda: 0) -> float:
+        """What the next save will take to upload; `guess` until one has been timed."""
+        running = time.monotonic() - self._sending_since if self._sending else 0
+        return max(running, *self._durations or [guess()])
+
+    def add(self, event: events.Event) -> None:
+        if isinstance(event, events.Sample) and (slot := preview_slot(self._outputs.key(event.path))):
+            self._new_previews[slot] = event
+        elif isinstance(event, events.Saved):
+            self._queue(event)
+
+    def finish(self) -> None:
+        """No more saves will come: `run` sends what is left, and returns or raises."""
+        self._closing = True
+
+    async def run(self) -> None:
+        while self._waiting or not self._closing:
+            if self._waiting and (time.monotonic() >= self._due or self._is_urgent(self._waiting)):
+                await self._try_sending()
+            else:
+                await asyncio.sleep(0.05)
+        if self._new_previews or self.stale:
+            await self._put_with_previews({}, [])
+
+    def _queue(self, saved: events.Saved) -> None:
+        path = self._outputs.checkpoint(saved.step)
+        is_new = saved.seconds is not None or saved.step not in checkpoints_among(self._ledger.keys)
+        parcel = Parcel(self._outputs, saved, self._experts, checkpoint=is_new and path.exists())
+        if not self._in_place:
+            parcel.hold()
+        if self._waiting:
+            self._waiting.release()
+        self._waiting = parcel
+        # The last save goes ahead of the one in flight, unless that is the only one that can still arrive.
+        has_time = self._deadline.left() > max(self._durations, default=self.upload_seconds())
+        if self._sending and (saved.final or (self._deadline.stop.is_set() and has_time)):
+            self._sending.cancel()
+
+    def _is_urgent(self, parcel: Parcel) -> bool:
+        failing = self._ledger.store.failure is not None
+        return self._closing or (not failing and (parcel.saved.final or self._deadline.stop.is_set()))
+
+    async def _try_sending(self) -> None:
+        parcel, self._waiting = self._waiting, None
+        assert parcel is not None
+        self._sending, self._sending_since = asyncio.create_task(self._send(parcel)), time.monotonic()
+        try:
+            await self._sending
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        except (JobError, OSError) as error:
+            if isinstance(error, JobError) and error.code in ("store", "disk_full") and not self._closing:
+                self._waiting, self._due = self._waiting or parcel, time.monotonic() + _AFTER_FAILURE_SECONDS
+            elif not await self._newer_comes():
+                raise
+        finally:
+            self._sending = None
+            if self._waiting is not parcel:
+                parcel.release()
+
+    async def _newer_comes(self) -> bool:
+        """A save that is unsound, or was pruned unsent, matters only if it is the last."""
+        self._sending = None
+        while not (self._waiting or self._closing):
+            await asyncio.sleep(0.05)
+        return self._waiting is not None
+
+    async def _send(self, parcel: Parcel) -> None:
+        """The LoRAs go first, as they are what the caller came for, and a tenth of the size."""
+        ledger, step, started = self._ledger, parcel.saved.step, time.monotonic()
+        save = await asyncio.to_thread(parcel.verified)
+        outdated = self._outputs.outdated(
+            ledger.keys | parcel.loras.keys() | parcel.checkpoint.keys(), step, self._saves_to_keep
+        )
+        old_checkpoints = list(checkpoints_among(outdated).values())
+        if ledger.own.save != save:  # or this is a second try
+            await self._put_with_previews(parcel.loras, [key for key in outdated if key not in old_checkpoints])
+            ledger.own.save = save
+            ledger.note_change()
+        if parcel.checkpoint:
+            await ledger.put(parcel.checkpoint, old_checkpoints)
+        if parcel.checkpoint or not self._outputs.checkpoints():
+            self._durations.append(time.monotonic() - started)
+            self._due = started + self._interval
+        if not self._in_place:
+            log.info("Stored step %d in %s", step, ledger.store.location)
+
+    async def _put_with_previews(self, loras: dict[str, Path], outdated: list[str]) -> None:
+        new, stale = dict(self._new_previews), list(self.stale)
+        previews = await asyncio.to_thread(self._described, new)
+        replaced = [old.file for slot, p in previews.items() if (old := self.previews.get(slot)) and old.file != p.file]
+        files: dict[str, Path | bytes] = {records.LOG: self._log.after(self._ledger.earlier_log), **loras}
+        files |= {preview.file: self._outputs.folder / preview.file for preview in previews.values()}
+        if self._outputs.job_file.exists():
+            files[self._outputs.job_file.name] = self._outputs.job_file
+        await self._ledger.put(files, [*outdated, *stale, *replaced])
+        self.previews |= previews
+        self.stale = self.stale[len(stale) :]
+        self._new_previews = {slot: event for slot, event in self._new_previews.items() if new.get(slot) is not event}
+
+    def _described(self, samples: dict[tuple[int, int], events.Sample]) -> dict[tuple[int, int], Preview]:
+        previews = {}
+        for slot, sample in samples.items():
+            with contextlib.suppress(FileNotFoundError):  # a restarted trainer clears those past its checkpoint
+                path = Path(sample.path)
+                previews[slot] = Preview(
+                    file=self._outputs.key(path), step=sample.step, prompt=sample.prompt, sha256=sha256(path)
+                )
+        return previews

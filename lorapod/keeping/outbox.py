@@ -1,0 +1,63 @@
+"""A save that waits for its upload, safe from the trainer's pruning."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from lorapod import events
+from lorapod.keeping.records import Lora, Save
+from lorapod.lorafile import verified_lora
+from lorapod.models import Expert
+from lorapod.outputs import Outputs
+
+_FOLDER = ".sending"
+
+
+class Parcel:
+    """Holds its files by hard links, which cost no space while the originals last, and no time."""
+
+    def __init__(self, outputs: Outputs, saved: events.Saved, experts: list[Expert], *, checkpoint: bool) -> None:
+        self.saved, self._outputs = saved, outputs
+        self._experts = {outputs.key(outputs.lora(e, None if saved.final else saved.step)): e for e in experts}
+        self._folder: Path | None = None
+        self.loras = {key: outputs.folder / key for key in self._experts}
+        path = outputs.checkpoint(saved.step)
+        self.checkpoint = {outputs.key(path): path} if checkpoint else {}
+
+    def hold(self) -> None:
+        with contextlib.suppress(OSError):  # where links cannot be made, the originals are sent
+            (self._outputs.folder / _FOLDER).mkdir(exist_ok=True)
+            self._folder = Path(tempfile.mkdtemp(dir=self._outputs.folder / _FOLDER))
+            self.loras, self.checkpoint = _linked(self.loras, self._folder), _linked(self.checkpoint, self._folder)
+
+    def verified(self) -> Save:
+        """Raises unless each LoRA is sound. One that was stopped early may not have reached every expert."""
+        saved = self.saved
+        loras = [
+            Lora(
+                file=key,
+                expert=expert.name,
+                **verified_lora(self._outputs.folder / key, must_have_learned=saved.final, copy=self.loras[key]),
+            )
+            for key, expert in self._experts.items()
+        ]
+        return Save(
+            step=saved.step, final=saved.final, loras=loras, first_loss=saved.first_loss, last_loss=saved.last_loss
+        )
+
+    def release(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def release_all(outputs: Outputs) -> None:
+    shutil.rmtree(outputs.folder / _FOLDER, ignore_errors=True)
+
+
+def _linked(files: Mapping[str, Path], folder: Path) -> dict[str, Path]:
+    for path in files.values():
+        os.link(path, folder / path.name)
+    return {key: folder / path.name for key, path in files.items()}

@@ -1,0 +1,64 @@
+"""Fetching a LoRA to start from, as a process of its own that a cancel can kill."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from urllib.parse import unquote
+
+from pydantic import BaseModel
+
+from lorapod.errors import JobError
+from lorapod.limits import Budget
+from lorapod.process.child import run_child
+from lorapod.settings import Settings
+from lorapod.sources import kinds, web
+from lorapod.sources.folder import Folder
+from lorapod.sources.problems import SourceError
+
+ORDER_VARIABLE = "LORAPOD_LORAS"  # not an argument or a file, where a signed link could be seen
+_HUB_FILE = re.compile(r"(?i:hf)://([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)")
+
+
+class Order(BaseModel):
+    links: list[str]
+    folder: Path
+
+
+def _fetch(link: str, folder: Folder, settings: Settings) -> Path:
+    """The file keeps its name, which says which of Wan 2.2's experts it is for."""
+    scheme = kinds.scheme_of(link)
+    if scheme in ("http", "https"):
+        name = re.search(r"(\w[\w.-]{0,200}\.safetensors)$", link.partition("?")[0].strip(), re.ASCII)
+        path = folder.root / (name[1] if name else "lora.safetensors")
+        web.download(link, path, folder.budget, allow_private=settings.allow_private_urls)
+        return path
+    if scheme == "s3":
+        from lorapod.sources import s3
+
+        s3.download(link, folder, single=True)
+        return next(folder.root.iterdir())
+    if match := _HUB_FILE.fullmatch(link.strip()):
+        from huggingface_hub import hf_hub_download
+
+        from lorapod.hub_errors import hub_errors
+
+        with hub_errors(match[1], "weights"):
+            return Path(
+                hf_hub_download(match[1], match[3], revision=unquote(match[2] or "main"), local_dir=folder.root)
+            )
+    raise SourceError("is not a LoRA's file: use a path, an http(s):// link, s3://bucket/key or hf://owner/repo/file")
+
+
+def _main() -> dict[str, Path]:
+    order, settings, found = Order.model_validate_json(os.environ.pop(ORDER_VARIABLE)), Settings.from_env(), {}
+    for index, link in enumerate(order.links):
+        try:
+            found[str(index)] = _fetch(link, Folder(order.folder / str(index), Budget(settings.limits)), settings)
+        except SourceError as error:
+            raise JobError("weights", f"pretrained_lora_path ({kinds.label(link)}) {error}.") from None
+    return found
+
+
+if __name__ == "__main__":
+    sys.exit(run_child(_main, "weights"))

@@ -1,0 +1,109 @@
+"""What every store does. One store object holds the files of one job, by their paths below `<store>/<name>/`."""
+
+import email.utils
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+RESUME = "resume"  # the folder of what only going on needs
+THREADS = 8
+FULL = "free some space there, or choose another store"
+Files = Mapping[str, Path | bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class S3Account:
+    """A job's own keys, in place of the worker's AWS_* settings."""
+
+    key_id: str = field(repr=False)
+    secret: str = field(repr=False)
+    endpoint: str | None
+    public_only: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    kind: Literal["folder", "s3", "hf"]
+    root: str  # a folder, a bucket or a repo
+    prefix: str = ""  # below a bucket or a repo: empty, or ending in "/"
+    account: S3Account | None = None
+    private: bool = True  # for a repo that has yet to be made
+
+    def __str__(self) -> str:
+        return self.root if self.kind == "folder" else f"{self.kind}://{self.root}/{self.prefix}".rstrip("/")
+
+
+class StoreError(Exception):
+    """`cause` and `fix` are parts of a sentence. With no fix, the trouble may pass by itself."""
+
+    def __init__(self, cause: str, fix: str | None = None, retry_after: float = 0) -> None:
+        super().__init__(cause, fix, retry_after)
+        self.cause, self.fix, self.retry_after = " ".join(cause.split())[:300], fix, retry_after
+
+
+class Store(Protocol):
+    """Every call may be repeated. It raises StoreError, or OSError for a fault of this machine's own disk."""
+
+    def prepare(self) -> list[str]:
+        """Make what must exist before the first `put`. Returns warnings."""
+
+    def keys(self, folder: str) -> list[str]:
+        """The files directly in `folder`; "" is the top."""
+
+    def read(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Small files. Those that do not exist are left out."""
+
+    def get(self, files: Mapping[str, Path]) -> list[str]:
+        """Download each to its path, whole or not at all. Returns the keys that exist."""
+
+    def put(self, files: Files, outdated: Sequence[str]) -> None:
+        """A reader sees each file whole or not at all. `outdated` is pruned once all have arrived."""
+
+    def links(self, keys: Sequence[str]) -> dict[str, str]:
+        """Empty where the store cannot make any."""
+
+    def tidy(self) -> None:
+        """Free what unfinished uploads have left."""
+
+
+def open_store(place: Place, name: str) -> Store:
+    """With no name, the files lie directly in the place. Each back end's library is imported only if needed."""
+    folder = f"{name}/" if name else ""
+    if place.kind == "s3":
+        from lorapod.stores.s3 import S3Store
+
+        return S3Store(place.root, place.prefix + folder, place.account)
+    if place.kind == "hf":
+        from lorapod.stores.hub import HubStore
+
+        return HubStore(place.root, place.prefix + folder, private=place.private)
+    from lorapod.stores.folder import FolderStore
+
+    return FolderStore(Path(place.root, folder))
+
+
+def may_pass(status: int) -> bool:
+    return status in (408, 409, 412, 425, 429) or status >= 500
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The header holds seconds or a date."""
+    text = next((value.strip() for name, value in headers.items() if name.lower() == "retry-after"), "0")
+    try:
+        seconds = (
+            float(text)
+            if text.replace(".", "", 1).isdecimal()
+            else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    except ValueError:
+        return 0
+    return max(0, seconds)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that a library has wrapped in it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

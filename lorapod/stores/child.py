@@ -1,0 +1,60 @@
+"""A store's calls, run in a process of their own.
+
+An upload there takes no time from the worker's event loop, and can be ended at any moment, which neither
+boto3 nor huggingface_hub nor a hung network volume allows within a process.
+"""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import Any
+
+from lorapod.errors import as_job_error
+from lorapod.sources.addresses import is_public
+from lorapod.stores.base import Store, StoreError, open_store
+
+
+def _serve() -> None:
+    """Only the worker that started this process can write to its pipe, so pickles are safe here."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    store: Store | None = None
+    place, name = calls.get()
+    if place.account and place.account.public_only:
+        sys.addaudithook(_public_only)
+    while True:
+        method, arguments = calls.get()
+        try:
+            store = store or open_store(place, name)
+            reply = getattr(store, method)(*arguments)
+        except Exception as error:
+            reply = error if isinstance(error, StoreError) else as_job_error(error, "store")
+        data = pickle.dumps(reply)
+        replies.write(len(data).to_bytes(8) + data)
+        replies.flush()
+
+
+def _listen(calls: "queue.SimpleQueue[Any]") -> None:
+    """However the worker dies, the pipe closes, and this process goes too."""
+    try:
+        while True:
+            calls.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _public_only(event: str, arguments: tuple[Any, ...]) -> None:
+    """Checks the very address that is connected to, whatever name or redirect led there."""
+    if event == "socket.connect" and isinstance(arguments[1], tuple) and not is_public(arguments[1][0]):
+        raise StoreError(
+            "s3Config.endpointUrl leads to a loopback, private or link-local address",
+            "use a public one, or set the worker's LORAPOD_ALLOW_PRIVATE_URLS=1",
+        )
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,69 @@
+"""Stands in for our run.py where the worker is what is tested: the same files and events, without torch's import."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from lorapod import checkpoint, events, fingerprint
+from lorapod.errors import JobError, as_job_error
+from lorapod.files import replacing, write_whole
+from lorapod.jobfile.text import load_job
+from lorapod.models import MODELS
+from lorapod.outputs import Outputs
+
+job = load_job(Path(sys.argv[1]))
+process, emit, stops = job.processes[0], events.emitter(), []
+outputs, steps = Outputs.of(job.name, process), process.train.steps
+signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
+
+
+def save(new):
+    if new:
+        arrays = {"state": np.full(int(os.environ.get("CHECKPOINT_BYTES", 1000)), step % 256, np.uint8)}
+        metadata = checkpoint.metadata_of(step, process.fingerprint, {}, arrays)
+        with replacing(outputs.checkpoint(step)) as partial:
+            safetensors.numpy.save_file(arrays, partial, metadata)
+    lora = safetensors.numpy.save(
+        {"x.lora_B.weight": np.full(4, step, np.float32)}, {"training_info": json.dumps({"step": step})}
+    )
+    write_whole(outputs.lora(MODELS["flux_dev"].experts[0], None if step >= steps else step), lora)
+    emit(events.Saved(step=step, final=step >= steps, first_loss=1, last_loss=0.5, seconds=0.01 if new else None))
+    for key in outputs.outdated(outputs.keys(), step, process.save.max_step_saves_to_keep):
+        (outputs.folder / key).unlink()
+
+
+def preview():
+    for index, item in enumerate(process.sample.items):
+        write_whole(path := outputs.sample(time.time_ns() // 10**6, step, index, "jpg"), f"{step} {index}".encode())
+        emit(events.Sample(path=str(path), step=step, prompt=item.prompt))
+
+
+try:
+    with Path(os.environ["LAUNCHES"]).open("a") as launches:
+        launches.write(".")
+    start = next(filter(None, map(checkpoint.read_checkpoint, reversed(outputs.checkpoints().values()))), None)
+    fingerprint.require_same(start.fingerprint if start else {}, process.fingerprint, outputs.folder)
+    step = first = start.step if start else 0
+    emit(events.Resumed(step=step))
+    write_whole(outputs.job_file, b"job: extension\n")
+    emit(events.Ready(trainable_parameters=4))
+    save(new=False) if step else preview()
+    while step < steps and not stops:
+        exec(os.environ["EACH_STEP"])
+        step += 1
+        emit(events.Step(step=step, loss=1, seconds_per_step=0.02))
+        if stops or step in (steps, first + process.save.save_early) or step % process.save.save_every == 0:
+            save(new=True)
+        if step == steps or step % process.sample.sample_every == 0:
+            preview()
+    if stops and step > max(outputs.checkpoints(), default=0):
+        save(new=True)
+except (JobError, OSError) as error:
+    emit(events.Failed(code=as_job_error(error).code, message=str(error)))
+    sys.exit(1)
