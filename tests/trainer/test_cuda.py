@@ -1,6 +1,8 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from lorapod.jobfile.support import CHOICES
 from lorapod.lorafile import verified_lora
 from lorapod.models import MODELS
 
@@ -14,6 +16,17 @@ def test_each_model_trains_and_previews(run, key):
     assert (done.warnings, len(done.outputs.samples())) == ([], 4)
     for expert in MODELS[key].experts:
         verified_lora(done.outputs.lora(expert))
+
+
+@pytest.mark.parametrize("optimizer", CHOICES["train.optimizer"])
+def test_a_resumed_run_follows_an_unbroken_one(run, optimizer):
+    """Not to the bit, as some CUDA kernels add in any order."""
+    options = ON_CARD | {"name": "n", "lora_rank": 64, "network": {"dropout": 0.1}, "save": {"dtype": "fp32"}}
+    options["train"] = options["train"] | {"optimizer": optimizer, "dtype": "fp32"}
+    run(steps=3, **options)
+    loras = [run(steps=6, output_path=folder, **options).outputs.saves()[None][0] for folder in (None, "unbroken")]
+    ups = [torch.cat([t.flatten() for k, t in sorted(load_file(path).items()) if "lora_B" in k]) for path in loras]
+    assert (ups[0] - ups[1]).norm() < 0.01 * ups[1].norm()
 
 
 @pytest.mark.parametrize("key", MODELS)

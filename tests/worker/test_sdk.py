@@ -14,6 +14,7 @@ import pytest
 import safetensors
 import yaml
 
+from lorapod.lorafile import verified_lora
 from tests.support import ROOT, eventually
 from tests.support.handler import alive, send, train, use_peer
 from tests.support.media import photos
@@ -29,6 +30,7 @@ def request_for(tiny, tmp_path):
     def request(key="flux_dev", **params):
         small = {"resolution": 64, "config": {"train": {"dtype": "fp32"}, "sample": {"sample_steps": 2}}}
         paths = {"model_path": str(tiny(key)), "dataset_path": str(photos(tmp_path / "data"))}
+        paths["store"] = str(tmp_path / "store")
         return {"model": key, "params": small | paths | params}
 
     return request
@@ -71,11 +73,12 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
             "params.steps",
         )
         assert not any(alive(process.pid) for process in running)
-        assert list(Path(output["output_path"], "cancelled").glob("cancelled_*.safetensors"))
+        assert list(Path(output["store"], "cancelled").glob("cancelled_*.safetensors"))
+        assert list(Path(output["store"], "cancelled").glob("resume/*.checkpoint"))
 
         queue.submit("following", request_for(steps=2, name="following", sample_prompts=[]))
         assert queue.result("following")["output"]["finished"]
-        config = yaml.safe_load(Path(output["output_path"], "following", "config.yaml").read_text())
+        config = yaml.safe_load(Path(output["store"], "following", "config.yaml").read_text())
         assert "trigger_word" not in config["config"]["process"][0]
 
         libraries = " ".join(region.path for region in psutil.Process(worker.pid).memory_maps())
@@ -89,7 +92,7 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
     log = (tmp_path / "log").read_text()
     assert "Running 2 fitness check(s)" in log
     assert "Step 30 of 30" in log
-    written = [path.read_bytes() for path in (tmp_path / "workspace").rglob("*") if path.is_file()]
+    written = [path.read_bytes() for top in ("workspace", "store") for path in Path(top).rglob("*") if path.is_file()]
     for secret in (*SECRETS.values(), "the-s3-secret", "the-queue-key"):
         assert secret not in log + json.dumps(queue.posts)
         assert not any(secret.encode() in data for data in written)
@@ -120,7 +123,7 @@ def test_a_signal_to_a_local_run_leaves_no_trainer(tmp_path, monkeypatch, number
     ) as worker:
         eventually((tmp_path / "started").exists)
         running = trainers(worker)
-        assert len(running) == 2  # the trainer and its guard
+        assert len(running) == 3  # the trainer, its guard and the store's process
         os.killpg(worker.pid, number)  # as a terminal sends Ctrl-C
     eventually(lambda: not any(alive(process.pid) for process in running))
 
@@ -173,9 +176,21 @@ def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch
     assert (result["code"], "cannot use cuda:0" in result["error"]) == ("gpu", True)
 
 
-def test_a_loss_that_really_diverges(request_for):
-    result = send(request_for(steps=50, learning_rate=1e30, sample_prompts=[]))
+def test_a_loss_that_really_diverges_keeps_the_last_good_save(request_for):
+    result = send(
+        request_for(
+            steps=50,
+            learning_rate=1e30,
+            sample_prompts=[],
+            save_every=1,
+            name="n",
+            config={"train": {"dtype": "fp32"}, "save": {"dtype": "fp32"}},
+        )
+    )
     assert (result["code"], "lower learning_rate" in result["error"]) == ("diverged", True)
+    newest = max(Path("store/n").glob("n_*.safetensors"))
+    assert f"The save of step {int(newest.stem[2:])} is in" in result["error"]
+    assert verified_lora(newest)
 
 
 def test_a_finished_lora_is_never_overwritten(request_for, tmp_path):
