@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import contextlib
+import gc
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lorapod import events
@@ -62,6 +64,19 @@ def _tune_libraries() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the cards as NVML does
 
 
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """The libraries make millions, which the collector would walk again and again, and once more at exit."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
+
+
 def _import_bitsandbytes() -> None:
     """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for."""
     if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
@@ -90,9 +105,9 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
         if hub := push_place(process.save):
             for warning in asyncio.run(try_push(settings, hub)):
                 reporter.warn(warning)
-        _import_bitsandbytes()
-        from lorapod_trainer.training import run_job
-
+        with _lasting_objects():
+            _import_bitsandbytes()
+            from lorapod_trainer.training import run_job
         if not run_job(settings, job, reporter):
             return False
         if hub:
