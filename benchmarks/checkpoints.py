@@ -56,9 +56,12 @@ async def watched_job(params: dict[str, Any], output: Path) -> tuple[dict[str, A
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=1200, help="the job's max_seconds")
+    parser.add_argument("--seconds", type=int, default=1800, help="the job's max_seconds")
     limit = parser.parse_args().seconds
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})  # for the server and its throttle, which stand in for another machine
     with tempfile.TemporaryDirectory() as folder, S3Server() as s3, empty_store("s3", None, s3) as store:
+        os.sched_setaffinity(0, cores)
         root = Path(folder)
         build_flux(root / "model", num_layers=2, num_single_layers=1, num_attention_heads=16)
         store.proxy.bytes_per_second = BYTES_PER_SECOND

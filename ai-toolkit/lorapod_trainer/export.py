@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 import lorapod
@@ -17,18 +16,19 @@ from lorapod.models import Expert
 from lorapod.redact import Redactor
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.hardware import DTYPES
+from lorapod_trainer.host import HostCopies
 from lorapod_trainer.job import Job
 
 FORMAT = 1
 
 
-def lora_tensors(job: Job, denoiser: Denoiser) -> dict[Expert, dict[str, Tensor]]:
+def lora_tensors(job: Job, denoiser: Denoiser, copies: HostCopies) -> dict[Expert, dict[str, Tensor]]:
     """The content of each trained expert's file, as a copy on the host."""
     dtype = DTYPES[job.process.save.dtype]
     return {
         expert: {
-            f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": matrix.to(
-                "cpu", dtype, copy=True, memory_format=torch.contiguous_format
+            f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": copies.copy(
+                f"lora/{expert.name}/{name}/{letter}", matrix, dtype
             )
             for name, pair in lora.matrices().items()
             for letter, matrix in zip("AB", pair, strict=True)

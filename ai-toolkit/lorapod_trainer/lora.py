@@ -86,7 +86,8 @@ class Lora:
 
     def matrices(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's A and B, with alpha / rank folded into B: loaders disagree on how to read an alpha."""
-        return {name: (layer.down.detach(), layer.up.detach() * self._scale) for name, layer in self.layers.items()}
+        pairs = {name: (layer.down.detach(), layer.up.detach()) for name, layer in self.layers.items()}
+        return pairs if self._scale == 1 else {name: (down, up * self._scale) for name, (down, up) in pairs.items()}
 
 
 def _target_names(transformer: nn.Module, blocks: tuple[str, ...], network: Network) -> list[str]:

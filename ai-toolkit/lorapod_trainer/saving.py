@@ -18,6 +18,7 @@ from lorapod.models import Expert
 from lorapod_trainer import state
 from lorapod_trainer.export import lora_metadata, lora_tensors, write_lora
 from lorapod_trainer.hardware import peak_memory
+from lorapod_trainer.host import HostCopies
 from lorapod_trainer.job import Job
 from lorapod_trainer.meter import first_and_last
 from lorapod_trainer.reporter import Reporter
@@ -31,17 +32,17 @@ class Saver:
         self, job: Job, fingerprint: Fingerprint, stepper: Stepper, per_epoch: int, reporter: Reporter
     ) -> None:
         self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
-        self._per_epoch = per_epoch
+        self._per_epoch, self._copies = per_epoch, HostCopies()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, losses: list[float], *, with_checkpoint: bool = True) -> None:
         self._reporter.phase("saving")
-        self.wait()  # or copies would pile up on a slow disk
+        self.wait()  # the last save is written from the same memory
         started, stepper = time.monotonic(), self._stepper
-        snapshot = state.capture(stepper, losses) if with_checkpoint else None
+        snapshot = state.capture(stepper, losses, self._copies) if with_checkpoint else None
         with stepper.released_weights():
-            loras = lora_tensors(self._job, stepper.denoiser)
+            loras = lora_tensors(self._job, stepper.denoiser, self._copies)
         first, last = first_and_last(losses)
         saved = events.Saved(
             step=stepper.steps_done,

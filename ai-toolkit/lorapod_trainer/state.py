@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorapod.checkpoint import Checkpoint
+from lorapod_trainer.host import HostCopies
 from lorapod_trainer.step import Stepper
 
 
@@ -19,7 +20,7 @@ class Snapshot:
     tensors: dict[str, Tensor]
 
 
-def capture(stepper: Stepper, losses: list[float]) -> Snapshot:
+def capture(stepper: Stepper, losses: list[float], copies: HostCopies) -> Snapshot:
     """A micro-batch and its noise follow from the seed and its index, so the step is the data position."""
     device = stepper.denoiser.family.device
     random = {"cpu": torch.get_rng_state()}
@@ -27,7 +28,7 @@ def capture(stepper: Stepper, losses: list[float]) -> Snapshot:
         random["cuda"] = torch.cuda.get_rng_state(device)
     state = stepper.state() | {"random": random, "losses": torch.tensor(losses, dtype=torch.float64)}
     tensors: dict[str, Tensor] = {}
-    return Snapshot(_flattened(state, "", tensors), tensors)
+    return Snapshot(_flattened(state, "", tensors), {name: copies.copy(name, live) for name, live in tensors.items()})
 
 
 def restore(stepper: Stepper, checkpoint: Checkpoint) -> None:
@@ -44,7 +45,7 @@ def losses_in(checkpoint: Checkpoint | None) -> list[float]:
 
 def _flattened(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
-        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        tensors[name] = value
         return {"tensor": name}
     if isinstance(value, dict):
         return {key: _flattened(item, f"{name}/{key}".lstrip("/"), tensors) for key, item in value.items()}

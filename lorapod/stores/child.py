@@ -4,11 +4,14 @@ An upload there takes no time from the worker's event loop, and can be ended at 
 boto3 nor huggingface_hub nor a hung network volume allows within a process.
 """
 
+import functools
 import os
 import pickle
 import queue
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from lorapod.errors import as_job_error
@@ -23,6 +26,8 @@ def _serve() -> None:
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
     store: Store | None = None
+    # Uploads yield the CPU to the trainer. On Linux, this holds for that thread and those that it starts.
+    background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,))
     place, name = calls.get()
     if place.account and place.account.public_only:
         sys.addaudithook(_public_only)
@@ -30,7 +35,9 @@ def _serve() -> None:
         method, arguments = calls.get()
         try:
             store = store or open_store(place, name)
-            reply = getattr(store, method)(*arguments)
+            call = functools.partial(getattr(store, method), *arguments)
+            is_upload = method == "put" and any(isinstance(content, Path) for content in arguments[0].values())
+            reply = background.submit(call).result() if is_upload else call()
         except Exception as error:
             reply = error if isinstance(error, StoreError) else as_job_error(error, "store")
         data = pickle.dumps(reply)
