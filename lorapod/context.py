@@ -1,11 +1,11 @@
 """What an action gets from whoever runs it."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lorapod.deadline import Deadline
 from lorapod.redact import Redactor
 from lorapod.settings import Settings
 from lorapod.vram import VramLedger
@@ -18,7 +18,7 @@ class Context:
     settings: Settings
     job_id: str
     s3_config: Any = field(default=None, repr=False)  # as the caller sent it
-    started: float = field(default_factory=time.monotonic)
+    deadline: Deadline = field(default_factory=Deadline)  # its clock starts with the job
     redactor: Redactor = field(default_factory=Redactor)
     on_progress: Callable[[dict[str, Any]], None] = lambda progress: None
     stop: asyncio.Event = field(default_factory=asyncio.Event)  # save and return now

@@ -19,16 +19,16 @@ _SAVED_PER_SECOND, _UPLOADED_PER_SECOND = 200e6, 50e6
 class Deadline:
     """Counting back from the limit: a margin to post the result, the last small writes, and then the work."""
 
-    def __init__(self, started: float) -> None:
+    def __init__(self) -> None:
         self.stop = asyncio.Event()
         self.reason: Reason = "terminated"
         self.needed: Callable[[], float] = lambda: 0  # to save and upload what has been trained
         self.write_seconds: Callable[[], float] = lambda: 0  # of one small file to the store
-        self._started, self._end = started, math.inf
+        self.started, self._end = time.monotonic(), math.inf
 
     def limit(self, seconds: float, reason: Reason) -> None:
         """Counted from the job's start. The nearest limit holds."""
-        end = self._started + seconds - 0.5 - min(max(seconds, 0) / 100, 10)
+        end = self.started + seconds - 0.5 - min(max(seconds, 0) / 100, 10)
         if end < self._end:
             self._end = end
             self.reason = self.reason if self.stop.is_set() else reason

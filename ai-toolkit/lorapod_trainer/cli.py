@@ -111,6 +111,6 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
         if not run_job(settings, job, reporter):
             return False
         if hub:
-            asyncio.run(push(settings, hub, job.outputs))
+            asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder)))
             log.info("Pushed to %s", hub)
     return True

@@ -50,7 +50,8 @@ class Attempt:
 async def attempt_at(job: Checked, context: Context) -> AsyncIterator[Attempt]:
     """Touches neither the store nor the output folder yet."""
     settings, outputs = context.settings, Outputs.of(job.name, job.process)
-    record, deadline = Record(job.name, context.on_progress, context.started), Deadline(context.started)
+    deadline = context.deadline
+    record = Record(job.name, context.on_progress, deadline.started)
     record.steps_total = job.process.train.steps
     if seconds := job.params.max_seconds or settings.max_seconds:
         deadline.limit(seconds, "deadline")
@@ -59,7 +60,7 @@ async def attempt_at(job: Checked, context: Context) -> AsyncIterator[Attempt]:
     in_place = place.kind == "folder" and Path(place.root, job.name).resolve() == outputs.folder.resolve()
     # Until it has been written to, a store that does not answer is more likely wrong than down.
     remote = Remote(place, job.name, settings.retry_seconds / 4, context.redactor, own_disk=store is None)
-    ledger = Ledger(remote, outputs, context.started, guarded=settings.own_trainer or store is not None)
+    ledger = Ledger(remote, outputs, deadline.started, guarded=settings.own_trainer or store is not None)
     deadline.write_seconds = lambda: ledger.write_seconds
 
     async with contextlib.AsyncExitStack() as stack:

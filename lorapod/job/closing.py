@@ -29,7 +29,10 @@ async def publish(attempt: Attempt, result: Result) -> Result:
         raise ledger.taken_over()
     if result["finished"] and (place := push_place(attempt.job.process.save)):
         try:
-            await until(attempt.deadline.has_passed, push(attempt.context.settings, place, attempt.outputs))
+            await until(
+                attempt.deadline.has_passed,
+                push(attempt.context.settings, place, attempt.outputs, ledger.store.location),
+            )
             result = result | {"pushed_to": str(place)}
         except StoppedError:
             attempt.record.warn(f"There was no time to push the LoRA to {place}: send the job again.")
@@ -57,7 +60,7 @@ async def publish_failure(attempt: Attempt, error: JobError) -> None:
 async def _end(attempt: Attempt, how: str, result: Result) -> None:
     ledger = attempt.ledger
     await ledger.close()
-    if not ledger.superseded and (ledger.own.claim or ledger.owner is None):
+    if not ledger.superseded:
         await _try(attempt, f"{records.RESULT} is not in the store", _write_result(attempt, result))
     await _try(attempt, "The last of this attempt's spend is not in the store", ledger.end(how))
     if ledger.own.claim and not ledger.superseded and ledger.store.interrupted:
@@ -66,6 +69,10 @@ async def _end(attempt: Attempt, how: str, result: Result) -> None:
 
 async def _write_result(attempt: Attempt, result: Result) -> None:
     ledger = attempt.ledger
+    if not ledger.own.claim:
+        await ledger.read()
+        if ledger.owner is not None:
+            return
     if ledger.finished and not result.get("finished") and ledger.result is ledger.finished:
         await ledger.put({records.FINISHED: ledger.finished.dump()})
     made_from = {"fingerprint": ledger.own.fingerprint, "sources": attempt.sources}

@@ -25,11 +25,13 @@ def setup_of(attempt: Attempt, job: Checked) -> str:
 def note_failure(attempt: Attempt, error: JobError) -> None:
     if error.code in _OF_THE_TRAINER:
         message = attempt.context.redactor.text(str(error))[:1000]
-        attempt.ledger.own.failures.append(Failure(step=_progress(attempt), setup=attempt.setup, message=message))
+        step = max(_progress(attempt), attempt.record.step.step if attempt.record.step else 0)
+        attempt.ledger.own.failures.append(Failure(step=step, setup=attempt.setup, message=message))
         attempt.ledger.note_change()
 
 
 def require_hope(attempt: Attempt) -> None:
+    """A failure is behind the job once a save has passed the step that it had reached."""
     ledger, step = attempt.ledger, _progress(attempt)
     failures = [
         f for a in (*ledger.others, ledger.own) for f in a.failures if f.setup == attempt.setup and f.step >= step
@@ -37,9 +39,9 @@ def require_hope(attempt: Attempt) -> None:
     if len(failures) >= MOST_FAILURES:
         raise JobError(
             "trainer",
-            f"The trainer has failed {len(failures)} times without getting past step {step}, so the job has given up: "
-            f"change the request or the GPU, or to try it unchanged delete the attempt-*.json files in its {RESUME}/ "
-            f"folder. The last failure: {failures[-1].message}",
+            f"The trainer has failed {len(failures)} times with no save past step {failures[-1].step}, so the job "
+            "has given up: change the request or the GPU, or to try it unchanged delete the attempt-*.json files in "
+            f"its {RESUME}/ folder. The last failure: {failures[-1].message}",
         )
 
 

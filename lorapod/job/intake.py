@@ -11,6 +11,7 @@ from typing import Any
 from lorapod.context import Context
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
+from lorapod.errors import JobError
 from lorapod.fields import as_list
 from lorapod.fingerprint import digest
 from lorapod.job.prepare import Checked
@@ -24,6 +25,10 @@ from lorapod.sources.folder import Folder
 from lorapod.sources.kinds import is_link
 
 _FIELDS = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
+
+
+class SourceGoneError(JobError):
+    """A source is missing or could not be fetched, as opposed to holding something wrong."""
 
 
 def sources_of(block: Block) -> Iterator[tuple[str, str]]:
@@ -75,7 +80,12 @@ async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, 
         local = {source: str(path) for source, path in paths.items() if source not in unfetched}
         for dataset in block["datasets"]:
             dataset |= {key: _replaced(dataset[key], local) for key in _FIELDS if dataset.get(key)}
-    return block, await _scan(job, block, unfetched, context)
+    try:
+        return block, await _scan(job, block, unfetched, context)
+    except JobError as error:
+        if unfetched or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
+            raise SourceGoneError(error.code, str(error)) from None
+        raise
 
 
 def _replaced(value: Any, local: dict[str, str]) -> Any:

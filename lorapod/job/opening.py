@@ -33,15 +33,20 @@ async def read_store(attempt: Attempt) -> Result | None:
     return finished if finished.steps_done >= job.process.train.steps else None
 
 
+def has_reached_cap(attempt: Attempt) -> bool:
+    reached = [other.max_cost_usd or 0 for other in attempt.ledger.others if other.ended == "cost_cap"]
+    return (attempt.job.params.max_cost_usd or math.inf) <= max(reached, default=0)
+
+
 async def begin_writing(attempt: Attempt) -> None:
     job, ledger, record, settings = attempt.job, attempt.ledger, attempt.record, attempt.context.settings
-    cap = ledger.own.max_cost_usd = job.params.max_cost_usd
-    reached = [other.max_cost_usd or 0 for other in ledger.others if other.ended == "cost_cap"]
-    if cap and cap <= max(reached, default=0):
-        record.warn(f"The job has reached max_cost_usd {max(reached):g}: send it with a higher one to go on.")
+    ledger.own.max_cost_usd = job.params.max_cost_usd
+    if has_reached_cap(attempt):
+        record.warn("The job has reached this max_cost_usd: send it with a higher one to go on.")
         attempt.deadline.halt("cost_cap")
         raise StoppedError
     budget = _limit_cost(attempt, spent=ledger.spent_before()[1])
+    ledger.on_read = lambda: _limit_cost(attempt, spent=ledger.spent_before()[1])
     if attempt.deadline.is_overdue():
         raise StoppedError
     if ledger.store.place.kind != "hf":  # a lost attempt is charged a whole interval, which a small cap would feel

@@ -19,6 +19,10 @@ def train_result(attempt: Attempt) -> Result:
     train, resumed_from = job.process.train, record.resumed_from
     # Before its claim, the job has not been shown to be the one that made the save.
     finished = bool(save and save.final and save.step >= train.steps and attempt.ledger.own.claim)
+    if save and "weights" not in attempt.ledger.own.fingerprint:
+        record.warn(
+            "These LoRAs are from an earlier attempt, with which this one had not compared all of its data and weights."
+        )
     previews = first_and_last_previews([preview for _, preview in sorted(attempt.mirror.previews.items())])
     return {
         "job_name": job.name,

@@ -14,7 +14,7 @@ from lorapod.device import card_of, choose_device
 from lorapod.errors import JobError
 from lorapod.job import captioning, failures, opening, trainers
 from lorapod.job.attempt import Attempt
-from lorapod.job.intake import sources_digest, sources_of, take_in, with_pretrained
+from lorapod.job.intake import SourceGoneError, sources_digest, sources_of, take_in, with_pretrained
 from lorapod.job.prepare import Checked, Prepared, with_datasets
 from lorapod.jobfile.presets import Block
 from lorapod.jobfile.prompts import previews_of
@@ -54,10 +54,13 @@ async def set_up(attempt: Attempt) -> trainers.Launch | Result:
             if data:
                 await _keep_captions(attempt, data)
             return finished
+    is_far = any(is_link(source) for source, _ in sources_of(checked.block))
+    if opening.has_reached_cap(attempt) and not is_far:  # a download would be spent past the cap
+        data = data or await _read_data(attempt)
     await opening.begin_writing(attempt)
 
     # A fault of the dataset is the likeliest, so it is sought first, unless that takes a download.
-    device = _ready_device(attempt) if any(is_link(source) for source, _ in sources_of(checked.block)) else None
+    device = _ready_device(attempt) if is_far else None
     data = data or await _read_data(attempt)
     device = device or _ready_device(attempt)
     attempt.setup = failures.setup_of(attempt, checked)
@@ -91,7 +94,8 @@ async def _compare_with_finished(attempt: Attempt, finished: Result) -> tuple[_D
     try:
         data = await _read_data(attempt)
     except JobError as error:
-        if error.code not in ("dataset", "weights") or finished.sources.get("data") != attempt.sources["data"]:
+        is_gone = isinstance(error, SourceGoneError) or error.code == "weights"
+        if not is_gone or finished.sources.get("data") != attempt.sources["data"]:
             raise
         attempt.record.warn(f"The data was not compared with that of the finished job, as it cannot be read. {error}")
         data = None

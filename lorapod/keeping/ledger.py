@@ -9,7 +9,7 @@ import contextlib
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lorapod import fingerprint
 from lorapod.errors import JobError
@@ -21,6 +21,7 @@ from lorapod.stores.base import RESUME, Files
 from lorapod.stores.remote import Remote
 
 BEAT_SECONDS = 50.0  # 72 commits an hour, which leaves room in the Hub's quota
+LOOK_SECONDS = {"folder": 1.0, "s3": 10.0, "hf": 10.0}  # between looks for a later claim
 
 
 class Ledger:
@@ -36,9 +37,10 @@ class Ledger:
         self.begun = False  # this attempt may have a record in the store
         self.write_seconds = math.inf  # the quickest so far
         self._others: dict[str, Attempt] = {}
-        self._settled: set[str] = set()  # attempts that can no longer take the name from this one
-        self._writing, self._changed = asyncio.Lock(), asyncio.Event()
-        self._beat: asyncio.Task[None] | None = None
+        self._settled: set[str] = set()  # attempts whose records no longer matter
+        self._writing, self._reading, self._changed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+        self.on_read: Callable[[], object] = lambda: None  # the other attempts may have spent more
 
     @property
     def others(self) -> list[Attempt]:
@@ -100,7 +102,7 @@ class Ledger:
         except JobError:
             self.begun = False
             raise
-        self._beat = asyncio.create_task(self._keep_writing())
+        self._tasks = [asyncio.create_task(work) for work in (self._keep_writing(), self._keep_looking())]
         return warnings
 
     async def claim(self) -> None:
@@ -127,7 +129,8 @@ class Ledger:
     async def put(self, files: Files, outdated: Sequence[str] = ()) -> None:
         await self.require_claim()
         await self.store.put(files, outdated)
-        self.keys = (self.keys | files.keys()) - set(outdated)
+        async with self._reading:
+            self.keys = (self.keys | files.keys()) - set(outdated)
 
     def note_change(self) -> None:
         """Has this attempt's record written before its time, except where commits are rationed."""
@@ -152,9 +155,9 @@ class Ledger:
         await self.store.put({}, [self.own.key])
 
     async def close(self) -> None:
-        if self._beat:
-            self._beat.cancel()
-            await asyncio.wait([self._beat])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _keep_writing(self) -> None:
         while True:
@@ -164,13 +167,26 @@ class Ledger:
             self._changed.clear()
             with contextlib.suppress(JobError):  # an outage is reported where it is first met
                 await self.write()
+
+    async def _keep_looking(self) -> None:
+        """A trainer that writes straight into the store, or an upload under way, passes no other check."""
+        while True:
+            await asyncio.sleep(LOOK_SECONDS[self.store.place.kind])
+            with contextlib.suppress(JobError):
                 await self._read_attempts()
 
     async def _read_attempts(self, *, everything: bool = False) -> None:
+        async with self._reading:  # or an older listing could replace a newer one
+            await self._read_resume_folder(everything=everything)
+
+    async def _read_resume_folder(self, *, everything: bool) -> None:
         listed = await self.store.keys(RESUME)
         self.keys = {key for key in self.keys if not key.startswith(f"{RESUME}/")} | set(listed)
         keys = [key for key in listed if key.startswith(records.ATTEMPT) and key != self.own.key]
         files = await self.store.read([key for key in keys if everything or key not in self._settled])
         read = {key: attempt for key in files if (attempt := records.parse(Attempt, key, files))}
-        self._settled |= {key for key, attempt in read.items() if attempt.claim or not attempt.is_live}
+        self._settled |= {
+            key for key, attempt in read.items() if attempt.ended or (attempt.claim and not attempt.is_live)
+        }
         self._others = {key: attempt for key, attempt in (self._others | read).items() if key in keys}
+        self.on_read()

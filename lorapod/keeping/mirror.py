@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -88,7 +89,7 @@ class Mirror:
             self._waiting.release()
         self._waiting = parcel
         # The last save goes ahead of the one in flight, unless that is the only one that can still arrive.
-        has_time = self._deadline.left() > max(self._durations, default=self.upload_seconds())
+        has_time = self._deadline.left() > max(self._durations, default=math.inf)
         if self._sending and (saved.final or (self._deadline.stop.is_set() and has_time)):
             self._sending.cancel()
 
@@ -130,6 +131,8 @@ class Mirror:
             ledger.keys | parcel.loras.keys() | parcel.checkpoint.keys(), step, self._saves_to_keep
         )
         old_checkpoints = list(checkpoints_among(outdated).values())
+        if save.final and ledger.store.place.kind == "hf":  # there it would hold gigabytes of the quota for good
+            old_checkpoints = [key for old, key in checkpoints_among(ledger.keys).items() if old < step]
         if ledger.own.save != save:  # or this is a second try
             await self._put_with_previews(parcel.loras, [key for key in outdated if key not in old_checkpoints])
             ledger.own.save = save

@@ -48,7 +48,7 @@ class Save(BaseModel):
 
 
 class Failure(BaseModel):
-    step: int  # of the newest save at the time
+    step: int  # that the trainer had reached
     setup: str  # a digest of the job, the card and the software: with another, a job may try again
     message: str
 

@@ -46,9 +46,11 @@ async def restore_checkpoint(ledger: Ledger, outputs: Outputs, warn: Warn, *, ca
 async def restore_loras(ledger: Ledger, outputs: Outputs, warn: Warn) -> int:
     """For ostris/ai-toolkit, which goes on from its newest LoRA. Its optimiser's state is a pickle, and stays put."""
     _make_way(outputs, warn)
-    if save := ledger.newest_save:
-        await ledger.store.get({lora.file: outputs.folder / lora.file for lora in save.loras})
-    return save.step if save else 0
+    step, loras = (ledger.finished.steps_done, ledger.finished.loras) if ledger.finished else (0, [])
+    if (save := ledger.newest_save) and save.step > step:
+        step, loras = save.step, save.loras
+    found = await ledger.store.get({lora.file: outputs.folder / lora.file for lora in loras})
+    return step if found else 0
 
 
 async def restore_previews(

@@ -21,13 +21,14 @@ _FORMS = "s3://bucket/prefix, hf://owner/repo (a model repo) or the path of a fo
 
 def choose_store(settings: Settings, name: str, asked: str | None, s3_config: Any) -> Place | None:
     """`params.store`, else the job's `s3Config`, else the worker's. An s3:// store of the job's uses its keys."""
-    if s3_config and (asked is None or scheme_of(asked) == "s3"):
+    forced = "store" in settings.forced_params
+    if s3_config and not forced and (asked is None or scheme_of(asked) == "s3"):
         bucket, account = _s3_config(settings, s3_config)
         place = place_of(asked or f"s3://{bucket}", "params.store" if asked else "s3Config.bucketName")
         return Place(kind="s3", root=place.root, prefix=place.prefix, account=account)
     if asked is not None:
         place = place_of(asked, "params.store")
-        if place.kind == "folder" and "store" not in settings.forced_params:
+        if place.kind == "folder" and not forced:
             roots.require_allowed(settings, {"store": f"{place.root}/{name}"})
         return place
     return place_of(settings.store, "The worker's LORAPOD_STORE") if settings.store else None

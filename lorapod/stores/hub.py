@@ -29,6 +29,7 @@ from lorapod.stores.base import RESUME, THREADS, Files, StoreError, causes, may_
 
 MARKER = "lorapod-scratch.txt"
 _MARKER_TEXT = b"lorapod keeps one job's checkpoints here, and rewrites this repo's history. Store nothing in it.\n"
+_SILENT_SECONDS = 90
 _MISSING = (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 _FIX = "set the worker's HF_TOKEN to a token that may create and write to that owner's repos, and check their quota"
 
@@ -139,9 +140,10 @@ def _refuse_busy(reply: Any) -> None:
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    hooks = get_session().event_hooks["response"]  # the library replaces its session now and then
-    if _refuse_busy not in hooks:
-        hooks.append(_refuse_busy)
+    session = get_session()  # the library replaces it now and then
+    if _refuse_busy not in session.event_hooks["response"]:
+        session.event_hooks["response"].append(_refuse_busy)
+        session.timeout = _SILENT_SECONDS  # it has none
     try:
         yield
     except Exception as error:

@@ -32,7 +32,7 @@ async def try_push(settings: Settings, place: Place) -> list[str]:
         return await repo.prepare()
 
 
-async def push(settings: Settings, place: Place, outputs: Outputs) -> None:
+async def push(settings: Settings, place: Place, outputs: Outputs, kept_in: str) -> None:
     loras, samples = outputs.saves().get(None), outputs.samples()
     if not loras:  # stopped before it had been fetched from the store
         raise StoppedError
@@ -42,8 +42,7 @@ async def push(settings: Settings, place: Place, outputs: Outputs) -> None:
             await repo.prepare()
             await repo.put({outputs.key(path): path for path in (*loras, *previews)})
     except JobError as error:
-        where = " and ".join(map(str, loras))
-        raise JobError("store", f"The LoRA is complete, at {where}, but was not pushed. {error}") from None
+        raise JobError("store", f"The LoRA is complete, in {kept_in}, but was not pushed. {error}") from None
 
 
 @contextlib.asynccontextmanager

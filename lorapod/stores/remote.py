@@ -20,7 +20,7 @@ from lorapod.stores.base import FULL, Files, Place, StoreError
 log = logging.getLogger(__name__)
 CALL_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 1e6  # a transfer that is slower counts as hung
-_LARGEST_FILE = 4e9  # allowed for in a download, whose size is not known
+_LARGEST = {".checkpoint": 4e9, ".safetensors": 1e9}  # allowed for in a download, whose size is not known
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 20.0
 
 
@@ -40,7 +40,7 @@ class Remote:
         self._name = name
         self._idle: list[Process] = []
         self._started: list[Process] = []
-        self._not_before = 0.0  # Retry-After holds for every call
+        self._not_before, self._busy = 0.0, StoreError("")  # one reply's Retry-After holds for every call
 
     async def prepare(self) -> list[str]:
         return await self._call("prepare")
@@ -52,7 +52,11 @@ class Remote:
         return await self._call("read", keys) if keys else {}
 
     async def get(self, files: Mapping[str, Path]) -> list[str]:
-        return await self._call("get", files, size=lambda: _LARGEST_FILE) if files else []
+        return (
+            await self._call("get", files, size=lambda: sum(_LARGEST.get(Path(key).suffix, 1e6) for key in files))
+            if files
+            else []
+        )
 
     async def put(self, files: Files, outdated: Sequence[str] = ()) -> None:
         await self._call("put", files, outdated, size=lambda: _size_of(files) + len(files) * 1e5)
@@ -82,11 +86,12 @@ class Remote:
     async def _call(self, method: str, *arguments: Any, size: Callable[[], float] = lambda: 0) -> Any:
         pause, give_up = _FIRST_PAUSE, None
         while True:
-            while (wait := self._not_before - time.monotonic()) > 0:
-                if self.failure and self._not_before > (give_up or time.monotonic() + self.patience):
-                    raise self.error(self.failure)
+            while method != "links" and (wait := self._not_before - time.monotonic()) > 0:  # links are made here
+                if self._not_before > (give_up or time.monotonic() + self.patience):
+                    raise self.error(self._busy)
                 await asyncio.sleep(wait)
-            reply = await self._try((method, arguments), CALL_SECONDS + size() / _SLOWEST_BYTES_PER_SECOND)
+            started, seconds = time.monotonic(), CALL_SECONDS + size() / _SLOWEST_BYTES_PER_SECOND
+            reply = await self._try((method, arguments), seconds)
             if isinstance(reply, JobError):
                 raise reply
             if not isinstance(reply, StoreError):
@@ -98,8 +103,9 @@ class Remote:
             if report := self.on_outage:
                 self.on_outage = None
                 report(reply.cause)
-            give_up = give_up or now + self.patience
-            self._not_before = max(self._not_before, now + reply.retry_after)
+            give_up = give_up or (started if now - started >= seconds else now) + self.patience
+            if now + reply.retry_after > self._not_before:
+                self._not_before, self._busy = now + reply.retry_after, reply
             if reply.fix or now >= give_up:
                 raise self.error(reply)
             await asyncio.sleep(min(pause * random.uniform(0.75, 1.25), give_up - now))
@@ -134,7 +140,7 @@ class Remote:
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
-            start_new_session=True,
+            process_group=0,
         )
         self._started.append(process)
         assert process.stdin is not None

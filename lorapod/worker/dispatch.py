@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from lorapod.context import LOCAL_JOB_ID, Context
+from lorapod.deadline import Deadline
 from lorapod.errors import JobError, as_job_error
 from lorapod.redact import Redactor
 from lorapod.request import Action, Request, parse_request
@@ -52,7 +53,8 @@ class Worker:
             if request.action in _STARTS_A_PROCESS:
                 await stack.enter_async_context(self._turn)
                 stack.enter_context(stop_on_signals(stop))
-            report = await stack.enter_async_context(progress_updates(job))
+            deadline = Deadline()
+            report = await stack.enter_async_context(progress_updates(job, deadline.has_passed))
             context = Context(
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
@@ -60,6 +62,7 @@ class Worker:
                 redactor=redactor,
                 on_progress=lambda progress: report(publishable(progress, redactor)),
                 stop=stop,
+                deadline=deadline,
                 vram=self._vram,
             )
             return await self._actions[request.action](request, context)

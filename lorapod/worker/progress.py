@@ -15,7 +15,7 @@ from runpod.http_client import AsyncClientSession
 from runpod.serverless.modules.rp_http import send_result
 
 from lorapod.context import LOCAL_JOB_ID
-from lorapod.process.waiting import uninterrupted
+from lorapod.process.waiting import StoppedError, uninterrupted, until
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0
@@ -24,8 +24,9 @@ Report = Callable[[dict[str, Any]], None]
 
 
 @contextlib.asynccontextmanager
-async def progress_updates(job: Mapping[str, Any]) -> AsyncIterator[Report]:
-    """A newer update replaces one that is still waiting. None is in flight once the block has ended."""
+async def progress_updates(job: Mapping[str, Any], out_of_time: Callable[[], bool]) -> AsyncIterator[Report]:
+    """A newer update replaces one that is still waiting. None is in flight once the block has ended, unless
+    waiting for it would make the result late."""
     if not os.environ.get("RUNPOD_WEBHOOK_POST_OUTPUT") or job.get("id", LOCAL_JOB_ID) == LOCAL_JOB_ID:
         yield lambda progress: None
         return
@@ -49,7 +50,8 @@ async def progress_updates(job: Mapping[str, Any]) -> AsyncIterator[Report]:
         yield report
     finally:
         closed.set()
-        await uninterrupted(sender)
+        with contextlib.suppress(StoppedError):
+            await uninterrupted(until(out_of_time, sender))
 
 
 async def _send(job: Mapping[str, Any], progress: dict[str, Any]) -> None:

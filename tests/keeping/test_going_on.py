@@ -59,7 +59,7 @@ def test_it_goes_on_after_a_failure_and_with_more_steps(jobs, any_store):
     assert [(s["step"], s["prompt"][2:]) for s in result["samples"]] == [(0, "cat"), (2, "cat"), (4, "cat"), (6, "dog")]
     assert facts(jobs(any_store, steps=9)) == (6, 9, False)
     assert any_store.read("log.txt").count(b"Starting n") == 3
-    assert len(any_store.checkpoints()) == 2
+    assert len(any_store.checkpoints()) == (1 if any_store.kind == "hf" else 2)
     fewer = jobs(any_store, steps=7)
     assert (facts(fewer), "had reached step 9" in fewer["warnings"][0]) == ((9, 9, True), True)
 
@@ -86,7 +86,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_removed(jobs, any_store):
     any_store.write(key, any_store.read(key)[:-1] + b"x")
     any_store.write(next(key for key in any_store.versions() if "attempt" in key), b"{")
     result = jobs(any_store, save_every=100)
-    assert (facts(result), any_store.checkpoints()) == ((2, 6, False), [2, 6])
+    assert (facts(result), any_store.checkpoints()) == ((2, 6, False), [6] if any_store.kind == "hf" else [2, 6])
     assert "000000004.checkpoint is damaged" in " ".join(result["warnings"])
 
 
@@ -184,6 +184,8 @@ def test_a_finished_job_is_handed_out_when_its_link_has_expired_or_its_weights_a
     shutil.move("model", hub.repo("me/model"))
     jobs(folder, model_path="me/model")
     shutil.rmtree(Path(os.environ["HOME"]))
+    Path("data/2.png").write_bytes(Path("data/1.png").read_bytes()[:200])
+    assert jobs(folder, model_path="me/model")["code"] == "dataset"
     shutil.rmtree("data")
     hub.downloads.clear()
     result = jobs(folder, model_path="me/model")
@@ -215,11 +217,9 @@ def test_automatic_captions_are_stored_and_reused(jobs, any_store, monkeypatch):
     assert "The captions differ" in conflict(jobs(any_store))
 
 
-@pytest.mark.parametrize("notices_by", ["its next upload", "its heartbeat"])
+@pytest.mark.parametrize("notices_by", ["its next upload", "looking"])
 def test_the_later_of_two_live_workers_takes_over(jobs, any_store, monkeypatch, notices_by):
-    if notices_by == "its heartbeat":
-        monkeypatch.setattr(ledger, "BEAT_SECONDS", 0.5)
-        monkeypatch.setattr(setup.opening, "BEAT_SECONDS", 0.5)
+    monkeypatch.setitem(ledger.LOOK_SECONDS, any_store.kind, 0.5 if notices_by == "looking" else 600)
 
     async def both():
         earlier = jobs.start(any_store, does=jobs.held_at(3))
@@ -256,10 +256,47 @@ def test_of_two_different_jobs_that_start_at_once_one_gets_the_name(jobs, folder
     assert jobs.launches == codes.count(None)
 
 
+def test_in_one_output_folder_the_earlier_trainer_is_killed(jobs):
+    async def both():
+        earlier = jobs.start(output_path="out", does=jobs.held_at(3))
+        await jobs.until(Path("out/n/n_000000002.safetensors").exists)
+        later = jobs.start(output_path="out", steps=8, does=jobs.held_at(7, "later"))
+        assert "taken over" in conflict(await earlier)
+        Path("later").touch()
+        return await later
+
+    (lora,) = asyncio.run(both())["loras"]
+    assert hashlib.sha256(Path(lora["path"]).read_bytes()).hexdigest() == lora["sha256"]
+
+
+def test_a_job_that_never_got_the_name_leaves_the_owners_result_alone(jobs, folder, monkeypatch):
+    take_in, owner_is_done = setup.take_in, asyncio.Event()
+
+    async def slow(job, *args):
+        if job.params.dataset_path == "typo":
+            await owner_is_done.wait()
+        return await take_in(job, *args)
+
+    async def both():
+        loser = jobs.start(folder, dataset_path="typo")
+        await jobs.until(folder.versions)
+        await jobs.start(folder)
+        owner_is_done.set()
+        return await loser
+
+    monkeypatch.setattr(setup, "take_in", slow)
+    assert (asyncio.run(both())["code"], json.loads(folder.read("result.json"))["finished"]) == ("dataset", True)
+
+
+def test_the_early_save_of_a_job_with_a_deadline_is_no_progress(jobs, folder):
+    result = jobs(folder, does="assert step != 50", steps=99, save_every=99, max_seconds=600)
+    assert ("has given up" in result["error"], jobs.launches) == (True, 3)
+
+
 def test_three_failures_without_progress_end_the_job(jobs, folder):
     result = jobs(folder, does="assert step != 3")
     assert (result["code"], jobs.launches) == ("trainer", 3)
-    assert "failed 3 times without getting past step 2" in result["error"]
+    assert "failed 3 times with no save past step 3" in result["error"]
     assert ("AssertionError" in jobs(folder)["error"], jobs.launches) == (True, 3)
     assert facts(jobs(folder, config={"train": {"gradient_checkpointing": False}})) == (2, 6, False)
 
@@ -280,6 +317,10 @@ def test_a_checkout_goes_on_from_its_stored_lora(jobs, s3, monkeypatch):
     assert "The save of step 2 is in s3://" in jobs(s3)["error"]
     use_peer(monkeypatch, Path("checkout").absolute(), "assert (folder / 'n_000000002.safetensors').exists()")
     assert [facts(jobs(s3)) for _ in range(2)] == [(2, 6, False), (6, 6, True)]
+    for key in [key for key in s3.versions() if key.startswith("resume/")]:
+        s3.write(key, None)
+    monkeypatch.setenv("PEER_DOES", "assert (folder / 'n.safetensors').exists()")
+    assert facts(jobs(s3, steps=8)) == (6, 8, False)
     assert "only AI_TOOLKIT_DIR's trainer reads" in conflict(jobs(s3, config={"train": {"noise_offset": 0.1}}))
 
 
@@ -296,3 +337,21 @@ def test_a_jobs_own_s3_config(jobs, s3, monkeypatch, caplog):
         assert reply.read() == s3.read("n.safetensors")
     assert b"[redacted]" in s3.read("log.txt")
     assert not any(SECRET.encode() in data for data in [*s3.files().values(), json.dumps(result).encode()])
+
+
+def test_a_lora_to_start_from_may_be_a_link_and_counts_by_its_content(jobs, s3, hub, monkeypatch):
+    def starting(link, **params):
+        config = {"network": {"pretrained_lora_path": link}}
+        does = "assert Path(process.network.pretrained_lora_path[0]).name == 'n.safetensors'"
+        return jobs(s3, name="second", config=config, does=does, **params)
+
+    lora = jobs(s3)["loras"][0]
+    assert "private or link-local" in starting(lora["url"])["error"]
+    monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
+    assert facts(starting(lora["url"])) == (0, 6, False)
+    assert not any(b"Signature" in data for data in s3.files("second").values())
+    hub.repo("me/old").mkdir(parents=True)
+    shutil.copy(lora["path"], hub.repo("me/old"))
+    assert facts(starting(f"{s3.url}/n/n.safetensors", steps=7)) == (6, 7, False)
+    assert facts(starting("hf://me/old/n.safetensors", steps=8)) == (7, 8, False)
+    assert [starting(link, steps=9)["code"] for link in (f"{s3.url}/n", "hf://me/old", "missing")] == ["weights"] * 3

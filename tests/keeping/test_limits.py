@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import signal
+import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from lorapod import events
 from lorapod.deadline import Deadline, Pace
 from lorapod.keeping.ledger import BEAT_SECONDS
 from lorapod.process import supervisor
+from lorapod.worker import progress
+from tests.support.media import photos
 from tests.support.proxy import HANG
 from tests.support.server import Server
 
@@ -75,6 +78,8 @@ def test_a_cost_cap_counts_all_attempts_and_yields_only_to_a_higher_one(jobs, fo
         again = stopped(jobs(folder, **ENDLESS, max_cost_usd=cap), "cost_cap")
         assert (again["loras"], "a higher one" in again["warnings"][0]) == (first["loras"], True)
     assert (folder.files(), jobs.launches) == (files, 1)
+    other = str(photos(Path("other"), first=1))
+    assert jobs(folder, **ENDLESS, max_cost_usd=6, dataset_path=other)["code"] == "conflict"
     more = stopped(jobs(folder, **ENDLESS, max_cost_usd=10), "cost_cap")
     assert more["resumed_from_step"] == first["steps_done"] < more["steps_done"]
     cost = more["cost"]
@@ -104,6 +109,42 @@ def test_spend_is_stored_as_it_goes_and_a_lost_workers_counts(jobs, folder, monk
     )
 
 
+def test_what_an_overlapping_attempt_spends_counts_too(jobs, folder, monkeypatch):
+    monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "3600")
+
+    async def run():
+        job = jobs.start(folder, max_cost_usd=10**6, does=jobs.held_at(1))
+        await jobs.until(lambda: jobs.launches)
+        folder.write("resume/attempt-x.json", b'{"format": 1, "id": "x", "seconds": 1e6, "ended": "dataset"}')
+        return await job
+
+    assert stopped(asyncio.run(run()), "cost_cap")
+
+
+def test_a_stop_spares_the_only_upload_that_can_still_arrive(jobs, s3):
+    opened = threading.Event()
+    s3.proxy.fault = lambda r: (r.path.endswith("2.checkpoint") and opened.wait(120) and None) or None
+
+    async def run():
+        job = jobs.start(s3, does=jobs.held_at(3))
+        await jobs.until(lambda: any(seen.path.endswith(".checkpoint") for seen in s3.proxy.seen))
+        signal.raise_signal(signal.SIGTERM)
+        await jobs.until(lambda: len(list(jobs.disk.glob("output/n/.sending/*"))) == 2)
+        opened.set()
+        return await job
+
+    assert (stopped(asyncio.run(run()), "terminated")["steps_done"], s3.checkpoints()) == (4, [2, 4])
+
+
+def test_a_stalled_progress_update_does_not_make_the_result_late(jobs, folder, monkeypatch):
+    async def never(*args):
+        await asyncio.Event().wait()
+
+    monkeypatch.setenv("RUNPOD_WEBHOOK_POST_OUTPUT", "http://127.0.0.1/unused")
+    monkeypatch.setattr(progress, "_send", never)
+    assert jobs(folder, max_seconds=5)["status"] == "success"
+
+
 @pytest.mark.parametrize("how", ["cancel", "sigterm"])
 @pytest.mark.parametrize("deaf", [False, True])
 def test_a_stop_tries_a_last_checkpoint_and_then_kills(jobs, s3, monkeypatch, how, deaf):
@@ -125,7 +166,8 @@ def test_a_stop_tries_a_last_checkpoint_and_then_kills(jobs, s3, monkeypatch, ho
 
 def test_the_time_that_is_held_back_follows_the_measurements(monkeypatch):
     monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: 100))
-    deadline, uploads = Deadline(started=0), []
+    deadline, uploads = Deadline(), []
+    deadline.started = 0
     pace = Pace(lambda guess: max(uploads, default=guess()))
     assert deadline.left() == math.inf
     deadline.limit(600, "deadline")

@@ -150,7 +150,7 @@ def test_push_to_hub(jobs, folder, make_store, monkeypatch, private):
     assert json.loads(folder.read("result.json"))["finished"]
     monkeypatch.setenv("HF_TOKEN", "a-read-token")
     assert (jobs(folder, config=config, name="other")["code"], jobs.launches) == ("store", 1)
-    assert "The LoRA is complete, at" in jobs(folder, config=config)["error"]
+    assert f"The LoRA is complete, in {folder.url}/n," in jobs(folder, config=config)["error"]
 
 
 def test_a_long_log_keeps_its_start_and_its_end(monkeypatch):

@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from lorapod.models import MODELS
+from lorapod.request import parse_request
 from tests.support import OWN_ENVIRONMENT, ROOT
 from tests.support.handler import send
 
@@ -91,6 +92,18 @@ def test_the_hub_listing_suits_the_image_and_the_largest_model():
         assert send(test["input"])["status"] == "success"
     request = '{"input": {"action": "status"}}'
     subprocess.run([sys.executable, ROOT / ".runpod" / "handler.py", "--test_input", request], check=True)
+
+
+def test_no_documented_job_meets_runpods_timeout():
+    env = json.loads((ROOT / ".runpod" / "hub.json").read_text())["config"]["env"]
+    assert {entry["key"]: entry["input"]["default"] for entry in env}["LORAPOD_MAX_SECONDS"] < 600
+    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    bodies = [json.loads(body) for body in re.findall(r"^curl .*? -d '(.*?)'", pages, re.MULTILINE | re.DOTALL)]
+    assert len(bodies) == pages.count("curl ") > 0
+    for body in bodies:
+        params = parse_request(body["input"], {}).params
+        assert params.name
+        assert params.max_seconds * 1000 < body["policy"]["executionTimeout"]
 
 
 def test_the_workflow_pushes_only_tags_that_passed_the_tests():

@@ -115,6 +115,7 @@ def test_a_wait_that_is_too_long_is_neither_sat_out_nor_cut_short(far_store):
         for _ in range(2):
             with pytest.raises(JobError, match="HTTP 429"):
                 await store.keys("")
+            assert await store.links(["a"])
 
     far_store.proxy.fault = lambda request: (429, {"Retry-After": "3600"})
     using(far_store, work)

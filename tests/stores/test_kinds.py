@@ -158,6 +158,8 @@ def test_the_jobs_own_choice_comes_first(monkeypatch):
     assert (str(chosen("s3://other/x", KEYS)), chosen("s3://other/x", KEYS).account.key_id) == ("s3://other/x", "id")
     assert str(chosen("hf://me/x", KEYS)) == "hf://me/x"
     assert "secret" not in repr(chosen(None, KEYS))
+    monkeypatch.setenv("LORAPOD_PARAM_STORE", "s3://forced")
+    assert chosen("s3://forced", KEYS).account is None
 
 
 @pytest.mark.parametrize(

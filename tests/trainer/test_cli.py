@@ -68,6 +68,22 @@ def test_recover_goes_on_after_a_failure(capsys, recover):
     assert os.environ["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
 
 
+def test_push_to_hub_is_tried_first_and_can_be_made_up_for(make_store, monkeypatch, capsys):
+    store = make_store("hf")
+    Path("push.yaml").write_text(
+        JOB.replace("      model:", "      save: {push_to_hub: true, hf_repo_id: me/cat}\n      model:")
+    )
+    store.proxy.fault = lambda request: 403
+    assert (cli.main(["push.yaml"]), list(Path("out/first").iterdir())) == (1, [])
+    store.proxy.fault = lambda request: 403 if "/commit/" in request.path else None
+    assert cli.main(["push.yaml"]) == 1
+    assert "The LoRA is complete, in" in capsys.readouterr().out
+    store.proxy.fault = lambda request: None
+    assert (cli.main(["push.yaml"]), "Step 2 of 2" in capsys.readouterr().out) == (0, False)
+    pushed = store.hub.repo("me/cat") / "first.safetensors"
+    assert (pushed.read_bytes(), store.hub.private) == (Path("out/first", pushed.name).read_bytes(), {"me/cat"})
+
+
 def test_the_seed_variable_seeds_training(monkeypatch):
     loras = []
     for name, seed in zip("abc", "112", strict=True):
