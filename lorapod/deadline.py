@@ -67,7 +67,7 @@ class Deadline:
 class Pace:
     """How long the trainer's steps and saves take."""
 
-    def __init__(self, upload_seconds: Callable[[Callable[[], float]], float]) -> None:
+    def __init__(self, upload_seconds: Callable[[float], float]) -> None:
         self._upload_seconds = upload_seconds
         self._steps: collections.deque[float] = collections.deque(maxlen=5)
         self._saves: collections.deque[float] = collections.deque(maxlen=2)
@@ -87,5 +87,5 @@ class Pace:
         nothing to lose, and no guess may keep a job from starting."""
         size = self._bytes if self._steps else 0
         save = max(self._saves, default=size / _SAVED_PER_SECOND)
-        upload = self._upload_seconds(lambda: size / _UPLOADED_PER_SECOND)
+        upload = self._upload_seconds(size / _UPLOADED_PER_SECOND)
         return 2 * max(self._steps, default=0) + 2 * save + 1.5 * upload

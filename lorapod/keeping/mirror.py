@@ -6,7 +6,6 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from lorapod import events
@@ -38,13 +37,8 @@ class Mirror:
         interval: float,
         in_place: bool,
     ) -> None:
-        self._outputs, self._experts, self._ledger, self._log, self._deadline = (
-            outputs,
-            experts,
-            ledger,
-            job_log,
-            deadline,
-        )
+        self._outputs, self._experts = outputs, experts
+        self._ledger, self._log, self._deadline = ledger, job_log, deadline
         self._saves_to_keep, self._interval, self._in_place = saves_to_keep, interval, in_place
         self.previews: dict[tuple[int, int], Preview] = {}  # in the store, by step and prompt
         self.stale: list[str] = []  # previews to prune
@@ -55,10 +49,10 @@ class Mirror:
         self._durations: collections.deque[float] = collections.deque(maxlen=2)
         self._closing = False
 
-    def upload_seconds(self, guess: Callable[[], float] = lambda: 0) -> float:
+    def upload_seconds(self, guess: float) -> float:
         """What the next save will take to upload; `guess` until one has been timed."""
         running = time.monotonic() - self._sending_since if self._sending else 0
-        return max(running, *self._durations or [guess()])
+        return max(running, *self._durations or [guess])
 
     def add(self, event: events.Event) -> None:
         if isinstance(event, events.Sample) and (slot := preview_slot(self._outputs.key(event.path))):

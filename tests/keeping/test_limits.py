@@ -168,7 +168,7 @@ def test_the_time_that_is_held_back_follows_the_measurements(monkeypatch):
     monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: 100))
     deadline, uploads = Deadline(), []
     deadline.started = 0
-    pace = Pace(lambda guess: max(uploads, default=guess()))
+    pace = Pace(lambda guess: max(uploads, default=guess))
     assert deadline.left() == math.inf
     deadline.limit(600, "deadline")
     deadline.limit(900, "cost_cap")
