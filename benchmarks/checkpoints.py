@@ -56,7 +56,7 @@ async def watched_job(params: dict[str, Any], output: Path) -> tuple[dict[str, A
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=1800, help="the job's max_seconds")
+    parser.add_argument("--seconds", type=int, default=1500, help="the job's max_seconds")
     limit = parser.parse_args().seconds
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})  # for the server and its throttle, which stand in for another machine

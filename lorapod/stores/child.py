@@ -21,6 +21,8 @@ from lorapod.stores.base import Store, StoreError, open_store
 
 def _serve() -> None:
     """Only the worker that started this process can write to its pipe, so pickles are safe here."""
+    # So that Ctrl-C leaves it to store the last save. In a session of its own, Linux would ignore its niceness.
+    os.setpgid(0, 0)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()

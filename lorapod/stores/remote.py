@@ -133,14 +133,12 @@ class Remote:
 
     async def _start(self) -> Process:
         tune_hub()
-        # In a group of its own, so that Ctrl-C leaves it to store the last save. The libraries' own output can
-        # hold signed links.
+        # The libraries' own output can hold signed links.
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "lorapod.stores.child"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
-            process_group=0,
         )
         self._started.append(process)
         assert process.stdin is not None

@@ -70,7 +70,7 @@ def test_far_stores_get_a_checkpoint_only_now_and_then_and_a_folder_gets_all(job
     if any_store.kind == "folder":
         assert (len(saves), len(any_store.checkpoints()), any_store.checkpoints()[0] > 2) == (2, 2, True)
     else:
-        assert set(any_store.checkpoints()) <= {2, 10}
+        assert (len(saves) <= 1, any_store.checkpoints()[-1]) == (True, 10)
     if any_store.kind == "hf":
         commits = any_store.hub.commits[scratch_repo("me/loras", "n/")]
         assert ["n/resume/000000010.checkpoint"] in commits
