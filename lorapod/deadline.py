@@ -14,6 +14,7 @@ Reason = Literal["deadline", "cost_cap", "terminated"]
 # Until a save and its upload have been timed: weights, Adam's two moments and the EMA in fp32, and the LoRA.
 _BYTES_PER_PARAMETER = 18
 _SAVED_PER_SECOND, _UPLOADED_PER_SECOND = 200e6, 50e6
+_SLACK_SECONDS = 1.5  # for the stop to reach the trainer, and for a disk that stalls: neither shrinks with the save
 
 
 class Deadline:
@@ -88,4 +89,4 @@ class Pace:
         size = self._bytes if self._steps else 0
         save = max(self._saves, default=size / _SAVED_PER_SECOND)
         upload = self._upload_seconds(size / _UPLOADED_PER_SECOND)
-        return 2 * max(self._steps, default=0) + 2 * save + 1.5 * upload
+        return (2 * max(self._steps) + _SLACK_SECONDS if self._steps else 0) + 2 * save + 1.5 * upload

@@ -3,6 +3,7 @@ import functools
 import logging
 import os
 import runpy
+import signal
 
 import pytest
 
@@ -32,7 +33,10 @@ def _own_machine(request, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(_GUARD))
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     yield
+    for number, handler in handlers.items():  # two workers in one process may end in any order
+        signal.signal(number, handler)
     # Entry points that ran in this process set both up for good.
     os.environ.clear()
     os.environ.update(environment)

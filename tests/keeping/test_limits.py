@@ -34,11 +34,11 @@ def stopped(result, reason):
 def test_a_deadline_returns_a_stored_lora_in_time_and_the_job_goes_on(jobs, s3, monkeypatch):
     """An upload takes two seconds, which is more than the margin and the guess."""
     monkeypatch.setenv("CHECKPOINT_BYTES", "2000000")
-    monkeypatch.setenv("LORAPOD_MAX_SECONDS", "14")
+    monkeypatch.setenv("LORAPOD_MAX_SECONDS", "18")
     s3.proxy.bytes_per_second = 1e6
     first = stopped(jobs(s3, **ENDLESS), "deadline")
     step = first["steps_done"]
-    assert (first["cost"]["seconds"] < 14, step > 1, s3.checkpoints()) == (True, True, [1, step])
+    assert (first["cost"]["seconds"] < 18, step > 1, s3.checkpoints()) == (True, True, [1, step])
     assert s3.read(first["loras"][0]["file"]) == Path(first["loras"][0]["path"]).read_bytes()
     assert json.loads(s3.read("result.json"))["stop_reason"] == "deadline"
     s3.proxy.bytes_per_second = None
@@ -64,26 +64,26 @@ def test_a_deadline_holds_in_whatever_phase_hangs(jobs, s3, hub, phase):
 def test_with_no_time_for_the_last_upload_the_result_is_what_the_store_holds(jobs, s3):
     jobs.unfinished(s3)
     s3.proxy.fault = lambda r: HANG if r.method == "PUT" and r.path.endswith(".safetensors") else None
-    result = stopped(jobs(s3, max_seconds=7), "deadline")
+    result = stopped(jobs(s3, max_seconds=10), "deadline")
     assert (result["steps_done"], result["loras"][0]["file"]) == (4, "n_000000004.safetensors")
     assert "did not reach the store, and is on this worker at" in result["warnings"][-1]
 
 
 def test_a_cost_cap_counts_all_attempts_and_yields_only_to_a_higher_one(jobs, folder, monkeypatch):
     monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "3600")
-    first = stopped(jobs(folder, **ENDLESS, max_cost_usd=6, max_seconds=600), "cost_cap")
-    assert 0 < first["cost"]["usd"] == first["cost"]["total_usd"] < 6
+    first = stopped(jobs(folder, **ENDLESS, max_cost_usd=9, max_seconds=600), "cost_cap")
+    assert 0 < first["cost"]["usd"] == first["cost"]["total_usd"] < 9
     files = folder.files()
-    for cap in (6, 5):
+    for cap in (9, 5):
         again = stopped(jobs(folder, **ENDLESS, max_cost_usd=cap), "cost_cap")
         assert (again["loras"], "a higher one" in again["warnings"][0]) == (first["loras"], True)
     assert (folder.files(), jobs.launches) == (files, 1)
     other = str(photos(Path("other"), first=1))
-    assert jobs(folder, **ENDLESS, max_cost_usd=6, dataset_path=other)["code"] == "conflict"
-    more = stopped(jobs(folder, **ENDLESS, max_cost_usd=10), "cost_cap")
+    assert jobs(folder, **ENDLESS, max_cost_usd=9, dataset_path=other)["code"] == "conflict"
+    more = stopped(jobs(folder, **ENDLESS, max_cost_usd=15), "cost_cap")
     assert more["resumed_from_step"] == first["steps_done"] < more["steps_done"]
     cost = more["cost"]
-    assert cost["usd"] + first["cost"]["usd"] - 0.5 < cost["total_usd"] < 10
+    assert cost["usd"] + first["cost"]["usd"] - 0.5 < cost["total_usd"] < 15
     assert (cost["price_source"], cost["usd_per_hour"], cost["attempts"]) == ("LORAPOD_USD_PER_HOUR", 3600, 2)
     assert cost["usd"] == pytest.approx(cost["seconds"]) == pytest.approx(sum(cost["phases"].values()))
     assert {"store", "dataset", "weights", "restoring", "starting", "uploading"} <= cost["phases"].keys()
@@ -177,10 +177,10 @@ def test_the_time_that_is_held_back_follows_the_measurements(monkeypatch):
     pace.add(events.Ready(trainable_parameters=100_000_000))
     assert pace.needed() == 0
     pace.add(events.Step(step=1, loss=1, seconds_per_step=3))
-    assert pace.needed() == 2 * 3 + 2 * 9 + 1.5 * 36
+    assert pace.needed() == 2 * 3 + 1.5 + 2 * 9 + 1.5 * 36
     pace.add(events.Saved(step=1, final=False, seconds=2))
     uploads.append(100)
-    assert pace.needed() == 2 * 3 + 2 * 2 + 1.5 * 100
+    assert pace.needed() == 2 * 3 + 1.5 + 2 * 2 + 1.5 * 100
     deadline.halt("terminated", supervisor.GRACE_SECONDS)
     assert (deadline.reason, deadline.left()) == ("terminated", 20)
 
