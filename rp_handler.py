@@ -14,6 +14,7 @@ ACTIONS: Actions = {
     "cleanup": actions.cleanup,
     "prefetch": actions.prefetch,
     "inspect": actions.inspect,
+    "plan": actions.plan,
 }
 _worker = Worker(ACTIONS)
 
@@ -23,4 +24,4 @@ async def handler(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    start(handler)
+    start(handler, _worker.warm_up)

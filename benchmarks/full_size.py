@@ -1,23 +1,31 @@
-"""The eight models at their real size on the meta device, which has shapes but no data."""
+"""The eight models at their real size with no files: on the meta device, or with random weights on a real one."""
 
+import collections
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lorapod.jobfile.presets import load_preset
 from lorapod.jobfile.schema import Process
 from lorapod.jobfile.text import parse_process
 from lorapod.models import Expert, Model
+from lorapod.planning.machine import Ranks
+from lorapod.planning.plan import BucketPlan, Plan
+from lorapod.planning.workload import Bucket
 from lorapod_trainer.batches import Batch
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.families import Conditioning, Family, family_of
+from lorapod_trainer.group import Group
+from lorapod_trainer.loading import load_transformers
+from lorapod_trainer.passes import Passes
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.step import Stepper
 
 META = torch.device("meta")
-# Where a real config differs from its diffusers class's defaults.
-_TRANSFORMERS: dict[str, dict[str, Any]] = {
-    "flux_dev": {"guidance_embeds": True},
-    "wan21_1b": {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960},
-}
 _FLUX_VAE = {
     "down_block_types": ("DownEncoderBlock2D",) * 4,
     "up_block_types": ("UpDecoderBlock2D",) * 4,
@@ -29,54 +37,102 @@ _FLUX_VAE = {
     "scaling_factor": 0.3611,
     "shift_factor": 0.1159,
 }
-_TEXT_TOKENS = {"qwen_image": 64, "qwen_image_edit": 1434, "qwen_image_edit_2509": 264}
 
 
-def preset_process(model: Model, **train: Any) -> Process:
+@dataclass
+class RandomWeights:
+    """Scaled so that activations stay near 1. Each tensor follows from its name and its expert."""
+
+    config: Mapping[str, Any]
+    device: torch.device
+    _reads: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def read(self, name: str, like: Tensor) -> Tensor:
+        if self.device == META:
+            # Made on another thread, which no trace sees; `to` then counts it.
+            return _Arriving(like)  # type: ignore[return-value]
+        self._reads[name] += 1
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode(), self._reads[name]))
+        values = torch.randn(like.shape, dtype=like.dtype, device=self.device, generator=generator)
+        if like.ndim > 1:
+            return values.mul_(like[0].numel() ** -0.5)
+        return values.mul_(0.02).add_(float(name.endswith("weight")))
+
+
+@dataclass
+class _Arriving:
+    like: Tensor
+
+    def to(self, device: torch.device) -> Tensor:
+        return torch.empty(self.like.shape, dtype=self.like.dtype, device=device)
+
+
+def preset_process(model: Model, **sections: Mapping[str, Any]) -> Process:
     block = load_preset(model)
-    block["train"] |= train
+    for name, values in sections.items():
+        (block[name][0] if name == "datasets" else block[name]).update(values)
     return parse_process(block)
 
 
-def meta_family(model: Model, process: Process) -> Family:
-    return family_of(model)(model, {}, process.model.model_kwargs, META, torch.bfloat16)
+def family_on(model: Model, process: Process, device: torch.device = META) -> Family:
+    dtype = torch.bfloat16 if process.train.dtype == "bf16" else torch.float32
+    return family_of(model)(model, {}, process.model.model_kwargs, device, dtype)
 
 
-def meta_transformer(family: Family, **config: Any) -> Any:
-    """In the dtypes that loading gives it."""
-    with META:
-        transformer = family.transformer_class(**_TRANSFORMERS.get(family.model.key, {}) | config)
-    precise = set(transformer._keep_in_fp32_modules or ())
-    for name, parameter in transformer.named_parameters():
-        if not precise & set(name.split(".")):
-            parameter.data = parameter.data.to(family.dtype)
-    return transformer
+def plain_plan(blocks: int, *, whole: int = 0, selective: int = 0, cuda_graph: bool = False, **choices: Any) -> Plan:
+    """Not the planner's: the same for every bucket, and with no technique but those named."""
+    bucket = BucketPlan(
+        width=0,
+        height=0,
+        frames=1,
+        tokens=0,
+        checkpointed_blocks=whole,
+        selective_blocks=selective,
+        cuda_graph=cuda_graph,
+    )
+    return Plan(device="", dtype="", blocks=blocks, buckets=[bucket], **choices)
 
 
-def meta_denoiser(family: Family, process: Process, **config: Any) -> Denoiser:
-    return Denoiser(family, {expert: meta_transformer(family, **config) for expert in family.model.experts}, process, 0)
+def stepper_for(
+    family: Family, process: Process, plan: Plan, config: Mapping[str, Any], reporter: Reporter | None = None
+) -> Stepper:
+    """Put together by the trainer's own code."""
+    transformers = load_transformers(family, family.model.experts, plan, RandomWeights(config, family.device))
+    denoiser = Denoiser(family, transformers, process, 0, plan)
+    return Stepper(
+        Passes(denoiser, process.train, reporter or Reporter(lambda event: None)),
+        process.train,
+        Group(Ranks(), family.device),
+    )
 
 
 def meta_vae(family: Family) -> Any:
     with META:
-        return family.vae_class(**(_FLUX_VAE if family.model.family == "flux" else {}))
+        vae = family.vae_class(**(_FLUX_VAE if family.model.family == "flux" else {}))
+    return torch.nn.Module.to(vae, family.dtype).requires_grad_(False)
 
 
-def meta_batch(model: Model, expert: Expert, size: tuple[int, int], frames: int = 1, controls: int = 1) -> Batch:
-    def latents(width: int, height: int, frames: int = 1) -> torch.Tensor:
-        return torch.empty(1, 16, (frames - 1) // 4 + 1, height // 8, width // 8, device=META)
+def random_batch(stepper: Stepper, expert: Expert, bucket: Bucket, items: int = 1) -> Batch:
+    family, config = stepper.denoiser.family, stepper.denoiser.transformers[expert].config
 
-    shapes = {"sequence": (_TEXT_TOKENS[model.key], 3584) if model.family == "qwen" else (512, 4096)}
-    text = {name: torch.empty(1, *shape, device=META, dtype=torch.bfloat16) for name, shape in shapes.items()}
-    if model.family == "flux":
-        text["pooled"] = torch.empty(1, 768, device=META, dtype=torch.bfloat16)
-    control = latents(*size) if model.max_controls == 1 else latents(1024, 1024)
+    def random(*shape: int) -> Tensor:
+        return torch.randn(items, *shape, device=family.device)
+
+    def latents(width: int, height: int, frames: int = 1) -> Tensor:
+        return random(16, (frames - 1) // 4 + 1, height // 8, width // 8)
+
+    text = {"sequence": random(bucket.text_tokens, config.get("joint_attention_dim") or config.text_dim)}
+    if "pooled_projection_dim" in config:
+        text["pooled"] = random(config.pooled_projection_dim)
     return Batch(
-        latents=latents(*size, frames),
-        noise=latents(*size, frames),
-        levels=torch.empty(1, device=META),
-        weights=torch.empty(1, 1, 1, 1, 1, device=META),
-        conditioning=Conditioning(text, [control] * min(controls, model.max_controls)),
+        latents=latents(*bucket.size, bucket.frames),
+        noise=latents(*bucket.size, bucket.frames),
+        levels=random().sigmoid(),
+        weights=torch.ones(items, 1, 1, 1, 1, device=family.device),
+        conditioning=Conditioning(
+            {name: tensor.to(family.dtype) for name, tensor in text.items()},
+            [latents(*size) for size in bucket.controls],
+        ),
         expert=expert,
         strength=1.0,
     )

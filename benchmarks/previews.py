@@ -8,38 +8,47 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import full_size
-from lorapod.data.buckets import bucket_size
+from benchmarks.tracing import Trace
+from lorapod.data.buckets import Size, bucket_size
 from lorapod.jobfile.previews import PROMPTS, preview_size
 from lorapod.models import MODELS, Model
-from lorapod_trainer.step import Stepper
+from lorapod.planning.architecture import architecture_of
+from lorapod.planning.workload import bucket_of
+from lorapod_trainer.batches import Batch
 
-_DEPTHS = {"flux": 19, "wan": 40, "qwen": 60}
 _TRACED = 3
 
 
 def _flops(run: Callable[[], object]) -> int:
-    with FlopCounterMode(display=False) as counter:
+    with Trace().counting() as counts:
         run()
-    return counter.get_total_flops()
+    return counts.flops
 
 
 def preview_share(model: Model, frames: int = 1) -> float:
-    process = full_size.preset_process(model, gradient_checkpointing=False)
-    family, sample, expert = full_size.meta_family(model, process), process.sample, model.experts[0]
-    depth = {"num_layers": _TRACED} | ({"num_single_layers": 2 * _TRACED} if model.family == "flux" else {})
-    scale = (30 if model.key == "wan21_1b" else _DEPTHS[model.family]) / _TRACED
-    stepper = Stepper(full_size.meta_denoiser(family, process, **depth), process.train)
+    process = full_size.preset_process(model)
+    family, sample, expert = full_size.family_on(model, process), process.sample, model.experts[0]
+    config = (
+        model.stock_config
+        | {"num_layers": _TRACED}
+        | ({"num_single_layers": 2 * _TRACED} if model.family == "flux" else {})
+    )
+    blocks, traced = (len(architecture_of(model.family, each).blocks) for each in (model.stock_config, config))
+    stepper, scale = full_size.stepper_for(family, process, full_size.plain_plan(traced), config), blocks / traced
+
+    def batch_of(size: Size) -> Batch:
+        bucket = bucket_of(model, process, size, frames, [(4000, 3000)] * min(1, model.max_controls), "x" * 112)
+        return full_size.random_batch(stepper, expert, bucket)
 
     def step(resolution: int) -> int:
-        batch = full_size.meta_batch(model, expert, bucket_size((4000, 3000), resolution, model.side_multiple), frames)
+        batch = batch_of(bucket_size((4000, 3000), resolution, model.side_multiple))
         return _flops(lambda: stepper.step([batch]))
 
     training = process.train.steps * scale * statistics.fmean(map(step, process.datasets[0].resolution))
     size = preview_size(process, sample.width / sample.height)
-    batch = full_size.meta_batch(model, expert, (size["width"], size["height"]), frames)
+    batch = batch_of((size["width"], size["height"]))
     with torch.no_grad():
         forward = scale * _flops(lambda: stepper.loss(batch))
         decode = _flops(lambda: family.decode_latents(full_size.meta_vae(family), batch.latents))

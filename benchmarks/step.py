@@ -24,11 +24,12 @@ from peft import LoraConfig
 from lorapod.demo import write_photos
 from lorapod.jobfile.schema import JobFile, Process
 from lorapod.settings import Settings
-from lorapod_trainer.job import Job, resolve_job
+from lorapod_trainer.assembly import assembled
+from lorapod_trainer.job import Job, obtain_weights, plan_job, resolve_job
 from lorapod_trainer.loop import Parts
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.tiny_flux import build_flux
-from lorapod_trainer.training import assembled, find_start
+from lorapod_trainer.training import find_start
 
 TARGET = 1.05
 
@@ -45,7 +46,7 @@ def make_job(folder: Path, args: argparse.Namespace) -> Job:
         {
             "training_folder": str(folder),
             "device": args.device,
-            "model": {"arch": "flux", "name_or_path": str(folder / "model")},
+            "model": {"arch": "flux", "name_or_path": str(folder / "model"), "compile": False, "cuda_graphs": False},
             "network": {"linear": 16},
             "datasets": [{"folder_path": str(folder / "photos"), "resolution": args.resolution}],
             "train": {"steps": 10**6, "lr": 1e-4, "dtype": args.dtype, "gradient_checkpointing": args.checkpointing},
@@ -107,7 +108,10 @@ def measure(args: argparse.Namespace) -> list[tuple[float, float]]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         job, reporter = make_job(folder, args), Reporter(lambda event: None)
         settings = replace(Settings.from_env(), workspace=folder)
-        parts = stack.enter_context(assembled(settings, job, find_start(settings, job, reporter), reporter))
+        job = obtain_weights(settings, job)
+        parts = stack.enter_context(
+            assembled(settings, job, find_start(job, plan_job(settings, job), reporter), reporter)
+        )
         stream = stack.enter_context(contextlib.closing(parts.batches.stream()))
         (transformer,) = parts.stepper.denoiser.transformers.values()
         print(f"{transformer.num_parameters() / 1e6:.1f}M parameters, {vars(args)}")

@@ -34,6 +34,12 @@ async def inspect(request: Request, context: Context) -> Result:
     return await job.inspect(request, context)
 
 
+async def plan(request: Request, context: Context) -> Result:
+    from lorapod.job import plan as job
+
+    return await job.plan(request, context)
+
+
 async def list_models(request: Request, context: Context) -> Result:
     details = {
         key: {

@@ -5,6 +5,7 @@ and the fingerprint), `state` (JSON: the trainer's state, in which {"tensor": na
 `crc32`, which covers both texts and every tensor.
 """
 
+import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Mapping
@@ -49,6 +50,15 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
         return None
     job = json.loads(metadata["job"])
     return Checkpoint(path=path, step=job["step"], fingerprint=job["fingerprint"], state=json.loads(metadata["state"]))
+
+
+def newest_precision(paths: Mapping[int, Path]) -> tuple[int, str | None]:
+    """The step, and the precision of the frozen weights, from the header alone. `paths` is by step."""
+    for step, path in sorted(paths.items(), reverse=True):
+        with contextlib.suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError):
+            state = json.loads(safetensors.safe_open(path, "np").metadata()["state"])
+            return step, str(state.get("precision", "unquantised"))
+    return 0, None
 
 
 def require_known_format(found: int, newest: int, what: str) -> None:

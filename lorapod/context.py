@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lorapod.deadline import Deadline
+from lorapod.process.standby import Standby
 from lorapod.redact import Redactor
 from lorapod.settings import Settings
 from lorapod.vram import VramLedger
@@ -23,6 +24,7 @@ class Context:
     on_progress: Callable[[dict[str, Any]], None] = lambda progress: None
     stop: asyncio.Event = field(default_factory=asyncio.Event)  # save and return now
     vram: VramLedger = field(default_factory=VramLedger)
+    standby: Standby = field(default_factory=Standby)
 
     @property
     def deployed(self) -> bool:

@@ -1,5 +1,7 @@
 """Where a job trains. The CPU is never chosen in silence."""
 
+import itertools
+
 from lorapod import gpu
 from lorapod.errors import JobError
 from lorapod.jobfile.schema import Process
@@ -13,18 +15,26 @@ def cuda_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
+def card_indexes(device: str) -> list[int]:
+    if device == "cuda":
+        return list(itertools.takewhile(gpu.working_gpu, range(64)))
+    return [] if device == "cpu" else [cuda_index(device)]
+
+
 def card_of(device: str) -> gpu.Gpu | None:
     return None if device == "cpu" else gpu.read_gpu(cuda_index(device))
 
 
 def choose_device(model: Model, process: Process) -> tuple[str, list[str]]:
-    """The device and any warnings. Refuses what NVML shows to be hopeless, before anything is downloaded."""
+    """The device, where "cuda" is several cards, and any warnings. Refuses what NVML shows to be hopeless, before
+    anything is downloaded."""
     wanted = process.device
     card = card_of(wanted or "cuda")
     if card is not None:
         if process.train.dtype == "bf16":
             gpu.require_bf16(card.name, card.capability)
-        return f"cuda:{cuda_index(wanted or 'cuda')}", []
+        is_open = wanted in (None, "cuda") and gpu.working_gpu(1) is not None
+        return "cuda" if is_open else f"cuda:{cuda_index(wanted or 'cuda')}", []
     if wanted not in (None, "cpu"):
         raise JobError(
             "gpu", f"device is {wanted}, but no such GPU was found: check nvidia-smi, or run on a GPU worker."

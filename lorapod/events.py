@@ -8,11 +8,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from lorapod.errors import Code
+from lorapod.planning.plan import Plan
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
 PhaseName = Literal[
-    "store", "dataset", "weights", "captioning", "restoring", "starting", "encoding", "loading", "training",
-    "previews", "saving", "uploading",
+    "store", "dataset", "weights", "captioning", "restoring", "starting", "encoding", "loading", "compiling",
+    "training", "previews", "saving", "uploading",
 ]  # fmt: skip
 
 
@@ -37,6 +38,13 @@ class Resumed(_Event):
 
     event: Literal["resumed"] = "resumed"
     step: int
+
+
+class Planned(_Event):
+    """The plan that holds from now on."""
+
+    event: Literal["planned"] = "planned"
+    plan: Plan
 
 
 class Step(_Event):
@@ -83,7 +91,7 @@ class Failed(_Event):
     message: str
 
 
-Event = Phase | Resumed | Ready | Step | Sample | Saved | Notice | Found | Failed
+Event = Phase | Planned | Resumed | Ready | Step | Sample | Saved | Notice | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

@@ -25,13 +25,13 @@ class _Handler(logging.Handler):
                 stream.flush()
 
 
-def configure(*packages: str, file: Path | None = None) -> None:
-    """Called once by each entry point."""
+def configure(*packages: str, file: Path | None = None, quiet: bool = False) -> None:
+    """Called once by each entry point. Of a job's several processes all but the first are `quiet`."""
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
     handler = _Handler(file.open("a", encoding="utf-8") if file else None)
     for package in ("lorapod", *packages):
         logger = logging.getLogger(package)
         logger.handlers = [handler]
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.ERROR if quiet else logging.INFO)
         logger.propagate = False

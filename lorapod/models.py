@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Family = Literal["flux", "wan", "qwen"]
+RECOVERY = "recovery_adapter"  # its name among a job's weights
+RECOVERY_REPO = "ostris/accuracy_recovery_adapters"
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,17 @@ class Model:
     experts: tuple[Expert, ...] = (Expert(),)
     mirrors: tuple[str, ...] = ()  # other repos that hold these same weights
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for parts that `repo` may lack
+    recovery: tuple[str, str] | None = None  # a qtype, and the file in RECOVERY_REPO that was made for it
+    sizes: Mapping[str, object] = field(default_factory=dict)  # where its config is not its class's default
 
     @property
     def repos(self) -> tuple[str, ...]:
         return (self.repo, *self.mirrors)
+
+    @property
+    def stock_config(self) -> dict[str, object]:
+        """Of the transformer, less its class's defaults."""
+        return {**self.marks, **self.sizes}
 
     def sources(self, component: str) -> list[Source]:
         borrowed = [self.borrowed[component]] if component in self.borrowed else []
@@ -83,7 +92,7 @@ def _flux(variant: str, licence: str) -> Model:
 _UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
 
 
-def _wan21(key: str, size: str, transformer_gb: float, layers: int) -> Model:
+def _wan21(key: str, size: str, transformer_gb: float, layers: int, **sizes: int) -> Model:
     return Model(
         key=key,
         family="wan",
@@ -96,6 +105,7 @@ def _wan21(key: str, size: str, transformer_gb: float, layers: int) -> Model:
         in_channels=16,
         pipeline_class="WanPipeline",
         marks={"num_layers": layers},
+        sizes=sizes,
         base_model_version="wan_2.1",
         side_multiple=16,
         borrowed=_UMT5,
@@ -118,6 +128,7 @@ _WAN22 = Model(
     experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
     mirrors=("Wan-AI/Wan2.2-T2V-A14B-Diffusers",),
     borrowed={**_UMT5, "vae": Source("ai-toolkit/wan2.1-vae", "")},
+    recovery=("uint4", "wan22_14b_t2i_torchao_uint4.safetensors"),
 )
 
 
@@ -135,13 +146,14 @@ def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
         pipeline_class=f"{arch.title().replace('_', '')}Pipeline",
         base_model_version="qwen_image",
         max_controls=max_controls,
+        recovery=("uint3", f"{key}_torchao_uint3.safetensors"),
     )
 
 
 MODELS: Mapping[str, Model] = {
     model.key: model
     for model in (
-        _wan21("wan21_1b", "1.3B", 5.7, 30),
+        _wan21("wan21_1b", "1.3B", 5.7, 30, num_attention_heads=12, ffn_dim=8960),
         _wan21("wan21_14b", "14B", 57.2, 40),
         _WAN22,
         _qwen("qwen_image", "qwen_image", "Qwen/Qwen-Image", 0),

@@ -1,8 +1,11 @@
-"""What this worker costs an hour. There is no built-in table: prices move, and a cap must not rest on an old one."""
+"""What this worker costs an hour. It is never taken from a table: prices move, and a cap rests on this."""
 
+import contextlib
+import functools
 import http.client
 import json
 import math
+import operator
 import os
 import time
 import urllib.error
@@ -35,26 +38,35 @@ def find_price(settings: Settings, tries: int) -> Price:
     pod = os.environ.get("RUNPOD_POD_ID")
     if not (settings.serverless or pod):
         raise NoPriceError("it is not on RunPod")
+    if pod and not settings.serverless:
+        return Price(_amount_at(settings, f"pods/{quote(pod)}", ["cost"], tries), "runpod_pod")
+    if not (card := gpu.working_gpu()):
+        raise NoPriceError("it has no GPU to look up")
+    return catalog_price(settings, card.name, os.environ.get("RUNPOD_GPU_COUNT") or 1, tries)
+
+
+def catalog_price(settings: Settings, card: str, count: int | str, tries: int) -> Price:
+    """RunPod's ids are the driver's names for the cards."""
+    each = _amount_at(settings, f"catalog/gpus/{quote(card)}", ["price", "serverless"], tries)
+    return Price(each * _amount(count), "runpod_catalog")
+
+
+def _amount_at(settings: Settings, path: str, fields: list[str], tries: int) -> float:
     if not (key := os.environ.get("RUNPOD_API_KEY")):
         raise NoPriceError("it has no RUNPOD_API_KEY to ask RunPod with")
     try:
-        if pod and not settings.serverless:
-            return Price(
-                _amount(_get(f"{settings.runpod_api_url}/pods/{quote(pod)}", key, tries)["cost"]), "runpod_pod"
-            )
-        if not (card := gpu.working_gpu()):
-            raise NoPriceError("it has no GPU to look up")
-        # RunPod's ids are the driver's names for the cards.
-        each = _get(f"{settings.runpod_api_url}/catalog/gpus/{quote(card.name)}", key, tries)["price"]["serverless"]
-        return Price(_amount(each) * _amount(os.environ.get("RUNPOD_GPU_COUNT") or 1), "runpod_catalog")
+        return _amount(
+            functools.reduce(operator.getitem, fields, _get(f"{settings.runpod_api_url}/{path}", key, tries))
+        )
     except (KeyError, TypeError, ValueError):
         raise NoPriceError("RunPod's answer holds none") from None
 
 
 def _amount(value: Any) -> float:
-    if not 0 < float(value) < math.inf:
-        raise ValueError(value)
-    return float(value)
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise NoPriceError("RunPod's answer holds none")
 
 
 def _get(url: str, key: str, tries: int) -> Any:

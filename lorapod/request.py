@@ -12,7 +12,7 @@ from lorapod.fields import nearest, shown
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.settings import PARAM_PREFIX
 
-Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect"]
+Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan"]
 
 # Names from other trainers, too far from ours for a spelling match.
 _SYNONYMS = {
@@ -101,6 +101,8 @@ class Params(_Strict):
     sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _expects(
         "a list of up to 100 prompts, each a string or an object with a prompt"
     )
+    gpu: fields.Text | None = _expects('the name of a card, such as "H100" or "RTX 4090"')
+    gpu_count: Annotated[fields.Count, Field(le=64)] | None = _expects("a whole number from 1 to 64")
     config: dict[str, Any] | None = _expects("an object with keys of the job file's process block")
 
 
@@ -135,7 +137,7 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
         raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
     problems = []
     params = {} if data.get("params") is None else data["params"]
-    forced = forced if data.get("action") in (None, "train", "inspect") else {}
+    forced = forced if data.get("action") in (None, "train", "inspect", "plan") else {}
     if isinstance(params, dict):
         params = {**params, **{key: _forced_value(key, text) for key, text in forced.items()}}
         for key, (neutral, instead) in _RESERVED.items():
@@ -147,6 +149,10 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
         request = Request.model_validate({**data, "params": params})
     except ValidationError as error:
         problems += [_explain(problem, forced) for problem in error.errors()]
+    if not problems and request.action == "train" and (request.params.gpu or request.params.gpu_count):
+        problems.append(
+            "params.gpu and gpu_count are for the plan action, as train uses the worker's cards: remove them."
+        )
     if problems:
         raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
     return request

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.errors import JobError, listed
+from lorapod.qtypes import split_qtype
 from lorapod.settings import Settings, absolute
 from lorapod.sources.kinds import is_link
 
 _PATH_KEY = re.compile(r"path|folder|_dir$|ctrl_img")
 _TEXT_KEYS = frozenset({"trigger_word", "default_caption", "prompt", "prompts", "neg"})
 # These may name a Hub repo instead, and their files are read by other libraries.
-_WEIGHT_KEYS = frozenset({"name_or_path", "extras_name_or_path", "assistant_lora_path", "model_paths"})
+_WEIGHT_KEYS = frozenset({"name_or_path", "extras_name_or_path", "assistant_lora_path", "model_paths", "qtype"})
 OUTSIDE = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
 
 
@@ -44,9 +45,10 @@ def _paths(key: str, value: Any) -> Iterator[tuple[str, Path]]:
         for item in value:
             yield from _paths(key, item)
     elif isinstance(value, str) and value and key not in _TEXT_KEYS and "\0" not in value:
+        value = (split_qtype(value)[1] or "") if key == "qtype" else value
         path, anchored = absolute(value), value.startswith(("/", "~", ".")) and key != "caption_ext"
         if key in _WEIGHT_KEYS:
-            if anchored or key == "model_paths" or ".." in value or os.path.lexists(path):
+            if value and (anchored or key == "model_paths" or ".." in value or os.path.lexists(path)):
                 yield key, path
         elif (_PATH_KEY.search(key) and not is_link(value)) or anchored:  # a checkout may read keys unknown to us
             yield key, path

@@ -36,6 +36,7 @@ class Settings:
     retry_seconds: float
     runpod_api_url: str
     serverless: bool
+    standby: bool  # keep the next trainer imported between jobs
 
     @classmethod
     def from_env(cls) -> "Settings":
@@ -45,6 +46,8 @@ class Settings:
         workspace = absolute(env.get("LORAPOD_WORKSPACE") or _default_workspace())
         roots = [absolute(root).resolve() for root in env.get("LORAPOD_ALLOWED_ROOTS", "").split(os.pathsep) if root]
         defaults = [workspace.resolve() / name for name in ("dataset", "output")] if roots else []
+
+        serverless = "RUNPOD_WEBHOOK_GET_JOB" in env or "RUNPOD_ENDPOINT_ID" in env
 
         def number(name: str, default: float) -> float:
             return _number(name, env[name]) if name in env else default
@@ -77,7 +80,8 @@ class Settings:
             upload_seconds=number("LORAPOD_UPLOAD_SECONDS", 300),
             retry_seconds=number("LORAPOD_RETRY_SECONDS", 120),
             runpod_api_url=env.get("LORAPOD_RUNPOD_API_URL", "https://api.runpod.io/v2").rstrip("/"),
-            serverless="RUNPOD_WEBHOOK_GET_JOB" in env or "RUNPOD_ENDPOINT_ID" in env,
+            serverless=serverless,
+            standby=bool(number("LORAPOD_STANDBY", "RUNPOD_WEBHOOK_GET_JOB" in env)),
         )
 
     @property

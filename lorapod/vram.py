@@ -1,11 +1,12 @@
 """Making sure that a trainer's VRAM is back before the next one starts."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Callable
 
 from lorapod import gpu
-from lorapod.device import card_of, cuda_index
+from lorapod.device import card_indexes
 from lorapod.errors import JobError
 from lorapod.process.waiting import uninterrupted
 
@@ -14,11 +15,11 @@ class VramLedger:
     """Outlives a job, since a cancelled one posts no result in which to ask for a new worker."""
 
     def __init__(self) -> None:
-        self._owed: tuple[int, int] | None = None  # the free bytes to wait for, and the card's index
+        self._owed: dict[int, int] = {}  # the free bytes to wait for, by the card's index
 
     @property
     def leaked(self) -> bool:
-        return self._owed is not None
+        return bool(self._owed)
 
     @contextlib.asynccontextmanager
     async def lend(self, device: str, seconds_left: Callable[[], float] = lambda: math.inf) -> AsyncIterator[None]:
@@ -27,13 +28,14 @@ class VramLedger:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
             )
-        card = card_of(device)
+        cards = {index: gpu.read_gpu(index) for index in card_indexes(device)}
         try:
             yield
         finally:
-            self._owed = (card.free_bytes, cuda_index(device)) if card else None
+            self._owed = {index: card.free_bytes for index, card in cards.items() if card}
             await uninterrupted(self._collect(seconds_left()))
 
     async def _collect(self, seconds: float) -> None:
-        if self._owed and await gpu.vram_returns(*self._owed, min(seconds, gpu.RELEASE_SECONDS)):
-            self._owed = None
+        limit = min(seconds, gpu.RELEASE_SECONDS)
+        returned = await asyncio.gather(*(gpu.vram_returns(free, index, limit) for index, free in self._owed.items()))
+        self._owed = dict(owed for owed, is_back in zip(self._owed.items(), returned, strict=True) if not is_back)

@@ -1,46 +1,56 @@
-"""A frozen LoRA that is part of the base while training, such as FLUX.1 [schnell]'s training adapter."""
+"""Reading other people's LoRA files, and the frozen ones that become part of the base."""
 
-import functools
 import re
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from lorapod.errors import JobError
-from lorapod_trainer.lora import add_low_rank
+from lorapod.models import Expert
+from lorapod_trainer.families import Family
+from lorapod_trainer.linear import Branch
 
-_KEY = re.compile(r"(?:transformer\.|diffusion_model\.)?(.+)\.lora_([AB])\.weight")
+Layers = dict[str, dict[str, Tensor]]
+_PREFIX = re.compile(r"^(?:transformer\.|diffusion_model\.)?(?:transformer_([12])\.)?")
+_SUFFIX = re.compile(r"\.(lora_A\.weight|lora_down\.weight|lora_B\.weight|lora_up\.weight|alpha)$")
+_ROLES = {"lora_A": "down", "lora_down": "down", "lora_B": "up", "lora_up": "up", "alpha": "alpha"}
+_EXPERT_NUMBERS = {"high_noise": "1", "low_noise": "2"}  # in a Wan 2.2 file that holds both
 
 
-class FrozenAdapter:
-    """Stays unmerged, at scale 1: it can be switched off exactly, and bf16 does not round it away."""
+def layers_in(path: Path, expert: Expert) -> Layers:
+    """Each layer's `down`, `up` and `alpha`, under its name in the file less any prefix."""
+    layers: Layers = {}
+    for key, tensor in safetensors.torch.load_file(path).items():
+        prefix, suffix = _PREFIX.match(key), _SUFFIX.search(key)
+        if prefix and prefix[1] in (None, _EXPERT_NUMBERS.get(expert.name or "")):
+            stem = key[prefix.end() : suffix.start() if suffix else None]
+            layers.setdefault(stem, {})[_ROLES[suffix[1].partition(".")[0]] if suffix else "other"] = tensor
+    return layers
 
-    def __init__(self, transformer: nn.Module, path: Path, dtype: torch.dtype) -> None:
-        self.enabled = True
-        modules = dict(transformer.named_modules())
-        pairs: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in safetensors.torch.load_file(path).items():
-            if match := _KEY.fullmatch(key):
-                pairs.setdefault(match[1], {})[match[2]] = tensor
-            elif not key.endswith(".alpha"):
-                raise _misfit(path, key)
-        for name, pair in pairs.items():
-            layer, down, up = modules.get(name), pair.get("A"), pair.get("B")
-            if not isinstance(layer, nn.Linear) or down is None or up is None:
-                raise _misfit(path, name)
+
+def take_layer(layers: Layers, family: Family, name: str) -> dict[str, Tensor] | None:
+    """Under its original name or diffusers'."""
+    return layers.pop(_PREFIX.sub("", family.lora_stem(name)), None) or layers.pop(name, None)
+
+
+def frozen_branches(
+    family: Family, transformer: nn.Module, layers: Layers, misfit: str, *, in_previews: bool
+) -> dict[str, Branch]:
+    """By layer. Alpha is ignored, as by the trainer that such adapters were made with. `misfit` is the error's
+    text, with a place for the layer."""
+    branches = {}
+    layer: Any
+    for name, layer in transformer.named_modules():
+        if isinstance(layer, nn.Linear) and (pair := take_layer(layers, family, name)):
+            down, up = pair.get("down"), pair.get("up")
+            if down is None or up is None:
+                raise JobError("weights", misfit.replace("{}", name))
             if (*up.shape, *down.shape[1:]) != (layer.out_features, len(down), layer.in_features):
-                raise _misfit(path, name)
-            down, up = (matrix.to(layer.weight.device, dtype) for matrix in (down, up))
-            layer.register_forward_hook(functools.partial(self._add, down, up))
-
-    def _add(self, down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return add_low_rank(output, inputs[0], down, up, 1.0) if self.enabled else output
-
-
-def _misfit(path: Path, key: str) -> JobError:
-    return JobError(
-        "weights",
-        f"The adapter {path} does not fit this transformer (at {key}): set assistant_lora_path to one made for it.",
-    )
+                raise JobError("weights", misfit.replace("{}", name))
+            down, up = (matrix.to(family.device, layer.weight.dtype) for matrix in (down, up))
+            branches[name] = Branch(down, up, in_previews=in_previews)
+    if layers or not branches:
+        raise JobError("weights", misfit.replace("{}", min(layers, default="any layer")))
+    return branches

@@ -13,6 +13,7 @@ from torch import Tensor
 from lorapod.jobfile.checks import ExpertTurns
 from lorapod.jobfile.schema import Train
 from lorapod.models import Expert
+from lorapod.planning.machine import Ranks
 from lorapod.prefetch import prefetched
 from lorapod_trainer import flow
 from lorapod_trainer.cache import EncoderCache
@@ -41,6 +42,10 @@ class Batch:
             conditioning=self.conditioning.map(change),
         )
 
+    def tensors(self) -> list[Tensor]:
+        given = self.conditioning
+        return [self.latents, self.noise, self.levels, self.weights, *given.text.values(), *given.controls]
+
 
 def load_conditioning(
     family: Family, cache: EncoderCache, prompts: Sequence[Prompt], controls: Sequence[Sequence[View]]
@@ -54,8 +59,20 @@ def load_conditioning(
 
 class Batches:
     def __init__(
-        self, examples: list[Example], cache: EncoderCache, family: Family, train: Train, turns: ExpertTurns, seed: int
+        self,
+        examples: list[Example],
+        cache: EncoderCache,
+        family: Family,
+        train: Train,
+        turns: ExpertTurns,
+        seed: int,
+        ranks: Ranks,
     ) -> None:
+        # Each process takes as many items of a batch. Those past its end are repeats that weigh nothing.
+        count = math.ceil(train.batch_size / ranks.size)
+        places = range(ranks.rank * count, (ranks.rank + 1) * count)
+        self._share = [place % train.batch_size for place in places]
+        self._factors = [count * ranks.size / train.batch_size * (place < train.batch_size) for place in places]
         self._cache, self._family, self._train, self._turns, self._seed = cache, family, train, turns, seed
         self._buckets: dict[object, list[Example]] = collections.defaultdict(list)
         for example in examples:
@@ -72,24 +89,30 @@ class Batches:
         return self._epoch(epoch)[position]
 
     def at(self, index: int) -> Batch:
+        """This process's share of it. The mean of the processes' losses is the whole batch's."""
         rng = random.Random(f"batch {self._seed} {index}")
         examples, expert = self.examples_at(index), self._turns.at(index)
         prompts = [e.dropped if e.dropped and rng.random() < e.dropout else rng.choice(e.prompts) for e in examples]
-        latents = torch.stack([self._cache.latents(example.target) for example in examples])
+        own = [examples[place] for place in self._share]
+        latents = torch.stack([self._cache.latents(example.target) for example in own])
         shift = self._family.shift(latents.shape)
         levels = [flow.draw_level(rng, self._train, shift, expert.noise_range) for _ in examples]
+        noise = torch.randn(
+            len(examples), *latents.shape[1:], generator=torch.Generator().manual_seed(rng.getrandbits(63))
+        )
+        prompts, levels = [prompts[place] for place in self._share], [levels[place] for place in self._share]
         return Batch(
             latents=latents,
-            noise=torch.randn(latents.shape, generator=torch.Generator().manual_seed(rng.getrandbits(63))),
+            noise=noise[self._share],
             levels=torch.tensor(levels),
-            weights=torch.stack(torch.broadcast_tensors(*map(self._weights, examples, levels))),
-            conditioning=load_conditioning(self._family, self._cache, prompts, [e.controls for e in examples]),
+            weights=torch.stack(torch.broadcast_tensors(*map(self._weights, own, levels, self._factors))),
+            conditioning=load_conditioning(self._family, self._cache, prompts, [e.controls for e in own]),
             expert=expert,
             strength=examples[0].strength,
         )
 
-    def _weights(self, example: Example, level: float) -> Tensor:
-        weight = torch.full((1, 1, 1, 1), flow.loss_weight(level, self._train))
+    def _weights(self, example: Example, level: float, factor: float) -> Tensor:
+        weight = torch.full((1, 1, 1, 1), factor * flow.loss_weight(level, self._train))
         if example.mask is None:
             return weight
         black, white = example.mask_weights

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 from lorapod.files import files_identity, sha256, write_whole
+from lorapod.planning.machine import Ranks
 from lorapod_trainer.families import Family, Tensors
 from lorapod_trainer.views import Prompt, View
 
@@ -22,17 +23,19 @@ Key = TypeVar("Key", View, Prompt)
 
 
 class EncoderCache:
-    def __init__(self, folder: Path, family: Family) -> None:
+    def __init__(self, folder: Path, family: Family, qtype_te: str | None = None) -> None:
         self._folder = folder
         self._content = functools.cache(sha256)
         self._path = functools.cache(self._entry_path)
         common = [FORMAT, family.model.arch, str(family.dtype), family.device.type]
         self._vae = [*common, files_identity([family.paths["vae"]])]
         self._text = [*common, files_identity(family.paths[name] for name in family.text_components)]
+        self._text += [qtype_te] if qtype_te else []
 
-    def missing(self, keys: Iterable[Key]) -> list[Key]:
-        """Those that have no whole entry, one for each distinct content."""
-        return [key for path, key in {self._path(key): key for key in keys}.items() if not _claim(path)]
+    def missing(self, keys: Iterable[Key], ranks: Ranks) -> list[Key]:
+        """Of this process's share, those that have no whole entry, one for each distinct content."""
+        distinct = list({self._path(key): key for key in keys}.items())
+        return [key for path, key in distinct[ranks.local_rank :: ranks.local_size] if not _claim(path)]
 
     def put(self, key: View | Prompt, tensors: Tensors) -> None:
         # Cloned, as a slice would drag its whole batch along.

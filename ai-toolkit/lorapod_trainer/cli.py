@@ -2,22 +2,19 @@
 
 import argparse
 import asyncio
-import contextlib
-import gc
-import importlib
 import logging
-import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lorapod import events
 from lorapod import log as logs
 from lorapod.errors import JobError, as_job_error
 from lorapod.jobfile.text import SUFFIXES, load_job
-from lorapod.process.child import tune_hub
+from lorapod.planning.machine import Ranks
+from lorapod.process import standby
 from lorapod.settings import Settings
 from lorapod.stores.push import push, push_place, try_push
+from lorapod_trainer.imports import import_ahead, import_training, tune_libraries
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.reporter import Reporter
 
@@ -26,6 +23,11 @@ STOPPED = 130
 
 
 def main(argv: Sequence[str]) -> int:
+    tune_libraries()
+    if list(argv) == [standby.FLAG]:
+        if not import_ahead():
+            return 0
+        argv = standby.await_order()
     parser = argparse.ArgumentParser(prog="run.py", description="Train the LoRAs that job files describe.")
     parser.add_argument("configs", nargs="+", metavar="CONFIG", help="a job file, or the name of one in config/")
     parser.add_argument("-r", "--recover", action="store_true", help="go on to the next job after a failure")
@@ -33,10 +35,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("-l", "--log", type=Path, metavar="FILE", help="append the log to this file too")
     args = parser.parse_args(argv)
     try:
-        logs.configure("lorapod_trainer", file=args.log)
+        logs.configure("lorapod_trainer", file=args.log, quiet=Ranks.from_env().rank > 0)
     except OSError as error:
         parser.error(f"--log {args.log} cannot be written: {error.strerror}")
-    _tune_libraries()
     reporter = Reporter(events.emitter())
     failed = False
     for config in args.configs:
@@ -55,39 +56,6 @@ def main(argv: Sequence[str]) -> int:
     return int(failed)
 
 
-def _tune_libraries() -> None:
-    """Each of these is read once, when its library is imported."""
-    tune_hub()
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        # Buckets of many sizes would fragment fixed segments.
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the cards as NVML does
-
-
-@contextlib.contextmanager
-def _lasting_objects() -> Iterator[None]:
-    """The libraries make millions, which the collector would walk again and again, and once more at exit."""
-    is_first = "torch" not in sys.modules
-    gc.disable()
-    try:
-        yield
-    finally:
-        if is_first:
-            gc.freeze()
-        gc.enable()
-
-
-def _import_bitsandbytes() -> None:
-    """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for."""
-    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
-        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-        sys.modules["kernels"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("bitsandbytes")
-        finally:
-            del sys.modules["kernels"]
-
-
 def _find(config: str) -> Path:
     folders = (Path(), Path("config"), Path(__file__).parent.parent / "config")
     candidates = (folder / f"{config}{suffix}" for folder in folders for suffix in ("", *SUFFIXES))
@@ -102,13 +70,10 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
     file = load_job(path, name)
     for process in file.processes:
         job = resolve_job(settings, file, process)
-        if hub := push_place(process.save):
+        if hub := push_place(process.save) if Ranks.from_env().rank == 0 else None:
             for warning in asyncio.run(try_push(settings, hub)):
                 reporter.warn(warning)
-        with _lasting_objects():
-            _import_bitsandbytes()
-            from lorapod_trainer.training import run_job
-        if not run_job(settings, job, reporter):
+        if not import_training(job.model.family).run_job(settings, job, reporter):
             return False
         if hub:
             asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder)))

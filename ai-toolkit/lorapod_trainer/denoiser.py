@@ -10,28 +10,30 @@ from torch import Tensor, nn
 from lorapod.jobfile.checks import trained_experts
 from lorapod.jobfile.schema import Process
 from lorapod.models import Expert
-from lorapod.weights.parts import ADAPTER
-from lorapod_trainer.adapter import FrozenAdapter
+from lorapod.planning.plan import BucketPlan, Plan
 from lorapod_trainer.families import Conditioning, Family
 from lorapod_trainer.lora import Lora
+from lorapod_trainer.transforms.checkpointing import Checkpointing
 
 
 class Denoiser:
-    def __init__(self, family: Family, transformers: Mapping[Expert, Any], process: Process, seed: int) -> None:
+    def __init__(
+        self, family: Family, transformers: Mapping[Expert, Any], process: Process, seed: int, plan: Plan
+    ) -> None:
         self.family = family
+        self.plan = plan
         self.transformers = transformers
         self.loras: dict[Expert, Lora] = {}
-        self._adapters: list[FrozenAdapter] = []
         generator = torch.Generator().manual_seed(seed)
         for expert, transformer in transformers.items():
-            transformer.requires_grad_(False)
-            if ADAPTER in family.paths:
-                self._adapters.append(FrozenAdapter(transformer, family.paths[ADAPTER], family.dtype))
             if expert in trained_experts(family.model, process):
                 self.loras[expert] = Lora(transformer, family.blocks, process.network, generator)
-                if process.train.gradient_checkpointing:
-                    transformer.enable_gradient_checkpointing()
             transformer.train()
+        blocks = [family.blocks_of(transformer) for transformer in transformers.values()]
+        self.checkpointing = Checkpointing(blocks, has_dropout=process.network.dropout > 0)
+
+    def bucket_plan(self, latents: Tensor, conditioning: Conditioning) -> BucketPlan:
+        return self.plan.bucket_for(sum(each.shape[2:].numel() // 4 for each in (latents, *conditioning.controls)))
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Checkpoints use these names."""
@@ -56,6 +58,8 @@ class Denoiser:
     ) -> Tensor:
         if expert in self.loras:
             self.loras[expert].set_strength(strength)
+        bucket = self.bucket_plan(noisy, conditioning)
+        self.checkpointing.whole, self.checkpointing.selective = bucket.checkpointed_blocks, bucket.selective_blocks
         return self.family.predict(
             self.transformers[expert], noisy.to(self.family.dtype), levels, conditioning, guidance
         )
@@ -72,5 +76,3 @@ class Denoiser:
     def _set_training(self, training: bool) -> None:
         for transformer in self.transformers.values():
             transformer.train(training)
-        for adapter in self._adapters:
-            adapter.enabled = training

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from lorapod.planning.machine import Ranks
+from lorapod.planning.plan import Plan
 from lorapod.prefetch import THREADS, prefetched
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.families import Family
@@ -19,30 +21,30 @@ log = logging.getLogger(__name__)
 Key = TypeVar("Key")
 # Rounding depends on what else is in a batch, so on what the cache lacked. Resuming on the CPU is bit-identical.
 UNBATCHED = ("cpu",)
-_BATCH_PIXELS = 2**21  # two pictures of 1024 px
-_BATCH_PROMPTS = 16
-_BATCH_PROMPTS_WITH_PICTURES = 4
 
 
-def fill_cache(family: Family, cache: EncoderCache, views: Iterable[View], prompts: Iterable[Prompt]) -> None:
-    new_views, new_prompts = cache.missing(views), cache.missing(prompts)
+def fill_cache(
+    family: Family, cache: EncoderCache, views: Iterable[View], prompts: Iterable[Prompt], plan: Plan, ranks: Ranks
+) -> None:
+    """The processes of a node share the work."""
+    new_views, new_prompts = cache.missing(views, ranks), cache.missing(prompts, ranks)
     log.info("Encoding %d pictures or clips and %d prompts", len(new_views), len(new_prompts))
     masks, new_views = [view for view in new_views if view.is_mask], [view for view in new_views if not view.is_mask]
     for view, pixels in zip(masks, prefetched(_pixels, masks, ahead=THREADS, threads=THREADS), strict=True):
         cache.put(view, {"latents": F.avg_pool2d(pixels / 255, 8).unsqueeze(0)})  # one value for each latent's pixels
     # Pixels come first: a file that cannot be decoded should fail before a large text encoder loads.
     if new_views:
-        _encode_views(family, cache, new_views)
+        _encode_views(family, cache, new_views, plan)
         release_memory(family.device)
     if new_prompts:
-        _encode_prompts(family, cache, new_prompts)
+        _encode_prompts(family, cache, new_prompts, plan)
         release_memory(family.device)
 
 
 @torch.no_grad()
-def _encode_views(family: Family, cache: EncoderCache, views: list[View]) -> None:
+def _encode_views(family: Family, cache: EncoderCache, views: list[View], plan: Plan) -> None:
     def batch_size(view: View) -> int:
-        return max(1, _BATCH_PIXELS // (view.size[0] * view.size[1] * max(1, len(view.frames))))
+        return max(1, plan.encoding_pixels // (view.size[0] * view.size[1] * max(1, len(view.frames))))
 
     batches = list(_batches(family, views, lambda view: (view.size, len(view.frames)), batch_size))
     in_order = (view for batch in batches for view in batch)
@@ -56,12 +58,9 @@ def _encode_views(family: Family, cache: EncoderCache, views: list[View]) -> Non
 
 
 @torch.no_grad()
-def _encode_prompts(family: Family, cache: EncoderCache, prompts: list[Prompt]) -> None:
-    def batch_size(prompt: Prompt) -> int:
-        return _BATCH_PROMPTS_WITH_PICTURES if prompt.pictures else _BATCH_PROMPTS
-
-    encode = family.load_text_encoder()
-    for batch in _batches(family, prompts, lambda prompt: len(prompt.pictures), batch_size):
+def _encode_prompts(family: Family, cache: EncoderCache, prompts: list[Prompt], plan: Plan) -> None:
+    encode = family.load_text_encoder(plan.qtype_te)
+    for batch in _batches(family, prompts, lambda prompt: len(prompt.pictures), lambda prompt: plan.encoding_prompts):
         for prompt, tensors in zip(batch, encode(batch), strict=True):
             cache.put(prompt, tensors)
 

@@ -26,6 +26,7 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
     device = torch.device(name)
     if device.type != "cuda":
         return device
+    device = torch.device("cuda", device.index or 0)
     with warnings.catch_warnings(record=True) as caught:  # torch gives some of its reasons as warnings
         warnings.simplefilter("always")
         try:
@@ -46,9 +47,12 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
     return device
 
 
-def memory_error(error: BaseException) -> JobError | None:
+def memory_error(error: BaseException, only: torch.device | None = None) -> JobError | None:
+    """With `only`, if it is that device's memory that ran out."""
     if isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _GPU_FULL):
         return JobError("out_of_memory", errors.OUT_OF_MEMORY)
+    if only is not None and only.type != "cpu":
+        return None
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return JobError("out_of_memory", errors.OUT_OF_RAM)
     return None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,16 @@ from lorapod.jobfile.prompts import Preview, previews_of
 from lorapod.jobfile.schema import JobFile, Process
 from lorapod.jobfile.support import check_support
 from lorapod.lorafile import pretrained_files
-from lorapod.models import Model
+from lorapod.models import RECOVERY, Model
 from lorapod.outputs import Outputs
+from lorapod.planning.fitting import fit_job, workload_of
+from lorapod.planning.machine import this_machine
+from lorapod.planning.plan import Plan
+from lorapod.planning.planner import Fit
 from lorapod.settings import Settings
 from lorapod.weights.child import local_paths
 from lorapod.weights.fit import check_weights
-from lorapod.weights.parts import parts_of
+from lorapod.weights.parts import Part, parts_of, recovery_part
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +40,7 @@ class Job:
     device: str
     seed: int
     most_pixels: int
+    weights: Mapping[str, Path] = field(default_factory=dict)  # once they have been obtained
 
 
 def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
@@ -66,14 +71,31 @@ def resolve_job(settings: Settings, file: JobFile, process: Process) -> Job:
     )
 
 
-def obtain_weights(settings: Settings, job: Job) -> dict[str, Path]:
-    parts = parts_of(settings, job.model, job.process.model)
+def obtain_weights(settings: Settings, job: Job) -> Job:
+    paths = _obtain(settings, parts_of(settings, job.model, job.process.model))
+    for warning in check_weights(job.model, job.process.model, paths):
+        log.warning("%s", warning)
+    return replace(job, weights=paths)
+
+
+def plan_job(settings: Settings, job: Job) -> Fit:
+    workload = workload_of(job.model, job.process, job.datasets, job.weights, job.outputs.checkpoints())
+    return fit_job(settings, workload, this_machine(job.device))
+
+
+def with_recovery(settings: Settings, job: Job, plan: Plan) -> Job:
+    """With the plan's recovery adapter among its weights."""
+    if not plan.recovery_adapter or RECOVERY in job.weights:
+        return job
+    source = job.process.model.model_paths.get(RECOVERY, plan.recovery_adapter)
+    return replace(job, weights={**job.weights, **_obtain(settings, [recovery_part(settings, source)])})
+
+
+def _obtain(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     if (paths := local_paths(parts)) is None:
         from lorapod.weights.download import download_missing
 
         paths = download_missing(settings, parts)
-    for warning in check_weights(job.model, job.process.model, paths):
-        log.warning("%s", warning)
     return paths
 
 

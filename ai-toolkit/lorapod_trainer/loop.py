@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from lorapod.jobfile.checks import expert_turns
 from lorapod_trainer.batches import Batches
+from lorapod_trainer.group import Group, NoRoomError
 from lorapod_trainer.job import Job
 from lorapod_trainer.meter import Meter
 from lorapod_trainer.previews import Previewer
@@ -26,25 +27,30 @@ class Parts:
     previewer: Previewer
     meter: Meter
     saver: Saver
+    group: Group
 
 
 def train(job: Job, parts: Parts, reporter: Reporter) -> bool:
-    """False if a signal stopped it early, in which case the steps so far are saved."""
+    """False if a signal stopped it early, in which case the steps so far are saved, as they are at NoRoomError."""
     stepper, previewer, meter, saver = parts.stepper, parts.previewer, parts.meter, parts.saver
     steps, micro_batches = job.process.train.steps, job.process.train.gradient_accumulation
-    step = stepper.steps_done
+    step, group = stepper.steps_done, parts.group
     saves = _SaveTimes(job, step)
 
     def save() -> None:
         saver.save(meter.losses)
         saves.note(step)
 
+    def stopping() -> bool:
+        """Processes hear of a stop at different moments, and must act on it at the same one."""
+        return group.any(stop.is_set())[0]
+
     def preview() -> None:
-        if not stop.is_set():
+        if not stopping():
             reporter.phase("previews")
             started = time.monotonic()
             with stepper.released_weights():
-                previewer.draw(step, stop.is_set)
+                previewer.draw(step, stopping if stepper.denoiser.plan.sharded else stop.is_set)
             saves.preview_seconds = time.monotonic() - started
 
     with (
@@ -54,30 +60,39 @@ def train(job: Job, parts: Parts, reporter: Reporter) -> bool:
     ):
         if step:  # the last run may have died between its checkpoint and its LoRAs
             saver.save(meter.losses, with_checkpoint=False)
-        if previewer.due_at_start(step):
+        if group.from_first(lambda: previewer.due_at_start(step)):
             preview()
-        while step < steps and not stop.is_set():
-            reporter.phase("training")
-            meter.restart_clock()
-            while True:
-                meter.add(stepper.step(list(itertools.islice(stream, micro_batches))))
-                step += 1
-                saver.check()
-                preview_due = previewer.due(step)
-                save_due = saves.due(step, meter.seconds_per_step, before_preview=preview_due)
-                if save_due or preview_due or stop.is_set():
-                    break
+        no_room = False
+        try:
+            while step < steps and not stopping():
+                reporter.phase("training")
+                meter.restart_clock()
+                while True:
+                    loss = stepper.step(list(itertools.islice(stream, micro_batches)))
+                    meter.add(loss, unusual_seconds=stepper.passes.take_setup_seconds())
+                    step += 1
+                    saver.check()
+                    preview_due = previewer.due(step)
+                    save_due = saves.due(step, meter.seconds_per_step, before_preview=preview_due)
+                    save_due, stopped = group.any(save_due, stop.is_set())
+                    if save_due or preview_due or stopped:
+                        break
+                meter.read()
+                if save_due:
+                    save()
+                if preview_due:
+                    if step == steps:  # a preview could still fail hard
+                        saver.wait()
+                    preview()
+        except NoRoomError:
+            no_room = True
             meter.read()
-            if save_due:
-                save()
-            if preview_due:
-                if step == steps:  # a preview could still fail hard
-                    saver.wait()
-                preview()
         if saves.last_step < step:
             save()
         reporter.phase("saving")
         saver.wait()
+        if no_room and not stopping():
+            raise NoRoomError("training")
     return step >= steps
 
 

@@ -4,21 +4,15 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from lorapod.errors import JobError
 from lorapod.jobfile.schema import Network
+from lorapod_trainer.linear import add_low_rank
 
 _ADAPTER = "default"
-
-
-def add_low_rank(output: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """output + scale * x down^T up^T, in the activations' dtype."""
-    hidden = F.linear(x, down.to(x.dtype))
-    return torch.addmm(output.flatten(0, -2), hidden.flatten(0, -2), up.to(x.dtype).t(), alpha=scale).view_as(output)
 
 
 class LoraLinear(lora.Linear):
@@ -28,8 +22,10 @@ class LoraLinear(lora.Linear):
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        dropped = self.lora_dropout[_ADAPTER](x)
-        return add_low_rank(self.base_layer(x), dropped, self.down, self.up, self.scale)
+        rows = x.reshape(-1, self.in_features)
+        output, dropped = self.base_layer.product(rows), self.lora_dropout[_ADAPTER](rows)
+        add_low_rank(output, dropped, self.down.to(x.dtype), self.up.to(x.dtype), self.scale)
+        return output.view(*x.shape[:-1], self.out_features)
 
     @property
     def down(self) -> nn.Parameter:
@@ -92,14 +88,10 @@ class Lora:
 
 def _target_names(transformer: nn.Module, blocks: tuple[str, ...], network: Network) -> list[str]:
     """Every Linear inside the blocks. Full names, as the suffix `proj_out` would also hit the final layer."""
-    only, ignore = network.network_kwargs.only_if_contains, network.network_kwargs.ignore_if_contains
     names = [
         name
         for name, module in transformer.named_modules()
-        if isinstance(module, nn.Linear)
-        and name.split(".")[0] in blocks
-        and (not only or any(part in f"transformer.{name}" for part in only))
-        and not any(part in f"transformer.{name}" for part in ignore)
+        if isinstance(module, nn.Linear) and name.split(".")[0] in blocks and network.network_kwargs.admits(name)
     ]
     if not names:
         raise JobError(

@@ -24,7 +24,9 @@ class Meter:
         self.seconds_per_step = 0.0
         self._since = time.monotonic()
 
-    def add(self, loss: Tensor) -> None:
+    def add(self, loss: Tensor, unusual_seconds: float = 0) -> None:
+        """`unusual_seconds` of this step, such as a compile's, say nothing about the next."""
+        self._since += unusual_seconds
         self._waiting.append(loss)
         if time.monotonic() - self._since >= READ_SECONDS:
             self.read()

@@ -60,8 +60,10 @@ def plan_shots(job: Job, family: Family, reporter: Reporter) -> list[Shot]:
 
 class Previewer:
     def __init__(
-        self, job: Job, shots: list[Shot], cache: EncoderCache, denoiser: Denoiser, reporter: Reporter
+        self, job: Job, shots: list[Shot], cache: EncoderCache, denoiser: Denoiser, reporter: Reporter, *, writes: bool
     ) -> None:
+        """A process that `writes` nothing takes part only if the first needs its slices of the weights."""
+        self._writes = writes
         self._job, self._shots, self._cache, self._denoiser, self._reporter = job, shots, cache, denoiser, reporter
 
     def due(self, step: int) -> bool:
@@ -82,7 +84,9 @@ class Previewer:
         return self.due(step) and not all(shot.index in drawn for shot in self._shots)
 
     def draw(self, step: int, stopping: Callable[[], bool]) -> None:
-        vae = functools.cache(self._denoiser.family.load_vae)  # held for this round only
+        if not (self._writes or self._denoiser.plan.sharded):
+            return
+        vae = functools.cache(self._load_vae)  # held for this round only
         with torch.no_grad(), self._denoiser.as_released():
             for shot in self._shots:
                 try:
@@ -95,6 +99,12 @@ class Previewer:
         del vae
         release_memory(self._denoiser.family.device)
 
+    def _load_vae(self) -> Any:
+        vae = self._denoiser.family.load_vae()
+        if self._denoiser.plan.tiled_previews:
+            self._denoiser.family.tile(vae)
+        return vae
+
     def _draw(self, shot: Shot, step: int, vae: Callable[[], Any], stopping: Callable[[], bool]) -> None:
         family = self._denoiser.family
         positive, *negative = (
@@ -104,6 +114,8 @@ class Previewer:
         for latents in denoise(self._denoiser, shot.preview, positive, next(iter(negative), None)):  # noqa: B007
             if stopping():
                 return
+        if not self._writes:
+            return
         pixels = family.decode_latents(vae(), latents)[0].float()  # (rgb, frames, height, width)
         if not pixels.isfinite().all():
             raise ArithmeticError("the picture is not finite")

@@ -1,8 +1,5 @@
 """Which checkpoint a job goes on from. Needs no torch."""
 
-from collections.abc import Mapping
-from pathlib import Path
-
 from lorapod import fingerprint
 from lorapod.checkpoint import Checkpoint, read_checkpoint
 from lorapod.files import remove_partials
@@ -13,13 +10,13 @@ from lorapod_trainer.job import Job
 from lorapod_trainer.reporter import Reporter
 
 
-def fingerprint_of(job: Job, weights: Mapping[str, Path]) -> Fingerprint:
+def fingerprint_of(job: Job) -> Fingerprint:
     """A worker passes its own, as only it knows whether the folders that it found hold the stock weights."""
     process, pretrained = job.process, pretrained_files(job.model, job.process).values()
     return process.fingerprint or (
         fingerprint.of_settings(job.model, process)
         | fingerprint.of_data(process, job.datasets, fingerprint.file_digests(job.datasets), pretrained)
-        | fingerprint.of_weights(job.model, process.model, weights)
+        | fingerprint.of_weights(job.model, process.model, job.weights)
     )
 
 

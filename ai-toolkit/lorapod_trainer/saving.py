@@ -29,14 +29,18 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(
-        self, job: Job, fingerprint: Fingerprint, stepper: Stepper, per_epoch: int, reporter: Reporter
+        self, job: Job, fingerprint: Fingerprint, stepper: Stepper, per_epoch: int, reporter: Reporter, *, writes: bool
     ) -> None:
+        """Of several processes, which all hold the same state, one `writes`."""
+        self._writes = writes
         self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
         self._per_epoch, self._copies = per_epoch, HostCopies()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, losses: list[float], *, with_checkpoint: bool = True) -> None:
+        if not self._writes:
+            return
         self._reporter.phase("saving")
         self.wait()  # the last save is written from the same memory
         started, stepper = time.monotonic(), self._stepper

@@ -27,12 +27,17 @@ def capture(stepper: Stepper, losses: list[float], copies: HostCopies) -> Snapsh
     if device.type == "cuda":
         random["cuda"] = torch.cuda.get_rng_state(device)
     state = stepper.state() | {"random": random, "losses": torch.tensor(losses, dtype=torch.float64)}
+    state["precision"] = stepper.denoiser.plan.precision
     tensors: dict[str, Tensor] = {}
     return Snapshot(_flattened(state, "", tensors), {name: copies.copy(name, live) for name, live in tensors.items()})
 
 
-def restore(stepper: Stepper, checkpoint: Checkpoint) -> None:
-    state, device = _load(checkpoint, checkpoint.state), stepper.denoiser.family.device
+def read(checkpoint: Checkpoint) -> dict[str, Any]:
+    return _load(checkpoint, checkpoint.state)
+
+
+def restore(stepper: Stepper, state: dict[str, Any]) -> None:
+    device = stepper.denoiser.family.device
     stepper.load_state(state)
     torch.set_rng_state(state["random"]["cpu"])
     if device.type == "cuda" and "cuda" in state["random"]:

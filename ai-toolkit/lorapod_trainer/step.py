@@ -1,6 +1,7 @@
 """One training step. Nothing here reads a value back from the device."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,49 +10,44 @@ import torch
 from torch import Tensor
 
 from lorapod.jobfile.schema import Train
-from lorapod_trainer import flow
 from lorapod_trainer.batches import Batch
-from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.ema import Ema
+from lorapod_trainer.group import Group
 from lorapod_trainer.optimizers import make_optimizer, make_schedule
+from lorapod_trainer.passes import Passes
 
 _OWN_OPTIONS = ("lr", "initial_lr", "fused", "foreach")  # of this run's schedule and device
 
 
 class Stepper:
-    def __init__(self, denoiser: Denoiser, train: Train) -> None:
-        self.denoiser = denoiser
+    def __init__(self, passes: Passes, train: Train, group: Group) -> None:
+        self.passes, self.denoiser, self._group = passes, passes.denoiser, group
         self.steps_done = 0
         self._train = train
-        self._parameters = denoiser.parameters()
+        self._parameters = self.denoiser.parameters()
         self.optimizer = make_optimizer(self._parameters, train)
         self._schedule = make_schedule(self.optimizer, train)
         self._scheduled = 0
         self._ema = Ema(self._parameters, train.ema_config.ema_decay) if train.ema_config.use_ema else None
 
     def step(self, batches: Sequence[Batch]) -> Tensor:
-        """The micro-batches' mean loss, on the device. Their gradients are summed, as the format defines."""
-        losses = []
-        for batch in batches:
-            loss = self.loss(batch)
-            loss.backward()
-            losses.append(loss.detach())
+        """The micro-batches' mean loss, on the device. Their gradients are summed, as the format defines.
+
+        After NoRoomError nothing has changed, and the step can be taken again.
+        """
+        passes = functools.partial(self.passes.run, batches)
+        # Sharded passes talk to each other, so one that fails cannot be waited out.
+        loss, gradients = passes() if self.denoiser.plan.sharded else self._group.together("training", passes)
+        self._group.average([loss, *gradients.values()])
+        for weight, gradient in gradients.items():
+            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
         self.steps_done += 1
         if self.steps_done % self._train.gradient_accumulation_steps == 0 or self.steps_done == self._train.steps:
             self._update()
-        return torch.stack(losses).mean()
+        return loss
 
     def loss(self, batch: Batch) -> Tensor:
-        batch = batch.map(lambda tensor: tensor.to(self.denoiser.family.device, non_blocking=True))
-        prediction = self.denoiser.predict(
-            batch.expert,
-            flow.add_noise(batch.latents, batch.noise, batch.levels),
-            batch.levels,
-            batch.conditioning,
-            guidance=self._train.cfg_scale,
-            strength=batch.strength,
-        )
-        return flow.flow_loss(prediction, batch.latents, batch.noise, batch.weights, self._train.loss_type)
+        return self.passes.loss(batch)
 
     def released_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside the block, the LoRA holds the weights to save and to preview."""

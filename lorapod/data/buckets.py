@@ -2,6 +2,8 @@
 
 import math
 
+from lorapod.models import Model
+
 Size = tuple[int, int]  # width, height
 
 
@@ -25,3 +27,10 @@ def size_for_area(size: Size, area: int) -> Size:
     aspect = size[0] / size[1]
     width = math.sqrt(area * aspect)
     return max(1, round(width / 32)) * 32, max(1, round(width / aspect / 32)) * 32
+
+
+def control_sizes(model: Model, control: Size, target: Size, match_target: bool) -> tuple[Size, Size]:
+    """As an edit model's VAE gets a control, and as its text encoder does."""
+    if model.max_controls == 1:
+        return target, size_for_area(control, 1024**2)
+    return size_for_area(control, math.prod(target) if match_target else 1024**2), size_for_area(control, 384**2)

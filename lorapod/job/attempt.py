@@ -24,6 +24,7 @@ from lorapod.sources.kinds import is_link
 from lorapod.stores.base import Place
 from lorapod.stores.choice import choose_store
 from lorapod.stores.remote import Remote
+from lorapod.weights.readahead import ReadAhead
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Attempt:
     log: JobLog
     stack: contextlib.AsyncExitStack  # closed when the attempt ends
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    read_ahead: ReadAhead = dataclasses.field(default_factory=ReadAhead)
     setup: str = ""
 
 

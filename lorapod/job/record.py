@@ -19,6 +19,7 @@ class Record:
         self.name = name
         self.steps_total: int | None = None
         self.device: str | None = None
+        self.plan: dict[str, Any] = {}
         self.gpu: str | None = None
         self.price: Price | None = None
         self.resumed_from: int | None = None
@@ -42,6 +43,8 @@ class Record:
             case events.Step():
                 self.step = event
                 self._report()
+            case events.Planned():
+                self.plan = event.plan.model_dump()
             case events.Ready():
                 self.ready = event
             case events.Saved():

@@ -39,7 +39,12 @@ def train_result(attempt: Attempt) -> Result:
         "trainable_parameters": record.ready and record.ready.trainable_parameters,
         "peak_memory_bytes": record.saved and record.saved.peak_memory_bytes,
         "dataset": job.report if isinstance(job, Prepared) else None,
-        "plan": {"device": record.device, "dtype": train.dtype, "gradient_checkpointing": train.gradient_checkpointing},
+        "plan": {
+            "device": record.device,
+            "dtype": train.dtype,
+            "gradient_checkpointing": train.gradient_checkpointing is not False,
+        }
+        | record.plan,
     }
 
 

@@ -9,20 +9,33 @@ from lorapod.errors import JobError
 from lorapod.job import failures
 from lorapod.job.attempt import Attempt
 from lorapod.job.peer import PeerFiles
+from lorapod.job.sharing import Sharing
 from lorapod.job.trainers import Launch
 from lorapod.keeping import outbox
 from lorapod.outputs import checkpoints_among
-from lorapod.process.supervisor import supervise
+from lorapod.planning.machine import usable_cores
+from lorapod.process.supervisor import Child
 from lorapod.process.waiting import StoppedError, until
+
+_BUSY_CORES = 3  # with no more than these, the next trainer's imports would slow this one
 
 
 async def run_training(attempt: Attempt, launch: Launch) -> None:
     """Returns once the last save is in the store, or time has run out."""
     record, mirror, pace = attempt.record, attempt.mirror, Pace(attempt.mirror.upload_seconds)
 
+    context = attempt.context
+    sharing = Sharing(context.settings, launch.fit) if launch.fit else None
+
     def on_event(event: events.Event) -> None:
         for listener in (record, pace, mirror):
             listener.add(event)
+        if sharing:
+            sharing.add(event)
+        if event == events.Phase(name="loading"):
+            attempt.read_ahead.stop()
+        elif isinstance(event, events.Ready) and usable_cores() > _BUSY_CORES:  # the next job may be waiting
+            context.standby.rest(context.settings)
 
     outbox.release_all(attempt.outputs)  # of a worker that died
     attempt.stack.callback(outbox.release_all, attempt.outputs)
@@ -38,9 +51,15 @@ async def run_training(attempt: Attempt, launch: Launch) -> None:
             raise JobError(error.code, f"{error} The save of step {save.step} is in {where}.") from None
         raise
     else:
+        shared = asyncio.create_task(sharing.finish(record) if sharing else asyncio.sleep(0))
+        attempt.stack.callback(shared.cancel)
         await _finish_uploads(attempt, uploads)
+        with contextlib.suppress(StoppedError):
+            await until(attempt.deadline.stop.is_set, shared)
     finally:
         uploads.cancel()
+        if sharing:
+            sharing.close()
 
 
 async def _train(attempt: Attempt, launch: Launch, on_event: events.Emit) -> None:
@@ -67,14 +86,10 @@ async def _run_once(attempt: Attempt, launch: Launch, on_event: events.Emit) -> 
     async with context.vram.lend(launch.device, lambda: deadline.left() + 1), contextlib.AsyncExitStack() as stack:
         if peer:
             stack.callback(asyncio.create_task(peer.watch()).cancel)
-        ending = await supervise(
-            launch.command,
-            on_event=on_event,
-            stop=deadline.stop,
-            env=launch.env,
-            cwd=launch.cwd,
-            overdue=deadline.is_overdue,
-        )
+            child = Child(launch.command, env=launch.env, cwd=launch.cwd)
+        else:
+            child = context.standby.take(context.settings, [str(launch.job_file)])
+        ending = await child.run(on_event=on_event, stop=deadline.stop, overdue=deadline.is_overdue)
         if peer:
             peer.read_last(exited_cleanly=ending.returncode == 0)
     if record.saved and record.saved.final:

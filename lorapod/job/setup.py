@@ -4,6 +4,7 @@ The job's fingerprint is compared with the store's part by part, so that a confl
 """
 
 import asyncio
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from lorapod import events, fingerprint, gpu
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.device import card_of, choose_device
 from lorapod.errors import JobError
-from lorapod.job import captioning, failures, opening, trainers
+from lorapod.job import captioning, failures, opening, planning, trainers
 from lorapod.job.attempt import Attempt
 from lorapod.job.intake import SourceGoneError, sources_digest, sources_of, take_in, with_pretrained
 from lorapod.job.prepare import Checked, Prepared, with_datasets
@@ -22,13 +23,13 @@ from lorapod.keeping import records, restore
 from lorapod.keeping.records import Result
 from lorapod.lorafile import pretrained_files
 from lorapod.outputs import checkpoints_among
+from lorapod.planning.fitting import workload_of
+from lorapod.planning.machine import this_machine
 from lorapod.sources.kinds import is_link
 from lorapod.weights.child import Order, local_paths
 from lorapod.weights.fit import check_weights
 from lorapod.weights.places import in_use
 from lorapod.weights.provide import provide_weights
-
-_TIMED_BY_THEN_SECONDS = 1800  # with more time than this, the ordinary saves have been timed before it matters
 
 
 @dataclass(kw_only=True)
@@ -42,7 +43,8 @@ class _Data:
 
 
 async def set_up(attempt: Attempt) -> trainers.Launch | Result:
-    checked = attempt.job
+    checked, settings = attempt.job, attempt.context.settings
+    attempt.context.standby.prepare(settings)
     attempt.sources = {"data": sources_digest(checked), "weights": fingerprint.weights_by_name(checked.process.model)}
     data = None
     if finished := await opening.read_store(attempt):
@@ -58,6 +60,8 @@ async def set_up(attempt: Attempt) -> trainers.Launch | Result:
     if opening.has_reached_cap(attempt) and not is_far:  # a download would be spent past the cap
         data = data or await _read_data(attempt)
     await opening.begin_writing(attempt)
+    attempt.stack.callback(attempt.read_ahead.stop)
+    attempt.read_ahead.start(lambda: _order(attempt).parts(settings))
 
     # A fault of the dataset is the likeliest, so it is sought first, unless that takes a download.
     device = _ready_device(attempt) if is_far else None
@@ -65,6 +69,8 @@ async def set_up(attempt: Attempt) -> trainers.Launch | Result:
     device = device or _ready_device(attempt)
     attempt.setup = failures.setup_of(attempt, checked)
     failures.require_hope(attempt)
+    assert isinstance(attempt.job, Prepared)
+    await asyncio.to_thread(planning.require_room, settings, attempt.job, this_machine(device))
     weights = await _find_weights(attempt)
     if data.unwritten:
         attempt.record.add(events.Phase(name="captioning"))
@@ -74,15 +80,23 @@ async def set_up(attempt: Attempt) -> trainers.Launch | Result:
     await _take_over(attempt, data)
     job = attempt.job
     assert isinstance(job, Prepared)
+    left = attempt.deadline.left()
+    seconds_left = round(left) if math.isfinite(left) else None
+    process = job.process.model_copy(update={"seconds_left": seconds_left})
+    workload = workload_of(job.model, process, job.datasets, weights, attempt.outputs.checkpoints())
+    planned = await planning.plan_for(attempt.context, workload, this_machine(device))
+    attempt.stack.enter_context(in_use(settings, planned.weights.values()))
+    attempt.record.plan = planned.fit.plan.model_dump() if planned.fit else dict(planned.peer_values)
     launch = await asyncio.to_thread(
         trainers.write_launch,
-        attempt.context.settings,
+        settings,
         job,
         device,
         weights,
         attempt.folder,
+        planned=planned,
+        seconds_left=seconds_left,
         fingerprint=attempt.ledger.own.fingerprint,
-        save_early=attempt.deadline.left() < _TIMED_BY_THEN_SECONDS,
     )
     attempt.record.warn(*job.warnings, *launch.warnings)
     return launch

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lorapod.data.images import read_control
 from lorapod.data.items import dump_items
@@ -16,22 +17,27 @@ from lorapod.files import write_whole
 from lorapod.fingerprint import Fingerprint
 from lorapod.gpu import visible_card
 from lorapod.job.export import export_dataset, save_plain
+from lorapod.job.planning import Planned
 from lorapod.job.prepare import Prepared
 from lorapod.jobfile.checks import expert_turns
 from lorapod.jobfile.presets import Block
 from lorapod.jobfile.text import dump_job
 from lorapod.models import Model
+from lorapod.planning.planner import Fit
 from lorapod.settings import Settings
 from lorapod.weights.parts import ADAPTER
 
-_MEMORY_KEYS = {"quantize": False, "low_vram": False}
+_TIMED_BY_THEN_SECONDS = 1800  # with more time than this, the ordinary saves have been timed before it matters
+_OUR_MODEL_KEYS = ("extras_name_or_path", "model_paths", "cuda_graphs", "shard", "quantized_matmul")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     device: str
-    command: list[str]
-    env: dict[str, str]
+    job_file: Path
+    fit: Fit | None = None
+    command: list[str] = field(default_factory=list)  # of a checkout: our own trainer is on standby
+    env: dict[str, str] = field(default_factory=dict)
     cwd: Path | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -57,34 +63,37 @@ def write_launch(
     folder: Path,
     *,
     fingerprint: Fingerprint,
-    save_early: bool,
+    planned: Planned,
+    seconds_left: float | None,
 ) -> Launch:
     """Write `job.yaml` into the job's folder, and say how to run it."""
     block = copy.deepcopy(job.block)
     block["device"] = device
     block["save"].pop("push_to_hub", None)  # the worker pushes, within its deadline
-    paths = dict(weights)
+    paths = {**weights, **planned.weights}
     block["model"].pop("assistant_lora_path", None)
     if ADAPTER in paths:
         block["model"]["assistant_lora_path"] = str(paths.pop(ADAPTER))
     script, job_file = str(settings.ai_toolkit_dir / "run.py"), folder / "job.yaml"
     if settings.own_trainer:
         block["fingerprint"] = fingerprint
-        block["save"] |= {"save_early": True} if save_early else {}
+        if seconds_left is not None:
+            block["seconds_left"] = seconds_left
+            block["save"] |= {"save_early": True} if seconds_left < _TIMED_BY_THEN_SECONDS else {}
         block["model"]["model_paths"] = {name: str(path) for name, path in paths.items()}
         for number, (written, dataset) in enumerate(zip(block["datasets"], job.datasets, strict=True)):
             written["manifest"] = str(folder / "dataset" / f"items-{number}.json")
             write_whole(Path(written["manifest"]), dump_items(dataset.items))
-        # Every file is on disk by now, so no library has a reason to wait on the Hub.
-        launch = Launch(device=device, command=[sys.executable, script, str(job_file)], env={"HF_HUB_OFFLINE": "1"})
+        launch = Launch(device=device, job_file=job_file, fit=planned.fit)
     else:
         _export_data(block, job, folder / "dataset" / "plain")
         launch = Launch(
             device=device,
+            job_file=job_file,
             command=[_python_of(settings.ai_toolkit_dir), script, str(job_file)],
             env=_peer_environment(job, device),
             cwd=settings.ai_toolkit_dir,
-            warnings=_adapt_for_peer(block, job, _diffusers_folder(folder / "model", paths)),
+            warnings=_adapt_for_peer(block, job, _diffusers_folder(folder / "model", paths), planned.peer_values),
         )
     write_whole(job_file, dump_job(job.name, block, {"name": job.name}).encode())
     return launch
@@ -120,15 +129,15 @@ def _diffusers_folder(folder: Path, paths: Mapping[str, Path]) -> Path:
     return folder
 
 
-def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path) -> list[str]:
+def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path, values: Mapping[str, Any]) -> list[str]:
     """Leave only keys that it knows, with concrete values where we mean 'automatic'."""
-    block["model"] = _MEMORY_KEYS | block["model"] | {"name_or_path": str(model_folder)}
-    block["model"].pop("extras_name_or_path", None)
-    block["model"].pop("model_paths", None)
+    model = {**block["model"], **values, "name_or_path": str(model_folder)}
+    block["train"]["gradient_checkpointing"] = model.pop("gradient_checkpointing")
+    block["model"] = {key: value for key, value in model.items() if key not in _OUR_MODEL_KEYS}
+    block.pop("num_processes", None)
     block["save"] = {
         key: value for key, value in block["save"].items() if key not in ("save_every_seconds", "save_early")
     }
-    block["train"].setdefault("gradient_checkpointing", True)
     if len(job.model.experts) > 1:
         block["train"]["switch_boundary_every"] = expert_turns(job.model, job.process).length
     for item in block["sample"]["samples"]:

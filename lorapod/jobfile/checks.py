@@ -5,7 +5,7 @@ import dataclasses
 from lorapod.errors import JobError, listed
 from lorapod.fields import shown
 from lorapod.jobfile.schema import Process
-from lorapod.models import MODELS, Expert, Model, stock_model
+from lorapod.models import MODELS, RECOVERY, Expert, Model, stock_model
 
 
 def model_of(process: Process) -> Model:
@@ -58,7 +58,7 @@ def check_fit(model: Model, process: Process) -> list[str]:
         )
     if model_of(process).arch != model.arch:
         problems.append(f"model.arch does not match {model.key}: remove it, and choose the model by its key.")
-    if unknown := sorted(process.model.model_paths.keys() - model.components.keys()):
+    if unknown := sorted(process.model.model_paths.keys() - model.components.keys() - {RECOVERY}):
         problems.append(
             f"model.model_paths.{unknown[0]} is not a part of {model.key}: use {', '.join(model.components)}."
         )

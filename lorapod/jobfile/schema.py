@@ -26,6 +26,11 @@ class LayerFilter(Section):
     only_if_contains: list[str] = []
     ignore_if_contains: list[str] = []
 
+    def admits(self, layer: str) -> bool:
+        name = f"transformer.{layer}"
+        wanted = not self.only_if_contains or any(part in name for part in self.only_if_contains)
+        return wanted and not any(part in name for part in self.ignore_if_contains)
+
 
 class Network(Section):
     linear: fields.Rank = 4
@@ -100,7 +105,7 @@ class Train(Section):
     lr: Positive = 1e-6
     dtype: Dtype = "fp32"
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1
-    gradient_checkpointing: bool = True
+    gradient_checkpointing: bool | None = None  # None leaves a key to the planner
     optimizer: Choice = "adamw"
     optimizer_params: dict[str, Any] = {}
     lr_scheduler: Choice = "constant"
@@ -145,6 +150,17 @@ class BaseWeights(Section):
     extras_name_or_path: OptionalPath = None
     model_paths: dict[str, PathText] = {}  # component -> folder, which the worker fills in
     model_kwargs: ModelOptions = ModelOptions()
+    quantize: bool | None = None
+    qtype: OptionalPath = None  # "<type>", or "<type>|<recovery adapter>"
+    quantize_te: bool | None = None
+    qtype_te: Choice | None = None
+    low_vram: bool | None = None
+    layer_offloading: bool | None = None
+    layer_offloading_transformer_percent: Number = 1
+    compile: bool | None = None
+    cuda_graphs: bool | None = None  # ours
+    shard: bool | None = None  # ours
+    quantized_matmul: bool = False  # ours
 
 
 class SampleItem(Section):
@@ -208,7 +224,9 @@ class Process(Section):
     model: BaseWeights
     sample: Sampling = Sampling()
     logging: Logging = Logging()
+    num_processes: Annotated[Count, Field(le=64)] | None = None  # ours
     fingerprint: dict[str, Any] = {}  # ours: as the worker took it
+    seconds_left: Number | None = None  # ours: until the worker's deadline, which a compile must pay back within
 
 
 class JobFile(Section):

@@ -7,6 +7,7 @@ from typing import Any
 from lorapod.errors import JobError, listed
 from lorapod.fields import nearest, shown
 from lorapod.jobfile.schema import Process, Section
+from lorapod.qtypes import QTYPES, split_qtype
 
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "type": ("sd_trainer", "diffusion_trainer", "ui_trainer"),
@@ -42,20 +43,11 @@ IGNORED = frozenset(
         "train.diff_output_preservation_class",
         "train.blank_prompt_preservation_multiplier",
         "train.differential_guidance_scale",
-        "model.qtype",
-        "model.qtype_te",
-        "model.layer_offloading_transformer_percent",
         "model.layer_offloading_text_encoder_percent",
     }
 )
-# These cannot change the LoRA either, but whoever sets them expects less memory or more speed.
-IGNORED_WITH_WARNING = frozenset({"model.low_vram", "model.layer_offloading", "model.compile"})
-
-_UNQUANTISED = "set it to false and use a card that holds the bf16 weights"
 # Refused when switched on, with what to do instead.
 REFUSED: Mapping[str, str] = {
-    "model.quantize": _UNQUANTISED,
-    "model.quantize_te": _UNQUANTISED,
     "datasets.is_reg": "remove the regularisation dataset",
     "datasets.controls": "remove it and give control pictures in control_path",
     "datasets.do_i2v": "set it to false, as these models are text-to-video",
@@ -67,7 +59,7 @@ REFUSED: Mapping[str, str] = {
     "train.do_differential_guidance": "set it to false",
 }
 REQUIRED_TRUE = frozenset({"train.train_unet"})
-_JUDGED = {*CHOICES, *IGNORED, *IGNORED_WITH_WARNING, *REFUSED, *REQUIRED_TRUE}
+_JUDGED = {*CHOICES, *IGNORED, *REFUSED, *REQUIRED_TRUE}
 
 
 def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[str]:
@@ -85,8 +77,6 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
             problems.append(f"{field} is not supported by this version: {REFUSED[key]}.")
         elif key in REQUIRED_TRUE and not value:
             problems.append(f"{field} is false, which leaves nothing to train: set it to true.")
-        elif key in IGNORED_WITH_WARNING and value:
-            warnings.append(f"{field} is ignored: the model runs uncompiled, wholly on the device.")
         elif key not in _JUDGED and name not in type(section).model_fields:
             parent = key.removesuffix(name)
             siblings = {k.removeprefix(parent) for k in _JUDGED if k.startswith(parent)}
@@ -95,6 +85,11 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
                 problems.append(f"{field} is not a key that this trainer reads: did you mean {meant}?")
             else:
                 warnings.append(f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant}).")
+    base = process.model
+    for key, qtype, is_on in (("qtype", base.qtype, base.quantize), ("qtype_te", base.qtype_te, base.quantize_te)):
+        if qtype and is_on is not False and (split_qtype(qtype)[0] if key == "qtype" else qtype) not in QTYPES:
+            unknown = f"{prefix}model.{key} {shown(qtype)} is not supported: use {' or '.join(QTYPES)}."
+            (problems if is_on else warnings).append(unknown)
     if "network" not in process.model_fields_set:
         problems.append(f"{prefix}network is missing, which asks for a full fine-tune: add one of type lora.")
     if problems:

@@ -56,74 +56,108 @@ async def supervise(
     cwd: Path | None = None,
     overdue: Callable[[], bool] | None = None,
 ) -> Ending:
-    """Run to the end, or until `stop` is set or the task is cancelled. The group is gone on return.
+    return await Child(command, env=env, cwd=cwd).run(on_event=on_event, stop=stop, overdue=overdue)
 
-    A process that was asked to stop is killed once `overdue` says so, or else after GRACE_SECONDS.
-    """
-    tail: collections.deque[str] = collections.deque(maxlen=40)
 
-    def write(line: str) -> None:
-        tail.append(line)
-        log.info("%s", line)
+class Child:
+    """A started command. It needs no event loop until it is run, and what it writes until then waits in its pipes."""
 
-    lines = LogLines(write)
-    with contextlib.ExitStack() as stack:
-        guard = stack.enter_context(
-            subprocess.Popen(_GUARD, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
-        )
-        assert guard.stdout is not None
-        guard.stdout.readline()  # its traps are set
-        output = stack.enter_context(contextlib.closing(_Pipe(lines.feed)))
-        channel = stack.enter_context(contextlib.closing(_Pipe(_EventLines(on_event).feed)))
-        try:
-            child = subprocess.Popen(
-                command,
-                cwd=cwd,
-                env={
-                    **os.environ,
-                    **(env or {}),
-                    "PYTHONUNBUFFERED": "1",
-                    events.DESCRIPTOR_VARIABLE: str(channel.inlet),
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=output.inlet,
-                stderr=output.inlet,
-                pass_fds=[channel.inlet],
-                process_group=guard.pid,
+    def __init__(
+        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            self._guard = stack.enter_context(
+                subprocess.Popen(_GUARD, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
             )
-        finally:
-            os.close(output.inlet)
-            os.close(channel.inlet)
-        try:
-            while child.poll() is None and not stop.is_set():
-                await asyncio.sleep(0.05)
-        finally:
-            stopped = child.poll() is None
-            await uninterrupted(_end_group(guard, child, [output, channel], overdue if stop.is_set() else None))
-            lines.close()
-    return Ending(-signal.SIGKILL if child.returncode is None else child.returncode, stopped, list(tail))
+            assert self._guard.stdout is not None
+            self._guard.stdout.readline()  # its traps are set
+            self._output, self._channel = (stack.enter_context(contextlib.closing(_Pipe())) for _ in range(2))
+            own = {"PYTHONUNBUFFERED": "1", events.DESCRIPTOR_VARIABLE: str(self._channel.inlet)}
+            try:
+                self._process = subprocess.Popen(
+                    command,
+                    cwd=cwd,
+                    env={**os.environ, **(env or {}), **own},
+                    stdin=subprocess.PIPE,
+                    stdout=self._output.inlet,
+                    stderr=self._output.inlet,
+                    pass_fds=[self._channel.inlet],
+                    process_group=self._guard.pid,
+                )
+            finally:
+                os.close(self._output.inlet)
+                os.close(self._channel.inlet)
+            self._stack = stack.pop_all()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def tell(self, text: str = "") -> None:
+        """All of its standard input."""
+        stdin = self._process.stdin
+        if stdin and not stdin.closed:
+            with contextlib.suppress(BrokenPipeError), stdin:
+                stdin.write(text.encode())
+
+    async def run(
+        self, *, on_event: events.Emit, stop: asyncio.Event, overdue: Callable[[], bool] | None = None
+    ) -> Ending:
+        """To the end, or until `stop` is set or the task is cancelled. The group is gone on return.
+
+        A process that was asked to stop is killed once `overdue` says so, or else after GRACE_SECONDS.
+        """
+        tail: collections.deque[str] = collections.deque(maxlen=40)
+
+        def write(line: str) -> None:
+            tail.append(line)
+            log.info("%s", line)
+
+        lines, process = LogLines(write), self._process
+        with self._stack:
+            self.tell()
+            self._output.listen(lines.feed)
+            self._channel.listen(_EventLines(on_event).feed)
+            try:
+                while self.is_alive and not stop.is_set():
+                    await asyncio.sleep(0.05)
+            finally:
+                stopped, pipes = self.is_alive, [self._output, self._channel]
+                await uninterrupted(_end_group(self._guard, process, pipes, overdue if stop.is_set() else None))
+                lines.close()
+        return Ending(-signal.SIGKILL if process.returncode is None else process.returncode, stopped, list(tail))
+
+    def close(self) -> None:
+        """In place of running it."""
+        with self._stack, contextlib.suppress(subprocess.TimeoutExpired):
+            _signal(self._guard.pid, signal.SIGKILL)
+            self.tell()
+            self._process.wait(1)
 
 
 class _Pipe:
     """Hands what a child writes to `feed`, on the event loop."""
 
-    def __init__(self, feed: Callable[[bytes], None]) -> None:
-        self._feed = feed
+    def __init__(self) -> None:
         self._outlet, self.inlet = os.pipe()
         self.ended = False
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._outlet, self._read)
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def _read(self) -> None:
+    def listen(self, feed: Callable[[bytes], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._outlet, self._read, feed)
+
+    def _read(self, feed: Callable[[bytes], None]) -> None:
         if data := os.read(self._outlet, 2**16):
-            self._feed(data)
+            feed(data)
         else:
             self.close()
 
     def close(self) -> None:
         if not self.ended:
             self.ended = True
-            self._loop.remove_reader(self._outlet)
+            if self._loop:
+                self._loop.remove_reader(self._outlet)
             os.close(self._outlet)
 
 

@@ -9,7 +9,7 @@ from lorapod.jobfile.schema import BaseWeights
 from lorapod.models import MODELS
 from lorapod.process.child import run_child
 from lorapod.settings import Settings
-from lorapod.weights.parts import Part, captioner_part, find_all, parts_of
+from lorapod.weights.parts import Part, captioner_part, find_all, parts_of, recovery_part
 
 
 class Order(BaseModel):
@@ -28,6 +28,16 @@ class CaptionerOrder(BaseModel):
         return [captioner_part(settings, self.source)]
 
 
+class RecoveryOrder(BaseModel):
+    adapter: str
+
+    def parts(self, settings: Settings) -> list[Part]:
+        return [recovery_part(settings, self.adapter)]
+
+
+AnyOrder = Order | CaptionerOrder | RecoveryOrder
+
+
 def local_paths(parts: list[Part]) -> dict[str, Path] | None:
     """Every part's path, if all of them are on this machine."""
     paths = {name: path for name, path in find_all(parts).items() if path}
@@ -38,7 +48,7 @@ def _download() -> dict[str, Path]:
     from lorapod.weights.download import download_missing
 
     settings = Settings.from_env()
-    order: Order | CaptionerOrder = TypeAdapter(Order | CaptionerOrder).validate_json(sys.argv[1])
+    order: AnyOrder = TypeAdapter(AnyOrder).validate_json(sys.argv[1])
     return download_missing(settings, order.parts(settings))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorapod.errors import JobError
 from lorapod.jobfile.schema import BaseWeights
-from lorapod.models import Model, Source, stock_model
+from lorapod.models import RECOVERY, RECOVERY_REPO, Model, Source, stock_model
 from lorapod.settings import Settings, absolute
 from lorapod.weights import components, places
 
@@ -88,8 +88,15 @@ def parts_of(settings: Settings, model: Model, base: BaseWeights, extra: Iterabl
             origins.append(_origin(settings, model.sources(name), places.below(bundle, f"{model.subfolder}/{name}")))
         parts.append(Part(name, tuple(origins)))
     if base.assistant_lora_path:
-        parts.append(_adapter(settings, bundle, base.assistant_lora_path))
+        parts.append(_adapter(settings, ADAPTER, bundle, base.assistant_lora_path))
     return parts
+
+
+def recovery_part(settings: Settings, source: str) -> Part:
+    """A bare file name that is not here is one of the stock adapters."""
+    if "/" not in source and not os.path.lexists(absolute(source)):
+        source = f"{RECOVERY_REPO}/{source}"
+    return _adapter(settings, RECOVERY, places.snapshots(settings, settings.cache_repo), source)
 
 
 def captioner_part(settings: Settings, source: str) -> Part:
@@ -143,12 +150,12 @@ def _chosen_origin(settings: Settings, field: str, value: str, component: str) -
     )
 
 
-def _adapter(settings: Settings, bundle: list[Path], value: str) -> Part:
+def _adapter(settings: Settings, part: str, bundle: list[Path], value: str) -> Part:
     """A file, a folder, `owner/repo` or `owner/repo/file`."""
     path, names = absolute(value), value.split("/")
     if os.path.lexists(path) or not _REPO.fullmatch("/".join(names[:2])) or ".." in names:
         file = path / _ADAPTER_FILE if os.path.isdir(path) else path  # noqa: PTH112
-        return Part(ADAPTER, (Origin((file.parent,)),), file.name)
+        return Part(part, (Origin((file.parent,)),), file.name)
     source, name = Source("/".join(names[:2]), "/".join(names[2:-1])), names[-1] if names[2:] else _ADAPTER_FILE
     in_bundle = places.below(bundle, f"{names[1]}/{source.folder}")  # under the name of its repo
-    return Part(ADAPTER, (_origin(settings, [source], in_bundle, name),), name)
+    return Part(part, (_origin(settings, [source], in_bundle, name),), name)

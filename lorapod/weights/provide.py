@@ -8,7 +8,7 @@ from typing import Any
 from lorapod.models import Model
 from lorapod.process.child import ask_child
 from lorapod.settings import Settings
-from lorapod.weights.child import CaptionerOrder, Order, local_paths
+from lorapod.weights.child import AnyOrder, local_paths
 
 _ADAPTER_GB = 0.45
 
@@ -28,7 +28,7 @@ def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | Non
     return entry | {"reason": f"missing: {', '.join(missing)}"} if missing else entry
 
 
-async def provide_weights(settings: Settings, order: Order | CaptionerOrder, stop: asyncio.Event) -> dict[str, Path]:
+async def provide_weights(settings: Settings, order: AnyOrder, stop: asyncio.Event) -> dict[str, Path]:
     """Every part's path, after downloading those that are missing."""
     if paths := await asyncio.to_thread(lambda: local_paths(order.parts(settings))):
         return paths

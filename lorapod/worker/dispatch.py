@@ -9,6 +9,7 @@ from typing import Any
 from lorapod.context import LOCAL_JOB_ID, Context
 from lorapod.deadline import Deadline
 from lorapod.errors import JobError, as_job_error
+from lorapod.process.standby import Standby
 from lorapod.redact import Redactor
 from lorapod.request import Action, Request, parse_request
 from lorapod.results import failure, publishable
@@ -20,16 +21,20 @@ from lorapod.worker.signals import stop_on_signals
 log = logging.getLogger(__name__)
 Result = dict[str, Any]
 Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
-_STARTS_A_PROCESS = ("train", "prefetch", "inspect")
+_STARTS_A_PROCESS = ("train", "prefetch", "inspect", "plan")
 
 
 class Worker:
-    """Holds the little that outlives a job: whose turn it is, and whether the VRAM came back."""
+    """Holds the little that outlives a job: whose turn it is, whether the VRAM came back, and the next trainer."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions = actions
         self._turn = asyncio.Lock()  # the SDK's API server takes requests side by side
-        self._vram = VramLedger()
+        self._vram, self._standby = VramLedger(), Standby()
+
+    def warm_up(self) -> None:
+        with contextlib.suppress(JobError, OSError):  # the first job will report a bad setting
+            self._standby.rest(Settings.from_env())
 
     async def handle(self, job: Mapping[str, Any]) -> Result:
         s3 = job.get("s3Config")
@@ -52,6 +57,7 @@ class Worker:
         async with contextlib.AsyncExitStack() as stack:
             if request.action in _STARTS_A_PROCESS:
                 await stack.enter_async_context(self._turn)
+                stack.callback(self.warm_up)
                 stack.enter_context(stop_on_signals(stop))
             deadline = Deadline()
             report = await stack.enter_async_context(progress_updates(job, deadline.has_passed))
@@ -64,5 +70,6 @@ class Worker:
                 stop=stop,
                 deadline=deadline,
                 vram=self._vram,
+                standby=self._standby,
             )
             return await self._actions[request.action](request, context)

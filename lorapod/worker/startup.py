@@ -13,7 +13,7 @@ from lorapod.files import make_writable_folder
 from lorapod.settings import Settings
 
 
-def start(handler: Callable[..., Any]) -> None:
+def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
     log.configure()
     # The SDK's checks import torch and run a matmul, so the worker would hold a CUDA context for life.
     os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
@@ -23,6 +23,7 @@ def start(handler: Callable[..., Any]) -> None:
         RunPodLogger().level = "INFO"
     for check in (workspace_is_writable, gpu_is_free):
         runpod.serverless.register_fitness_check(check)
+    warm_up()
     runpod.serverless.start({"handler": handler})
 
 

@@ -87,8 +87,6 @@ def test_every_key_of_the_format_is_known():
         ("train.diff_output_preservation", True),
         ("train.blank_prompt_preservation", True),
         ("train.do_differential_guidance", True),
-        ("model.quantize", True),
-        ("model.quantize_te", True),
         ("sample.sampler", "ddim"),
     ],
 )
@@ -98,7 +96,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
     assert str(raised.value).startswith(key + " ")
 
 
-@pytest.mark.parametrize("key", ["model.low_vram", "model.compile", "train.unload_text_encoder", "train.noise_offset"])
+@pytest.mark.parametrize("key", ["model.qtype", "train.unload_text_encoder", "train.noise_offset"])
 def test_what_is_ignored_or_surprising_warns(key):
     (warning,) = check_support(process({key: True}), strict=False)
     assert warning.startswith(key + " ")

@@ -16,8 +16,9 @@ from lorapod.files import replacing, write_whole
 from lorapod.jobfile.text import load_job
 from lorapod.models import MODELS
 from lorapod.outputs import Outputs
+from lorapod.process.standby import await_order
 
-job = load_job(Path(sys.argv[1]))
+job = load_job(Path(await_order()[0]))
 process, emit, stops = job.processes[0], events.emitter(), []
 outputs, steps = Outputs.of(job.name, process), process.train.steps
 signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
@@ -51,6 +52,7 @@ try:
     fingerprint.require_same(start.fingerprint if start else {}, process.fingerprint, outputs.folder)
     step = first = start.step if start else 0
     emit(events.Resumed(step=step))
+    exec(os.environ.get("AT_START", ""))
     write_whole(outputs.job_file, b"job: extension\n")
     emit(events.Ready(trainable_parameters=4))
     save(new=False) if step else preview()

@@ -9,9 +9,10 @@ from lorapod.jobfile.schema import JobFile
 from lorapod.models import MODELS
 from lorapod.request import Params
 from lorapod.settings import Settings
-from lorapod_trainer.job import resolve_job
+from lorapod_trainer.assembly import assembled
+from lorapod_trainer.job import obtain_weights, plan_job, resolve_job, with_recovery
 from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.training import assembled, find_start, run_job
+from lorapod_trainer.training import find_start, run_job
 from tests.support.intake import prepared
 from tests.support.media import photos
 
@@ -26,7 +27,7 @@ def make_job(tiny, tmp_path):
     def make(key="flux_dev", dataset=None, **params):
         model, config = MODELS[key], {section: params.pop(section, {}) for section in _SECTIONS}
         config["datasets"] = [dataset or {}]
-        config["device"] = params.pop("device", "cpu")
+        config["device"], config["num_processes"] = params.pop("device", "cpu"), params.pop("num_processes", None)
         config["train"] = {"dtype": "fp32", **config["train"]}
         config["sample"] = {"sample_steps": 2, **config["sample"]}
         config["model"] = {"assistant_lora_path": "", "model_kwargs": {"match_target_res": True}, **config["model"]}
@@ -51,7 +52,10 @@ def load(make_job):
         def load(*args, **params):
             job, seen = make_job(*args, **params), []
             settings, reporter = Settings.from_env(), Reporter(seen.append)
-            parts = stack.enter_context(assembled(settings, job, find_start(settings, job, reporter), reporter))
+            job = obtain_weights(settings, job)
+            fit = plan_job(settings, job)
+            job = with_recovery(settings, job, fit.plan)
+            parts = stack.enter_context(assembled(settings, job, find_start(job, fit, reporter), reporter))
             denoiser = parts.stepper.denoiser
             return SimpleNamespace(job=job, denoiser=denoiser, family=denoiser.family, events=seen, **vars(parts))
 

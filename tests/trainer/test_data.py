@@ -10,6 +10,7 @@ import torch
 
 from lorapod.errors import JobError
 from lorapod_trainer.families import Family
+from lorapod_trainer.loading import load_transformers
 from tests.support.media import clip, photo, photos
 
 
@@ -18,17 +19,24 @@ def loaded(monkeypatch):
     """Each component as it is loaded: its name, the earlier ones still in memory, and its number of calls."""
     history, load = [], Family.load
 
-    def spy(self, model_class, component):
-        alive = [entry["name"] for entry in history if entry["weight"]() is not None]
-        model = load(self, model_class, component)
+    def alive():
+        return [entry["name"] for entry in history if entry["weight"]() is not None]
+
+    def spy_on_transformers(*args):
+        history.append({"name": "transformer", "beside": alive(), "weight": lambda: None})
+        return load_transformers(*args)
+
+    def spy(self, model_class, component, qtype=None):
+        beside, model = alive(), load(self, model_class, component, qtype)
         history.append(
-            {"name": component, "beside": alive, "weight": weakref.ref(next(model.parameters())), "calls": 0}
+            {"name": component, "beside": beside, "weight": weakref.ref(next(model.parameters())), "calls": 0}
         )
         entry = history[-1]
         getattr(model, "encoder", model).register_forward_hook(lambda *_: entry.update(calls=entry["calls"] + 1))
         return model
 
     monkeypatch.setattr(Family, "load", spy)
+    monkeypatch.setattr("lorapod_trainer.assembly.load_transformers", spy_on_transformers)
     return history
 
 

@@ -5,8 +5,10 @@ import torch
 
 from benchmarks import full_size
 from benchmarks.previews import preview_share
+from benchmarks.tracing import Trace
 from lorapod.models import MODELS
-from lorapod_trainer.step import Stepper
+from lorapod.planning.architecture import architecture_of
+from lorapod.planning.workload import bucket_of
 
 # parameters of one transformer; its LoRA's layers and parameters at the preset's rank
 _WAN_14B, _QWEN = (14_288_491_584, 400, 153_354_240), (20_430_401_088, 840, 147_456_000)
@@ -24,11 +26,12 @@ COUNTS = {
 
 @pytest.mark.parametrize("key", MODELS)
 def test_a_step_runs_and_the_counts_are_the_real_models(key):
-    """A meta tensor has no value, so this also fails if the step reads one back from the device."""
     model = MODELS[key]
     process = full_size.preset_process(model)
-    denoiser = full_size.meta_denoiser(full_size.meta_family(model, process), process)
-    stepper = Stepper(denoiser, process.train)
+    architecture = architecture_of(model.family, model.stock_config)
+    plan = full_size.plain_plan(len(architecture.blocks))
+    stepper = full_size.stepper_for(full_size.family_on(model, process), process, plan, model.stock_config)
+    denoiser = stepper.denoiser
     size, frames = ((832, 480), 81) if model.kind == "video" else ((1024, 1024), 1)
     for expert in model.experts:
         lora = denoiser.loras[expert]
@@ -36,7 +39,14 @@ def test_a_step_runs_and_the_counts_are_the_real_models(key):
         assert (frozen, len(lora.layers), sum(map(torch.numel, lora.parameters()))) == COUNTS[key]
         assert not any(parameter in stepper.optimizer.state for parameter in lora.parameters())
 
-        loss = stepper.step([full_size.meta_batch(model, expert, size, frames, controls=3)])
+        layers = {f"{name}.{each.name}": each.size for name, block in architecture.blocks for each in block.layers}
+        assert layers == {name: layer.base_layer.weight.numel() for name, layer in lora.layers.items()}
+
+        bucket = bucket_of(model, process, size, frames, [size] * model.max_controls, "a cat")
+        with Trace().counting() as counts:
+            loss = stepper.step([full_size.random_batch(stepper, expert, bucket)])
+        if key == "flux_dev":
+            assert 160e12 < counts.flops < 170e12
         assert (loss.shape, loss.dtype) == ((), torch.float32)
         idle = [name for name, layer in lora.layers.items() if layer.up not in stepper.optimizer.state]
         text_only = ("attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2")  # feed nothing in the last block

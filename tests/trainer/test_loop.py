@@ -7,7 +7,7 @@ from lorapod import events
 from lorapod.errors import JobError
 from lorapod_trainer import flow, hardware
 from lorapod_trainer.families.flux import Flux
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.passes import Passes
 from tests.support.media import clip
 
 
@@ -91,7 +91,7 @@ def test_a_nan_loss_is_named_with_its_step_and_the_last_good_save_stays(run, mon
 
 
 def test_running_out_of_memory_is_named(run, monkeypatch):
-    monkeypatch.setattr(Stepper, "loss", lambda *args: torch.empty(2**50))
+    monkeypatch.setattr(Passes, "loss", lambda *args: torch.empty(2**50))
     with pytest.raises(JobError, match="out of RAM") as raised:
         run()
     assert raised.value.code == "out_of_memory"

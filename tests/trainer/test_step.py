@@ -12,8 +12,6 @@ from lorapod.jobfile.support import CHOICES
 from lorapod.models import MODELS
 from lorapod_trainer.optimizers import check_options, make_optimizer, make_schedule
 
-FAMILIES = ["flux_dev", "wan22_14b", "qwen_image_edit_2509"]
-
 
 def weights(ours):
     return torch.cat([parameter.detach().flatten() for parameter in ours.denoiser.parameters()])
@@ -103,16 +101,6 @@ def test_gradients_are_clipped(load):
     seen = gradients_at_updates(ours)
     ours.stepper.step([ours.batches.at(0)])
     assert seen[0].norm().item() == pytest.approx(0.001, rel=1e-3)
-
-
-@pytest.mark.parametrize("key", FAMILIES)
-def test_checkpointing_changes_nothing(load, key):
-    runs = [load(key, learning_rate=0.01, train={"gradient_checkpointing": on}) for on in (True, False)]
-    for ours, on in zip(runs, (True, False), strict=True):
-        assert all(t.is_gradient_checkpointing == on for t in ours.denoiser.transformers.values())
-        for index in range(4):
-            ours.stepper.step([ours.batches.at(index)])
-    torch.testing.assert_close(weights(runs[0]), weights(runs[1]))
 
 
 def test_the_ema_is_released_and_training_keeps_the_raw_weights(load):

@@ -17,9 +17,10 @@ from lorapod.data.buckets import Size
 from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod.jobfile.schema import ModelOptions
-from lorapod.models import Expert, Model
+from lorapod.models import Model
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.hardware import memory_error
+from lorapod_trainer.shards import naming_bad_weights
+from lorapod_trainer.transforms.quantising import move_quantised
 from lorapod_trainer.views import Controls, Prompt
 
 Tensors = dict[str, Tensor]
@@ -46,10 +47,11 @@ class Family(ABC):
     transformer_class: ClassVar[Any]
     vae_class: ClassVar[Any]
     blocks: ClassVar[tuple[str, ...]]  # the module lists whose Linears get a LoRA
+    precise: ClassVar[tuple[str, ...]] = ()  # the modules that are never quantised
     classifier_free_guidance: ClassVar[bool] = True
 
     @abstractmethod
-    def load_text_encoder(self) -> TextEncoder:
+    def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         """The encoder lives as long as the function that is returned."""
 
     @abstractmethod
@@ -94,27 +96,26 @@ class Family(ABC):
     def load_vae(self) -> Any:
         return self.load(self.vae_class, "vae")
 
-    def load_transformer(self, expert: Expert) -> Any:
-        return self.load(self.transformer_class, expert.component)
+    def tile(self, vae: Any) -> None:
+        """Make it decode in tiles of 256 px."""
+        vae.enable_tiling()
 
-    def load(self, model_class: Any, component: str) -> Any:
-        """Shard by shard, straight to the device. No cast follows, which would undo Wan's fp32 layers."""
-        folder = self.paths[component]
-        try:
+    def blocks_of(self, transformer: Any) -> list[Any]:
+        return [block for name in self.blocks for block in getattr(transformer, name)]
+
+    def load(self, model_class: Any, component: str, qtype: str | None = None) -> Any:
+        """An encoder: straight to the device, or to be quantised by way of the host."""
+        folder, device = self.paths[component], torch.device("cpu") if qtype else self.device
+        with naming_bad_weights(folder, model_class):
             model, report = model_class.from_pretrained(
-                folder, dtype=self.dtype, device_map={"": self.device}, use_safetensors=True, output_loading_info=True
+                folder, dtype=self.dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True
             )
-        except Exception as error:
-            if memory_error(error):
-                raise
-            cause = "some tensors are missing" if "meta tensor" in str(error) else " ".join(str(error).split())[:300]
-            raise JobError(
-                "weights", f"{folder} does not load as a {model_class.__name__} ({cause}): use other weights."
-            ) from error
         if missing := sorted(report["missing_keys"]):  # transformers would fill them in at random
             raise JobError(
                 "weights", f"{folder} is not a whole {model_class.__name__} (it lacks {missing[0]}): use other weights."
             )
+        if qtype:
+            move_quantised(model, qtype, self.device)
         return model.requires_grad_(False)
 
 

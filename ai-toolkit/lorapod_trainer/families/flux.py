@@ -25,10 +25,10 @@ class Flux(Family):
     blocks = ("transformer_blocks", "single_transformer_blocks")
     classifier_free_guidance = False  # [dev] takes guidance as an input, and [schnell] has none
 
-    def load_text_encoder(self) -> TextEncoder:
+    def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         clip_tokenizer = CLIPTokenizer.from_pretrained(self.paths["tokenizer"])
         t5_tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer_2"])
-        clip, t5 = self.load(CLIPTextModel, "text_encoder"), self.load(T5EncoderModel, "text_encoder_2")
+        clip, t5 = self.load(CLIPTextModel, "text_encoder"), self.load(T5EncoderModel, "text_encoder_2", qtype)
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
             def ids(tokenizer: Any, length: int) -> Tensor:
@@ -50,6 +50,10 @@ class Flux(Family):
     def decode_latents(self, vae: Any, latents: Tensor) -> Tensor:
         latents = latents.squeeze(2) / vae.config.scaling_factor + vae.config.shift_factor
         return vae.decode(latents.to(vae.dtype)).sample.unsqueeze(2)
+
+    def tile(self, vae: Any) -> None:
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 256, 32
+        vae.enable_tiling()
 
     def predict(
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float

@@ -1,5 +1,6 @@
 """Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
-from lorapod.data.buckets import Size, size_for_area
+from lorapod.data.buckets import Size, control_sizes
 from lorapod.data.items import Picture
 from lorapod.errors import JobError
 from lorapod_trainer.families import patches
@@ -42,7 +43,7 @@ class Qwen(Family):
     vae_class = AutoencoderKLQwenImage
     blocks = ("transformer_blocks",)
 
-    def load_text_encoder(self) -> TextEncoder:
+    def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         edits = self.model.max_controls > 0
         opening = EDIT_OPENING if edits else DRAW_OPENING
         dropped = _OPENING_TOKENS[opening]
@@ -56,7 +57,7 @@ class Qwen(Family):
                 "captions would be cut in the wrong place: use the stock tokenizer.",
             )
         # Only hidden states are needed: the output head goes, and without pictures the vision tower too.
-        encoder = self.load(Qwen2_5_VLForConditionalGeneration, "text_encoder").model
+        encoder = self.load(Qwen2_5_VLForConditionalGeneration, "text_encoder", qtype).model
         encoder = encoder if edits else encoder.language_model
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
@@ -95,21 +96,14 @@ class Qwen(Family):
         return text
 
     def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
-        def whole(area: int, flip: tuple[bool, bool] = (False, False)) -> tuple[View, ...]:
-            return tuple(
-                View(
-                    path=picture.path, size=size_for_area(picture.size, area), flip=flip, kind="control", cropped=False
-                )
-                for picture in pictures
-            )
-
-        if self.model.max_controls == 1:
-            # The control takes the target's resize, crop and flip, so that their pixels line up.
-            return Controls(
-                tuple(View(path=picture.path, size=size, flip=flip, kind="control") for picture in pictures),
-                whole(1024**2, flip),
-            )
-        return Controls(whole(math.prod(size) if self.options.match_target_res else 1024**2), whole(384**2))
+        follows = self.model.max_controls == 1  # it takes the target's crop and flip, so that their pixels line up
+        for_vae, for_text = [], []
+        for picture in pictures:
+            view = functools.partial(View, path=picture.path, kind="control", flip=flip if follows else (False, False))
+            vae_size, text_size = control_sizes(self.model, picture.size, size, self.options.match_target_res)
+            for_vae.append(view(size=vae_size, cropped=follows))
+            for_text.append(view(size=text_size, cropped=False))
+        return Controls(tuple(for_vae), tuple(for_text))
 
     def predict(
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float

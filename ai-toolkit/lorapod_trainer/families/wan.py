@@ -34,10 +34,11 @@ class Wan(Family):
     transformer_class = WanTransformer3DModel
     vae_class = AutoencoderKLWan
     blocks = ("blocks",)
+    precise = ("condition_embedder", "proj_out")
 
-    def load_text_encoder(self) -> TextEncoder:
+    def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer"])
-        encoder = self.load(UMT5EncoderModel, "text_encoder")
+        encoder = self.load(UMT5EncoderModel, "text_encoder", qtype)
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
             texts = [" ".join(html.unescape(html.unescape(ftfy.fix_text(p.text))).split()) for p in prompts]

@@ -1,0 +1,70 @@
+"""Importing torch and the model libraries, which takes most of a cold start."""
+
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lorapod.models import MODELS
+from lorapod.planning.machine import usable_cores
+from lorapod.process.child import tune_hub
+from lorapod.process.standby import has_order
+
+
+def tune_libraries() -> None:
+    """Each of these is read once, when its library is imported."""
+    tune_hub()
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Buckets of many sizes would fragment fixed segments.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the cards as NVML does
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(16, usable_cores())))  # it counts the host's
+
+
+def import_training(family: str | None = None) -> Any:
+    with _lasting_objects():
+        _import_bitsandbytes()
+        training = importlib.import_module("lorapod_trainer.training")
+        if family:
+            importlib.import_module(f"lorapod_trainer.families.{family}")
+    return training
+
+
+def import_ahead() -> bool:
+    """For a trainer on standby: all that any job needs, until its job comes. False if it must not wait."""
+    for family in sorted({model.family for model in MODELS.values()}):
+        if has_order():
+            return True
+        import_training(family)
+    torch: Any = sys.modules["torch"]
+    cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    # Should a library's import ever open a context, waiting would hold its VRAM.
+    return has_order() or not any(map(torch._C._cuda_hasPrimaryContext if cards else bool, cards))
+
+
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """The libraries make millions, which the collector would walk again and again, and once more at exit."""
+    before = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > before + 10:
+            gc.freeze()
+        gc.enable()
+
+
+def _import_bitsandbytes() -> None:
+    """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for."""
+    if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]

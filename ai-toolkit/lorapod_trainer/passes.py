@@ -1,0 +1,115 @@
+"""A step's forward and backward passes: eager, compiled or replayed. They change no state, so one that fails can
+be run again in a plainer way."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorapod import events
+from lorapod.jobfile.schema import Train
+from lorapod.planning.plan import Plan
+from lorapod_trainer import flow
+from lorapod_trainer.batches import Batch
+from lorapod_trainer.denoiser import Denoiser
+from lorapod_trainer.hardware import memory_error
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.transforms import compiling, graphs
+from lorapod_trainer.transforms.graphs import Gradients
+
+
+class Passes:
+    def __init__(self, denoiser: Denoiser, train: Train, reporter: Reporter, compile_cache: Path | None = None) -> None:
+        self.denoiser, self._train, self._reporter, self._cache = denoiser, train, reporter, compile_cache
+        self._graphs: graphs.Graphs | None = None
+        self._met: set[object] = set()
+        self._setup_seconds = 0.0
+        if any(bucket.cuda_graph for bucket in denoiser.plan.buckets):
+            self._graphs = graphs.Graphs(self._pass, graphs.CudaRecorder())
+        if denoiser.plan.compile:
+            compiling.compile_blocks(denoiser.checkpointing)
+            if compile_cache:
+                compiling.load_cache(compile_cache)
+
+    def run(self, batches: Sequence[Batch]) -> tuple[Tensor, Gradients]:
+        """The mean loss, and the summed gradients of the weights that had a part in it."""
+        losses: list[Tensor] = []
+        total: Gradients = {}
+        for batch in batches:
+            loss, gradients = self._as_planned(self._on_device(batch))
+            losses.append(loss)
+            if again := [weight for weight in gradients if weight in total]:
+                torch._foreach_add_([total[weight] for weight in again], [gradients.pop(weight) for weight in again])
+            total |= gradients
+        return torch.stack(losses).mean(), total
+
+    def loss(self, batch: Batch) -> Tensor:
+        batch = self._on_device(batch)
+        prediction = self.denoiser.predict(
+            batch.expert,
+            flow.add_noise(batch.latents, batch.noise, batch.levels),
+            batch.levels,
+            batch.conditioning,
+            guidance=self._train.cfg_scale,
+            strength=batch.strength,
+        )
+        return flow.flow_loss(prediction, batch.latents, batch.noise, batch.weights, self._train.loss_type)
+
+    def take_setup_seconds(self) -> float:
+        """Spent on compiling since the last call."""
+        seconds, self._setup_seconds = self._setup_seconds, 0
+        return seconds
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return batch.map(lambda tensor: tensor.to(self.denoiser.family.device, non_blocking=True))
+
+    def _as_planned(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        bucket = self.denoiser.bucket_plan(batch.latents, batch.conditioning)
+        # What decides whether a compiled graph serves. Sizes do not.
+        is_plain = bucket.selective_blocks < self.denoiser.plan.blocks
+        kind = (is_plain, bucket.selective_blocks > 0, batch.strength, *batch.conditioning.text)
+        if self.denoiser.plan.compile and kind not in self._met:
+            self._met.add(kind)
+            self._compile_for(batch)
+        if self._graphs and bucket.cuda_graph:
+            try:
+                return self._graphs(batch)
+            except graphs.CaptureError as error:
+                self._graphs = None
+                buckets = [each.model_copy(update={"cuda_graph": False}) for each in self.denoiser.plan.buckets]
+                self._fall_back("A CUDA graph could not be made", error, buckets=buckets)
+        return self._with_fallback(lambda: self._pass(batch))
+
+    def _compile_for(self, batch: Batch) -> None:
+        """By a pass whose result is dropped, so that its time is no step's."""
+        self._reporter.phase("compiling")
+        started = time.monotonic()
+        self._with_fallback(lambda: self._pass(batch))
+        if self._cache and self.denoiser.plan.compile:
+            compiling.save_cache(self._cache)
+        self._setup_seconds += time.monotonic() - started
+        self._reporter.phase("training")
+
+    def _with_fallback(self, work: Callable[[], tuple[Tensor, Gradients]]) -> tuple[Tensor, Gradients]:
+        try:
+            return work()
+        except Exception as error:  # the backward pass is compiled late, and fails with errors of any kind
+            if not self.denoiser.plan.compile or memory_error(error):
+                raise
+            compiling.run_eagerly(self.denoiser.checkpointing)
+            self._fall_back("Compiling failed", error, compile=False)
+        return work()
+
+    def _fall_back(self, what: str, error: Exception, **changes: object) -> None:
+        cause = " ".join(str(error).split())[:200]
+        self._reporter.warn(f"{what} ({type(error).__name__}: {cause}), so training goes on without, and is slower.")
+        plan: Plan = self.denoiser.plan
+        self.denoiser.plan = plan.model_copy(update={**changes, "reasons": [*plan.reasons, f"{what}."]})
+        self._reporter.emit(events.Planned(plan=self.denoiser.plan))
+
+    def _pass(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        loss, weights = self.loss(batch), self.denoiser.loras[batch.expert].parameters()
+        found = zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True)
+        return loss.detach(), {weight: gradient.contiguous() for weight, gradient in found if gradient is not None}

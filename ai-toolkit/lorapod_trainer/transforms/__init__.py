@@ -1,0 +1,1 @@
+"""Ways to trade time against memory. Each is applied to a model from outside, and names no family."""

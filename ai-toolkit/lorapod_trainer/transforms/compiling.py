@@ -1,0 +1,65 @@
+"""Compiling the repeated block: one graph for each kind of block, whatever the bucket's size."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch.fx.experimental import _config as shape_config
+
+from lorapod.files import write_whole
+from lorapod_trainer.transforms import checkpointing
+from lorapod_trainer.transforms.checkpointing import Checkpointing, Run
+
+log = logging.getLogger(__name__)
+BACKEND: Any = "inductor"
+_STREAMS = ("hidden_states", "encoder_hidden_states")
+
+
+def compile_blocks(runner: Checkpointing) -> None:
+    """Whole-block checkpointing stays outside the graph, so one graph serves a block with it and without."""
+    shape_config.use_duck_shape = False  # or two sizes that happen to be equal would be taken for one
+    torch._dynamo.config.specialize_float = True
+    torch._dynamo.config.recompile_limit = 64
+    runner.run_plainly = _compiled(checkpointing.run_plainly)
+    runner.run_selectively = _compiled(checkpointing.run_selectively)
+
+
+def run_eagerly(runner: Checkpointing) -> None:
+    runner.run_plainly, runner.run_selectively = checkpointing.run_plainly, checkpointing.run_selectively
+
+
+def _compiled(run: Run) -> Run:
+    compiled = torch.compile(run, backend=BACKEND, dynamic=True, fullgraph=True)
+
+    def call(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        streams = {name: _uniform(kwargs[name]) for name in _STREAMS if name in kwargs}
+        return compiled(forward, block, *map(_uniform, args[:1]), *args[1:], **kwargs | streams)
+
+    return call
+
+
+def _uniform(stream: Tensor) -> Tensor:
+    """Or the first block, whose input needs no gradient, and any that gets a slice, would each need a graph."""
+    stream = stream.contiguous().view(-1).view(stream.shape)
+    return stream if stream.requires_grad else stream.detach().requires_grad_()
+
+
+def load_cache(path: Path) -> None:
+    try:
+        is_loaded = torch.compiler.load_cache_artifacts(path.read_bytes()) is not None
+    except Exception:  # it is absent, or of another torch
+        is_loaded = False
+    log.info("Compiling %s the cache %s", "from" if is_loaded else "without", path)
+
+
+def save_cache(path: Path) -> None:
+    """If anything had to be compiled anew."""
+    is_new = counters["inductor"].pop("fxgraph_cache_miss", 0) or not path.exists()
+    if is_new and (saved := torch.compiler.save_cache_artifacts()):
+        try:
+            write_whole(path, saved[0])
+        except OSError as error:
+            log.warning("The compile cache %s cannot be written (%s)", path, error.strerror)

@@ -1,0 +1,80 @@
+"""Linear layers whose frozen weight is held in fewer bits, and unpacked only for the moment of its use."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lorapod.qtypes import can_quantise
+from lorapod_trainer.linear import FrozenLinear
+from lorapod_trainer.transforms.schemes import Packed, RowScaled, Scheme, scheme_of
+
+_ALIGNMENT = 16  # 8-bit products take widths that are multiples of it, and more rows than that
+
+
+class QuantisedLinear(FrozenLinear):
+    def __init__(self, layer: nn.Linear, scheme: Scheme, *, true_product: bool) -> None:
+        super().__init__(layer)
+        codes, *scales = scheme.pack(layer.weight.detach())
+        self.weight = nn.Parameter(codes, requires_grad=False)
+        self.scales = nn.ParameterList(nn.Parameter(tensor, requires_grad=False) for tensor in scales)
+        self.scheme = scheme
+        aligned = self.in_features % _ALIGNMENT == self.out_features % _ALIGNMENT == 0
+        self.true_product = true_product and aligned and isinstance(scheme, RowScaled)
+
+    @property
+    def packed(self) -> Packed:
+        return (self.weight, *self.scales)
+
+    def own_product(self, rows: Tensor) -> Tensor:
+        function = _TrueProduct if self.true_product and rows.shape[0] > _ALIGNMENT else _UnpackedProduct
+        return function.apply(rows, self.bias, self.scheme, *self.packed)
+
+
+class _UnpackedProduct(torch.autograd.Function):
+    """The backward pass unpacks the weight again, where autograd would keep the unpacked copy."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, bias: Tensor | None, scheme: Scheme, *packed: Tensor) -> Tensor:
+        context.scheme = scheme
+        context.save_for_backward(*packed)
+        return F.linear(rows, scheme.unpack(packed, rows.dtype), bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        packed = context.saved_tensors
+        return gradient @ context.scheme.unpack(packed, gradient.dtype), None, None, *[None] * len(packed)
+
+
+class _TrueProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, bias: Tensor | None, scheme: RowScaled, codes: Tensor, scales: Tensor
+    ) -> Tensor:
+        context.scheme = scheme
+        context.save_for_backward(codes, scales)
+        output = scheme.multiply(rows, codes)
+        return output * scales.t() if bias is None else torch.addcmul(bias, output, scales.t())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scales = context.saved_tensors
+        scaled = (gradient * scales.t()).contiguous()
+        return context.scheme.multiply(scaled, codes.t().contiguous()), None, None, None, None
+
+
+def quantised(layer: nn.Linear, qtype: str | None, *, true_product: bool = False) -> FrozenLinear:
+    """As it is with no `qtype`, or if its width does not suit that type."""
+    if qtype is None or not can_quantise(qtype, layer.in_features):
+        return FrozenLinear(layer)
+    return QuantisedLinear(layer, scheme_of(qtype), true_product=true_product)
+
+
+def move_quantised(model: nn.Module, qtype: str, device: torch.device) -> None:
+    """Layer by layer, so that the device never holds more than one unquantised."""
+    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+        layer: Any = model.get_submodule(name)
+        layer.weight = nn.Parameter(layer.weight.to(device), requires_grad=False)
+        model.set_submodule(name, quantised(layer, qtype))
+    model.to(device)

@@ -1,0 +1,207 @@
+"""Full-size jobs traced on the meta device, beside the planner's estimates: `python -m benchmarks.planner`.
+
+Each job is planned for a card, put together by the trainer's own code and run through every phase. `presets`
+takes each model's defaults to the smallest cards that it is meant for. `shapes` takes other sizes, batches,
+ranks and optimisers to 24, 48 and 80 GB. The planner's factors were read from none of these jobs.
+"""
+
+import argparse
+import gc
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import full_size, meta_encoders
+from benchmarks.tracing import Counts, Trace
+from lorapod.data.buckets import Size, bucket_size
+from lorapod.gpu import GIB
+from lorapod.jobfile.previews import PROMPTS, preview_size
+from lorapod.models import MODELS, Model
+from lorapod.planning.architecture import architecture_of
+from lorapod.planning.cards import CARDS
+from lorapod.planning.machine import named_machine
+from lorapod.planning.planner import Fit, make_plan
+from lorapod.planning.workload import Bucket, Workload, bucket_of
+from lorapod_trainer import loading
+from lorapod_trainer.families import Family
+from lorapod_trainer.step import Stepper
+
+CARD_OF = {16: "RTX A4000", 24: "RTX 4090", 48: "RTX A6000", 80: "H100"}
+PEAK_TARGETS = {16: 13.5 * GIB, 24: 20 * GIB}
+HOST_BYTES = 32 * GIB
+FLUX_TERAFLOP = 170
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    gigabytes: int
+    picture: Size = (2048, 2048)
+    frames: int = 1
+    sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Traced:
+    peaks: dict[str, int]
+    step: Counts  # of the largest bucket, once the optimiser has its state
+    pinned_bytes: int
+
+
+def plan_case(case: Case) -> Fit:
+    """On a host with 32 GiB of RAM. An edit model gets as many controls as it takes."""
+    model, machine = case.model, replace(named_machine(CARDS[CARD_OF[case.gigabytes]], 1), ram_bytes=HOST_BYTES)
+    process = full_size.preset_process(model, **case.sections)
+    process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
+
+    def bucket(size: Size) -> Bucket:
+        return bucket_of(model, process, size, case.frames, [case.picture] * model.max_controls, "x" * 240)
+
+    preview = preview_size(process, process.sample.width / process.sample.height)
+    workload = Workload(
+        model=model,
+        process=process,
+        architecture=architecture_of(model.family, {**model.stock_config, **case.config}),
+        buckets=[
+            bucket(bucket_size(case.picture, side, model.side_multiple)) for side in process.datasets[0].resolution
+        ],
+        previews=[replace(bucket((preview["width"], preview["height"])), count=process.sample.sample_steps)] * PROMPTS,
+        steps_left=process.train.steps,
+    )
+    return make_plan(workload, machine)
+
+
+def trace_case(case: Case, fit: Fit, *, encoders: bool = True) -> Traced:
+    """Eagerly, whatever the plan says of compiling and CUDA graphs, which need a real device."""
+    workload, trace = fit.workload, Trace()
+    plan = fit.plan.model_copy(
+        update={
+            "compile": False,
+            "buckets": [each.model_copy(update={"cuda_graph": False}) for each in fit.plan.buckets],
+        }
+    )
+    family, items = full_size.family_on(case.model, workload.process), workload.process.train.batch_size
+    peaks = {"encoding": _encoding_peak(family, fit)} if encoders else {}
+    empty = torch.utils._python_dispatch._disable_current_modes()(loading.empty_transformer)  # it takes no memory
+    with trace.counting() as loaded, mock.patch.object(loading, "empty_transformer", empty):
+        stepper = full_size.stepper_for(family, workload.process, plan, {**case.model.stock_config, **case.config})
+    peaks["loading"] = loaded.peak_bytes
+
+    def step(bucket: Bucket, expert: int = -1) -> Counts:
+        gc.collect()
+        with trace.counting() as counts:
+            batch = full_size.random_batch(stepper, case.model.experts[expert], bucket, items)
+            stepper.step([batch] * workload.process.train.gradient_accumulation)
+        return counts
+
+    *smaller, largest = workload.sizes()
+    first = [step(largest, expert) for expert in range(len(case.model.experts))]
+    others, steady = [step(bucket) for bucket in smaller], step(largest)
+    peaks["training"] = max(counts.peak_bytes for counts in (*first, *others, steady))
+    with trace.counting() as previews:
+        _preview(stepper, workload.previews[0], tiled=plan.tiled_previews)
+    return Traced(peaks | {"previews": previews.peak_bytes}, steady, trace.host_bytes)
+
+
+@torch.no_grad()
+def _preview(stepper: Stepper, bucket: Bucket, *, tiled: bool) -> None:
+    family = stepper.denoiser.family
+    vae = full_size.meta_vae(family)
+    if tiled:
+        family.tile(vae)
+    batch = full_size.random_batch(stepper, family.model.experts[0], bucket)
+    with stepper.released_weights(), stepper.denoiser.as_released():
+        stepper.loss(batch)
+    family.decode_latents(vae, batch.latents)[0].float().clamp(-1, 1).add(1).mul(127.5)
+
+
+@torch.no_grad()
+def _encoding_peak(family: Family, fit: Fit) -> int:
+    plan, buckets, pixels, text = fit.plan, fit.workload.buckets, Trace(), Trace()
+    with pixels.counting() as views:
+        vae = full_size.meta_vae(family)
+        for (width, height), frames in {(b.size, b.frames) for b in buckets} | {
+            (c, 1) for b in buckets for c in b.controls
+        }:
+            count = max(1, plan.encoding_pixels // (width * height * frames))
+            batch = torch.empty(count, 3, frames, height, width, device=full_size.META)
+            family.encode_pixels(vae, batch.to(family.dtype))
+    encoders = meta_encoders.empty_encoders(family.model)
+    with text.counting() as prompts:
+        if plan.qtype_te:
+            meta_encoders.quantise(encoders[-1], plan.qtype_te)
+        for encoder in encoders:
+            for weight in encoder.parameters():
+                text.hold(weight)
+        meta_encoders.encode(family.model, encoders[-1], buckets[-1], plan.encoding_prompts)
+    return max(views.peak_bytes, prompts.peak_bytes)
+
+
+def presets() -> Iterator[Case]:
+    yield from (Case(model, 24) for model in MODELS.values())
+    yield from (Case(MODELS[key], 16) for key in ("flux_dev", "flux_schnell", "wan21_1b"))
+    yield Case(MODELS["flux_dev"], 80)
+
+
+def shapes() -> Iterator[Case]:
+    variations: list[dict[str, Any]] = [
+        {"datasets": {"resolution": [896]}, "network": {"linear": 8}},
+        {"datasets": {"resolution": [576]}, "train": {"batch_size": 3, "gradient_accumulation": 2}},
+        {"datasets": {"resolution": [1184]}, "network": {"linear": 48}, "train": {"ema_config": {"use_ema": True}}},
+    ]
+    for row, model in enumerate(MODELS.values()):
+        for column, gigabytes in enumerate((24, 48, 80)):
+            sections = variations[(row + column) % 3]
+            frames = 21 if model.kind == "video" and sections is variations[0] else 1
+            yield Case(model, gigabytes, (3000, 2000), frames, {**sections, "model": {"cuda_graphs": False}})
+
+
+def misses(case: Case, fit: Fit, traced: Traced) -> list[str]:
+    estimated, peak = fit.plan.estimated_peak_bytes, max(traced.peaks.values())
+    found = [f"{phase} is underestimated" for phase, size in traced.peaks.items() if size > estimated[phase]]
+    checks = {
+        "over by more than 10%": max(estimated[phase] for phase in traced.peaks) > 1.1 * peak,
+        "peak above its target": peak > PEAK_TARGETS.get(case.gigabytes, peak),
+        "host above its target": fit.plan.estimated_host_bytes > HOST_BYTES,
+        "host syncs": traced.step.syncs > 0,
+        "arithmetic above its target": case == Case(MODELS["flux_dev"], 80)
+        and traced.step.flops > FLUX_TERAFLOP * 1e12,
+    }
+    return found + [text for text, failed in checks.items() if failed]
+
+
+def report(case: Case, fit: Fit, traced: Traced) -> str:
+    plan, largest = fit.plan, fit.plan.buckets[-1]
+    phases = ", ".join(
+        f"{name} {size / GIB:.2f} ({plan.estimated_peak_bytes[name] / size - 1:+.1%})"
+        for name, size in traced.peaks.items()
+    )
+    over = max(plan.estimated_peak_bytes.values()) / max(traced.peaks.values()) - 1
+    return (
+        f"{case.model.key} on {case.gigabytes} GB, {largest.width}x{largest.height}x{largest.frames}: "
+        f"{plan.precision}, {plan.offloaded_blocks} offloaded, "
+        f"{largest.checkpointed_blocks}+{largest.selective_blocks} checkpointed\n"
+        f"  GiB: {phases}; peak {over:+.1%}; host {plan.estimated_host_bytes / GIB:.1f}, "
+        f"of it {traced.pinned_bytes / GIB:.1f} pinned\n"
+        f"  a step: {traced.step.flops / 1e12:.1f} TFLOP, {traced.step.uploaded_bytes / GIB:.1f} GiB uploaded "
+        f"(plan {plan.offloaded_bytes_per_step / GIB:.1f}), "
+        f"{traced.step.operations} operations, {traced.step.syncs} syncs"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", choices=["presets", "shapes"])
+    parser.add_argument("--model", action="append", choices=MODELS)
+    args, missed = parser.parse_args(), False
+    for case in presets() if args.cases == "presets" else shapes():
+        if case.model.key in (args.model or MODELS):
+            traced = trace_case(case, fit := plan_case(case))
+            print(report(case, fit, traced), *(found := misses(case, fit, traced)), sep="\n  MISSED: ", flush=True)
+            missed = missed or bool(found)
+    sys.exit(missed)

@@ -1,0 +1,101 @@
+"""The `plan` action: the plan that `train` would make, and a quote. Nothing is trained, and no weights are fetched."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from lorapod import shelf
+from lorapod.context import Context
+from lorapod.device import choose_device
+from lorapod.errors import JobError
+from lorapod.job.inspect import read_dataset
+from lorapod.job.planning import fit_with_shelf, weights_at_hand
+from lorapod.job.prepare import Checked, Prepared, check_request, job_name
+from lorapod.jobfile.previews import PROMPTS, preview_size
+from lorapod.jobfile.schema import Process
+from lorapod.planning import quote
+from lorapod.planning.cards import LIST_PRICES, named_card
+from lorapod.planning.fitting import workload_of
+from lorapod.planning.machine import Machine, named_machine, this_machine
+from lorapod.planning.peer import peer_values
+from lorapod.price import NoPriceError, catalog_price, find_price
+from lorapod.request import Request
+from lorapod.settings import Settings
+from lorapod.weights.parts import is_stock
+
+
+async def plan(request: Request, context: Context) -> dict[str, Any]:
+    model, params, settings = request.known_model(), request.params, context.settings
+    job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
+    machine, warnings = _machine(job), []
+    default_folder = settings.workspace / "dataset"
+    folders = [dataset.folder_path for dataset in job.process.datasets]
+    if params.dataset_files is not None or folders != [str(default_folder)] or default_folder.exists():
+        job = await read_dataset(job, context)
+    else:
+        warnings.append("There is no dataset, so this is for 20 square pictures or clips at each resolution.")
+    weights = await asyncio.to_thread(weights_at_hand, settings, job)
+    if "transformer" not in weights and not is_stock(model, job.process.model):
+        warnings.append(f"model_path is not on this worker, so this is for weights of {model.key}'s own size.")
+    process, datasets = (
+        (job.process, job.datasets) if isinstance(job, Prepared) else (_with_previews(job.process), None)
+    )
+    workload = workload_of(model, process, datasets, weights, {})
+    fit = await fit_with_shelf(settings, workload, machine)
+    shown = fit.plan.model_dump()
+    if not settings.own_trainer:
+        shown = {"device": fit.plan.device, "dtype": fit.plan.dtype, **peer_values(workload, machine)}
+        warnings.append("The quote is for our own trainer, not for the one in AI_TOOLKIT_DIR.")
+
+    await shelf.fetch(settings, timings := shelf.timings_file(settings, workload, fit.plan))
+    quoted = quote.quote(quote.estimate(workload, machine, fit.plan), timings)
+    rate, source = await asyncio.to_thread(_price, settings, machine, is_named=params.gpu is not None)
+    seconds = sum(quoted.parts.values())
+    return {
+        "plan": shown,
+        "quote": {
+            "seconds": round(seconds, 1),
+            "usd": None if rate is None else round(rate * seconds / 3600, 4),
+            "basis": "measurement" if quoted.measured_jobs else "arithmetic",
+            "measured_jobs": quoted.measured_jobs,
+            "parts": {part: round(value, 1) for part, value in quoted.parts.items()},
+            "usd_per_hour": rate,
+            "price_source": source,
+        },
+        "warnings": [*job.warnings, *warnings, *fit.warnings],
+    }
+
+
+def _machine(job: Checked) -> Machine:
+    if job.params.gpu is not None:
+        return named_machine(named_card(job.params.gpu), job.params.gpu_count or 1)
+    if job.params.gpu_count is not None:
+        raise JobError("invalid_request", "params.gpu_count counts the cards that params.gpu names: set that too.")
+    try:
+        return this_machine(choose_device(job.model, job.process)[0])
+    except JobError as error:
+        raise JobError(
+            error.code, f'{error} To plan for a card that is not here, set params.gpu, such as "H100".'
+        ) from None
+
+
+def _with_previews(process: Process) -> Process:
+    """The default ones, which `train` takes from the dataset."""
+    sample = process.sample
+    if sample.samples is not None or sample.prompts:
+        return process
+    frames = max(dataset.num_frames for dataset in process.datasets)
+    usual = {
+        "prompts": ["a picture"] * PROMPTS,
+        "num_frames": frames,
+        **preview_size(process, sample.width / sample.height),
+    }
+    return process.model_copy(update={"sample": sample.model_copy(update=usual)})
+
+
+def _price(settings: Settings, machine: Machine, *, is_named: bool) -> tuple[float | None, str | None]:
+    with contextlib.suppress(NoPriceError):
+        price = catalog_price(settings, machine.card.name, machine.cards, 1) if is_named else find_price(settings, 1)
+        return price.usd_per_hour, price.source
+    listed = machine.card.usd_per_second
+    return (round(listed * 3600 * machine.cards, 4), LIST_PRICES) if listed else (None, None)

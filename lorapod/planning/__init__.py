@@ -1,0 +1,1 @@
+"""Fitting a job to a machine, by arithmetic alone."""

@@ -1,0 +1,86 @@
+"""The cards that a plan can be made for, with their makers' figures."""
+
+import re
+from dataclasses import dataclass, replace
+
+from lorapod.errors import JobError
+from lorapod.fields import nearest, shown
+from lorapod.gpu import GIB
+
+LIST_PRICES = "RunPod's serverless list price of August 2026"
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str  # as the driver and RunPod call it
+    vram_gib: float  # that an empty one has free
+    capability: tuple[int, int]
+    teraflops: float  # dense bf16, summed in fp32
+    memory_gb_per_second: float
+    bus_gb_per_second: float  # from pinned memory, as PCIe delivers in practice
+    link_gb_per_second: float  # between two cards
+    usd_per_second: float | None = None  # for quotes only: a cap never rests on it
+
+    @property
+    def vram_bytes(self) -> int:
+        return round(self.vram_gib * GIB)
+
+    @property
+    def flops(self) -> float:
+        return self.teraflops * 1e12
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+
+CPU = Card("CPU", 0, (0, 0), 0.1, 10, 10, 1)
+# The first that matches a name is taken.
+CARDS = {
+    "H200": Card("NVIDIA H200", 139.5, (9, 0), 989, 4800, 45, 300, 0.00155),
+    "H100 PCIe": Card("NVIDIA H100 PCIe", 79, (9, 0), 756, 2000, 45, 20, 0.00116),
+    "H100 NVL": Card("NVIDIA H100 NVL", 93, (9, 0), 835, 3900, 45, 20, 0.00116),
+    "H100": Card("NVIDIA H100 80GB HBM3", 79, (9, 0), 989, 3350, 45, 300, 0.00116),
+    "B200": Card("NVIDIA B200", 178, (10, 0), 2250, 8000, 45, 600),
+    "A100": Card("NVIDIA A100 80GB PCIe", 79, (8, 0), 312, 1935, 22, 10, 0.00076),
+    "RTX PRO 6000": Card("NVIDIA RTX PRO 6000 Blackwell Server Edition", 94.5, (12, 0), 480, 1600, 45, 20),
+    "L40S": Card("NVIDIA L40S", 44.3, (8, 9), 362, 864, 22, 10, 0.00053),
+    "L40": Card("NVIDIA L40", 44.3, (8, 9), 181, 864, 22, 10, 0.00053),
+    "RTX 6000 Ada": Card("NVIDIA RTX 6000 Ada Generation", 47.3, (8, 9), 364, 960, 22, 10, 0.00053),
+    "RTX A6000": Card("NVIDIA RTX A6000", 47.3, (8, 6), 155, 768, 22, 10, 0.00034),
+    "A40": Card("NVIDIA A40", 44.3, (8, 6), 150, 696, 22, 10, 0.00034),
+    "RTX 5090": Card("NVIDIA GeForce RTX 5090", 31.3, (12, 0), 209, 1792, 45, 20),
+    "RTX 4090": Card("NVIDIA GeForce RTX 4090", 23.5, (8, 9), 165, 1008, 22, 10, 0.00031),
+    "RTX 3090": Card("NVIDIA GeForce RTX 3090", 23.5, (8, 6), 71, 936, 22, 10, 0.00019),
+    "RTX A5000": Card("NVIDIA RTX A5000", 23.5, (8, 6), 111, 768, 22, 10, 0.00019),
+    "L4": Card("NVIDIA L4", 22, (8, 9), 121, 300, 22, 10, 0.00019),
+    "RTX A4000": Card("NVIDIA RTX A4000", 15.6, (8, 6), 77, 448, 22, 10),
+}
+
+
+def card_for(name: str, capability: tuple[int, int]) -> Card:
+    """For one that is at hand. A card that is not listed is taken for a middling one."""
+    known = _matching(name) or replace(CARDS["RTX A6000"], usd_per_second=None)
+    return replace(known, name=name, capability=capability)
+
+
+def named_card(name: str) -> Card:
+    """By its whole name, or a part such as "4090"."""
+    short = next((card for key, card in CARDS.items() if _words(name) == _words(key) - {"rtx"}), None)
+    card = _matching(name) or short
+    if card is None:
+        raise JobError(
+            "invalid_request",
+            f"params.gpu {shown(name)} is unknown: use {nearest(name, CARDS)}, or another of {', '.join(CARDS)}.",
+        )
+    if size := re.search(r"(\d+) ?GB", name, re.IGNORECASE):  # such as the smaller A100
+        return replace(card, vram_gib=min(card.vram_gib, int(size[1]) - 0.5))
+    return card
+
+
+def _matching(name: str) -> Card | None:
+    return next((card for key, card in CARDS.items() if _words(key) <= _words(name)), None)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", re.sub("rtx", "rtx ", name.lower())))

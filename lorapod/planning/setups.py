@@ -1,0 +1,98 @@
+"""The set-ups that a job's settings leave open."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lorapod.planning.machine import Machine
+from lorapod.planning.plan import STREAM_SLOTS, precision_name
+from lorapod.planning.workload import Workload
+from lorapod.qtypes import QTYPES, UINTS, split_qtype
+
+
+@dataclass(frozen=True)
+class Precision:
+    qtype: str | None = None
+    adapter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return precision_name(self.qtype, self.adapter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """All that holds for the whole run. Checkpointing and CUDA graphs are then chosen for each bucket."""
+
+    precision: Precision
+    processes: int
+    items: int  # of a batch, in each process
+    sharded: bool
+    offloaded: int
+    experts_share: bool  # the idle one waits on the host
+    compile: bool
+    selective: bool  # may be used, which compiled takes graphs of its own
+
+
+def eight_bits(machine: Machine) -> str:
+    """e4m3 copes better with outliers, but Triton has it only from Ada on."""
+    return "qfloat8" if machine.card.has_fp8 else "int8"
+
+
+def precision_tiers(workload: Workload, machine: Machine) -> list[list[Precision]]:
+    """A later tier counts only if nothing in the earlier ones fits."""
+    base = workload.process.model
+    qtype, adapter = split_qtype(base.qtype or "")
+    qtype = qtype if qtype in QTYPES else "qfloat8" if base.quantize else eight_bits(machine)
+    asked = Precision(qtype, adapter if qtype in UINTS else None)
+    if base.quantize is not None:
+        return [[asked if base.quantize else Precision()]]
+    if base.shard:
+        return [[Precision()]]
+    last = [Precision(*workload.recovery)] if workload.recovery and not asked.adapter else []
+    tiers = [[Precision()]] if machine.is_cpu else [[Precision(), asked], last]
+    known = {each.name: each for each in (Precision(), *map(Precision, QTYPES), *last, asked)}
+    return [[known[workload.precision]], *tiers] if workload.precision in known else tiers
+
+
+def setups(workload: Workload, machine: Machine, precision: Precision, blocks: int) -> Iterator[list[Setup]]:
+    """Each list differs only in its offloaded blocks, fewest first."""
+    base, batch = workload.process.model, workload.process.train.batch_size
+    if fixed := (machine.ranks.size if machine.ranks.size > 1 else workload.process.num_processes):
+        spreads = [(fixed, False), (fixed, True)]
+    else:
+        spreads = [*((count, False) for count in range(1, min(batch, machine.cards) + 1)), (machine.cards, True)]
+    may_shard = spreads[-1][0] > 1 and precision.qtype is None and not (base.layer_offloading or base.low_vram)
+    must_shard = may_shard and bool(base.shard)
+    may_shard = may_shard and base.shard is not False and not machine.is_cpu
+    spreads = [spread for spread in spreads if ((must_shard or may_shard) if spread[1] else not must_shard)]
+
+    def open_to(setting: bool | None) -> list[bool]:
+        return [setting] if setting is not None else [False] if machine.is_cpu else [False, True]
+
+    counts = [0] if open_to(base.layer_offloading) == [False] else [0, *range(STREAM_SLOTS + 1, blocks + 1)]
+    counts = (
+        [math.ceil(blocks * min(1, max(0, base.layer_offloading_transformer_percent)))]
+        if base.layer_offloading
+        else counts
+    )
+    compiles = open_to(base.compile)
+    if base.compile is None and "float8" in (precision.qtype or "") and not machine.card.has_fp8:
+        compiles = [False]
+    shares = open_to(base.low_vram) if len(workload.experts) > 1 else [False]
+    for (processes, sharded), share, compiled in itertools.product(spreads, shares, compiles):
+        for selective in () if sharded and share else (False, True) if compiled else (True,):
+            yield [
+                Setup(
+                    precision=precision,
+                    processes=processes,
+                    items=math.ceil(batch / processes),
+                    sharded=sharded,
+                    offloaded=count,
+                    experts_share=share,
+                    compile=compiled,
+                    selective=selective,
+                )
+                for count in ([0] if sharded else counts)
+            ]

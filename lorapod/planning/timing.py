@@ -1,0 +1,130 @@
+"""How long a step should take. These are assumptions that rank set-ups, not measurements.
+
+A step takes as long as the slowest of three things that overlap: the device's kernels, the host's launching of
+them, and the weights' way to the device.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from lorapod.planning.architecture import Block
+from lorapod.planning.machine import Machine
+from lorapod.planning.memory import Resident, rows_of
+from lorapod.planning.setups import Setup
+from lorapod.planning.workload import Bucket, Workload
+
+ARITHMETIC_SHARE = 0.7  # of a card's peak
+_BANDWIDTH_SHARE = 0.85
+_DISPATCH_SECONDS = 13e-6  # published: a FLUX step on an H100 takes 0.27 s even at 512 px
+_SELECTIVE_DISPATCH_SECONDS = 20e-6  # more, as each operation passes through Python
+_FORWARD_SHARE = 0.37  # of a step's operations, and of the bytes that they move
+_COMPILED_MOVES, _COMPILED_OPERATIONS = 0.2, 0.3
+_UNHIDDEN = 0.15  # of a transfer, even beside longer work
+_COLD_SECONDS, _WARM_SECONDS = 70, 15  # to compile one graph on eight cores, and to load it from the cache
+CAPTURE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Pace:
+    device: float
+    host: float
+    transfer: float
+
+    def seconds(self, *, replayed: bool = False) -> float:
+        return max(self.device, 0 if replayed else self.host, self.transfer) + _UNHIDDEN * self.transfer
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Of one forward pass through some blocks."""
+
+    linear: float = 0  # FLOP
+    attention: float = 0
+    moved: float = 0  # bytes, and operations, as their share of a step's
+    operations: float = 0
+    parameters: float = 0
+
+    def __add__(self, other: "_Work") -> "_Work":
+        return _Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Timing:
+    def __init__(self, workload: Workload, machine: Machine) -> None:
+        self._workload, self._architecture, self._machine = workload, workload.architecture, machine
+        self._first = functools.cache(self._work_of_first)
+
+    def step(self, setup: Setup, resident: Resident, bucket: Bucket, whole: int, selective: int) -> Pace:
+        """One micro-batch."""
+        first = self._first(bucket, setup.items)
+        once, again, with_attention = first[-1], first[whole + selective], first[whole]
+        flops = 2 * once.linear + 3.5 * once.attention + again.linear + with_attention.attention
+        moved = (once.moved / _FORWARD_SHARE + again.moved) * (_COMPILED_MOVES if setup.compile else 1)
+        moved += (2 * once.parameters + again.parameters) * _unpacking_bytes(setup.precision.qtype, setup.compile)
+        host = self._dispatching(setup, once.operations / _FORWARD_SHARE + 1.6 * again.operations)
+        if setup.compile:
+            host *= _COMPILED_OPERATIONS
+        elif not self._machine.is_cpu:
+            host += 2 * (again.operations - with_attention.operations) * _SELECTIVE_DISPATCH_SECONDS
+        return Pace(self._device(flops, moved), host, self._transfer(setup, resident, once, passes=2))
+
+    def forward(self, setup: Setup, resident: Resident, bucket: Bucket) -> float:
+        """Of a preview, which is never compiled."""
+        once = self._first(bucket, 1)[-1]
+        moved = once.moved + once.parameters * _unpacking_bytes(setup.precision.qtype, False)
+        device = self._device(once.linear + once.attention, moved)
+        return Pace(
+            device, self._dispatching(setup, once.operations), self._transfer(setup, resident, once, 1)
+        ).seconds()
+
+    def update(self, setup: Setup, resident: Resident, gradient_bytes: int) -> float:
+        """What a step takes beside its micro-batches."""
+        card, train = self._machine.card, self._workload.process.train
+        optimizer = 0.01 + self._device(0, 12 * gradient_bytes)
+        exchange = 2 * gradient_bytes * (1 - 1 / setup.processes) / (card.link_gb_per_second * 1e9)
+        switches = train.gradient_accumulation / train.switch_boundary_every * (len(self._workload.trained) > 1)
+        return optimizer + exchange + switches * resident.switched / (card.bus_gb_per_second * 1e9)
+
+    def compiling(self, modes: int) -> float:
+        """`modes` counts the ways in which blocks are run: plainly and selectively."""
+        kinds = len({id(block) for _, block in self._architecture.blocks})
+        cold = _COLD_SECONDS * max(1.0, 8 / self._machine.cores) ** 0.5
+        return kinds * modes * (_WARM_SECONDS if self._workload.compile_cached else cold)
+
+    def _device(self, flops: float, moved: float) -> float:
+        card = self._machine.card
+        return flops / (card.flops * ARITHMETIC_SHARE) + moved / (card.memory_gb_per_second * 1e9 * _BANDWIDTH_SHARE)
+
+    def _dispatching(self, setup: Setup, operations: float) -> float:
+        return operations * _DISPATCH_SECONDS * (1.5 if setup.precision.qtype else 1)
+
+    def _transfer(self, setup: Setup, resident: Resident, work: _Work, passes: int) -> float:
+        card = self._machine.card
+        if setup.sharded:
+            gathered = work.parameters * self._workload.itemsize * (1 - 1 / setup.processes)
+            return passes * gathered / (card.link_gb_per_second * 1e9)
+        return passes * resident.streamed / 2 / (card.bus_gb_per_second * 1e9)
+
+    def _work_of_first(self, bucket: Bucket, items: int) -> list[_Work]:
+        """Of none of the blocks, of the first, of the first two, and so on."""
+        blocks = [block for _, block in self._architecture.blocks]
+        works = {id(block): self._work(block, bucket, items) for block in blocks}
+        return list(itertools.accumulate((works[id(block)] for block in blocks), initial=_Work()))
+
+    def _work(self, block: Block, bucket: Bucket, items: int) -> _Work:
+        width, keys = self._architecture.width, bucket.tokens + bucket.text_tokens
+        queries = keys if block.joint else bucket.tokens
+        return _Work(
+            linear=items * 2 * sum(layer.size * rows_of(layer, bucket) for layer in block.layers),
+            attention=items * 4 * queries * keys * width,
+            moved=items * queries * width * block.moved * _FORWARD_SHARE,
+            operations=block.operations * _FORWARD_SHARE,
+            parameters=sum(layer.size for layer in block.layers),
+        )
+
+
+def _unpacking_bytes(qtype: str | None, compiled: bool) -> float:
+    """Read and written for each weight, each time that it is used."""
+    if qtype is None:
+        return 0
+    return 3 if compiled or qtype in ("int8", "qint8", "nf4") else 7 if "float8" in qtype else 20

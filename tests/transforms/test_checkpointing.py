@@ -1,0 +1,48 @@
+import collections
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import small
+
+
+class _Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("key", small.FAMILIES)
+def test_any_mix_gives_the_same_bits_and_runs_again_only_what_it_names(key, dropout):
+    def run(whole, selective):
+        made = small.stepper(key, whole=whole, selective=selective, dropout=dropout)
+        with _Calls() as calls:
+            result = small.outcome(made)
+        return result, calls.counts["_scaled_dot_product_flash_attention_for_cpu"], calls.counts["gelu"]
+
+    expected, attentions, mlps = run(0, 0)
+    assert expected[1].any()
+    for whole, selective in [(5, 0), (2, 0), (0, 5), (1, 3)]:
+        result, more_attentions, more_mlps = run(whole, selective)
+        torch.testing.assert_close(result, expected, rtol=0, atol=0)
+        assert more_attentions == attentions + whole * attentions // small.BLOCKS
+        assert whole + selective <= more_mlps - mlps <= 2 * (whole + selective)
+
+
+def test_each_bucket_gets_its_own_count(key="wan22_14b"):
+    made = small.stepper(key)
+    plan, (bucket,) = made.denoiser.plan, made.denoiser.plan.buckets
+    buckets = [
+        bucket.model_copy(update={"tokens": n, "checkpointed_blocks": k}) for n, k in ((16, 0), (24, 1), (64, 4))
+    ]
+    made.denoiser.plan = plan.model_copy(update={"buckets": buckets})
+    for size, count in [((64, 64), 0), ((128, 128), 4), ((96, 64), 1), ((80, 64), 1), ((32, 32), 0), ((256, 128), 4)]:
+        with _Calls() as calls:
+            small.outcome(made, size=size)
+        assert calls.counts["gelu"] == 1 + small.BLOCKS + count  # the text's embedder has one too

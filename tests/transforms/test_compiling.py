@@ -1,0 +1,117 @@
+"""All but the last test stop short of generating code, so they need no compiler."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+
+from lorapod import events
+from lorapod_trainer.transforms import compiling
+from tests.support import ROOT, small
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The forward graphs that are made, split from their backward ones as Inductor would."""
+    made = []
+
+    def forward(graph, inputs):
+        made.append(graph)
+        return make_boxed_func(graph.forward)
+
+    backward = {"bw_compiler": lambda graph, inputs: make_boxed_func(graph.forward)}
+    backend = aot_autograd(fw_compiler=forward, partition_fn=min_cut_rematerialization_partition, **backward)
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    yield made
+    torch.compiler.reset()
+
+
+def warnings_in(seen):
+    return [event.message for event in seen if isinstance(event, events.Notice)]
+
+
+@pytest.mark.parametrize(
+    ("key", "others", "kinds"),
+    [
+        ("flux_dev", {"whole": 3, "offloaded_blocks": 4}, 2),
+        ("wan22_14b", {"selective": 5, "idle_expert": "host"}, 1),
+        ("qwen_image_edit_2509", {"whole": 1}, 1),
+    ],
+)
+def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled, key, others, kinds):
+    seen = []
+    made, eager = small.stepper(key, compile=True, events=seen, **others), small.stepper(key)
+    # In the first, the text is as long as the picture has tokens.
+    for expert, shape in enumerate([{"text": 24}, {"size": (128, 160), "text": 9}, {"size": (32, 64), "text": 64}]):
+        torch.testing.assert_close(*(small.outcome(each, expert=expert, **shape) for each in (made, eager)))
+    with torch.no_grad(), made.denoiser.as_released():
+        made.loss(small.batch(made))
+    assert (warnings_in(seen), len(compiled)) == ([], kinds)
+    assert [event.name for event in seen] == ["compiling", "training"]
+    assert made.passes.take_setup_seconds() > 0 == made.passes.take_setup_seconds()
+
+
+@pytest.mark.parametrize("qtype", ["qfloat8", "uint3"])
+def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype):
+    seen = []
+    made = small.stepper("wan21_1b", compile=True, qtype=qtype, events=seen)
+    torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b", qtype=qtype)))
+    kept = small.kept_for_backward(made)
+    assert (warnings_in(seen), len(compiled)) == ([], 1)
+    assert any(each.dtype == torch.int8 for each in kept)
+    assert not [each.shape for each in kept if each.is_floating_point() and each.numel() == 64 * 128]
+
+
+def test_a_failed_compile_only_warns(monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler here")
+
+    monkeypatch.setattr(compiling, "BACKEND", broken)
+    seen = []
+    made = small.stepper("wan21_1b", compile=True, whole=2, events=seen)
+    for _ in range(2):
+        torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b")), rtol=0, atol=0)
+    (warning,) = warnings_in(seen)
+    assert "Compiling failed" in warning and "no compiler here" in warning
+    assert [event.plan.compile for event in seen if isinstance(event, events.Planned)] == [False]
+    torch.compiler.reset()
+
+
+def test_a_damaged_cache_is_passed_over(tmp_path, caplog):
+    (tmp_path / "cache").write_bytes(b"not a cache")
+    with caplog.at_level("INFO"):
+        compiling.load_cache(tmp_path / "cache")
+    assert "Compiling without the cache" in caplog.text
+
+
+_WORKER = """
+import sys, torch
+from pathlib import Path
+from torch._dynamo.utils import counters
+from lorapod_trainer.transforms import compiling
+from tests.support import small
+
+cache, options = Path("graphs.cache").absolute(), {"whole": 2, "qtype": "int8", "offloaded_blocks": 3}
+compiling.load_cache(cache)
+made, eager = (small.stepper("qwen_image", compile=each, **options) for each in (True, False))
+for shape in ({}, {"size": (128, 96), "text": 7}):
+    torch.testing.assert_close(small.outcome(made, **shape), small.outcome(eager, **shape))
+print(made.denoiser.plan.compile, *(counters["inductor"][f"fxgraph_cache_{each}"] for each in ("miss", "hit")))
+compiling.save_cache(cache)
+"""
+
+
+@pytest.mark.compiler
+def test_inductor_gives_the_same_gradients_and_a_fresh_worker_starts_warm(tmp_path):
+    def worker(name):
+        env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name), "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"}
+        return subprocess.check_output([sys.executable, "-c", _WORKER], env=os.environ | env, text=True).split()[-3:]
+
+    assert worker("first") == ["True", "2", "0"]  # a forward and a backward graph
+    written = (tmp_path / "graphs.cache").stat().st_mtime_ns
+    assert worker("second") == ["True", "0", "2"]
+    assert (tmp_path / "graphs.cache").stat().st_mtime_ns == written

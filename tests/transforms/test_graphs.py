@@ -1,0 +1,80 @@
+"""CUDA graphs' bookkeeping, with a recorder that behaves like one: no Python runs in a replay, and every operation
+reads and writes the memory that it did when it was recorded."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lorapod import events
+from lorapod_trainer.transforms import graphs
+from tests.support import small
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self, work):
+        super().__init__()
+        self.operations = []
+        with self:
+            work()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.ops.aten._local_scalar_dense.default
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            self.operations.append((func, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def __call__(self):
+        for func, args, kwargs, recorded in self.operations:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
+                if old is not None and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+def record_with(monkeypatch, record):
+    tapes = []
+    monkeypatch.setattr(graphs, "CudaRecorder", lambda: lambda work: (tapes.append(record(work)), tapes[-1])[1])
+    return tapes
+
+
+def trained(made):
+    losses = []
+    for step, (expert, size) in enumerate([(0, 64), (0, 96), (1, 64), (0, 64), (1, 64), (0, 96)]):
+        first, second = (small.batch(made, expert=expert, size=(size, 64), seed=2 * step + n) for n in range(2))
+        losses.append(made.step([first, dataclasses.replace(second, strength=0.5 if step == 5 else 1)]))
+        with made.released_weights():  # as a save does
+            pass
+    return losses, made.denoiser.parameters()
+
+
+@pytest.mark.parametrize("key", small.FAMILIES)
+def test_replayed_steps_give_the_same_lora(monkeypatch, key):
+    tapes, seen = record_with(monkeypatch, _Tape), []
+    replayed = trained(small.stepper(key, cuda_graph=True, whole=2, events=seen))
+    torch.testing.assert_close(replayed, trained(small.stepper(key)), rtol=0, atol=0)
+    assert (len(tapes), seen) == (4 if key == "wan22_14b" else 3, [])
+
+
+def test_further_shapes_run_as_usual(monkeypatch):
+    tapes = record_with(monkeypatch, _Tape)
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
+    torch.testing.assert_close(trained(small.stepper("flux_dev", cuda_graph=True)), trained(small.stepper("flux_dev")))
+    assert len(tapes) == 1
+
+
+def _refuse(work):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(("record", "cause"), [(_refuse, "not permitted"), (lambda work: lambda: None, "another loss")])
+def test_a_capture_that_fails_or_replays_wrongly_only_warns(monkeypatch, record, cause):
+    record_with(monkeypatch, record)
+    seen = []
+    result = trained(small.stepper("flux_dev", cuda_graph=True, events=seen))
+    torch.testing.assert_close(result, trained(small.stepper("flux_dev")), rtol=0, atol=0)
+    warning, planned = seen
+    assert (type(warning), cause in warning.message, planned.plan.buckets[0].cuda_graph) == (events.Notice, True, False)
