@@ -2,9 +2,9 @@
 # image would hold a second copy of those libraries, and another Python than the one that the tests run on.
 FROM python:3.11-slim-bookworm
 
-# Triton compiles a launcher at run time. That needs gcc and Python's headers, which the base image has.
+# torch.compile builds launchers and host code at run time. The base image has Python's headers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends "gcc=4:12.*" "libc6-dev=2.36-*" \
+    && apt-get install --yes --no-install-recommends "g++=4:12.*" "libc6-dev=2.36-*" \
     && rm -rf /var/lib/apt/lists/*
 
 ENV NVIDIA_VISIBLE_DEVICES=all \

@@ -26,6 +26,13 @@ from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.step import Stepper
 
 META = torch.device("meta")
+_HEADS = {"num_attention_heads": 2, "attention_head_dim": 32}
+_ROPE = {"axes_dims_rope": (8, 12, 12), "joint_attention_dim": 64}
+TINY_CONFIGS: dict[str, dict[str, Any]] = {  # of five blocks
+    "flux": {"num_layers": 2, "num_single_layers": 3, "pooled_projection_dim": 64, **_HEADS, **_ROPE},
+    "wan": {"num_layers": 5, "text_dim": 64, "ffn_dim": 128, **_HEADS},
+    "qwen": {"num_layers": 5, **_HEADS, **_ROPE},
+}
 _FLUX_VAE = {
     "down_block_types": ("DownEncoderBlock2D",) * 4,
     "up_block_types": ("UpDecoderBlock2D",) * 4,
@@ -67,7 +74,7 @@ class _Arriving:
         return torch.empty(self.like.shape, dtype=self.like.dtype, device=device)
 
 
-def preset_process(model: Model, **sections: Mapping[str, Any]) -> Process:
+def preset_process(model: Model, /, **sections: Mapping[str, Any]) -> Process:
     block = load_preset(model)
     for name, values in sections.items():
         (block[name][0] if name == "datasets" else block[name]).update(values)
@@ -106,8 +113,8 @@ def stepper_for(
     )
 
 
-def meta_vae(family: Family) -> Any:
-    with META:
+def random_vae(family: Family) -> Any:
+    with family.device:
         vae = family.vae_class(**(_FLUX_VAE if family.model.family == "flux" else {}))
     return torch.nn.Module.to(vae, family.dtype).requires_grad_(False)
 

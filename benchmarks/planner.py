@@ -8,7 +8,8 @@ ranks and optimisers to 24, 48 and 80 GB. The planner's factors were read from n
 import argparse
 import gc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
@@ -45,6 +46,10 @@ class Case:
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def full_config(self) -> dict[str, Any]:
+        return {**self.model.stock_config, **self.config}
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -54,8 +59,14 @@ class Traced:
 
 
 def plan_case(case: Case) -> Fit:
-    """On a host with 32 GiB of RAM. An edit model gets as many controls as it takes."""
-    model, machine = case.model, replace(named_machine(CARDS[CARD_OF[case.gigabytes]], 1), ram_bytes=HOST_BYTES)
+    """On a host with 32 GiB of RAM."""
+    machine = named_machine(CARDS[CARD_OF[case.gigabytes]], 1)
+    return make_plan(workload_of(case), replace(machine, ram_bytes=HOST_BYTES))
+
+
+def workload_of(case: Case) -> Workload:
+    """An edit model gets as many controls as it takes."""
+    model = case.model
     process = full_size.preset_process(model, **case.sections)
     process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
 
@@ -63,55 +74,56 @@ def plan_case(case: Case) -> Fit:
         return bucket_of(model, process, size, case.frames, [case.picture] * model.max_controls, "x" * 240)
 
     preview = preview_size(process, process.sample.width / process.sample.height)
-    workload = Workload(
+    return Workload(
         model=model,
         process=process,
-        architecture=architecture_of(model.family, {**model.stock_config, **case.config}),
+        architecture=architecture_of(model.family, case.full_config),
         buckets=[
             bucket(bucket_size(case.picture, side, model.side_multiple)) for side in process.datasets[0].resolution
         ],
         previews=[replace(bucket((preview["width"], preview["height"])), count=process.sample.sample_steps)] * PROMPTS,
         steps_left=process.train.steps,
     )
-    return make_plan(workload, machine)
 
 
-def trace_case(case: Case, fit: Fit, *, encoders: bool = True) -> Traced:
-    """Eagerly, whatever the plan says of compiling and CUDA graphs, which need a real device."""
-    workload, trace = fit.workload, Trace()
-    plan = fit.plan.model_copy(
-        update={
-            "compile": False,
-            "buckets": [each.model_copy(update={"cuda_graph": False}) for each in fit.plan.buckets],
-        }
-    )
-    family, items = full_size.family_on(case.model, workload.process), workload.process.train.batch_size
-    peaks = {"encoding": _encoding_peak(family, fit)} if encoders else {}
+def trace_case(case: Case, fit: Fit) -> Traced:
+    trace, encoding = Trace(), _encoding_peak(full_size.family_on(case.model, fit.workload.process), fit)
     empty = torch.utils._python_dispatch._disable_current_modes()(loading.empty_transformer)  # it takes no memory
-    with trace.counting() as loaded, mock.patch.object(loading, "empty_transformer", empty):
-        stepper = full_size.stepper_for(family, workload.process, plan, {**case.model.stock_config, **case.config})
-    peaks["loading"] = loaded.peak_bytes
+    with mock.patch.object(loading, "empty_transformer", empty):
+        peaks, step = run_phases(case, fit, full_size.META, trace.counting)
+    return Traced({"encoding": encoding, **peaks}, step, trace.host_bytes)
+
+
+def run_phases(
+    case: Case, fit: Fit, device: torch.device, counting: Callable[[], AbstractContextManager[Counts]]
+) -> tuple[dict[str, int], Counts]:
+    """The peak of each phase that has the transformer, and a step. Eagerly, whatever the plan says."""
+    workload, buckets = fit.workload, [each.model_copy(update={"cuda_graph": False}) for each in fit.plan.buckets]
+    plan, train = fit.plan.model_copy(update={"compile": False, "buckets": buckets}), workload.process.train
+    family = full_size.family_on(case.model, workload.process, device)
+    with counting() as loaded:
+        stepper = full_size.stepper_for(family, workload.process, plan, case.full_config)
 
     def step(bucket: Bucket, expert: int = -1) -> Counts:
         gc.collect()
-        with trace.counting() as counts:
-            batch = full_size.random_batch(stepper, case.model.experts[expert], bucket, items)
-            stepper.step([batch] * workload.process.train.gradient_accumulation)
+        with counting() as counts:
+            batch = full_size.random_batch(stepper, case.model.experts[expert], bucket, train.batch_size)
+            stepper.step([batch] * train.gradient_accumulation)
         return counts
 
     *smaller, largest = workload.sizes()
-    first = [step(largest, expert) for expert in range(len(case.model.experts))]
-    others, steady = [step(bucket) for bucket in smaller], step(largest)
-    peaks["training"] = max(counts.peak_bytes for counts in (*first, *others, steady))
-    with trace.counting() as previews:
+    steps = [step(largest, expert) for expert in range(len(case.model.experts))]
+    steps += map(step, (*smaller, largest))
+    with counting() as previews:
         _preview(stepper, workload.previews[0], tiled=plan.tiled_previews)
-    return Traced(peaks | {"previews": previews.peak_bytes}, steady, trace.host_bytes)
+    training = max(counts.peak_bytes for counts in steps)
+    return {"loading": loaded.peak_bytes, "training": training, "previews": previews.peak_bytes}, steps[-1]
 
 
 @torch.no_grad()
 def _preview(stepper: Stepper, bucket: Bucket, *, tiled: bool) -> None:
     family = stepper.denoiser.family
-    vae = full_size.meta_vae(family)
+    vae = full_size.random_vae(family)
     if tiled:
         family.tile(vae)
     batch = full_size.random_batch(stepper, family.model.experts[0], bucket)
@@ -124,7 +136,7 @@ def _preview(stepper: Stepper, bucket: Bucket, *, tiled: bool) -> None:
 def _encoding_peak(family: Family, fit: Fit) -> int:
     plan, buckets, pixels, text = fit.plan, fit.workload.buckets, Trace(), Trace()
     with pixels.counting() as views:
-        vae = full_size.meta_vae(family)
+        vae = full_size.random_vae(family)
         for (width, height), frames in {(b.size, b.frames) for b in buckets} | {
             (c, 1) for b in buckets for c in b.controls
         }:
@@ -161,18 +173,22 @@ def shapes() -> Iterator[Case]:
             yield Case(model, gigabytes, (3000, 2000), frames, {**sections, "model": {"cuda_graphs": False}})
 
 
+def estimate_misses(fit: Fit, peaks: Mapping[str, int]) -> list[str]:
+    estimated, peak = fit.plan.estimated_peak_bytes, max(peaks.values())
+    under = [f"{phase} is underestimated" for phase, size in peaks.items() if size > estimated[phase]]
+    return under + ["over by more than 10%"] * (max(estimated[phase] for phase in peaks) > 1.1 * peak > 0)
+
+
 def misses(case: Case, fit: Fit, traced: Traced) -> list[str]:
-    estimated, peak = fit.plan.estimated_peak_bytes, max(traced.peaks.values())
-    found = [f"{phase} is underestimated" for phase, size in traced.peaks.items() if size > estimated[phase]]
+    peak = max(traced.peaks.values())
     checks = {
-        "over by more than 10%": max(estimated[phase] for phase in traced.peaks) > 1.1 * peak,
         "peak above its target": peak > PEAK_TARGETS.get(case.gigabytes, peak),
         "host above its target": fit.plan.estimated_host_bytes > HOST_BYTES,
         "host syncs": traced.step.syncs > 0,
         "arithmetic above its target": case == Case(MODELS["flux_dev"], 80)
         and traced.step.flops > FLUX_TERAFLOP * 1e12,
     }
-    return found + [text for text, failed in checks.items() if failed]
+    return estimate_misses(fit, traced.peaks) + [text for text, failed in checks.items() if failed]
 
 
 def report(case: Case, fit: Fit, traced: Traced) -> str:

@@ -51,7 +51,7 @@ def preview_share(model: Model, frames: int = 1) -> float:
     batch = batch_of((size["width"], size["height"]))
     with torch.no_grad():
         forward = scale * _flops(lambda: stepper.loss(batch))
-        decode = _flops(lambda: family.decode_latents(full_size.meta_vae(family), batch.latents))
+        decode = _flops(lambda: family.decode_latents(full_size.random_vae(family), batch.latents))
     passes = sample.sample_steps * (2 if family.classifier_free_guidance else 1)
     rounds = len({0, *range(0, process.train.steps, sample.sample_every), process.train.steps})
     return rounds * PROMPTS * (passes * forward + decode) / training

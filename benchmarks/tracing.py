@@ -28,6 +28,7 @@ class Counts:
     flops: int = 0
     operations: int = 0  # views too, as each costs the host a dispatch
     moved_bytes: int = 0  # read and written by operations that do no arithmetic worth counting
+    product_bytes: int = 0  # by those that do
     uploaded_bytes: int = 0
     syncs: int = 0
 
@@ -87,6 +88,7 @@ class Trace(TorchDispatchMode):
             self.hold(output)
         if flops := _flops(func.overloadpacket, args, kwargs, result):
             counts.flops += flops
+            counts.product_bytes += sum(tensor.nbytes for tensor in (*tensors, *outputs))
         elif "empty" not in func.__name__ and all(tensor.is_meta for tensor in tensors):
             counts.moved_bytes += sum(tensor.nbytes for tensor in (*tensors, *outputs))
         return result

@@ -3,6 +3,7 @@
 Format 1 of a timings file is `{"format": 1, "jobs": [{part: [estimated seconds, measured seconds]}]}`.
 """
 
+import json
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,9 +59,7 @@ def estimate(workload: Workload, machine: Machine, plan: Plan) -> dict[str, floa
 
 def quote(estimated: Mapping[str, float], timings: Path) -> Quote:
     """Each part is scaled by the median ratio of measured to estimated seconds."""
-    stored = _read(timings)
-    jobs = stored.jobs if stored.format == FORMAT else []
-    parts = {}
+    jobs, parts = _read(timings).jobs, {}
     for part, seconds in estimated.items():
         ratios = [job[part][1] / job[part][0] for job in jobs if part in job]
         parts[part] = seconds * statistics.median(ratios or [1])
@@ -78,6 +77,7 @@ def remember(timings: Path, estimated: Mapping[str, float], phases: Mapping[str,
 
 def _read(path: Path) -> _Timings:
     try:
-        return _Timings.model_validate_json(path.read_bytes())
-    except (OSError, ValueError):
+        values = json.loads(path.read_bytes())
+        return _Timings(format=values["format"]) if values["format"] > FORMAT else _Timings.model_validate(values)
+    except (OSError, ValueError, KeyError, TypeError):
         return _Timings()

@@ -7,10 +7,10 @@ GIB = 2**30
 
 def install(monkeypatch):
     """Replaces only the calls into the driver's library. Change the card's fields to change what they say."""
-    card = SimpleNamespace(name="NVIDIA H100 80GB HBM3", capability=(9, 0), cuda=13000, free=lambda: 79 * GIB)
+    card = SimpleNamespace(name="NVIDIA H100 80GB HBM3", capability=(9, 0), cuda=13000, count=1, free=lambda: 79 * GIB)
 
     def handle(index):
-        if index != 0:
+        if index >= card.count:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         return card
 

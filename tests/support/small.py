@@ -3,19 +3,13 @@
 import torch
 
 from benchmarks import full_size
+from lorapod.events import Notice
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
 from lorapod_trainer.reporter import Reporter
 
 FAMILIES = ["flux_dev", "wan22_14b", "qwen_image_edit_2509"]
 BLOCKS = 5
-_HEADS = {"num_attention_heads": 2, "attention_head_dim": 32}
-_ROPE = {"axes_dims_rope": (8, 12, 12), "joint_attention_dim": 64}
-_CONFIGS = {
-    "flux": {"num_layers": 2, "num_single_layers": 3, "pooled_projection_dim": 64, **_ROPE},
-    "wan": {"num_layers": BLOCKS, "text_dim": 64, "ffn_dim": 128},
-    "qwen": {"num_layers": BLOCKS, **_ROPE},
-}
 
 
 def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choices):
@@ -23,7 +17,7 @@ def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choice
     model = MODELS[key]
     process = full_size.preset_process(model, train={"dtype": dtype}, network={"linear": 4, "dropout": dropout})
     family = full_size.family_on(model, process, torch.device(device))
-    config = model.stock_config | _HEADS | _CONFIGS[model.family]
+    config = model.stock_config | full_size.TINY_CONFIGS[model.family]
     reporter = Reporter(([] if events is None else events).append)
     made = full_size.stepper_for(family, process, full_size.plain_plan(BLOCKS, **choices), config, reporter)
     torch.manual_seed(0)
@@ -56,6 +50,10 @@ def kept_for_backward(made, **options):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: (kept.append(tensor), tensor)[1], lambda same: same):
         made.loss(batch(made, **options))
     return kept
+
+
+def warnings_in(seen):
+    return [event.message for event in seen if isinstance(event, Notice)]
 
 
 def cosine(first, second):

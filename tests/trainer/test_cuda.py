@@ -1,10 +1,19 @@
+import itertools
+import subprocess
+import sys
+
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.peer import await_idle
 from lorapod.jobfile.support import CHOICES
 from lorapod.lorafile import verified_lora
 from lorapod.models import MODELS
+from lorapod.process.standby import FLAG
+from lorapod_trainer.passes import Passes
+from tests.support import ROOT
 
 pytestmark = pytest.mark.gpu
 ON_CARD = {"device": "cuda:0", "train": {"dtype": "bf16"}}
@@ -42,3 +51,25 @@ def test_a_step_never_makes_the_host_wait(load, key):
             ours.stepper.step([batch])
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_trainer_on_standby_holds_no_context():
+    """It would exit if it found one."""
+    command = [sys.executable, ROOT / "ai-toolkit" / "run.py", FLAG]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as trainer:
+        await_idle(psutil.Process())
+        assert trainer.poll() is None
+
+
+def test_running_out_of_vram_steps_the_plan_down(run, monkeypatch):
+    real, calls = Passes._pass, itertools.count()
+
+    def greedy(passes, batch):
+        if next(calls) == 2:
+            torch.empty(2**40, dtype=torch.uint8, device="cuda")
+        return real(passes, batch)
+
+    monkeypatch.setattr(Passes, "_pass", greedy)
+    done = run("flux_dev", steps=4, resolution=512, **ON_CARD)
+    assert "Memory ran out while training" in done.warnings[0]
+    verified_lora(done.outputs.lora(MODELS["flux_dev"].experts[0]))

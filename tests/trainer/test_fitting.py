@@ -160,9 +160,10 @@ EAGER = {"compile": False, "cuda_graphs": False}
 def test_running_out_while_encoding_or_loading_steps_those_down(run, card, monkeypatch):
     fail_at(monkeypatch, assembly, "fill_cache", {1})
     fail_at(monkeypatch, assembly, "load_transformers", {1})
-    first, second, third = plans(done := run(model=EAGER))
+    first, second, third = plans(done := run("qwen_image", model=EAGER))
     assert (done.finished, first.encoding_prompts, second.encoding_prompts, third.encoding_prompts) == (True, 16, 4, 4)
     assert third.estimated_peak_bytes["loading"] < second.estimated_peak_bytes["loading"]
+    assert (third.qtype, "were unquantised and are now qfloat8" in done.warnings[-1]) == ("qfloat8", True)
 
 
 def test_a_resume_keeps_the_precision_where_it_fits_and_warns_where_it_changes(run, card):

@@ -30,10 +30,6 @@ def compiled(monkeypatch):
     torch.compiler.reset()
 
 
-def warnings_in(seen):
-    return [event.message for event in seen if isinstance(event, events.Notice)]
-
-
 @pytest.mark.parametrize(
     ("key", "others", "kinds"),
     [
@@ -50,18 +46,18 @@ def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled,
         torch.testing.assert_close(*(small.outcome(each, expert=expert, **shape) for each in (made, eager)))
     with torch.no_grad(), made.denoiser.as_released():
         made.loss(small.batch(made))
-    assert (warnings_in(seen), len(compiled)) == ([], kinds)
+    assert (small.warnings_in(seen), len(compiled)) == ([], kinds)
     assert [event.name for event in seen] == ["compiling", "training"]
     assert made.passes.take_setup_seconds() > 0 == made.passes.take_setup_seconds()
 
 
-@pytest.mark.parametrize("qtype", ["qfloat8", "uint3"])
-def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype):
-    seen = []
-    made = small.stepper("wan21_1b", compile=True, qtype=qtype, events=seen)
-    torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b", qtype=qtype)))
+@pytest.mark.parametrize(("qtype", "true_product"), [("qfloat8", False), ("uint3", False), ("int8", True)])
+def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype, true_product):
+    seen, options = [], {"qtype": qtype, "quantized_matmul": true_product}
+    made = small.stepper("wan21_1b", compile=True, events=seen, **options)
+    torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b", **options)))
     kept = small.kept_for_backward(made)
-    assert (warnings_in(seen), len(compiled)) == ([], 1)
+    assert (small.warnings_in(seen), len(compiled)) == ([], 1)
     assert any(each.dtype == torch.int8 for each in kept)
     assert not [each.shape for each in kept if each.is_floating_point() and each.numel() == 64 * 128]
 
@@ -75,7 +71,7 @@ def test_a_failed_compile_only_warns(monkeypatch):
     made = small.stepper("wan21_1b", compile=True, whole=2, events=seen)
     for _ in range(2):
         torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b")), rtol=0, atol=0)
-    (warning,) = warnings_in(seen)
+    (warning,) = small.warnings_in(seen)
     assert "Compiling failed" in warning and "no compiler here" in warning
     assert [event.plan.compile for event in seen if isinstance(event, events.Planned)] == [False]
     torch.compiler.reset()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lorapod.qtypes import can_quantise
 from lorapod_trainer.linear import FrozenLinear
@@ -28,8 +29,13 @@ class QuantisedLinear(FrozenLinear):
         return (self.weight, *self.scales)
 
     def own_product(self, rows: Tensor) -> Tensor:
-        function = _TrueProduct if self.true_product and rows.shape[0] > _ALIGNMENT else _UnpackedProduct
-        return function.apply(rows, self.bias, self.scheme, *self.packed)
+        if self.true_product and rows.shape[0] > _ALIGNMENT:
+            return _TrueProduct.apply(rows, self.bias, self.scheme, *self.packed)
+        if torch.compiler.is_compiling():  # the compiler would merge the two unpackings, and keep the result
+            return F.linear(
+                rows, checkpoint(self.scheme.unpack, self.packed, rows.dtype, use_reentrant=False), self.bias
+            )
+        return _UnpackedProduct.apply(rows, self.bias, self.scheme, *self.packed)
 
 
 class _UnpackedProduct(torch.autograd.Function):

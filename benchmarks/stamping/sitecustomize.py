@@ -1,0 +1,34 @@
+"""With this folder on PYTHONPATH, any trainer appends the time of each optimiser update to the file in STAMPS.
+
+It waits for the trainer to import torch, so the start is the trainer's own.
+"""
+
+import importlib.machinery
+import os
+import sys
+import time
+from types import ModuleType
+from typing import Any
+
+
+def _stamp(*_: Any) -> None:
+    with open(os.environ["STAMPS"], "a") as stamps:  # noqa: PTH123
+        print(time.time(), file=stamps)
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        module.register_optimizer_step_post_hook(_stamp)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch.optim.optimizer":
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,33 @@
+"""The planner's arithmetic against traces at full width. `benchmarks/planner.py` does so at full depth."""
+
+import pytest
+
+from benchmarks import planner
+from lorapod.models import MODELS
+
+SHALLOW = {"flux": {"num_layers": 2, "num_single_layers": 4}, "wan": {"num_layers": 5}, "qwen": {"num_layers": 5}}
+OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0.8}
+
+
+@pytest.mark.parametrize(
+    ("key", "frames", "model", "train"),
+    [
+        ("flux_dev", 1, {}, {"batch_size": 2, "gradient_accumulation": 2}),
+        (
+            "flux_schnell",
+            1,
+            {"quantize": True, "qtype": "uint4", "quantize_te": True},
+            {"gradient_checkpointing": True},
+        ),
+        ("wan22_14b", 13, {"low_vram": True, **OFFLOADED}, {}),
+        ("wan21_1b", 1, {}, {"dtype": "bf16", "batch_size": 4}),
+        ("qwen_image_edit_2509", 1, {"quantize": True, "quantize_te": True, **OFFLOADED}, {}),
+    ],
+)
+def test_each_phase_is_within_a_tenth_and_never_under(key, frames, model, train):
+    sections = {"model": {"cuda_graphs": False, **model}, "train": train, "datasets": {"resolution": 944}}
+    case = planner.Case(MODELS[key], 24, (1900, 1300), frames, sections, SHALLOW[MODELS[key].family])
+    traced = planner.trace_case(case, fit := planner.plan_case(case))
+    assert planner.misses(case, fit, traced) == [], planner.report(case, fit, traced)
+    assert fit.plan.estimated_peak_bytes["training"] < 1.1 * traced.peaks["training"], planner.report(case, fit, traced)
+    assert traced.step.uploaded_bytes == pytest.approx(fit.plan.offloaded_bytes_per_step, rel=0.001)

@@ -1,0 +1,234 @@
+import itertools
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from lorapod.errors import JobError
+from lorapod.gpu import GIB
+from lorapod.jobfile.presets import load_preset
+from lorapod.jobfile.text import parse_process
+from lorapod.models import MODELS
+from lorapod.planning.cards import CARDS, card_for, named_card
+from lorapod.planning.fitting import workload_of
+from lorapod.planning.machine import Ranks, named_machine
+from lorapod.planning.peer import peer_values
+from lorapod.planning.planner import make_plan, step_down
+from lorapod.planning.workload import bucket_of
+from lorapod.qtypes import EIGHT_BIT
+
+
+def workload(key="flux_dev", **sections):
+    block = load_preset(MODELS[key])
+    block["sample"]["prompts"] = ["a cat"]
+    for name, values in sections.items():
+        (block[name][0] if name == "datasets" else block[name]).update(values)
+    return workload_of(MODELS[key], parse_process(block), None, {}, {})
+
+
+def machine(card="H100", count=1, **changes):
+    return replace(named_machine(named_card(card), count), **changes)
+
+
+def plan(key="flux_dev", card="H100", **sections):
+    return make_plan(workload(key, **sections), machine(card)).plan
+
+
+def recomputed(chosen):
+    return [bucket.checkpointed_blocks + bucket.selective_blocks for bucket in chosen.buckets]
+
+
+def test_it_needs_no_torch():
+    code = "import sys, lorapod.job.plan, lorapod.job.train; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_every_preset_fits_every_card_from_24_gb_at_eight_bits_or_more(key):
+    for card in CARDS.values():
+        if card.vram_gib > 20:
+            fit = make_plan(workload(key), host := named_machine(card, 1))
+            assert max(fit.plan.estimated_peak_bytes.values()) <= fit.plan.budget_bytes < card.vram_bytes - 3 * GIB
+            assert (fit.plan.estimated_host_bytes <= host.ram_bytes, fit.warnings) == (True, [])
+            assert fit.plan.qtype in (None, "qfloat8" if card.has_fp8 else "int8")
+            assert recomputed(fit.plan) == sorted(recomputed(fit.plan))
+
+
+def test_a_large_card_is_not_run_like_a_small_one():
+    large, small = plan(), plan(card="4090")
+    assert (large.qtype, large.offloaded_blocks, recomputed(large)) == (None, 0, [0, 0, 0])
+    assert (small.qtype in EIGHT_BIT, small.gradient_checkpointing) == (True, True)
+    *others, largest = recomputed(plan("qwen_image"))
+    assert others == [0, 0] and 0 < largest < 20
+
+
+def test_more_memory_is_never_slower():
+    fits = [make_plan(workload(model={"compile": False}), machine(free_bytes=size * GIB)) for size in range(14, 80, 5)]
+    seconds = [fit.plan.estimated_seconds_per_step for fit in fits]
+    assert all(later <= 1.05 * earlier for earlier, later in itertools.pairwise(seconds))
+    assert seconds[-1] < 0.7 * seconds[0]
+
+
+def test_long_clips_keep_their_attention():
+    (bucket,) = plan("wan21_1b", "4090", datasets={"num_frames": 81}).buckets
+    assert (bucket.frames, bucket.checkpointed_blocks, bucket.selective_blocks > 20) == (81, 0, True)
+
+
+def test_compiling_must_pay_back():
+    assert (plan().compile, plan(train={"steps": 700}).compile) == (True, False)
+    short = workload(train={"steps": 700})
+    assert make_plan(replace(short, compile_cached=True), machine()).plan.compile
+    hurried = replace(workload(), process=workload().process.model_copy(update={"seconds_left": 150}))
+    assert not make_plan(hurried, machine()).plan.compile
+    assert make_plan(workload(), machine(cores=1)).plan.estimated_compile_seconds != plan().estimated_compile_seconds
+
+
+def test_cuda_graphs_go_where_launches_dominate():
+    eager = {"model": {"compile": False}}
+    assert [bucket.cuda_graph for bucket in plan(**eager).buckets] == [True, False, False]
+    assert not plan(**eager, network={"dropout": 0.1}).buckets[0].cuda_graph
+    assert not plan("qwen_image", datasets={"resolution": 256}, train={"batch_size": 2}, **eager).buckets[0].cuda_graph
+
+
+def test_the_idle_expert_stays_on_the_card_if_there_is_room_and_else_where_the_ram_allows():
+    assert plan("wan22_14b", "H200").idle_expert == "device"
+    assert make_plan(workload("wan22_14b"), machine("L40S", ram_bytes=100 * GIB)).plan.idle_expert == "host"
+    assert make_plan(workload("wan22_14b"), machine("L40S", ram_bytes=16 * GIB)).plan.estimated_host_bytes <= 16 * GIB
+
+
+def test_below_eight_bits_only_with_the_adapter_for_the_stock_weights():
+    tight = machine("4090", ram_bytes=5 * GIB)
+    chosen = make_plan(workload("qwen_image_edit"), tight).plan
+    adapter = "ostris/accuracy_recovery_adapters/qwen_image_edit_torchao_uint3.safetensors"
+    assert (chosen.qtype, chosen.recovery_adapter) == ("uint3", adapter)
+    for other in ({"name_or_path": "me/my-qwen"}, {"model_paths": {"transformer": "/mine"}}):
+        with pytest.raises(JobError, match="more than 5 GiB of free RAM"):
+            make_plan(workload("qwen_image_edit", model=other), tight)
+
+
+def test_explicit_settings_win():
+    given = {"quantize": True, "qtype": "uint5", "quantize_te": True, "qtype_te": "nf4", "low_vram": True}
+    given |= {"layer_offloading": True, "layer_offloading_transformer_percent": 0.25, "compile": True}
+    chosen = plan("wan22_14b", "H200", model=given, train={"gradient_checkpointing": True, "steps": 2})
+    assert (chosen.qtype, chosen.qtype_te, chosen.idle_expert, chosen.offloaded_blocks) == ("uint5", "nf4", "host", 10)
+    assert (chosen.compile, recomputed(chosen)) == (True, [40] * 3)
+    assert sum("says so" in reason for reason in chosen.reasons) == 6
+    off = plan(card="A40", model=dict.fromkeys(("quantize", "layer_offloading", "compile", "cuda_graphs"), False))
+    assert (off.qtype, off.offloaded_blocks, off.compile) == (None, 0, False)
+    assert not plan("qwen_image", train={"gradient_checkpointing": False}).gradient_checkpointing
+
+
+def test_true_products_are_opt_in_and_need_the_card():
+    def fit(card, **model):
+        return make_plan(workload(model={"quantize": True, **model}), machine(card))
+
+    assert not fit("4090").plan.quantized_matmul
+    assert fit("4090", quantized_matmul=True).plan.quantized_matmul
+    assert fit("3090", quantized_matmul=True, qtype="int8").plan.quantized_matmul
+    assert "quantized_matmul is not used" in fit("3090", quantized_matmul=True).warnings[0]
+
+
+def test_encoding_and_previews_are_fitted_too():
+    assert (plan("qwen_image", "4090").qtype_te, plan("qwen_image", "A4000").qtype_te) == (None, "int8")
+    large = plan(card="4090", sample={"width": 3584, "height": 3584})
+    assert (plan(card="4090").tiled_previews, large.tiled_previews) == (False, True)
+
+
+def test_if_nothing_fits_the_advice_works():
+    clips = {"datasets": {"num_frames": 81}}
+    with pytest.raises(JobError) as raised:
+        plan("wan21_14b", "4090", **clips)
+    assert raised.value.code == "out_of_memory"
+    assert str(raised.value).endswith(
+        "lower resolution to 384, or lower num_frames to 49, or take an NVIDIA L40S or a larger card."
+    )
+    assert plan("wan21_14b", "4090", datasets={"num_frames": 81, "resolution": 384}).buckets[0].frames == 81
+    assert plan("wan21_14b", "4090", datasets={"num_frames": 49}).buckets[0].frames == 49
+    assert plan("wan21_14b", "L40S", **clips).gpu == "NVIDIA L40S"
+    with pytest.raises(JobError, match=r"leave model\.quantize and model\.layer_offloading to the planner"):
+        plan(card="4090", model={"quantize": False, "layer_offloading": False})
+
+
+def test_a_near_miss_is_tried_with_a_warning():
+    plain = {"quantize": False, "layer_offloading": False}
+    fit = make_plan(workload(model=plain), machine(free_bytes=29 * GIB))
+    assert "may run out" in fit.warnings[0] and recomputed(fit.plan)[-1] > 50
+
+
+def test_stepping_down_keeps_the_precision_for_as_long_as_it_can():
+    fits = [make_plan(workload("qwen_image"), machine(ram_bytes=16 * GIB))]
+    with pytest.raises(JobError, match="GPU ran out of memory"):
+        while True:
+            fits.append(step_down(fits[-1], "training", 10))
+    peaks = [fit.plan.estimated_peak_bytes["training"] for fit in fits]
+    assert (peaks, 5 < len(fits) < 30) == (sorted(set(peaks), reverse=True), True)
+    precisions = [fit.plan.precision for fit in fits]
+    assert list(dict.fromkeys(precisions)) == ["unquantised", "qfloat8", "uint3 with a recovery adapter"]
+    for before, fit in zip(precisions, fits[1:], strict=False):
+        assert any("slightly different model" in each for each in fit.warnings) == (fit.plan.precision != before)
+
+
+def test_a_resume_on_another_card_keeps_the_precision_where_it_fits():
+    def resumed(precision, host):
+        fit = make_plan(replace(workload("qwen_image"), precision=precision), host)
+        return fit.plan.precision, len(fit.warnings)
+
+    for precision in ("int8", "uint3 with a recovery adapter"):
+        assert resumed(precision, machine()) == (precision, 0)
+    assert resumed("unquantised", machine("4090", ram_bytes=64 * GIB)) == ("unquantised", 0)
+    assert resumed("unquantised", machine("4090", ram_bytes=20 * GIB)) == ("qfloat8", 1)
+
+
+def test_several_cards_share_the_batch_and_shard_a_model_that_does_not_fit():
+    def fit(key, card, count, batch, **changes):
+        return make_plan(workload(key, train={"batch_size": batch}), machine(card, count, **changes))
+
+    full, idle = fit("flux_dev", "H100", 4, 4), fit("flux_dev", "H100", 4, 1)
+    assert (full.plan.processes, full.plan.sharded, full.plan.device, full.warnings) == (4, False, "cuda", [])
+    assert (idle.plan.processes, idle.plan.device, "only 1 of 4 at work" in idle.warnings[0]) == (1, "cuda:0", True)
+    sharded = fit("wan22_14b", "H100", 4, 4, free_bytes=40 * GIB).plan
+    assert (sharded.processes, sharded.sharded, sharded.qtype) == (4, True, None)
+    assert fit("flux_dev", "H100", 2, 16, ranks=Ranks(0, 8, 0, 2)).plan.processes == 8
+
+
+def test_hundreds_of_buckets_are_planned_as_a_few_sizes():
+    base = workload("qwen_image")
+    sizes = [(width, height) for width in range(256, 1025, 32) for height in range(256, 1025, 32)]
+    buckets = [bucket_of(base.model, base.process, size, 1, [], "x" * size[0]) for size in sizes]
+    chosen = make_plan(replace(base, buckets=buckets), machine("A40")).plan
+    assert len(chosen.buckets) <= 12
+    assert all(bucket.tokens <= chosen.bucket_for(bucket.tokens).tokens for bucket in buckets)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("h100", "H100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("4090", "RTX 4090"),
+        ("RTX4090", "RTX 4090"),
+        ("L40", "L40"),
+        ("a40", "A40"),
+        ("A4000", "RTX A4000"),
+    ],
+)
+def test_cards_are_known_by_any_usual_name(name, key):
+    assert named_card(name) == CARDS[key]
+
+
+def test_each_card_is_known_by_its_own_name_and_an_unknown_one_has_no_price():
+    assert all(named_card(card.name) == card for card in CARDS.values())
+    assert named_card("NVIDIA A100-SXM4-40GB").vram_gib == 39.5
+    assert card_for("NVIDIA Z9", (13, 0)).usd_per_second is None
+
+
+def test_another_trainer_gets_concrete_values():
+    assert peer_values(workload(), machine("H200")) == dict.fromkeys(
+        ("gradient_checkpointing", "quantize", "low_vram"), False
+    )
+    assert peer_values(workload(), machine("4090")) == dict.fromkeys(
+        ("gradient_checkpointing", "quantize", "low_vram"), True
+    )
+    assert peer_values(workload("qwen_image"), machine("4090"))["qtype"].startswith("uint3|ostris/")
+    assert peer_values(workload(model={"quantize": True, "qtype": "qint2"}), machine())["qtype"] == "qint2"

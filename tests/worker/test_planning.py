@@ -1,0 +1,220 @@
+"""Plans, quotes and the standby trainer, as a caller and an operator meet them."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rp_handler
+from lorapod.gpu import GIB
+from lorapod.process.standby import FLAG
+from lorapod.weights import readahead
+from lorapod.worker.dispatch import Worker
+from tests.keeping.conftest import Jobs
+from tests.support import eventually, weights
+from tests.support.handler import alive, send
+from tests.support.media import photos
+
+# For the stand-in trainer: plan as ours does, and compile if that says so.
+PLANS = """
+from lorapod import shelf
+from lorapod.settings import Settings
+from lorapod_trainer.job import obtain_weights, plan_job, resolve_job, with_recovery
+settings = Settings.from_env()
+own = obtain_weights(settings, resolve_job(settings, job, process))
+fit = plan_job(settings, own)
+emit(events.Planned(plan=fit.plan))
+Path("found").write_text(str(with_recovery(settings, own, fit.plan).weights.get("recovery_adapter")))
+time.sleep(0.2)
+if fit.plan.compile and not (cache := shelf.compile_cache(settings, fit.workload, fit.plan)).exists():
+    write_whole(cache, f"compiled by launch {len(Path(os.environ['LAUNCHES']).read_text())}".encode())
+emit(events.Phase(name="training"))
+"""
+MOCKED_CARD = """
+import pytest
+from tests.support import nvml
+nvml.install(pytest.MonkeyPatch()).free = lambda: {free}
+"""
+
+
+@pytest.fixture
+def jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{Path(rp_handler.__file__).parent}")
+    made = Jobs(tmp_path, monkeypatch)
+    (tmp_path / "quick" / "lorapod_trainer" / "__init__.py").write_text(
+        f"__path__ = [{str(Path(rp_handler.__file__).parent / 'ai-toolkit' / 'lorapod_trainer')!r}]"
+    )
+    return made
+
+
+def plan(model="flux_dev", **params):
+    return send({"action": "plan", "model": model, "params": params})
+
+
+def test_a_plan_and_a_quote_for_a_named_card_need_no_gpu_dataset_or_weights(tmp_path):
+    fast, slow = plan(gpu="H100"), plan(gpu="RTX 4090")
+    assert (fast["plan"]["gpu"], fast["plan"]["qtype"], slow["plan"]["qtype"]) == (
+        "NVIDIA H100 80GB HBM3",
+        None,
+        "qfloat8",
+    )
+    quote = fast["quote"]
+    assert (quote["basis"], quote["measured_jobs"], "list price" in quote["price_source"]) == ("arithmetic", 0, True)
+    assert quote["usd"] == pytest.approx(quote["seconds"] * 0.00116, abs=0.001)
+    assert 2000 * 0.056 < quote["seconds"] < slow["quote"]["seconds"] < plan(gpu="4090", steps=4000)["quote"]["seconds"]
+    assert (quote["parts"]["previews"] > 0, "no dataset" in fast["warnings"][0]) == (True, True)
+    assert plan(gpu="H100", gpu_count=2, batch_size=2)["quote"]["usd_per_hour"] == 2 * quote["usd_per_hour"]
+    assert not (tmp_path / "workspace" / "output").exists()
+
+
+def test_a_plan_for_this_card_follows_its_free_memory_the_dataset_and_the_workers_price(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "7.2")
+    params = {"dataset_path": str(photos(tmp_path / "data", size=(1280, 640))), "resolution": [512, 2048]}
+    result = plan(**params)
+    assert [(each["width"], each["height"]) for each in result["plan"]["buckets"]] == [(736, 352), (1280, 640)]
+    assert (result["quote"]["usd"], result["warnings"]) == (
+        pytest.approx(result["quote"]["seconds"] / 500, abs=0.001),
+        [],
+    )
+    gpu.free = lambda: 30 * GIB
+    assert plan(**params)["plan"]["budget_bytes"] == 25 * GIB
+
+
+@pytest.mark.parametrize(
+    ("request_", "code", "text"),
+    [
+        ({"action": "plan", "params": {"gpu": "H10"}}, "invalid_request", "use H100"),
+        ({"action": "plan", "params": {"gpu_count": 2}}, "invalid_request", "set that too"),
+        ({"action": "plan"}, "gpu", "set params.gpu"),
+        ({"action": "plan", "params": {"gpu": "L4", "num_frames": 81}}, "out_of_memory", "lower num_frames"),
+        ({"action": "plan", "params": {"gpu": "L4", "dataset_path": "nowhere"}}, "dataset", "nowhere"),
+        ({"params": {"gpu": "H100"}}, "invalid_request", "for the plan action"),
+    ],
+)
+def test_mistakes_are_named(request_, code, text):
+    result = send(request_)
+    assert (result["code"], text in result["error"]) == (code, True), result
+
+
+def test_a_job_that_cannot_fit_is_refused_before_any_download(gpu, hub, tmp_path):
+    gpu.free = lambda: 7 * GIB
+    result = send({"model": "qwen_image", "params": {"dataset_path": str(photos(tmp_path / "data"))}})
+    assert (result["code"], "take an NVIDIA" in result["error"], hub.requests) == ("out_of_memory", True, [])
+
+
+def test_an_adapter_in_qtype_must_lie_in_the_allowed_folders(monkeypatch, tmp_path):
+    monkeypatch.setenv("LORAPOD_ALLOWED_ROOTS", str(tmp_path / "allowed"))
+    for qtype, status in (
+        ("uint3|/etc/a.safetensors", "error"),
+        ("uint3|me/repo/a.safetensors", "success"),
+        ("int8", "success"),
+    ):
+        assert plan(gpu="H100", config={"model": {"quantize": True, "qtype": qtype}})["status"] == status
+
+
+def test_finished_jobs_refine_the_quote_on_other_workers(jobs, make_store, monkeypatch):
+    monkeypatch.setenv("LORAPOD_STORE", make_store("s3").url)
+    monkeypatch.setenv("AT_START", PLANS)
+
+    def quoted(**params):
+        return send({"action": "plan"} | jobs.request(**params))["quote"]
+
+    assert quoted()["basis"] == "arithmetic"
+    done = jobs(does="time.sleep(0.2)")
+    after, longer = quoted(), quoted(steps=12)
+    assert (after["basis"], after["measured_jobs"], done["plan"]["reasons"] != []) == ("measurement", 1, True)
+    assert after["parts"]["training"] == pytest.approx(done["timings"]["training"], abs=0.1)
+    assert longer["parts"]["training"] == pytest.approx(2 * done["timings"]["training"], abs=0.2)
+    assert quoted(gpu="H100")["basis"] == "arithmetic"
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"\xff{", b'{"format": 1, "jobs": [{"training": [0, 1]}]}', b'{"format": 2, "jobs": 1}']
+)
+def test_timings_that_cannot_be_used_are_passed_over_and_a_later_releases_are_kept(jobs, monkeypatch, content):
+    Path("volume").mkdir()
+    monkeypatch.setenv("AT_START", PLANS)
+    jobs()
+    (path,) = Path("volume").rglob("timings-*")
+    assert json.loads(path.read_text())["format"] == 1
+    path.write_bytes(content)
+    assert send({"action": "plan"} | jobs.request())["quote"]["basis"] == "arithmetic"
+    assert (jobs()["finished"], path.read_bytes() == content) == (True, b'"format": 2' in content)
+
+
+def test_the_compile_cache_travels_through_the_operators_store_and_never_a_callers(jobs, make_store, monkeypatch):
+    monkeypatch.setenv("AT_START", PLANS)
+    config = {"device": "cpu", "model": {"compile": True}}
+
+    def cache_after(store=None, **params):
+        assert jobs(store, config=config, **params)["plan"]["compile"]
+        return next(jobs.disk.rglob("compiled-*")).read_text()
+
+    assert [cache_after("callers", name=name) for name in "ab"] == ["compiled by launch 1", "compiled by launch 2"]
+    monkeypatch.setenv("LORAPOD_STORE", make_store("s3").url)
+    assert [cache_after(name=name) for name in "cd"] == ["compiled by launch 3"] * 2
+    assert cache_after(name="e", lora_rank=8) == "compiled by launch 5"
+
+
+def test_the_worker_fetches_the_recovery_adapter_that_the_plan_needs(jobs, gpu, hub, monkeypatch, tmp_path):
+    bundle = weights.snapshot(tmp_path / "volume" / "huggingface-cache" / "hub", "Aloukik21/trainer")
+    weights.model_folder(bundle / "qwen-image", "qwen_image")
+    name = "qwen_image_torchao_uint3.safetensors"
+    weights.tensor_file(hub.repo("ostris/accuracy_recovery_adapters") / name)
+    gpu.free = lambda: 20 * GIB
+    monkeypatch.setenv("AT_START", MOCKED_CARD.format(free=20 * GIB) + PLANS)
+    request = jobs.request(model_path=None, config={"model": {"layer_offloading": False}}) | {"model": "qwen_image"}
+    result = send(request)
+    assert (result["plan"]["qtype"], result["warnings"]) == ("uint3", []), result
+    assert Path(Path("found").read_text()).name == name
+
+
+def standby_processes():
+    return [child for child in psutil.Process().children() if FLAG in child.cmdline()]
+
+
+def test_the_next_trainer_waits_between_jobs_and_is_replaced_if_it_dies_or_is_stale(jobs, monkeypatch):
+    monkeypatch.setenv("LORAPOD_STANDBY", "1")
+    monkeypatch.setenv("AT_START", "Path('pid').write_text(str(os.getpid()))")
+    worker = Worker(rp_handler.ACTIONS)
+
+    def used_by(name):
+        (waiting,) = standby_processes()
+        assert send(jobs.request(name=name, same_worker=True), worker=worker)["finished"]
+        assert not alive(waiting.pid)
+        return Path("pid").read_text() == str(waiting.pid)
+
+    jobs.request()
+    worker.warm_up()
+    assert (used_by("a"), used_by("b")) == (True, True)
+    monkeypatch.setenv("SEED", "1")
+    assert not used_by("c")
+    (waiting,) = standby_processes()
+    waiting.kill()
+    eventually(lambda: not alive(waiting.pid))
+    assert send(jobs.request(name="d", same_worker=True), worker=worker)["finished"]
+    monkeypatch.setenv("LORAPOD_STANDBY", "0")
+    assert (send(jobs.request(name="e", same_worker=True), worker=worker)["finished"], standby_processes()) == (
+        True,
+        [],
+    )
+
+
+def test_imports_and_weight_reads_start_while_the_dataset_downloads(jobs, make_store, monkeypatch):
+    s3, read, real = make_store("s3"), [], readahead._files_of
+    monkeypatch.setattr(readahead, "_files_of", lambda parts: (read.append(path) or path for path in real(parts)))
+    s3.proxy.fault = lambda request: (eventually(Path("go").exists) and None) or None
+
+    async def run():
+        job = jobs.start(dataset_path=f"s3://{s3.bucket}/photos")
+        await jobs.until(lambda: s3.proxy.seen and len(read) == 8)
+        waiting = standby_processes()
+        Path("go").touch()
+        return waiting, await job
+
+    waiting, result = asyncio.run(run())
+    assert (len(waiting), result["code"], standby_processes(), jobs.launches) == (1, "dataset", [], 0)
+    assert [path.parent.name for path in read[::2]] == ["vae", "text_encoder", "text_encoder_2", "transformer"]
