@@ -64,6 +64,15 @@ def test_status_on_a_worker(gpu, bundle, monkeypatch):
     }
 
 
+def test_plan(gpu):
+    result = send({"action": "plan", "model": "flux_dev"})
+    assert (result["plan"]["gpu"], result["plan"]["qtype"], result["quote"]["basis"]) == (
+        H100["name"],
+        None,
+        "arithmetic",
+    )
+
+
 def test_check_cache_and_prefetch(bundle):
     entry = {
         "model": "wan22_14b",
