@@ -26,4 +26,4 @@ test-compiler: install
 	$(BIN)/pytest -m compiler
 
 test-gpu: install
-	$(BIN)/pytest -m gpu
+	PYTORCH_ALLOC_CONF=expandable_segments:True $(BIN)/pytest -m gpu

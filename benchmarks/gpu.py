@@ -1,8 +1,8 @@
 """Steps on a real card, with full-size random weights that are made on it: `python -m benchmarks.gpu`.
 
-It needs no network. First the planner's estimates are checked against real peaks, with the card capped at 24 and
-48 GB. Then each job runs as the planner would run it on the whole card, beside a bare diffusers loop. A case
-for which the time no longer suffices is reported as not measured.
+It needs no network. Each job runs as the planner would run it on the whole card, beside a bare diffusers loop.
+Then the planner's estimates are checked against real peaks, with the card capped at 24 and 48 GB. A case for
+which the time no longer suffices is reported as not measured, and one that fails does not stop the rest.
 """
 
 import argparse
@@ -11,11 +11,13 @@ import functools
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 
 from benchmarks import full_size, planner
 from benchmarks.bare import BareLoop, Step, interleaved
@@ -27,14 +29,13 @@ from lorapod.planning.cards import CARDS
 from lorapod.planning.machine import this_machine
 from lorapod.planning.planner import make_plan
 from lorapod_trainer import hardware
-from lorapod_trainer.imports import tune_libraries
 from lorapod_trainer.reporter import Reporter
 
 # Seconds a step on an H100: the target, and the goal.
 SPEEDS = {("flux_dev", 1024): (0.45, 0.35), ("flux_dev", 512): (0.18, 0.10), ("qwen_image", 1024): (0.50, 0.35)}
 CAPS = [(key, gigabytes) for key in ("flux_dev", "qwen_image") for gigabytes in (24, 48)]
 _CONTEXT_BYTES = GIB // 2  # which a cap on torch's allocator does not count
-_CAP_SECONDS, _SPEED_SECONDS = 30, 90  # that must be left to begin a case
+_CAP_SECONDS, _SPEED_SECONDS, _COMPILE_SECONDS = 30, 40, 140  # that must be left to begin a case
 _TINY_SCALE = 16
 
 
@@ -59,14 +60,12 @@ def check_cap(key: str, gigabytes: int, args: argparse.Namespace) -> Finding:
     case = _case(key, gigabytes, [512, 1024], args, compile=False, cuda_graphs=False)
     fit, cap = planner.plan_case(case), CARDS[planner.CARD_OF[gigabytes]].vram_bytes - _CONTEXT_BYTES
     title = f"{key} under {gigabytes} GB ({fit.plan.precision}, {fit.plan.offloaded_blocks} blocks offloaded)"
-    try:
-        with _capped(args.device, cap):
-            peaks, _ = planner.run_phases(case, fit, args.device, functools.partial(_watching, args.device))
-    except torch.OutOfMemoryError:
-        return Finding(f"{title}: ran out of memory", missed=True)
+    with _capped(args.device, cap):
+        peaks, _ = planner.run_phases(case, fit, args.device, functools.partial(_watching, args.device))
     estimated = fit.plan.estimated_peak_bytes
     figures = (f"{phase} {size / GIB:.2f} GiB (estimate {estimated[phase] / GIB:.2f})" for phase, size in peaks.items())
-    return Finding(f"{title}: {', '.join(figures)}", missed=bool(planner.estimate_misses(fit, peaks)))
+    misses = planner.estimate_misses(fit, peaks)
+    return Finding(f"{title}: {', '.join([*figures, *misses])}", missed=bool(misses))
 
 
 def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
@@ -93,18 +92,23 @@ def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
     rounds = interleaved(sides, args.pairs, args.steps, device)
     ours, *others = (statistics.median(times) for times in zip(*rounds, strict=True))
     beside = [f"{each:.3f} s, ratio {statistics.median(a / b for a, b in rounds):.2f}" for each in others]
+    graphs, other = counters["stats"]["unique_graphs"], bucket.size[0] // 2
+    stepper.step([full_size.random_batch(stepper, batch.expert, replace(bucket, size=(other, other + 32)))])
+    recompiled = counters["stats"]["unique_graphs"] - graphs
     target, goal = SPEEDS[key, side]
     lines = [
         f"{key} at {bucket.size[0]} px: {ours:.3f} s a step (on an H100 the target is {target}, the goal {goal})",
         f"bare loop: {''.join(beside) or 'not run'}; {how}",
         f"first two steps {setting_up:.0f} s, of them {stepper.passes.take_setup_seconds():.0f} s compiling",
+        f"graphs compiled anew for a smaller bucket: {recompiled}",
         f"peak {counts.peak_bytes / GIB:.1f} GiB",
         f"estimated: {plan.estimated_seconds_per_step:.3f} s, {plan.estimated_peak_bytes['training'] / GIB:.1f} GiB",
         " ".join(stepper.denoiser.plan.reasons[1:]),
         *(event.message for event in seen if isinstance(event, events.Notice)),
         *(() if is_finite else ["The loss is not finite."]),
     ]
-    return Finding("\n  ".join(lines), missed=not is_finite or ("H100" in machine.card.name and ours > target))
+    is_slow = "H100" in machine.card.name and ours > target
+    return Finding("\n  ".join(lines), missed=is_slow or recompiled > 0 or not is_finite)
 
 
 def _fits(bare: BareLoop) -> bool:
@@ -140,27 +144,31 @@ def _watching(device: torch.device) -> Iterator[Counts]:
 
 
 def findings(args: argparse.Namespace, started: float) -> Iterator[Finding]:
+    """The speeds go first, as compiling takes the most time. Buckets of one model share its graphs."""
     cases: list[tuple[Callable[[str, int, argparse.Namespace], Finding], tuple[str, int], int]] = [
+        *((time_steps, case, _SPEED_SECONDS + _COMPILE_SECONDS * (case[1] == 1024)) for case in SPEEDS),
         *((check_cap, case, _CAP_SECONDS) for case in CAPS),
-        *((time_steps, case, _SPEED_SECONDS) for case in SPEEDS),
     ]
     for run, (key, number), seconds in cases:
         hardware.release_memory(args.device)
         if time.monotonic() + seconds > started + 60 * args.minutes:
             yield Finding(f"{key}, {number}: not measured, for want of time. Raise --minutes.", missed=True)
-        else:
-            yield run(key, number, args)
+            continue
+        try:
+            finding = run(key, number, args)
+        except Exception:
+            finding = Finding(f"{key}, {number}: failed\n{traceback.format_exc()}", missed=True)
+        yield finding
 
 
 def main(argv: list[str]) -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="small models on the CPU, to try the benchmark itself")
-    parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--minutes", type=float, default=7.7)
     parser.add_argument("--steps", type=int, default=4, help="in each timing")
     parser.add_argument("--pairs", type=int, default=5)
     args = parser.parse_args(argv)
-    tune_libraries()
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("There is no CUDA card, so nothing can be measured. --tiny tries the benchmark on the CPU.")
     args.device = hardware.open_device("cpu" if args.tiny else "cuda:0", torch.bfloat16)

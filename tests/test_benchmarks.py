@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import shutil
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from benchmarks import branch, gpu, peer
 from benchmarks.bare import BareLoop
 from benchmarks.tracing import Counts
+from lorapod_trainer.group import NoRoomError
 from tests.support import ROOT, small
 
 TINY = argparse.Namespace(tiny=True, device=torch.device("cpu"), minutes=60, steps=1, pairs=1)
@@ -29,6 +31,15 @@ def test_the_gpu_benchmark_needs_a_card_and_keeps_to_its_time(capsys, monkeypatc
     assert gpu.main(["--tiny", "--minutes", "0"]) == 1
     printed = capsys.readouterr()
     assert ("There is no CUDA card" in printed.err, printed.out.count("not measured")) == (True, 7)
+
+
+def test_a_case_that_fails_does_not_stop_the_gpu_benchmark(monkeypatch):
+    def full(*_):
+        raise NoRoomError("training")
+
+    monkeypatch.setattr(gpu.full_size, "stepper_for", full)
+    found = list(gpu.findings(TINY, time.monotonic()))
+    assert [each.missed and "NoRoomError" in each.text for each in found] == [True] * 7
 
 
 @pytest.mark.parametrize("peak", [2**40, 1])

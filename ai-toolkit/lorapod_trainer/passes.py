@@ -29,7 +29,7 @@ class Passes:
         if any(bucket.cuda_graph for bucket in denoiser.plan.buckets):
             self._graphs = graphs.Graphs(self._pass, graphs.CudaRecorder())
         if denoiser.plan.compile:
-            compiling.compile_blocks(denoiser.checkpointing)
+            compiling.compile_blocks(denoiser.checkpointing, self._stop_compiling)
             if compile_cache:
                 compiling.load_cache(compile_cache)
 
@@ -72,35 +72,47 @@ class Passes:
         kind = (is_plain, bucket.selective_blocks > 0, batch.strength, *batch.conditioning.text)
         if self.denoiser.plan.compile and kind not in self._met:
             self._met.add(kind)
-            self._compile_for(batch)
-        if self._graphs and bucket.cuda_graph:
-            try:
-                return self._graphs(batch)
-            except graphs.CaptureError as error:
-                self._graphs = None
-                buckets = [each.model_copy(update={"cuda_graph": False}) for each in self.denoiser.plan.buckets]
-                self._fall_back("A CUDA graph could not be made", error, buckets=buckets)
-        return self._with_fallback(lambda: self._pass(batch))
+            first = self._compile_for(batch)
+            if self.denoiser.plan.sharded:  # every process must make as many passes as the others
+                return first
+            del first
+        return self._with_fallback(lambda: self._replayed(batch) if bucket.cuda_graph else self._pass(batch))
 
-    def _compile_for(self, batch: Batch) -> None:
-        """By a pass whose result is dropped, so that its time is no step's."""
+    def _replayed(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        try:
+            if self._graphs:
+                return self._graphs(batch)
+        except graphs.CaptureError as error:
+            self._graphs = None
+            buckets = [each.model_copy(update={"cuda_graph": False}) for each in self.denoiser.plan.buckets]
+            self._fall_back("A CUDA graph could not be made", error, buckets=buckets)
+        return self._pass(batch)
+
+    def _compile_for(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        """By a pass whose time is no step's."""
         self._reporter.phase("compiling")
         started = time.monotonic()
-        self._with_fallback(lambda: self._pass(batch))
+        result = self._with_fallback(lambda: self._pass(batch))
         if self._cache and self.denoiser.plan.compile:
             compiling.save_cache(self._cache)
         self._setup_seconds += time.monotonic() - started
         self._reporter.phase("training")
+        return result
 
     def _with_fallback(self, work: Callable[[], tuple[Tensor, Gradients]]) -> tuple[Tensor, Gradients]:
+        plan = self.denoiser.plan
         try:
             return work()
         except Exception as error:  # the backward pass is compiled late, and fails with errors of any kind
-            if not self.denoiser.plan.compile or memory_error(error):
+            if not plan.compile or plan.sharded or memory_error(error):
                 raise
+            self._stop_compiling(error)
+        return work()
+
+    def _stop_compiling(self, error: Exception) -> None:
+        if self.denoiser.plan.compile:
             compiling.run_eagerly(self.denoiser.checkpointing)
             self._fall_back("Compiling failed", error, compile=False)
-        return work()
 
     def _fall_back(self, what: str, error: Exception, **changes: object) -> None:
         cause = " ".join(str(error).split())[:200]

@@ -40,7 +40,8 @@ async def plan(request: Request, context: Context) -> dict[str, Any]:
     process, datasets = (
         (job.process, job.datasets) if isinstance(job, Prepared) else (_with_previews(job.process), None)
     )
-    workload = workload_of(model, process, datasets, weights, {})
+    limit = params.max_seconds or settings.max_seconds
+    workload = workload_of(model, process.model_copy(update={"seconds_left": limit}), datasets, weights, {})
     fit = await fit_with_shelf(settings, workload, machine)
     shown = fit.plan.model_dump()
     if not settings.own_trainer:
@@ -51,18 +52,23 @@ async def plan(request: Request, context: Context) -> dict[str, Any]:
     quoted = quote.quote(quote.estimate(workload, machine, fit.plan), timings)
     rate, source = await asyncio.to_thread(_price, settings, machine, is_named=params.gpu is not None)
     seconds = sum(quoted.parts.values())
+    usd, caps = None if rate is None else round(rate * seconds / 3600, 4), []
+    if limit and seconds > limit:
+        caps.append(f"The quote is above max_seconds ({limit:g}): the job will save, and must be sent again to go on.")
+    if usd and params.max_cost_usd and usd > params.max_cost_usd:
+        caps.append(f"The quote is above max_cost_usd ({params.max_cost_usd:g}): raise that, or lower steps.")
     return {
         "plan": shown,
         "quote": {
             "seconds": round(seconds, 1),
-            "usd": None if rate is None else round(rate * seconds / 3600, 4),
+            "usd": usd,
             "basis": "measurement" if quoted.measured_jobs else "arithmetic",
             "measured_jobs": quoted.measured_jobs,
             "parts": {part: round(value, 1) for part, value in quoted.parts.items()},
             "usd_per_hour": rate,
             "price_source": source,
         },
-        "warnings": [*job.warnings, *warnings, *fit.warnings],
+        "warnings": [*job.warnings, *warnings, *fit.warnings, *caps],
     }
 
 

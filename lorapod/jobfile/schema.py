@@ -156,7 +156,7 @@ class BaseWeights(Section):
     qtype_te: Choice | None = None
     low_vram: bool | None = None
     layer_offloading: bool | None = None
-    layer_offloading_transformer_percent: Number = 1
+    layer_offloading_transformer_percent: fields.Fraction = 1
     compile: bool | None = None
     cuda_graphs: bool | None = None  # ours
     shard: bool | None = None  # ours

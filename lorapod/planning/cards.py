@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from lorapod.errors import JobError
-from lorapod.fields import nearest, shown
+from lorapod.fields import shown
 from lorapod.gpu import GIB
 
 LIST_PRICES = "RunPod's serverless list price of August 2026"
@@ -71,7 +71,8 @@ def named_card(name: str) -> Card:
     if card is None:
         raise JobError(
             "invalid_request",
-            f"params.gpu {shown(name)} is unknown: use {nearest(name, CARDS)}, or another of {', '.join(CARDS)}.",
+            f"params.gpu {shown(name)} is not a known card (Ampere or newer): use one of {', '.join(CARDS)}. "
+            "For several, add gpu_count.",
         )
     if size := re.search(r"(\d+) ?GB", name, re.IGNORECASE):  # such as the smaller A100
         return replace(card, vram_gib=min(card.vram_gib, int(size[1]) - 0.5))

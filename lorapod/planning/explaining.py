@@ -76,6 +76,8 @@ def reasons(plan: Plan, outcomes: list[Outcome], workload: Workload) -> list[str
             f"Blocks are {'' if plan.compile else 'not '}compiled: that should take "
             f"{compiled.compile_seconds:.0f} s, and save {saved:.0f} s over {workload.steps_left} steps."
         )
+    elif plan.gpu and not plan.compile and "float8" in (plan.qtype or ""):
+        said.append("Blocks are not compiled: with float8 that needs an Ada card or newer. qtype int8 allows it.")
     if any(bucket.cuda_graph for bucket in plan.buckets):
         why = (
             "model.cuda_graphs says so" if base.cuda_graphs else "launching its kernels takes longer than running them"
@@ -113,6 +115,10 @@ def warnings(plan: Plan, workload: Workload, machine: Machine) -> list[str]:
         said.append(f"{name} may not be made for these weights at {plan.qtype}, and would then add to their error.")
     if plan.qtype and plan.qtype not in (*EIGHT_BIT, "nf4") and int(plan.qtype[-1]) < 5 and not plan.recovery_adapter:
         said.append(f"{plan.qtype} with no recovery adapter changes the model noticeably.")
+    if base.qtype and base.quantize is None and not plan.qtype:
+        said.append("model.qtype is not used, as the weights fit unquantised: set model.quantize to insist.")
+    if base.layer_offloading is None and base.layer_offloading_transformer_percent < 1:
+        said.append("model.layer_offloading_transformer_percent is not used: it needs layer_offloading: true.")
     unmet = {
         "quantized_matmul": (plan.quantized_matmul, "it needs int8 weights, or float8 ones on an Ada card or newer"),
         "shard": (plan.sharded, "it needs several processes, and weights that are neither quantised nor offloaded"),

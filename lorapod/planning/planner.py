@@ -51,8 +51,13 @@ def step_down(fit: Fit, phase: str, step: int) -> Fit:
     """After `phase` ran out of memory, with `step` saved. Raises if nothing is leaner."""
     plan, machine, has_trained = fit.plan, fit.machine, step > 0
     steps_left = max(0, fit.workload.process.train.steps - step)
+    # The processes are running already, and only sharded ones are started anew when they fail.
+    base = fit.workload.process.model.model_copy(update={} if plan.sharded else {"shard": False})
     workload = replace(
-        fit.workload, steps_left=steps_left, precision=plan.precision if has_trained else fit.workload.precision
+        fit.workload,
+        process=fit.workload.process.model_copy(update={"num_processes": plan.processes, "model": base}),
+        steps_left=steps_left,
+        precision=plan.precision if has_trained else fit.workload.precision,
     )
     if phase == "encoding":
         ways = encodings(workload, machine)

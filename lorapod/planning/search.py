@@ -47,16 +47,21 @@ class Search:
         self._previews = {tiled: self._preview_bytes(tiled=tiled) for tiled in (False, True)}
 
     def fitting(self, precisions: Iterable[Precision], budget: float) -> list[Outcome]:
-        """For each way to set the job up, the best number of offloaded blocks. The fastest comes first."""
-        found = []
+        """For each way to set the job up, the best number of offloaded blocks. The fastest comes first.
+
+        Unasked, a model that fits one card as it is does not get sharded.
+        """
+        found, fits_whole = [], False
         for precision in precisions:
             for row in setups(self._workload, self._machine, precision, self.blocks):
                 best = None
                 for outcome in filter(None, (self._outcome(setup, budget / _SAFETY) for setup in row)):
+                    fits_whole = fits_whole or outcome.setup.is_whole
                     best = outcome if best is None or outcome.cost < best.cost else best
                     if outcome.cost > 1.2 * best.cost or not any(map(_recomputes, outcome.buckets)):
                         break
                 found += [best] if best else []
+        found = [outcome for outcome in found if not (fits_whole and outcome.setup.sharded)]
         return sorted(found, key=lambda outcome: outcome.cost)
 
     def _outcome(self, setup: Setup, budget: float) -> Outcome | None:

@@ -34,6 +34,11 @@ class Setup:
     compile: bool
     selective: bool  # may be used, which compiled takes graphs of its own
 
+    @property
+    def is_whole(self) -> bool:
+        """Each card holds all frozen weights, unquantised."""
+        return not (self.precision.qtype or self.sharded or self.offloaded or self.experts_share)
+
 
 def eight_bits(machine: Machine) -> str:
     """e4m3 copes better with outliers, but Triton has it only from Ada on."""
@@ -72,11 +77,7 @@ def setups(workload: Workload, machine: Machine, precision: Precision, blocks: i
         return [setting] if setting is not None else [False] if machine.is_cpu else [False, True]
 
     counts = [0] if open_to(base.layer_offloading) == [False] else [0, *range(STREAM_SLOTS + 1, blocks + 1)]
-    counts = (
-        [math.ceil(blocks * min(1, max(0, base.layer_offloading_transformer_percent)))]
-        if base.layer_offloading
-        else counts
-    )
+    counts = [math.ceil(blocks * base.layer_offloading_transformer_percent)] if base.layer_offloading else counts
     compiles = open_to(base.compile)
     if base.compile is None and "float8" in (precision.qtype or "") and not machine.card.has_fp8:
         compiles = [False]

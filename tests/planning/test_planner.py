@@ -192,6 +192,29 @@ def test_several_cards_share_the_batch_and_shard_a_model_that_does_not_fit():
     assert fit("flux_dev", "H100", 2, 16, ranks=Ranks(0, 8, 0, 2)).plan.processes == 8
 
 
+@pytest.mark.parametrize("key", ["wan22_14b", "qwen_image_edit_2509"])
+def test_a_model_that_fits_one_card_is_sharded_only_if_asked(key):
+    left, asked = (make_plan(workload(key, model=model), machine(count=2)).plan for model in ({}, {"shard": True}))
+    assert (left.sharded, asked.sharded) == (False, True)
+
+
+@pytest.mark.parametrize(("key", "cards", "batch"), [("qwen_image", 2, 1), ("qwen_image", 4, 2), ("flux_dev", 2, 4)])
+def test_a_step_down_stays_in_the_processes_that_are_running(key, cards, batch):
+    fit = make_plan(workload(key, train={"batch_size": batch}, datasets={"resolution": 1024}), machine(count=cards))
+    for _ in range(5):
+        before, fit = fit.plan, step_down(fit, "training", 10)
+        assert (fit.plan.processes, fit.plan.device, fit.plan.sharded) == (before.processes, before.device, False)
+
+
+def test_a_setting_that_has_no_effect_is_pointed_out():
+    for key, value in (("qtype", "uint4"), ("layer_offloading_transformer_percent", 0.2)):
+        (warning,) = make_plan(workload(model={key: value}), machine()).warnings
+        assert warning.startswith(f"model.{key} is not used")
+    with pytest.raises(JobError, match="layer_offloading_transformer_percent"):
+        workload(model={"layer_offloading_transformer_percent": 50})
+    assert any("qtype int8 allows it" in reason for reason in plan(card="3090", model={"quantize": True}).reasons)
+
+
 def test_hundreds_of_buckets_are_planned_as_a_few_sizes():
     base = workload("qwen_image")
     sizes = [(width, height) for width in range(256, 1025, 32) for height in range(256, 1025, 32)]

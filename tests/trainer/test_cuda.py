@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+import weakref
 
 import psutil
 import pytest
@@ -19,6 +20,10 @@ pytestmark = pytest.mark.gpu
 ON_CARD = {"device": "cuda:0", "train": {"dtype": "bf16"}}
 
 
+def _ups(path):
+    return torch.cat([tensor.flatten() for key, tensor in sorted(load_file(path).items()) if "lora_B" in key])
+
+
 @pytest.mark.parametrize("key", MODELS)
 def test_each_model_trains_and_previews(run, key):
     done = run(key, sample_prompts=None, **ON_CARD)
@@ -34,7 +39,7 @@ def test_a_resumed_run_follows_an_unbroken_one(run, optimizer):
     options["train"] = options["train"] | {"optimizer": optimizer, "dtype": "fp32"}
     run(steps=3, **options)
     loras = [run(steps=6, output_path=folder, **options).outputs.saves()[None][0] for folder in (None, "unbroken")]
-    ups = [torch.cat([t.flatten() for k, t in sorted(load_file(path).items()) if "lora_B" in k]) for path in loras]
+    ups = [_ups(path) for path in loras]
     assert (ups[0] - ups[1]).norm() < 0.01 * ups[1].norm()
 
 
@@ -61,15 +66,28 @@ def test_a_trainer_on_standby_holds_no_context():
         assert trainer.poll() is None
 
 
-def test_running_out_of_vram_steps_the_plan_down(run, monkeypatch):
-    real, calls = Passes._pass, itertools.count()
+def test_running_out_in_a_backward_pass_frees_the_model_and_steps_the_plan_down(run, monkeypatch):
+    real, calls, first_model = Passes.loss, itertools.count(), []
 
     def greedy(passes, batch):
-        if next(calls) == 2:
-            torch.empty(2**40, dtype=torch.uint8, device="cuda")
-        return real(passes, batch)
+        loss, weight = real(passes, batch), passes.denoiser.parameters()[-1]
+        if (call := next(calls)) == 2:
+            first_model.append(weakref.ref(weight))
+            weight.register_hook(lambda _: torch.empty(2**40, dtype=torch.uint8, device="cuda"))
+        assert call <= 2 or first_model[0]() is None
+        return loss
 
-    monkeypatch.setattr(Passes, "_pass", greedy)
+    monkeypatch.setattr(Passes, "loss", greedy)
     done = run("flux_dev", steps=4, resolution=512, **ON_CARD)
     assert "Memory ran out while training" in done.warnings[0]
     verified_lora(done.outputs.lora(MODELS["flux_dev"].experts[0]))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two cards")
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_cards_learn_what_one_does(run, shard):
+    options = {"device": "cuda", "steps": 4, "batch_size": 2, "save": {"dtype": "fp32"}, "train": {"dtype": "fp32"}}
+    one = run("flux_dev", name="one", num_processes=1, **options)
+    two = run("flux_dev", name="two", num_processes=2, model={"shard": shard}, **options)
+    ups = [_ups(done.outputs.saves()[None][0]) for done in (one, two)]
+    assert (ups[0] - ups[1]).norm() < 0.01 * ups[0].norm()

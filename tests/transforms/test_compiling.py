@@ -20,6 +20,8 @@ def compiled(monkeypatch):
     made = []
 
     def forward(graph, inputs):
+        if "broken" in made:
+            raise OSError("the compiler has gone")
         made.append(graph)
         return make_boxed_func(graph.forward)
 
@@ -75,6 +77,18 @@ def test_a_failed_compile_only_warns(monkeypatch):
     assert "Compiling failed" in warning and "no compiler here" in warning
     assert [event.plan.compile for event in seen if isinstance(event, events.Planned)] == [False]
     torch.compiler.reset()
+
+
+def test_sharded_processes_make_one_pass_a_batch_even_if_they_compile_or_fail_to(compiled, monkeypatch):
+    """Each pass gathers weights from the others, who may meet no new kind of batch."""
+    seen, passes = [], []
+    made, eager = small.stepper("wan21_1b", compile=True, whole=2, events=seen), small.stepper("wan21_1b")
+    made.denoiser.plan = made.denoiser.plan.model_copy(update={"sharded": True})
+    next(iter(made.denoiser.transformers.values())).register_forward_pre_hook(lambda *_: passes.append(1))
+    torch.testing.assert_close(small.outcome(made), small.outcome(eager))
+    compiled.append("broken")
+    torch.testing.assert_close(small.outcome(made, items=2), small.outcome(eager, items=2))
+    assert (len(passes), len(small.warnings_in(seen))) == (2, 1)
 
 
 def test_a_damaged_cache_is_passed_over(tmp_path, caplog):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lorapod import events
-from lorapod_trainer.transforms import graphs
+from lorapod_trainer.transforms import checkpointing, compiling, graphs
 from tests.support import small
 
 
@@ -64,6 +64,23 @@ def test_further_shapes_run_as_usual(monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
     torch.testing.assert_close(trained(small.stepper("flux_dev", cuda_graph=True)), trained(small.stepper("flux_dev")))
     assert len(tapes) == 1
+
+
+def test_compiled_code_that_fails_in_a_replayed_bucket_only_warns(monkeypatch):
+    def compile_blocks(runner, on_failure):
+        def run(*args, **kwargs):
+            if kwargs["hidden_states"].shape[1] == 24:
+                raise ValueError("the backward graph is wrong")
+            return checkpointing.run_plainly(*args, **kwargs)
+
+        runner.run_plainly = run
+
+    record_with(monkeypatch, _Tape)
+    monkeypatch.setattr(compiling, "compile_blocks", compile_blocks)
+    seen = []
+    result = trained(small.stepper("flux_dev", cuda_graph=True, compile=True, events=seen))
+    torch.testing.assert_close(result, trained(small.stepper("flux_dev")), rtol=0, atol=0)
+    assert ["Compiling failed" in warning for warning in small.warnings_in(seen)] == [True]
 
 
 def _refuse(work):

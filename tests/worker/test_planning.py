@@ -86,7 +86,7 @@ def test_a_plan_for_this_card_follows_its_free_memory_the_dataset_and_the_worker
 @pytest.mark.parametrize(
     ("request_", "code", "text"),
     [
-        ({"action": "plan", "params": {"gpu": "H10"}}, "invalid_request", "use H100"),
+        ({"action": "plan", "params": {"gpu": "H10"}}, "invalid_request", "use one of H200, H100"),
         ({"action": "plan", "params": {"gpu_count": 2}}, "invalid_request", "set that too"),
         ({"action": "plan"}, "gpu", "set params.gpu"),
         ({"action": "plan", "params": {"gpu": "L4", "num_frames": 81}}, "out_of_memory", "lower num_frames"),
@@ -97,6 +97,12 @@ def test_a_plan_for_this_card_follows_its_free_memory_the_dataset_and_the_worker
 def test_mistakes_are_named(request_, code, text):
     result = send(request_)
     assert (result["code"], text in result["error"]) == (code, True), result
+
+
+def test_a_plan_knows_the_caps():
+    free, hurried, cheap = (plan(gpu="H100", **cap) for cap in ({}, {"max_seconds": 100}, {"max_cost_usd": 0.1}))
+    assert (free["plan"]["compile"], hurried["plan"]["compile"], len(free["warnings"])) == (True, False, 1)
+    assert "max_seconds" in hurried["warnings"][-1] and "max_cost_usd" in cheap["warnings"][-1]
 
 
 def test_a_job_that_cannot_fit_is_refused_before_any_download(gpu, hub, tmp_path):

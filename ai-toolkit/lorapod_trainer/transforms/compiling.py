@@ -1,12 +1,15 @@
 """Compiling the repeated block: one graph for each kind of block, whatever the bucket's size."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from lorapod.files import write_whole
@@ -18,25 +21,34 @@ BACKEND: Any = "inductor"
 _STREAMS = ("hidden_states", "encoder_hidden_states")
 
 
-def compile_blocks(runner: Checkpointing) -> None:
-    """Whole-block checkpointing stays outside the graph, so one graph serves a block with it and without."""
+def compile_blocks(runner: Checkpointing, on_failure: Callable[[Exception], None]) -> None:
+    """Whole-block checkpointing stays outside the graph, so one graph serves a block with it and without.
+
+    A block that fails to compile runs eagerly, in the same pass.
+    """
+    # On a GPU this fusion holds only between certain sizes, so buckets would each need a graph.
+    inductor_config.triton.mix_order_reduction = False
     shape_config.use_duck_shape = False  # or two sizes that happen to be equal would be taken for one
     torch._dynamo.config.specialize_float = True
     torch._dynamo.config.recompile_limit = 64
-    runner.run_plainly = _compiled(checkpointing.run_plainly)
-    runner.run_selectively = _compiled(checkpointing.run_selectively)
+    runner.run_plainly = _compiled(checkpointing.run_plainly, on_failure)
+    runner.run_selectively = _compiled(checkpointing.run_selectively, on_failure)
 
 
 def run_eagerly(runner: Checkpointing) -> None:
     runner.run_plainly, runner.run_selectively = checkpointing.run_plainly, checkpointing.run_selectively
 
 
-def _compiled(run: Run) -> Run:
+def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
     compiled = torch.compile(run, backend=BACKEND, dynamic=True, fullgraph=True)
 
     def call(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         streams = {name: _uniform(kwargs[name]) for name in _STREAMS if name in kwargs}
-        return compiled(forward, block, *map(_uniform, args[:1]), *args[1:], **kwargs | streams)
+        try:
+            return compiled(forward, block, *map(_uniform, args[:1]), *args[1:], **kwargs | streams)
+        except TorchDynamoException as error:
+            on_failure(error)
+        return run(forward, block, *args, **kwargs)
 
     return call
 
