@@ -83,6 +83,7 @@ def workload_of(case: Case) -> Workload:
         ],
         previews=[replace(bucket((preview["width"], preview["height"])), count=process.sample.sample_steps)] * PROMPTS,
         steps_left=process.train.steps,
+        small_encoders=case.config is full_size.TINY_CONFIGS[model.family],
     )
 
 

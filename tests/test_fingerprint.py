@@ -12,6 +12,7 @@ ELSEWHERE = {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", 
 IN_THE_DATA = {"folder_path", "mask_path", "manifest", "skip_bad_files", "caption_ext", "default_caption"}
 FREE = {"steps", "dtype", "gradient_checkpointing", "cache_text_embeddings", "disable_sampling"}
 FREE |= {"skip_first_sample", "force_first_sample"}
+SECTIONS = [Train(gradient_checkpointing=True), Network(), Dataset(folder_path="a")]
 
 
 def settings(**sections):
@@ -32,7 +33,7 @@ def another(value):
     return {"x": 1} if isinstance(value, dict) else f"{value}x"
 
 
-@pytest.mark.parametrize("section", [Train(), Network(), Dataset(folder_path="a")], ids=lambda s: type(s).__name__)
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda s: type(s).__name__)
 def test_a_new_key_counts_unless_it_is_listed_here(section):
     for key, value in section:
         if key in ELSEWHERE:

@@ -11,7 +11,9 @@ from types import ModuleType
 from typing import Any
 
 
-def _stamp(*_: Any) -> None:
+def _stamp(optimizer: Any, *_: Any) -> None:
+    if sum(len(group["params"]) for group in optimizer.param_groups) == 1:  # a trial of its options, not a LoRA
+        return
     with open(os.environ["STAMPS"], "a") as stamps:  # noqa: PTH123
         print(time.time(), file=stamps)
 

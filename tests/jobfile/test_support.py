@@ -96,10 +96,21 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
     assert str(raised.value).startswith(key + " ")
 
 
-@pytest.mark.parametrize("key", ["model.qtype", "train.unload_text_encoder", "train.noise_offset"])
+@pytest.mark.parametrize("key", ["train.unload_text_encoder", "train.noise_offset"])
 def test_what_is_ignored_or_surprising_warns(key):
     (warning,) = check_support(process({key: True}), strict=False)
     assert warning.startswith(key + " ")
+
+
+@pytest.mark.parametrize(
+    ("key", "switch"), [("model.qtype", "model.quantize"), ("model.qtype_te", "model.quantize_te")]
+)
+def test_an_unknown_qtype_is_refused_only_where_it_must_be_used(key, switch):
+    with pytest.raises(JobError, match=f'{key} "uint9" is not supported: use qfloat8'):
+        check_support(process({key: "uint9", switch: True}), strict=False)
+    (warning,) = check_support(process({key: "uint9", switch: None}), strict=False)
+    assert warning.startswith(key + " ")
+    assert check_support(process({key: "uint9", switch: False}), strict=False) == []
 
 
 def test_contradictions():
