@@ -23,5 +23,9 @@ async def handler(job: dict[str, Any]) -> dict[str, Any]:
     return await _worker.handle(job)
 
 
-if __name__ == "__main__":
+def main() -> None:
     start(handler, _worker.warm_up)
+
+
+if __name__ == "__main__":
+    main()

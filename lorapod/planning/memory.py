@@ -111,8 +111,8 @@ class Memory:
 
         def peak(whole: int, selective: int) -> int:
             stored = (whole + selective) * stream + selective * attention
-            at_start = stored + after[whole + selective] + casts * count
-            at_end = stored + max(kept) + stream + self.gradients + 2 * casts
+            at_start = stored + after[whole + selective] + 1.5 * stream + casts * count
+            at_end = stored + max(kept) + (-stream if joint else stream) + self.gradients + 2 * casts
             return round(max(at_start, at_end) + working)
 
         counts = range(count + 1)

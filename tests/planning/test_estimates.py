@@ -17,7 +17,7 @@ OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0
             "flux_schnell",
             1,
             {"quantize": True, "qtype": "uint4", "quantize_te": True},
-            {"gradient_checkpointing": True},
+            {"gradient_checkpointing": True, "batch_size": 8},
         ),
         ("wan22_14b", 13, {"low_vram": True, **OFFLOADED}, {}),
         ("wan21_1b", 1, {}, {"dtype": "bf16", "batch_size": 4}),
