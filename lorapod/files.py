@@ -81,10 +81,13 @@ def files_identity(folders: Iterable[Path]) -> list[object]:
 
 
 def size_of(path: Path) -> int:
-    """Bytes in a file or folder, without following links."""
-    if path.is_symlink() or not path.is_dir():
-        return path.lstat().st_size
-    return sum(size_of(child) for child in path.iterdir())
+    """Bytes in a file or folder, without following links. What another process removes meanwhile has none."""
+    try:
+        if path.is_symlink() or not path.is_dir():
+            return path.lstat().st_size
+        return sum(size_of(child) for child in path.iterdir())
+    except FileNotFoundError:
+        return 0
 
 
 @contextlib.contextmanager

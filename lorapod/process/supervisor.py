@@ -8,9 +8,11 @@ import math
 import os
 import signal
 import subprocess
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from lorapod import errors, events
 from lorapod.errors import Code, JobError
@@ -24,6 +26,16 @@ _DRAIN_SECONDS = 2.0
 # Leads the group and reads a pipe that only the worker holds. However the worker dies, the pipe closes
 # and the whole group is killed, grandchildren too, whether or not the trainer is ours.
 _GUARD = ["/bin/sh", "-c", 'trap "" TERM INT HUP; echo; read _; kill -s KILL 0']
+_inputs: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()  # our ends of children's standard input
+
+
+def _let_go() -> None:
+    """A fork of the worker, such as the SDK's heartbeat, would keep a child from ever reading to the end."""
+    for pipe in list(_inputs):
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,7 @@ class Child:
                 os.close(self._output.inlet)
                 os.close(self._channel.inlet)
             self._stack = stack.pop_all()
+        _inputs.update(filter(None, (self._guard.stdin, self._process.stdin)))
 
     @property
     def is_alive(self) -> bool:

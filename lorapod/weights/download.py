@@ -45,8 +45,7 @@ class _Download:
     def bytes_left(self, root: Path) -> int:
         if self.part.whole_in(self.folder(root)):
             return 0
-        staged = size_of(self.staging(root)) if self.staging(root).is_dir() else 0
-        return max(0, sum(self.sizes.values()) - staged)
+        return max(0, sum(self.sizes.values()) - size_of(self.staging(root)))
 
 
 def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:

@@ -42,7 +42,7 @@ def test_training_never_waits_and_a_newer_checkpoint_replaces_a_waiting_one(jobs
         await jobs.until(lambda: list(jobs.disk.glob("output/n/.sending/*/000000010.checkpoint")))
         assert uploads(s3) == [2]
         opened.set()
-        await jobs.until(lambda: 10 in s3.checkpoints())
+        await jobs.until(lambda: 10 in s3.checkpoints() and not any((jobs.disk / "output/n/.sending").iterdir()))
         Path("go").touch()
         return await job
 

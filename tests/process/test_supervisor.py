@@ -101,6 +101,22 @@ asyncio.run(supervise([sys.executable, "-c", {STUBBORN + "time.sleep(600)"!r}], 
     eventually(lambda: not any(map(alive, started)))
 
 
+def test_a_fork_of_the_worker_holds_back_neither_a_childs_input_nor_its_end():
+    code = f"""
+import os, sys, time
+from lorapod.process.supervisor import Child
+child = Child([sys.executable, "-c", {"import sys; sys.stdin.read()" + STUBBORN + "time.sleep(600)"!r}])
+child.tell() if os.fork() else sys.exit(bool(sys.stdin.read()))
+time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as worker:
+        try:
+            started = pids()
+        finally:
+            worker.kill()
+        eventually(lambda: not any(map(alive, started)))
+
+
 def test_a_command_that_cannot_start_leaves_nothing():
     before = psutil.Process().children()
     with pytest.raises(FileNotFoundError):

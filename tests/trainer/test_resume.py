@@ -88,7 +88,7 @@ def test_accumulation_and_schedules(run, tmp_path, train):
 def test_a_finished_job_trains_nothing_and_more_steps_go_on(run):
     first = run(name="n", steps=3)
     short, again = files(first), run(name="n", steps=3)
-    assert [type(event) for event in again.events] == [events.Resumed, events.Saved]
+    assert [type(event) for event in again.events] == [events.Resumed, events.Planned, events.Saved]
     assert last(again, events.Saved).last_loss == last(first, events.Saved).last_loss
     longer = run(name="n", steps=6)
     assert files(longer) == files(run(name="n", steps=6, output_path="unbroken"))

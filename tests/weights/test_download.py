@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import rp_handler
+from lorapod.files import size_of
 from lorapod.models import MODELS
 from lorapod.settings import Settings
 from lorapod.weights import places, room
@@ -144,6 +145,12 @@ def test_two_workers_download_each_file_once(hub):
     assert first.result() == second.result()
     assert first.result()["cache"]["cached"]
     assert len(hub.downloads) == len(set(hub.downloads))
+
+
+def test_a_file_that_another_worker_removes_while_it_is_measured_counts_as_nothing(tmp_path, monkeypatch):
+    (tmp_path / "kept").write_bytes(b"123")
+    monkeypatch.setattr(Path, "iterdir", lambda folder: iter([folder / "gone", folder / "kept"]))
+    assert size_of(tmp_path) == 3
 
 
 def test_xet_runs_in_high_performance_mode():

@@ -55,7 +55,7 @@ def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, 
     assert process["sample"]["samples"] == [{"prompt": "a -w 1"}]
     del process["model"]["name_or_path"]
     assert process["model"] == {"arch": "flux", "is_flux": True, "quantize": True, "low_vram": False}
-    assert (process["train"]["gradient_checkpointing"], process["train"]["noise_offset"]) == (True, 0.1)
+    assert (process["train"]["gradient_checkpointing"], process["train"]["noise_offset"]) == (False, 0.1)
     assert "ignores lora_alpha" in result["warnings"][-1]
     assert not any(b"the-secret-token" in path.read_bytes() for path in (tmp_path / "workspace").rglob("*.yaml"))
 

@@ -168,7 +168,7 @@ def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch
     Path("mocks").mkdir()
     Path("mocks", "sitecustomize.py").write_text(
         "import os, lorapod.gpu as gpu\nos.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
-        "card = gpu.Gpu(name='A', total_bytes=1, free_bytes=1, capability=(9, 0), driver_cuda=(13, 0))\n"
+        "card = gpu.Gpu(name='A', total_bytes=2**36, free_bytes=2**36, capability=(9, 0), driver_cuda=(13, 0))\n"
         "gpu.read_gpu = lambda index: card"
     )
     monkeypatch.setenv("PYTHONPATH", str(Path("mocks").absolute()))
