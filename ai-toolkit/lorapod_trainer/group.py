@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorapod.planning.machine import Ranks, usable_cores
 from lorapod.planning.planner import Fit
-from lorapod_trainer.hardware import DTYPES, memory_error, open_device
+from lorapod_trainer.hardware import DTYPES, memory_error, open_device, use_cores
 
 _T = TypeVar("_T")
 _PATIENCE = datetime.timedelta(hours=6)  # the others wait while the first draws previews of long clips
@@ -82,7 +82,7 @@ def join(fit: Fit) -> tuple[torch.device, Group]:
     ranks, name = Ranks.from_env(), fit.plan.device
     name = f"cuda:{ranks.local_rank}" if ranks.size > 1 and name != "cpu" else name
     device = open_device(name, DTYPES[fit.plan.dtype])
-    torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // ranks.local_size)))
+    use_cores(max(1, usable_cores() // ranks.local_size))
     if ranks.size > 1 and not dist.is_initialized():
         dist.init_process_group("gloo" if name == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)

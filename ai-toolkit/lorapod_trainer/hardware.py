@@ -6,6 +6,7 @@ import resource
 import sys
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -45,6 +46,17 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
             ) from None
     torch.cuda.reset_peak_memory_stats(device)
     return device
+
+
+def use_cores(most: int) -> None:
+    """For this thread's operations. Threads that start later, to read ahead or to save, get one core each.
+
+    Each would otherwise start a team of its own. With more threads than cores, OpenMP sleeps between operations
+    instead of spinning, and waking up can nearly double a step on the CPU.
+    """
+    torch.set_num_threads(min(torch.get_num_threads(), most))
+    with ThreadPoolExecutor(1) as other:  # torch keeps a count for each thread, and the last one set for new ones
+        other.submit(torch.set_num_threads, 1).result()
 
 
 def memory_error(error: BaseException, only: torch.device | None = None) -> JobError | None:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from lorapod.models import MODELS
 from lorapod.planning.machine import usable_cores
@@ -60,11 +61,15 @@ def _lasting_objects() -> Iterator[None]:
 
 
 def _import_bitsandbytes() -> None:
-    """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for."""
+    """peft imports it. On some CPUs that downloads and loads a 4-bit kernel that we have no use for.
+
+    It also marks its plain fallback kernels for compiling, which would import all of Inductor: a second of each start.
+    """
     if "bitsandbytes" not in sys.modules and "kernels" not in sys.modules:
         logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:
-            importlib.import_module("bitsandbytes")
+            with mock.patch("torch.compile", lambda function, *_, **__: function):
+                importlib.import_module("bitsandbytes")
         finally:
             del sys.modules["kernels"]
