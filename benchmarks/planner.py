@@ -163,15 +163,15 @@ def presets() -> Iterator[Case]:
 
 def shapes() -> Iterator[Case]:
     variations: list[dict[str, Any]] = [
-        {"datasets": {"resolution": [896]}, "network": {"linear": 8}},
-        {"datasets": {"resolution": [576]}, "train": {"batch_size": 3, "gradient_accumulation": 2}},
-        {"datasets": {"resolution": [1184]}, "network": {"linear": 48}, "train": {"ema_config": {"use_ema": True}}},
+        {"datasets": {"resolution": [832]}, "network": {"linear": 12}},
+        {"datasets": {"resolution": [544]}, "train": {"batch_size": 4, "gradient_accumulation": 2}},
+        {"datasets": {"resolution": [1120]}, "network": {"linear": 40}, "train": {"ema_config": {"use_ema": True}}},
     ]
     for row, model in enumerate(MODELS.values()):
         for column, gigabytes in enumerate((24, 48, 80)):
             sections = variations[(row + column) % 3]
-            frames = 21 if model.kind == "video" and sections is variations[0] else 1
-            yield Case(model, gigabytes, (3000, 2000), frames, {**sections, "model": {"cuda_graphs": False}})
+            frames = 25 if model.kind == "video" and sections is variations[0] else 1
+            yield Case(model, gigabytes, (2000, 2500), frames, {**sections, "model": {"cuda_graphs": False}})
 
 
 def estimate_misses(fit: Fit, peaks: Mapping[str, int]) -> list[str]:

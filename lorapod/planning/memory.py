@@ -103,7 +103,7 @@ class Memory:
         stream = tokens * shape.width * size
         attention = stream * (1.02 if joint else 2.04)
         casts = self.lora_parameters * size * (size != 4) / count  # the LoRA in the activations' dtype
-        each = {id(block): items * self._kept(block, bucket) for block in self._blocks}
+        each = {id(block): items * self._kept(block, bucket, items) for block in self._blocks}
         kept = [each[id(block)] for block in self._blocks]
         after = [*itertools.accumulate(reversed(kept), initial=0.0)][::-1]
         working = tokens * size * max(2 * shape.mlp_width + 1.25 * shape.width, 8.25 * shape.width)
@@ -112,16 +112,20 @@ class Memory:
         def peak(whole: int, selective: int) -> int:
             stored = (whole + selective) * stream + selective * attention
             at_start = stored + after[whole + selective] + 1.5 * stream + casts * count
-            at_end = stored + max(kept) + (-stream if joint else stream) + self.gradients + 2 * casts
+            # Among the checkpointed blocks, each one's gradients take the place of what was stored for it.
+            held = max(stored + self.gradients * (count - whole - selective + 1) / count, self.gradients + 2 * stream)
+            at_end = held + max(kept) + (-stream if joint else stream) + 2 * casts
             return round(max(at_start, at_end) + working)
 
         counts = range(count + 1)
         pairs = [*((n, 0) for n in counts), *((0, n) for n in counts), *((n, count - n) for n in counts)]
         return {pair: peak(*pair) for pair in pairs}
 
-    def _kept(self, block: Block, bucket: Bucket) -> float:
+    def _kept(self, block: Block, bucket: Bucket, items: int) -> float:
         shape, size = self._architecture, self._itemsize
         per_token = (block.kept[size] + 0.2) * shape.width + 2 * size * shape.mlp_width
+        if items > 1 and block.joint and any(each.stream == "text" for each in block.layers):
+            per_token += size * shape.width  # the attention's output, cut into text and image, has to be copied
         text = bucket.text_tokens * (per_token if block.joint else (4 + 2 * size) * shape.width)
         dropout = 2 * (self._workload.process.network.dropout > 0)  # its output and its mask
         low_rank = sum(rows_of(each, bucket) * (self._rank + dropout * each.in_features) for each in block.layers)

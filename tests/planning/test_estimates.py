@@ -20,6 +20,7 @@ OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0
             {"gradient_checkpointing": True, "batch_size": 8},
         ),
         ("wan22_14b", 13, {"low_vram": True, **OFFLOADED}, {}),
+        ("qwen_image", 1, {}, {"batch_size": 3, "gradient_checkpointing": False}),
         ("wan21_1b", 1, {}, {"dtype": "bf16", "batch_size": 4}),
         ("qwen_image_edit_2509", 1, {"quantize": True, "quantize_te": True, **OFFLOADED}, {}),
     ],
