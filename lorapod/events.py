@@ -7,13 +7,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from lorapod.curves import Evaluation
 from lorapod.errors import Code
 from lorapod.planning.plan import Plan
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
 PhaseName = Literal[
     "store", "dataset", "weights", "captioning", "restoring", "starting", "encoding", "loading", "compiling",
-    "training", "previews", "saving", "uploading",
+    "training", "evaluating", "previews", "saving", "uploading",
 ]  # fmt: skip
 
 
@@ -54,6 +55,11 @@ class Step(_Event):
     seconds_per_step: float
 
 
+class Evaluated(_Event):
+    event: Literal["evaluated"] = "evaluated"
+    evaluation: Evaluation
+
+
 class Sample(_Event):
     event: Literal["sample"] = "sample"
     path: str
@@ -91,7 +97,7 @@ class Failed(_Event):
     message: str
 
 
-Event = Phase | Planned | Resumed | Ready | Step | Sample | Saved | Notice | Found | Failed
+Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Notice | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

@@ -59,6 +59,10 @@ class Outputs:
         return self.folder / "config.yaml"
 
     @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
     def captions(self) -> Path:
         return self.folder / "captions"
 

@@ -28,6 +28,7 @@ class Item:
     controls: tuple[Picture, ...] = ()
     mask: Path | None = None  # its own path means its alpha channel
     repeats: int = 1
+    held_out: bool = False  # for validation, and never trained on
 
 
 @dataclass(frozen=True, kw_only=True)

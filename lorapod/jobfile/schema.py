@@ -18,6 +18,17 @@ OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or N
 Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
 
 
+def _share_or_count(value: float) -> float:
+    if 0.5 < value < 1 or (value > 1 and value % 1):
+        raise ValueError("must be a share of at most 0.5, or a whole number of items")
+    return value
+
+
+def _switch(value: object) -> object:
+    """`true` takes a section's defaults."""
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class Section(fields.NullIsUnset, BaseModel):  # naming BaseModel tells ruff that list defaults are copied
     model_config = ConfigDict(extra="allow", frozen=True, coerce_numbers_to_str=True, protected_namespaces=())
 
@@ -209,6 +220,15 @@ class Sampling(Section):
 
 class Logging(Section):
     log_every: CountFromZero = 100
+    use_wandb: bool | None = None  # None: if WANDB_API_KEY is set
+    project_name: Text = "lorapod"
+    run_name: Text = ""  # the job's name, if empty
+
+
+class Validation(Section):
+    holdout: Annotated[Positive, AfterValidator(_share_or_count)] = 0.15
+    every: Count = 100
+    patience: CountFromZero = 5  # 0 never stops
 
 
 class Process(Section):
@@ -224,6 +244,8 @@ class Process(Section):
     model: BaseWeights
     sample: Sampling = Sampling()
     logging: Logging = Logging()
+    log_dir: OptionalPath = None  # TensorBoard's
+    validation: Annotated[Validation | None, BeforeValidator(_switch)] = None  # ours
     num_processes: Annotated[Count, Field(le=64)] | None = None  # ours
     fingerprint: dict[str, Any] = {}  # ours: as the worker took it
     seconds_left: Number | None = None  # ours: until the worker's deadline, which a compile must pay back within
