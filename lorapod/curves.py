@@ -8,7 +8,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lorapod.jobfile.schema import Process
+
 FORMAT = 1
+# For each expert. A pass without gradients takes under half of a step, so the probe adds about 1%.
+PROBE_PASSES, PROBE_EVERY = 4, 150
+VALIDATION_PASSES = 12  # at least
 Kind = Literal["probe", "validation"]
 Curve = list[tuple[int, float]]  # steps and values
 
@@ -36,6 +41,7 @@ class History(BaseModel):
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # by which trackers know the job
     losses: list[float] = Field(default=[], exclude=True)  # one for each step; a checkpoint holds them as a tensor
     evaluations: list[Evaluation] = []
+    _since_best: int = 0  # counted once, as every step asks
 
     def of(self, kind: Kind) -> list[Evaluation]:
         return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
@@ -46,10 +52,28 @@ class History(BaseModel):
         experts = trained[0].losses if trained else {}
         return {expert: min(trained, key=lambda evaluation: evaluation.losses[expert]) for expert in experts}
 
-    def since_best(self) -> int:
-        """How many validations in a row have improved no expert."""
+    def due(self, step: int, process: Process, experts: int) -> list[Kind]:
+        """Those that this step still lacks. Each is taken before the first step, periodically, and at the end."""
+        is_last = step >= process.train.steps or self.has_stalled(process)
+        every: dict[Kind, int] = {"validation": process.validation.every} if process.validation else {}
+        every["probe"] = PROBE_EVERY * experts
+        done = {evaluation.kind for evaluation in self.evaluations[-2:] if evaluation.step == step}
+        return [kind for kind in every if kind not in done and (is_last or step % every[kind] == 0)]
+
+    def has_stalled(self, process: Process) -> bool:
+        """Whether `patience` validations in a row have improved no expert."""
+        return bool(process.validation and 0 < process.validation.patience <= self._since_best)
+
+    def has_ended(self, step: int, process: Process, experts: int) -> bool:
+        return (step >= process.train.steps or self.has_stalled(process)) and not self.due(step, process, experts)
+
+    def add(self, evaluation: Evaluation) -> None:
+        self.evaluations.append(evaluation)
+        self.model_post_init(None)
+
+    def model_post_init(self, context: object) -> None:
         newest = max((evaluation.step for evaluation in self.best().values()), default=0)
-        return sum(evaluation.step > newest for evaluation in self.of("validation"))
+        self._since_best = sum(evaluation.step > newest for evaluation in self.of("validation"))
 
     def dump_metrics(self) -> bytes:
         """A line for each step from 0 on. The first names the format."""

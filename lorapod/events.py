@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import statistics
 from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from lorapod.curves import Evaluation
+from lorapod.curves import Evaluation, History
 from lorapod.errors import Code
 from lorapod.planning.plan import Plan
 
@@ -73,8 +74,22 @@ class Saved(_Event):
     final: bool
     first_loss: float | None = None
     last_loss: float | None = None
+    picks: dict[str, int] = {}  # the step of each expert's lowest validation
+    best_validation: float | None = None
     peak_memory_bytes: int | None = None
     seconds: float | None = None  # that it took, if a checkpoint was written
+
+    @classmethod
+    def of(cls, step: int, history: History, *, final: bool) -> "Saved":
+        probes, best = history.of("probe"), history.best()
+        return cls(
+            step=step,
+            final=final,
+            first_loss=next((probe.loss for probe in probes if not probe.step), None),
+            last_loss=next((probe.loss for probe in reversed(probes) if probe.step), None),
+            picks={expert: evaluation.step for expert, evaluation in best.items()},
+            best_validation=statistics.fmean(best[expert].losses[expert] for expert in best) if best else None,
+        )
 
 
 class Notice(_Event):

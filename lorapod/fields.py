@@ -24,6 +24,12 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _share_or_count(value: float) -> float:
+    if value > 0.5 and value % 1:
+        raise ValueError("must be a share of at most 0.5, or a whole number of items")
+    return value
+
+
 def _no_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not hold a NUL character")
@@ -44,6 +50,7 @@ def as_list(value: Any) -> Any:
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Holdout = Annotated[Positive, Field(le=10**8), AfterValidator(_share_or_count)]
 Count = Annotated[int, Field(ge=1, le=10**8), BeforeValidator(_number)]
 CountFromZero = Annotated[int, Field(ge=0, le=10**8), BeforeValidator(_number)]
 Rank = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_number)]

@@ -64,6 +64,7 @@ def of_settings(model: Model, process: Process, *, own_trainer: bool = True) -> 
         "lora_rank": process.network.lora_rank,
         "lora_alpha": process.network.lora_alpha,
         "the number of datasets": len(process.datasets),
+        "validation.holdout": process.validation and (process.validation.holdout or "the default"),
         "train.unload_text_encoder": process.train.discards_captions,
     }
     sections = [("train", process.train), ("network", process.network), ("model_kwargs", process.model.model_kwargs)]

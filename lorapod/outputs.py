@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from lorapod.checkpoint import KEPT
 from lorapod.errors import JobError, is_disk_full
+from lorapod.events import Saved
 from lorapod.files import make_writable_folder
 from lorapod.jobfile.schema import Process
 from lorapod.lorafile import step_of
@@ -78,6 +79,14 @@ class Outputs:
         parts = [self.name, None if step is None else f"{step:09d}", expert.name]
         return self.folder / f"{'_'.join(filter(None, parts))}.safetensors"
 
+    def newest(self, expert: Expert, saved: Saved) -> Path:
+        return self.lora(expert, None if saved.final else saved.step)
+
+    def pick(self, expert: Expert, saved: Saved) -> Path:
+        """The file with the lowest held-out loss, or without validation the newest."""
+        step = saved.picks.get(expert.name or "", saved.step)
+        return self.newest(expert, saved) if step == saved.step else self.lora(expert, step)
+
     def saves_among(self, keys: Iterable[str]) -> dict[int | None, list[str]]:
         """The LoRA files by step; None is the final save."""
         pattern = re.compile(rf"{re.escape(self.name)}(?:_(\d{{9}}))?(?:_(?:high|low)_noise)?\.safetensors")
@@ -99,13 +108,14 @@ class Outputs:
     def checkpoints(self) -> dict[int, Path]:
         return {step: self.folder / key for step, key in checkpoints_among(self.keys()).items()}
 
-    def outdated(self, keys: Iterable[str], step: int, saves_to_keep: int) -> list[str]:
-        """What may go once the save of `step` is whole. Nothing of a later step counts: it may be damaged, or
+    def outdated(self, keys: Iterable[str], saved: Saved, saves_to_keep: int) -> list[str]:
+        """What may go once this save is whole. Nothing of a later step counts: it may be damaged, or
         belong to a worker that has taken over."""
-        keys = list(keys)
+        keys, step = list(keys), saved.step
         checkpoints = [key for old, key in checkpoints_among(keys).items() if old <= step]
         saves = [files for old, files in self.saves_among(keys).items() if old is not None and old <= step]
-        return [*checkpoints[:-KEPT], *itertools.chain(*saves[:-saves_to_keep])]
+        picks = {self.key(self.lora(Expert(name=expert), at)) for expert, at in saved.picks.items()}
+        return [*checkpoints[:-KEPT], *(key for key in itertools.chain(*saves[:-saves_to_keep]) if key not in picks)]
 
     def sample(self, milliseconds: int, step: int, index: int, suffix: str) -> Path:
         return self.folder / "samples" / f"{milliseconds}__{step:09d}_{index}.{suffix}"
@@ -145,6 +155,6 @@ class Outputs:
             return None
         aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
         aside.mkdir()
-        for path in [*files, *self.folder.glob(self.job_file.name)]:
+        for path in [*files, *filter(Path.exists, (self.job_file, self.metrics))]:
             path.rename(aside / path.name)
         return aside

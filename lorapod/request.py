@@ -33,12 +33,8 @@ _SYNONYMS = {
     "timeout": "max_seconds",
     "budget": "max_cost_usd",
 }
-# Reserved names: the value that asks for nothing, and what to do instead.
-_RESERVED: Mapping[str, tuple[Any, str]] = {
-    "validation": (False, "remove it and compare the periodic saves"),
-}
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
-_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "config")
+_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config")
 
 
 class _Strict(fields.NullIsUnset):
@@ -60,6 +56,12 @@ class SamplePrompt(_Strict):
     num_frames: fields.Frames | None = None
     fps: fields.Positive | None = None
     network_multiplier: fields.Number | None = None
+
+
+class ValidationOptions(_Strict):
+    holdout: fields.Holdout | None = None
+    every: fields.Count | None = None
+    patience: fields.CountFromZero | None = None
 
 
 _Prompt = Annotated[SamplePrompt, BeforeValidator(lambda v: {"prompt": v} if isinstance(v, str) else v)]
@@ -101,6 +103,10 @@ class Params(_Strict):
     sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _expects(
         "a list of up to 100 prompts, each a string or an object with a prompt"
     )
+    validation: bool | ValidationOptions | None = _expects(
+        "true, or an object with any of holdout (a share up to 0.5, or a number of items), every (steps) and "
+        "patience (validations without a gain, or 0 never to stop)"
+    )
     gpu: fields.Text | None = _expects('the name of a card, such as "H100" or "RTX 4090"')
     gpu_count: Annotated[fields.Count, Field(le=64)] | None = _expects("a whole number from 1 to 64")
     config: dict[str, Any] | None = _expects("an object with keys of the job file's process block")
@@ -135,14 +141,11 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
         raise JobError("invalid_request", 'input must be an object, such as {"action": "list_models"}.')
     if fields.is_oversized(data):
         raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
-    problems = []
+    problems: list[str] = []
     params = {} if data.get("params") is None else data["params"]
     forced = forced if data.get("action") in (None, "train", "inspect", "plan") else {}
     if isinstance(params, dict):
         params = {**params, **{key: _forced_value(key, text) for key, text in forced.items()}}
-        for key, (neutral, instead) in _RESERVED.items():
-            if params.pop(key, None) not in (None, neutral):
-                problems.append(f"{_label(key, forced)} is not supported by this version: {instead}.")
         if "model" in forced:
             data = {**data, "model": forced["model"]}
     try:
@@ -159,7 +162,7 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
 
 
 def _forced_value(key: str, text: str) -> Any:
-    if key in _JSON_PARAMS or key in _RESERVED:
+    if key in _JSON_PARAMS:
         try:
             return json.loads(text)
         except ValueError:
@@ -176,9 +179,11 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
     key = str(location[-1])[:100] if location else ""
     if location == ("action",):
         return f"action must be one of {', '.join(get_args(Action))}, not {shown(value)}."
+    if location[:2] == ("params", "validation"):  # each member of its union has a complaint
+        return f"{_label('validation', forced)} must be {Params.model_fields['validation'].description}."
     if problem["type"] == "extra_forbidden":
         if len(location) == 1:
-            if key in Params.model_fields or key in _SYNONYMS or key in _RESERVED:
+            if key in Params.model_fields or key in _SYNONYMS:
                 return f"{key} is beside params: move it inside, as params.{_SYNONYMS.get(key, key)}."
             return f"{key} is not a request field: did you mean {nearest(key, Request.model_fields)}?"
         if len(location) == 2:

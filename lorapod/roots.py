@@ -12,7 +12,10 @@ from lorapod.settings import Settings, absolute
 from lorapod.sources.kinds import is_link
 
 _PATH_KEY = re.compile(r"path|folder|_dir$|ctrl_img")
-_TEXT_KEYS = frozenset({"trigger_word", "default_caption", "prompt", "prompts", "neg"})
+_TEXT_KEYS = frozenset(
+    {"trigger_word", "default_caption", "prompt", "prompts", "neg", "diff_output_preservation_class"}
+    | {"project_name", "run_name"}
+)
 # These may name a Hub repo instead, and their files are read by other libraries.
 _WEIGHT_KEYS = frozenset({"name_or_path", "extras_name_or_path", "assistant_lora_path", "model_paths", "qtype"})
 OUTSIDE = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"

@@ -11,6 +11,7 @@ import torch
 
 from lorapod import events, scratch
 from lorapod.checkpoint import Checkpoint
+from lorapod.curves import History
 from lorapod.fingerprint import Fingerprint
 from lorapod.jobfile.checks import expert_turns
 from lorapod.planning.planner import Fit
@@ -22,6 +23,7 @@ from lorapod_trainer.batches import Batches
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.encoding import fill_cache
+from lorapod_trainer.evaluating import Evaluator
 from lorapod_trainer.examples import examples_of
 from lorapod_trainer.families import Family, family_of
 from lorapod_trainer.group import Group
@@ -29,6 +31,7 @@ from lorapod_trainer.job import Job
 from lorapod_trainer.loading import load_transformers
 from lorapod_trainer.meter import Meter
 from lorapod_trainer.passes import Passes
+from lorapod_trainer.picking import Picks
 from lorapod_trainer.pretrained import load_pretrained
 from lorapod_trainer.previews import Previewer, plan_shots
 from lorapod_trainer.reporter import Reporter
@@ -47,6 +50,7 @@ class Start:
     fit: Fit
     fingerprint: Fingerprint
     checkpoint: Checkpoint | None  # its file may be on the first process's disk alone
+    history: History
 
 
 @contextlib.contextmanager
@@ -71,7 +75,7 @@ def _load(
     reporter.phase("encoding")
     examples, shots = examples_of(job, family), plan_shots(job, family, reporter)
     views = itertools.chain(*((e.target, e.mask, *e.controls) for e in examples), *(shot.controls for shot in shots))
-    prompts = itertools.chain(*((*e.prompts, e.dropped) for e in examples), *(shot.prompts for shot in shots))
+    prompts = itertools.chain(*((*e.prompts, *e.preserved, e.dropped) for e in examples), *(s.prompts for s in shots))
     group.together(
         "encoding", lambda: fill_cache(family, cache, filter(None, views), filter(None, prompts), plan, group.ranks)
     )
@@ -98,11 +102,17 @@ def _load(
     reporter.emit(events.Ready(trainable_parameters=trainable))
 
     batches = Batches(examples, cache, family, process.train, turns, job.seed, group.ranks)
+    history, picks = start.history, Picks(stepper.denoiser, (saved or {}).get("picks", {}), writes=group.is_first)
+    per_epoch = batches.ordering.per_epoch
     return loop.Parts(
         stepper=stepper,
         batches=batches,
         previewer=Previewer(job, shots, cache, stepper.denoiser, reporter, writes=group.is_first),
-        meter=Meter(process, saved["losses"].tolist() if saved else [], reporter.emit),
-        saver=Saver(job, start.fingerprint, stepper, batches.per_epoch, reporter, writes=group.is_first),
+        evaluator=Evaluator(
+            process, examples, batches, stepper, group, history=history, picks=picks, reporter=reporter
+        ),
+        history=history,
+        meter=Meter(process, history.losses, reporter.emit),
+        saver=Saver(job, start.fingerprint, stepper, picks, per_epoch, reporter, writes=group.is_first),
         group=group,
     )

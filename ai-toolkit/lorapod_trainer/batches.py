@@ -1,7 +1,5 @@
 """Micro-batches. The nth one, with its noise, depends only on the seed and on n."""
 
-import collections
-import functools
 import math
 import random
 from collections.abc import Callable, Generator, Sequence
@@ -19,7 +17,10 @@ from lorapod_trainer import flow
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.examples import Example
 from lorapod_trainer.families import Conditioning, Family
+from lorapod_trainer.ordering import Ordering
 from lorapod_trainer.views import Prompt, View
+
+_LEVEL_DRAWS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Batch:
     conditioning: Conditioning
     expert: Expert
     strength: float
+    preserved: "Batch | None" = None  # the same under its class's prompts, to be predicted as the base model does
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(
@@ -40,6 +42,7 @@ class Batch:
             levels=change(self.levels),
             weights=change(self.weights),
             conditioning=self.conditioning.map(change),
+            preserved=self.preserved and self.preserved.map(change),
         )
 
     def tensors(self) -> list[Tensor]:
@@ -74,24 +77,16 @@ class Batches:
         self._share = [place % train.batch_size for place in places]
         self._factors = [count * ranks.size / train.batch_size * (place < train.batch_size) for place in places]
         self._cache, self._family, self._train, self._turns, self._seed = cache, family, train, turns, seed
-        self._buckets: dict[object, list[Example]] = collections.defaultdict(list)
-        for example in examples:
-            self._buckets[example.bucket] += [example] * example.repeats
-        self.per_epoch = sum(math.ceil(len(bucket) / train.batch_size) for bucket in self._buckets.values())
-        self._epoch = functools.lru_cache(maxsize=1)(self._shuffled)
+        self.ordering = Ordering(examples, train.batch_size, turns, seed)
 
     def stream(self, first: int = 0) -> Generator[Batch, None, None]:
         """The job's micro-batches from `first` on, read ahead of their use."""
         return prefetched(self._staged, range(first, self._train.steps * self._train.gradient_accumulation), ahead=3)
 
-    def examples_at(self, index: int) -> list[Example]:
-        epoch, position = divmod(index, self.per_epoch)
-        return self._epoch(epoch)[position]
-
     def at(self, index: int) -> Batch:
         """This process's share of it. The mean of the processes' losses is the whole batch's."""
         rng = random.Random(f"batch {self._seed} {index}")
-        examples, expert = self.examples_at(index), self._turns.at(index)
+        examples, expert = self.ordering.at(index), self._turns.at(index)
         prompts = [e.dropped if e.dropped and rng.random() < e.dropout else rng.choice(e.prompts) for e in examples]
         own = [examples[place] for place in self._share]
         latents = torch.stack([self._cache.latents(example.target) for example in own])
@@ -101,7 +96,7 @@ class Batches:
             len(examples), *latents.shape[1:], generator=torch.Generator().manual_seed(rng.getrandbits(63))
         )
         prompts, levels = [prompts[place] for place in self._share], [levels[place] for place in self._share]
-        return Batch(
+        batch = Batch(
             latents=latents,
             noise=noise[self._share],
             levels=torch.tensor(levels),
@@ -110,8 +105,33 @@ class Batches:
             expert=expert,
             strength=examples[0].strength,
         )
+        if not examples[0].preserved:
+            return batch
+        prompts = [rng.choice(example.preserved) for example in examples]
+        factors = torch.tensor(self._factors).view(-1, 1, 1, 1, 1) * self._train.diff_output_preservation_multiplier
+        conditioning = load_conditioning(
+            self._family, self._cache, [prompts[place] for place in self._share], [e.controls for e in own]
+        )
+        return replace(batch, preserved=replace(batch, weights=factors, conditioning=conditioning))
+
+    def fixed(self, example: Example, expert: Expert, number: int, count: int) -> Batch:
+        """One of `count` that stand for the expert's noise levels in equal shares, and are the same in every job."""
+        latents, rng = self._cache.latents(example.target)[None], random.Random("levels")
+        shift = self._family.shift(latents.shape)
+        drawn = sorted(flow.draw_level(rng, self._train, shift, expert.noise_range) for _ in range(_LEVEL_DRAWS))
+        level = drawn[int((number + 0.5) / count * _LEVEL_DRAWS)]
+        return Batch(
+            latents=latents,
+            noise=torch.randn(latents.shape, generator=torch.Generator().manual_seed(number)),
+            levels=torch.tensor([level]),
+            weights=self._weights(example, level, 1)[None],
+            conditioning=load_conditioning(self._family, self._cache, example.prompts[:1], [example.controls]),
+            expert=expert,
+            strength=example.strength,
+        )
 
     def _weights(self, example: Example, level: float, factor: float) -> Tensor:
+        factor *= self._train.reg_weight if example.is_reg else 1
         weight = torch.full((1, 1, 1, 1), factor * flow.loss_weight(level, self._train))
         if example.mask is None:
             return weight
@@ -126,14 +146,3 @@ class Batches:
         # From pinned memory, the copy to the card does not make the host wait.
         with torch.cuda.device(self._family.device):
             return self.at(index).map(Tensor.pin_memory)
-
-    def _shuffled(self, epoch: int) -> list[list[Example]]:
-        """Every example is in every epoch: a bucket's last batch is filled up from its first."""
-        rng, size = random.Random(f"epoch {self._seed} {epoch}"), self._train.batch_size
-        batches = []
-        for bucket in self._buckets.values():
-            order = rng.sample(bucket, len(bucket))
-            starts = range(0, len(order), size)
-            batches += [[order[(start + n) % len(order)] for n in range(size)] for start in starts]
-        rng.shuffle(batches)
-        return batches

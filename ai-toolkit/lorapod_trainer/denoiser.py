@@ -73,6 +73,15 @@ class Denoiser:
         finally:
             self._set_training(True)
 
+    @contextlib.contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        dropouts = nn.ModuleList(layer.lora_dropout for lora in self.loras.values() for layer in lora.layers.values())
+        dropouts.eval()
+        try:
+            yield
+        finally:
+            dropouts.train()
+
     def _set_training(self, training: bool) -> None:
         for transformer in self.transformers.values():
             transformer.train(training)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from lorapod.data.buckets import Size
-from lorapod.data.captions import caption_variants, with_trigger
+from lorapod.data.captions import caption_variants, trigger_as_placeholder, with_trigger
 from lorapod.data.items import Item
 from lorapod_trainer.families import Family
 from lorapod_trainer.job import Job
@@ -20,6 +20,9 @@ class Example:
     prompts: tuple[Prompt, ...]  # one is drawn for each use
     dropped: Prompt | None  # what caption dropout leaves: the trigger word and the controls
     dropout: float
+    preserved: tuple[Prompt, ...]  # with the class for the trigger word: what these draw is to stay as it is
+    is_reg: bool
+    held_out: bool
     strength: float
     repeats: int
 
@@ -30,14 +33,17 @@ class Example:
 
 
 def examples_of(job: Job, family: Family) -> list[Example]:
-    trigger, examples = job.process.trigger_word, []
+    train, examples = job.process.train, []
     for dataset in job.datasets:
         settings = dataset.settings
+        trigger = "" if settings.is_reg else job.process.trigger_word
         flips = list(itertools.product(sorted({False, settings.flip_x}), sorted({False, settings.flip_y})))
         for item in dataset.items:
-            captions = caption_variants(
-                "" if job.process.train.discards_captions else dataset.caption_of(item), trigger, settings
-            )
+            caption = "" if train.discards_captions else dataset.caption_of(item)
+            captions, preserved = caption_variants(caption, trigger, settings), []
+            if train.diff_output_preservation and trigger and not item.held_out:
+                marked = trigger_as_placeholder(caption, trigger)
+                preserved = caption_variants(marked, train.diff_output_preservation_class, settings)
             for size, flip in itertools.product(dataset.buckets_of(item, job.model), flips):
                 controls = family.control_views(item.controls, size, flip)
                 dropped = Prompt(with_trigger("", trigger), controls.for_text)
@@ -52,6 +58,9 @@ def examples_of(job: Job, family: Family) -> list[Example]:
                         prompts=tuple(Prompt(caption, controls.for_text) for caption in captions),
                         dropped=dropped if settings.caption_dropout_rate else None,
                         dropout=settings.caption_dropout_rate,
+                        preserved=tuple(Prompt(caption, controls.for_text) for caption in preserved),
+                        is_reg=settings.is_reg,
+                        held_out=item.held_out,
                         strength=settings.network_weight,
                         repeats=settings.num_repeats * item.repeats,
                     )

@@ -86,6 +86,12 @@ def add_noise(latents: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
     return latents.lerp(noise, levels.view(-1, 1, 1, 1, 1))
 
 
+def ends_of(noisy: Tensor, velocity: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The latents and the noise for which `noisy` is the input and `velocity` the right prediction."""
+    latents = noisy - levels.view(-1, 1, 1, 1, 1) * velocity
+    return latents, latents + velocity
+
+
 def flow_loss(prediction: Tensor, latents: Tensor, noise: Tensor, weights: Tensor, kind: str) -> Tensor:
     """The model predicts the velocity from the picture to the noise."""
     error = prediction.float() - (noise - latents)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import signal
 import threading
@@ -9,8 +10,10 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lorapod.curves import History
 from lorapod.jobfile.checks import expert_turns
-from lorapod_trainer.batches import Batches
+from lorapod_trainer.batches import Batch, Batches
+from lorapod_trainer.evaluating import Evaluator
 from lorapod_trainer.group import Group, NoRoomError
 from lorapod_trainer.job import Job
 from lorapod_trainer.meter import Meter
@@ -19,12 +22,16 @@ from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.saving import Saver
 from lorapod_trainer.step import Stepper
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
     stepper: Stepper
     batches: Batches
     previewer: Previewer
+    evaluator: Evaluator
+    history: History
     meter: Meter
     saver: Saver
     group: Group
@@ -32,92 +39,130 @@ class Parts:
 
 def train(job: Job, parts: Parts, reporter: Reporter) -> bool:
     """False if a signal stopped it early, in which case the steps so far are saved, as they are at NoRoomError."""
-    stepper, previewer, meter, saver = parts.stepper, parts.previewer, parts.meter, parts.saver
-    steps, micro_batches = job.process.train.steps, job.process.train.gradient_accumulation
-    step, group = stepper.steps_done, parts.group
-    saves = _SaveTimes(job, step)
-
-    def save() -> None:
-        saver.save(meter.losses)
-        saves.note(step)
-
-    def stopping() -> bool:
-        """Processes hear of a stop at different moments, and must act on it at the same one."""
-        return group.any(stop.is_set())[0]
-
-    def preview() -> None:
-        if not stopping():
-            reporter.phase("previews")
-            started = time.monotonic()
-            with stepper.released_weights():
-                previewer.draw(step, stopping if stepper.denoiser.plan.sharded else stop.is_set)
-            saves.preview_seconds = time.monotonic() - started
-
+    process, step = job.process, parts.stepper.steps_done
     with (
         _stop_requests() as stop,
-        contextlib.closing(parts.batches.stream(step * micro_batches)) as stream,
-        contextlib.closing(saver),
+        contextlib.closing(parts.batches.stream(step * process.train.gradient_accumulation)) as stream,
+        contextlib.closing(parts.saver),
     ):
-        if step:  # the last run may have died between its checkpoint and its LoRAs
-            saver.save(meter.losses, with_checkpoint=False)
-        if group.from_first(lambda: previewer.due_at_start(step)):
-            preview()
-        no_room = False
+        return _Loop(job, parts, reporter, stop, stream).run()
+
+
+class _Loop:
+    def __init__(
+        self, job: Job, parts: Parts, reporter: Reporter, stop: threading.Event, stream: Iterator[Batch]
+    ) -> None:
+        self._process, self._parts, self._reporter = job.process, parts, reporter
+        self._stop, self._stream = stop, stream
+        self._saves = _SaveTimes(job, self._step)
+        self._is_saved = True
+
+    def run(self) -> bool:
+        parts, no_room = self._parts, False
+        if self._step:  # the last run may have died between its checkpoint and its LoRAs
+            parts.saver.save(parts.history, with_checkpoint=False)
         try:
-            while step < steps and not stopping():
-                reporter.phase("training")
-                meter.restart_clock()
-                while True:
-                    loss = stepper.step(list(itertools.islice(stream, micro_batches)))
-                    meter.add(loss, unusual_seconds=stepper.passes.take_setup_seconds())
-                    step += 1
-                    saver.check()
-                    preview_due = previewer.due(step)
-                    save_due = saves.due(step, meter.seconds_per_step, before_preview=preview_due)
-                    save_due, stopped = group.any(save_due, stop.is_set())
-                    if save_due or preview_due or stopped:
-                        break
-                meter.read()
-                if save_due:
-                    save()
-                if preview_due:
-                    if step == steps:  # a preview could still fail hard
-                        saver.wait()
-                    preview()
+            self._evaluate()
+            self._is_saved |= not self._step  # nothing has been learned
+            if parts.group.from_first(lambda: parts.previewer.due_at_start(self._step, is_last=self._has_ended())):
+                self._preview()
+            while not (self._has_ended() or self._stopping()):
+                save_due = self._take_steps()
+                self._evaluate()
+                if save_due or self._has_ended():
+                    self._save()
+                if parts.previewer.due(self._step, is_last=self._has_ended()):
+                    self._preview()
         except NoRoomError:
             no_room = True
-            meter.read()
-        if saves.last_step < step:
-            save()
-        reporter.phase("saving")
-        saver.wait()
-        if no_room and not stopping():
+            parts.meter.read()
+        self._save()
+        self._reporter.phase("saving")
+        parts.saver.wait()
+        if no_room and not self._stopping():
             raise NoRoomError("training")
-    return step >= steps
+        if parts.history.has_stalled(self._process):
+            log.info("Stopping at step %d, as the held-out loss no longer falls", self._step)
+        return self._has_ended()
+
+    @property
+    def _step(self) -> int:
+        return self._parts.stepper.steps_done
+
+    def _has_ended(self) -> bool:
+        return self._parts.history.has_ended(self._step, self._process, len(self._parts.stepper.denoiser.loras))
+
+    def _stopping(self) -> bool:
+        """Processes hear of a stop at different moments, and must act on it at the same one."""
+        return self._parts.group.any(self._stop.is_set())[0]
+
+    def _take_steps(self) -> bool:
+        """Until anything else is due. Returns whether a save is."""
+        parts, meter = self._parts, self._parts.meter
+        self._reporter.phase("training")
+        meter.restart_clock()
+        while True:
+            loss = parts.stepper.step(list(itertools.islice(self._stream, self._process.train.gradient_accumulation)))
+            self._is_saved = False
+            meter.add(loss, unusual_seconds=parts.stepper.passes.take_setup_seconds())
+            parts.saver.check()
+            pause = bool(parts.evaluator.due()) or parts.previewer.due(self._step)
+            save_due = self._saves.due(self._step, meter.seconds_per_step, before_pause=pause)
+            save_due, stopped = parts.group.any(save_due, self._stop.is_set())
+            if save_due or pause or stopped:
+                meter.read()
+                return save_due
+
+    def _evaluate(self) -> None:
+        history, started = self._parts.history, time.monotonic()
+        if self._parts.evaluator.due():
+            before = len(history.evaluations)
+            self._parts.evaluator.evaluate(self._stopping)
+            self._is_saved &= len(history.evaluations) == before
+            self._saves.evaluation_seconds = max(self._saves.evaluation_seconds, time.monotonic() - started)
+
+    def _save(self) -> None:
+        if not self._is_saved:
+            self._parts.saver.save(self._parts.history)
+            self._saves.note()
+            self._is_saved = True
+
+    def _preview(self) -> None:
+        stepper = self._parts.stepper
+        if self._has_ended():  # a preview could still fail hard
+            self._save()
+            self._parts.saver.wait()
+        if not self._stopping():
+            self._reporter.phase("previews")
+            started, stopping = time.monotonic(), self._stopping if stepper.denoiser.plan.sharded else self._stop.is_set
+            with stepper.released_weights():
+                self._parts.previewer.draw(self._step, stopping)
+            self._saves.preview_seconds = time.monotonic() - started
 
 
 class _SaveTimes:
-    """Every `save_every` steps, at the end, and before `save_every_seconds` of work would be unsaved."""
+    """Every `save_every` steps, and before `save_every_seconds` of work would be unsaved."""
 
     def __init__(self, job: Job, start: int) -> None:
         train, turns = job.process.train, expert_turns(job.model, job.process)
-        self._options, self._steps = job.process.save, train.steps
+        self._options = job.process.save
         # Only once each expert has had an update is a checkpoint of its full size.
         full_size = math.ceil(turns.length * (len(turns.experts) - 1) / train.gradient_accumulation)
         self._early = (
             max(start + 1, full_size + train.gradient_accumulation_steps) if self._options.save_early else None
         )
-        self.preview_seconds = 0.0
-        self.note(start)
+        self.preview_seconds = self.evaluation_seconds = 0.0
+        self.note()
 
-    def note(self, step: int) -> None:
-        self.last_step, self._last_time = step, time.monotonic()
+    def note(self) -> None:
+        self._last_time = time.monotonic()
 
-    def due(self, step: int, seconds_per_step: float, *, before_preview: bool) -> bool:
+    def due(self, step: int, seconds_per_step: float, *, before_pause: bool) -> bool:
         every = self._options.save_every
-        next_chance = time.monotonic() + seconds_per_step + (self.preview_seconds if before_preview else 0)
+        pause = self.evaluation_seconds + (self.preview_seconds if before_pause else 0)
+        next_chance = time.monotonic() + seconds_per_step + pause
         overdue = next_chance - self._last_time >= self._options.save_every_seconds
-        return step in (self._steps, self._early) or (every > 0 and step % every == 0) or overdue
+        return step == self._early or (every > 0 and step % every == 0) or overdue
 
 
 @contextlib.contextmanager

@@ -53,9 +53,3 @@ class Meter:
         due = self._log_every and step // self._log_every > before // self._log_every
         if due or first_read or step == self._steps:
             log.info("Step %d of %d: loss %.4f, %.3f s a step", step, self._steps, mean, seconds)
-
-
-def first_and_last(losses: list[float]) -> tuple[float, float]:
-    """Means over the first and last tenth of the steps, since one step's loss is mostly its noise level."""
-    window = max(1, len(losses) // 10)
-    return statistics.fmean(losses[:window]), statistics.fmean(losses[-window:])

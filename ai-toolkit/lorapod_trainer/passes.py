@@ -2,7 +2,8 @@
 be run again in a plainer way."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -38,29 +39,39 @@ class Passes:
         losses: list[Tensor] = []
         total: Gradients = {}
         for batch in batches:
-            loss, gradients = self._as_planned(self._on_device(batch))
-            losses.append(loss)
-            if again := [weight for weight in gradients if weight in total]:
-                torch._foreach_add_([total[weight] for weight in again], [gradients.pop(weight) for weight in again])
-            total |= gradients
-        return torch.stack(losses).mean(), total
+            for part in self._parts(batch):
+                loss, gradients = self._as_planned(part)
+                losses.append(loss)
+                if again := [weight for weight in gradients if weight in total]:
+                    torch._foreach_add_([total[each] for each in again], [gradients.pop(each) for each in again])
+                total |= gradients
+        return torch.stack(losses).sum() / len(batches), total
 
     def loss(self, batch: Batch) -> Tensor:
         batch = self._on_device(batch)
-        prediction = self.denoiser.predict(
-            batch.expert,
-            flow.add_noise(batch.latents, batch.noise, batch.levels),
-            batch.levels,
-            batch.conditioning,
-            guidance=self._train.cfg_scale,
-            strength=batch.strength,
-        )
+        prediction = self._predict(batch, batch.strength)
         return flow.flow_loss(prediction, batch.latents, batch.noise, batch.weights, self._train.loss_type)
 
     def take_setup_seconds(self) -> float:
         """Spent on compiling since the last call."""
         seconds, self._setup_seconds = self._setup_seconds, 0
         return seconds
+
+    def _predict(self, batch: Batch, strength: float) -> Tensor:
+        noisy, guidance = flow.add_noise(batch.latents, batch.noise, batch.levels), self._train.cfg_scale
+        return self.denoiser.predict(
+            batch.expert, noisy, batch.levels, batch.conditioning, guidance=guidance, strength=strength
+        )
+
+    def _parts(self, batch: Batch) -> Iterator[Batch]:
+        """One pass each, so that preserving takes no more memory than training."""
+        yield self._on_device(replace(batch, preserved=None))
+        if batch.preserved:
+            twin = self._on_device(batch.preserved)
+            with torch.no_grad():
+                velocity = self._predict(twin, strength=0).float()
+            latents, noise = flow.ends_of(flow.add_noise(twin.latents, twin.noise, twin.levels), velocity, twin.levels)
+            yield replace(twin, latents=latents, noise=noise)
 
     def _on_device(self, batch: Batch) -> Batch:
         return batch.map(lambda tensor: tensor.to(self.denoiser.family.device, non_blocking=True))

@@ -66,7 +66,7 @@ class Previewer:
         self._writes = writes
         self._job, self._shots, self._cache, self._denoiser, self._reporter = job, shots, cache, denoiser, reporter
 
-    def due(self, step: int) -> bool:
+    def due(self, step: int, *, is_last: bool = False) -> bool:
         """Before training, after it, and periodically between."""
         sample, train = self._job.process.sample, self._job.process.train
         if not self._shots:
@@ -74,14 +74,14 @@ class Previewer:
         if step == 0:
             return not train.skip_first_sample
         periodic = sample.sample_every > 0 and step % sample.sample_every == 0 and step >= sample.sample_start_step
-        return periodic or step >= train.steps
+        return periodic or is_last
 
-    def due_at_start(self, step: int) -> bool:
+    def due_at_start(self, step: int, *, is_last: bool) -> bool:
         """A resumed run draws the round that its last run did not finish."""
         if self._job.process.train.force_first_sample:
             return bool(self._shots)
         drawn = {index for at, index, _ in self._job.outputs.samples() if at == step}
-        return self.due(step) and not all(shot.index in drawn for shot in self._shots)
+        return self.due(step, is_last=is_last) and not all(shot.index in drawn for shot in self._shots)
 
     def draw(self, step: int, stopping: Callable[[], bool]) -> None:
         if not (self._writes or self._denoiser.plan.sharded):

@@ -1,7 +1,8 @@
 """Which checkpoint a job goes on from. Needs no torch."""
 
-from lorapod import fingerprint
+from lorapod import events, fingerprint
 from lorapod.checkpoint import Checkpoint, read_checkpoint
+from lorapod.curves import History
 from lorapod.files import remove_partials
 from lorapod.fingerprint import Fingerprint
 from lorapod.jobfile.checks import trained_experts
@@ -36,9 +37,13 @@ def find_start(job: Job, own: Fingerprint, reporter: Reporter) -> Checkpoint | N
     return start
 
 
-def is_finished(job: Job, start: Checkpoint) -> bool:
-    finals = [job.outputs.lora(expert) for expert in trained_experts(job.model, job.process)]
-    return start.step >= job.process.train.steps and all(step_of(path) == start.step for path in finals)
+def finished_save(job: Job, step: int, history: History) -> events.Saved | None:
+    """If the job ended with its checkpoint of `step`, and its files are all there."""
+    saved, experts = events.Saved.of(step, history, final=True), trained_experts(job.model, job.process)
+    files = {job.outputs.lora(expert): step for expert in experts}
+    files |= {job.outputs.pick(expert, saved): saved.picks.get(expert.name or "", step) for expert in experts}
+    has_ended = step >= job.process.train.steps or history.has_stalled(job.process)
+    return saved if has_ended and all(step_of(path) == at for path, at in files.items()) else None
 
 
 def clear_folder(job: Job, start: Checkpoint | None, reporter: Reporter) -> None:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -11,16 +12,16 @@ import torch
 from torch import Tensor
 
 from lorapod import checkpoint, events
+from lorapod.curves import History
 from lorapod.errors import JobError
-from lorapod.files import replacing
+from lorapod.files import replacing, write_whole
 from lorapod.fingerprint import Fingerprint
-from lorapod.models import Expert
 from lorapod_trainer import state
 from lorapod_trainer.export import lora_metadata, lora_tensors, write_lora
-from lorapod_trainer.hardware import peak_memory
+from lorapod_trainer.hardware import DTYPES, peak_memory
 from lorapod_trainer.host import HostCopies
 from lorapod_trainer.job import Job
-from lorapod_trainer.meter import first_and_last
+from lorapod_trainer.picking import Picks
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.step import Stepper
 
@@ -29,33 +30,44 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(
-        self, job: Job, fingerprint: Fingerprint, stepper: Stepper, per_epoch: int, reporter: Reporter, *, writes: bool
+        self,
+        job: Job,
+        fingerprint: Fingerprint,
+        stepper: Stepper,
+        picks: Picks,
+        per_epoch: int,
+        reporter: Reporter,
+        *,
+        writes: bool,
     ) -> None:
         """Of several processes, which all hold the same state, one `writes`."""
         self._writes = writes
         self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
         self._per_epoch, self._copies = per_epoch, HostCopies()
+        self._picks = picks
+        self._written: set[Path] = set()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, losses: list[float], *, with_checkpoint: bool = True) -> None:
+    def save(self, history: History, *, with_checkpoint: bool = True) -> None:
         if not self._writes:
             return
         self._reporter.phase("saving")
         self.wait()  # the last save is written from the same memory
         started, stepper = time.monotonic(), self._stepper
-        snapshot = state.capture(stepper, losses, self._copies) if with_checkpoint else None
+        snapshot = state.capture(stepper, history, self._picks, self._copies) if with_checkpoint else None
         with stepper.released_weights():
             loras = lora_tensors(self._job, stepper.denoiser, self._copies)
-        first, last = first_and_last(losses)
-        saved = events.Saved(
-            step=stepper.steps_done,
-            final=stepper.steps_done >= self._job.process.train.steps,
-            first_loss=first,
-            last_loss=last,
-            peak_memory_bytes=peak_memory(stepper.denoiser.family.device),
-        )
-        self._writing = self._thread.submit(self._write, saved, snapshot, loras, started)
+        step, outputs = stepper.steps_done, self._job.outputs
+        saved = events.Saved.of(step, history, final=history.has_ended(step, self._job.process, len(loras)))
+        saved = saved.model_copy(update={"peak_memory_bytes": peak_memory(stepper.denoiser.family.device)})
+        files = {outputs.newest(expert, saved): (step, tensors) for expert, tensors in loras.items()}
+        for expert in loras:
+            if (path := outputs.pick(expert, saved)) not in files and path not in self._written:
+                files[path] = (saved.picks[expert.name or ""], self._picks.tensors[expert.component])
+        self._written |= files.keys()
+        history = history.model_copy(update={"losses": [*history.losses], "evaluations": [*history.evaluations]})
+        self._writing = self._thread.submit(self._write, saved, snapshot, files, history, started)
 
     def check(self) -> None:
         """Raises if the last save has failed."""
@@ -75,26 +87,30 @@ class Saver:
         self,
         saved: events.Saved,
         snapshot: state.Snapshot | None,
-        loras: dict[Expert, dict[str, Tensor]],
+        files: dict[Path, tuple[int, dict[str, Tensor]]],
+        history: History,
         started: float,
     ) -> None:
         """The checkpoint comes first, since the LoRAs can be made again from it."""
         outputs, step = self._job.outputs, saved.step
         raw = [tensor for name, tensor in snapshot.tensors.items() if name.startswith("weights/")] if snapshot else []
-        if not all(map(_is_finite, itertools.chain(raw, *(tensors.values() for tensors in loras.values())))):
+        if not all(map(_is_finite, itertools.chain(raw, *(tensors.values() for _, tensors in files.values())))):
             raise JobError("diverged", f"The LoRA's weights are not finite at step {step}: lower learning_rate.")
         if snapshot:
             arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
             metadata = checkpoint.metadata_of(step, self._fingerprint, snapshot.state, arrays)
             with replacing(outputs.checkpoint(step), durable=True) as partial:
                 safetensors.torch.save_file(snapshot.tensors, partial, metadata)
-        epoch = step * self._job.process.train.gradient_accumulation // self._per_epoch
-        for expert, tensors in loras.items():
-            path = outputs.lora(expert, None if saved.final else step)
-            write_lora(path, tensors, lora_metadata(self._job, step, epoch))
+        write_whole(outputs.metrics, history.dump_metrics())
+        dtype = DTYPES[self._job.process.save.dtype]
+        for path, (at, tensors) in files.items():
+            epoch = at * self._job.process.train.gradient_accumulation // self._per_epoch
+            write_lora(
+                path, {key: each.to(dtype) for key, each in tensors.items()}, lora_metadata(self._job, at, epoch)
+            )
             log.info("Saved %s", path)
         self._reporter.emit(saved.model_copy(update={"seconds": time.monotonic() - started if snapshot else None}))
-        for key in outputs.outdated(outputs.keys(), step, self._job.process.save.max_step_saves_to_keep):
+        for key in outputs.outdated(outputs.keys(), saved, self._job.process.save.max_step_saves_to_keep):
             (outputs.folder / key).unlink(missing_ok=True)
 
 

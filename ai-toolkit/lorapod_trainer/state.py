@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from lorapod.checkpoint import Checkpoint
+from lorapod.curves import History
 from lorapod_trainer.host import HostCopies
+from lorapod_trainer.picking import Picks
 from lorapod_trainer.step import Stepper
 
 
@@ -20,13 +22,14 @@ class Snapshot:
     tensors: dict[str, Tensor]
 
 
-def capture(stepper: Stepper, losses: list[float], copies: HostCopies) -> Snapshot:
+def capture(stepper: Stepper, history: History, picks: Picks, copies: HostCopies) -> Snapshot:
     """A micro-batch and its noise follow from the seed and its index, so the step is the data position."""
     device = stepper.denoiser.family.device
     random = {"cpu": torch.get_rng_state()}
     if device.type == "cuda":
         random["cuda"] = torch.cuda.get_rng_state(device)
-    state = stepper.state() | {"random": random, "losses": torch.tensor(losses, dtype=torch.float64)}
+    state = stepper.state() | {"random": random, "losses": torch.tensor(history.losses, dtype=torch.float64)}
+    state |= {"history": history.model_dump(), "picks": picks.tensors}
     state["precision"] = stepper.denoiser.plan.precision
     tensors: dict[str, Tensor] = {}
     return Snapshot(_flattened(state, "", tensors), {name: copies.copy(name, live) for name, live in tensors.items()})
@@ -44,8 +47,11 @@ def restore(stepper: Stepper, state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["random"]["cuda"], device)
 
 
-def losses_in(checkpoint: Checkpoint | None) -> list[float]:
-    return _load(checkpoint, checkpoint.state["losses"]).tolist() if checkpoint else []
+def history_in(checkpoint: Checkpoint | None) -> History:
+    if checkpoint is None:
+        return History()
+    losses = _load(checkpoint, checkpoint.state["losses"]).tolist()
+    return History.model_validate(checkpoint.state.get("history", {}) | {"losses": losses})
 
 
 def _flattened(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -14,7 +14,6 @@ from lorapod_trainer import hardware, loop, resuming, state
 from lorapod_trainer.assembly import Start, assembled
 from lorapod_trainer.group import NoRoomError, join
 from lorapod_trainer.job import Job, obtain_weights, plan_job, with_recovery
-from lorapod_trainer.meter import first_and_last
 from lorapod_trainer.optimizers import check_options
 from lorapod_trainer.reporter import Reporter
 
@@ -67,15 +66,16 @@ def find_start(job: Job, fit: Fit, reporter: Reporter) -> Start:
             reporter.warn(f"steps is {steps}, but the job had reached step {checkpoint.step} already, and ends there.")
     reporter.emit(events.Resumed(step=checkpoint.step if checkpoint else 0))
     reporter.emit(events.Planned(plan=fit.plan))
-    return Start(device=device, group=group, fit=fit, fingerprint=fingerprint, checkpoint=checkpoint)
+    history = group.from_first(lambda: state.history_in(checkpoint))
+    return Start(device=device, group=group, fit=fit, fingerprint=fingerprint, checkpoint=checkpoint, history=history)
 
 
 def _train(settings: Settings, job: Job, start: Start, reporter: Reporter) -> bool:
     checkpoint, group = start.checkpoint, start.group
-    if checkpoint and group.from_first(lambda: resuming.is_finished(job, checkpoint)):
-        log.info("%s is finished, with %d steps: raise steps to go on", job.outputs.name, checkpoint.step)
-        first, last = group.from_first(lambda: first_and_last(state.losses_in(checkpoint)))
-        reporter.emit(events.Saved(step=checkpoint.step, final=True, first_loss=first, last_loss=last))
+    if checkpoint and (saved := group.from_first(lambda: resuming.finished_save(job, checkpoint.step, start.history))):
+        more = "validation.patience" if start.history.has_stalled(job.process) else "steps"
+        log.info("%s is finished, with %d steps: raise %s to go on", job.outputs.name, checkpoint.step, more)
+        reporter.emit(saved)
         return True
     log.info("%s", " ".join(start.fit.plan.reasons))
     for warning in start.fit.warnings:

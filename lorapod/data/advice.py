@@ -71,8 +71,9 @@ def _duplicates(checked: list[Checked]) -> Iterator[str]:
     """Copies, also resized or saved again. Only pictures of about the same mean colour are compared."""
     seen: dict[tuple[int, ...], list[tuple[bytes, str]]] = collections.defaultdict(list)
     for entry in checked:
-        if (likeness := entry.likeness) is None or entry.item.controls:  # an edit's result may serve many pairs
+        if entry.item.frames or entry.item.controls:  # an edit's result may serve many pairs
             continue
+        likeness = entry.likenesses[0]
         means = [sum(likeness[channel::3]) / 64 for channel in range(3)]
         cells = itertools.product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in means))
         for other, name in (pair for cell in cells for pair in seen.get(cell, [])[-_MOST_COMPARED:]):

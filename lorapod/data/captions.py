@@ -14,11 +14,14 @@ def fill_trigger(text: str, trigger: str) -> str:
     return _PLACEHOLDER.sub(lambda _: trigger, text)
 
 
+def trigger_as_placeholder(caption: str, trigger: str) -> str:
+    return "[trigger]".join(_whole_word(trigger).sub("[trigger]", part) for part in _PLACEHOLDER.split(caption))
+
+
 def with_trigger(caption: str, trigger: str) -> str:
     """The caption with the trigger word in it: at its placeholder, where it already is, or in front."""
     filled = fill_trigger(caption, trigger)
-    # Whole words only, or "sks" would be found in "desks".
-    if not trigger or filled != caption or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.ASCII):
+    if not trigger or filled != caption or _whole_word(trigger).search(caption):
         return filled.strip()
     return f"{trigger} {caption}".strip()
 
@@ -36,3 +39,8 @@ def caption_variants(caption: str, trigger: str, dataset: Dataset) -> list[str]:
             rng.shuffle(kept)
         variants.append(with_trigger(", ".join(kept), trigger))
     return variants
+
+
+def _whole_word(trigger: str) -> re.Pattern[str]:
+    """Or "sks" would be found in "desks"."""
+    return re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.ASCII)

@@ -28,7 +28,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Checked:
     item: Item
-    likeness: bytes | None = None
+    likenesses: tuple[bytes, ...]  # a picture's and its first control's, or those of a clip's two ends
     seconds: float = 0
     animated: bool = False
 
@@ -80,16 +80,19 @@ def _check(candidate: Candidate, model: Model, dataset: Dataset, most_pixels: in
     elif dataset.alpha_mask and look and look.small.mode == "RGBA":
         _require_weight(look, dataset, from_alpha=True)
         mask = path
+    frames = _frames(clip, dataset) if clip else ()
+    controls = [_control(control, most_pixels) for control in candidate.controls]
     item = Item(
         name=candidate.name,
         path=path,
         size=size,
-        frames=_frames(clip, dataset) if clip else (),
-        controls=tuple(_control(control, most_pixels) for control in candidate.controls),
+        frames=frames,
+        controls=tuple(picture for picture, _ in controls),
         mask=mask,
         repeats=next(filter(None, map(repeats_of, reversed(candidate.name.split("/")[:-1]))), 1),
     )
-    return Checked(item, look.likeness if look else None, clip.seconds if clip else 0, bool(look and look.animated))
+    likenesses = clip.likenesses if clip else (look.likeness, *(each for _, each in controls[:1]))  # type: ignore[union-attr]
+    return Checked(item, likenesses, clip.seconds if clip else 0, bool(look and look.animated))
 
 
 def _partner(kind: str, path: Path, most_pixels: int) -> images.Look:
@@ -101,13 +104,14 @@ def _partner(kind: str, path: Path, most_pixels: int) -> images.Look:
         raise _BadError(f"has a {kind}, {path.name}, that cannot be decoded: replace it") from None
 
 
-def _control(path: Path, most_pixels: int) -> Picture:
-    size = _partner("control", path, most_pixels).size
+def _control(path: Path, most_pixels: int) -> tuple[Picture, bytes]:
+    """With its likeness."""
+    look = _partner("control", path, most_pixels)
     if str(path).encode(errors="replace").decode() != str(path):  # a preview names it in the job file
         raise _BadError("has a control whose name is not valid UTF-8: rename both")
-    if max(size) > _LONGEST_CONTROL * min(size):
+    if max(look.size) > _LONGEST_CONTROL * min(look.size):
         raise _BadError(f"has a control, {path.name}, that is too narrow for the text encoder: crop it")
-    return Picture(path, size)
+    return Picture(path, look.size), look.likeness
 
 
 def _require_weight(look: images.Look, dataset: Dataset, *, from_alpha: bool) -> None:

@@ -62,7 +62,9 @@ def look_at(path: Path, most_pixels: int) -> Look:
         animated = file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
         image = _as_shown(file)
     small = image.reduce(max(1, min(image.size) // _SMALL[0]))
-    return Look(((size[1], size[0]) if turned else size) if reduced else image.size, small, animated, _likeness(small))
+    return Look(
+        ((size[1], size[0]) if turned else size) if reduced else image.size, small, animated, likeness_of(small)
+    )
 
 
 def is_picture(path: str) -> bool:
@@ -186,5 +188,5 @@ def flattened(image: Image.Image, background: str) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
 
 
-def _likeness(small: Image.Image) -> bytes:
+def likeness_of(small: Image.Image) -> bytes:
     return flattened(small, "white").resize((8, 8), Image.Resampling.BOX).tobytes()

@@ -1,7 +1,8 @@
 """A checked dataset. The worker hands it to the trainer as it is, so what is reported is what is trained."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -37,6 +38,7 @@ class ScannedDataset:
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]
+    likenesses: Mapping[str, Sequence[bytes]] = field(default_factory=dict)  # by item; only a fresh scan has them
 
     def caption_of(self, item: Item) -> str:
         return item.caption or self.settings.default_caption

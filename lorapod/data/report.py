@@ -19,13 +19,14 @@ def dataset_report(model: Model, datasets: list[ScannedDataset], *, items: bool)
         (*size, len(item.frames) or 1) for dataset, item in every for size in dataset.buckets_of(item, model)
     )
     warnings = [warning for dataset in datasets for warning in dataset.warnings]
-    if bare := [item.name for dataset, item in every if not dataset.caption_of(item)]:
+    if bare := [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]:
         fix = "" if model.max_controls else ', or set caption to "missing"'
         warnings.append(f"No caption, so they are trained on the trigger word alone: {some(bare)}. Add one{fix}.")
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
     return {
         "count": len(every),
+        "held_out": [item.name for _, item in every if item.held_out][:MOST_ITEMS],
         **({"items": [_entry(*pair, longest) for pair in every[:MOST_ITEMS]]} if items else {}),
         "skipped": list(itertools.islice(skipped, MOST_ITEMS if items else 50)),
         "buckets": [

@@ -11,6 +11,7 @@ from pathlib import Path
 from lorapod.data import advice
 from lorapod.data.caption_files import Captions, caption_suffixes
 from lorapod.data.checking import Bad, Candidate, Checked, Skipped, check
+from lorapod.data.holdout import with_holdout
 from lorapod.data.images import is_picture
 from lorapod.data.items import ScannedDataset
 from lorapod.data.listing import Listing, list_folder
@@ -38,15 +39,15 @@ def scan_datasets(
 
     `unfetched` has the sources that could not be brought here, and why, for the message that names all else.
     """
-    datasets, problems = [], []
+    datasets, problems, abandoned = [], [], abandoned or threading.Event()
     for dataset in process.datasets:
         try:
-            datasets.append(_Scan(settings, model, dataset, abandoned or threading.Event(), unfetched or {}).run())
+            datasets.append(_Scan(settings, model, dataset, abandoned, unfetched or {}).run())
         except JobError as error:
             problems.append(str(error))
     if problems:
         raise JobError("dataset", " ".join(problems))
-    return datasets
+    return with_holdout(datasets, process.validation) if process.validation and not abandoned.is_set() else datasets
 
 
 class _Scan:
@@ -101,6 +102,7 @@ class _Scan:
             items=[entry.item for entry in checked],
             skipped=[{"file": name, "reason": reason} for name, reason in sorted(skipped.items())],
             warnings=advice.warnings(self._model, dataset, checked, skipped, captions.guessed),
+            likenesses={entry.item.name: entry.likenesses for entry in checked},
         )
 
     def _folder(self, field: str, text: str) -> Path | None:

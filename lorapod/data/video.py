@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from lorapod.data.buckets import Size
-from lorapod.data.images import flattened, require_size
+from lorapod.data.images import flattened, likeness_of, require_size
 
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
 _HDR = (16, 18)  # the PQ and HLG transfer functions
@@ -23,6 +23,7 @@ _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a milliseco
 class Clip:
     size: Size
     times: tuple[float, ...]  # when each frame starts, in seconds from the first
+    likenesses: tuple[bytes, ...]  # of its first and last frames
 
     @property
     def seconds(self) -> float:
@@ -58,23 +59,24 @@ def is_clip(path: Path) -> bool:
 
 def probe_clip(path: Path, most_pixels: int) -> Clip:
     """Decodes every frame, as `read_frames` will. Raises ValueError for what is not a whole clip."""
-    size = None
+    first = None
     stamps: list[Any] = []
     with _opened(path) as stream:
         require_size((stream.width, stream.height), most_pixels)
         for frame in stream.container.decode(stream):
             if frame.is_corrupt:
                 raise ValueError(f"frame {len(stamps) + 1} is damaged")
-            size = size or _as_shown(frame, stream).size
+            first = first or _as_shown(frame, stream)
             stamps.append(frame.time)
+        if first is None:
+            raise ValueError("it has no frames")
+        ends = (likeness_of(first), likeness_of(_as_shown(frame, stream)))
         rate = float(stream.guessed_rate or 25)
         # With sound, the container's duration may be that of the sound.
         promised = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
-    if size is None:
-        raise ValueError("it has no frames")
     if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
         stamps = [index / rate for index in range(len(stamps))]
-    clip = Clip(size, tuple(stamp - stamps[0] for stamp in stamps))
+    clip = Clip(first.size, tuple(stamp - stamps[0] for stamp in stamps), ends)
     if stamps[0] + clip.seconds < 0.8 * promised - 1:
         raise ValueError(f"it is cut off after {clip.seconds:.1f} of {promised:.1f} s")
     return clip

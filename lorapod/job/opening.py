@@ -7,6 +7,7 @@ from pathlib import Path
 from lorapod import events, fingerprint, gpu
 from lorapod.errors import JobError
 from lorapod.job.attempt import Attempt
+from lorapod.jobfile.schema import Process
 from lorapod.keeping.ledger import BEAT_SECONDS
 from lorapod.keeping.records import Result
 from lorapod.outputs import checkpoints_among
@@ -30,7 +31,13 @@ async def read_store(attempt: Attempt) -> Result | None:
     finished = ledger.finished if ledger.guarded and ledger.owner is not None else None
     if finished is None or fingerprint.differences(finished.fingerprint, ledger.own.fingerprint):
         return None
-    return finished if finished.steps_done >= job.process.train.steps else None
+    return finished if finished.steps_done >= job.process.train.steps or _would_stop(job.process, finished) else None
+
+
+def _would_stop(process: Process, finished: Result) -> bool:
+    """A job that stopped early goes on only with more patience."""
+    now, then = process.validation, finished.validation
+    return bool(finished.stop_reason == "early_stop" and now and then and 0 < now.patience <= then.patience)
 
 
 def has_reached_cap(attempt: Attempt) -> bool:

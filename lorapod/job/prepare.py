@@ -70,6 +70,8 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     process = parse_process(block, _CONFIG)
     warnings = check_support(process, strict=True, prefix=_CONFIG) if settings.own_trainer else []
     warnings += check_fit(model, process)
+    if process.validation and not settings.own_trainer:
+        raise _invalid("params.validation needs our own trainer: remove it, or unset the worker's AI_TOOLKIT_DIR.")
     if any(dataset.manifest for dataset in process.datasets):
         raise _invalid(f"{_CONFIG}datasets.manifest is for the worker to write: remove it.")
     if process.fingerprint:
@@ -144,6 +146,8 @@ def _make_paths_absolute(block: Block, process: Process) -> None:
         return text if is_link(text) else str(absolute(text))
 
     block["training_folder"] = str(absolute(process.training_folder))
+    if process.log_dir:
+        block["log_dir"] = str(absolute(process.log_dir))
     if loras := [source(path) for path in process.network.pretrained_lora_path if path]:
         block["network"]["pretrained_lora_path"] = loras if loras[1:] else loras[0]
     for written, dataset in zip(block["datasets"], process.datasets, strict=True):

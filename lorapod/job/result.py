@@ -19,6 +19,9 @@ def train_result(attempt: Attempt) -> Result:
     train, resumed_from = job.process.train, record.resumed_from
     # Before its claim, the job has not been shown to be the one that made the save.
     finished = bool(save and save.final and save.step >= train.steps and attempt.ledger.own.claim)
+    # Whether an earlier attempt's early stop still holds is for this one's trainer to say.
+    stopped_early = not finished and bool(save and (own := record.saved) and own.final and own.step == save.step)
+    finished |= stopped_early
     if save and "weights" not in attempt.ledger.own.fingerprint:
         record.warn(
             "These LoRAs are from an earlier attempt, with which this one had not compared all of its data and weights."
@@ -27,15 +30,17 @@ def train_result(attempt: Attempt) -> Result:
     return {
         "job_name": job.name,
         "model": job.model.key,
-        "loras": [lora.model_dump() for lora in save.loras] if save else [],
+        "loras": [lora.model_dump() for lora in save.picks or save.loras] if save else [],
+        "last_loras": [lora.model_dump() for lora in save.loras] if save and job.process.validation else [],
         "samples": [p.model_dump() | {"prompt": p.prompt[: records.LONGEST_PROMPT]} for p in previews],
         "steps_done": save.step if save else 0,
         "steps_total": train.steps,
         "resumed_from_step": (save.step if save else 0) if resumed_from is None else resumed_from,
-        "replayed": finished and (resumed_from is None or resumed_from >= train.steps),
+        "replayed": bool(finished and save and (resumed_from is None or resumed_from >= save.step)),
         "finished": finished,
-        "stop_reason": "completed" if finished else attempt.deadline.reason,
-        "loss": {"first": save and save.first_loss, "last": save and save.last_loss},
+        "stop_reason": "early_stop" if stopped_early else "completed" if finished else attempt.deadline.reason,
+        "loss": _loss(save),
+        "validation": job.process.validation and job.process.validation.model_dump(include={"every", "patience"}),
         "trainable_parameters": record.ready and record.ready.trainable_parameters,
         "peak_memory_bytes": record.saved and record.saved.peak_memory_bytes,
         "dataset": job.report if isinstance(job, Prepared) else None,
@@ -46,6 +51,13 @@ def train_result(attempt: Attempt) -> Result:
         }
         | record.plan,
     }
+
+
+def _loss(save: records.Save | None) -> dict[str, Any]:
+    loss: dict[str, Any] = {"first": save and save.first_loss, "last": save and save.last_loss}
+    if save and save.picks:
+        loss |= {"best_validation": save.best_validation, "best_step": max(pick.step or 0 for pick in save.picks)}
+    return loss
 
 
 def replayed_result(attempt: Attempt, stored: records.Result) -> Result:
@@ -69,6 +81,7 @@ def completed(attempt: Attempt, result: Result, links: Mapping[str, str]) -> Res
         "output_path": attempt.job.process.training_folder,
         "store": store and str(store),
         "loras": [located(lora) for lora in result["loras"]],
+        "last_loras": [located(lora) for lora in result["last_loras"]],
         "samples": [located(sample) for sample in result["samples"]],
         "captions_path": record.captions and folder / record.captions.name,
         "timings": timings,

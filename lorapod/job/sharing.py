@@ -28,7 +28,8 @@ class Sharing:
 
     async def finish(self, record: Record) -> None:
         """A run that was stopped, or changed its plan, says little about the next."""
-        if len(self._plans) == 1 and record.saved and record.saved.final:
+        steps = self._fit.workload.process.train.steps
+        if len(self._plans) == 1 and record.saved and record.saved.final and record.saved.step >= steps:
             settings, workload, (plan,) = self._settings, self._fit.workload, self._plans
             path, phases = shelf.timings_file(settings, workload, plan), record.timings()
             await shelf.fetch(settings, path)

@@ -135,6 +135,7 @@ def _adapt_for_peer(block: Block, job: Prepared, model_folder: Path, values: Map
     block["train"]["gradient_checkpointing"] = model.pop("gradient_checkpointing")
     block["model"] = {key: value for key, value in model.items() if key not in _OUR_MODEL_KEYS}
     block.pop("num_processes", None)
+    block.pop("validation", None)
     block["save"] = {
         key: value for key, value in block["save"].items() if key not in ("save_every_seconds", "save_early")
     }

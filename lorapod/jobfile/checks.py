@@ -70,8 +70,12 @@ def check_fit(model: Model, process: Process) -> list[str]:
             problems.append(f"control_path is set, but {model.key} takes no control pictures: remove it.")
         elif controls > model.max_controls:
             problems.append(f"control_path lists {controls} folders: {model.key} takes at most {model.max_controls}.")
-    if not any(dataset.network_weight for dataset in process.datasets):
+    if all(dataset.is_reg for dataset in process.datasets):
+        problems.append("Every dataset has is_reg, which leaves none to learn from: add one without it.")
+    elif not any(dataset.network_weight for dataset in process.datasets if not dataset.is_reg):
         problems.append("network_weight is 0, so nothing would be learned: remove it.")
+    if process.train.diff_output_preservation and not process.trigger_word:
+        problems.append("diff_output_preservation keeps what prompts without the trigger word draw: set trigger_word.")
     if not trained_experts(model, process):
         problems.append("train_high_noise and train_low_noise are both false: set at least one to true.")
     elif (turns := expert_turns(model, process)).length == 0:

@@ -24,6 +24,7 @@ _PLACES = {
     "save_every": ("save", "save_every"),
     "sample_every": ("sample", "sample_every"),
     "model_path": ("model", "name_or_path"),
+    "validation": ("validation",),
 }
 _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
@@ -70,7 +71,9 @@ def merge_params(preset: Block, params: Params) -> Block:
     if "lora_rank" in given:
         block["network"].pop("rank", None)
     for dataset in block["datasets"]:
-        dataset.update({param: given[param] for param in _EVERY_DATASET if param in given})
+        # default_caption describes the subject, which regularisation pictures do not show.
+        skipped = {"default_caption"} if dataset.get("is_reg") else set()
+        dataset.update({param: given[param] for param in _EVERY_DATASET if param in given.keys() - skipped})
     first = block["datasets"][0]
     if "dataset_path" in given:
         first["folder_path"] = given["dataset_path"]

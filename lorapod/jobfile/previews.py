@@ -22,7 +22,8 @@ def fit_previews(
 ) -> dict[str, Any]:
     """New values for the `sample` section. `chosen` has the keys of it that the caller set."""
     sample = process.sample
-    items = [replace(item, caption=dataset.caption_of(item)) for dataset in datasets for item in dataset.items]
+    own = [dataset for dataset in datasets if not dataset.settings.is_reg]
+    items = [replace(item, caption=dataset.caption_of(item)) for dataset in own for item in dataset.items]
     values: dict[str, Any] = {}
     if "num_frames" not in chosen:
         values["num_frames"] = max(len(item.frames) for item in items) or 1

@@ -18,12 +18,6 @@ OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or N
 Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
 
 
-def _share_or_count(value: float) -> float:
-    if 0.5 < value < 1 or (value > 1 and value % 1):
-        raise ValueError("must be a share of at most 0.5, or a whole number of items")
-    return value
-
-
 def _switch(value: object) -> object:
     """`true` takes a section's defaults."""
     return ({} if value else None) if isinstance(value, bool) else value
@@ -92,6 +86,7 @@ class Dataset(Section):
     shrink_video_to_frames: bool = True
     fps: Positive = 24
     network_weight: Number = 1
+    is_reg: bool = False
     mask_path: OptionalPath = None
     alpha_mask: bool = False
     invert_mask: bool = False
@@ -127,6 +122,10 @@ class Train(Section):
     linear_timesteps: bool = False
     content_or_style: Choice = "balanced"
     loss_type: Choice = "mse"
+    reg_weight: Positive = 1
+    diff_output_preservation: bool = False
+    diff_output_preservation_multiplier: Annotated[Number, Field(ge=0)] = 1
+    diff_output_preservation_class: Text = ""
     cfg_scale: Number = 1
     switch_boundary_every: Count = 1
     ema_config: Ema = Ema()
@@ -226,7 +225,7 @@ class Logging(Section):
 
 
 class Validation(Section):
-    holdout: Annotated[Positive, AfterValidator(_share_or_count)] = 0.15
+    holdout: fields.Holdout | None = None
     every: Count = 100
     patience: CountFromZero = 5  # 0 never stops
 

@@ -39,8 +39,6 @@ IGNORED = frozenset(
         "save.save_format",
         "datasets.cache_latents",
         "datasets.cache_latents_to_disk",
-        "train.diff_output_preservation_multiplier",
-        "train.diff_output_preservation_class",
         "train.blank_prompt_preservation_multiplier",
         "train.differential_guidance_scale",
         "model.layer_offloading_text_encoder_percent",
@@ -48,13 +46,11 @@ IGNORED = frozenset(
 )
 # Refused when switched on, with what to do instead.
 REFUSED: Mapping[str, str] = {
-    "datasets.is_reg": "remove the regularisation dataset",
     "datasets.controls": "remove it and give control pictures in control_path",
     "datasets.do_i2v": "set it to false, as these models are text-to-video",
     "train.train_text_encoder": "set it to false",
     "train.start_step": "remove it, as a job goes on from its checkpoint's own step",
     "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
-    "train.diff_output_preservation": "set it to false",
     "train.blank_prompt_preservation": "set it to false",
     "train.do_differential_guidance": "set it to false",
 }

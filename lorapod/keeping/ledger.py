@@ -64,7 +64,7 @@ class Ledger:
     def newest_save(self) -> Save | None:
         same = [a for a in self.others if not fingerprint.differences(a.fingerprint, self.own.fingerprint)]
         saves = (attempt.save for attempt in (self.own, *reversed(same)) if attempt.save)
-        return next((save for save in saves if all(lora.file in self.keys for lora in save.loras)), None)
+        return next((save for save in saves if all(lora.file in self.keys for lora in save.loras + save.picks)), None)
 
     def spent_before(self) -> tuple[float, float]:
         """The other attempts' seconds and dollars. One that knew no price is charged this one's."""

@@ -122,13 +122,16 @@ class Mirror:
         ledger, step, started = self._ledger, parcel.saved.step, time.monotonic()
         save = await asyncio.to_thread(parcel.verified)
         outdated = self._outputs.outdated(
-            ledger.keys | parcel.loras.keys() | parcel.checkpoint.keys(), step, self._saves_to_keep
+            ledger.keys | parcel.loras.keys() | parcel.checkpoint.keys(), parcel.saved, self._saves_to_keep
         )
         old_checkpoints = list(checkpoints_among(outdated).values())
         if save.final and ledger.store.place.kind == "hf":  # there it would hold gigabytes of the quota for good
             old_checkpoints = [key for old, key in checkpoints_among(ledger.keys).items() if old < step]
         if ledger.own.save != save:  # or this is a second try
-            await self._put_with_previews(parcel.loras, [key for key in outdated if key not in old_checkpoints])
+            earlier = [*ledger.own.save.loras, *ledger.own.save.picks] if ledger.own.save else []
+            sent = {pick.file for pick in save.picks if pick in earlier and pick.file in ledger.keys}
+            loras = {key: path for key, path in parcel.loras.items() if key not in sent}
+            await self._put_with_previews(loras, [key for key in outdated if key not in old_checkpoints])
             ledger.own.save = save
             ledger.note_change()
         if parcel.checkpoint:
@@ -147,6 +150,8 @@ class Mirror:
         files |= {preview.file: self._outputs.folder / preview.file for preview in previews.values()}
         if self._outputs.job_file.exists():
             files[self._outputs.job_file.name] = self._outputs.job_file
+        if not self._in_place and self._outputs.metrics.exists():  # as bytes, since the next save replaces the file
+            files[self._outputs.metrics.name] = await asyncio.to_thread(self._outputs.metrics.read_bytes)
         await self._ledger.put(files, [*outdated, *stale, *replaced])
         self.previews |= previews
         self.stale = self.stale[len(stale) :]

@@ -21,9 +21,10 @@ class Parcel:
 
     def __init__(self, outputs: Outputs, saved: events.Saved, experts: list[Expert], *, checkpoint: bool) -> None:
         self.saved, self._outputs = saved, outputs
-        self._experts = {outputs.key(outputs.lora(e, None if saved.final else saved.step)): e for e in experts}
+        self._newest = {outputs.key(outputs.newest(expert, saved)): expert for expert in experts}
+        self._picks = {outputs.key(outputs.pick(expert, saved)): expert for expert in experts if saved.picks}
         self._folder: Path | None = None
-        self.loras = {key: outputs.folder / key for key in self._experts}
+        self.loras = {key: outputs.folder / key for key in self._newest | self._picks}
         path = outputs.checkpoint(saved.step)
         self.checkpoint = {outputs.key(path): path} if checkpoint else {}
 
@@ -36,16 +37,19 @@ class Parcel:
     def verified(self) -> Save:
         """Raises unless each LoRA is sound. One that was stopped early may not have reached every expert."""
         saved = self.saved
-        loras = [
-            Lora(
+        loras = {
+            key: Lora(
                 file=key,
                 expert=expert.name,
+                step=saved.step if key in self._newest else saved.picks[expert.name or ""],
                 **verified_lora(self._outputs.folder / key, must_have_learned=saved.final, copy=self.loras[key]),
             )
-            for key, expert in self._experts.items()
-        ]
+            for key, expert in (self._newest | self._picks).items()
+        }
         return Save(
-            step=saved.step, final=saved.final, loras=loras, first_loss=saved.first_loss, last_loss=saved.last_loss
+            **saved.model_dump(include={"step", "final", "first_loss", "last_loss", "best_validation"}),
+            loras=[loras[key] for key in self._newest],
+            picks=[loras[key] for key in self._picks],
         )
 
     def release(self) -> None:

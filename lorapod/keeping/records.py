@@ -28,6 +28,7 @@ class Lora(BaseModel):
     sha256: str
     bytes: int
     expert: str | None = None
+    step: int | None = None
 
 
 class Preview(BaseModel):
@@ -45,6 +46,13 @@ class Save(BaseModel):
     loras: list[Lora]
     first_loss: float | None = None
     last_loss: float | None = None
+    picks: list[Lora] = []  # with validation: each expert's lowest held-out loss
+    best_validation: float | None = None
+
+
+class Validation(BaseModel):
+    every: int
+    patience: int
 
 
 class Failure(BaseModel):
@@ -104,7 +112,10 @@ class Result(_Stored):
     sources: dict[str, str]  # digests of how the request named its data and its weights
     finished: bool = False
     steps_done: int = 0
+    stop_reason: str | None = None
+    validation: Validation | None = None
     loras: list[Lora] = []
+    last_loras: list[Lora] = []
     samples: list[Preview] = []
 
 

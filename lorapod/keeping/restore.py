@@ -71,15 +71,16 @@ async def restore_previews(
 
 async def restore_result(ledger: Ledger, outputs: Outputs, result: Result, warn: Warn, *, in_place: bool) -> bool:
     """A finished job's LoRAs and previews. False if the store no longer holds the LoRAs that the result names."""
+    loras = list({lora.file: lora for lora in result.loras + result.last_loras}.values())
 
     def changed() -> list[str]:
-        paths = ((lora, outputs.folder / lora.file) for lora in result.loras)
+        paths = ((lora, outputs.folder / lora.file) for lora in loras)
         return [lora.file for lora, path in paths if path.exists() and sha256(path) != lora.sha256]
 
     in_the_way = [] if in_place else await asyncio.to_thread(changed)
     if in_the_way:
         _make_way(outputs, warn)
-    keys = [lora.file for lora in result.loras] + [preview.file for preview in result.samples]
+    keys = [*(lora.file for lora in loras), *(preview.file for preview in result.samples), outputs.metrics.name]
     found = await ledger.store.get({key: outputs.folder / key for key in keys})
     result.samples = [preview for preview in result.samples if preview.file in found]
     wrong = await asyncio.to_thread(changed)
@@ -92,7 +93,7 @@ async def restore_result(ledger: Ledger, outputs: Outputs, result: Result, warn:
     for key in wrong:  # or the trainer would take it for its own
         aside = (outputs.folder / key).rename(outputs.folder / f"{key}.changed")
         warn(f"{key} in the store has changed since it was trained, and is made again. What it held is in {aside}.")
-    return not wrong and all(lora.file in found for lora in result.loras)
+    return not wrong and all(lora.file in found for lora in loras)
 
 
 def _newest_on_disk(outputs: Outputs) -> Checkpoint | None:

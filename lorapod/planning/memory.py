@@ -86,7 +86,8 @@ class Memory:
 
     def host(self, resident: Resident, processes: int) -> int:
         """With the copy that a save is written from, and the file's own."""
-        saved = self._state + self._waiting + 2 * self._trained * self.lora_parameters
+        per_parameter = 12 if self._workload.process.validation else 2  # the pick, twice in fp32, and its file
+        saved = self._state + self._waiting + per_parameter * self._trained * self.lora_parameters
         return processes * (_PROCESS_BYTES + resident.host) + saved + _PROCESS_BYTES // 3
 
     def forward(self, bucket: Bucket) -> int:

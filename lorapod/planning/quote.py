@@ -12,6 +12,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from lorapod.curves import VALIDATION_PASSES
 from lorapod.files import write_whole
 from lorapod.planning.encoders import TEXT_ENCODER_BYTES
 from lorapod.planning.machine import Machine
@@ -24,6 +25,7 @@ _FIXED_SECONDS = 30  # to start, to check the dataset and to upload the last sav
 _READ_BYTES_PER_SECOND = 1e9
 _VAE_FLOPS_PER_PIXEL, _VAE_SHARE = 6e6, 0.3  # of the card's peak
 _ITEM_SECONDS = 0.05
+_FORWARD_SHARE = 0.45  # of a step
 _UNQUOTED = ("weights", "captioning")  # these depend on a download, not on the job
 _OWN_PARTS = ("compiling", "training", "previews")
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -52,9 +54,16 @@ def estimate(workload: Workload, machine: Machine, plan: Plan) -> dict[str, floa
     return {
         "other": _FIXED_SECONDS + weights / _READ_BYTES_PER_SECOND + encoding / plan.processes,
         "compiling": plan.estimated_compile_seconds,
-        "training": workload.steps_left * plan.estimated_seconds_per_step,
+        "training": workload.steps_left * plan.estimated_seconds_per_step * (1 + _validation_share(workload)),
         "previews": plan.estimated_preview_seconds,
     }
+
+
+def _validation_share(workload: Workload) -> float:
+    """Of the steps' own time."""
+    train, validation = workload.process.train, workload.process.validation
+    passes = VALIDATION_PASSES * len(workload.trained) / validation.every if validation else 0
+    return _FORWARD_SHARE * passes / (train.batch_size * train.gradient_accumulation)
 
 
 def quote(estimated: Mapping[str, float], timings: Path) -> Quote:
@@ -68,6 +77,7 @@ def quote(estimated: Mapping[str, float], timings: Path) -> Quote:
 
 def remember(timings: Path, estimated: Mapping[str, float], phases: Mapping[str, float]) -> None:
     """`phases` are a finished job's."""
+    phases = {**phases, "training": phases.get("training", 0) + phases.get("evaluating", 0), "evaluating": 0}
     measured = {part: phases.get(part, 0) for part in _OWN_PARTS}
     measured["other"] = sum(seconds for phase, seconds in phases.items() if phase not in (*_OWN_PARTS, *_UNQUOTED))
     job = {part: (estimated[part], seconds) for part, seconds in measured.items() if seconds > 0 < estimated[part]}

@@ -83,6 +83,14 @@ class Search:
 
         train = workload.process.train
         update = self._timing.update(setup, resident, self._memory.gradients)
+
+        def micro_batch(choice: _Choice) -> float:
+            """Preserving adds the base model's prediction, and a second pass that learns it."""
+            seconds = choice.pace.seconds(replayed=choice in replayed)
+            if train.diff_output_preservation:
+                return 2 * seconds + setup.items * self._timing.forward(setup, resident, choice.bucket)
+            return seconds
+
         buckets = [
             BucketPlan(
                 width=choice.bucket.size[0],
@@ -92,9 +100,7 @@ class Search:
                 checkpointed_blocks=choice.whole,
                 selective_blocks=choice.selective,
                 cuda_graph=choice in replayed,
-                estimated_seconds=round(
-                    train.gradient_accumulation * choice.pace.seconds(replayed=choice in replayed) + update, 4
-                ),
+                estimated_seconds=round(train.gradient_accumulation * micro_batch(choice) + update, 4),
             )
             for choice in chosen
         ]

@@ -115,10 +115,11 @@ def bucket_of(
 def dataset_buckets(model: Model, process: Process, datasets: Sequence[ScannedDataset]) -> list[Bucket]:
     longest: dict[_Shape, str] = {}
     uses: dict[_Shape, list[int]] = collections.defaultdict(list)
+    word = max(process.trigger_word, process.train.diff_output_preservation_class, key=len)
     for dataset in datasets:
         flips = (1 + dataset.settings.flip_x) * (1 + dataset.settings.flip_y)
         for item in dataset.items:
-            caption = f"{process.trigger_word} {dataset.caption_of(item)}"
+            caption = f"{word} {dataset.caption_of(item)}"
             for size in dataset.buckets_of(item, model):
                 key = (size, len(item.frames) or 1, tuple(control.size for control in item.controls))
                 longest[key] = max(longest.get(key, ""), caption, key=lambda text: len(text.encode(errors="replace")))

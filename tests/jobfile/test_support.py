@@ -71,7 +71,6 @@ def test_every_key_of_the_format_is_known():
     [
         ("type", "concept_slider"),
         ("network.type", "lokr"),
-        ("datasets[0].is_reg", True),
         ("datasets[0].controls", ["depth"]),
         ("datasets[0].do_i2v", True),
         ("train.dtype", "float16"),
@@ -84,7 +83,6 @@ def test_every_key_of_the_format_is_known():
         ("train.loss_type", "wavelet"),
         ("train.start_step", 5),
         ("train.bypass_guidance_embedding", True),
-        ("train.diff_output_preservation", True),
         ("train.blank_prompt_preservation", True),
         ("train.do_differential_guidance", True),
         ("sample.sampler", "ddim"),

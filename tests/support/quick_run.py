@@ -34,8 +34,9 @@ def save(new):
         {"x.lora_B.weight": np.full(4, step, np.float32)}, {"training_info": json.dumps({"step": step})}
     )
     write_whole(outputs.lora(MODELS["flux_dev"].experts[0], None if step >= steps else step), lora)
-    emit(events.Saved(step=step, final=step >= steps, first_loss=1, last_loss=0.5, seconds=0.01 if new else None))
-    for key in outputs.outdated(outputs.keys(), step, process.save.max_step_saves_to_keep):
+    saved = events.Saved(step=step, final=step >= steps, first_loss=1, last_loss=0.5, seconds=0.01 if new else None)
+    emit(saved)
+    for key in outputs.outdated(outputs.keys(), saved, process.save.max_step_saves_to_keep):
         (outputs.folder / key).unlink()
 
 

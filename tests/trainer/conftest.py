@@ -26,7 +26,7 @@ def make_job(tiny, tmp_path):
 
     def make(key="flux_dev", dataset=None, **params):
         model, config = MODELS[key], {section: params.pop(section, {}) for section in _SECTIONS}
-        config["datasets"] = [dataset or {}]
+        config["datasets"] = dataset if isinstance(dataset, list) else [dataset or {}]
         config["device"], config["num_processes"] = params.pop("device", "cpu"), params.pop("num_processes", None)
         config["train"] = {"dtype": "fp32", **config["train"]}
         config["sample"] = {"sample_steps": 2, **config["sample"]}

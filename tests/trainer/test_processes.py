@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 import rp_handler
+from lorapod.curves import read_metrics
 from lorapod.errors import JobError
 from lorapod.jobfile.text import dump_job
 from lorapod.planning.machine import Ranks
@@ -49,6 +50,9 @@ def test_two_nodes_match_one_process(make_job, run, tmp_path):
     def options(name, steps):
         _, batch, _, train = CASES[name]
         more = {"learning_rate": 0.1, "sample_prompts": ["a cat"], "save": {"dtype": "fp32"}}
+        if name.startswith("flux"):
+            more |= {"validation": {"every": 2}, "trigger_word": "ohwx"}
+            train = train | {"diff_output_preservation": True}
         return {"name": name, "steps": steps, "batch_size": batch, "train": TRAIN | train, **more}
 
     with socket.socket() as probe:
@@ -85,6 +89,10 @@ def test_two_nodes_match_one_process(make_job, run, tmp_path):
         output = tmp_path / "node0" / "output" / name
         same_loras([output / path.name for path in expected[name].saves()[None]], expected[name].saves()[None])
         assert len(list(output.glob("samples/*"))) == 2
+        ours, theirs = (read_metrics(path.read_bytes()) for path in (output / "metrics.jsonl", expected[name].metrics))
+        assert ours.keys() == theirs.keys()
+        for key, curve in theirs.items():
+            assert {step: dict(ours[key])[step] for step, _ in curve} == pytest.approx(dict(curve), rel=1e-4)
         assert Path(f"{name}5.yaml.1.held").read_text() == f"{(batch + 1) // 2} {0.5 if shard else 1}"
     assert not [path for path in (tmp_path / "node1" / "output").rglob("*") if path.is_file()]
 
@@ -127,6 +135,6 @@ def test_a_failure_of_one_process_is_the_jobs_and_keeps_its_cause(run):
 
 def test_the_processes_of_a_node_share_the_encoding(load):
     ours = load()
-    views = [example.target for index in range(2) for example in ours.batches.examples_at(index)]
+    views = [example.target for index in range(2) for example in ours.batches.ordering.at(index)]
     cache = EncoderCache(Path("empty"), ours.family)
     assert [cache.missing(views, Ranks(rank, 2, rank, 2)) for rank in range(2)] == [views[:1], views[1:]]

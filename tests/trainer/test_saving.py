@@ -84,7 +84,7 @@ def test_metadata(run):
 def test_weights_too_large_for_fp16_are_not_saved(load):
     ours = load(train={"ema_config": {"use_ema": False}})
     ours.denoiser.parameters()[1].data.fill_(1e6)
-    ours.saver.save([1.0])
+    ours.saver.save(ours.history)
     with pytest.raises(JobError, match="not finite"):
         ours.saver.wait()
     assert ours.job.outputs.keys() == []

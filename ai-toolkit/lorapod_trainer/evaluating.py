@@ -1,0 +1,92 @@
+"""The loss on fixed items, noise and noise levels. It draws from no generator of training's."""
+
+import functools
+import logging
+import math
+import random
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lorapod import curves, events
+from lorapod.curves import Evaluation, History, Kind
+from lorapod.errors import JobError
+from lorapod.jobfile.schema import Process
+from lorapod.models import Expert
+from lorapod_trainer.batches import Batch, Batches
+from lorapod_trainer.examples import Example
+from lorapod_trainer.group import Group
+from lorapod_trainer.picking import Picks
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        process: Process,
+        examples: list[Example],
+        batches: Batches,
+        stepper: Stepper,
+        group: Group,
+        *,
+        history: History,
+        picks: Picks,
+        reporter: Reporter,
+    ) -> None:
+        self._process, self._batches, self._stepper, self._group = process, batches, stepper, group
+        self._history, self._picks, self._reporter = history, picks, reporter
+        own = [example for example in examples if not example.is_reg]
+        trained = _one_for_each_file([example for example in own if not example.held_out])
+        held_out = _one_for_each_file([example for example in own if example.held_out])
+        self._cases: dict[Kind, list[Example]] = {
+            "probe": (trained * curves.PROBE_PASSES)[: curves.PROBE_PASSES],
+            "validation": held_out and held_out * math.ceil(curves.VALIDATION_PASSES / len(held_out)),
+        }
+
+    def due(self) -> list[Kind]:
+        return self._history.due(self._stepper.steps_done, self._process, len(self._stepper.denoiser.loras))
+
+    def evaluate(self, stopping: Callable[[], bool]) -> None:
+        """What a stop cuts short stays due, so a resumed job takes it up."""
+        stepper, step = self._stepper, self._stepper.steps_done
+        while due := self.due():  # a validation that ends the job makes a probe due
+            kind = due[0]
+            self._reporter.phase("evaluating")
+            with torch.no_grad(), stepper.released_weights(), stepper.denoiser.without_dropout():
+                losses = {}
+                for expert in stepper.denoiser.loras:
+                    if (loss := self._mean_loss(self._cases[kind], expert, stopping)) is None:
+                        return
+                    if not math.isfinite(loss):
+                        raise JobError("diverged", f"The loss became {loss} at step {step}: lower learning_rate.")
+                    losses[expert.name or ""] = loss
+                self._history.add(evaluation := Evaluation(kind=kind, step=step, losses=losses))
+                self._picks.keep([name for name, best in self._history.best().items() if best is evaluation])
+            log.info("Step %d: %s loss %.4f", step, kind, evaluation.loss)
+            self._reporter.emit(events.Evaluated(evaluation=evaluation))
+
+    def _mean_loss(self, cases: Sequence[Example], expert: Expert, stopping: Callable[[], bool]) -> float | None:
+        """Each process takes as many cases. Those past the end are repeats that weigh nothing."""
+        group, passes = self._group, math.ceil(len(cases) / self._group.size)
+        total = torch.zeros(1, device=group.device)
+        for place in range(group.ranks.rank * passes, (group.ranks.rank + 1) * passes):
+            if stopping():
+                return None
+            number = place % len(cases)
+            total += self._loss(self._batches.fixed(cases[number], expert, number, len(cases))) * (place < len(cases))
+        group.average([total])
+        return total.item() * group.size / len(cases)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        work = functools.partial(self._stepper.loss, batch)
+        return work() if self._stepper.denoiser.plan.sharded else self._group.together("training", work)
+
+
+def _one_for_each_file(examples: list[Example]) -> list[Example]:
+    """Of its sizes and flips any one, in an order that no seed changes."""
+    shuffled = random.Random("fixed").sample(examples, len(examples))
+    return list({example.target.path: example for example in shuffled}.values())

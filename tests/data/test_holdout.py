@@ -1,0 +1,68 @@
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
+
+from lorapod.data.holdout import _count
+from tests.support.intake import error_of, inspect
+from tests.support.media import clip, photo, photos
+
+NEAR = {
+    "smaller": lambda picture: picture.reduce(2),
+    "mirrored": ImageOps.mirror,
+    "brighter": lambda picture: ImageEnhance.Brightness(picture).enhance(1.1),
+    "cropped": lambda picture: picture.crop((4, 2, 254, 252)),
+}
+
+
+def held_out(key="flux_dev", **params):
+    result = inspect(key, **params)
+    assert result["status"] == "success", result
+    return result["dataset"]["held_out"]
+
+
+@pytest.mark.parametrize("holdout, groups", [(1, 1), (5, 1), (9, 1), (10, 2), (0.5, 2)])
+def test_near_duplicates_stay_on_one_side(tmp_path, holdout, groups):
+    for which in range(4):
+        with Image.open(photo(tmp_path / "data" / f"{which}.png", (256, 256), which)) as picture:
+            for name, change in NEAR.items():
+                change(picture).save(tmp_path / "data" / f"{which}-{name}.jpg", quality=60)
+    names = held_out(dataset_path="data", validation={"holdout": holdout})
+    assert (len(names), len({name[0] for name in names})) == (5 * groups, groups)
+
+
+def test_no_seed_changes_the_choice_and_nothing_is_held_out_unasked(tmp_path):
+    data = str(photos(tmp_path / "data", 4))
+    assert len({tuple(held_out(dataset_path=data, validation=True, seed=seed)) for seed in range(4)}) == 1
+    assert held_out(dataset_path=data) == held_out(dataset_path=data, validation=False) == []
+    assert held_out(dataset_path=data, validation=False, config={"validation": True}) == []
+
+
+def test_a_twin_in_another_dataset_is_held_out_too(tmp_path):
+    datasets = [{"folder_path": str(photos(tmp_path / name, 4)), "is_reg": name == "reg"} for name in ("own", "reg")]
+    first, second = held_out(validation=True, config={"datasets": datasets})
+    assert first == second
+
+
+def test_pairs_with_one_before_stay_together_unless_all_have_it(tmp_path):
+    photos(tmp_path / "after", 4)
+    for number in range(4):
+        photo(tmp_path / "two" / f"{number}.png", which=number // 2 * 2)
+        photo(tmp_path / "one" / f"{number}.png")
+    pairs = {"key": "qwen_image_edit", "dataset_path": "after", "validation": True}
+    assert held_out(**pairs, control_path="two") in (["0.png", "1.png"], ["2.png", "3.png"])
+    assert len(held_out(**pairs, control_path="one")) == 1
+
+
+def test_a_dataset_that_cannot_be_split_is_refused(tmp_path):
+    assert "may take at most half" in error_of(dataset_path=str(photos(tmp_path / "one", 1)), validation=True)
+    four = str(photos(tmp_path / "four", 4))
+    assert "lower validation.holdout" in error_of(dataset_path=four, validation={"holdout": 3})
+    for number in range(3):
+        clip(tmp_path / "clips" / f"{number}.mp4", frames=9 + number)
+    assert "all look nearly the same" in error_of("wan21_1b", dataset_path="clips", num_frames=5, validation=True)
+
+
+@pytest.mark.parametrize(
+    "holdout, items, count", [(None, 2, 1), (None, 20, 3), (None, 900, 12), (0.1, 900, 90), (0.5, 3, 1), (4, 20, 4)]
+)
+def test_how_many(holdout, items, count):
+    assert _count(holdout, items) == count
