@@ -21,10 +21,10 @@ from lorapod.context import Context
 from lorapod.job.train import train
 from lorapod.request import parse_request
 from lorapod.settings import Settings
-from lorapod_trainer.tiny_flux import build_flux
 from tests.support.media import photos
 from tests.support.s3 import S3Server
 from tests.support.stores import empty_store
+from tests.support.tiny_flux import build_flux
 
 TARGET = 0.05
 BYTES_PER_SECOND = 50e6

@@ -93,7 +93,7 @@ def speed(root: Path) -> bool:
 
 
 def scaling(root: Path) -> bool:
-    subprocess.run([sys.executable, "-m", "lorapod_trainer.tiny_flux", root / "model"], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "tests.support.tiny_flux", root / "model"], check=True, capture_output=True)
     for count in (1000, 10_000):
         write_photos(root / str(count), count, (64, 64), distinct=count)
     common = {"model_path": str(root / "model"), "resolution": 64, "steps": 20, "sample_prompts": []}

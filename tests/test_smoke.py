@@ -111,6 +111,7 @@ def test_train_with_every_default_and_then_cleanup(gpu, bundle, tmp_path, monkey
             "sha256": hashlib.sha256(data).hexdigest(),
             "bytes": len(data),
             "expert": expert,
+            "step": 2000,
         }
     assert [(sample["step"], sample["prompt"]) for sample in result["samples"]] == [
         (step, prompt) for step in (0, 2000) for prompt in ("picture number 0", "picture very number 1")

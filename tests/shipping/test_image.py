@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge
 from lorapod.models import MODELS
 from lorapod.request import parse_request
 from tests.support import OWN_ENVIRONMENT, ROOT
@@ -60,12 +61,10 @@ def test_the_image_installs_and_starts_and_its_package_runs_the_demo_anywhere(im
     shutil.rmtree(app)
     assert "site-packages/lorapod/bundled/ai-toolkit" in subprocess.check_output(command, env=env, text=True)
     printed = subprocess.check_output(["python", "-m", "lorapod.demo"], env=env, text=True)
-    lora, previews = (
-        Path(re.findall(rf"^{label}: +(.*)$", printed, re.MULTILINE)[-1]) for label in ("LoRA", "Previews")
-    )
-    assert lora.is_file()
-    assert lora.is_relative_to(tmp_path / "demo")
-    assert len(list(previews.iterdir())) == 4
+    files = {label: Path(path) for label, path in re.findall(r"^(Sheet|LoRA|Report): +(.*)$", printed, re.MULTILINE)}
+    assert [path.is_file() and path.is_relative_to(tmp_path / "demo") for path in files.values()] == [True] * 3
+    judge = Judge(files["LoRA"])
+    assert min(judge.score(CONCEPT), judge.score(KNOWN)) > PASS_MARK
 
 
 def test_the_pins_cover_every_dependency():

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from lorapod.models import MODELS
-from lorapod_trainer.tiny_flux import T5_SIZE, WIDTH, build_flux, character_tokenizer, save_sharded
+from tests.support.tiny_flux import T5_SIZE, WIDTH, build_flux, character_tokenizer, save_sharded
 
 PIPELINES = {
     "flux": "FluxPipeline",

@@ -82,7 +82,9 @@ def test_a_damaged_preview_control_only_warns(run, tmp_path):
 
 def test_a_nan_loss_is_named_with_its_step_and_the_last_good_save_stays(run, monkeypatch, tmp_path):
     factors, loss = iter([1, 1, float("nan"), 1]), flow.flow_loss
-    monkeypatch.setattr(flow, "flow_loss", lambda *args: loss(*args) * next(factors))
+    monkeypatch.setattr(
+        flow, "flow_loss", lambda *args: loss(*args) * (next(factors) if torch.is_grad_enabled() else 1)
+    )
     with pytest.raises(JobError, match="nan at step 3") as raised:
         run(name="n", save_every=2)
     assert raised.value.code == "diverged"

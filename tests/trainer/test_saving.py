@@ -62,7 +62,7 @@ def test_each_preset_trains_in_bf16_to_a_lora_with_a_before_and_an_after(run, ke
 
 def test_periodic_saves_are_pruned_in_pairs(run):
     done = run("wan22_14b", name="w", steps=7, save_every=2, save={"max_step_saves_to_keep": 2})
-    assert sorted(path.name for path in done.outputs.folder.iterdir()) == ["config.yaml", "resume"] + [
+    assert sorted(path.name for path in done.outputs.folder.iterdir()) == ["config.yaml", "metrics.jsonl", "resume"] + [
         f"w{step}_{expert}_noise.safetensors" for step in ("_000000004", "_000000006", "") for expert in ("high", "low")
     ]
 

@@ -16,7 +16,8 @@ from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEnc
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.views import Prompt
 
-_T5_TOKENS = 512
+_T5_TOKENS = 512  # as in the pipeline, whatever a tokenizer says
+_TOY_TOKENS = 32  # unless it says no more than this, as only a toy's does
 
 
 class Flux(Family):
@@ -29,16 +30,17 @@ class Flux(Family):
         clip_tokenizer = CLIPTokenizer.from_pretrained(self.paths["tokenizer"])
         t5_tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer_2"])
         clip, t5 = self.load(CLIPTextModel, "text_encoder"), self.load(T5EncoderModel, "text_encoder_2", qtype)
+        tokens = t5_tokenizer.model_max_length if t5_tokenizer.model_max_length <= _TOY_TOKENS else _T5_TOKENS
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
             def ids(tokenizer: Any, length: int) -> Tensor:
                 texts = [prompt.text for prompt in prompts]
-                tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-                return tokens.input_ids.to(self.device)
+                found = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+                return found.input_ids.to(self.device)
 
             pooled = clip(ids(clip_tokenizer, clip.config.max_position_embeddings)).pooler_output
             # No mask, and the padding's outputs are kept: the transformer was trained on them.
-            sequence = t5(ids(t5_tokenizer, _T5_TOKENS)).last_hidden_state
+            sequence = t5(ids(t5_tokenizer, tokens)).last_hidden_state
             return [{"sequence": s, "pooled": p} for s, p in zip(sequence, pooled, strict=True)]
 
         return encode

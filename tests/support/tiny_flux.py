@@ -1,6 +1,6 @@
 """A small FLUX with random weights, in the real architecture and diffusers' folder layout.
 
-`python -m lorapod_trainer.tiny_flux FOLDER` builds the demo's model.
+`python -m tests.support.tiny_flux FOLDER` builds one.
 """
 
 import string

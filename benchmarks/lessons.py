@@ -1,0 +1,103 @@
+"""Variations on the demo's job, trained in this process."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+from lorapod import events
+from lorapod.context import Context
+from lorapod.demo import MODEL
+from lorapod.demo.drawings import GROUNDS, SIDE, TOADSTOOL, Scene, scenes, write_dataset
+from lorapod.job.intake import take_in
+from lorapod.job.prepare import check_request, with_datasets
+from lorapod.job.record import Record
+from lorapod.jobfile.schema import JobFile
+from lorapod.models import MODELS
+from lorapod.request import Params
+from lorapod.settings import BUNDLED, Settings
+from lorapod_trainer.families import flux, patches
+from lorapod_trainer.job import resolve_job
+from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.training import run_job
+
+DEMO = json.loads((BUNDLED / "test_input.json").read_text())["input"]["params"]
+_STAMP, _INK = (0, 0, 16, 16), (250, 220, 40)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    pick: Path
+    last: Path
+    saved: events.Saved
+    timings: dict[str, float]
+
+
+def teach(folder: Path, name: str, config: dict[str, Any] | None = None, **params: Any) -> Lesson:
+    """`config` has sections of the job file, whose keys go over the demo's."""
+    sections = {key: DEMO["config"].get(key, {}) | each for key, each in (config or {}).items() if key != "datasets"}
+    params = DEMO | {"model_path": str(MODEL), "output_path": str(folder), "sample_prompts": []} | params
+    params["config"] = DEMO["config"] | (config or {}) | sections | {"device": "cpu"}
+    if params["dataset_path"] == DEMO["dataset_path"]:
+        params["dataset_path"] = str(write_dataset(folder / "pictures", scenes([TOADSTOOL], 12)))
+    # A workspace of its own, or the encoder cache would pass wrong latents on, or hide them.
+    context = Context(settings=replace(Settings.from_env(), workspace=folder / f"{name}-workspace"), job_id=name)
+    checked = check_request(context.settings, MODELS["flux_dev"], Params(**params), name, context.redactor)
+    fetched = asyncio.run(take_in(checked, folder / "fetched", context))
+    process, record = with_datasets(context.settings, checked, *fetched).process, Record(name, lambda _: None, 0)
+    job = resolve_job(context.settings, JobFile(name=name, processes=[process]), process)
+    run_job(context.settings, job, Reporter(record.add))
+    assert record.saved is not None
+    expert, timings = job.model.experts[0], record.timings()
+    del timings["store"]  # from the clock's own start
+    return Lesson(
+        pick=job.outputs.pick(expert, record.saved), last=job.outputs.lora(expert), saved=record.saved, timings=timings
+    )
+
+
+@contextlib.contextmanager
+def wrong_timestep() -> Iterator[None]:
+    """From 0 to 1000, as Wan takes it."""
+    right = patches.unit_timestep
+    with mock.patch.object(patches, "unit_timestep", lambda *args: 1000 * right(*args)):
+        yield
+
+
+@contextlib.contextmanager
+def wrong_normalisation() -> Iterator[None]:
+    """The latents as the VAE gives them."""
+    right = flux.Flux.encode_pixels
+
+    def encode(self: flux.Flux, vae: Any, pixels: Any) -> Any:
+        return right(self, vae, pixels) / vae.config.scaling_factor + vae.config.shift_factor
+
+    with mock.patch.object(flux.Flux, "encode_pixels", encode):
+        yield
+
+
+def write_stamped(folder: Path) -> tuple[Path, Path]:
+    """The demo's pictures with a stamp in one corner, and masks that leave it out."""
+    pictures, masks = write_dataset(folder / "stamped", scenes([TOADSTOOL], 12)), folder / "masks"
+    masks.mkdir(exist_ok=True)
+    mask = Image.new("L", (SIDE, SIDE), 255)
+    mask.paste(0, _STAMP)
+    for path in pictures.glob("*.png"):
+        picture = Image.open(path).convert("RGB")
+        picture.paste(_INK, (3, 3, 13, 13))
+        picture.save(path)
+        mask.save(masks / path.name)
+    return pictures, masks
+
+
+def stamp_strength(picture: Image.Image, scene: Scene) -> float:
+    """0 where the corner is bare ground, and 1 where it has the stamp's colour."""
+    ground = np.array(GROUNDS[scene.ground], float)
+    seen, ink = np.asarray(picture.crop((4, 4, 12, 12)), float).mean(axis=(0, 1)) - ground, _INK - ground
+    return float(seen @ ink / (ink @ ink))

@@ -1,0 +1,5 @@
+"""The demo: a toy model that draws shapes, and a concept to teach it."""
+
+from pathlib import Path
+
+MODEL = Path(__file__).with_name("model")  # made by tools/pretrain_demo.py

@@ -1,0 +1,46 @@
+"""`python -m lorapod.demo`: the ordinary `train` request of test_input.json, on files made in ./demo."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from lorapod.demo import MODEL
+from lorapod.demo.drawings import TOADSTOOL, scenes, write_dataset
+from lorapod.demo.sheet import before_and_after
+from lorapod.keeping.records import RESULT
+from lorapod.settings import BUNDLED
+
+PICTURES = 12
+
+
+def main() -> None:
+    started, request = time.monotonic(), (BUNDLED / "test_input.json").read_text()
+    params = json.loads(request)["input"]["params"]
+    pictures = write_dataset(Path(params["dataset_path"]), scenes([TOADSTOOL], PICTURES))
+    shutil.copytree(MODEL, params["model_path"], dirs_exist_ok=True, copy_function=shutil.copyfile)
+    folder, result = _train(request, Path(params["output_path"]).absolute())
+    sheet = folder / "before-and-after.png"
+    before_and_after(sorted(pictures.glob("*.png")), result["samples"]).save(sheet)
+    files = {"Sheet": sheet, "LoRA": result["loras"][0]["path"], "Report": result["report"]["path"]}
+    sys.stdout.write(f"\nDone in {time.monotonic() - started:.0f} s.\n")
+    sys.stdout.writelines(f"{label + ':':8}{path}\n" for label, path in files.items())
+
+
+def _train(request: str, output: Path) -> tuple[Path, dict[str, Any]]:
+    """The new job's folder, and its result."""
+    earlier = set(output.glob(f"*/{RESULT}"))
+    handler = Path(__file__).resolve().parents[2] / "rp_handler.py"
+    if code := subprocess.run([sys.executable, str(handler), "--test_input", request]).returncode:
+        sys.exit(code)
+    for path in set(output.glob(f"*/{RESULT}")) - earlier:
+        if (result := json.loads(path.read_bytes()))["finished"]:
+            return path.parent, result
+    sys.exit("The demo was stopped before it finished.")
+
+
+if __name__ == "__main__":
+    main()
