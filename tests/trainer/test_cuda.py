@@ -71,6 +71,8 @@ def test_running_out_in_a_backward_pass_frees_the_model_and_steps_the_plan_down(
 
     def greedy(passes, batch):
         loss, weight = real(passes, batch), passes.denoiser.parameters()[-1]
+        if not loss.requires_grad:  # a probe
+            return loss
         if (call := next(calls)) == 2:
             first_model.append(weakref.ref(weight))
             weight.register_hook(lambda _: torch.empty(2**40, dtype=torch.uint8, device="cuda"))
