@@ -1,7 +1,7 @@
 """The model table. A model is one row here and one preset."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Family = Literal["flux", "wan", "qwen"]
@@ -40,12 +40,14 @@ class Model:
     pipeline_class: str
     marks: Mapping[str, object] = field(default_factory=dict)  # config values that tell it from its siblings
     base_model_version: str  # as LoRA managers know it
+    spec_architecture: str  # as ModelSpec's readers know it
     licence: str = "Apache-2.0"
+    hub_licence: Mapping[str, str] = field(default_factory=lambda: {"license": "apache-2.0"})  # a card's keys
     gated: bool = False
     side_multiple: int = 32
     max_controls: int = 0
     experts: tuple[Expert, ...] = (Expert(),)
-    mirrors: tuple[str, ...] = ()  # other repos that hold these same weights
+    mirrors: tuple[str, ...] = ()  # other repos that hold these same weights; the maker's comes last
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for parts that `repo` may lack
     recovery: tuple[str, str] | None = None  # a qtype, and the file in RECOVERY_REPO that was made for it
     sizes: Mapping[str, object] = field(default_factory=dict)  # where its config is not its class's default
@@ -53,6 +55,11 @@ class Model:
     @property
     def repos(self) -> tuple[str, ...]:
         return (self.repo, *self.mirrors)
+
+    @property
+    def makers_repo(self) -> str:
+        """A whole pipeline, which `repo` need not be."""
+        return self.repos[-1]
 
     @property
     def stock_config(self) -> dict[str, object]:
@@ -64,7 +71,7 @@ class Model:
         return [Source(self.repo, component), *borrowed, *(Source(repo, component) for repo in self.mirrors)]
 
 
-def _flux(variant: str, licence: str) -> Model:
+def _flux(variant: str) -> Model:
     return Model(
         key=f"flux_{variant}",
         family="flux",
@@ -84,10 +91,20 @@ def _flux(variant: str, licence: str) -> Model:
         pipeline_class="FluxPipeline",
         marks={"guidance_embeds": variant == "dev"},
         base_model_version="flux.1",
-        licence=licence,
+        spec_architecture=f"flux-1-{variant}",
         gated=True,
     )
 
+
+_FLUX_DEV = replace(
+    _flux("dev"),
+    licence="FLUX.1 [dev] Non-Commercial License",
+    hub_licence={
+        "license": "other",
+        "license_name": "flux-1-dev-non-commercial-license",
+        "license_link": "https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+    },
+)
 
 _UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
 
@@ -107,6 +124,7 @@ def _wan21(key: str, size: str, transformer_gb: float, layers: int, **sizes: int
         marks={"num_layers": layers},
         sizes=sizes,
         base_model_version="wan_2.1",
+        spec_architecture=f"wan-2_1-text2video-{size.lower().replace('.', '_')}",
         side_multiple=16,
         borrowed=_UMT5,
     )
@@ -124,6 +142,7 @@ _WAN22 = Model(
     in_channels=16,
     pipeline_class="WanPipeline",
     base_model_version="wan_2.2_14b",
+    spec_architecture="wan-2_2-text2video-14b",
     side_multiple=16,
     experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
     mirrors=("Wan-AI/Wan2.2-T2V-A14B-Diffusers",),
@@ -145,6 +164,7 @@ def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
         transformer_class="QwenImageTransformer2DModel",
         pipeline_class=f"{arch.title().replace('_', '')}Pipeline",
         base_model_version="qwen_image",
+        spec_architecture=arch.title().replace("_", "-"),
         max_controls=max_controls,
         recovery=("uint3", f"{key}_torchao_uint3.safetensors"),
     )
@@ -159,8 +179,8 @@ MODELS: Mapping[str, Model] = {
         _qwen("qwen_image", "qwen_image", "Qwen/Qwen-Image", 0),
         _qwen("qwen_image_edit", "qwen_image_edit", "Qwen/Qwen-Image-Edit", 1),
         _qwen("qwen_image_edit_2509", "qwen_image_edit_plus", "Qwen/Qwen-Image-Edit-2509", 3),
-        _flux("dev", "FLUX.1 [dev] Non-Commercial License"),
-        _flux("schnell", "Apache-2.0"),
+        _FLUX_DEV,
+        _flux("schnell"),
     )
 }
 DEFAULT_MODEL = "wan22_14b"

@@ -1,5 +1,6 @@
 """Writing LoRA files that both diffusers and ComfyUI load at the trained strength."""
 
+import collections
 import hashlib
 import json
 import shutil
@@ -12,7 +13,7 @@ from torch import Tensor
 
 import lorapod
 from lorapod.files import replacing
-from lorapod.models import Expert
+from lorapod.models import Expert, stock_model
 from lorapod.redact import Redactor
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.hardware import DTYPES
@@ -38,16 +39,24 @@ def lora_tensors(job: Job, denoiser: Denoiser, copies: HostCopies) -> dict[Exper
 
 
 def lora_metadata(job: Job, step: int, epoch: int) -> dict[str, str]:
+    """Holds no time, path or step count to reach, so that a resumed job writes the same bytes. Nor any caption."""
+    model, trigger = job.model, job.process.trigger_word
     values: dict[str, Any] = {
+        "modelspec.title": job.outputs.name,
+        "modelspec.license": model.licence,
         **job.meta,
         "format": "pt",
         "lorapod_format": FORMAT,
         "software": {"name": "lorapod", "version": lorapod.__version__},
         "training_info": {"step": step, "epoch": epoch},
-        "ss_output_name": job.outputs.name,
-        "ss_base_model_version": job.model.base_model_version,
+        "modelspec.sai_model_spec": "1.0.1",
+        "modelspec.architecture": f"{model.spec_architecture}/lora",
+        "modelspec.implementation": "diffusers",
+        "modelspec.resolution": f"{_resolution(job)}x{_resolution(job)}",
+        **_kohya_keys(job, step, epoch),
     }
-    if trigger := job.process.trigger_word:
+    if trigger:
+        values["modelspec.trigger_phrase"] = trigger
         values["ss_tag_frequency"] = {f"1_{trigger}": {trigger: 1}}
     return {
         key: value if isinstance(value, str) else json.dumps(value, default=str)
@@ -55,8 +64,43 @@ def lora_metadata(job: Job, step: int, epoch: int) -> dict[str, str]:
     }
 
 
+def _kohya_keys(job: Job, step: int, epoch: int) -> dict[str, Any]:
+    model, train, rank = job.model, job.process.train, job.process.network.lora_rank
+    items = [(dataset, item) for dataset in job.datasets for item in dataset.items if not item.held_out]
+    regularising = sum(getattr(dataset.settings, "is_reg", False) for dataset, _ in items)
+    buckets = collections.Counter(size for dataset, item in items for size in dataset.buckets_of(item, model))
+    is_stock = stock_model(job.process.model.name_or_path) == model
+    return {
+        "ss_output_name": job.outputs.name,
+        "ss_base_model_version": model.base_model_version,
+        **({"ss_sd_model_name": model.makers_repo} if is_stock else {}),
+        "ss_network_dim": rank,
+        "ss_network_alpha": rank,  # the job's is folded into the weights, and some loaders would apply it again
+        "ss_steps": step,
+        "ss_epoch": epoch,
+        "ss_learning_rate": train.lr,
+        "ss_optimizer": train.optimizer,
+        "ss_lr_scheduler": train.lr_scheduler,
+        "ss_total_batch_size": train.batch_size * train.gradient_accumulation * train.gradient_accumulation_steps,
+        "ss_seed": job.seed,
+        "ss_num_train_images": len(items) - regularising,
+        "ss_num_reg_images": regularising,
+        "ss_resolution": str((_resolution(job),) * 2),
+        "ss_bucket_info": {
+            "buckets": {
+                str(number): {"resolution": size, "count": count}
+                for number, (size, count) in enumerate(sorted(buckets.items()))
+            }
+        },
+    }
+
+
+def _resolution(job: Job) -> int:
+    return max(max(dataset.resolution) for dataset in job.process.datasets)
+
+
 def write_lora(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """With the two hashes by which LoRA managers know a file, taken as if it had only its ss_ metadata.
+    """With the hashes by which LoRA managers know a file, taken as if it had only its ss_ metadata.
 
     The header is written here, as safetensors orders the metadata at random: equal LoRAs are equal files.
     """
@@ -67,6 +111,7 @@ def write_lora(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, st
             header = json.loads(bare.read(int.from_bytes(bare.read(8), "little")))
             data_start = bare.tell()
             hashes = {"sshs_model_hash": hashlib.file_digest(bare, "sha256").hexdigest()}
+            hashes["modelspec.hash_sha256"] = f"0x{hashes['sshs_model_hash']}"
             bare.seek(0x100000)
             hashes["sshs_legacy_hash"] = hashlib.sha256(bare.read(0x10000)).hexdigest()[:8]
             header["__metadata__"] = dict(sorted({**metadata, **hashes}.items()))

@@ -1,6 +1,8 @@
+import dataclasses
 import hashlib
 import json
 import re
+import shutil
 
 import pytest
 import safetensors.torch
@@ -10,6 +12,7 @@ from lorapod.errors import JobError
 from lorapod.lorafile import verified_lora
 from lorapod.models import MODELS
 from lorapod_trainer import loop
+from lorapod_trainer.export import lora_metadata
 from lorapod_trainer.reporter import Reporter
 from tests.support import stock
 
@@ -79,6 +82,34 @@ def test_metadata(run):
     assert json.loads(metadata["software"])["name"] == "lorapod"
     plain = {"format": "pt", "lorapod_format": "1", "ss_output_name": "mine", "ss_base_model_version": "flux.1"}
     assert plain.items() <= metadata.items()
+    assert {key.removeprefix("modelspec."): value for key, value in metadata.items() if "modelspec." in key} == {
+        "sai_model_spec": "1.0.1",
+        "architecture": "flux-1-dev/lora",
+        "implementation": "diffusers",
+        "title": "mine",
+        "resolution": "64x64",
+        "license": "FLUX.1 [dev] Non-Commercial License",
+        "trigger_phrase": "ohwx",
+        "hash_sha256": f"0x{metadata['sshs_model_hash']}",
+    }
+    kohya = {"ss_steps": "5", "ss_epoch": "2", "ss_num_train_images": "2", "ss_resolution": "(64, 64)"}
+    assert kohya.items() <= metadata.items()
+    assert json.loads(metadata["ss_bucket_info"]) == {"buckets": {"0": {"resolution": [64, 64], "count": 2}}}
+
+
+def test_metadata_is_the_same_wherever_and_however_far_a_job_runs(make_job, tiny, tmp_path):
+    copy = shutil.copytree(tiny("flux_dev"), tmp_path / "copy")
+    first = lora_metadata(make_job(name="n", lora_alpha=10), 2, 1)
+    assert first == lora_metadata(
+        make_job(name="n", lora_alpha=10, steps=9, model_path=str(copy), output_path="o"), 2, 1
+    )
+    assert (first["ss_network_dim"], first["ss_network_alpha"]) == ("4", "4")  # the file's scale is 1
+    assert "number" not in str(first)  # of the captions
+    assert "ss_sd_model_name" not in first
+    job = make_job("wan22_14b")
+    weights = job.process.model.model_copy(update={"name_or_path": job.model.repo})
+    stock_job = dataclasses.replace(job, process=job.process.model_copy(update={"model": weights}))
+    assert lora_metadata(stock_job, 2, 1)["ss_sd_model_name"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 
 
 def test_weights_too_large_for_fp16_are_not_saved(load):
