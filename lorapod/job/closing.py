@@ -1,19 +1,24 @@
 """An attempt's last writes. None of them may cost the caller a LoRA that is already in the store."""
 
+import asyncio
 import contextlib
 import itertools
 import logging
 import shutil
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 from lorapod.errors import JobError
+from lorapod.job import presenting
 from lorapod.job.attempt import Attempt
 from lorapod.job.result import Result, completed
 from lorapod.keeping import records
 from lorapod.outputs import checkpoints_among
 from lorapod.process.waiting import StoppedError, until
 from lorapod.results import failure, publishable
+from lorapod.showing.report import REPORT
+from lorapod.stores.base import Files, Place
 from lorapod.stores.push import push, push_place
 
 log = logging.getLogger(__name__)
@@ -21,23 +26,28 @@ _T = TypeVar("_T")
 
 
 async def publish(attempt: Attempt, result: Result) -> Result:
-    ledger, keys = attempt.ledger, [entry["file"] for entry in result["loras"] + result["samples"]]
-    links = await _try(attempt, "There are no links", ledger.store.links(keys)) if keys else {}
+    ledger = attempt.ledger
+    keys = [entry["file"] for entry in (*result["loras"], *result.get("last_loras", []), *result["samples"])]
+    links = (await _try(attempt, "There are no links", ledger.store.links([*keys, REPORT])) if keys else None) or {}
+    has_report = presenting.is_reported(ledger, result)
+    pages = {} if has_report else await presenting.pages_of(attempt, result)
+    if has_report and ledger.store.place.kind != "folder":  # whose path is on this worker
+        fetching = ledger.store.get({REPORT: attempt.outputs.folder / REPORT})
+        await _try(attempt, f"{REPORT} is only in the store", fetching)
     if ledger.begun:
-        await _end(attempt, result["stop_reason"], {"status": "success"} | completed(attempt, result, {}))
+        stored = _with_report(completed(attempt, result, {}), {}, exists=has_report or REPORT in pages)
+        is_written = await _end(attempt, result["stop_reason"], {"status": "success"} | stored, pages)
+        has_report = has_report or (is_written and REPORT in pages)
     if ledger.superseded and not result["finished"]:
         raise ledger.taken_over()
     if result["finished"] and (place := push_place(attempt.job.process.save)):
         try:
-            await until(
-                attempt.deadline.has_passed,
-                push(attempt.context.settings, place, attempt.outputs, ledger.store.location),
-            )
+            await until(attempt.deadline.has_passed, _push(attempt, place, result))
             result = result | {"pushed_to": str(place)}
         except StoppedError:
             attempt.record.warn(f"There was no time to push the LoRA to {place}: send the job again.")
     _clear_disk(attempt, keys)
-    result = completed(attempt, result, links or {})
+    result = _with_report(completed(attempt, result, links), links, exists=has_report)
     for lora in result["loras"]:
         log.info("LoRA: %s/%s", ledger.store.location, lora["file"])
     return result
@@ -54,30 +64,50 @@ async def publish_failure(attempt: Attempt, error: JobError) -> None:
         await _try(attempt, None, ledger.withdraw())
     else:
         attempt.log.add(f"Error: {error}")
-        await _end(attempt, error.code, failure(error) | {"job_name": attempt.job.name})
+        await _end(attempt, error.code, failure(error) | {"job_name": attempt.job.name}, {})
 
 
-async def _end(attempt: Attempt, how: str, result: Result) -> None:
+def _with_report(result: Result, links: Mapping[str, str], *, exists: bool) -> Result:
+    if not exists:
+        return result | {"report": None}
+    entry = {"file": REPORT, "path": str(Path(result["loras"][0]["path"]).with_name(REPORT))}
+    return result | {"report": entry | ({"url": links[REPORT]} if REPORT in links else {})}
+
+
+async def _push(attempt: Attempt, place: Place, result: Result) -> None:
+    outputs, store = attempt.outputs, attempt.ledger.store
+    trained = await asyncio.to_thread(presenting.trained_of, attempt, result)
+    # Its best save may be an earlier attempt's.
+    paths = {lora.file: outputs.folder / lora.file for lora in (*trained.loras, *trained.last_loras)}
+    await store.get({key: path for key, path in paths.items() if not path.exists()})
+    attempt.record.warn(*await push(attempt.context.settings, place, outputs, store.location, trained))
+
+
+async def _end(attempt: Attempt, how: str, result: Result, pages: Files) -> bool:
+    """Whether the result, and with it the pages, are in the store."""
     ledger = attempt.ledger
     await ledger.close()
-    if not ledger.superseded:
-        await _try(attempt, f"{records.RESULT} is not in the store", _write_result(attempt, result))
+    is_written = not ledger.superseded and await _try(
+        attempt, f"{records.RESULT} is not in the store", _write_result(attempt, result, pages)
+    )
     await _try(attempt, "The last of this attempt's spend is not in the store", ledger.end(how))
     if ledger.own.claim and not ledger.superseded and ledger.store.interrupted:
         await _try(attempt, None, ledger.store.tidy())
+    return bool(is_written)
 
 
-async def _write_result(attempt: Attempt, result: Result) -> None:
+async def _write_result(attempt: Attempt, result: Result, pages: Files) -> bool:
     ledger = attempt.ledger
     if not ledger.own.claim:
         await ledger.read()
         if ledger.owner is not None:
-            return
+            return False
     if ledger.finished and not result.get("finished") and ledger.result is ledger.finished:
         await ledger.put({records.FINISHED: ledger.finished.dump()})
     made_from = {"fingerprint": ledger.own.fingerprint, "sources": attempt.sources}
     stored = records.Result.model_validate(publishable(result, attempt.context.redactor) | made_from)
-    await ledger.put({records.LOG: attempt.log.after(ledger.earlier_log), records.RESULT: stored.dump()})
+    await ledger.put({records.LOG: attempt.log.after(ledger.earlier_log), records.RESULT: stored.dump(), **pages})
+    return True
 
 
 async def _try(attempt: Attempt, otherwise: str | None, work: Awaitable[_T]) -> _T | None:

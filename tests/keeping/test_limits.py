@@ -66,7 +66,7 @@ def test_with_no_time_for_the_last_upload_the_result_is_what_the_store_holds(job
     s3.proxy.fault = lambda r: HANG if r.method == "PUT" and r.path.endswith(".safetensors") else None
     result = stopped(jobs(s3, max_seconds=10), "deadline")
     assert (result["steps_done"], result["loras"][0]["file"]) == (4, "n_000000004.safetensors")
-    assert "did not reach the store, and is on this worker at" in result["warnings"][-1]
+    assert any("did not reach the store, and is on this worker at" in warning for warning in result["warnings"])
 
 
 def test_a_cost_cap_counts_all_attempts_and_yields_only_to_a_higher_one(jobs, folder, monkeypatch):

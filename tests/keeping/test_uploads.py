@@ -146,7 +146,7 @@ def test_push_to_hub(jobs, folder, make_store, monkeypatch, private):
     config = {"save": {"push_to_hub": True, "hf_repo_id": "me/cat", "hf_private": private}}
     result = jobs(folder, config=config, does="assert not process.save.push_to_hub")
     assert (result["pushed_to"], "me/cat" in hub.private) == ("hf://me/cat", private)
-    assert hub.commits == {"me/cat": [["n.safetensors", result["samples"][-1]["file"]]]}
+    assert hub.commits == {"me/cat": [["n.safetensors", result["samples"][-1]["file"], "README.md"]]}
     assert json.loads(folder.read("result.json"))["finished"]
     monkeypatch.setenv("HF_TOKEN", "a-read-token")
     assert (jobs(folder, config=config, name="other")["code"], jobs.launches) == ("store", 1)

@@ -4,9 +4,12 @@ import base64
 import collections
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
+
+import yaml
 
 from tests.support.server import Server
 from tests.support.weights import COMMIT
@@ -25,6 +28,7 @@ class Hub(Server):
         self.downloads = []
         self.commits = collections.defaultdict(list)  # repo -> the paths that each one added
         self.deleted = collections.defaultdict(list)
+        self.validated, self.takes_cards = [], True
         self.squashes = collections.Counter()
         self.blobs, self.lock = {}, threading.RLock()  # a commit shows all at once
         self.stall_on = None  # a file name whose body stops halfway until `resume` is set
@@ -79,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(status, headers={"X-Error-Message": "You may not write here"})
         if path == "/api/repos/create":
             return self._create(json.loads(body))
+        if path == "/api/validate-yaml":
+            return self._validate(json.loads(body)["content"])
         if path.endswith(".git/info/lfs/objects/batch"):
             return self._json({"objects": [self._upload_of(entry) for entry in json.loads(body)["objects"]]})
         owner, name, action = path.split("/")[3:6]
@@ -126,6 +132,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.repo(repo).mkdir(parents=True)
             (self.server.repo(repo) / ".gitattributes").touch()
         return self._json(url)
+
+    def _validate(self, card):
+        self.server.validated.append(card)
+        data = yaml.safe_load(card.split("\n---\n")[0])
+        sound = self.server.takes_cards and re.fullmatch(r"[\w.-]+/[\w.-]+", data["base_model"])
+        return self._json({"errors": [] if sound else [{"message": "not a valid card"}]}, 200 if sound else 400)
 
     def _upload_of(self, entry):
         upload = {"upload": {"href": f"http://{self.headers['Host']}/lfs/{entry['oid']}"}}

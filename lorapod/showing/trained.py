@@ -1,0 +1,82 @@
+"""A trained LoRA, as its card, its report and their snippets describe it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from lorapod.jobfile.prompts import previews_of
+from lorapod.jobfile.schema import Process
+from lorapod.keeping.records import Preview
+from lorapod.models import Model, stock_model
+from lorapod.outputs import Outputs, preview_slot
+from lorapod.redact import Redactor
+
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LONGEST_TEXT = 1000
+
+
+class LoraFile(BaseModel):
+    file: str
+    expert: str | None = None
+    step: int | None = None  # if validation picked it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    name: str
+    model: Model
+    process: Process
+    steps: int
+    loras: list[LoraFile]  # to be loaded
+    last_loras: list[LoraFile] = field(default_factory=list)
+    previews: list[Preview]
+    redactor: Redactor = field(default_factory=Redactor)
+
+    @classmethod
+    def in_folder(cls, model: Model, process: Process, outputs: Outputs) -> "Trained":
+        """The final save of a trainer that ran by itself."""
+        prompts = dict(enumerate(preview.prompt for preview in previews_of(model, process)))
+        return cls(
+            name=outputs.name,
+            model=model,
+            process=process,
+            steps=outputs.newest_step(),
+            loras=[
+                LoraFile(file=path.name, expert=e.name) for e in model.experts if (path := outputs.lora(e)).exists()
+            ],
+            previews=[
+                Preview(file=outputs.key(path), step=step, prompt=prompts.get(index, ""))
+                for step, index, path in outputs.samples()
+            ],
+        )
+
+    def text(self, text: str) -> str:
+        """A user's text, before it is quoted. It is cut after masking, which would miss half a secret."""
+        text = self.redactor.text(text)
+        return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+    @property
+    def trigger(self) -> str:
+        return self.text(self.process.trigger_word)
+
+    @property
+    def own_weights(self) -> str | None:
+        """The folder or repo that took the stock weights' place."""
+        source = self.process.model.name_or_path
+        return None if stock_model(source) == self.model else self.text(source)
+
+    @property
+    def base_repo(self) -> str:
+        """The nearest that the Hub has."""
+        own = self.own_weights
+        return own if own and _REPO.fullmatch(own) and not os.path.lexists(own) else self.model.makers_repo
+
+    @property
+    def gallery(self) -> list[Preview]:
+        """The round of previews that is nearest to what is handed out."""
+        picked = max((lora.step or self.steps for lora in self.loras), default=self.steps)
+        rounds = {preview.step for preview in self.previews if preview.step}
+        nearest = min(rounds, key=lambda step: (abs(step - picked), step), default=None)
+        return sorted((p for p in self.previews if p.step == nearest), key=lambda p: preview_slot(p.file) or (0, 0))

@@ -1,0 +1,89 @@
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from lorapod.job import train
+from lorapod.jobfile.prompts import previews_of
+from lorapod.keeping.records import Preview
+from lorapod.models import MODELS
+from lorapod.outputs import Outputs
+from lorapod.request import Params
+from lorapod.showing.report import report_page
+from lorapod.showing.trained import LoraFile, Trained
+from tests.keeping.conftest import folder, jobs, s3  # noqa: F401
+from tests.support import ROOT
+from tests.support.intake import prepared
+from tests.support.media import photos
+
+# For the stand-in trainer: previews that are pictures, and curves.
+_DRAWING = """
+from PIL import Image
+from lorapod.curves import Evaluation, History
+
+def preview():
+    for index, item in enumerate(process.sample.items):
+        path = outputs.sample(time.time_ns() // 10**6, step, index, "jpg")
+        path.parent.mkdir(exist_ok=True)
+        Image.new("RGB", (96, 64), (step * 10 % 256, index * 100 % 256, 0)).save(path)
+        emit(events.Sample(path=str(path), step=step, prompt=item.prompt))
+
+points = [(kind, at) for kind in ("probe", "validation") for at in range(0, steps + 1, 2)]
+evaluations = [Evaluation(kind=kind, step=at, losses={"": 1 + abs(at - 2)}) for kind, at in points]
+write_whole(outputs.metrics, History(losses=[0.5] * steps, evaluations=evaluations).dump_metrics())
+"""
+
+
+class Showing:
+    """A job named "n" that is as if it had been trained."""
+
+    def __init__(self, key="flux_dev", **params):
+        params = {"dataset_path": str(photos(Path("photos"))), "resolution": 64, "steps": 4} | params
+        self.job = job = prepared(MODELS[key], Params(**params))
+        self.outputs, self.previews = Outputs.of("n", job.process), []
+        self.loras = [LoraFile(file=self.outputs.lora(e).name, expert=e.name) for e in job.model.experts]
+
+    def draw(self, steps, frames=1):
+        """A preview's red is ten times its step."""
+        (self.outputs.folder / "samples").mkdir(parents=True)
+        for step, (index, asked) in itertools.product(steps, enumerate(previews_of(self.job.model, self.job.process))):
+            first, *rest = (Image.new("RGB", (64, 64), (step * 10 % 256, 7 * n, 0)) for n in range(frames))
+            path = self.outputs.sample(1, step, index, "webp" if rest else "jpg")
+            first.save(path, **({"save_all": True, "append_images": rest, "duration": 60} if rest else {}))
+            self.previews.append(Preview(file=self.outputs.key(path), step=step, prompt=asked.prompt))
+
+    @property
+    def trained(self):
+        model, process = self.job.model, self.job.process
+        steps = process.train.steps
+        return Trained(name="n", model=model, process=process, steps=steps, loras=self.loras, previews=self.previews)
+
+    def report(self, seconds=600, **more):
+        result = json.loads((ROOT / "tests/fixtures/format-1/store/n/result.json").read_text())
+        result["loras"] = [lora.model_dump() | {"bytes": 10**8} for lora in self.loras]
+        return report_page(self.trained, result | more, self.job.datasets, self.outputs, seconds)
+
+
+@pytest.fixture
+def showing():
+    return Showing
+
+
+@pytest.fixture
+def drawing(monkeypatch):
+    monkeypatch.setenv("AT_START", _DRAWING)
+
+
+@pytest.fixture
+def picking(monkeypatch):
+    """Results name the save of step 2 as the best, as they do with validation."""
+
+    def picked(attempt, plain=train.train_result):
+        result = plain(attempt)
+        (last,) = result["loras"]
+        best = last | {"file": "n_000000002.safetensors", "step": 2}
+        return result | {"loras": [best], "last_loras": [last], "loss": result["loss"] | {"best_step": 2}}
+
+    monkeypatch.setattr(train, "train_result", picked)
