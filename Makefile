@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo lint test test-compiler test-gpu
+.PHONY: install demo lint test test-browser test-compiler test-gpu
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-browser: install
+	$(BIN)/pytest -m browser tests/showing
 
 test-compiler: install
 	$(BIN)/pytest -m compiler
