@@ -67,7 +67,7 @@ def lora_metadata(job: Job, step: int, epoch: int) -> dict[str, str]:
 def _kohya_keys(job: Job, step: int, epoch: int) -> dict[str, Any]:
     model, train, rank = job.model, job.process.train, job.process.network.lora_rank
     items = [(dataset, item) for dataset in job.datasets for item in dataset.items if not item.held_out]
-    regularising = sum(getattr(dataset.settings, "is_reg", False) for dataset, _ in items)
+    regularising = sum(dataset.settings.is_reg for dataset, _ in items)
     buckets = collections.Counter(size for dataset, item in items for size in dataset.buckets_of(item, model))
     is_stock = stock_model(job.process.model.name_or_path) == model
     return {

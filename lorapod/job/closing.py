@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 async def publish(attempt: Attempt, result: Result) -> Result:
     ledger = attempt.ledger
-    keys = [entry["file"] for entry in (*result["loras"], *result.get("last_loras", []), *result["samples"])]
+    keys = [entry["file"] for entry in (*result["loras"], *result["last_loras"], *result["samples"])]
     links = (await _try(attempt, "There are no links", ledger.store.links([*keys, REPORT])) if keys else None) or {}
     has_report = presenting.is_reported(ledger, result)
     pages = {} if has_report else await presenting.pages_of(attempt, result)

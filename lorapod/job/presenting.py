@@ -21,9 +21,10 @@ _BORROWED_SECONDS = 1.0  # of the deadline's time for the last writes
 
 def is_reported(ledger: Ledger, result: Result) -> bool:
     """Whether the store's report was made for these LoRAs. An attempt that trained nothing has less to tell."""
-    loras = [(lora["file"], lora["sha256"]) for lora in result["loras"]]
+    loras = [(lora["file"], lora["sha256"]) for lora in result["loras"] + result["last_loras"]]
     return REPORT in ledger.keys and any(
-        getattr(stored, "report", None) and [(lora.file, lora.sha256) for lora in stored.loras] == loras
+        getattr(stored, "report", None)
+        and [(lora.file, lora.sha256) for lora in stored.loras + stored.last_loras] == loras
         for stored in (ledger.result, ledger.finished)
         if stored
     )
@@ -39,7 +40,7 @@ def trained_of(attempt: Attempt, result: Result) -> Trained:
         redactor=attempt.context.redactor,
         steps=result["steps_done"],
         loras=[LoraFile(**lora) for lora in result["loras"]],
-        last_loras=[LoraFile(**lora) for lora in result.get("last_loras", [])],
+        last_loras=[LoraFile(**lora) for lora in result["last_loras"]],
         previews=[preview for preview in previews if (attempt.outputs.folder / preview.file).exists()],
     )
 

@@ -28,7 +28,7 @@ class Chart:
     picks: dict[int, float]  # step -> from the left
 
 
-def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int) -> list[Chart]:
+def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int, *, picked: bool) -> list[Chart]:
     """One for each curve, as their levels differ by more than they move. Experts' curves replace their mean."""
     charts = []
     for kind, (title, note) in _KINDS.items():
@@ -36,7 +36,7 @@ def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int
         for expert in experts or [None]:
             whole = curves.get(f"{kind}_{expert}" if expert else kind, [])
             if curve := sorted(point for point in whole if 0 <= point[0] <= steps and math.isfinite(point[1])):
-                picks = {lora.step for lora in loras if lora.step and lora.expert == expert}
+                picks = {lora.step for lora in loras if picked and lora.step and lora.expert == expert}
                 name = f"{title}, {expert.replace('_', ' ')}" if expert else title
                 charts.append(_chart(name, note, curve, picks, steps))
     return charts

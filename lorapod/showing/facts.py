@@ -24,7 +24,7 @@ def headline(trained: Trained, result: Mapping[str, Any]) -> Rows:
         {
             "Trigger word": trained.trigger,
             "Steps": f"{trained.steps:,} of {result['steps_total']:,}",
-            "Loss": None if first is None or last is None else f"{first:.4g} → {last:.4g}",
+            "Probe loss": None if first is None or last is None else f"{first:.4g} → {last:.4g}",
             "Best validation": None if best is None else f"{best:.4g}",
             "Time": _duration(cost["total_seconds"]),
             "Cost": _dollars(cost["total_usd"]),
@@ -53,6 +53,7 @@ def settings(trained: Trained) -> Rows:
         "Caption dropout": ", ".join(f"{rate:g}" for rate in dropouts),
         "EMA": train.ema_config.use_ema and f"{train.ema_config.ema_decay:g}",
         "Validation": validation and f"every {validation.every}, patience {validation.patience}",
+        "Output preservation": train.diff_output_preservation and f"{train.diff_output_preservation_multiplier:g}",
         "Seed": str(seed_of(process)),
     }
     return {label: trained.text(value) for label, value in _rows(rows).items()}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import lorapod
-from lorapod.curves import read_metrics
 from lorapod.data.items import ScannedDataset
 from lorapod.outputs import Outputs
 from lorapod.results import publishable
@@ -15,7 +14,7 @@ from lorapod.showing.grid import grid_of
 from lorapod.showing.snippets import comfy_snippet, diffusers_snippet
 from lorapod.showing.templating import render
 from lorapod.showing.tiles import tiles_of
-from lorapod.showing.trained import Trained
+from lorapod.showing.trained import Trained, curves_in
 
 REPORT = "report.html"
 
@@ -31,7 +30,7 @@ def report_page(
 ) -> bytes:
     """`result` is the job's, with its receipt. Pictures that are not ready after `seconds` are left out."""
     end, result = time.monotonic() + seconds, publishable(result, trained.redactor)
-    curves = read_metrics(outputs.metrics.read_bytes()) if outputs.metrics.exists() else {}
+    charts = charts_of(curves_in(outputs), trained.loras, trained.steps, picked=bool(trained.picks))
     grid, tiles = grid_of(trained, outputs.folder), tiles_of(trained, datasets)
     pictures = [*grid.thumbnails, *(picture for tile in tiles for picture in (tile.picture, *tile.beside.values()))]
     return render(
@@ -42,7 +41,7 @@ def report_page(
         ending=facts.ENDINGS.get(result["stop_reason"], result["stop_reason"]),
         headline=facts.headline(trained, result),
         grid=grid,
-        charts=charts_of(curves, trained.loras, trained.steps),
+        charts=charts,
         tiles=tiles,
         items=sum(len(dataset.items) for dataset in datasets),
         own_trainer=own_trainer,

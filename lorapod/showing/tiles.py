@@ -45,11 +45,11 @@ def tiles_of(trained: Trained, datasets: list[ScannedDataset]) -> list[Tile]:
 def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
     process, settings = trained.process, dataset.settings
     size = max(dataset.buckets_of(item, trained.model), key=lambda size: size[0] * size[1])
-    is_reg, repeats = getattr(settings, "is_reg", False), item.repeats * settings.num_repeats
+    repeats = item.repeats * settings.num_repeats
     caption = "" if process.train.discards_captions else dataset.caption_of(item)
     tags = {
         "held out": item.held_out,
-        "regularisation": is_reg,
+        "regularisation": settings.is_reg,
         f"{len(item.frames)} frames": item.frames,
         f"{repeats} repeats": repeats > 1 and not item.held_out,
     }
@@ -63,7 +63,7 @@ def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
         beside["mask"] = Thumbnail(read, _SMALL_SIDE)
     return Tile(
         name=trained.text(item.name),
-        caption=trained.text(with_trigger(caption, "" if is_reg else process.trigger_word)),
+        caption=trained.text(with_trigger(caption, "" if settings.is_reg else process.trigger_word)),
         size=size,
         tags=[tag for tag, applies in tags.items() if applies],
         picture=Thumbnail(functools.partial(_target, item, size), _SIDE),

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from lorapod.curves import Curve, read_metrics
+from lorapod.jobfile.checks import trained_experts
 from lorapod.jobfile.prompts import previews_of
 from lorapod.jobfile.schema import Process
 from lorapod.keeping.records import Preview
@@ -20,7 +22,7 @@ _LONGEST_TEXT = 1000
 class LoraFile(BaseModel):
     file: str
     expert: str | None = None
-    step: int | None = None  # if validation picked it
+    step: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,22 +32,29 @@ class Trained:
     process: Process
     steps: int
     loras: list[LoraFile]  # to be loaded
-    last_loras: list[LoraFile] = field(default_factory=list)
+    last_loras: list[LoraFile] = field(default_factory=list)  # with validation
     previews: list[Preview]
     redactor: Redactor = field(default_factory=Redactor)
 
     @classmethod
     def in_folder(cls, model: Model, process: Process, outputs: Outputs) -> "Trained":
-        """The final save of a trainer that ran by itself."""
+        """What a trainer has left that ran by itself."""
+        steps, curves = outputs.newest_step(), curves_in(outputs)
+        last, picks = [], []
+        for expert in trained_experts(model, process):
+            last.append(LoraFile(file=outputs.lora(expert).name, expert=expert.name, step=steps))
+            curve = curves.get(f"validation_loss_{expert.name}" if expert.name else "validation_loss", [])
+            _, best = min(((loss, step) for step, loss in curve if 0 < step <= steps), default=(0, steps))
+            file = outputs.lora(expert, None if best == steps else best).name
+            picks.append(LoraFile(file=file, expert=expert.name, step=best))
         prompts = dict(enumerate(preview.prompt for preview in previews_of(model, process)))
         return cls(
             name=outputs.name,
             model=model,
             process=process,
-            steps=outputs.newest_step(),
-            loras=[
-                LoraFile(file=path.name, expert=e.name) for e in model.experts if (path := outputs.lora(e)).exists()
-            ],
+            steps=steps,
+            loras=picks,
+            last_loras=last if process.validation else [],
             previews=[
                 Preview(file=outputs.key(path), step=step, prompt=prompts.get(index, ""))
                 for step, index, path in outputs.samples()
@@ -56,6 +65,11 @@ class Trained:
         """A user's text, before it is quoted. It is cut after masking, which would miss half a secret."""
         text = self.redactor.text(text)
         return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+    @property
+    def picks(self) -> list[LoraFile]:
+        """Those that validation chose."""
+        return self.loras if self.last_loras else []
 
     @property
     def trigger(self) -> str:
@@ -80,3 +94,8 @@ class Trained:
         rounds = {preview.step for preview in self.previews if preview.step}
         nearest = min(rounds, key=lambda step: (abs(step - picked), step), default=None)
         return sorted((p for p in self.previews if p.step == nearest), key=lambda p: preview_slot(p.file) or (0, 0))
+
+
+def curves_in(outputs: Outputs) -> dict[str, Curve]:
+    """Another trainer writes none."""
+    return read_metrics(outputs.metrics.read_bytes()) if outputs.metrics.exists() else {}

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lorapod.job import train
 from lorapod.jobfile.prompts import previews_of
 from lorapod.keeping.records import Preview
 from lorapod.models import MODELS
@@ -42,7 +41,7 @@ class Showing:
     def __init__(self, key="flux_dev", **params):
         params = {"dataset_path": str(photos(Path("photos"))), "resolution": 64, "steps": 4} | params
         self.job = job = prepared(MODELS[key], Params(**params))
-        self.outputs, self.previews = Outputs.of("n", job.process), []
+        self.outputs, self.previews, self.last_loras = Outputs.of("n", job.process), [], []
         self.loras = [LoraFile(file=self.outputs.lora(e).name, expert=e.name) for e in job.model.experts]
 
     def draw(self, steps, frames=1):
@@ -57,8 +56,8 @@ class Showing:
     @property
     def trained(self):
         model, process = self.job.model, self.job.process
-        steps = process.train.steps
-        return Trained(name="n", model=model, process=process, steps=steps, loras=self.loras, previews=self.previews)
+        files = {"loras": self.loras, "last_loras": self.last_loras, "previews": self.previews}
+        return Trained(name="n", model=model, process=process, steps=process.train.steps, **files)
 
     def report(self, seconds=600, **more):
         result = json.loads((ROOT / "tests/fixtures/format-1/store/n/result.json").read_text())
@@ -78,12 +77,6 @@ def drawing(monkeypatch):
 
 @pytest.fixture
 def picking(monkeypatch):
-    """Results name the save of step 2 as the best, as they do with validation."""
-
-    def picked(attempt, plain=train.train_result):
-        result = plain(attempt)
-        (last,) = result["loras"]
-        best = last | {"file": "n_000000002.safetensors", "step": 2}
-        return result | {"loras": [best], "last_loras": [last], "loss": result["loss"] | {"best_step": 2}}
-
-    monkeypatch.setattr(train, "train_result", picked)
+    """The stand-in trainer finds step 2 the best."""
+    picks = "events.Saved = lambda plain=events.Saved, **given: plain(**given, picks={'': 2}, best_validation=1)"
+    monkeypatch.setenv("AT_START", f"{_DRAWING}\n{picks}")

@@ -24,7 +24,7 @@ def report(showing):
     photo(photos(Path("data"), 4) / f"{'long' * 40}.png", (200, 64), caption=f"{MARKUP} {'w' * 300}")
     shown = showing(dataset_path="data", sample_prompts=[MARKUP, "w" * 300], steps=2000)
     shown.draw(steps=range(0, 2001, 250))
-    shown.loras = [LoraFile(file=f"{'n' * 100}.safetensors", step=2000)]
+    shown.loras = shown.last_loras = [LoraFile(file=f"{'n' * 100}.safetensors", step=2000)]
     evaluations = [Evaluation(kind="probe", step=step, losses={"": 1 / (step + 900)}) for step in range(0, 2001, 100)]
     shown.outputs.metrics.write_bytes(History(losses=[0.5] * 2000, evaluations=evaluations).dump_metrics())
     (path := Path("report.html")).write_bytes(shown.report())

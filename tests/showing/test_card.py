@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from lorapod import events
 from lorapod.models import MODELS
 from lorapod.showing.card import model_card
 from lorapod.showing.trained import Trained
-from tests.support.media import photo
+from tests.support.media import photo, photos
 from tests.support.pages import MARKUP, read_card, texts
 from tests.trainer.conftest import make_job, run  # noqa: F401
 
@@ -100,6 +101,15 @@ def test_the_snippet_takes_only_the_transformer_from_a_folder_with_no_more(run, 
     exec(code.replace('"cuda"', '"cpu"'), names := {})
     assert names["pipe"].transformer is names["transformer"]
     assert_loaded(names["pipe"], done.job.model)
+
+
+def test_a_trainer_that_ran_by_itself_names_each_experts_pick(run):  # noqa: F811
+    options = {"dataset_path": str(photos(Path("more"), 4)), "validation": {"every": 1}, "learning_rate": 0.5}
+    done = run("wan22_14b", name="n", **options)
+    saved = [event for event in done.events if isinstance(event, events.Saved)][-1]
+    trained = Trained.in_folder(done.job.model, done.job.process, done.outputs)
+    assert [lora.file for lora in trained.picks] == [done.outputs.pick(e, saved).name for e in done.job.model.experts]
+    assert trained.loras != trained.last_loras
 
 
 def assert_loaded(pipeline, model):

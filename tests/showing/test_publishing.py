@@ -11,6 +11,7 @@ from lorapod.job import opening, presenting
 from lorapod.process.waiting import StoppedError
 from lorapod.stores import push
 from tests.support.handler import use_peer
+from tests.support.media import photos
 from tests.support.pages import parsed, pictures, read_card, section, texts
 
 pytestmark = pytest.mark.usefixtures("drawing")
@@ -22,6 +23,7 @@ def test_the_report_is_beside_the_lora_and_in_the_store_and_a_replay_leaves_it(j
     page, card = any_store.read("report.html"), any_store.read("README.md")
     assert texts(section(page, "previews"), ".//figcaption") == ["Base model", "Step 3", "Step 6"]
     assert texts(section(page, "loss"), ".//h3") == ["Validation loss", "Probe loss", "Training loss"]
+    assert b"Pick" not in page and b"validation" not in card
     assert any_store.read(read_card(card)[0]["widget"][0]["output"]["url"])
     assert "url" not in json.loads(any_store.read("result.json"))["report"]
     if any_store.kind == "hf":
@@ -131,7 +133,9 @@ def test_a_card_that_the_hub_refuses_does_not_keep_the_lora_from_it(jobs, folder
 @pytest.mark.usefixtures("picking")
 def test_the_best_save_is_what_is_shown_pushed_and_kept(jobs, s3, make_store):
     hub = make_store("hf").hub
-    result = jobs(s3, config=PUSH, sample_every=2)
+    params = {"config": PUSH, "sample_every": 2, "validation": True, "dataset_path": str(photos(Path("more"), 4))}
+    result = jobs(s3, **params)
+    assert all("url" in lora for lora in result["loras"] + result["last_loras"])
     best, preview = "n_000000002.safetensors", result["samples"][1]["file"]
     assert hub.commits["me/cat"] == [[best, "n.safetensors", preview, "README.md"]]
     assert sorted(path.name for path in (jobs.disk / "output" / "n").glob("*.safetensors")) == ["n.safetensors", best]
@@ -142,3 +146,5 @@ def test_the_best_save_is_what_is_shown_pushed_and_kept(jobs, s3, make_store):
         assert (best in snippet, "n.safetensors" in snippet) == (True, False)
     assert texts(section(page, "previews"), ".//figure[@class='picked']") == ["Pick: 2"]
     assert texts(section(page, "loss"), ".//text[@class='pick']") == ["Pick: 2"] * 3
+    assert jobs(s3, **params, steps=8)["loras"][0]["sha256"] == result["loras"][0]["sha256"]
+    assert "8 of 8" in texts(parsed(s3.read("report.html")), ".//dd")

@@ -69,7 +69,7 @@ def test_thousands_of_items_and_hundreds_of_previews_are_thinned(showing):
     settings = dataset.settings.model_copy(update={"is_reg": True})
     shown.job.datasets[:] = [dataclasses.replace(dataset, items=many), dataclasses.replace(dataset, settings=settings)]
     shown.draw(steps=range(20))
-    shown.loras = [LoraFile(file="n.safetensors", step=1)]
+    shown.last_loras, shown.loras = shown.loras, [LoraFile(file="best.safetensors", step=1)]
     page = shown.report()
     tiles, previews = section(page, "dataset"), section(page, "previews")
     assert (len(pictures(tiles)), texts(tiles, "p")[0][:17]) == (60, "60 of 5,002 items")
@@ -108,7 +108,7 @@ def test_each_expert_has_its_curve_and_its_pick_and_steps_are_averaged():
     history = History(losses=[step % 2 + (step > 500) for step in range(1, 1101)], evaluations=evaluations)
     curves = read_metrics(history.dump_metrics() + b'{"step": 5, "loss": NaN}\n')
     loras = [LoraFile(file="h", expert="high_noise", step=200), LoraFile(file="l", expert="low_noise", step=800)]
-    high, low, training = charts_of(curves, loras, 1000)  # the last hundred steps were never saved
+    high, low, training = charts_of(curves, loras, 1000, picked=True)  # the last hundred steps were never saved
     assert (high.title, high.picks, low.picks) == ("Validation loss, high noise", {200: 20}, {800: 80})
     assert [max(chart.points, key=lambda point: point[1])[0] for chart in (high, low)] == [20, 80]
     assert (len(training.points), len({y for _, y in training.points})) == (100, 2)
@@ -117,6 +117,6 @@ def test_each_expert_has_its_curve_and_its_pick_and_steps_are_averaged():
 
 @pytest.mark.parametrize("curve", [[(1, 0.0)], [(0, 2.0), (1, 2.0)], [(0, 1e-12), (1, 1e30)]])
 def test_flat_and_wild_curves_stay_inside_their_chart(curve):
-    (chart,) = charts_of({"loss": curve}, [], 1)
+    (chart,) = charts_of({"loss": curve}, [], 1, picked=False)
     assert all(0 < y < 100 for _, y in chart.points)
     assert len({text for _, text in chart.y_labels}) == len(chart.y_labels) >= 2
