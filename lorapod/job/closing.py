@@ -75,12 +75,9 @@ def _with_report(result: Result, links: Mapping[str, str], *, exists: bool) -> R
 
 
 async def _push(attempt: Attempt, place: Place, result: Result) -> None:
-    outputs, store = attempt.outputs, attempt.ledger.store
+    settings, kept_in = attempt.context.settings, attempt.ledger.store.location
     trained = await asyncio.to_thread(presenting.trained_of, attempt, result)
-    # Its best save may be an earlier attempt's.
-    paths = {lora.file: outputs.folder / lora.file for lora in (*trained.loras, *trained.last_loras)}
-    await store.get({key: path for key, path in paths.items() if not path.exists()})
-    attempt.record.warn(*await push(attempt.context.settings, place, outputs, store.location, trained))
+    attempt.record.warn(*await push(settings, place, attempt.outputs, kept_in, trained))
 
 
 async def _end(attempt: Attempt, how: str, result: Result, pages: Files) -> bool:

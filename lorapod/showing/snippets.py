@@ -59,7 +59,8 @@ def _drawing(trained: Trained) -> list[str]:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
     if model.max_controls:
         files = [f'diffusers.utils.load_image("input_{n + 1}.png")' for n in range(len(preview.controls) or 1)]
-        arguments.append(f"image=[{', '.join(files)}]" if files[1:] else f"image={files[0]}")
+        listed = "".join(f"        {file},\n" for file in files)
+        arguments.append(f"image=[\n{listed}    ]" if files[1:] else f"image={files[0]}")
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     arguments.append(f"{'true_cfg_scale' if model.family == 'qwen' else 'guidance_scale'}={preview.guidance:g}")
     if model.kind != "video":

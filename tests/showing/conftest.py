@@ -33,6 +33,12 @@ points = [(kind, at) for kind in ("probe", "validation") for at in range(0, step
 evaluations = [Evaluation(kind=kind, step=at, losses={"": 1 + abs(at - 2)}) for kind, at in points]
 write_whole(outputs.metrics, History(losses=[0.5] * steps, evaluations=evaluations).dump_metrics())
 """
+_PICKING = """
+events.Saved = lambda plain=events.Saved, **given: plain(**given, picks={"": 2}, best_validation=1)
+if step:  # on a new disk
+    best = safetensors.numpy.save({"x.lora_B.weight": np.full(4, 2, np.float32)}, {"training_info": '{"step": 2}'})
+    write_whole(outputs.folder / "n_000000002.safetensors", best)
+"""
 
 
 class Showing:
@@ -76,7 +82,6 @@ def drawing(monkeypatch):
 
 
 @pytest.fixture
-def picking(monkeypatch):
+def picking(drawing, monkeypatch):
     """The stand-in trainer finds step 2 the best."""
-    picks = "events.Saved = lambda plain=events.Saved, **given: plain(**given, picks={'': 2}, best_validation=1)"
-    monkeypatch.setenv("AT_START", f"{_DRAWING}\n{picks}")
+    monkeypatch.setenv("AT_START", _DRAWING + _PICKING)
