@@ -13,6 +13,7 @@ from lorapod.jobfile.text import SUFFIXES, load_job
 from lorapod.planning.machine import Ranks
 from lorapod.process import standby
 from lorapod.settings import Settings
+from lorapod.showing.trained import Trained
 from lorapod.stores.push import push, push_place, try_push
 from lorapod_trainer.imports import import_ahead, import_training, tune_libraries
 from lorapod_trainer.job import resolve_job
@@ -76,6 +77,8 @@ def _run(path: Path, name: str | None, reporter: Reporter) -> bool:
         if not import_training(job.model.family).run_job(settings, job, reporter):
             return False
         if hub:
-            asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder)))
+            trained = Trained.in_folder(job.model, process, job.outputs)
+            for warning in asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), trained)):
+                reporter.warn(warning)
             log.info("Pushed to %s", hub)
     return True

@@ -75,8 +75,11 @@ def is_picture(path: str) -> bool:
     return True
 
 
-def read_image(path: Path, background: str = "white") -> Image.Image:
+def read_image(path: Path, background: str = "white", *, enough: Size | None = None) -> Image.Image:
+    """A JPEG that is several times what is `enough` is decoded smaller, which is faster."""
     with _open(path) as file:
+        if enough:
+            file.draft(None, enough)
         return flattened(_as_shown(file), background)
 
 

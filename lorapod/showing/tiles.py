@@ -73,8 +73,9 @@ def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
 
 def _target(item: Item, size: Size) -> list[Image.Image]:
     """Of a clip, the first frame that is trained."""
-    frames = video.read_frames(item.path, item.frames[:1]) if item.frames else [images.read_image(item.path)]
-    return [images.cover(frame, size) for frame in frames]
+    if item.frames:
+        return [images.cover(frame, size) for frame in video.read_frames(item.path, item.frames[:1])]
+    return [images.cover(images.read_image(item.path, enough=(_SIDE, _SIDE)), size)]
 
 
 def _control(path: Path, crop: Size | None) -> list[Image.Image]:
