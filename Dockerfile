@@ -17,7 +17,7 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
 WORKDIR /workspace
 WORKDIR /app
 
-# The large layer comes first, so that a change to the code leaves it cached.
+# The large layer comes first, so that a change to the code leaves it cached. It has the trackers' extras too.
 COPY requirements.txt ./
 RUN pip install --no-cache-dir --no-deps --requirement requirements.txt
 

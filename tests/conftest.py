@@ -22,7 +22,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 def _own_machine(request, tmp_path, monkeypatch):
     """An empty home, workspace and volume, no keys and no GPU."""
     for name in list(os.environ):
-        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "AWS_", "XDG_", "SEED")):
+        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "AWS_", "XDG_", "SEED", "WANDB_")):
             monkeypatch.delenv(name)
     if "gpu" not in request.keywords:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
