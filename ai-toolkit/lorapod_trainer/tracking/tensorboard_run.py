@@ -1,0 +1,42 @@
+"""A run's folder for TensorBoard, with one event file for each attempt."""
+
+import io
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from lorapod_trainer.tracking.protocol import Order
+
+
+class Run:
+    def __init__(self, order: Order, fail: Callable[[Exception], None]) -> None:
+        self.place = str(order.folder)
+        self._writer = EventFileWriter(self.place)
+        # Readers drop what earlier attempts wrote from this step on.
+        self._add(order.start_step + 1 if order.start_step else 0, session_log=SessionLog(status=SessionLog.START))
+
+    def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=name, simple_value=number) for name, number in numbers.items()]
+        self._add(step, summary=Summary(value=values))
+
+    def add_preview(self, step: int, key: str, path: Path, prompt: str) -> None:
+        """As a JPEG, and of a clip its first frame: TensorBoard knows no WebP."""
+        encoded = io.BytesIO()
+        with Image.open(path) as picture:
+            picture.convert("RGB").save(encoded, "JPEG", quality=90)
+            image = Summary.Image(width=picture.width, height=picture.height, encoded_image_string=encoded.getvalue())
+        value = Summary.Value(tag=key, image=image, metadata=SummaryMetadata(summary_description=prompt))
+        self._add(step, summary=Summary(value=[value]))
+
+    def finish(self, *, failed: bool) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()  # so that a killed job loses nothing
