@@ -1,5 +1,6 @@
 """One job from start to end: plan, device, checkpoint, and then the loop, again with a leaner plan if need be."""
 
+import contextlib
 import logging
 from typing import Any
 
@@ -16,6 +17,7 @@ from lorapod_trainer.group import NoRoomError, join
 from lorapod_trainer.job import Job, obtain_weights, plan_job, with_recovery
 from lorapod_trainer.optimizers import check_options
 from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.tracking import tracked
 
 log = logging.getLogger(__name__)
 _FROM_THE_WORKER: dict[str, Any] = {
@@ -80,10 +82,11 @@ def _train(settings: Settings, job: Job, start: Start, reporter: Reporter) -> bo
     log.info("%s", " ".join(start.fit.plan.reasons))
     for warning in start.fit.warnings:
         reporter.warn(warning)
-    with assembled(settings, job, start, reporter) as parts:
+    with assembled(settings, job, start, reporter) as parts, contextlib.ExitStack() as stack:
         if group.is_first:
             resuming.clear_folder(job, checkpoint, reporter)
             redactor = Redactor()
             process = redactor.data(job.process.model_dump(exclude_unset=True, exclude=_FROM_THE_WORKER))
             write_whole(job.outputs.job_file, dump_job(job.outputs.name, process, redactor.data(job.meta)).encode())
+            stack.enter_context(tracked(job, start.history.run_id, parts.stepper.steps_done, reporter))
         return loop.train(job, parts, reporter)

@@ -22,16 +22,16 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from lorapod import events
-from lorapod.curves import Evaluation
+from lorapod.curves import Evaluation, read_metrics
 from lorapod.jobfile.schema import Process
 from lorapod.models import MODELS
 from lorapod.outputs import Outputs
 from lorapod_trainer import tracking
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.tracking.feed import Feed
-from tests.support import eventually
-from tests.support.handler import alive
-from tests.support.media import photo
+from tests.support import ROOT, eventually
+from tests.support.handler import alive, train
+from tests.support.media import photo, photos
 from tests.support.server import Server
 
 KEY = "0123456789" * 4
@@ -157,6 +157,38 @@ def board(folder):
     reader = EventAccumulator(str(run), size_guidance={"tensors": 0}).Reload()
     tags = reader.Tags()["tensors"]
     return {tag: [(e.step, make_ndarray(e.tensor_proto).tolist()) for e in reader.Tensors(tag)] for tag in tags}
+
+
+def test_a_request_is_tracked_and_continues_its_runs_on_another_worker(tiny, tmp_path, monkeypatch, caplog):
+    (tmp_path / "patient").mkdir()  # a loaded machine must not cut the trackers short
+    monkeypatch.setenv("AI_TOOLKIT_DIR", str(tmp_path / "patient"))
+    (tmp_path / "patient" / "lorapod_trainer").symlink_to(ROOT / "ai-toolkit" / "lorapod_trainer")
+    (tmp_path / "patient" / "run.py").write_text(
+        "import lorapod_trainer.tracking\nlorapod_trainer.tracking.END_SECONDS = 120\n"
+        + (ROOT / "ai-toolkit" / "run.py").read_text()
+    )
+    os.environ.update(WANDB_API_KEY=KEY, WANDB_MODE="offline", WANDB_DIR=str(tmp_path / "offline"))
+    caplog.set_level("INFO", "lorapod")
+    config = {"log_dir": str(tmp_path / "logs"), "train": {"dtype": "fp32"}, "sample": {"sample_steps": 1}}
+    params = {"name": "mine", "model_path": str(tiny("flux_dev")), "dataset_path": str(photos(tmp_path / "photos"))}
+    params |= {"resolution": 64, "sample_prompts": ["a cat"], "store": str(tmp_path / "store"), "config": config}
+    for steps in (2, 4):
+        monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / f"worker{steps}"))
+        result = train(steps=steps, **params)
+        assert result["resumed_from_step"] == steps - 2
+        assert [text for text in result["warnings"] if "Tracking" in text] == []
+        assert KEY not in json.dumps(result)
+    assert "Weights & Biases: " in caplog.text
+    assert KEY not in caplog.text
+
+    one, two = wandb_runs("offline")
+    assert (two.run.run_id, two.run.project, two.run.display_name) == (one.run.run_id, "lorapod", "mine")
+    assert [curve(run.rows, "loss")[-1][0] for run in (one, two)] == [2, 4]
+    probes = read_metrics(Path("worker4/output/mine/metrics.jsonl").read_bytes())["probe_loss"]
+    assert curve(one.rows + two.rows, "probe_loss") == probes
+    shown = board("logs")
+    assert shown["probe_loss"] == [(step, pytest.approx(loss)) for step, loss in probes]
+    assert [step for step, _ in shown["previews/0"]] == [0, 2, 4]
 
 
 def test_wandb_gets_the_job_and_no_secret_and_a_resumed_job_goes_on_in_its_run(server, monkeypatch):
