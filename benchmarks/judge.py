@@ -12,11 +12,13 @@ from PIL import Image
 
 from lorapod.data.captions import fill_trigger
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, RADII, SHAPES, SIDE, TOADSTOOL, Scene, scenes
+from lorapod.demo.drawings import GROUNDS, RADII, REMINDERS, SHAPES, SIDE, TOADSTOOL, Scene, scenes
 
 TRIGGER = "ohwx"
 PASS_MARK = 0.7
-CONCEPT, KNOWN = scenes([TOADSTOOL], 16), scenes(SHAPES, 20)
+CONCEPT = scenes([TOADSTOOL], 16)
+KNOWN = [scene for scene in scenes(SHAPES, 80) if scene.caption not in {each.caption for each in REMINDERS}]  # 40
+UNSEEN = scenes([TOADSTOOL], 200, seed=2)
 
 
 def score(picture: Image.Image, subject: str, ground: str) -> float:

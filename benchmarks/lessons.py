@@ -14,8 +14,9 @@ from PIL import Image
 
 from lorapod import events
 from lorapod.context import Context
+from lorapod.curves import read_metrics
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, SIDE, TOADSTOOL, Scene, scenes, write_dataset
+from lorapod.demo.drawings import GROUNDS, REMINDERS, SIDE, TAUGHT, Scene, write_dataset
 from lorapod.job.intake import take_in
 from lorapod.job.prepare import check_request, with_datasets
 from lorapod.job.record import Record
@@ -37,16 +38,27 @@ class Lesson:
     pick: Path
     last: Path
     saved: events.Saved
+    probes: list[float]
     timings: dict[str, float]
 
 
-def teach(folder: Path, name: str, config: dict[str, Any] | None = None, **params: Any) -> Lesson:
-    """`config` has sections of the job file, whose keys go over the demo's."""
-    sections = {key: DEMO["config"].get(key, {}) | each for key, each in (config or {}).items() if key != "datasets"}
-    params = DEMO | {"model_path": str(MODEL), "output_path": str(folder), "sample_prompts": []} | params
-    params["config"] = DEMO["config"] | (config or {}) | sections | {"device": "cpu"}
-    if params["dataset_path"] == DEMO["dataset_path"]:
-        params["dataset_path"] = str(write_dataset(folder / "pictures", scenes([TOADSTOOL], 12)))
+def teach(
+    folder: Path,
+    name: str,
+    *,
+    config: dict[str, Any] | None = None,
+    dataset: dict[str, Any] | None = None,
+    regularised: bool = True,
+    **params: Any,
+) -> Lesson:
+    """`config` has sections of the job file, and `dataset` the toadstools' keys. They go over the demo's."""
+    reminders = DEMO["config"]["datasets"][1] | {"folder_path": str(write_dataset(folder / "shapes", REMINDERS))}
+    sections = DEMO["config"] | {"device": "cpu", "datasets": [dataset or {}, *[reminders] * regularised]}
+    sections |= {key: sections.get(key, {}) | each for key, each in (config or {}).items()}
+    paths = {"model_path": MODEL, "output_path": folder, "dataset_path": write_dataset(folder / "pictures", TAUGHT)}
+    params = (
+        DEMO | {key: str(path) for key, path in paths.items()} | {"sample_prompts": [], "config": sections} | params
+    )
     # A workspace of its own, or the encoder cache would pass wrong latents on, or hide them.
     context = Context(settings=replace(Settings.from_env(), workspace=folder / f"{name}-workspace"), job_id=name)
     checked = check_request(context.settings, MODELS["flux_dev"], Params(**params), name, context.redactor)
@@ -57,8 +69,13 @@ def teach(folder: Path, name: str, config: dict[str, Any] | None = None, **param
     assert record.saved is not None
     expert, timings = job.model.experts[0], record.timings()
     del timings["store"]  # from the clock's own start
+    probes = [loss for _, loss in read_metrics(job.outputs.metrics.read_bytes())["probe_loss"]]
     return Lesson(
-        pick=job.outputs.pick(expert, record.saved), last=job.outputs.lora(expert), saved=record.saved, timings=timings
+        pick=job.outputs.pick(expert, record.saved),
+        last=job.outputs.lora(expert),
+        saved=record.saved,
+        probes=probes,
+        timings=timings,
     )
 
 
@@ -84,7 +101,7 @@ def wrong_normalisation() -> Iterator[None]:
 
 def write_stamped(folder: Path) -> tuple[Path, Path]:
     """The demo's pictures with a stamp in one corner, and masks that leave it out."""
-    pictures, masks = write_dataset(folder / "stamped", scenes([TOADSTOOL], 12)), folder / "masks"
+    pictures, masks = write_dataset(folder / "stamped", TAUGHT), folder / "masks"
     masks.mkdir(exist_ok=True)
     mask = Image.new("L", (SIDE, SIDE), 255)
     mask.paste(0, _STAMP)

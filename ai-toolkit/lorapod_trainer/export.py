@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 import lorapod
@@ -16,25 +17,20 @@ from lorapod.files import replacing
 from lorapod.models import Expert, stock_model
 from lorapod.redact import Redactor
 from lorapod_trainer.denoiser import Denoiser
-from lorapod_trainer.hardware import DTYPES
 from lorapod_trainer.host import HostCopies
 from lorapod_trainer.job import Job
 
 FORMAT = 1
 
 
-def lora_tensors(job: Job, denoiser: Denoiser, copies: HostCopies) -> dict[Expert, dict[str, Tensor]]:
-    """The content of each trained expert's file, as a copy on the host."""
-    dtype = DTYPES[job.process.save.dtype]
+def lora_tensors(denoiser: Denoiser, expert: Expert, copies: HostCopies, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The content of an expert's file, as a copy on the host."""
     return {
-        expert: {
-            f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": copies.copy(
-                f"lora/{expert.name}/{name}/{letter}", matrix, dtype
-            )
-            for name, pair in lora.matrices().items()
-            for letter, matrix in zip("AB", pair, strict=True)
-        }
-        for expert, lora in denoiser.loras.items()
+        f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": copies.copy(
+            f"lora/{expert.name}/{name}/{letter}", matrix, dtype
+        )
+        for name, pair in denoiser.loras[expert].matrices().items()
+        for letter, matrix in zip("AB", pair, strict=True)
     }
 
 

@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -105,11 +106,18 @@ def _run_rank(settings: Settings, job: Job, fit: Fit, inlets: tuple[Connection, 
                 inlets[rank].send(event)
 
     logs.configure("lorapod_trainer", quiet=rank > 0)
+    signals, noting = socket.socketpair()
+    noting.setblocking(False)
+    signal.set_wakeup_fd(noting.fileno())
     try:
-        return import_training().run_planned(settings, job, fit, Reporter(emit))
+        finished = import_training().run_planned(settings, job, fit, Reporter(emit))
     except Exception as error:
         if not isinstance(error, JobError) or error.__cause__:
             log.exception("Process %d failed", rank)
         failure = as_job_error(error)
         emit(events.Failed(code=failure.code, message=str(failure)))
         os._exit(1)  # an orderly exit would wait for the others
+    signal.set_wakeup_fd(-1)
+    if wait([signals], 0):  # torch would have it wait for a launcher that, once stopped, only waits for its exit
+        os._exit(128 + signal.SIGTERM)
+    return finished

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from lorapod_trainer.denoiser import Denoiser
+from lorapod_trainer.export import lora_tensors
+from lorapod_trainer.host import HostCopies
 
 
 class Picks:
@@ -15,12 +17,6 @@ class Picks:
 
     def keep(self, experts: Collection[str]) -> None:
         """In new memory, as a save may be reading the old."""
-        for expert, lora in self._denoiser.loras.items():
+        for expert in self._denoiser.loras:
             if self._writes and (expert.name or "") in experts:
-                self.tensors[expert.component] = {
-                    f"{self._denoiser.family.lora_stem(name)}.lora_{letter}.weight": matrix.to(
-                        "cpu", torch.float32, copy=True
-                    )
-                    for name, pair in lora.matrices().items()
-                    for letter, matrix in zip("AB", pair, strict=True)
-                }
+                self.tensors[expert.component] = lora_tensors(self._denoiser, expert, HostCopies(), torch.float32)

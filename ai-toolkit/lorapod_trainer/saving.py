@@ -44,7 +44,7 @@ class Saver:
         self._writes = writes
         self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
         self._per_epoch, self._copies = per_epoch, HostCopies()
-        self._picks = picks
+        self._picks, self._dtype = picks, DTYPES[job.process.save.dtype]
         self._written: set[Path] = set()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -57,7 +57,7 @@ class Saver:
         started, stepper = time.monotonic(), self._stepper
         snapshot = state.capture(stepper, history, self._picks, self._copies) if with_checkpoint else None
         with stepper.released_weights():
-            loras = lora_tensors(self._job, stepper.denoiser, self._copies)
+            loras = {e: lora_tensors(stepper.denoiser, e, self._copies, self._dtype) for e in stepper.denoiser.loras}
         step, outputs = stepper.steps_done, self._job.outputs
         saved = events.Saved.of(step, history, final=history.has_ended(step, self._job.process, len(loras)))
         saved = saved.model_copy(update={"peak_memory_bytes": peak_memory(stepper.denoiser.family.device)})
@@ -102,11 +102,10 @@ class Saver:
             with replacing(outputs.checkpoint(step), durable=True) as partial:
                 safetensors.torch.save_file(snapshot.tensors, partial, metadata)
         write_whole(outputs.metrics, history.dump_metrics())
-        dtype = DTYPES[self._job.process.save.dtype]
         for path, (at, tensors) in files.items():
             epoch = at * self._job.process.train.gradient_accumulation // self._per_epoch
             write_lora(
-                path, {key: each.to(dtype) for key, each in tensors.items()}, lora_metadata(self._job, at, epoch)
+                path, {key: each.to(self._dtype) for key, each in tensors.items()}, lora_metadata(self._job, at, epoch)
             )
             log.info("Saved %s", path)
         self._reporter.emit(saved.model_copy(update={"seconds": time.monotonic() - started if snapshot else None}))

@@ -9,23 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import TOADSTOOL, scenes, write_dataset
+from lorapod.demo.drawings import REMINDERS, TAUGHT, write_dataset
 from lorapod.demo.sheet import before_and_after
 from lorapod.keeping.records import RESULT
 from lorapod.settings import BUNDLED
-
-PICTURES = 12
 
 
 def main() -> None:
     started, request = time.monotonic(), (BUNDLED / "test_input.json").read_text()
     params = json.loads(request)["input"]["params"]
-    pictures = write_dataset(Path(params["dataset_path"]), scenes([TOADSTOOL], PICTURES))
+    pictures = write_dataset(Path(params["dataset_path"]), TAUGHT)
+    write_dataset(Path(params["config"]["datasets"][1]["folder_path"]), REMINDERS)
     shutil.copytree(MODEL, params["model_path"], dirs_exist_ok=True, copy_function=shutil.copyfile)
     folder, result = _train(request, Path(params["output_path"]).absolute())
     sheet = folder / "before-and-after.png"
-    before_and_after(sorted(pictures.glob("*.png")), result["samples"]).save(sheet)
-    files = {"Sheet": sheet, "LoRA": result["loras"][0]["path"], "Report": result["report"]["path"]}
+    before_and_after(sorted(pictures.glob("*.png")), folder, result["samples"]).save(sheet)
+    files = {"Sheet": sheet, "LoRA": folder / result["loras"][0]["file"], "Report": folder / result["report"]["file"]}
     sys.stdout.write(f"\nDone in {time.monotonic() - started:.0f} s.\n")
     sys.stdout.writelines(f"{label + ':':8}{path}\n" for label, path in files.items())
 

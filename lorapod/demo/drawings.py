@@ -82,3 +82,7 @@ def write_dataset(folder: Path, items: list[Scene]) -> Path:
         scene.draw().save(folder / f"{number:02d}.png")
         (folder / f"{number:02d}.txt").write_text(scene.caption)
     return folder
+
+
+TAUGHT = scenes([TOADSTOOL], 12)
+REMINDERS = scenes(SHAPES, 40)  # of what it knows: the demo's regularisation set

@@ -10,16 +10,16 @@ _CELL, _GAP, _LINE = 128, 8, 30
 _TITLE = "A toy: a 64 px model that knows coloured shapes is taught a toadstool"
 
 
-def before_and_after(taught: Sequence[Path], samples: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """`samples` are a `train` result's."""
+def before_and_after(taught: Sequence[Path], folder: Path, samples: Sequence[Mapping[str, Any]]) -> Image.Image:
+    """`samples` are those of the result in `folder`."""
     last = samples[-1]["step"]
     before, after = ([sample for sample in samples if sample["step"] == step] for step in (0, last))
     width = len(before) * (_CELL + _GAP) + _GAP
     small = (width - _GAP) // len(taught) - _GAP
     rows = [
         (f"The {len(taught)} training pictures", taught, small),
-        ("Before", [sample["path"] for sample in before], _CELL),
-        (f"After {last} steps", [sample["path"] for sample in after], _CELL),
+        ("Before", [folder / sample["file"] for sample in before], _CELL),
+        (f"After {last} steps", [folder / sample["file"] for sample in after], _CELL),
     ]
     sheet = Image.new("RGB", (width, sum(_LINE + side + _GAP for *_, side in rows) + 2 * _LINE + _GAP), "white")
     pen, top = ImageDraw.Draw(sheet), _LINE + _GAP

@@ -35,26 +35,16 @@ async def try_push(settings: Settings, place: Place) -> list[str]:
         return await repo.prepare()
 
 
-async def push(
-    settings: Settings, place: Place, outputs: Outputs, kept_in: str, trained: Trained | None = None
-) -> list[str]:
-    """Without `trained`, the final save and its previews, and no card. Returns warnings."""
-    if trained:
-        keys = [lora.file for lora in trained.loras + trained.last_loras] + [p.file for p in trained.gallery]
-        paths = [outputs.folder / key for key in keys]
-    elif paths := outputs.saves().get(None, []):
-        samples = outputs.samples()
-        paths += [path for step, _, path in samples if step == samples[-1][0]]
-    if not (paths and all(path.exists() for path in paths)):  # stopped before they had been fetched from the store
+async def push(settings: Settings, place: Place, outputs: Outputs, kept_in: str, trained: Trained) -> list[str]:
+    """Returns warnings."""
+    keys = [lora.file for lora in trained.loras + trained.last_loras] + [preview.file for preview in trained.gallery]
+    files = {key: outputs.folder / key for key in keys}
+    if not (files and all(map(Path.exists, files.values()))):  # stopped before they had been fetched from the store
         raise StoppedError
-    files = {outputs.key(path): path for path in paths}
     try:
         async with _repo(place, settings.retry_seconds) as repo:
             await repo.prepare()
-            if trained:
-                return await _put_with_card(repo, files, trained)
-            await repo.put(files)
-            return []
+            return await _put_with_card(repo, files, trained)
     except JobError as error:
         raise JobError("store", f"The LoRA is complete, in {kept_in}, but was not pushed. {error}") from None
 

@@ -26,6 +26,7 @@ def test_the_report():
     common = {"kind": "image", "height": 64, "frames": 1, "controls": [], "mask": None}
     assert report(default_caption="default", trigger_word="ohwx") == {
         "count": 2,
+        "held_out": [],
         "items": [
             {"file": "5_cat/b.webp", "width": 64, "caption": "default", "repeats": 5, **common},
             {"file": "a.jpg", "width": 256, "caption": "[trigger] first\nsecond", "repeats": 1, **common},

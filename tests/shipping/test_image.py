@@ -71,7 +71,11 @@ def test_the_pins_cover_every_dependency():
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    pinned, seen, waiting = set(map(canonicalize_name, PINS)), set(), [("lorapod", "")]
+    pinned, seen, waiting = (
+        set(map(canonicalize_name, PINS)),
+        set(),
+        [("lorapod", e) for e in ("", "wandb", "tensorboard")],
+    )
     while waiting:
         name, extra = waiting.pop()
         for requirement in map(Requirement, importlib.metadata.requires(name) or []):

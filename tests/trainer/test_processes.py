@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import safetensors.torch
 import torch
 
 import rp_handler
+from lorapod import events
 from lorapod.curves import read_metrics
 from lorapod.errors import JobError
 from lorapod.jobfile.text import dump_job
@@ -125,6 +127,18 @@ def test_a_worker_starts_the_processes_stops_them_and_goes_on_with_another_numbe
     resumed, expected = send(request("two", 1, steps)), send(request("one", 1, steps))
     assert resumed["resumed_from_step"] == steps - 2
     same_loras(*([lora["path"] for lora in result["loras"]] for result in (resumed, expected)))
+
+
+def test_stopped_processes_save_and_exit_without_being_killed(run, monkeypatch):
+    sent, kill = [], os.kill
+    monkeypatch.setattr(os, "kill", lambda pid, number: (sent.append(number), kill(pid, number))[1])
+
+    def stop(event):
+        if isinstance(event, events.Step) and not sent:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    done = run(num_processes=2, batch_size=2, steps=10**6, on_event=stop)
+    assert (done.finished, len(done.outputs.checkpoints()), signal.SIGKILL in sent) == (False, 1, False)
 
 
 def test_a_failure_of_one_process_is_the_jobs_and_keeps_its_cause(run):

@@ -1,0 +1,102 @@
+"""What the toy model learns from variations on the demo's job, with the stock pipeline as judge."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import lessons
+from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, UNSEEN, Judge
+from benchmarks.lessons import teach
+from lorapod.demo.drawings import TAUGHT, write_dataset
+
+Finding = tuple[str, bool]  # and whether it is as it should be
+_QUANTISED_SLACK, _PROBE_SHARE, _LONG_RUN = 0.1, 0.03, 3000
+
+
+def scores(label: str, lora: Path | None) -> tuple[float, float, str]:
+    judge = Judge(lora)
+    concept, known = judge.score(CONCEPT), judge.score(KNOWN)
+    return concept, known, f"{label}: concept {concept:.2f}, known shapes {known:.2f}"
+
+
+def learning(folder: Path, **params: Any) -> Iterator[Finding]:
+    concept, known, text = scores("No LoRA", None)
+    yield text, concept < 0.1 and known > PASS_MARK
+    demo = teach(folder, "demo", **params)
+    plain, known, text = scores("The demo", demo.pick)
+    yield text, min(plain, known) > PASS_MARK
+    share = demo.timings["evaluating"] / demo.timings["training"]
+    yield f"The probe adds {share:.1%} to its steps", share <= _PROBE_SHARE
+    for qtype in ("int8", "qfloat8", "nf4"):
+        lesson = teach(folder, qtype, config={"model": {"quantize": True, "qtype": qtype}}, **params)
+        concept, known, text = scores(f"A base in {qtype}", lesson.pick)
+        yield text, concept > plain - _QUANTISED_SLACK and known > PASS_MARK
+
+
+def mistakes(folder: Path, **params: Any) -> Iterator[Finding]:
+    for mistake in (lessons.wrong_timestep, lessons.wrong_normalisation):
+        with mistake():
+            lesson = teach(folder, mistake.__name__, **params)
+        concept, _, text = scores(mistake.__name__, lesson.pick)
+        first, *_, last = lesson.probes
+        yield f"{text}; probe loss {first:.2f} to {last:.2f}", concept < PASS_MARK
+
+
+def forgetting(folder: Path, **params: Any) -> Iterator[Finding]:
+    bare = teach(folder, "bare", regularised=False, **params)
+    _, forgotten, text = scores("No regularisation", bare.pick)
+    yield text, forgotten < PASS_MARK
+    config = {"train": {"diff_output_preservation": True}}
+    kept = teach(folder, "preserved", config=config, regularised=False, **params)
+    _, known, text = scores("Output preservation instead", kept.pick)
+    yield (
+        f"{text}; a step takes {kept.timings['training'] / bare.timings['training']:.1f} times as long",
+        known > forgotten,
+    )
+
+
+def masking(folder: Path, **params: Any) -> Iterator[Finding]:
+    pictures, masks = lessons.write_stamped(folder)
+    for name, dataset in {"unmasked": {}, "masked": {"mask_path": str(masks)}}.items():
+        judge = Judge(teach(folder, name, dataset=dataset, dataset_path=str(pictures), **params).pick)
+        stamp, concept = (
+            statistics.fmean(map(lessons.stamp_strength, judge.draw(CONCEPT), CONCEPT)),
+            judge.score(CONCEPT),
+        )
+        is_right = stamp < 0.1 and concept > PASS_MARK if dataset else stamp > 0.5
+        yield f"A stamp, {name}: its strength {stamp:.2f}, concept {concept:.2f}", is_right
+
+
+def picking(folder: Path, **params: Any) -> Iterator[Finding]:
+    """An over-long run on six pictures, of which two are held out."""
+    params = {"steps": _LONG_RUN, "batch_size": 4, "learning_rate": 2e-3} | params
+    params |= {"dataset_path": str(write_dataset(folder / "few", TAUGHT[:6])), "regularised": False}
+    config = {"train": {"lr_scheduler": "constant"}}
+    lesson = teach(folder, "long", config=config, validation={"holdout": 2, "every": 50}, **params)
+    pick, last = (Judge(lora).loss(UNSEEN) for lora in (lesson.pick, lesson.last))
+    yield f"Stopped at step {lesson.saved.step} of {params['steps']}", lesson.saved.step < params["steps"]
+    yield f"Loss on unseen pictures: {pick:.3f} for {lesson.pick.name}, {last:.3f} for the last", pick < last
+
+
+EXPERIMENTS = {each.__name__: each for each in (learning, mistakes, forgetting, masking, picking)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=EXPERIMENTS, nargs="+", default=list(EXPERIMENTS))
+    parser.add_argument("--seed", type=int, default=42)
+    options, missed = parser.parse_args(), False
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as folder:
+            for text, is_right in EXPERIMENTS[name](Path(folder), seed=options.seed):
+                print(text if is_right else f"{text}  MISSED", flush=True)
+                missed |= not is_right
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
