@@ -16,6 +16,7 @@ from lorapod.demo.drawings import GROUNDS, RADII, REMINDERS, SHAPES, SIDE, TOADS
 
 TRIGGER = "ohwx"
 PASS_MARK = 0.7
+_WORST_STAIN = 64  # as a distance in RGB
 CONCEPT = scenes([TOADSTOOL], 16)
 KNOWN = [scene for scene in scenes(SHAPES, 80) if scene.caption not in {each.caption for each in REMINDERS}]  # 40
 UNSEEN = scenes([TOADSTOOL], 200, seed=2)
@@ -23,13 +24,18 @@ UNSEEN = scenes([TOADSTOOL], 200, seed=2)
 
 def score(picture: Image.Image, subject: str, ground: str) -> float:
     """From 0 to 1: how much of the picture's difference from the bare ground the subject explains, at its best size
-    and place. It is 0 if another subject explains more."""
+    and place, marked down by how far the ground's own colour is off. It is 0 if another subject explains more."""
     seen = np.asarray(picture.convert("RGB"), float) - GROUNDS[ground]
     spectrum, explained = np.fft.rfft2(seen, axes=(0, 1)), {}
     for name, (spectra, energies) in _templates(ground).items():
         overlaps = np.fft.irfft2((spectra.conj() * spectrum).sum(-1)).max(axis=(1, 2))  # over every shift
         explained[name] = float((2 * overlaps - energies).max() / max((seen**2).sum(), 1))
-    return max(0, explained[subject]) if explained[subject] == max(explained.values()) else 0
+    stain = float(np.median(np.linalg.norm(seen, axis=-1)))  # most pixels are ground
+    return (
+        max(0, explained[subject]) * max(0, 1 - stain / _WORST_STAIN)
+        if explained[subject] == max(explained.values())
+        else 0
+    )
 
 
 @functools.cache

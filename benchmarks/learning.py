@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import diffusers
+import transformers
+
 from benchmarks import lessons
 from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, UNSEEN, Judge
 from benchmarks.lessons import teach
-from lorapod.demo.drawings import TAUGHT, write_dataset
 
 Finding = tuple[str, bool]  # and whether it is as it should be
-_QUANTISED_SLACK, _PROBE_SHARE, _LONG_RUN = 0.1, 0.03, 3000
+_QUANTISED_SLACK, _PROBE_SHARE, _FEW = 0.1, 0.03, 6
 
 
 def scores(label: str, lora: Path | None) -> tuple[float, float, str]:
@@ -72,14 +74,19 @@ def masking(folder: Path, **params: Any) -> Iterator[Finding]:
 
 
 def picking(folder: Path, **params: Any) -> Iterator[Finding]:
-    """An over-long run on six pictures, of which two are held out."""
-    params = {"steps": _LONG_RUN, "batch_size": 4, "learning_rate": 2e-3} | params
-    params |= {"dataset_path": str(write_dataset(folder / "few", TAUGHT[:6])), "regularised": False}
-    config = {"train": {"lr_scheduler": "constant"}}
-    lesson = teach(folder, "long", config=config, validation={"holdout": 2, "every": 50}, **params)
-    pick, last = (Judge(lora).loss(UNSEEN) for lora in (lesson.pick, lesson.last))
-    yield f"Stopped at step {lesson.saved.step} of {params['steps']}", lesson.saved.step < params["steps"]
-    yield f"Loss on unseen pictures: {pick:.3f} for {lesson.pick.name}, {last:.3f} for the last", pick < last
+    """Many pictures are not memorised, so nothing is asked of that pick."""
+    for count in (_FEW, 48):
+        lesson = lessons.over_long(folder, count, **params)
+        (best,), ended = lesson.saved.picks.values(), lesson.saved.step
+        yield (
+            f"{count} pictures: stopped at step {ended} of {lessons.LONG_RUN}, and picked step {best}",
+            ended < lessons.LONG_RUN,
+        )
+        pick, last = Judge(lesson.pick), Judge(lesson.last)
+        losses = pick.loss(UNSEEN), last.loss(UNSEEN)
+        looks = (f"{judge.score(CONCEPT):.2f}, known shapes {judge.score(KNOWN):.2f}" for judge in (pick, last))
+        text = "  loss on unseen pictures {:.2f} (the last: {:.2f}); concept {} (the last: {})"
+        yield text.format(*losses, *looks), losses[0] < losses[1] or count > _FEW
 
 
 EXPERIMENTS = {each.__name__: each for each in (learning, mistakes, forgetting, masking, picking)}
@@ -90,6 +97,9 @@ def main() -> int:
     parser.add_argument("--only", choices=EXPERIMENTS, nargs="+", default=list(EXPERIMENTS))
     parser.add_argument("--seed", type=int, default=42)
     options, missed = parser.parse_args(), False
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+        library.utils.logging.set_verbosity_error()
     for name in options.only:
         with tempfile.TemporaryDirectory() as folder:
             for text, is_right in EXPERIMENTS[name](Path(folder), seed=options.seed):

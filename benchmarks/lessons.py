@@ -16,7 +16,7 @@ from lorapod import events
 from lorapod.context import Context
 from lorapod.curves import read_metrics
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, REMINDERS, SIDE, TAUGHT, Scene, write_dataset
+from lorapod.demo.drawings import GROUNDS, REMINDERS, SIDE, TAUGHT, TOADSTOOL, Scene, scenes, write_dataset
 from lorapod.job.intake import take_in
 from lorapod.job.prepare import check_request, with_datasets
 from lorapod.job.record import Record
@@ -30,6 +30,7 @@ from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.training import run_job
 
 DEMO = json.loads((BUNDLED / "test_input.json").read_text())["input"]["params"]
+LONG_RUN = 3000
 _STAMP, _INK = (0, 0, 16, 16), (250, 220, 40)
 
 
@@ -76,6 +77,16 @@ def teach(
         saved=record.saved,
         probes=probes,
         timings=timings,
+    )
+
+
+def over_long(folder: Path, count: int, **params: Any) -> Lesson:
+    """Far too many steps for `count` pictures, at a constant rate and with validation."""
+    pictures = write_dataset(folder / f"{count}-pictures", scenes([TOADSTOOL], count))
+    usual: dict[str, Any] = {"steps": LONG_RUN, "batch_size": 4, "learning_rate": 1e-3, "validation": {"every": 50}}
+    config = {"train": {"lr_scheduler": "constant"}}
+    return teach(
+        folder, f"long-{count}", config=config, regularised=False, dataset_path=str(pictures), **usual | params
     )
 
 

@@ -114,8 +114,10 @@ class Memory:
             stored = (whole + selective) * stream + selective * attention
             at_start = stored + after[whole + selective] + 1.5 * stream + casts * count
             # Among the checkpointed blocks, each one's gradients take the place of what was stored for it.
-            held = max(stored + self.gradients * (count - whole - selective + 1) / count, self.gradients + 2 * stream)
-            at_end = held + max(kept) + (-stream if joint else stream) + 2 * casts
+            at_last = stored + self.gradients * (count - whole - selective + 1) / count
+            at_last += max(kept[whole + selective - 1], max(kept) - stream)  # or a heavier one, with an input less
+            at_first = self.gradients + 2 * stream + max(kept)
+            at_end = max(at_last, at_first) + (-stream if joint else stream) + 2 * casts
             return round(max(at_start, at_end) + working)
 
         counts = range(count + 1)

@@ -141,9 +141,9 @@ def test_if_nothing_fits_the_advice_works():
         plan("wan21_14b", "4090", **clips)
     assert raised.value.code == "out_of_memory"
     assert str(raised.value).endswith(
-        "lower resolution to 384, or lower num_frames to 49, or take an NVIDIA L40S or a larger card."
+        "lower resolution to 512, or lower num_frames to 49, or take an NVIDIA L40S or a larger card."
     )
-    assert plan("wan21_14b", "4090", datasets={"num_frames": 81, "resolution": 384}).buckets[0].frames == 81
+    assert plan("wan21_14b", "4090", datasets={"num_frames": 81, "resolution": 512}).buckets[0].frames == 81
     assert plan("wan21_14b", "4090", datasets={"num_frames": 49}).buckets[0].frames == 49
     assert plan("wan21_14b", "L40S", **clips).gpu == "NVIDIA L40S"
     with pytest.raises(JobError, match=r"leave model\.quantize and model\.layer_offloading to the planner"):
