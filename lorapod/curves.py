@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import statistics
 import uuid
 from typing import Literal
@@ -16,6 +17,13 @@ PROBE_PASSES, PROBE_EVERY = 4, 150
 VALIDATION_PASSES = 12  # at least
 Kind = Literal["probe", "validation"]
 Curve = list[tuple[int, float]]  # steps and values
+
+
+def validation_every(process: Process, experts: int) -> int:
+    """At least the steps in which every expert has an update: before that, one could not improve, or be all zero."""
+    train = process.train
+    turns = math.ceil(experts * train.switch_boundary_every / train.gradient_accumulation) if experts > 1 else 1
+    return max(process.validation.every if process.validation else 0, turns + train.gradient_accumulation_steps - 1)
 
 
 class Evaluation(BaseModel):
@@ -52,10 +60,15 @@ class History(BaseModel):
         experts = trained[0].losses if trained else {}
         return {expert: min(trained, key=lambda evaluation: evaluation.losses[expert]) for expert in experts}
 
+    def unimproved(self) -> list[str]:
+        """The experts whose best is no better than where they started."""
+        start = self.of("validation")[:1]
+        return [name for name, best in self.best().items() if best.losses[name] >= start[0].losses[name]]
+
     def due(self, step: int, process: Process, experts: int) -> list[Kind]:
         """Those that this step still lacks. Each is taken before the first step, periodically, and at the end."""
         is_last = step >= process.train.steps or self.has_stalled(process)
-        every: dict[Kind, int] = {"validation": process.validation.every} if process.validation else {}
+        every: dict[Kind, int] = {"validation": validation_every(process, experts)} if process.validation else {}
         every["probe"] = PROBE_EVERY * experts
         done = {evaluation.kind for evaluation in self.evaluations[-2:] if evaluation.step == step}
         return [kind for kind in every if kind not in done and (is_last or step % every[kind] == 0)]

@@ -13,6 +13,7 @@ from lorapod.process import supervisor
 Reason = Literal["deadline", "cost_cap", "terminated"]
 # Until a save and its upload have been timed: weights, Adam's two moments and the EMA in fp32, and the LoRA.
 _BYTES_PER_PARAMETER = 18
+_PICK_BYTES = 6  # more, with validation: in the checkpoint, and as a file
 _SAVED_PER_SECOND, _UPLOADED_PER_SECOND = 200e6, 50e6
 _SLACK_SECONDS = 1.5  # for the stop to reach the trainer, and for a disk that stalls: neither shrinks with the save
 
@@ -68,8 +69,8 @@ class Deadline:
 class Pace:
     """How long the trainer's steps and saves take."""
 
-    def __init__(self, upload_seconds: Callable[[float], float]) -> None:
-        self._upload_seconds = upload_seconds
+    def __init__(self, upload_seconds: Callable[[float], float], *, with_pick: bool = False) -> None:
+        self._upload_seconds, self._per_parameter = upload_seconds, _BYTES_PER_PARAMETER + _PICK_BYTES * with_pick
         self._steps: collections.deque[float] = collections.deque(maxlen=5)
         self._saves: collections.deque[float] = collections.deque(maxlen=2)
         self._bytes = 0
@@ -77,7 +78,7 @@ class Pace:
     def add(self, event: events.Event) -> None:
         match event:
             case events.Ready():
-                self._bytes = event.trainable_parameters * _BYTES_PER_PARAMETER
+                self._bytes = event.trainable_parameters * self._per_parameter
             case events.Step():
                 self._steps.append(event.seconds_per_step)
             case events.Saved(seconds=float(seconds)):

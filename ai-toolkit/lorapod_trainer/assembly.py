@@ -107,6 +107,7 @@ def _load(
     return loop.Parts(
         stepper=stepper,
         batches=batches,
+        picks=picks,
         previewer=Previewer(job, shots, cache, stepper.denoiser, reporter, writes=group.is_first),
         evaluator=Evaluator(
             process, examples, batches, stepper, group, history=history, picks=picks, reporter=reporter

@@ -17,6 +17,7 @@ from lorapod_trainer.evaluating import Evaluator
 from lorapod_trainer.group import Group, NoRoomError
 from lorapod_trainer.job import Job
 from lorapod_trainer.meter import Meter
+from lorapod_trainer.picking import Picks
 from lorapod_trainer.previews import Previewer
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.saving import Saver
@@ -32,6 +33,7 @@ class Parts:
     previewer: Previewer
     evaluator: Evaluator
     history: History
+    picks: Picks
     meter: Meter
     saver: Saver
     group: Group
@@ -83,6 +85,11 @@ class _Loop:
             raise NoRoomError("training")
         if parts.history.has_stalled(self._process):
             log.info("Stopping at step %d, as the held-out loss no longer falls", self._step)
+        for expert in parts.history.unimproved() if self._has_ended() else ():
+            self._reporter.warn(
+                f"The held-out loss{f' of {expert}' * bool(expert)} never fell below where it started: lower "
+                "learning_rate or validation.every, or add pictures."
+            )
         return self._has_ended()
 
     @property
@@ -135,6 +142,14 @@ class _Loop:
         if not self._stopping():
             self._reporter.phase("previews")
             started, stopping = time.monotonic(), self._stopping if stepper.denoiser.plan.sharded else self._stop.is_set
+            picked = max((best.step for best in self._parts.history.best().values()), default=self._step)
+            if (
+                picked < self._step
+                and self._has_ended()
+                and self._parts.group.from_first(lambda: self._parts.previewer.lacks(picked))
+            ):
+                with self._parts.picks.applied():
+                    self._parts.previewer.draw(picked, stopping)
             with stepper.released_weights():
                 self._parts.previewer.draw(self._step, stopping)
             self._saves.preview_seconds = time.monotonic() - started

@@ -64,7 +64,7 @@ class Passes:
         )
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
-        """One pass each, so that preserving takes no more memory than training."""
+        """One pass each, so that only one holds activations at a time."""
         yield self._on_device(replace(batch, preserved=None))
         if batch.preserved:
             twin = self._on_device(batch.preserved)

@@ -1,6 +1,7 @@
 """Each expert's LoRA as it was at its lowest held-out loss. Checkpoints carry it, so it outlives its file."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -20,3 +21,19 @@ class Picks:
         for expert in self._denoiser.loras:
             if self._writes and (expert.name or "") in experts:
                 self.tensors[expert.component] = lora_tensors(self._denoiser, expert, HostCopies(), torch.float32)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside the block, the LoRA holds the picks. In a process that writes nothing, it stays as it is."""
+        denoiser = self._denoiser
+        before = {weight: weight.detach().to("cpu", copy=True) for weight in denoiser.parameters()}
+        try:
+            for expert, lora in denoiser.loras.items():
+                if tensors := self.tensors.get(expert.component):
+                    for name in lora.layers:
+                        stem = denoiser.family.lora_stem(name)
+                        lora.load(name, *(tensors[f"{stem}.lora_{letter}.weight"] for letter in "AB"))
+            yield
+        finally:
+            for weight, value in before.items():
+                weight.data.copy_(value)

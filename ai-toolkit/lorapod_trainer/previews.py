@@ -80,8 +80,11 @@ class Previewer:
         """A resumed run draws the round that its last run did not finish."""
         if self._job.process.train.force_first_sample:
             return bool(self._shots)
+        return self.due(step, is_last=is_last) and self.lacks(step)
+
+    def lacks(self, step: int) -> bool:
         drawn = {index for at, index, _ in self._job.outputs.samples() if at == step}
-        return self.due(step, is_last=is_last) and not all(shot.index in drawn for shot in self._shots)
+        return not all(shot.index in drawn for shot in self._shots)
 
     def draw(self, step: int, stopping: Callable[[], bool]) -> None:
         if not (self._writes or self._denoiser.plan.sharded):

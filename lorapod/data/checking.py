@@ -28,7 +28,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Checked:
     item: Item
-    likenesses: tuple[bytes, ...]  # a picture's and its first control's, or those of a clip's two ends
+    likenesses: tuple[bytes, ...]  # a picture's and its first control's, or those of some of a clip's frames
     seconds: float = 0
     animated: bool = False
 

@@ -16,6 +16,7 @@ from lorapod.data.images import flattened, likeness_of, require_size
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
 _HDR = (16, 18)  # the PQ and HLG transfer functions
 _FORMATS = "mov,matroska,avi,asf,flv"
+_BLANK_RANGE = 24  # of 255
 _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a millisecond
 
 
@@ -23,7 +24,7 @@ _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a milliseco
 class Clip:
     size: Size
     times: tuple[float, ...]  # when each frame starts, in seconds from the first
-    likenesses: tuple[bytes, ...]  # of its first and last frames
+    likenesses: tuple[bytes, ...]  # of its first, last and one early frame, less any that are blank, as in a fade
 
     @property
     def seconds(self) -> float:
@@ -57,9 +58,14 @@ def is_clip(path: Path) -> bool:
     return head.startswith((b"\x1a\x45\xdf\xa3", b"FLV", b"\x30\x26\xb2\x75")) or head[8:] == b"AVI "
 
 
+def _has_contrast(likeness: bytes) -> bool:
+    return any(max(likeness[channel::3]) - min(likeness[channel::3]) > _BLANK_RANGE for channel in range(3))
+
+
 def probe_clip(path: Path, most_pixels: int) -> Clip:
     """Decodes every frame, as `read_frames` will. Raises ValueError for what is not a whole clip."""
     first = None
+    marks: collections.deque[Any] = collections.deque(maxlen=2)  # the older lies a quarter to half of the way in
     stamps: list[Any] = []
     with _opened(path) as stream:
         require_size((stream.width, stream.height), most_pixels)
@@ -68,15 +74,17 @@ def probe_clip(path: Path, most_pixels: int) -> Clip:
                 raise ValueError(f"frame {len(stamps) + 1} is damaged")
             first = first or _as_shown(frame, stream)
             stamps.append(frame.time)
+            if len(stamps).bit_count() == 1:
+                marks.append(frame)
         if first is None:
             raise ValueError("it has no frames")
-        ends = (likeness_of(first), likeness_of(_as_shown(frame, stream)))
+        looks = tuple(map(likeness_of, (first, _as_shown(marks[0], stream), _as_shown(frame, stream))))
         rate = float(stream.guessed_rate or 25)
         # With sound, the container's duration may be that of the sound.
         promised = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
     if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
         stamps = [index / rate for index in range(len(stamps))]
-    clip = Clip(first.size, tuple(stamp - stamps[0] for stamp in stamps), ends)
+    clip = Clip(first.size, tuple(stamp - stamps[0] for stamp in stamps), tuple(filter(_has_contrast, looks)) or looks)
     if stamps[0] + clip.seconds < 0.8 * promised - 1:
         raise ValueError(f"it is cut off after {clip.seconds:.1f} of {promised:.1f} s")
     return clip

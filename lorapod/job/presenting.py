@@ -22,11 +22,12 @@ _BORROWED_SECONDS = 1.0  # of the deadline's time for the last writes
 def is_reported(ledger: Ledger, result: Result) -> bool:
     """Whether the store's report was made for these LoRAs. An attempt that trained nothing has less to tell."""
     loras = [(lora["file"], lora["sha256"]) for lora in result["loras"] + result["last_loras"]]
-    return REPORT in ledger.keys and any(
-        getattr(stored, "report", None)
+    stored = ledger.result or ledger.finished  # a later attempt may have replaced the finished one's
+    return bool(
+        stored
+        and REPORT in ledger.keys
+        and getattr(stored, "report", None)
         and [(lora.file, lora.sha256) for lora in stored.loras + stored.last_loras] == loras
-        for stored in (ledger.result, ledger.finished)
-        if stored
     )
 
 

@@ -22,7 +22,8 @@ _BUSY_CORES = 3  # with no more than these, the next trainer's imports would slo
 
 async def run_training(attempt: Attempt, launch: Launch) -> None:
     """Returns once the last save is in the store, or time has run out."""
-    record, mirror, pace = attempt.record, attempt.mirror, Pace(attempt.mirror.upload_seconds)
+    record, mirror = attempt.record, attempt.mirror
+    pace = Pace(mirror.upload_seconds, with_pick=bool(attempt.job.process.validation))
 
     context = attempt.context
     sharing = Sharing(context.settings, launch.fit) if launch.fit else None

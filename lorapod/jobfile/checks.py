@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from lorapod.curves import validation_every
 from lorapod.errors import JobError, listed
 from lorapod.fields import shown
 from lorapod.jobfile.schema import Process
@@ -82,6 +83,11 @@ def check_fit(model: Model, process: Process) -> list[str]:
         problems.append(f"steps is 1, but {model.key} trains two experts in turn: use at least 2.")
     elif len(turns.experts) > 1 and turns.length < process.train.switch_boundary_every:
         warnings.append(f"switch_boundary_every was lowered to {turns.length} so that both experts are trained.")
+    if (
+        process.validation
+        and (every := validation_every(process, len(trained_experts(model, process)))) > process.validation.every
+    ):
+        warnings.append(f"validation.every was raised to {every}, so that all of the LoRA is updated in between.")
     if problems:
         raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
     return warnings

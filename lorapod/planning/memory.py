@@ -51,6 +51,7 @@ class Memory:
         each = 4 + _OPTIMIZER_BYTES.get(train.optimizer, 8) + 4 * train.ema_config.use_ema
         self._state = round(self._trained * self.lora_parameters * each)
         waiting = train.gradient_accumulation > 1 or train.gradient_accumulation_steps > 1
+        waiting |= train.diff_output_preservation  # the first pass's gradients wait for the second's
         self._waiting = self._trained * self.gradients * waiting
         self.block_bytes = functools.cache(self._block_bytes)
         self.steps = functools.cache(self._steps)

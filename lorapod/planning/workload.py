@@ -67,7 +67,8 @@ class Workload:
     def preview_rounds(self) -> int:
         every, is_fresh = self.process.sample.sample_every, self.steps_left == self.process.train.steps
         first = is_fresh and not self.process.train.skip_first_sample
-        return first + (math.ceil(self.steps_left / every) if every else 1)
+        of_pick = self.process.validation is not None
+        return first + of_pick + (math.ceil(self.steps_left / every) if every else 1)
 
     def at_most(self, resolution: int, frames: int) -> "Workload":
         """Roughly as it would be with these settings."""

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
@@ -50,6 +51,15 @@ def test_pairs_with_one_before_stay_together_unless_all_have_it(tmp_path):
     pairs = {"key": "qwen_image_edit", "dataset_path": "after", "validation": True}
     assert held_out(**pairs, control_path="two") in (["0.png", "1.png"], ["2.png", "3.png"])
     assert len(held_out(**pairs, control_path="one")) == 1
+
+
+def test_clips_that_fade_in_and_out_are_told_apart_by_what_lies_between(tmp_path):
+    for number in range(4):
+        with Image.open(photo(tmp_path / f"{number}.png", (64, 64), which=number // 2)) as picture:
+            frames = [0, *[np.asarray(picture)] * (7 + number), 0]
+        clip(tmp_path / "clips" / f"{number}.mp4", frames=len(frames), grey=frames.__getitem__)
+    names = held_out("wan21_1b", dataset_path="clips", num_frames=5, validation=True)
+    assert names in (["0.mp4", "1.mp4"], ["2.mp4", "3.mp4"])
 
 
 def test_a_dataset_that_cannot_be_split_is_refused(tmp_path):

@@ -19,7 +19,7 @@ def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monk
     def send(patience, **more):
         monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / f"disk{next(disks)}"))
         validation = {"every": 1, "patience": patience}
-        result = train(**params | more, sample_prompts=[], config=config, validation=validation)
+        result = train(**params | more, sample_prompts=["a cat"], config=config, validation=validation)
         assert result["status"] == "success", result
         for lora in result["loras"] + result["last_loras"]:
             assert hashlib.sha256(store.read(lora["file"])).hexdigest() == lora["sha256"]
@@ -32,6 +32,8 @@ def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monk
     assert (result["loss"]["best_step"], result["loss"]["best_validation"]) == (best, curve[best])
     assert [(lora["file"], lora["step"]) for lora in result["loras"]] == [(f"n_{best:09d}.safetensors", best)]
     assert [lora["file"] for lora in result["last_loras"]] == ["n.safetensors"]
+    assert [sample["step"] for sample in result["samples"]] == [0, best, best + 3]
+    assert result["samples"][1]["file"].encode() in store.read("README.md")
     assert (len(result["dataset"]["held_out"]), result["replayed"]) == (1, False)
     assert json.loads(store.read("result.json"))["stop_reason"] == "early_stop"
 

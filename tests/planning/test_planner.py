@@ -13,6 +13,7 @@ from lorapod.models import MODELS
 from lorapod.planning.cards import CARDS, card_for, named_card
 from lorapod.planning.fitting import workload_of
 from lorapod.planning.machine import Ranks, named_machine
+from lorapod.planning.memory import Memory
 from lorapod.planning.peer import peer_values
 from lorapod.planning.planner import make_plan, step_down
 from lorapod.planning.workload import bucket_of
@@ -148,6 +149,12 @@ def test_if_nothing_fits_the_advice_works():
     assert plan("wan21_14b", "L40S", **clips).gpu == "NVIDIA L40S"
     with pytest.raises(JobError, match=r"leave model\.quantize and model\.layer_offloading to the planner"):
         plan(card="4090", model={"quantize": False, "layer_offloading": False})
+
+
+def test_preserving_is_given_room_for_a_second_set_of_gradients():
+    plain, preserving = (plan(train={"diff_output_preservation": each}) for each in (False, True))
+    more = preserving.estimated_peak_bytes["training"] - plain.estimated_peak_bytes["training"]
+    assert more == pytest.approx(4 * Memory(workload()).lora_parameters, rel=0.01)
 
 
 def test_a_near_miss_is_tried_with_a_warning():

@@ -58,6 +58,14 @@ def test_a_stopped_job_has_a_report_that_only_more_training_replaces(jobs, folde
     assert b"for 6 steps" in folder.read("README.md")
 
 
+def test_a_replay_is_not_given_the_report_of_a_later_attempt(jobs, folder):
+    first = jobs(folder)
+    stop = "if step == 8: stops.append(True); os.kill(os.getppid(), signal.SIGTERM); time.sleep(0.3)"
+    assert not jobs(folder, steps=20, does=stop)["finished"]
+    again = jobs(folder)
+    assert (again["replayed"], again["loras"], again["report"]) == (True, first["loras"], None)
+
+
 def test_a_result_from_before_reports_is_replayed_without_one(jobs, folder):
     jobs(folder)
     stored = json.loads(folder.read("result.json"))

@@ -10,6 +10,7 @@ import torch
 from lorapod import curves, events
 from lorapod.checkpoint import read_checkpoint
 from lorapod.errors import JobError
+from lorapod.jobfile.checks import check_fit
 from lorapod.lorafile import step_of
 from lorapod_trainer import meter
 from lorapod_trainer.evaluating import Evaluator
@@ -42,6 +43,10 @@ def saved(done):
 
 def metrics(done):
     return curves.read_metrics(done.outputs.metrics.read_bytes())
+
+
+def notices(done):
+    return " ".join(event.message for event in done.events if isinstance(event, events.Notice))
 
 
 def files(done):
@@ -100,10 +105,14 @@ def test_patience_stops_the_job_and_the_pick_outlives_pruning(run, script):
     last = saved(done)
     assert (done.finished, last.final, last.step, last.picks, last.best_validation) == (True, True, 7, {"": 4}, 2)
     assert set(done.outputs.saves()) == {4, 6, None}
-    assert [step for step, _, _ in done.outputs.samples()] == [0, 7]
+    assert [step for step, _, _ in done.outputs.samples()] == [0, 4, 7]
+    assert notices(done).count("never fell below") == 1
     assert [step for step, _ in metrics(done)["probe_loss"]] == [0, 7]
     pick = files(done)["n_000000004.safetensors"]
-    assert pick == files(run(**options | {"steps": 4, "validation": True, "output_path": "short"}))["n.safetensors"]
+    short = run(**options | {"steps": 4, "validation": True, "output_path": "short"})
+    assert pick == files(short)["n.safetensors"]
+    _, of_pick, of_last = (path.read_bytes() for _, _, path in done.outputs.samples())
+    assert of_last != of_pick == short.outputs.samples()[-1][2].read_bytes()
 
     again = run(validation={"every": 1, "patience": 3}, **options | {"steps": 20})
     assert (saved(again).step, saved(again).picks) == (7, {"": 4})
@@ -124,6 +133,20 @@ def test_each_expert_has_its_own_pick_and_both_must_stall(run, script):
     }
     assert metrics(done)["validation_loss_low_noise"][1] == (2, 5)
     assert metrics(done)["validation_loss"][1] == (2, 3)
+    assert "never fell" not in notices(done)
+
+
+@pytest.mark.parametrize(
+    "key, train, every",
+    [("wan22_14b", {"switch_boundary_every": 3}, 6), ("flux_dev", {"gradient_accumulation_steps": 4}, 4)],
+)
+def test_no_validation_comes_before_all_of_the_lora_has_had_an_update(run, script, key, train, every):
+    script(transformer=[1] * 13, transformer_2=[1] * 13)
+    done = run(key, steps=30, validation={"every": 1, "patience": 1}, train=train)
+    assert (saved(done).step, set(saved(done).picks.values())) == (2 * every, {every})
+    assert f"raised to {every}" in " ".join(check_fit(done.job.model, done.job.process))
+    for path in done.outputs.saves()[every]:
+        assert any(each.any() for name, each in safetensors.torch.load_file(path).items() if "lora_B" in name)
 
 
 @pytest.mark.parametrize("at", [2, 3, 6])  # before the pick's validation, after it, and before the one that ends it
