@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ _SECTIONS = ("network", "train", "save", "sample", "model")
 def make_job(tiny, tmp_path):
     """A small job on a tiny model, from the model's real preset. Takes params, and job-file sections."""
     names = (f"job{n}" for n in itertools.count())
+    written = functools.cache(photos)  # once, as other processes may be reading them
 
     def make(key="flux_dev", dataset=None, **params):
         model, config = MODELS[key], {section: params.pop(section, {}) for section in _SECTIONS}
@@ -32,9 +34,9 @@ def make_job(tiny, tmp_path):
         config["sample"] = {"sample_steps": 2, **config["sample"]}
         config["model"] = {"assistant_lora_path": "", "model_kwargs": {"match_target_res": True}, **config["model"]}
         if "dataset_path" not in params:
-            params["dataset_path"] = str(photos(tmp_path / "photos"))
+            params["dataset_path"] = str(written(tmp_path / "photos"))
             if model.max_controls:
-                folders = [photos(tmp_path / f"before{n}", first=n + 1) for n in range(model.max_controls)]
+                folders = [written(tmp_path / f"before{n}", first=n + 1) for n in range(model.max_controls)]
                 params["control_path"] = [str(folder) for folder in folders]
         defaults = {"model_path": str(tiny(key)), "resolution": 64, "steps": 4, "lora_rank": 4, "sample_prompts": []}
         params = Params.model_validate(defaults | params | {"config": config})
