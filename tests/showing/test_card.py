@@ -104,8 +104,10 @@ def test_the_snippet_takes_only_the_transformer_from_a_folder_with_no_more(run, 
 
 
 def test_a_trainer_that_ran_by_itself_names_each_experts_pick(run):  # noqa: F811
-    options = {"dataset_path": str(photos(Path("more"), 4)), "validation": {"every": 1}, "learning_rate": 0.5}
-    done = run("wan22_14b", name="n", **options)
+    options = {"dataset_path": str(photos(Path("more"), 4)), "validation": {"every": 2}, "learning_rate": 0.01}
+    frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 2, "gamma": 0}}  # so the earlier one wins
+    train = frozen | {"switch_boundary_every": 1, "ema_config": {"use_ema": False}}
+    done = run("wan22_14b", name="n", train=train, **options)
     saved = [event for event in done.events if isinstance(event, events.Saved)][-1]
     trained = Trained.in_folder(done.job.model, done.job.process, done.outputs)
     assert [lora.file for lora in trained.picks] == [done.outputs.pick(e, saved).name for e in done.job.model.experts]
