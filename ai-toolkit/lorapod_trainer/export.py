@@ -23,12 +23,14 @@ from lorapod_trainer.job import Job
 FORMAT = 1
 
 
+def lora_key(denoiser: Denoiser, layer: str, letter: str) -> str:
+    return f"{denoiser.family.lora_stem(layer)}.lora_{letter}.weight"
+
+
 def lora_tensors(denoiser: Denoiser, expert: Expert, copies: HostCopies, dtype: torch.dtype) -> dict[str, Tensor]:
     """The content of an expert's file, as a copy on the host."""
     return {
-        f"{denoiser.family.lora_stem(name)}.lora_{letter}.weight": copies.copy(
-            f"lora/{expert.name}/{name}/{letter}", matrix, dtype
-        )
+        lora_key(denoiser, name, letter): copies.copy(f"lora/{expert.name}/{name}/{letter}", matrix, dtype)
         for name, pair in denoiser.loras[expert].matrices().items()
         for letter, matrix in zip("AB", pair, strict=True)
     }

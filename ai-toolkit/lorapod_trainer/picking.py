@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorapod_trainer.denoiser import Denoiser
-from lorapod_trainer.export import lora_tensors
+from lorapod_trainer.export import lora_key, lora_tensors
 from lorapod_trainer.host import HostCopies
 
 
@@ -31,8 +31,7 @@ class Picks:
             for expert, lora in denoiser.loras.items():
                 if tensors := self.tensors.get(expert.component):
                     for name in lora.layers:
-                        stem = denoiser.family.lora_stem(name)
-                        lora.load(name, *(tensors[f"{stem}.lora_{letter}.weight"] for letter in "AB"))
+                        lora.load(name, *(tensors[lora_key(denoiser, name, letter)] for letter in "AB"))
             yield
         finally:
             for weight, value in before.items():
