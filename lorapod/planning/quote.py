@@ -12,7 +12,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from lorapod.curves import VALIDATION_PASSES
+from lorapod.curves import VALIDATION_PASSES, validation_every
 from lorapod.files import write_whole
 from lorapod.planning.encoders import TEXT_ENCODER_BYTES
 from lorapod.planning.machine import Machine
@@ -61,8 +61,8 @@ def estimate(workload: Workload, machine: Machine, plan: Plan) -> dict[str, floa
 
 def _validation_share(workload: Workload) -> float:
     """Of the steps' own time."""
-    train, validation = workload.process.train, workload.process.validation
-    passes = VALIDATION_PASSES * len(workload.trained) / validation.every if validation else 0
+    process, train, experts = workload.process, workload.process.train, len(workload.trained)
+    passes = VALIDATION_PASSES * experts / validation_every(process, experts) if process.validation else 0
     return _FORWARD_SHARE * passes / (train.batch_size * train.gradient_accumulation)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lorapod.curves import validation_every
 from lorapod.fingerprint import seed_of
+from lorapod.jobfile.checks import trained_experts
 from lorapod.planning.plan import precision_name
 from lorapod.showing.trained import Trained
 
@@ -38,6 +40,7 @@ def settings(trained: Trained) -> Rows:
     accumulation = max(train.gradient_accumulation, train.gradient_accumulation_steps)
     resolutions = sorted({side for dataset in process.datasets for side in dataset.resolution})
     dropouts = sorted({dataset.caption_dropout_rate for dataset in process.datasets})
+    every = validation_every(process, len(trained_experts(trained.model, process)))
     rows = {
         "Model": trained.model.key,
         "Weights": trained.own_weights or trained.model.makers_repo,
@@ -52,7 +55,7 @@ def settings(trained: Trained) -> Rows:
         "Timesteps": train.timestep_type,
         "Caption dropout": ", ".join(f"{rate:g}" for rate in dropouts),
         "EMA": train.ema_config.use_ema and f"{train.ema_config.ema_decay:g}",
-        "Validation": validation and f"every {validation.every}, patience {validation.patience}",
+        "Validation": validation and f"every {every}, patience {validation.patience}",
         "Output preservation": train.diff_output_preservation and f"{train.diff_output_preservation_multiplier:g}",
         "Seed": str(seed_of(process)),
     }

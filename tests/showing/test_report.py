@@ -7,9 +7,12 @@ import pytest
 from PIL import Image
 
 from lorapod.curves import Evaluation, History, read_metrics
-from lorapod.showing import thumbnails
+from lorapod.jobfile.presets import load_preset
+from lorapod.jobfile.text import parse_process
+from lorapod.models import MODELS
+from lorapod.showing import facts, thumbnails
 from lorapod.showing.charts import charts_of
-from lorapod.showing.trained import LoraFile
+from lorapod.showing.trained import LoraFile, Trained
 from lorapod_trainer.examples import examples_of
 from lorapod_trainer.families import family_of
 from tests.support.media import clip, photo, photos
@@ -120,3 +123,10 @@ def test_flat_and_wild_curves_stay_inside_their_chart(curve):
     (chart,) = charts_of({"loss": curve}, [], 1, picked=False)
     assert all(0 < y < 100 for _, y in chart.points)
     assert len({text for _, text in chart.y_labels}) == len(chart.y_labels) >= 2
+
+
+def test_the_settings_give_the_validation_interval_that_held():
+    model = MODELS["wan22_14b"]
+    process = parse_process(load_preset(model) | {"validation": {"every": 1}})
+    trained = Trained(name="n", model=model, process=process, steps=1, loras=[], previews=[])
+    assert facts.settings(trained)["Validation"].startswith(f"every {2 * process.train.switch_boundary_every},")
