@@ -66,7 +66,9 @@ class History(BaseModel):
         return [name for name, best in self.best().items() if best.losses[name] >= start[0].losses[name]]
 
     def due(self, step: int, process: Process, experts: int) -> list[Kind]:
-        """Those that this step still lacks. Each is taken before the first step, periodically, and at the end."""
+        """Those that this step still lacks. Each is taken for step 0, periodically, and at the end."""
+        if step and not self.evaluations:  # that of step 0 has waited
+            return ["probe"]
         is_last = step >= process.train.steps or self.has_stalled(process)
         every: dict[Kind, int] = {"validation": validation_every(process, experts)} if process.validation else {}
         every["probe"] = PROBE_EVERY * experts

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -50,11 +51,16 @@ class Evaluator:
     def due(self) -> list[Kind]:
         return self._history.due(self._stepper.steps_done, self._process, len(self._stepper.denoiser.loras))
 
+    def can_wait(self) -> bool:
+        """A new LoRA adds nothing, so its probe is the base model's, which need not hold up the first step."""
+        process = self._process
+        return not (self._stepper.steps_done or process.validation or any(process.network.pretrained_lora_path))
+
     def evaluate(self, stopping: Callable[[], bool]) -> None:
         """What a stop cuts short stays due, so a resumed job takes it up."""
-        stepper, step = self._stepper, self._stepper.steps_done
+        stepper = self._stepper
         while due := self.due():  # a validation that ends the job makes a probe due
-            kind = due[0]
+            kind, step = due[0], stepper.steps_done if self._history.evaluations else 0
             self._reporter.phase("evaluating")
             with torch.no_grad(), stepper.released_weights(), stepper.denoiser.without_dropout():
                 losses = {}
@@ -73,11 +79,13 @@ class Evaluator:
         """Each process takes as many cases. Those past the end are repeats that weigh nothing."""
         group, passes = self._group, math.ceil(len(cases) / self._group.size)
         total = torch.zeros(1, device=group.device)
+        is_late = self._stepper.steps_done and not self._history.evaluations  # for step 0
         for place in range(group.ranks.rank * passes, (group.ranks.rank + 1) * passes):
             if stopping():
                 return None
             number = place % len(cases)
-            total += self._loss(self._batches.fixed(cases[number], expert, number, len(cases))) * (place < len(cases))
+            batch = self._batches.fixed(cases[number], expert, number, len(cases))
+            total += self._loss(replace(batch, strength=0.0) if is_late else batch) * (place < len(cases))
         group.average([total])
         return total.item() * group.size / len(cases)
 

@@ -64,7 +64,8 @@ class _Loop:
         if self._step:  # the last run may have died between its checkpoint and its LoRAs
             parts.saver.save(parts.history, with_checkpoint=False)
         try:
-            self._evaluate()
+            if not parts.evaluator.can_wait():
+                self._evaluate()
             self._is_saved |= not self._step  # nothing has been learned
             if parts.group.from_first(lambda: parts.previewer.due_at_start(self._step, is_last=self._has_ended())):
                 self._preview()

@@ -66,6 +66,17 @@ def test_the_probe_leaves_training_alone_and_gives_the_first_and_last_loss(run, 
     assert [step for step, _ in metrics(often)["loss"]] == [1, 2, 3, 4, 5]
 
 
+def test_the_first_probe_waits_for_the_first_step_and_is_still_the_untrained_models(run, monkeypatch):
+    options = {"name": "n", "steps": 1, "train": EMA, **BUSY}
+    late = run(output_path="late", **options)
+    monkeypatch.setattr(Evaluator, "can_wait", lambda self: False)
+    early = run(output_path="early", **options)
+    firsts = [next(e for e in done.events if isinstance(e, events.Step | events.Evaluated)) for done in (late, early)]
+    assert [type(event) for event in firsts] == [events.Step, events.Evaluated]
+    assert metrics(late) == metrics(early)
+    assert saved(late).first_loss != saved(late).last_loss
+
+
 def test_the_probe_is_fixed_so_that_it_moves_only_when_the_lora_does(run, monkeypatch):
     monkeypatch.setattr(curves, "PROBE_EVERY", 1)
     still = [metrics(run(learning_rate=1e-12, seed=seed, network={"dropout": 0.5})) for seed in (1, 2)]
