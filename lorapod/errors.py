@@ -14,12 +14,14 @@ Code = Literal[
     "conflict",
     "gpu",
     "trainer",
+    "runpod",  # only a client reports this one
 ]
 
 DISK_FULL = (
     "The disk is full: free some space (the cleanup action removes caches), give the worker a larger "
     "disk, or choose another output_path."
 )
+UNSTORED = "did not reach the store"  # in the error of a job whose LoRA is only on its worker
 OUT_OF_MEMORY = "The GPU ran out of memory: lower resolution, batch_size or num_frames, or use a card with more VRAM."
 OUT_OF_RAM = "The machine ran out of RAM: use a worker with more memory, or lower resolution, batch_size or num_frames."
 # Rust and C++ libraries report these errors as text, not as an OSError.

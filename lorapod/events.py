@@ -99,6 +99,13 @@ class Notice(_Event):
     message: str
 
 
+class Tracked(_Event):
+    """The run's page on Weights & Biases."""
+
+    event: Literal["tracked"] = "tracked"
+    url: str
+
+
 class Found(_Event):
     """The answer of a helper process."""
 
@@ -112,7 +119,7 @@ class Failed(_Event):
     message: str
 
 
-Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Notice | Found | Failed
+Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Notice | Tracked | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

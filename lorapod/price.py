@@ -25,14 +25,24 @@ _TIMEOUT_SECONDS = 5
 @dataclass(frozen=True)
 class Price:
     usd_per_hour: float
-    source: Literal["LORAPOD_USD_PER_HOUR", "runpod_catalog", "runpod_pod"]
+    source: Literal["LORAPOD_USD_PER_HOUR", "runpod_catalog", "runpod_pod", "request"]
 
 
 class NoPriceError(Exception):
     """Its text says why."""
 
 
-def find_price(settings: Settings, tries: int) -> Price:
+def find_price(settings: Settings, tries: int, told: float | None = None) -> Price:
+    """What the request has `told` counts only if the worker cannot find out."""
+    try:
+        return _own_price(settings, tries)
+    except NoPriceError:
+        if told is None:
+            raise
+        return Price(told, "request")
+
+
+def _own_price(settings: Settings, tries: int) -> Price:
     if settings.usd_per_hour is not None:
         return Price(settings.usd_per_hour, "LORAPOD_USD_PER_HOUR")
     pod = os.environ.get("RUNPOD_POD_ID")

@@ -87,6 +87,7 @@ class Params(_Strict):
     store: fields.PathText | None = _expects("s3://bucket/prefix, hf://owner/repo or the path of a folder")
     max_seconds: fields.Positive | None = _expects("a number of seconds above 0, such as 3600")
     max_cost_usd: fields.Positive | None = _expects("a number of dollars above 0, such as 2.50")
+    usd_per_hour: fields.Positive | None = _expects("a number of dollars above 0, such as 4.18")
     model_path: fields.PathText | None = _expects("the path of a diffusers folder, or a Hub repo")
     steps: fields.Count | None = _expects("a whole number from 1 to 100,000,000, such as 2000")
     batch_size: fields.BatchSize | None = _expects("a whole number from 1 to 1024")

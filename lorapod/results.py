@@ -27,3 +27,10 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]
         return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
 
     return map_leaves(result, clean)
+
+
+def without_links(value: Any) -> Any:
+    """For a result that is kept in a file: its links are signed, and expire."""
+    if isinstance(value, dict):
+        return {key: without_links(item) for key, item in value.items() if key != "url"}
+    return [without_links(item) for item in value] if isinstance(value, list) else value

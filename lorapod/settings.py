@@ -79,7 +79,7 @@ class Settings:
             max_seconds=number("LORAPOD_MAX_SECONDS", 0) or None,
             upload_seconds=number("LORAPOD_UPLOAD_SECONDS", 300),
             retry_seconds=number("LORAPOD_RETRY_SECONDS", 120),
-            runpod_api_url=env.get("LORAPOD_RUNPOD_API_URL", "https://api.runpod.io/v2").rstrip("/"),
+            runpod_api_url=runpod_api_url(),
             serverless=serverless,
             standby=bool(number("LORAPOD_STANDBY", "RUNPOD_WEBHOOK_GET_JOB" in env)),
         )
@@ -106,6 +106,10 @@ def absolute(path: str | Path) -> Path:
 def hf_home() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return absolute(os.environ.get("HF_HOME") or Path(cache, "huggingface"))
+
+
+def runpod_api_url() -> str:
+    return (os.environ.get("LORAPOD_RUNPOD_API_URL") or "https://api.runpod.io/v2").rstrip("/")
 
 
 def _default_workspace() -> Path:

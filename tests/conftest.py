@@ -8,10 +8,14 @@ import signal
 import pytest
 
 from tests.support import ROOT, nvml
+from tests.support.cloud import RunPod
+from tests.support.cloud.machines import kill_all_with
 from tests.support.hub import Hub
+from tests.support.laptop import Laptop
 from tests.support.s3 import S3Server
 from tests.support.stores import KINDS, empty_store
 
+_SETTINGS = ("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "AWS_", "XDG_", "SEED", "WANDB_", "DISCORD_")
 _GUARD = ROOT / "tests" / "support" / "loopback"
 runpy.run_path(str(_GUARD / "sitecustomize.py"))
 # Read once, at import, by libraries in this process. There are two cores and two test processes.
@@ -22,7 +26,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 def _own_machine(request, tmp_path, monkeypatch):
     """An empty home, workspace and volume, no keys and no GPU."""
     for name in list(os.environ):
-        if name.startswith(("LORAPOD_", "RUNPOD_", "HF_", "HUGGING", "AI_TOOLKIT", "AWS_", "XDG_", "SEED", "WANDB_")):
+        if name.startswith(_SETTINGS):
             monkeypatch.delenv(name)
     if "gpu" not in request.keywords:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -91,6 +95,22 @@ def make_store(request, tmp_path, monkeypatch):
             return store
 
         yield make
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    (tmp_path / "runpod").mkdir()
+    with RunPod(tmp_path / "runpod") as cloud:
+        yield cloud
+    for machine in cloud.machines:
+        print(machine.disk.name, *(line for _, line in machine.lines), sep="\n")  # noqa: T201
+
+
+@pytest.fixture
+def laptop(request, tmp_path, cloud, make_store, monkeypatch):
+    """With a store on S3, or of the kind that the test's parameter names."""
+    yield Laptop(tmp_path / "laptop", cloud, make_store(getattr(request, "param", "s3")), monkeypatch)
+    kill_all_with("LORAPOD_HOME", str(tmp_path / "laptop" / "state"))
 
 
 @pytest.fixture

@@ -76,11 +76,20 @@ def is_picture(path: str) -> bool:
 
 
 def read_image(path: Path, background: str = "white", *, enough: Size | None = None) -> Image.Image:
+    return flattened(read_with_alpha(path, enough=enough), background)
+
+
+def read_with_alpha(path: Path, *, enough: Size | None = None) -> Image.Image:
     """A JPEG that is several times what is `enough` is decoded smaller, which is faster."""
     with _open(path) as file:
         if enough:
             file.draft(None, enough)
-        return flattened(_as_shown(file), background)
+        return _as_shown(file)
+
+
+def is_lossy(path: Path) -> bool:
+    with _open(path) as file:
+        return file.format in ("JPEG", "MPO", "HEIF", "AVIF", "WEBP")
 
 
 def read_control(path: Path) -> Image.Image:

@@ -20,6 +20,7 @@ from lorapod.keeping.joblog import JobLog
 from lorapod.keeping.ledger import Ledger
 from lorapod.keeping.mirror import Mirror
 from lorapod.outputs import Outputs
+from lorapod.results import publishable
 from lorapod.sources.kinds import is_link
 from lorapod.stores.base import Place
 from lorapod.stores.choice import choose_store
@@ -64,6 +65,8 @@ async def attempt_at(job: Checked, context: Context) -> AsyncIterator[Attempt]:
     remote = Remote(place, job.name, settings.retry_seconds / 4, context.redactor, own_disk=store is None)
     ledger = Ledger(remote, outputs, deadline.started, guarded=settings.own_trainer or store is not None)
     deadline.write_seconds = lambda: ledger.write_seconds
+    ledger.own.job_id, record.usd_before = context.job_id, lambda: ledger.spent_before()[1]
+    record.listeners.append(lambda progress: ledger.own.progress.update(publishable(progress, context.redactor)))
 
     async with contextlib.AsyncExitStack() as stack:
         job_log = stack.enter_context(JobLog(context.redactor).listening())

@@ -76,15 +76,15 @@ def _is_on_own_disk(store: Place) -> bool:
 
 async def _find_price(attempt: Attempt) -> None:
     attempt.record.gpu = card.name if (card := gpu.working_gpu()) else None
-    capped = attempt.job.params.max_cost_usd is not None
+    capped, told = attempt.job.params.max_cost_usd is not None, attempt.job.params.usd_per_hour
     try:
-        price = await asyncio.to_thread(find_price, attempt.context.settings, 3 if capped else 1)
+        price = await asyncio.to_thread(find_price, attempt.context.settings, 3 if capped and not told else 1, told)
     except NoPriceError as error:
         if capped:
             raise JobError(
                 "invalid_request",
                 f"params.max_cost_usd cannot be kept, as this worker's price is unknown ({error}): set the worker's "
-                "LORAPOD_USD_PER_HOUR, or use max_seconds.",
+                "LORAPOD_USD_PER_HOUR, pass params.usd_per_hour, or use max_seconds.",
             ) from None
     else:
         attempt.record.price, attempt.ledger.own.usd_per_hour = price, price.usd_per_hour

@@ -23,6 +23,8 @@ from lorapod.request import Request
 from lorapod.settings import Settings
 from lorapod.weights.parts import is_stock
 
+USUAL_DATASET = "20 square pictures or clips at each resolution"
+
 
 async def plan(request: Request, context: Context) -> dict[str, Any]:
     model, params, settings = request.known_model(), request.params, context.settings
@@ -33,7 +35,16 @@ async def plan(request: Request, context: Context) -> dict[str, Any]:
     if params.dataset_files is not None or folders != [str(default_folder)] or default_folder.exists():
         job = await read_dataset(job, context)
     else:
-        warnings.append("There is no dataset, so this is for 20 square pictures or clips at each resolution.")
+        warnings.append(f"There is no dataset, so this is for {USUAL_DATASET}.")
+    price = await asyncio.to_thread(_price, settings, machine, is_named=params.gpu is not None)
+    return await quote_job(settings, job, machine, price, warnings)
+
+
+async def quote_job(
+    settings: Settings, job: Checked, machine: Machine, price: tuple[float | None, str | None], warnings: list[str]
+) -> dict[str, Any]:
+    """`price` is in dollars an hour, with its source. Unless the job is Prepared, a usual dataset is assumed."""
+    model, params, (rate, source), warnings = job.model, job.params, price, list(warnings)
     weights = await asyncio.to_thread(weights_at_hand, settings, job)
     if "transformer" not in weights and not is_stock(model, job.process.model):
         warnings.append(f"model_path is not on this worker, so this is for weights of {model.key}'s own size.")
@@ -50,7 +61,6 @@ async def plan(request: Request, context: Context) -> dict[str, Any]:
 
     await shelf.fetch(settings, timings := shelf.timings_file(settings, workload, fit.plan))
     quoted = quote.quote(quote.estimate(workload, machine, fit.plan), timings)
-    rate, source = await asyncio.to_thread(_price, settings, machine, is_named=params.gpu is not None)
     seconds = sum(quoted.parts.values())
     usd, caps = None if rate is None else round(rate * seconds / 3600, 4), []
     if limit and seconds > limit:

@@ -23,7 +23,7 @@ from lorapod.outputs import Outputs
 from lorapod.redact import Redactor, map_leaves
 from lorapod.request import Params
 from lorapod.settings import Settings, absolute
-from lorapod.sources.kinds import is_link
+from lorapod.sources.kinds import is_link, is_stored
 from lorapod.stores.push import push_place
 
 _CONFIG = "params.config."
@@ -79,11 +79,13 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     push_place(process.save)  # raises if it names no repo
     if is_link(process.training_folder):
         raise _invalid("params.output_path is a link: give a folder on the worker, and pass the link as params.store.")
-    if any(is_link(path) for item in process.sample.items for path in item.control_files):
+    controls = [path for item in process.sample.items for path in item.control_files]
+    if any(is_link(path) and not is_stored(path) for path in controls):
         raise _invalid("A preview's ctrl_img is a link: give a file on the worker, or none to borrow the dataset's.")
     _check_text(params, redactor)
     _make_paths_absolute(block, process)
-    controls = [str(path) for preview in previews_of(model, process) for path in preview.controls]
+    stored = {absolute(path) for path in controls if is_stored(path)}
+    controls = [str(path) for each in previews_of(model, process) for path in each.controls if path not in stored]
     roots.require_allowed(
         settings, block | {"output_path": str(Outputs.of(name, process).folder), "ctrl_img": controls}
     )
@@ -159,6 +161,4 @@ def _make_paths_absolute(block: Block, process: Process) -> None:
         if dataset.mask_path:
             written["mask_path"] = source(dataset.mask_path)
     for item in block["sample"].get("samples") or []:
-        item.update(
-            {key: str(absolute(str(path))) for key, path in item.items() if key.startswith("ctrl_img") and path}
-        )
+        item.update({key: source(str(path)) for key, path in item.items() if key.startswith("ctrl_img") and path})

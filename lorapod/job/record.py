@@ -29,10 +29,12 @@ class Record:
         self.saved: events.Saved | None = None
         self.failure: events.Failed | None = None
         self.warnings: list[str] = []
-        self._on_progress = on_progress
+        self.tracking_url: str | None = None
+        self.usd_before: Callable[[], float] = lambda: 0  # of earlier attempts
+        self.listeners = [on_progress]
         self._phase: events.PhaseName = "store"
         self._seconds: dict[str, float] = collections.defaultdict(float)
-        self._since = started
+        self._started = self._since = started
 
     def add(self, event: events.Event) -> None:
         match event:
@@ -45,6 +47,8 @@ class Record:
                 self._report()
             case events.Planned():
                 self.plan = event.plan.model_dump()
+            case events.Tracked():
+                self.tracking_url = event.url
             case events.Ready():
                 self.ready = event
             case events.Saved():
@@ -74,14 +78,17 @@ class Record:
     def _report(self) -> None:
         step = self.step
         left = self.steps_total - step.step if step and self.steps_total else None
-        self._on_progress(
-            {
-                "job_name": self.name,
-                "phase": self._phase,
-                "step": step.step if step else self.resumed_from or 0,
-                "steps_total": self.steps_total,
-                "loss": step.loss if step else None,
-                "seconds_per_step": round(step.seconds_per_step, 4) if step else None,
-                "eta_seconds": round(left * step.seconds_per_step) if step and left is not None else None,
-            }
-        )
+        hours = (time.monotonic() - self._started) / 3600
+        progress = {
+            "job_name": self.name,
+            "phase": self._phase,
+            "step": step.step if step else self.resumed_from or 0,
+            "steps_total": self.steps_total,
+            "loss": step.loss if step else None,
+            "seconds_per_step": round(step.seconds_per_step, 4) if step else None,
+            "eta_seconds": round(left * step.seconds_per_step) if step and left is not None else None,
+            "usd": self.price and round(self.usd_before() + self.price.usd_per_hour * hours, 4),
+            "tracking_url": self.tracking_url,
+        }
+        for listener in self.listeners:
+            listener(progress)

@@ -84,6 +84,7 @@ def completed(attempt: Attempt, result: Result, links: Mapping[str, str]) -> Res
         "last_loras": [located(lora) for lora in result["last_loras"]],
         "samples": [located(sample) for sample in result["samples"]],
         "captions_path": record.captions and folder / record.captions.name,
+        "tracking_url": record.tracking_url or result.get("tracking_url"),
         "timings": timings,
         "cost": _receipt(attempt, timings),
         "warnings": record.warnings[:MOST_WARNINGS],

@@ -5,7 +5,7 @@ import contextlib
 
 from lorapod import events
 from lorapod.deadline import Pace
-from lorapod.errors import JobError
+from lorapod.errors import UNSTORED, JobError
 from lorapod.job import failures
 from lorapod.job.attempt import Attempt
 from lorapod.job.peer import PeerFiles
@@ -134,7 +134,7 @@ async def _finish_uploads(attempt: Attempt, uploads: asyncio.Task[None]) -> None
         return
     files = " and ".join(map(str, attempt.outputs.saves().get(None if saved.final else saved.step, [])))
     message = (
-        f"The LoRA of step {saved.step} did not reach the store, and is on this worker at {files}. {why} {kept}, or "
+        f"The LoRA of step {saved.step} {UNSTORED}, and is on this worker at {files}. {why} {kept}, or "
         f"on this worker from step {saved.step}."
     )
     if trouble:

@@ -15,6 +15,7 @@ from lorapod.device import card_of, choose_device
 from lorapod.errors import JobError
 from lorapod.job import captioning, failures, opening, planning, trainers
 from lorapod.job.attempt import Attempt
+from lorapod.job.inputs import with_stored_inputs
 from lorapod.job.intake import SourceGoneError, sources_digest, sources_of, take_in, with_pretrained
 from lorapod.job.prepare import Checked, Prepared, with_datasets
 from lorapod.jobfile.presets import Block
@@ -122,8 +123,9 @@ async def _compare_with_finished(attempt: Attempt, finished: Result) -> tuple[_D
 
 
 async def _read_data(attempt: Attempt) -> _Data:
-    checked, context = attempt.job, attempt.context
+    context = attempt.context
     attempt.record.add(events.Phase(name="dataset"))
+    checked = await with_stored_inputs(attempt.job, attempt.ledger.store, attempt.folder / "dataset" / "stored")
     block, datasets = await take_in(checked, attempt.folder / "dataset", context)
     block = await with_pretrained(block, attempt.folder / "dataset" / "pretrained", context)
     digests = await asyncio.to_thread(fingerprint.file_digests, datasets)

@@ -7,6 +7,7 @@ from lorapod.context import Context
 from lorapod.errors import as_job_error
 from lorapod.job import closing
 from lorapod.job.attempt import Attempt, attempt_at
+from lorapod.job.notices import Notices
 from lorapod.job.prepare import check_request, job_name
 from lorapod.job.result import replayed_result, train_result
 from lorapod.job.running import run_training
@@ -24,13 +25,18 @@ async def train(request: Request, context: Context) -> dict[str, Any]:
 async def _named(request: Request, context: Context) -> dict[str, Any]:
     model = request.known_model()
     name = job_name(model, request.params, context.job_id)
+    notices = Notices(name, model.key, context)
     try:
         job = check_request(context.settings, model, request.params, name, context.redactor)
         async with attempt_at(job, context) as attempt:
-            return await closing.publish(attempt, await _work(attempt))
+            notices.follow(attempt)
+            result = await closing.publish(attempt, await _work(attempt))
+        await notices.tell_result(result)
+        return result
     except Exception as error:
         failure = as_job_error(error)
         failure.job_name = name
+        await notices.tell_failure(failure)
         if failure is error:
             raise
         raise failure from error

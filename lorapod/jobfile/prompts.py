@@ -55,7 +55,7 @@ def previews_of(model: Model, process: Process) -> list[Preview]:
         return []
     previews, sample = [], process.sample
     for index, written in enumerate(sample.items):
-        item = _apply_flags(written, index)
+        item = apply_flags(written, index)
         defaults = {"seed": sample.seed + (index if sample.walk_seed else 0)}
         chosen = sample.model_copy(update=defaults | item.model_dump(exclude_none=True))
         previews.append(
@@ -86,7 +86,7 @@ def control_problem(model: Model, preview: Preview) -> str | None:
     return f"its ctrl_img {missing[0]} does not exist, so correct the path" if missing else None
 
 
-def _apply_flags(item: SampleItem, index: int) -> SampleItem:
+def apply_flags(item: SampleItem, index: int) -> SampleItem:
     if item.literal:
         return item
     prompt, *rest = _FLAG.split(item.prompt)

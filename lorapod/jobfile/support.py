@@ -93,6 +93,18 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
     return warnings + _surprises(process)
 
 
+def known_keys(section: Section, prefix: str = "") -> dict[str, Any]:
+    """With every default spelt out, and without the keys that a request would be refused for."""
+
+    def plain(value: Any, name: str) -> Any:
+        if isinstance(value, Section):
+            return known_keys(value, f"{prefix}{name}.")
+        return [plain(item, name) for item in value] if isinstance(value, list) else value
+
+    own = type(section).model_fields
+    return {name: plain(value, name) for name, value in section if name in own or prefix + name in _JUDGED}
+
+
 def _walk(section: Section, prefix: str) -> Iterator[tuple[str, Any, Section, str]]:
     for name, value in section:
         if isinstance(value, Section):

@@ -62,7 +62,7 @@ def parse_process(data: Any, prefix: str = "") -> Process:
         raise JobError("invalid_request", listed(problems)) from None
 
 
-def load_job(path: Path, name: str | None = None) -> JobFile:
+def read_text(path: Path) -> str:
     try:
         # Paths in it must keep their Unicode form, and no encoding is guessed for them.
         text, guessed = decode_text(path.read_bytes(), compose=False)
@@ -72,7 +72,11 @@ def load_job(path: Path, name: str | None = None) -> JobFile:
         raise _bad(path, "is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
         raise _bad(path, f"cannot be read ({error.strerror}): check the path") from None
-    text = re.sub(r"\$\{([^}]+)\}", _variable, text)
+    return text
+
+
+def load_job(path: Path, name: str | None = None) -> JobFile:
+    text = re.sub(r"\$\{([^}]+)\}", _variable, read_text(path))
     name = name or str(_parse(path, text)["config"].get("name") or "")
     if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
         raise _bad(path, f"needs a config.name that can be a file name, such as my_lora, not {fields.shown(name)}")
@@ -95,6 +99,14 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
+    document = parse_document(path, text)
+    if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
+        raise _bad(path, "is not a job file: it needs the keys job and config")
+    return document
+
+
+def parse_document(path: Path, text: str) -> Any:
+    """JSON or YAML, by its suffix."""
     try:
         if path.suffix.lower() in (".json", ".jsonc"):
             document = json.loads(_JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or "", text))
@@ -108,8 +120,6 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
         raise _bad(path, f"cannot be parsed: mend it ({error})") from None
     if fields.is_oversized(document):
         raise _bad(path, "is too large or too deeply nested: remove the aliases that repeat each other")
-    if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
-        raise _bad(path, "is not a job file: it needs the keys job and config")
     return document
 
 

@@ -16,6 +16,7 @@ RESULT = "result.json"
 FINISHED = "resume/finished.json"  # a finished job's result, once a run with more steps has replaced it
 CAPTIONS = "resume/captions.json"
 ATTEMPT = "resume/attempt-"
+INPUT = "resume/input-"  # what a client has sent ahead of its request
 LOG = "log.txt"
 LONGEST_PROMPT = 500
 _SILENT_SECONDS = 180  # after which an attempt counts as lost
@@ -61,14 +62,14 @@ class Failure(BaseModel):
     message: str
 
 
-class _Stored(BaseModel):
+class Stored(BaseModel):
     format: int = FORMAT
 
     def dump(self) -> bytes:
         return json.dumps(self.model_dump(), indent=1).encode()
 
 
-class Attempt(_Stored):
+class Attempt(Stored):
     """One worker's try at the job. Only that worker writes it, since not every store can compare and swap."""
 
     id: str
@@ -84,6 +85,9 @@ class Attempt(_Stored):
     ended: str | None = None  # a stop_reason or an error's code
     save: Save | None = None
     failures: list[Failure] = []
+    job_id: str | None = None  # by which a client knows the attempts that it has started
+    progress: dict[str, Any] = {}
+    notice: str | None = None  # the id of the job's message on Discord
 
     @property
     def key(self) -> str:
@@ -103,7 +107,7 @@ class Attempt(_Stored):
         return self.seconds + (0 if self.ended else self.beat_seconds)
 
 
-class Result(_Stored):
+class Result(Stored):
     """The `train` result without its links, and what it was made from."""
 
     model_config = ConfigDict(extra="allow")
@@ -119,11 +123,11 @@ class Result(_Stored):
     samples: list[Preview] = []
 
 
-class Captions(_Stored):
+class Captions(Stored):
     captions: dict[str, str] = {}  # by a digest of what they describe
 
 
-_Record = TypeVar("_Record", bound=_Stored)
+_Record = TypeVar("_Record", bound=Stored)
 
 
 def parse(kind: type[_Record], key: str, files: dict[str, bytes]) -> _Record | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lorapod.amounts import dollars, duration
 from lorapod.curves import validation_every
 from lorapod.fingerprint import seed_of
 from lorapod.jobfile.checks import trained_experts
@@ -100,11 +101,8 @@ def _spend(seconds: float, usd: float | None) -> str:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
 
 
 def _dollars(usd: float | None) -> str | None:
-    return None if usd is None else f"${usd:.{4 if 0 < usd < 0.1 else 2}f}"
+    return None if usd is None else dollars(usd)

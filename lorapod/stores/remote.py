@@ -20,7 +20,7 @@ from lorapod.stores.base import FULL, Files, Place, StoreError
 log = logging.getLogger(__name__)
 CALL_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 1e6  # a transfer that is slower counts as hung
-_LARGEST = {".checkpoint": 4e9, ".safetensors": 1e9}  # allowed for in a download, whose size is not known
+_LARGEST = {".checkpoint": 4e9, ".safetensors": 1e9, ".zip": 2e10}  # allowed for in a download, whose size is not known
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 20.0
 
 
@@ -33,6 +33,7 @@ class Remote:
         """`own_disk` is for an output folder that stands in for a store."""
         self.place, self.patience = place, patience
         self._redactor, self._own_disk = redactor or Redactor(), own_disk
+        self.slowest = _SLOWEST_BYTES_PER_SECOND
         self.interrupted = False  # a call was cut short, and may have left something to tidy
         self.location = f"{place}/{name}".rstrip("/")
         self.failure: StoreError | None = None  # of the latest try, if it failed
@@ -90,7 +91,7 @@ class Remote:
                 if self._not_before > (give_up or time.monotonic() + self.patience):
                     raise self.error(self._busy)
                 await asyncio.sleep(wait)
-            started, seconds = time.monotonic(), CALL_SECONDS + size() / _SLOWEST_BYTES_PER_SECOND
+            started, seconds = time.monotonic(), CALL_SECONDS + size() / self.slowest
             reply = await self._try((method, arguments), seconds)
             if isinstance(reply, JobError):
                 raise reply

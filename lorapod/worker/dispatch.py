@@ -15,7 +15,7 @@ from lorapod.request import Action, Request, parse_request
 from lorapod.results import failure, publishable
 from lorapod.settings import Settings
 from lorapod.vram import VramLedger
-from lorapod.worker.progress import progress_updates
+from lorapod.worker.progress import Report, progress_updates
 from lorapod.worker.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,12 @@ class Worker:
         with contextlib.suppress(JobError, OSError):  # the first job will report a bad setting
             self._standby.rest(Settings.from_env())
 
-    async def handle(self, job: Mapping[str, Any]) -> Result:
+    async def handle(self, job: Mapping[str, Any], on_progress: Report | None = None) -> Result:
+        """Progress goes to `on_progress`, or else to the queue that the job came from."""
         s3 = job.get("s3Config")
         redactor = Redactor([s3.get("accessId"), s3.get("accessSecret")] if isinstance(s3, dict) else [])
         try:
-            result = {"status": "success"} | await self._run(job, redactor)
+            result = {"status": "success"} | await self._run(job, redactor, on_progress)
         except Exception as error:
             if not isinstance(error, JobError) or error.__cause__:
                 log.exception("The job failed")
@@ -50,7 +51,7 @@ class Worker:
             result["refresh_worker"] = True  # the SDK's word for "replace this worker"
         return publishable(result, redactor)
 
-    async def _run(self, job: Mapping[str, Any], redactor: Redactor) -> Result:
+    async def _run(self, job: Mapping[str, Any], redactor: Redactor, on_progress: Report | None) -> Result:
         settings = Settings.from_env()
         request = parse_request(job.get("input"), settings.forced_params)
         stop = asyncio.Event()
@@ -60,7 +61,7 @@ class Worker:
                 stack.callback(self.warm_up)
                 stack.enter_context(stop_on_signals(stop))
             deadline = Deadline()
-            report = await stack.enter_async_context(progress_updates(job, deadline.has_passed))
+            report = on_progress or await stack.enter_async_context(progress_updates(job, deadline.has_passed))
             context = Context(
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),

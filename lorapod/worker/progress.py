@@ -11,9 +11,6 @@ import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from runpod.http_client import AsyncClientSession
-from runpod.serverless.modules.rp_http import send_result
-
 from lorapod.context import LOCAL_JOB_ID
 from lorapod.process.waiting import StoppedError, uninterrupted, until
 
@@ -55,6 +52,10 @@ async def progress_updates(job: Mapping[str, Any], out_of_time: Callable[[], boo
 
 
 async def _send(job: Mapping[str, Any], progress: dict[str, Any]) -> None:
+    # Imported here, so that a job that came through no queue does not wait for the SDK.
+    from runpod.http_client import AsyncClientSession
+    from runpod.serverless.modules.rp_http import send_result
+
     try:
         async with asyncio.timeout(_SEND_SECONDS), AsyncClientSession() as session:
             await send_result(session, {"status": "IN_PROGRESS", "output": progress}, job)

@@ -1,16 +1,15 @@
 import asyncio
 import itertools
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
 import rp_handler
 from lorapod.worker.dispatch import Worker
-from tests.support import ROOT, eventually
+from tests.support import eventually
 from tests.support.handler import send
 from tests.support.media import photos
+from tests.support.quick import held_at, quick_trainer
 from tests.support.weights import model_folder
 
 
@@ -19,11 +18,8 @@ class Jobs:
 
     def __init__(self, folder, monkeypatch):
         self._folder, self._monkeypatch, self._disks = folder, monkeypatch, itertools.count()
-        (folder / "quick" / "lorapod_trainer").mkdir(parents=True)
-        shutil.copy(ROOT / "tests" / "support" / "quick_run.py", folder / "quick" / "run.py")
-        monkeypatch.setenv("AI_TOOLKIT_DIR", str(folder / "quick"))
-        monkeypatch.setenv("LAUNCHES", str(folder / "launches"))
-        (folder / "launches").touch()
+        for name, value in quick_trainer(folder).items():
+            monkeypatch.setenv(name, value)
         self.params = {
             "name": "n",
             "dataset_path": str(photos(folder / "data")),
@@ -65,11 +61,7 @@ class Jobs:
         keys = [key for key in store.versions() if key.startswith("resume/attempt-")]
         return sorted((json.loads(store.read(key)) for key in keys), key=lambda attempt: attempt["updated"])
 
-    @staticmethod
-    def held_at(step, gate="go"):
-        """For `does`: the trainer waits there until the file `gate` exists, or it is stopped."""
-        path = Path(gate).absolute()
-        return f"while step == {step} and not stops and not Path({str(path)!r}).exists(): time.sleep(0.01)"
+    held_at = staticmethod(held_at)
 
     @staticmethod
     async def until(condition):

@@ -14,7 +14,7 @@ import yaml
 from tests.support.server import Server
 from tests.support.weights import COMMIT
 
-WRITE_TOKEN = "the-write-token"
+WRITE_TOKEN, READ_TOKEN = "the-write-token", "the-read-token"
 
 
 class Hub(Server):
@@ -43,6 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, parts = self.server, unquote(urlsplit(self.path).path).strip("/").split("/")
         hub.requests.append(self.path)
+        if parts == ["api", "whoami-v2"]:
+            return self._whoami()
         is_api = parts[0] == "api"
         kind = "datasets/" if parts[is_api] == "datasets" else ""
         parts = parts[1:] if kind and not is_api else parts
@@ -105,6 +107,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._json({})
         with hub.lock:
             return self._commit(repo, [json.loads(line) for line in body.splitlines()[1:]])
+
+    def _whoami(self):
+        roles = {f"Bearer {WRITE_TOKEN}": "write", f"Bearer {READ_TOKEN}": "read"}
+        role = roles.get(self.headers.get("Authorization"))
+        return self._json({"name": "me", "auth": {"accessToken": {"role": role}}}) if role else self._reply(401)
 
     def _tree(self, root, folder):
         with self.server.lock:

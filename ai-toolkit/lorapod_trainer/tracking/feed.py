@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import IO, Self
 
+from lorapod import events
 from lorapod.redact import Redactor
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.tracking.protocol import End, Order, Point, Reply
@@ -109,6 +110,8 @@ class Feed:
         match reply.kind:
             case "place":
                 log.info("%s: %s", _LABELS[self._tracker], reply.text)
+                if reply.text.startswith("https://"):
+                    self._reporter.emit(events.Tracked(url=reply.text))
             case "signal":
                 self.saw_stop = True
             case "missing":

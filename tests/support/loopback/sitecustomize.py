@@ -1,5 +1,6 @@
-"""On PYTHONPATH for every process that a test starts: none may reach beyond this machine."""
+"""On PYTHONPATH for every process that a test starts: none may reach beyond this machine, or a FOREIGN_FOLDER."""
 
+import os
 import sys
 
 
@@ -15,3 +16,12 @@ def _loopback_only(event, args):
 
 
 sys.addaudithook(_loopback_only)
+
+
+def _not_foreign(event, args):
+    if event in ("open", "os.scandir", "os.listdir") and str(args[0]).startswith(_FOREIGN):
+        raise PermissionError(f"{args[0]} is on another computer")
+
+
+if _FOREIGN := os.environ.get("FOREIGN_FOLDER"):
+    sys.addaudithook(_not_foreign)

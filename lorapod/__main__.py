@@ -1,0 +1,3 @@
+from lorapod.cli import main
+
+main()

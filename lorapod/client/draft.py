@@ -1,0 +1,104 @@
+"""A request on its way to an offer: checked, and its dataset read, by the worker's own code."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lorapod.client.access import Access
+from lorapod.client.loop import wait
+from lorapod.client.offer import Offer
+from lorapod.client.shipping import is_far, is_workers_path, ship
+from lorapod.context import LOCAL_JOB_ID, Context
+from lorapod.errors import JobError
+from lorapod.files import make_writable_folder
+from lorapod.job.intake import sources_of, take_in
+from lorapod.job.plan import USUAL_DATASET, quote_job
+from lorapod.job.prepare import Prepared, check_request, job_name, with_datasets
+from lorapod.planning.machine import Machine
+from lorapod.redact import Redactor
+from lorapod.request import parse_request
+from lorapod.settings import BUNDLED, Settings, absolute
+
+_OVER_TIME = "The quote is above max_seconds"
+
+
+class Draft:
+    def __init__(
+        self, settings: Settings, request: dict[str, Any], out: Path | str | None, forced: Mapping[str, str] | None
+    ) -> None:
+        """`forced` has a remote worker's LORAPOD_PARAM_* settings, and is None for a job that runs here."""
+        self.is_local, self.warnings = forced is None, list[str]()
+        if forced is not None:
+            own = {key: value for key, value in forced.items() if not key.endswith(("_path", "store"))}
+            settings = replace(
+                settings, forced_params=own, ai_toolkit_dir=BUNDLED / "ai-toolkit", max_seconds=None, store=None
+            )
+            self.warnings += [f"The worker sets {key} to {value} for every job." for key, value in forced.items()]
+        parsed = parse_request(request, settings.forced_params)
+        if parsed.action != "train":
+            raise JobError("invalid_request", f"action is {parsed.action}, but this trains: remove it.")
+        model, params = parsed.known_model(), parsed.params
+        config = dict(params.config or {})
+        folder = params.output_path or config.pop("training_folder", None)
+        is_workers = not self.is_local and isinstance(folder, str) and is_workers_path(folder)
+        self.out = absolute(out or (None if is_workers else folder) or "output")
+        name = job_name(model, params, LOCAL_JOB_ID)
+        output_path = str(self.out) if self.is_local else folder if is_workers else None
+        params = params.model_copy(update={"name": name, "output_path": output_path, "config": config, "model": None})
+        self.settings = settings
+        self.job = check_request(settings, model, params, name, Redactor())
+        self.read: Prepared | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="lorapod-")
+
+    def read_dataset(self) -> None:
+        """Unless all of it lies where only the worker is to fetch it."""
+        job, sources = self.job, [source for source, _ in sources_of(self.job.block)]
+        if job.params.dataset_files is None:
+            if sources[0] == str(self.settings.workspace / "dataset") and not Path(sources[0]).exists():
+                raise JobError("dataset", "There is no dataset: pass --dataset with a folder, an archive or a link.")
+            if all(map(is_far, sources)) and not (self.is_local and any(map(is_workers_path, sources))):
+                self.warnings.append(f"The worker will fetch and check the dataset; the quote is for {USUAL_DATASET}.")
+                return
+            if missing := [source for source in sources if not (is_far(source) or os.path.lexists(source))]:
+                raise JobError("dataset", f"{missing[0]} does not exist: give a folder, an archive or a link.")
+        context = Context(settings=self.settings, job_id=LOCAL_JOB_ID)
+        block, datasets = wait(take_in(job, Path(self._scratch.name, "dataset"), context))
+        self.read = with_datasets(self.settings, job, block, datasets)
+
+    def quote(self, machine: Machine, price: tuple[float | None, str | None]) -> dict[str, Any]:
+        """The `plan` action's result. Raises if the job does not fit."""
+        return wait(quote_job(self.settings, self.read or self.job, machine, price, []))
+
+    def offer(self, quoted: dict[str, Any], store: Access, *, may_inline: bool = False, **facts: Any) -> Offer:
+        job, files, size = self.job, {}, 0
+        params = job.params.model_dump(exclude_none=True)
+        try:
+            make_writable_folder(self.out)
+        except OSError as error:
+            raise JobError(
+                "invalid_request", f"{self.out} cannot be written ({error.strerror}): pass another --out."
+            ) from None
+        if not self.is_local:
+            shipment = ship(job, self.read, Path(self._scratch.name, "packs"), may_inline=may_inline)
+            params, files, size = shipment.params | {"store": store.url}, shipment.files, shipment.size
+        is_resent = facts["where"] == "endpoint"
+        return Offer(
+            name=job.name,
+            model=job.model.key,
+            store=store,
+            out=self.out,
+            steps=job.process.train.steps,
+            max_cost_usd=job.params.max_cost_usd,
+            quote=quoted["quote"],
+            plan=quoted["plan"],
+            dataset=self.read.report if self.read else None,
+            warnings=[*(w for w in quoted["warnings"] if not (is_resent and w.startswith(_OVER_TIME))), *self.warnings],
+            upload_bytes=size,
+            sent={"model": job.model.key, "params": params},
+            files=files,
+            scratch=self._scratch,
+            **facts,
+        )

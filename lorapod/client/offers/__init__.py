@@ -1,0 +1,1 @@
+"""From a request to an offer: a module for each place where a job can run."""

@@ -1,0 +1,84 @@
+"""A checked dataset as archives that a worker reads as the very same items."""
+
+import base64
+import functools
+import re
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from lorapod.client.shrinking import shrunk
+from lorapod.data import images
+from lorapod.data.buckets import Size, bucket_size, control_sizes
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.job.prepare import Prepared
+from lorapod.prefetch import THREADS, prefetched
+
+_Entry = tuple[str, Callable[[], bytes | Path]]
+# A folder that holds only a folder is unwrapped, which could part the pictures' names from their masks'.
+_TOP: _Entry = ("lorapod-pack", lambda: b"This file is not trained on.\n")
+
+
+def pack(job: Prepared, dataset: ScannedDataset, folder: Path) -> dict[str, Path]:
+    """By the dataset's key that each stands for. The same files make the same bytes."""
+    folder.mkdir(parents=True)
+    masks = list(_masks(job, dataset))
+    packs = {
+        "folder_path": [*_pictures(job, dataset), *([_TOP] if masks else [])],
+        "mask_path": masks and [*masks, _TOP],
+    }
+    return {key: _write(entries, folder / f"{key}.zip") for key, entries in packs.items() if entries}
+
+
+def as_inline_files(archive: Path) -> dict[str, str]:
+    with zipfile.ZipFile(archive) as files:
+        return {name: base64.b64encode(files.read(name)).decode() for name in files.namelist()}
+
+
+def _pictures(job: Prepared, dataset: ScannedDataset) -> Iterator[_Entry]:
+    """Each keeps its name, which decides the order and the repeats; the worker goes by content, not by suffix."""
+    model, matched = job.model, job.process.model.model_kwargs.match_target_res
+
+    def buckets(size: Size) -> list[Size]:
+        return [bucket_size(size, side, model.side_multiple) for side in dataset.settings.resolution]
+
+    def control_uses(targets: list[Size], size: Size) -> list[Size]:
+        return [use for target in targets for use in control_sizes(model, size, target, matched)]
+
+    for item, name in _named(job, dataset):
+        own = f"target/{name}" if model.max_controls else name
+        yield own, functools.partial(shrunk, item.path, item.size, (lambda size: [size]) if item.frames else buckets)
+        if item.caption:
+            yield f"{own}.txt", item.caption.encode
+        for number, control in enumerate(item.controls, 1):
+            uses = functools.partial(control_uses, buckets(item.size))
+            yield f"control_{number}/{name}.png", functools.partial(shrunk, control.path, control.size, uses)
+
+
+def _masks(job: Prepared, dataset: ScannedDataset) -> Iterator[_Entry]:
+    def mask(path: Path, item: Item) -> bytes | Path:
+        size = images.look_at(path, most_pixels=2**40).size
+        return shrunk(path, size, lambda _: dataset.buckets_of(item, job.model), lossless=True)
+
+    for item, name in _named(job, dataset):
+        if item.mask and item.mask != item.path:
+            yield f"{name}.png", functools.partial(mask, item.mask, item)
+
+
+def _named(job: Prepared, dataset: ScannedDataset) -> Iterator[tuple[Item, str]]:
+    is_laid_out = job.model.max_controls and not dataset.settings.control_folders
+    for item in dataset.items:
+        name = re.sub(r"(?i)^targets?/", "", item.name) if is_laid_out else item.name
+        yield item, name.encode(errors="xmlcharrefreplace").decode()
+
+
+def _write(entries: Iterable[_Entry], path: Path) -> Path:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in prefetched(lambda entry: (entry[0], entry[1]()), entries, ahead=THREADS, threads=THREADS):
+            if isinstance(content, bytes):
+                archive.writestr(zipfile.ZipInfo(name), content)
+            else:
+                with content.open("rb") as source, archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as entry:
+                    shutil.copyfileobj(source, entry)
+    return path

@@ -1,0 +1,112 @@
+"""Bringing a result's files to this computer, each checked against its checksum."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from lorapod.client import downloads, hub
+from lorapod.client.stored import JobStore, Result
+from lorapod.errors import JobError, as_job_error
+from lorapod.files import sha256, write_whole
+from lorapod.keeping import records
+from lorapod.results import without_links
+from lorapod.showing.card import CARD
+from lorapod.showing.report import REPORT
+
+LARGE_BYTES = 2 * downloads.RANGE_BYTES
+_PAGES = (REPORT, CARD, records.LOG, "config.yaml", "metrics.jsonl")
+_LISTS: dict[str, type[BaseModel]] = {"loras": records.Lora, "last_loras": records.Lora, "samples": records.Preview}
+
+
+def pull(store: JobStore, result: Result, folder: Path, on_file: Callable[[str], None]) -> Result:
+    try:  # the files' names come from far away, and decide where they go
+        listed = {key: [kind.model_validate(each) for each in result.get(key) or []] for key, kind in _LISTS.items()}
+    except ValidationError:
+        raise JobError("store", "The job's result names a file outside its folder, and was not fetched.") from None
+    loras: list[Any] = [*listed["loras"], *listed["last_loras"]]
+    if not (store.place.kind == "folder" and Path(store.place.root, folder.name).resolve() == folder.resolve()):
+        try:
+            missing = _download(store, loras, listed["samples"], folder, on_file)
+        except OSError as error:
+            if (known := as_job_error(error)).code == "disk_full":
+                raise known from None
+            raise JobError(
+                "invalid_request", f"{folder} cannot be written ({error.strerror}): pass another --out."
+            ) from None
+        result = _located(result, folder, missing)
+        write_whole(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
+        return result
+    return _located(result, folder, [])
+
+
+def _download(
+    store: JobStore, loras: list[records.Lora], samples: list[Any], folder: Path, on_file: Callable[[str], None]
+) -> list[str]:
+    """Returns the previews that could not be had."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+        for lora in loras:
+            if not _is_sound(path := folder / lora.file, lora.sha256):
+                on_file(lora.file)
+                _fetch_lora(store, lora, partial := Path(scratch, "lora"))
+                if path.exists():  # another job's, or one with fewer steps
+                    names = (path.with_suffix(f".earlier-{n}{path.suffix}") for n in itertools.count(1))
+                    path.rename(next(name for name in names if not name.exists()))
+                shutil.move(partial, path)
+    on_file("previews and the report")
+    captions = [key for key in store.keys("captions") if Path(key).parent == Path("captions")]
+    for _ in range(2):
+        wanted = [each.file for each in samples if not _is_sound(folder / each.file, each.sha256)]
+        store.get({key: folder / key for key in (*wanted, *_PAGES, *captions)})
+        missing = [each.file for each in samples if not _is_sound(folder / each.file, each.sha256)]
+        if not missing:
+            break
+    for key in missing:
+        (folder / key).unlink(missing_ok=True)
+    return missing
+
+
+def _fetch_lora(store: JobStore, lora: records.Lora, path: Path) -> None:
+    url = store.links([lora.file]).get(lora.file)
+    headers = hub.authorization() if store.place.kind == "hf" else {}
+    ways = [*([downloads.in_ranges] if lora.bytes >= LARGE_BYTES else []), downloads.in_one_piece]
+    if url and any(way(url, headers, path, lora.bytes) and _is_sound(path, lora.sha256) for way in ways):
+        return
+    exists = store.get({lora.file: path})
+    if not (exists and _is_sound(path, lora.sha256)):
+        problem = "does not match its checksum" if exists else "is missing"
+        raise JobError(
+            "store",
+            f"{lora.file} in {store.place} {problem}: pull again, or resume the job, which makes it anew from its "
+            "checkpoint.",
+        )
+
+
+def _is_sound(path: Path, digest: str | None) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return digest == (sha256(path) if digest else None) and path.exists()
+    return False
+
+
+def _located(result: Result, folder: Path, missing: list[str]) -> Result:
+    here = {
+        key: [
+            each | {"path": str(folder / each["file"])} for each in result.get(key) or [] if each["file"] not in missing
+        ]
+        for key in _LISTS
+    }
+    report = (result.get("report") or {}) | {"file": REPORT, "path": str(folder / REPORT)}
+    lost = [f"{len(missing)} preview(s) are missing or damaged in the store."] if missing else []
+    return (result | here) | {
+        "report": report if (folder / REPORT).exists() else None,
+        "output_path": str(folder.parent),
+        "captions_path": str(folder / "captions") if (folder / "captions").is_dir() else None,
+        "warnings": [*result.get("warnings", []), *lost],
+    }

@@ -1,0 +1,50 @@
+"""A request as a file: its `input` with an optional `runpod:` block, or a job file of ostris/ai-toolkit's format."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lorapod.errors import JobError
+from lorapod.jobfile.checks import model_of
+from lorapod.jobfile.support import check_support, known_keys
+from lorapod.jobfile.text import load_job, parse_document, read_text
+
+
+class IgnoredKeyWarning(UserWarning):
+    pass
+
+
+def load_request(path: Path | str) -> dict[str, Any]:
+    """What `Client.prepare` takes. Nothing but the file's form is checked yet."""
+    path = Path(path)
+    document = parse_document(path, read_text(path))
+    if not isinstance(document, dict):
+        raise JobError("invalid_request", f"{path} is not a request: it needs keys such as model and params.")
+    if "job" in document or (isinstance(document.get("config"), dict) and "process" in document["config"]):
+        request = _of_job_file(path)
+    elif isinstance(document.get("input"), dict):  # a whole body, as it is posted to RunPod
+        request = document["input"]
+        _warn(*(f"{key} is for the client to set, and is ignored." for key in document.keys() - {"input", "runpod"}))
+    else:
+        request = document
+    return request | ({"runpod": document["runpod"]} if "runpod" in document else {})
+
+
+def _of_job_file(path: Path) -> dict[str, Any]:
+    """With all of the format's defaults, so that nothing of our preset shows through."""
+    job = load_job(path)
+    if len(job.processes) > 1:
+        raise JobError("invalid_request", f"{path} has {len(job.processes)} processes: give each a file of its own.")
+    (process,) = job.processes
+    _warn(*(warning for warning in check_support(process, strict=False) if "is ignored" in warning))
+    config = known_keys(process)
+    config["model"]["assistant_lora_path"] = process.model.assistant_lora_path or ""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "_", job.name).lstrip("._-") or None
+    params = {"name": name, "output_path": config.pop("training_folder"), "config": config}
+    return {"model": model_of(process).key, "params": params}
+
+
+def _warn(*messages: str) -> None:
+    for message in messages:
+        warnings.warn(message, IgnoredKeyWarning, stacklevel=3)

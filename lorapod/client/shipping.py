@@ -1,0 +1,115 @@
+"""A request with every file of this computer replaced by one that a worker can reach."""
+
+import copy
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lorapod.client.packing import as_inline_files, pack
+from lorapod.errors import JobError
+from lorapod.fields import as_list
+from lorapod.files import sha256
+from lorapod.job.prepare import Checked, Prepared
+from lorapod.jobfile.prompts import apply_flags
+from lorapod.keeping.records import INPUT
+from lorapod.settings import absolute
+from lorapod.sources.kinds import is_link
+
+INLINE_BYTES = 9_000_000 - 10_000  # RunPod takes 10 MB; the rest of the body needs a little
+_WORKERS_FOLDERS = ("/runpod-volume/", "/workspace/")
+_SOURCE_PARAMS = ("dataset_path", "dataset_files", "control_path", "mask_path")
+
+
+def is_workers_path(text: str) -> bool:
+    return f"{text}/".startswith(_WORKERS_FOLDERS)
+
+
+def is_far(source: str) -> bool:
+    """Whether a worker is to find it by itself."""
+    return is_link(source) or (is_workers_path(source) and not os.path.lexists(source))
+
+
+@dataclass
+class Shipment:
+    params: dict[str, Any]
+    files: dict[str, Path] = field(default_factory=dict)  # for the store, by key
+
+    @property
+    def size(self) -> int:
+        return len(json.dumps(self.params)) + sum(path.stat().st_size for path in self.files.values())
+
+    def stored(self, path: Path) -> str:
+        """The name stays in the key, as a LoRA's says which expert it is for."""
+        key = f"{INPUT}{sha256(path)[:16]}-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[-100:]}"
+        self.files[key] = path
+        return f"store://{key}"
+
+
+def ship(job: Checked, read: Prepared | None, folder: Path, *, may_inline: bool) -> Shipment:
+    """A dataset that has not been `read` is left for the worker to fetch."""
+    _require_far_weights(job)
+    shipment = Shipment(copy.deepcopy(job.params.model_dump(exclude_none=True)))
+    config = shipment.params.setdefault("config", {})
+    if any(path and not is_far(path) for path in job.process.network.pretrained_lora_path):
+        paths = filter(None, job.process.network.pretrained_lora_path)
+        loras = [_file(shipment, "pretrained_lora_path", path) for path in paths]
+        config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": loras}
+    _ship_preview_controls(job, shipment)
+    if read:
+        _ship_datasets(read, shipment, folder, may_inline=may_inline)
+    return shipment
+
+
+def _ship_datasets(job: Prepared, shipment: Shipment, folder: Path, *, may_inline: bool) -> None:
+    params = shipment.params
+    for name in _SOURCE_PARAMS:
+        params.pop(name, None)
+    params["config"]["datasets"] = blocks = [
+        {key: value for key, value in block.items() if not re.match(r"(folder|control|mask)_path", key)}
+        for block in as_list(params["config"].get("datasets") or [{}])
+    ]
+    packs = [pack(job, dataset, folder / str(number)) for number, dataset in enumerate(job.datasets)]
+    if may_inline and len(packs[0]) == 1 and (first := packs[0]["folder_path"]).stat().st_size < INLINE_BYTES:
+        inline = {"dataset_files": as_inline_files(first)}
+        if len(json.dumps(params | inline)) < INLINE_BYTES:
+            params |= inline
+            packs[0] = {}
+    for block, archives in zip(blocks, packs, strict=True):
+        block |= {key: shipment.stored(archive) for key, archive in archives.items()}
+
+
+def _ship_preview_controls(job: Checked, shipment: Shipment) -> None:
+    items = [apply_flags(item, n).model_dump(exclude_none=True) for n, item in enumerate(job.process.sample.items)]
+    if not any(key.startswith("ctrl_img") for item in items for key in item):
+        return
+    for item in items:
+        item |= {key: _file(shipment, key, path) for key, path in item.items() if key.startswith("ctrl_img")}
+    shipment.params.pop("sample_prompts", None)
+    config = shipment.params["config"]
+    config["sample"] = (config.get("sample") or {}) | {
+        "prompts": None,
+        "samples": [i | {"literal": True} for i in items],
+    }
+
+
+def _file(shipment: Shipment, name: str, text: str) -> str:
+    if is_far(text):
+        return text
+    if not os.path.isfile(path := absolute(text)):  # noqa: PTH113 (never raises)
+        raise JobError("invalid_request", f"{name} {text} is not a file on this computer: correct the path.")
+    return shipment.stored(path)
+
+
+def _require_far_weights(job: Checked) -> None:
+    base = job.process.model
+    named = [base.name_or_path, base.extras_name_or_path, base.assistant_lora_path, *base.model_paths.values()]
+    for text in filter(None, named):
+        if not is_workers_path(text) and (text.startswith(("/", "~", ".")) or os.path.lexists(text)):
+            raise JobError(
+                "invalid_request",
+                f"The weights {text} are on this computer, where a worker cannot read them: put them on the Hub and "
+                "give owner/repo, or on a network volume and give their path under /runpod-volume.",
+            )

@@ -1,0 +1,76 @@
+"""A job's store, as its client sees it."""
+
+import asyncio
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lorapod.client import hub
+from lorapod.client.access import Access
+from lorapod.client.loop import background_loop, wait
+from lorapod.errors import JobError
+from lorapod.keeping import records
+from lorapod.keeping.records import Attempt
+from lorapod.stores.base import RESUME, Files
+from lorapod.stores.remote import Remote
+
+Result = dict[str, Any]
+_HOME_BYTES_PER_SECOND = 20e3  # a transfer that is slower counts as hung
+_T = TypeVar("_T")
+
+
+class JobStore:
+    def __init__(self, access: Access, name: str, patience: float) -> None:
+        self.place = access.place()
+        self._remote = remote = Remote(self.place, name, patience)
+        remote.slowest = _HOME_BYTES_PER_SECOND
+        self._ended: dict[str, Attempt] = {}
+        self.close = weakref.finalize(self, lambda: asyncio.run_coroutine_threadsafe(remote.close(), background_loop()))
+
+    def keys(self, folder: str) -> list[str]:
+        return self._call(self._remote.keys(folder))
+
+    def read(self, *keys: str) -> dict[str, bytes]:
+        return self._call(self._remote.read(keys))
+
+    def get(self, files: Mapping[str, Path]) -> list[str]:
+        return self._call(self._remote.get(files))
+
+    def put(self, files: Files) -> None:
+        self._call(self._remote.put(files))
+
+    def links(self, keys: Sequence[str]) -> dict[str, str]:
+        return self._call(self._remote.links(keys))
+
+    def prove(self) -> list[str]:
+        """That what a worker writes there can be read from here. Returns warnings."""
+        warnings = []
+        # The Hub lists a repo that a token may not see as it does one that is yet to be made.
+        if self.place.kind == "hf" and not hub.can_see(self.place.root):
+            warnings = self._call(self._remote.prepare())
+        self.keys("")
+        self.read(records.RESULT)
+        return warnings
+
+    def attempts(self) -> list[Attempt]:
+        """Oldest first."""
+        keys = [key for key in self.keys(RESUME) if key.startswith(records.ATTEMPT)]
+        files = self.read(*(key for key in keys if key not in self._ended))
+        found = self._ended | {key: each for key in files if (each := records.parse(Attempt, key, files))}
+        self._ended = {key: each for key, each in found.items() if each.ended}
+        return sorted((found[key] for key in keys if key in found), key=lambda each: each.updated - each.seconds)
+
+    def result(self) -> Result | None:
+        """Of the latest attempt that ended in order."""
+        stored = records.parse(records.Result, records.RESULT, self.read(records.RESULT))
+        if stored is None:
+            return None
+        return stored.model_dump(exclude={"format", "fingerprint", "sources"}, exclude_unset=True)
+
+    def _call(self, work: Coroutine[Any, Any, _T]) -> _T:
+        try:
+            return wait(work)
+        except JobError as error:
+            text = str(error).replace("the job's s3Config", "the worker's S3 keys")
+            raise JobError(error.code, text.replace("the worker's", "this computer's")) from None

@@ -1,0 +1,100 @@
+"""An endpoint's queue, with one worker at a time."""
+
+import time
+import uuid
+
+from tests.support.cloud.bodies import RefusalError, Run
+from tests.support.cloud.machines import IMAGE
+
+_OPEN = ("IN_QUEUE", "IN_PROGRESS")
+
+
+class Endpoint:
+    def __init__(self, cloud, endpoint_id, settings):
+        self._cloud, self.id, self.settings = cloud, endpoint_id, settings
+        self.jobs, self.accepted = {}, []  # the second has every body, also of jobs that are forgotten
+        self.worker, self._stops = None, []
+
+    def run(self, body):
+        policy, job_id = Run.model_validate(body).policy, str(uuid.uuid4())
+        if not self._cloud.has_balance:
+            raise RefusalError(402, "insufficient balance")
+        self.accepted.append(body)
+        limits = {"timeout": policy.execution_timeout / 1000, "expires": time.time() + policy.ttl / 1000}
+        self.jobs[job_id] = {"id": job_id, "status": "IN_QUEUE", "body": body, "tries": 0} | limits
+        return self.status(job_id)
+
+    def status(self, job_id):
+        if job_id not in self.jobs:
+            raise RefusalError(404, "job not found")
+        return {key: value for key, value in self.jobs[job_id].items() if key in ("id", "status", "output", "error")}
+
+    def cancel(self, job_id):
+        if self.status(job_id)["status"] in _OPEN:
+            self._end(self.jobs[job_id], status="CANCELLED")
+        return self.status(job_id)
+
+    def health(self):
+        busy = len(self._with("IN_PROGRESS"))
+        workers = {"idle": int(bool(self.worker) and not busy), "running": busy}
+        return {"jobs": {"inQueue": len(self._with("IN_QUEUE")), "inProgress": busy}, "workers": workers}
+
+    def take(self):
+        if self._with("IN_PROGRESS") or not (job := next(iter(self._with("IN_QUEUE")), None)):
+            return None
+        job.update(status="IN_PROGRESS", started=time.time(), tries=job["tries"] + 1)
+        return {"id": job["id"], **job["body"]}
+
+    def stops(self):
+        stops, self._stops = self._stops, []
+        return {"jobsToStop": stops} if stops else None
+
+    def done(self, job_id, body):
+        if (job := self.jobs.get(job_id, {})).get("status") == "IN_PROGRESS":
+            status = body.get("status") or ("FAILED" if body.get("error") else "COMPLETED")
+            job.update(body, status=status)
+        return {}
+
+    def time_out(self):
+        with self._cloud.lock:
+            for job in self._with("IN_PROGRESS"):
+                job["timeout"] = 0
+
+    def forget(self):
+        """As half an hour after a job's end."""
+        with self._cloud.lock:
+            self.jobs = {key: job for key, job in self.jobs.items() if job["status"] in _OPEN}
+
+    def tick(self):
+        if self.worker and not self.worker.is_alive():
+            self.worker.kill()
+            self.worker = None
+            for job in self._with("IN_PROGRESS"):
+                lost = {"status": "FAILED", "error": "job timed out after 1 retries"}
+                job.update({"status": "IN_QUEUE"} if job["tries"] == 1 else lost, output=None)
+        for job in self._with("IN_PROGRESS"):
+            if time.time() > job["started"] + job["timeout"]:
+                self._end(job, status="FAILED", error="executionTimeout exceeded")
+        for job in [job for job in self.jobs.values() if time.time() > job["expires"]]:
+            self._end(self.jobs.pop(job["id"]))
+        may_start = self.settings["image"] == IMAGE and self.settings["workers"]["max"] and self._cloud.has_workers
+        if self._with("IN_QUEUE") and not self.worker and may_start:
+            self.worker = self._cloud.boot("python -m rp_handler", self.settings["env"] | self._wiring())
+
+    def _end(self, job, **outcome):
+        self._stops += [job["id"]] if job["status"] == "IN_PROGRESS" else []
+        job.update(outcome, output=None)
+
+    def _with(self, status):
+        return [job for job in self.jobs.values() if job["status"] == status]
+
+    def _wiring(self):
+        base = f"{self._cloud.url}/workers/{self.id}"
+        return {
+            "RUNPOD_WEBHOOK_GET_JOB": f"{base}/job-take/$ID?gpu=x",
+            "RUNPOD_WEBHOOK_POST_OUTPUT": f"{base}/job-done/$RUNPOD_POD_ID/$ID?gpu=x",
+            "RUNPOD_WEBHOOK_PING": f"{base}/ping/$RUNPOD_POD_ID",
+            "RUNPOD_POD_ID": "worker-1",
+            "RUNPOD_ENDPOINT_ID": self.id,
+            "RUNPOD_AI_API_KEY": "the-queue-key",
+        }

@@ -1,0 +1,65 @@
+"""A container, as a process with a disk of its own and none of the test's environment."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from datetime import UTC, datetime
+
+import psutil
+
+from tests.support import ROOT
+
+IMAGE = "registry.example/lorapod:1"  # any other cannot be pulled
+
+
+def kill_all_with(name, value):
+    """Every other process that has this in its environment, whatever its session."""
+
+    def is_marked(process):
+        with contextlib.suppress(psutil.Error):
+            return process.pid != os.getpid() and process.environ().get(name) == value
+
+    while found := list(filter(is_marked, psutil.process_iter())):
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class Machine:
+    def __init__(self, disk, command, env):
+        self.disk, self.lines = disk, []  # (time, text)
+        (disk / "workspace").mkdir(parents=True, exist_ok=True)
+        self._command = [sys.executable if word == "python" else word for word in shlex.split(command)]
+        self._env = env | {
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(ROOT / "tests" / "support" / "loopback"),
+            "PYTHONUNBUFFERED": "1",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "HOME": str(disk / "home"),
+            "LORAPOD_WORKSPACE": str(disk / "workspace"),
+            "LORAPOD_VOLUME": str(disk / "volume"),
+            "MACHINE": str(disk),
+        }
+        self.start()
+
+    def start(self):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process = subprocess.Popen(self._command, env=self._env, cwd=self.disk, start_new_session=True, **pipes)
+        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+
+    def is_alive(self):
+        return self._process.poll() is None
+
+    def kill(self):
+        self._process.kill()
+        kill_all_with("MACHINE", str(self.disk))
+        self._process.wait()
+
+    def _read(self, output):
+        with output:
+            for line in output:  # to the second, so that several lines share a time
+                self.lines.append((f"{datetime.now(UTC):%FT%TZ}", line.decode(errors="replace").rstrip("\n")))
