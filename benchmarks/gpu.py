@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from benchmarks import full_size, planner
+from benchmarks import full_size, kernels, planner
 from benchmarks.bare import BareLoop, Step, interleaved
 from benchmarks.tracing import Counts
 from lorapod import events
@@ -29,6 +29,7 @@ from lorapod.planning.cards import CARDS
 from lorapod.planning.machine import this_machine
 from lorapod.planning.planner import make_plan
 from lorapod_trainer import hardware
+from lorapod_trainer.imports import tune_libraries
 from lorapod_trainer.reporter import Reporter
 
 # Seconds a step on an H100: the target, and the goal.
@@ -43,6 +44,11 @@ _TINY_SCALE = 16
 class Finding:
     text: str
     missed: bool
+
+
+@dataclass
+class _Watched(Counts):
+    seconds: float = 0
 
 
 def _case(key: str, gigabytes: int, sides: list[int], args: argparse.Namespace, **model: bool) -> planner.Case:
@@ -61,11 +67,13 @@ def check_cap(key: str, gigabytes: int, args: argparse.Namespace) -> Finding:
     fit, cap = planner.plan_case(case), CARDS[planner.CARD_OF[gigabytes]].vram_bytes - _CONTEXT_BYTES
     title = f"{key} under {gigabytes} GB ({fit.plan.precision}, {fit.plan.offloaded_blocks} blocks offloaded)"
     with _capped(args.device, cap):
-        peaks, _ = planner.run_phases(case, fit, args.device, functools.partial(_watching, args.device))
+        peaks, step = planner.run_phases(case, fit, args.device, functools.partial(_watching, args.device))
     estimated = fit.plan.estimated_peak_bytes
     figures = (f"{phase} {size / GIB:.2f} GiB (estimate {estimated[phase] / GIB:.2f})" for phase, size in peaks.items())
     misses = planner.estimate_misses(fit, peaks)
-    return Finding(f"{title}: {', '.join([*figures, *misses])}", missed=bool(misses))
+    assert isinstance(step, _Watched)
+    timed = f"one step of the largest bucket {step.seconds:.2f} s"
+    return Finding(f"{title}: {', '.join([*figures, timed, *misses])}", missed=bool(misses))
 
 
 def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
@@ -80,10 +88,8 @@ def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
     bucket = workload.buckets[0]
     batch = full_size.random_batch(stepper, case.model.experts[0], bucket)
 
-    started = time.perf_counter()
     with _watching(device) as counts:
         is_finite = all(stepper.step([batch]).isfinite() for _ in range(2))
-    setting_up = time.perf_counter() - started
     sides: list[Step] = [lambda: stepper.step([batch])]
     how = "its weights would not fit"
     if not (plan.qtype or plan.offloaded_blocks):
@@ -92,14 +98,17 @@ def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
     rounds = interleaved(sides, args.pairs, args.steps, device)
     ours, *others = (statistics.median(times) for times in zip(*rounds, strict=True))
     beside = [f"{each:.3f} s, ratio {statistics.median(a / b for a, b in rounds):.2f}" for each in others]
+    spread = f"{min(times[0] for times in rounds):.3f} to {max(times[0] for times in rounds):.3f}"
+    profiled = [kernels.summary(kernels.kernels_of(sides[0]))] if device.type == "cuda" else []
     graphs, other = counters["stats"]["unique_graphs"], bucket.size[0] // 2
     stepper.step([full_size.random_batch(stepper, batch.expert, replace(bucket, size=(other, other + 32)))])
     recompiled = counters["stats"]["unique_graphs"] - graphs
     target, goal = SPEEDS[key, side]
     lines = [
-        f"{key} at {bucket.size[0]} px: {ours:.3f} s a step (on an H100 the target is {target}, the goal {goal})",
+        f"{key} at {bucket.size[0]} px: {ours:.3f} s a step, {spread} (H100: target {target}, goal {goal})",
+        *profiled,
         f"bare loop: {''.join(beside) or 'not run'}; {how}",
-        f"first two steps {setting_up:.0f} s, of them {stepper.passes.take_setup_seconds():.0f} s compiling",
+        f"first two steps {counts.seconds:.0f} s, of them {stepper.passes.take_setup_seconds():.0f} s compiling",
         f"graphs compiled anew for a smaller bucket: {recompiled}",
         f"peak {counts.peak_bytes / GIB:.1f} GiB",
         f"estimated: {plan.estimated_seconds_per_step:.3f} s, {plan.estimated_peak_bytes['training'] / GIB:.1f} GiB",
@@ -108,7 +117,8 @@ def time_steps(key: str, side: int, args: argparse.Namespace) -> Finding:
         *(() if is_finite else ["The loss is not finite."]),
     ]
     is_slow = "H100" in machine.card.name and ours > target
-    return Finding("\n  ".join(lines), missed=is_slow or recompiled > 0 or not is_finite)
+    is_under = counts.peak_bytes > plan.estimated_peak_bytes["training"]
+    return Finding("\n  ".join(lines), missed=is_slow or is_under or recompiled > 0 or not is_finite)
 
 
 def _fits(bare: BareLoop) -> bool:
@@ -133,21 +143,26 @@ def _capped(device: torch.device, size: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watching(device: torch.device) -> Iterator[Counts]:
+def _watching(device: torch.device) -> Iterator[_Watched]:
     """A CPU's allocator keeps no peak, so there it stays 0."""
-    counts = Counts()
+    counts = _Watched()
     if device.type == "cuda":
+        torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
+    started = time.perf_counter()
     yield counts
     if device.type == "cuda":
+        torch.cuda.synchronize(device)
         counts.peak_bytes = torch.cuda.max_memory_allocated(device)
+    counts.seconds = time.perf_counter() - started
 
 
 def findings(args: argparse.Namespace, started: float) -> Iterator[Finding]:
     """The speeds go first, as compiling takes the most time. Buckets of one model share its graphs."""
+    speeds, caps = (SPEEDS if args.only != "caps" else ()), (CAPS if args.only != "speeds" else ())
     cases: list[tuple[Callable[[str, int, argparse.Namespace], Finding], tuple[str, int], int]] = [
-        *((time_steps, case, _SPEED_SECONDS + _COMPILE_SECONDS * (case[1] == 1024)) for case in SPEEDS),
-        *((check_cap, case, _CAP_SECONDS) for case in CAPS),
+        *((time_steps, case, _SPEED_SECONDS + _COMPILE_SECONDS * (case[1] == 1024)) for case in speeds),
+        *((check_cap, case, _CAP_SECONDS) for case in caps),
     ]
     for run, (key, number), seconds in cases:
         hardware.release_memory(args.device)
@@ -165,6 +180,7 @@ def main(argv: list[str]) -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="small models on the CPU, to try the benchmark itself")
+    parser.add_argument("--only", choices=["speeds", "caps"])
     parser.add_argument("--minutes", type=float, default=7.7)
     parser.add_argument("--steps", type=int, default=4, help="in each timing")
     parser.add_argument("--pairs", type=int, default=5)
@@ -183,4 +199,5 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    tune_libraries()  # as in a job
     sys.exit(main(sys.argv[1:]))

@@ -8,13 +8,12 @@ import time
 import pytest
 import torch
 
-from benchmarks import branch, gpu, peer
+from benchmarks import branch, gpu, kernels, peer
 from benchmarks.bare import BareLoop
-from benchmarks.tracing import Counts
 from lorapod_trainer.group import NoRoomError
 from tests.support import ROOT, small
 
-TINY = argparse.Namespace(tiny=True, device=torch.device("cpu"), minutes=60, steps=1, pairs=1)
+TINY = argparse.Namespace(tiny=True, device=torch.device("cpu"), minutes=60, steps=1, pairs=1, only=None)
 
 
 def test_the_gpu_benchmark_runs_every_case_and_calls_no_trial_a_measurement(capsys):
@@ -33,6 +32,18 @@ def test_the_gpu_benchmark_needs_a_card_and_keeps_to_its_time(capsys, monkeypatc
     assert ("There is no CUDA card" in printed.err, printed.out.count("not measured")) == (True, 7)
 
 
+@pytest.mark.parametrize(("part", "cases"), [("speeds", 3), ("caps", 4)])
+def test_the_gpu_benchmark_runs_one_part_alone(capsys, part, cases):
+    gpu.main(["--tiny", "--minutes", "0", "--only", part])
+    assert capsys.readouterr().out.count("not measured") == cases
+
+
+def test_kernels_are_summed_by_their_kind():
+    names = ["nvjet_tst_256x128", "cudnn_generated_sdpa_sm90", "triton_poi_fused_cudnn_attention_add", "sm90_xmma_gemm"]
+    found = kernels.summary(zip(names, [0.1, 0.05, 0.02, 0.2], strict=True))
+    assert found == "4 kernels take 0.370 s: matrix products 0.300, attention 0.050, the rest 0.020"
+
+
 def test_a_case_that_fails_does_not_stop_the_gpu_benchmark(monkeypatch):
     def full(*_):
         raise NoRoomError("training")
@@ -44,7 +55,7 @@ def test_a_case_that_fails_does_not_stop_the_gpu_benchmark(monkeypatch):
 
 @pytest.mark.parametrize("peak", [2**40, 1])
 def test_the_gpu_benchmark_reports_an_estimate_that_is_far_from_the_peak(monkeypatch, peak):
-    monkeypatch.setattr(gpu, "_watching", lambda device: contextlib.nullcontext(Counts(peak_bytes=peak)))
+    monkeypatch.setattr(gpu, "_watching", lambda device: contextlib.nullcontext(gpu._Watched(peak_bytes=peak)))
     assert gpu.check_cap("flux_dev", 24, TINY).missed
 
 
