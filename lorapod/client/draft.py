@@ -10,9 +10,9 @@ from typing import Any
 from lorapod.client.access import Access
 from lorapod.client.loop import wait
 from lorapod.client.offer import Offer
-from lorapod.client.shipping import is_far, is_workers_path, ship
+from lorapod.client.shipping import Shipment, is_far, is_workers_path, ship
 from lorapod.context import LOCAL_JOB_ID, Context
-from lorapod.errors import JobError
+from lorapod.errors import JobError, is_disk_full
 from lorapod.files import make_writable_folder
 from lorapod.job.intake import sources_of, take_in
 from lorapod.job.plan import USUAL_DATASET, quote_job
@@ -21,6 +21,7 @@ from lorapod.planning.machine import Machine
 from lorapod.redact import Redactor
 from lorapod.request import parse_request
 from lorapod.settings import BUNDLED, Settings, absolute
+from lorapod.sources.kinds import is_link
 
 _OVER_TIME = "The quote is above max_seconds"
 
@@ -42,8 +43,11 @@ class Draft:
             raise JobError("invalid_request", f"action is {parsed.action}, but this trains: remove it.")
         model, params = parsed.known_model(), parsed.params
         config = dict(params.config or {})
-        folder = params.output_path or config.pop("training_folder", None)
-        is_workers = not self.is_local and isinstance(folder, str) and is_workers_path(folder)
+        configs_folder = config.pop("training_folder", None)
+        folder = params.output_path or configs_folder
+        if not isinstance(folder, str | None):
+            raise JobError("invalid_request", "params.config.training_folder must be the path of a folder.")
+        is_workers = not self.is_local and is_workers_path(folder or "")
         self.out = absolute(out or (None if is_workers else folder) or "output")
         name = job_name(model, params, LOCAL_JOB_ID)
         output_path = str(self.out) if self.is_local else folder if is_workers else None
@@ -64,6 +68,12 @@ class Draft:
                 return
             if missing := [source for source in sources if not (is_far(source) or os.path.lexists(source))]:
                 raise JobError("dataset", f"{missing[0]} does not exist: give a folder, an archive or a link.")
+        if not self.is_local and (far := [source for source in sources if is_far(source) and not is_link(source)]):
+            raise JobError(
+                "dataset",
+                f"{far[0]} is a path that only a worker can read, and the rest of the data is on this computer: put "
+                "all of it in one place, or give a link.",
+            )
         context = Context(settings=self.settings, job_id=LOCAL_JOB_ID)
         block, datasets = wait(take_in(job, Path(self._scratch.name, "dataset"), context))
         self.read = with_datasets(self.settings, job, block, datasets)
@@ -82,7 +92,7 @@ class Draft:
                 "invalid_request", f"{self.out} cannot be written ({error.strerror}): pass another --out."
             ) from None
         if not self.is_local:
-            shipment = ship(job, self.read, Path(self._scratch.name, "packs"), may_inline=may_inline)
+            shipment = self._ship(may_inline=may_inline)
             params, files, size = shipment.params | {"store": store.url}, shipment.files, shipment.size
         is_resent = facts["where"] == "endpoint"
         return Offer(
@@ -102,3 +112,12 @@ class Draft:
             scratch=self._scratch,
             **facts,
         )
+
+    def _ship(self, *, may_inline: bool) -> Shipment:
+        try:
+            return ship(self.job, self.read, Path(self._scratch.name, "packs"), may_inline=may_inline)
+        except OSError as error:
+            if is_disk_full(error):
+                folder = tempfile.gettempdir()
+                raise JobError("disk_full", f"{folder} has no room to pack the dataset: set TMPDIR.") from None
+            raise JobError("dataset", f"The job's files cannot be packed ({error}): check them.") from None

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import posixpath
 import re
 import shutil
 import zipfile
@@ -12,23 +13,21 @@ from lorapod.client.shrinking import shrunk
 from lorapod.data import images
 from lorapod.data.buckets import Size, bucket_size, control_sizes
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.walk import folded, stem_of
 from lorapod.job.prepare import Prepared
 from lorapod.prefetch import THREADS, prefetched
 
 _Entry = tuple[str, Callable[[], bytes | Path]]
-# A folder that holds only a folder is unwrapped, which could part the pictures' names from their masks'.
+# A folder that holds only a folder is unwrapped, which would change the pictures' names.
 _TOP: _Entry = ("lorapod-pack", lambda: b"This file is not trained on.\n")
+_LONGEST_STEM = 200  # in bytes, which leaves room for two suffixes in a file's name
 
 
 def pack(job: Prepared, dataset: ScannedDataset, folder: Path) -> dict[str, Path]:
     """By the dataset's key that each stands for. The same files make the same bytes."""
-    folder.mkdir(parents=True)
-    masks = list(_masks(job, dataset))
-    packs = {
-        "folder_path": [*_pictures(job, dataset), *([_TOP] if masks else [])],
-        "mask_path": masks and [*masks, _TOP],
-    }
-    return {key: _write(entries, folder / f"{key}.zip") for key, entries in packs.items() if entries}
+    folder.mkdir(parents=True, exist_ok=True)
+    packs = {"folder_path": list(_pictures(job, dataset)), "mask_path": list(_masks(job, dataset))}
+    return {key: _write([*entries, _TOP], folder / f"{key}.zip") for key, entries in packs.items() if entries}
 
 
 def as_inline_files(archive: Path) -> dict[str, str]:
@@ -67,10 +66,17 @@ def _masks(job: Prepared, dataset: ScannedDataset) -> Iterator[_Entry]:
 
 
 def _named(job: Prepared, dataset: ScannedDataset) -> Iterator[tuple[Item, str]]:
+    """A name changes only if a worker could not write it, or would give it another picture's caption and mask, as
+    it would `a.jpg.png` those of `a.jpg`."""
     is_laid_out = job.model.max_controls and not dataset.settings.control_folders
-    for item in dataset.items:
+    taken = {folded(posixpath.basename(item.name)) for item in dataset.items}
+    for number, item in enumerate(dataset.items):
         name = re.sub(r"(?i)^targets?/", "", item.name) if is_laid_out else item.name
-        yield item, name.encode(errors="xmlcharrefreplace").decode()
+        folder, file = posixpath.split(name.replace("\\", "&#92;").encode(errors="xmlcharrefreplace").decode())
+        stem = stem_of(file)
+        if len(stem.encode()) > _LONGEST_STEM or (stem != file and folded(stem) in taken):
+            file = f"{stem.encode()[:_LONGEST_STEM].decode(errors='ignore')}~{number:06}{file[len(stem) :]}"
+        yield item, posixpath.join(folder, file)
 
 
 def _write(entries: Iterable[_Entry], path: Path) -> Path:

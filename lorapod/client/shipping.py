@@ -15,6 +15,8 @@ from lorapod.files import sha256
 from lorapod.job.prepare import Checked, Prepared
 from lorapod.jobfile.prompts import apply_flags
 from lorapod.keeping.records import INPUT
+from lorapod.lorafile import pretrained_files
+from lorapod.qtypes import split_qtype
 from lorapod.settings import absolute
 from lorapod.sources.kinds import is_link
 
@@ -42,7 +44,7 @@ class Shipment:
         return len(json.dumps(self.params)) + sum(path.stat().st_size for path in self.files.values())
 
     def stored(self, path: Path) -> str:
-        """The name stays in the key, as a LoRA's says which expert it is for."""
+        """The name stays in the key, for the worker's messages."""
         key = f"{INPUT}{sha256(path)[:16]}-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[-100:]}"
         self.files[key] = path
         return f"store://{key}"
@@ -52,11 +54,8 @@ def ship(job: Checked, read: Prepared | None, folder: Path, *, may_inline: bool)
     """A dataset that has not been `read` is left for the worker to fetch."""
     _require_far_weights(job)
     shipment = Shipment(copy.deepcopy(job.params.model_dump(exclude_none=True)))
-    config = shipment.params.setdefault("config", {})
-    if any(path and not is_far(path) for path in job.process.network.pretrained_lora_path):
-        paths = filter(None, job.process.network.pretrained_lora_path)
-        loras = [_file(shipment, "pretrained_lora_path", path) for path in paths]
-        config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": loras}
+    shipment.params.setdefault("config", {})
+    _ship_pretrained(job, shipment)
     _ship_preview_controls(job, shipment)
     if read:
         _ship_datasets(read, shipment, folder, may_inline=may_inline)
@@ -81,18 +80,31 @@ def _ship_datasets(job: Prepared, shipment: Shipment, folder: Path, *, may_inlin
         block |= {key: shipment.stored(archive) for key, archive in archives.items()}
 
 
+def _ship_pretrained(job: Checked, shipment: Shipment) -> None:
+    paths = [path for path in job.process.network.pretrained_lora_path if path]
+    if all(map(is_far, paths)):
+        return
+    if not any(map(is_far, paths)):  # one of a pair stands for both, so each expert's is named
+        files = pretrained_files(job.model, job.process)
+        paths = [str(files.get(expert) or next(iter(files.values()))) for expert in job.model.experts]
+    config, loras = shipment.params["config"], [_file(shipment, "pretrained_lora_path", path) for path in paths]
+    config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": loras}
+
+
 def _ship_preview_controls(job: Checked, shipment: Shipment) -> None:
+    if job.process.train.disable_sampling:
+        return
     items = [apply_flags(item, n).model_dump(exclude_none=True) for n, item in enumerate(job.process.sample.items)]
     if not any(key.startswith("ctrl_img") for item in items for key in item):
         return
     for item in items:
         item |= {key: _file(shipment, key, path) for key, path in item.items() if key.startswith("ctrl_img")}
-    shipment.params.pop("sample_prompts", None)
-    config = shipment.params["config"]
-    config["sample"] = (config.get("sample") or {}) | {
-        "prompts": None,
-        "samples": [i | {"literal": True} for i in items],
-    }
+    params = shipment.params
+    if "sample_prompts" in params:
+        params["sample_prompts"] = [{key: item[key] for key in item if key != "literal"} for item in items]
+    else:
+        samples = [item | {"literal": True} for item in items]
+        params["config"]["sample"] = (params["config"].get("sample") or {}) | {"prompts": None, "samples": samples}
 
 
 def _file(shipment: Shipment, name: str, text: str) -> str:
@@ -106,7 +118,7 @@ def _file(shipment: Shipment, name: str, text: str) -> str:
 def _require_far_weights(job: Checked) -> None:
     base = job.process.model
     named = [base.name_or_path, base.extras_name_or_path, base.assistant_lora_path, *base.model_paths.values()]
-    for text in filter(None, named):
+    for text in filter(None, [*named, split_qtype(base.qtype or "")[1]]):
         if not is_workers_path(text) and (text.startswith(("/", "~", ".")) or os.path.lexists(text)):
             raise JobError(
                 "invalid_request",

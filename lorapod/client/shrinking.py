@@ -32,8 +32,19 @@ def shrunk(path: Path, size: Size, uses: Uses, *, lossless: bool = False) -> byt
         return path
     image = images.read_with_alpha(path, enough=(2 * max(smaller),) * 2).resize(smaller, Image.Resampling.LANCZOS)
     image.info, file = {}, io.BytesIO()  # it is upright and in sRGB now
-    if lossless or image.mode == "RGBA" or not images.is_lossy(path):
+    if lossless or image.mode == "RGBA" or not images.is_lossy(path) or _is_lossless_webp(path):
         image.save(file, "png", compress_level=3)
     else:
         image.save(file, "jpeg", quality=95, subsampling=0)
     return file.getvalue() if file.tell() < path.stat().st_size else path
+
+
+def _is_lossless_webp(path: Path) -> bool:
+    """Pillow does not tell. A WebP is a row of chunks, of which the picture's names its kind."""
+    with path.open("rb") as file:
+        if file.read(12)[8:] != b"WEBP":
+            return False
+        while (head := file.read(8)) and not head.startswith((b"VP8 ", b"VP8L")):
+            length = int.from_bytes(head[4:], "little")
+            file.seek(length + length % 2, io.SEEK_CUR)
+    return head.startswith(b"VP8L")
