@@ -32,5 +32,5 @@ def _read(path: Path) -> None:
             "invalid_request", f"{path} cannot be read: save it as plain text, a NAME=value a line."
         ) from None
     for name, value in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
-        if value and name.isidentifier() and "\0" not in value and not os.environ.get(name):
-            os.environ[name] = value.strip()
+        if value and name.isascii() and name.isidentifier() and "\0" not in value and not os.environ.get(name):
+            os.environ[name] = os.fsdecode(value.strip().encode())  # whatever the locale

@@ -1,11 +1,13 @@
 """A request as a file: its `input` with an optional `runpod:` block, or a job file of ostris/ai-toolkit's format."""
 
 import re
+import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any
 
 from lorapod.errors import JobError
+from lorapod.fingerprint import digest
 from lorapod.jobfile.checks import model_of
 from lorapod.jobfile.support import check_support, known_keys
 from lorapod.jobfile.text import load_job, parse_document, read_text
@@ -25,7 +27,7 @@ def load_request(path: Path | str) -> dict[str, Any]:
         request = _of_job_file(path)
     elif isinstance(document.get("input"), dict):  # a whole body, as it is posted to RunPod
         request = document["input"]
-        _warn(*(f"{key} is for the client to set, and is ignored." for key in document.keys() - {"input", "runpod"}))
+        _warn(*(f"{key} is beside input, and is ignored." for key in document if key not in ("input", "runpod")))
     else:
         request = document
     return request | ({"runpod": document["runpod"]} if "runpod" in document else {})
@@ -40,9 +42,17 @@ def _of_job_file(path: Path) -> dict[str, Any]:
     _warn(*(warning for warning in check_support(process, strict=False) if "is ignored" in warning))
     config = known_keys(process)
     config["model"]["assistant_lora_path"] = process.model.assistant_lora_path or ""
-    name = re.sub(r"[^A-Za-z0-9._-]+", "_", job.name).lstrip("._-") or None
+    if (name := _plain_name(job.name)) != job.name:
+        _warn(f"The job is named {name}, as a store's names take only A-Z, a-z, digits, '.', '_' and '-'.")
     params = {"name": name, "output_path": config.pop("training_folder"), "config": config}
     return {"model": model_of(process).key, "params": params}
+
+
+def _plain_name(name: str) -> str:
+    """The same each time, so that the job can go on, and another for a name in other letters."""
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = re.sub(r"[^A-Za-z0-9._-]+", "_", letters).lstrip("._-")
+    return plain if plain and name.isascii() else f"{plain[:100] or 'lora'}-{digest(name)[:8]}"
 
 
 def _warn(*messages: str) -> None:
