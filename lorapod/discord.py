@@ -9,9 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-from yarl import URL
-
 import lorapod
 
 log = logging.getLogger(__name__)
@@ -54,13 +51,18 @@ class Webhook:
             if status in (401, 403, 404) and reply.get("code") != _UNKNOWN_MESSAGE:
                 log.warning("Discord refuses the webhook (HTTP %d): check DISCORD_WEBHOOK_URL.", status)
                 self._not_before = math.inf
-            if status != 429:
+            if picture and status in (400, 413):  # the text matters more
+                picture = None
+            elif status != 429:
                 return reply
         return {}
 
     async def _send(
         self, method: str, path: str, message: dict[str, Any], picture: Path | None
     ) -> tuple[int, dict[str, Any]]:
+        import aiohttp  # slow to import, and most jobs have no webhook
+        from yarl import URL
+
         base, body = URL(self._url), dict[str, Any](json=message)
         url = (base / path).with_query(base.query) if path else base.update_query(wait="true")
         if picture and picture.is_file() and picture.stat().st_size <= _LARGEST_FILE:
@@ -79,7 +81,7 @@ class Webhook:
                 pause = float(reply.get("retry_after") or response.headers.get("Retry-After") or 5)
             elif response.headers.get("X-RateLimit-Remaining") == "0":
                 pause = float(response.headers.get("X-RateLimit-Reset-After") or 2)
-            self._not_before = time.monotonic() + pause
+            self._not_before = max(self._not_before, time.monotonic() + pause)
             return response.status, reply
 
 

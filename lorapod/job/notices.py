@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,63 +13,84 @@ from lorapod.context import Context
 from lorapod.discord import Webhook, escaped
 from lorapod.errors import JobError
 from lorapod.job.attempt import Attempt
+from lorapod.keeping.ledger import Ledger
 from lorapod.process.waiting import until
 
 log = logging.getLogger(__name__)
 EDIT_SECONDS = 15.0  # a webhook takes about 30 calls a minute, from all jobs together
 _LAST_SECONDS = 6.0  # the GPU is paid for meanwhile
-_STOPS = {"deadline": "its deadline", "cost_cap": "its spending cap", "terminated": "request"}
+_STOPS = {"deadline": "at its deadline", "cost_cap": "at its spending cap", "terminated": "on request"}
+_FINISHED = ("completed", "early_stop")
 
 
 class Notices:
-    """Does nothing without DISCORD_WEBHOOK_URL."""
+    """Does nothing without DISCORD_WEBHOOK_URL, and never raises."""
 
     def __init__(self, name: str, model: str, context: Context) -> None:
         url = os.environ.get("DISCORD_WEBHOOK_URL", "").strip()
         self._webhook, self._context = Webhook(url) if url else None, context
-        self._title = f"**{escaped(name)}** ({escaped(model)})"
-        self._message: str | None = None
+        self._title = f"**{self._shown(name)}** ({self._shown(model)})"
+        self._ledger: Ledger | None = None
+        self._opening: asyncio.Task[None] | None = None
 
     def follow(self, attempt: Attempt) -> None:
         if self._webhook:
-            attempt.stack.callback(asyncio.create_task(self._keep_editing(self._webhook, attempt)).cancel)
+            self._ledger = attempt.ledger
+            attempt.stack.callback(asyncio.create_task(self._keep_editing(self._webhook, attempt.ledger)).cancel)
 
     async def tell_result(self, result: dict[str, Any]) -> None:
-        if not self._webhook or (result["replayed"] and not self._message):
-            return
-        steps, cost = f"{result['steps_done']:,} of {result['steps_total']:,} steps", result["cost"]
-        spent = duration(cost["total_seconds"]) + (f", {dollars(cost['total_usd'])}" if cost["total_usd"] else "")
-        how = "finished" if result["finished"] else f"stopped at {_STOPS[result['stop_reason']]}, and can go on"
-        where = f"\n{result['store'] or result['output_path']}/{result['job_name']}" if result["loras"] else ""
-        files = (Path(result["output_path"], result["job_name"], sample["file"]) for sample in result["samples"][::-1])
-        is_last = not (result["stop_reason"] == "deadline" and self._context.deployed)  # a client sends it again
-        await self._end(f"{how}: {steps}, {spent}{where}", next(filter(Path.is_file, files), None), is_last=is_last)
+        async def tell(webhook: Webhook) -> None:
+            if result["replayed"] and not self._message():
+                return
+            # A client sends a job again that has met a worker's deadline.
+            if not (result["stop_reason"] == "deadline" and self._context.deployed):
+                where = f"\n{result['store'] or result['output_path']}/{result['job_name']}" if result["loras"] else ""
+                await webhook.post(self._line(_outcome(result) + where), _last_preview(result))
+            await self._edit(webhook, _outcome(result))
+
+        await self._end(tell)
 
     async def tell_failure(self, error: JobError) -> None:
-        await self._end(f"failed ({error.code}): {error}", None, is_last=True)
+        async def tell(webhook: Webhook) -> None:
+            await webhook.post(self._line(text := f"failed ({error.code}): {error}"))
+            await self._edit(webhook, text.partition("\n")[0])
 
-    async def _keep_editing(self, webhook: Webhook, attempt: Attempt) -> None:
-        ledger = attempt.ledger
-        while not ledger.begun:
+        await self._end(tell)
+
+    async def _keep_editing(self, webhook: Webhook, ledger: Ledger) -> None:
+        # Until its claim, an attempt has not shown that it is the job which an earlier message is about.
+        while not (ledger.own.claim if _earlier_message(ledger) else ledger.begun):
             await asyncio.sleep(0.1)
-        unfinished = [other for other in ledger.others if other.notice and other.ended in (None, *_STOPS)]
-        self._message = max(unfinished, key=lambda other: other.updated).notice if unfinished else None
-        shown = self._line(_state(ledger.own.progress))
-        if not (self._message and await webhook.edit(self._message, shown)):
-            self._message = await webhook.post(shown)
-        ledger.own.notice = self._message
-        ledger.note_change()
-        while self._message:
+        shown = _state(ledger.own.progress)
+        self._opening = asyncio.create_task(self._open(webhook, ledger, shown))
+        await asyncio.shield(self._opening)  # or a job that ends now would leave a message that it cannot edit
+        while ledger.own.notice:
             await asyncio.sleep(EDIT_SECONDS)
-            if (line := self._line(_state(ledger.own.progress))) != shown:
-                self._message = self._message if await webhook.edit(self._message, shown := line) else None
+            state = _state(ledger.own.progress)
+            if state != shown and not (ledger.superseded or await self._edit(webhook, shown := state)):
+                return
 
-    async def _end(self, text: str, preview: Path | None, *, is_last: bool) -> None:
+    async def _open(self, webhook: Webhook, ledger: Ledger, text: str) -> None:
+        ledger.own.notice = _earlier_message(ledger)
+        if not await self._edit(webhook, text):
+            ledger.own.notice = await webhook.post(self._line(text))
+        ledger.note_change()
+
+    def _message(self) -> str | None:
+        if not (ledger := self._ledger):
+            return None
+        return ledger.own.notice or (_earlier_message(ledger) if ledger.own.claim else None)
+
+    async def _edit(self, webhook: Webhook, text: str) -> bool:
+        """False if there is no message."""
+        return await webhook.edit(message, self._line(text)) if (message := self._message()) else False
+
+    async def _end(self, tell: Callable[[Webhook], Awaitable[None]]) -> None:
         async def send(webhook: Webhook) -> None:
-            if is_last:
-                await webhook.post(self._line(text), preview)
-            if self._message:
-                await webhook.edit(self._message, self._line(text.partition("\n")[0]))
+            if self._opening:
+                await self._opening
+            if not (self._ledger and self._ledger.superseded):  # then the news is the other worker's to tell
+                await tell(webhook)
 
         if self._webhook:
             end, deadline = time.monotonic() + _LAST_SECONDS, self._context.deadline
@@ -78,7 +100,28 @@ class Notices:
                 log.info("The last message for Discord was given up (%s)", type(error).__name__)
 
     def _line(self, text: str) -> str:
-        return f"{self._title} {escaped(self._context.redactor.text(text))}"
+        return f"{self._title} {self._shown(text)}"
+
+    def _shown(self, text: str) -> str:
+        return escaped(self._context.redactor.text(text))
+
+
+def _earlier_message(ledger: Ledger) -> str | None:
+    """A job that had finished, and is sent again with more steps, gets a new one."""
+    latest = max((other for other in ledger.others if other.notice), key=lambda other: other.updated, default=None)
+    return latest.notice if latest and latest.ended not in _FINISHED else None
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    steps, cost = f"{result['steps_done']:,} of {result['steps_total']:,} steps", result["cost"]
+    spent = duration(cost["total_seconds"]) + (f", {dollars(cost['total_usd'])}" if cost["total_usd"] else "")
+    how = "finished" if result["finished"] else f"stopped {_STOPS[result['stop_reason']]}, and can go on"
+    return f"{how}: {steps}, {spent}"
+
+
+def _last_preview(result: dict[str, Any]) -> Path | None:
+    files = (Path(result["output_path"], result["job_name"], sample["file"]) for sample in result["samples"][::-1])
+    return next(filter(Path.is_file, files), None)
 
 
 def _state(progress: dict[str, Any]) -> str:
