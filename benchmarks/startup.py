@@ -1,4 +1,4 @@
-"""A cold `list_models` beside a bare `import runpod`, and the time to refuse a request.
+"""A cold `list_models` beside a bare `import runpod`, the time to refuse a request, and `lorapod --help`.
 
 `python -m benchmarks.startup`
 """
@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 TARGET = 1.5
+HELP_SECONDS = 0.5
 _PAIRS = 15
 _HANDLER = Path(__file__).parent.parent / "rp_handler.py"
 
@@ -26,6 +27,11 @@ def cold_run(*arguments: str) -> tuple[float, float]:
     if status:
         sys.exit(f"{arguments} failed")
     return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def help_seconds() -> list[float]:
+    """The installed command, in a new process each time."""
+    return [cold_run(str(Path(sys.executable).with_name("lorapod")), "--help")[0] for _ in range(_PAIRS)]
 
 
 def slowest_refusal() -> float:
@@ -53,4 +59,6 @@ if __name__ == "__main__":
         )
     refusal = slowest_refusal()
     print(f"slowest refusal {refusal:.3f} s; target 1")
-    sys.exit(max(ratios) > TARGET or refusal > 1)
+    helped = statistics.median(runs := help_seconds())
+    print(f"lorapod --help {helped:.2f} s ({min(runs):.2f} to {max(runs):.2f}); target {HELP_SECONDS}")
+    sys.exit(max(ratios) > TARGET or refusal > 1 or helped > HELP_SECONDS)

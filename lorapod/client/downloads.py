@@ -11,19 +11,23 @@ import httpx2
 from lorapod.errors import is_disk_full
 
 CONNECTIONS, RANGE_BYTES = 16, 4 * 2**20
-_SLOWEST_BYTES_PER_SECOND = 20e3
+STALL_SECONDS = 120  # without a finished range; a line that is this slow gains nothing from ranges
 _RETRIES = 3
+# It imports nothing else, so that it starts at once. The alarm ends it even if its parent has gone.
+_CHILD = """
+import json, signal, sys, hf_transfer
+seconds, *order = json.load(sys.stdin)
+signal.alarm(seconds)
+hf_transfer.download(*order, lambda _: signal.alarm(seconds))
+"""
 
 
 def in_ranges(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
     """In a process of its own, since hf_transfer hears no Ctrl-C, has no timeout and prints links."""
-    order = json.dumps([url, str(path), dict(headers)]).encode()
-    try:
-        command = [sys.executable, "-P", __file__]
-        done = subprocess.run(command, input=order, capture_output=True, timeout=60 + size / _SLOWEST_BYTES_PER_SECOND)
-    except subprocess.TimeoutExpired:
-        return False
-    return done.returncode == 0
+    order = json.dumps([STALL_SECONDS, url, str(path), CONNECTIONS, RANGE_BYTES, CONNECTIONS, _RETRIES, dict(headers)])
+    path.unlink(missing_ok=True)  # it would keep the end of a longer file
+    done = subprocess.run([sys.executable, "-P", "-c", _CHILD], input=order.encode(), capture_output=True)
+    return done.returncode == 0 and path.exists() and path.stat().st_size == size
 
 
 def in_one_piece(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
@@ -39,10 +43,3 @@ def in_one_piece(url: str, headers: Mapping[str, str], path: Path, size: int) ->
         if is_disk_full(error):
             raise
         return False
-
-
-if __name__ == "__main__":
-    import hf_transfer
-
-    link, name, sent = json.load(sys.stdin)
-    hf_transfer.download(link, name, CONNECTIONS, RANGE_BYTES, _RETRIES, _RETRIES, sent)

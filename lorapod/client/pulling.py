@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from lorapod.showing.report import REPORT
 
 LARGE_BYTES = 2 * downloads.RANGE_BYTES
 _PAGES = (REPORT, CARD, records.LOG, "config.yaml", "metrics.jsonl")
+_UNSOUND = "The job's result is damaged or names a file out of its place, and was not fetched: check the store."
 _LISTS: dict[str, type[BaseModel]] = {"loras": records.Lora, "last_loras": records.Lora, "samples": records.Preview}
 
 
@@ -29,19 +31,21 @@ def pull(store: JobStore, result: Result, folder: Path, on_file: Callable[[str],
     try:  # the files' names come from far away, and decide where they go
         listed = {key: [kind.model_validate(each) for each in result.get(key) or []] for key, kind in _LISTS.items()}
     except ValidationError:
-        raise JobError("store", "The job's result names a file outside its folder, and was not fetched.") from None
+        raise JobError("store", _UNSOUND) from None
     loras: list[Any] = [*listed["loras"], *listed["last_loras"]]
+    if any("/" in lora.file for lora in loras) or any("/" not in each["file"] for each in result.get("samples") or []):
+        raise JobError("store", _UNSOUND)
     if not (store.place.kind == "folder" and Path(store.place.root, folder.name).resolve() == folder.resolve()):
         try:
             missing = _download(store, loras, listed["samples"], folder, on_file)
+            result = _located(result, folder, missing)
+            write_whole(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
         except OSError as error:
             if (known := as_job_error(error)).code == "disk_full":
                 raise known from None
             raise JobError(
                 "invalid_request", f"{folder} cannot be written ({error.strerror}): pass another --out."
             ) from None
-        result = _located(result, folder, missing)
-        write_whole(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
         return result
     return _located(result, folder, [])
 
@@ -49,7 +53,7 @@ def pull(store: JobStore, result: Result, folder: Path, on_file: Callable[[str],
 def _download(
     store: JobStore, loras: list[records.Lora], samples: list[Any], folder: Path, on_file: Callable[[str], None]
 ) -> list[str]:
-    """Returns the previews that could not be had."""
+    """Returns the previews and pages that could not be had."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
         for lora in loras:
@@ -61,16 +65,16 @@ def _download(
                     path.rename(next(name for name in names if not name.exists()))
                 shutil.move(partial, path)
     on_file("previews and the report")
-    captions = [key for key in store.keys("captions") if Path(key).parent == Path("captions")]
-    for _ in range(2):
-        wanted = [each.file for each in samples if not _is_sound(folder / each.file, each.sha256)]
-        store.get({key: folder / key for key in (*wanted, *_PAGES, *captions)})
-        missing = [each.file for each in samples if not _is_sound(folder / each.file, each.sha256)]
-        if not missing:
-            break
-    for key in missing:
-        (folder / key).unlink(missing_ok=True)
-    return missing
+    captions = [key for key in store.keys("captions") if re.fullmatch(r"captions/[^/]+", key) and key != "captions/.."]
+
+    def unsound() -> dict[str, Path]:
+        return {each.file: folder / each.file for each in samples if not _is_sound(folder / each.file, each.sha256)}
+
+    found = store.get(unsound() | {key: folder / key for key in (*_PAGES, *captions)})
+    store.get(unsound())
+    for path in (missing := unsound()).values():
+        path.unlink(missing_ok=True)
+    return [*missing, *(key for key in _PAGES if key not in found)]
 
 
 def _fetch_lora(store: JobStore, lora: records.Lora, path: Path) -> None:
@@ -103,9 +107,10 @@ def _located(result: Result, folder: Path, missing: list[str]) -> Result:
         for key in _LISTS
     }
     report = (result.get("report") or {}) | {"file": REPORT, "path": str(folder / REPORT)}
-    lost = [f"{len(missing)} preview(s) are missing or damaged in the store."] if missing else []
+    previews = set(missing) - set(_PAGES)
+    lost = [f"{len(previews)} preview(s) are missing or damaged in the store."] if previews else []
     return (result | here) | {
-        "report": report if (folder / REPORT).exists() else None,
+        "report": report if REPORT not in missing and (folder / REPORT).exists() else None,
         "output_path": str(folder.parent),
         "captions_path": str(folder / "captions") if (folder / "captions").is_dir() else None,
         "warnings": [*result.get("warnings", []), *lost],
