@@ -20,6 +20,7 @@ _GUARD = ROOT / "tests" / "support" / "loopback"
 runpy.run_path(str(_GUARD / "sitecustomize.py"))
 # Read once, at import, by libraries in this process. There are two cores and two test processes.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # started in the background, children would ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True)

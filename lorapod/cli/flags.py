@@ -21,13 +21,13 @@ Logs = Annotated[bool, Option("--logs", help="Show the job's log too. A pod's al
 Out = Annotated[Path | None, text("DIR", "Files land in DIR/<name>/. Default ./output.")]
 Endpoint = Annotated[str | None, text("ID", "Run on this serverless endpoint.")]
 Pod = Annotated[str | None, text("GPU", "Rent a pod: a card, several as H100,A100, or auto.")]
-Name = Annotated[str | None, Argument(metavar="[NAME]", help="A job's name. Default: the latest.", show_default=False)]
+Name = Annotated[str | None, Argument(metavar="NAME", help="A job's name. Default: the latest.", show_default=False)]
 
 
 @dataclasses.dataclass(frozen=True)
 class RequestFlags:
     file: Annotated[
-        Path | None, Argument(metavar="[REQUEST]", help="A request or a job file, as YAML or JSON.", show_default=False)
+        Path | None, Argument(metavar="REQUEST", help="A request or a job file, as YAML or JSON.", show_default=False)
     ] = None
     model: Annotated[str | None, text("KEY", "See `lorapod models`.")] = None
     dataset_path: Annotated[str | None, text("SOURCE", "A folder, an archive or a link.", "--dataset")] = None

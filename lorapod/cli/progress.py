@@ -15,7 +15,9 @@ from lorapod.amounts import duration
 from lorapod.cli.terminal import Terminal
 from lorapod.client import Job, Status
 from lorapod.client.wording import activity, figures
+from lorapod.cloud.rest import CONSOLE
 from lorapod.errors import JobError
+from lorapod.redact import Link
 
 _LINE_SECONDS = 15.0
 _STORED_LOG_SECONDS = 15.0
@@ -55,7 +57,7 @@ class Display:
     def _tell(self, label: str, text: str | None) -> None:
         if text and text != self._told.get(label):
             self._told[label] = text
-            self._terminal.say(label + text)
+            self._terminal.say(Link(label + text) if text.startswith(CONSOLE) else label + text)
 
     def _show_log(self, status: Status) -> None:
         if status.where == "endpoint" and time.monotonic() < self._log_due and not status.has_ended:

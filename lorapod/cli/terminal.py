@@ -16,7 +16,7 @@ from rich.text import Text
 
 from lorapod.errors import JobError, as_job_error
 from lorapod.home import read_env_files
-from lorapod.redact import Redactor
+from lorapod.redact import Link, Redactor
 from lorapod.results import failure
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -40,7 +40,7 @@ class Terminal:
 
     def text(self, text: object, style: str = "") -> Text:
         """Never markup, an escape sequence or a secret, wherever it comes from."""
-        return Text(_CONTROLS.sub("?", self.redactor.text(str(text))), style)
+        return Text(_CONTROLS.sub("?", text if isinstance(text, Link) else self.redactor.text(str(text))), style)
 
     def say(self, text: str, style: str = "", *, is_answer: bool = False) -> None:
         (self.out if is_answer else self.err).print(self.text(text, style), soft_wrap=True)

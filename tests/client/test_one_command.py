@@ -17,7 +17,7 @@ from tests.support.stock import load_pipeline
 def phone_photos(tmp_path_factory):
     folder, grain = (
         tmp_path_factory.mktemp("phone"),
-        np.random.default_rng(0).integers(-9, 10, (3000, 4000, 3), np.int8),
+        np.random.default_rng(0).integers(-15, 16, (3000, 4000, 3), np.int8),
     )
     for number in range(20):
         with Image.open(photo(folder / "small.bmp", (400, 300), number)) as small:

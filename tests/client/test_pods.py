@@ -61,7 +61,7 @@ def test_the_block_reaches_runpod_and_the_screen_has_links_logs_and_gpu_use(lapt
     body = only_pod(laptop).body
     assert (body["gpu"]["id"], body["cloud"], body["disk"]) == (A100, "COMMUNITY", 77)
     assert body["mounts"] == {"persistent": {"size": 20, "path": "/workspace"}}
-    for shown in ("at $2.69 an hour, else", "console.runpod.io/pods?id=pod1", "ssh pod1@", "GPU 97%", "of at most 20"):
+    for shown in ("at $2.69 an hour, else", "console.runpod.io/pods?id=pod2", "ssh pod2@", "GPU 97%", "of at most 20"):
         assert shown in done.stderr
     assert done.stderr.count("it says a b") == 1
 

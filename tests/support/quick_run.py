@@ -57,6 +57,7 @@ try:
     write_whole(outputs.job_file, b"job: extension\n")
     emit(events.Ready(trainable_parameters=4))
     save(new=False) if step else preview()
+    emit(events.Phase(name="training"))
     while step < steps and not stops:
         exec(os.environ["EACH_STEP"])
         step += 1

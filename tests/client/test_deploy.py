@@ -1,0 +1,82 @@
+import pytest
+
+from lorapod.client import Client, JobError
+from tests.support.cloud import IMAGE, KEY, LOSE_REPLY
+from tests.support.hub import WRITE_TOKEN
+from tests.support.s3 import SECRET
+
+
+def deploy(**options):
+    client = Client()
+    return client.deploy(client.plan_deployment(**options))
+
+
+def test_a_deployed_endpoint_trains(laptop, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    assert "pass --yes" in laptop.run("deploy", "--model", "flux_dev", code=2).stderr
+    assert list(laptop.cloud.endpoints) == ["abc123"]
+
+    done = laptop.run("deploy", "--model", "flux_dev", "--timeout-hours", "2", "--env", "A=b=c", "--yes")
+
+    made = list(laptop.cloud.endpoints.values())[-1]
+    settings, env = made.settings, made.settings["env"]
+    assert (settings["image"], settings["gpu"]["minCudaVersion"], settings["workers"]["min"]) == (IMAGE, "13.0", 0)
+    assert (settings["timeout"], env["LORAPOD_MAX_SECONDS"], env["A"]) == (7_200_000, "7140", "b=c")
+    assert (env["LORAPOD_STORE"], env["AWS_SECRET_ACCESS_KEY"], env["HF_TOKEN"]) == (
+        laptop.store.url,
+        SECRET,
+        WRITE_TOKEN,
+    )
+    assert KEY not in env.values()
+    assert "an hour for each worker at work; nothing while idle" in done.stderr
+    assert "set its cached model to black-forest-labs/FLUX.1-dev" in done.stdout
+    assert WRITE_TOKEN not in done.stdout + done.stderr
+
+    monkeypatch.delenv("LORAPOD_STORE")
+    assert laptop.json(*laptop.train_command("endpoint")[:-1], made.id, "--yes")["finished"]
+    assert made.accepted[0]["policy"]["executionTimeout"] == settings["timeout"]
+
+
+def test_pools_and_disk_suit_the_model(laptop):
+    small, large = deploy(model="wan21_1b"), deploy(model="wan22_14b")
+
+    assert small["disk_gb"] < large["disk_gb"]
+    assert "AMPERE_16" not in large["pools"]
+    gpus = laptop.cloud.endpoints[deploy(model="wan21_1b", gpu=["AMPERE_16", "4090"])["endpoint"]].settings["gpu"]
+    assert (gpus["pools"], gpus["excludedTypes"]) == (["AMPERE_16", "ADA_24"], ["Tesla V100-SXM2-16GB"])
+
+
+def test_a_second_deploy_changes_only_what_it_is_told_to(laptop):
+    first = deploy(model="flux_dev", gpu=["A40"], timeout_hours=3, max_workers=2, volume="vol1")
+    settings = laptop.cloud.endpoints[first["endpoint"]].settings
+    settings["env"] |= {"MINE": "1", "AWS_SECRET_ACCESS_KEY": "{{ RUNPOD_SECRET_s3 }}"}
+    before = dict(settings)
+
+    second = deploy(model="flux_dev", image="newer:2")
+
+    assert (second["endpoint"], second["created"]) == (first["endpoint"], False)
+    assert settings == before | {"image": "newer:2"}
+
+
+def test_a_lost_reply_makes_one_endpoint(laptop):
+    laptop.cloud.fail("POST /v2/serverless", LOSE_REPLY)
+
+    made = deploy(model="flux_dev", gpu=["H100"])["endpoint"]
+    assert list(laptop.cloud.endpoints) == ["abc123", made]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "pass --model"),
+        ({"model": "flux_dev", "name": "abc123"}, "was not made by lorapod"),
+        ({"model": "flux_dev", "endpoint": "nope"}, "no endpoint nope"),
+        ({"model": "flux_dev", "volume": "nope"}, "no network volume nope"),
+        ({"model": "flux_dev", "timeout_hours": 200}, "2 minutes to 7 days"),
+        ({"model": "flux_dev", "store": "/workspace/loras"}, "would not outlive"),
+    ],
+)
+def test_a_bad_deployment_changes_nothing(laptop, options, cause):
+    with pytest.raises(JobError, match=cause):
+        deploy(gpu=["H100"], **options)
+    assert all(call.startswith("GET") for call in laptop.cloud.calls)

@@ -1,0 +1,56 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from lorapod.client import Client
+from tests.support.hub import READ_TOKEN, WRITE_TOKEN
+
+FLUX = "black-forest-labs/FLUX.1-dev"
+pytestmark = pytest.mark.parametrize("laptop", ["hf"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _flux_is_gated(laptop):
+    hub = laptop.store.hub
+    hub.repo(FLUX).mkdir(parents=True)
+    (hub.repo(FLUX) / "model_index.json").write_text("{}")
+    hub.gated[FLUX] = WRITE_TOKEN
+
+
+def failures(**where):
+    return {check.name: check.text for check in Client().check({"model": "flux_dev"}, **where) if check.state != "ok"}
+
+
+def test_a_sound_set_up_passes_and_nothing_is_made(laptop):
+    answer = laptop.json("doctor", "--model", "flux_dev", "--pod", "H100")
+
+    names = ["RunPod key", "Image", "Hugging Face token", "Model access", "Store", "Disk"]
+    assert {check["name"]: check["state"] for check in answer["checks"]} == dict.fromkeys(names, "ok")
+    assert not laptop.store.hub.repo("me").exists()
+
+
+def test_each_fault_comes_with_its_fix(laptop, monkeypatch):
+    monkeypatch.setenv("RUNPOD_API_KEY", "wrong-key")
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    monkeypatch.delenv("LORAPOD_IMAGE")
+    said = laptop.run("doctor", "--model", "flux_dev", "--pod", "H100", code=1).stdout
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1e6))
+
+    fixes = {"RunPod key": "set RUNPOD_API_KEY", "Image": "LORAPOD_IMAGE", "Model access": "accept its terms"}
+    fixes |= {"Store": "a token that may write", "Disk": "free some"}
+    found = failures(pod="H100")
+    assert {name: fix in found[name] for name, fix in fixes.items()} == dict.fromkeys(found, True)
+    assert said.count("failed") == 4
+
+
+def test_a_job_here_needs_a_gpu(laptop, request):
+    assert "--pod or --endpoint" in failures()["GPU"]
+    request.getfixturevalue("gpu")
+    assert "GPU" not in failures()
+
+
+def test_an_endpoint_that_cannot_write_the_store_is_found(laptop):
+    assert failures(endpoint="abc123") == {}
+    laptop.endpoint.settings["env"] = {}
+    assert "lorapod deploy --endpoint abc123" in failures(endpoint="abc123")["Store"]
