@@ -25,6 +25,9 @@ COPY pyproject.toml README.md LICENSE rp_handler.py test_input.json ./
 COPY lorapod lorapod
 COPY presets presets
 COPY ai-toolkit ai-toolkit
-RUN pip install --no-cache-dir --no-deps . && pip check
+COPY requirements-console.txt ./
+RUN pip install --no-cache-dir --no-deps . \
+    && pip check \
+    && pip install --no-cache-dir --no-deps --requirement requirements-console.txt
 
 CMD ["python", "-m", "rp_handler"]

@@ -6,9 +6,10 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.txt
+$(INSTALLED): pyproject.toml requirements.txt requirements-console.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements-console.txt
 	touch $@
 
 demo: install
@@ -23,7 +24,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-browser: install
-	$(BIN)/pytest -m browser tests/showing
+	$(BIN)/pytest -m browser tests/showing tests/console
 
 test-compiler: install
 	$(BIN)/pytest -m compiler

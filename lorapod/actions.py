@@ -43,6 +43,8 @@ async def plan(request: Request, context: Context) -> Result:
 async def list_models(request: Request, context: Context) -> Result:
     details = {
         key: {
+            "title": model.title,
+            "purpose": model.purpose,
             "repo": model.repo,
             "kind": model.kind,
             "licence": model.licence,

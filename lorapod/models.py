@@ -29,6 +29,8 @@ class Expert:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     key: str
+    title: str
+    purpose: str
     family: Family
     arch: str
     repo: str
@@ -71,9 +73,11 @@ class Model:
         return [Source(self.repo, component), *borrowed, *(Source(repo, component) for repo in self.mirrors)]
 
 
-def _flux(variant: str) -> Model:
+def _flux(variant: str, purpose: str) -> Model:
     return Model(
         key=f"flux_{variant}",
+        title=f"FLUX.1 [{variant}]",
+        purpose=purpose,
         family="flux",
         arch="flux",
         repo=f"black-forest-labs/FLUX.1-{variant}",
@@ -97,7 +101,7 @@ def _flux(variant: str) -> Model:
 
 
 _FLUX_DEV = replace(
-    _flux("dev"),
+    _flux("dev", "Pictures of a person, an object or a style. A good first choice."),
     licence="FLUX.1 [dev] Non-Commercial License",
     hub_licence={
         "license": "other",
@@ -112,6 +116,8 @@ _UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_en
 def _wan21(key: str, size: str, transformer_gb: float, layers: int, **sizes: int) -> Model:
     return Model(
         key=key,
+        title=f"Wan 2.1 {size}",
+        purpose="Video: a look from photos, or a motion from clips.",
         family="wan",
         arch="wan21",
         repo=f"Wan-AI/Wan2.1-T2V-{size}-Diffusers",
@@ -132,6 +138,8 @@ def _wan21(key: str, size: str, transformer_gb: float, layers: int, **sizes: int
 
 _WAN22 = Model(
     key="wan22_14b",
+    title="Wan 2.2 14B",
+    purpose="Video: a look from photos, or a motion from clips. The newest Wan, with two LoRA files.",
     family="wan",
     arch="wan22_14b",
     repo="ai-toolkit/Wan2.2-T2V-A14B-Diffusers-bf16",
@@ -151,10 +159,19 @@ _WAN22 = Model(
 )
 
 
+_QWEN_PURPOSES = {
+    0: "Pictures of a person, an object or a style, and good at lettering.",
+    1: "An edit, learned from pairs of pictures: before and after.",
+    3: "An edit, learned from up to three 'before' pictures and one 'after'.",
+}
+
+
 def _qwen(key: str, arch: str, repo: str, max_controls: int) -> Model:
     processor = {"processor": 0.02} if max_controls else {}
     return Model(
         key=key,
+        title=repo.partition("/")[2],
+        purpose=_QWEN_PURPOSES[max_controls],
         family="qwen",
         arch=arch,
         repo=repo,
@@ -180,7 +197,7 @@ MODELS: Mapping[str, Model] = {
         _qwen("qwen_image_edit", "qwen_image_edit", "Qwen/Qwen-Image-Edit", 1),
         _qwen("qwen_image_edit_2509", "qwen_image_edit_plus", "Qwen/Qwen-Image-Edit-2509", 3),
         _FLUX_DEV,
-        _flux("schnell"),
+        _flux("schnell", "Pictures in four steps: quicker to use than [dev], with less detail."),
     )
 }
 DEFAULT_MODEL = "wan22_14b"

@@ -56,6 +56,15 @@ def train(
 
 
 @app.command()
+def console(
+    host: Annotated[str, text("ADDRESS", "Default 127.0.0.1. Any other needs LORAPOD_CONSOLE_PASSWORD.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=1, max=65535, help="The port to listen on.")] = 7860,
+) -> None:
+    """Do all of this in a web browser."""
+    _run("browsing.console", host=host, port=port)
+
+
+@app.command()
 def demo() -> None:
     """Teach a toy model on the CPU, in ./demo. Needs no GPU and no key."""
     _run("asking.demo")

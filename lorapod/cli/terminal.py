@@ -47,7 +47,9 @@ class Terminal:
 
     def warn(self, *messages: str) -> None:
         for message in messages:
-            self.err.print(Text.assemble(("Warning: ", "yellow"), self.text(message)), soft_wrap=True)
+            self.err.print(
+                Text.assemble(("Warning: ", "yellow"), self.text(message)), soft_wrap=not self.err.is_terminal
+            )
 
     def rows(self, rows: Mapping[str, object], *, is_answer: bool = False) -> None:
         """Not a table, so that a long path stays in one piece."""
@@ -79,7 +81,7 @@ class Terminal:
             raise JobError("invalid_request", "Nothing was started.")
 
     def fail(self, error: JobError) -> None:
-        self.err.print(Text.assemble(("Error: ", "bold red"), self.text(error)), soft_wrap=True)
+        self.err.print(Text.assemble(("Error: ", "bold red"), self.text(error)), soft_wrap=not self.err.is_terminal)
         self.answer(self.redactor.data(failure(error)))
 
 

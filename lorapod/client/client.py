@@ -125,7 +125,7 @@ class Client:
                 self._take_up_pods()
             entries = self._history.entries()
             for entry, record in reversed(entries):
-                if name is None or name in (record.name, *(run.id for run in record.runs)):
+                if name is None or name in (record.name, entry.folder.name, *(run.id for run in record.runs)):
                     return Job(self.services, entry)
         if not entries:
             raise JobError("invalid_request", "There are no jobs yet: start one with `lorapod train`.")

@@ -5,6 +5,7 @@ import time
 import uuid
 from typing import Any
 
+from lorapod.client.glimpse import note_loss
 from lorapod.client.history import ENDED, Run
 from lorapod.client.runs.base import Driver, Going, Over, TryLaterError
 from lorapod.client.stored import Result
@@ -36,7 +37,9 @@ class Course:
             seen = driver.look(run)
             if isinstance(seen, Going):
                 record.state, record.detail = "stopping" if record.stop_asked else seen.state, seen.detail
-                record.progress = seen.progress or record.progress
+                before, record.progress = record.progress.get("step"), seen.progress or record.progress
+                if record.progress.get("loss") is not None and record.progress["step"] != before:
+                    note_loss(driver.entry, record.progress["step"], record.progress["loss"])
             else:
                 self._conclude(run, seen)
         elif record.stop_asked and record.state not in ENDED:

@@ -99,6 +99,9 @@ class Doctor:
 
     def _token(self) -> str:
         if not hf_token():
+            model = self._model
+            if model and self.where == "local" and not (model.gated and self._missing_bytes(model)):
+                return "None is needed for this model."
             raise _OptionalError(f"HF_TOKEN is not set: FLUX and a store on the Hub need one, from {hub.TOKENS_PAGE}.")
         if (user := hub.account()) is None:
             raise JobError("weights", f"The Hub does not accept HF_TOKEN: make a new one at {hub.TOKENS_PAGE}.")

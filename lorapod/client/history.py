@@ -92,6 +92,11 @@ class Entry:
     def log_file(self) -> Path:
         return self.folder / "log.txt"
 
+    @property
+    def losses(self) -> Path:
+        """As they were seen in the job's progress, in the form of metrics.jsonl."""
+        return self.folder / "losses.jsonl"
+
     def read(self) -> Record:
         return self._read(Record, _RECORD)
 

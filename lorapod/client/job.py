@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.course import Course
+from lorapod.client.glimpse import Glimpse, glimpse
 from lorapod.client.history import ENDED, Entry, Record
 from lorapod.client.pulling import pull
 from lorapod.client.runs.base import Driver
@@ -31,6 +32,7 @@ class Job:
     def __init__(self, services: Services, entry: Entry) -> None:
         self._services, self._entry, record = services, entry, entry.read()
         self.name, self._access, self._store = record.name, record.store, list[JobStore]()
+        self.id = entry.folder.name  # several jobs may have one name
         self._pause = min(services.poll_seconds, _LOCAL_POLL_SECONDS if record.where == "local" else math.inf)
 
     @property
@@ -153,6 +155,10 @@ class Job:
         if record.where == "pod":
             result = result | {"cost": (result.get("cost") or {}) | {"pod_usd": status_of(record).usd}}
         return pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
+
+    def glimpse(self, out: Path | str | None = None) -> Glimpse:
+        """Its curves so far, and its previews, which are brought to `<out>/<name>/`."""
+        return glimpse(self.store(), self._entry, absolute(out) / self.name if out else self.folder)
 
     def log(self) -> str:
         """So far. An endpoint's reaches the store with each save."""

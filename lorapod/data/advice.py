@@ -21,16 +21,18 @@ def some(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def warnings(
+def advise(
     model: Model, dataset: Dataset, checked: list[Checked], skipped: Mapping[str, str], guessed: Mapping[str, str]
-) -> list[str]:
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The warnings, and by item those that concern it."""
     items, lowest = [entry.item for entry in checked], min(dataset.resolution)
+    twins = list(_duplicates(checked))
     left_out = collections.defaultdict(list)
     for name, reason in sorted(skipped.items()):
         left_out[reason].append(name)
     found = [f"Left out {some(names)}: {reason}." for reason, names in itertools.islice(left_out.items(), 10)]
     about = {
-        "These look the same, so they count more than once": list(_duplicates(checked)),
+        "These look the same, so they count more than once": [f"{first} and {second}" for first, second in twins],
         f"Smaller than resolution {lowest}, and not enlarged": [
             item.name for item in items if item.size[0] * item.size[1] < 0.9 * lowest**2
         ],
@@ -47,7 +49,13 @@ def warnings(
         "Not in UTF-8, so check that they were read correctly": [f"{n} (as {e})" for n, e in guessed.items()],
     }
     found += [f"{what}: {some(names)}." for what, names in about.items() if names]
-    return found + list(_about_clips(model, dataset, checked))
+    notes = collections.defaultdict(list, {second: [f"Looks the same as {first}."] for first, second in twins})
+    named = {item.name: item.name for item in items}
+    named |= {f"{item.caption_file} (as {guessed.get(item.caption_file or '')})": item.name for item in items}
+    for what, names in about.items():
+        for name in filter(None, map(named.get, names)):
+            notes[name].append(f"{what}.")
+    return found + list(_about_clips(model, dataset, checked)), dict(notes)
 
 
 def _about_clips(model: Model, dataset: Dataset, checked: list[Checked]) -> Iterator[str]:
@@ -67,7 +75,7 @@ def _about_clips(model: Model, dataset: Dataset, checked: list[Checked]) -> Iter
         )
 
 
-def _duplicates(checked: list[Checked]) -> Iterator[str]:
+def _duplicates(checked: list[Checked]) -> Iterator[tuple[str, str]]:
     """Copies, also resized or saved again. Only pictures of about the same mean colour are compared."""
     seen: dict[tuple[int, ...], list[tuple[bytes, str]]] = collections.defaultdict(list)
     for entry in checked:
@@ -78,7 +86,7 @@ def _duplicates(checked: list[Checked]) -> Iterator[str]:
         cells = itertools.product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in means))
         for other, name in (pair for cell in cells for pair in seen.get(cell, [])[-_MOST_COMPARED:]):
             if all(abs(a - b) <= _LIKENESS_SLACK for a, b in zip(likeness, other, strict=True)):
-                yield f"{name} and {entry.item.name}"
+                yield name, entry.item.name
                 break
         else:
             seen[tuple(int(mean) // 8 for mean in means)].append((likeness, entry.item.name))

@@ -38,7 +38,9 @@ class ScannedDataset:
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]
-    likenesses: Mapping[str, Sequence[bytes]] = field(default_factory=dict)  # by item; only a fresh scan has them
+    # By item; only a fresh scan has them.
+    likenesses: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
+    notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def caption_of(self, item: Item) -> str:
         return item.caption or self.settings.default_caption

@@ -97,11 +97,13 @@ class _Scan:
             where = "The dataset" if root.is_relative_to(self._settings.state) else f"dataset_path {root}"
             raise JobError("dataset", f"{where} has nothing to train on: {fix or 'put pictures in it'}.")
         skipped = self._skipped | {name: f"it {problem}" for name, problem in self._bad.items()}
+        warnings, notes = advice.advise(self._model, dataset, checked, skipped, captions.guessed)
         return ScannedDataset(
             settings=dataset,
             items=[entry.item for entry in checked],
             skipped=[{"file": name, "reason": reason} for name, reason in sorted(skipped.items())],
-            warnings=advice.warnings(self._model, dataset, checked, skipped, captions.guessed),
+            warnings=warnings,
+            notes=notes,
             likenesses={entry.item.name: entry.likenesses for entry in checked},
         )
 

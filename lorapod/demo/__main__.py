@@ -1,27 +1,21 @@
 """`python -m lorapod.demo`: the ordinary `train` request of test_input.json, on files made in ./demo."""
 
 import json
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from lorapod.demo import MODEL
-from lorapod.demo.drawings import REMINDERS, TAUGHT, write_dataset
+from lorapod.demo.request import write_demo
 from lorapod.demo.sheet import before_and_after
 from lorapod.keeping.records import RESULT
-from lorapod.settings import BUNDLED
 
 
 def main() -> None:
-    started, request = time.monotonic(), (BUNDLED / "test_input.json").read_text()
-    params = json.loads(request)["input"]["params"]
-    pictures = write_dataset(Path(params["dataset_path"]), TAUGHT)
-    write_dataset(Path(params["config"]["datasets"][1]["folder_path"]), REMINDERS)
-    shutil.copytree(MODEL, params["model_path"], dirs_exist_ok=True, copy_function=shutil.copyfile)
-    folder, result = _train(request, Path(params["output_path"]).absolute())
+    started, request = time.monotonic(), write_demo(Path())
+    pictures = Path(request["params"]["dataset_path"])
+    folder, result = _train(json.dumps({"input": request}), Path(request["params"]["output_path"]).absolute())
     sheet = folder / "before-and-after.png"
     before_and_after(sorted(pictures.glob("*.png")), folder, result["samples"]).save(sheet)
     files = {"Sheet": sheet, "LoRA": folder / result["loras"][0]["file"], "Report": folder / result["report"]["file"]}

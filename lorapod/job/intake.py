@@ -70,12 +70,7 @@ async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, 
     }
     unfetched: dict[str, str] = {}
     if wanted:
-        order = child.Order(sources=wanted, folder=folder, inline=own and own.root)
-        env = {child.ORDER_VARIABLE: order.model_dump_json()}
-        found = await ask_child(
-            [child.__name__], what="Fetching the dataset", code="dataset", stop=context.stop, env=env
-        )
-        paths = {source: found[str(index)] for index, source in enumerate(wanted)}
+        paths = await fetch_sources(wanted, folder, context.stop, own.root if own else None)
         unfetched = {source: path.read_text(encoding="utf-8") for source, path in paths.items() if path.is_file()}
         local = {source: str(path) for source, path in paths.items() if source not in unfetched}
         for dataset in block["datasets"]:
@@ -86,6 +81,15 @@ async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, 
         if unfetched or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
             raise SourceGoneError(error.code, str(error)) from None
         raise
+
+
+async def fetch_sources(
+    sources: dict[str, str], folder: Path, stop: asyncio.Event, inline: Path | None = None
+) -> dict[str, Path]:
+    """Each source's folder, or else a file that says what is wrong with it."""
+    env = {child.ORDER_VARIABLE: child.Order(sources=sources, folder=folder, inline=inline).model_dump_json()}
+    found = await ask_child([child.__name__], what="Fetching the dataset", code="dataset", stop=stop, env=env)
+    return {source: found[str(index)] for index, source in enumerate(sources)}
 
 
 def _replaced(value: Any, local: dict[str, str]) -> Any:

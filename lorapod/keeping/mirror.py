@@ -45,9 +45,9 @@ class Mirror:
         self._new_previews: dict[tuple[int, int], events.Sample] = {}
         self._waiting: Parcel | None = None
         self._sending: asyncio.Task[None] | None = None
-        self._sending_since = self._due = 0.0
+        self._sending_since = self._due = self._previews_due = 0.0
         self._durations: collections.deque[float] = collections.deque(maxlen=2)
-        self._closing = False
+        self._closing = self._round_is_drawn = False
 
     def upload_seconds(self, guess: float) -> float:
         """What the next save will take to upload; `guess` until one has been timed."""
@@ -59,6 +59,8 @@ class Mirror:
             self._new_previews[slot] = event
         elif isinstance(event, events.Saved):
             self._queue(event)
+        elif isinstance(event, events.Step):
+            self._round_is_drawn = bool(self._new_previews)
 
     def finish(self) -> None:
         """No more saves will come: `run` sends what is left, and returns or raises."""
@@ -68,6 +70,8 @@ class Mirror:
         while self._waiting or not self._closing:
             if self._waiting and (time.monotonic() >= self._due or self._is_urgent(self._waiting)):
                 await self._try_sending()
+            elif self._round_is_drawn and time.monotonic() >= self._previews_due and not self._deadline.stop.is_set():
+                await self._try_previews()
             else:
                 await asyncio.sleep(0.05)
         if self._new_previews or self.stale:
@@ -109,6 +113,16 @@ class Mirror:
             self._sending = None
             if self._waiting is not parcel:
                 parcel.release()
+
+    async def _try_previews(self) -> None:
+        """So that someone who watches need not wait for the next save, which takes along what fails here."""
+        self._round_is_drawn, self._previews_due = False, time.monotonic() + self._interval / 5
+        if self._new_previews and not self._ledger.store.failure:
+            self._sending, self._sending_since = asyncio.create_task(self._put_with_previews({}, [])), time.monotonic()
+            try:
+                await asyncio.gather(self._sending, return_exceptions=True)
+            finally:
+                self._sending = None
 
     async def _newer_comes(self) -> bool:
         """A save that is unsound, or was pruned unsent, matters only if it is the last."""

@@ -12,7 +12,7 @@ def render(template: str, **values: object) -> str:
 @functools.cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("lorapod.showing"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(f"lorapod.{name}") for name in ("showing", "console")]),
         autoescape=jinja2.select_autoescape(["html.jinja"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

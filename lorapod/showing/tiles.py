@@ -1,7 +1,7 @@
 """The report's dataset: items as the trainer crops and captions them."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -10,6 +10,8 @@ from lorapod.data import images, video
 from lorapod.data.buckets import Size
 from lorapod.data.captions import with_trigger
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.jobfile.schema import Process
+from lorapod.models import Model
 from lorapod.showing.grid import spread
 from lorapod.showing.thumbnails import Thumbnail
 from lorapod.showing.trained import Trained
@@ -39,12 +41,13 @@ def tiles_of(trained: Trained, datasets: list[ScannedDataset]) -> list[Tile]:
     for done, group in enumerate(sorted(groups, key=len)):
         group[:] = spread(group, room // (len(groups) - done))
         room -= len(group)
-    return [_tile(trained, dataset, item) for group in groups for dataset, item in group]
+    tiles = [tile_of(trained.model, trained.process, dataset, item) for group in groups for dataset, item in group]
+    return [replace(tile, name=trained.text(tile.name), caption=trained.text(tile.caption)) for tile in tiles]
 
 
-def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
-    process, settings = trained.process, dataset.settings
-    size = max(dataset.buckets_of(item, trained.model), key=lambda size: size[0] * size[1])
+def tile_of(model: Model, process: Process, dataset: ScannedDataset, item: Item) -> Tile:
+    settings = dataset.settings
+    size = max(dataset.buckets_of(item, model), key=lambda size: size[0] * size[1])
     repeats = item.repeats * settings.num_repeats
     caption = "" if process.train.discards_captions else dataset.caption_of(item)
     tags = {
@@ -53,7 +56,7 @@ def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
         f"{len(item.frames)} frames": item.frames,
         f"{repeats} repeats": repeats > 1 and not item.held_out,
     }
-    crop = size if trained.model.max_controls == 1 else None  # the others see their controls whole
+    crop = size if model.max_controls == 1 else None  # the others see their controls whole
     beside = {
         f"control {number}": Thumbnail(functools.partial(_control, control.path, crop), _SMALL_SIDE)
         for number, control in enumerate(item.controls, 1)
@@ -62,8 +65,8 @@ def _tile(trained: Trained, dataset: ScannedDataset, item: Item) -> Tile:
         read = functools.partial(_mask, item.mask, size, from_alpha=item.mask == item.path, invert=settings.invert_mask)
         beside["mask"] = Thumbnail(read, _SMALL_SIDE)
     return Tile(
-        name=trained.text(item.name),
-        caption=trained.text(with_trigger(caption, "" if settings.is_reg else process.trigger_word)),
+        name=item.name,
+        caption=with_trigger(caption, "" if settings.is_reg else process.trigger_word),
         size=size,
         tags=[tag for tag, applies in tags.items() if applies],
         picture=Thumbnail(functools.partial(_target, item, size), _SIDE),

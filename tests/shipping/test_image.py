@@ -22,7 +22,7 @@ from tests.support.handler import send
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 INSTRUCTIONS = re.findall(r"^([A-Z]+) (.*)$", DOCKERFILE, re.MULTILINE)
-PINS = dict(re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+PINS = dict(re.findall(r"^([\w.-]+)==(\S+)", "".join(map(Path.read_text, ROOT.glob("requirements*.txt"))), re.MULTILINE))
 
 
 def test_hadolint_finds_nothing():
@@ -41,7 +41,11 @@ def image(tmp_path):
             shutil.copy(path, context / path.relative_to(ROOT))
     app.mkdir()
     venv.create(python, with_pip=True)
-    (next(python.glob("lib/*/site-packages")) / "pinned.pth").write_text(sysconfig.get_path("purelib"))
+    (pinned := tmp_path / "pinned").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(("gradio-", "hf_gradio-")):  # these come after `pip check`
+            (pinned / path.name).symlink_to(path)
+    (next(python.glob("lib/*/site-packages")) / "pinned.pth").write_text(str(pinned))
     path = f"{python / 'bin'}{os.pathsep}{os.environ['PATH']}"
     for instruction, text in INSTRUCTIONS:
         if instruction == "COPY":
@@ -74,7 +78,7 @@ def test_the_pins_cover_every_dependency():
     pinned, seen, waiting = (
         set(map(canonicalize_name, PINS)),
         set(),
-        [("lorapod", e) for e in ("", "wandb", "tensorboard")],
+        [("lorapod", e) for e in ("", "wandb", "tensorboard", "console")],
     )
     while waiting:
         name, extra = waiting.pop()

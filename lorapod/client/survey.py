@@ -1,0 +1,38 @@
+"""A dataset as its owner looks at it before a job: every file, also those that cannot be trained."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorapod.client.loop import wait
+from lorapod.data.items import ScannedDataset
+from lorapod.data.scan import scan_datasets
+from lorapod.errors import JobError
+from lorapod.job.intake import fetch_sources
+from lorapod.job.prepare import Checked, check_request
+from lorapod.redact import Redactor
+from lorapod.request import parse_request
+from lorapod.settings import Settings
+
+
+@dataclass(frozen=True)
+class Survey:
+    job: Checked
+    dataset: ScannedDataset
+
+
+def survey(settings: Settings, request: dict[str, Any]) -> Survey:
+    """Of the request's first dataset, which must be a folder. Raises if nothing in it can be trained."""
+    parsed = parse_request(request | {"params": request["params"] | {"skip_bad_files": True}}, settings.forced_params)
+    job = check_request(settings, parsed.known_model(), parsed.params, "survey", Redactor())
+    first = job.process.model_copy(update={"datasets": job.process.datasets[:1], "validation": None})
+    return Survey(job, scan_datasets(settings, job.model, first)[0])
+
+
+def unpack(source: str, scratch: Path) -> Path:
+    """The folder, below `scratch`, with what a link or an archive holds."""
+    found = wait(fetch_sources({source: "dataset_path"}, scratch, asyncio.Event()))[source]
+    if found.is_file():
+        raise JobError("dataset", found.read_text(encoding="utf-8"))
+    return found

@@ -1,0 +1,102 @@
+"""What the console keeps between visits: the settings, the dataset, and which job is open. All tabs share it."""
+
+import contextlib
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lorapod import gpu
+from lorapod.client import Client, Job
+from lorapod.console.collection import BEFORE, PICTURES, Collection
+from lorapod.console.following import Follower
+from lorapod.console.form import Form
+from lorapod.errors import JobError
+from lorapod.fields import as_list
+from lorapod.files import write_whole
+from lorapod.keeping import records
+from lorapod.models import MODELS
+from lorapod.sources.kinds import is_link
+
+_UNUSED_SECONDS = 24 * 3600  # after which a frozen dataset that no job names is removed
+
+
+class Kept(records.Stored):
+    form: Form = Form()
+    link: str | None = None  # where all of the dataset came from, until it is edited
+    job: str | None = None
+    tab: str = "data"
+
+
+class Desk:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.output, self._file = folder, folder / "output", folder / "desk.json"
+        self.collection, self.lock = Collection(folder / "dataset"), threading.RLock()
+        self._followers: dict[str, Follower] = {}
+        self.output.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        stored = {str(self._file): self._file.read_bytes()} if self._file.exists() else {}
+        first = Kept(form=Form(where="local" if gpu.read_gpu() else "pod"))
+        self.kept = records.parse(Kept, str(self._file), stored) or first
+
+    def client(self) -> Client:
+        """A new one, which has the keys as they are now."""
+        return Client()
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Kept]:
+        with self.lock:
+            yield self.kept
+            write_whole(self._file, self.kept.dump())
+
+    def request(self, *, frozen: bool = False) -> dict[str, Any]:
+        with self.lock:
+            form, root = self.kept.form, self.collection.frozen(self.folder / "datasets") if frozen else None
+            is_edit = bool(MODELS[form.model].max_controls)
+            form = form.model_copy(update={"write_captions": form.write_captions and not is_edit})
+            return form.request(self.collection.sources(with_before=is_edit, root=root))
+
+    def start_from(self, job_id: str) -> None:
+        """With that job's settings, its dataset and the captions that were written for it."""
+        follower = self.follower(job_id)
+        params = follower.job.request.get("params") or {}
+        sources = [(source, BEFORE) for source in as_list(params.get("control_path") or [])[:1]]
+        sources += [(source, PICTURES) for source in as_list(params.get("dataset_path") or [])]
+        if not (sources and all(is_link(source) or Path(source).exists() for source, _ in sources)):
+            raise JobError("dataset", f"The dataset of {follower.job.name} is not on this computer: add it again.")
+        (new := Collection(self.folder / "new-dataset")).clear()
+        for source, part in sources:
+            new.add(source, part)
+        if (written := follower.folder / "captions").is_dir():
+            new.add(str(written), PICTURES)
+        with self.editing() as kept:
+            self.collection.clear()
+            new.folder.rename(self.collection.folder)
+            kept.form, kept.link, kept.tab = Form.of(follower.job.request, follower.status), None, "data"
+
+    def follower(self, job_id: str) -> Follower:
+        with self.lock:
+            return self._followers.get(job_id) or self.follow(self.client().job(job_id))
+
+    def follow(self, job: Job, *, goes_on: bool = False) -> Follower:
+        """Anew, if it was followed to an end. Another client's job is only watched, and its files are copied."""
+        with self.lock:
+            is_ours = job.folder.parent == self.output
+            if (old := self._followers.get(job.id)) and not (old.is_done or old.status.has_ended):
+                old.goes_on |= goes_on
+                return old
+            out, pause = self.output if is_ours else self.output / job.id, self.client().services.poll_seconds
+            self._followers[job.id] = Follower(job, out, pause, goes_on=is_ours or goes_on)
+            return self._followers[job.id]
+
+    def watch_open_jobs(self) -> None:
+        jobs, used = self.client().jobs(), set()
+        for job in jobs:
+            if job.folder.parent == self.output and not job.status.has_ended:
+                self.follow(job)
+            used.add(Path((job.request.get("params") or {}).get("dataset_path") or "").parent)
+        for copy in set(self.folder.glob("datasets/*")) - used:
+            if time.time() - copy.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(copy, ignore_errors=True)

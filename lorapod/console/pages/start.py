@@ -1,0 +1,93 @@
+"""Start: the checklist, the quote, and the only button that begins a job."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import dotenv
+import gradio as gr
+
+from lorapod.client import Offer
+from lorapod.client.doctor import Check
+from lorapod.client.wording import offer_rows, quote_in_words
+from lorapod.console.collection import PICTURES
+from lorapod.console.desk import Desk
+from lorapod.console.markup import cause, html, panel, telling_errors
+from lorapod.demo.request import write_demo
+from lorapod.errors import JobError
+from lorapod.home import home_folder, read_env_files
+
+_KEYS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
+
+
+class StartPage:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, offer, checklist = desk, gr.State(None), panel(elem_id="checklist")
+        with gr.Row():
+            button = gr.Button("Start", variant="primary", interactive=False, scale=3, elem_id="start")
+            again = gr.Button("Check again", scale=1)
+        with gr.Accordion("Set a key", open=False):
+            panel(value=html("foot", text=f"It is kept in {home_folder() / '.env'}, and never shown again."))
+            with gr.Row():
+                keys = [gr.Textbox(label=label, info=name, type="password") for name, label in _KEYS.items()]
+            save = gr.Button("Save and check again")
+        self.outputs = [checklist, button, offer]
+        self.again = gr.on([again.click, save.click], self._keep_keys, keys, keys)
+        self.started = button.click(self._start, offer, [button, offer])
+
+    def wait(self) -> list[Any]:
+        return [html("checklist", checks=None), gr.update(interactive=False), None]
+
+    def check(self, place: str) -> list[Any]:
+        if place not in ("start", "demo"):
+            return [gr.skip()] * len(self.outputs)
+        checks, offer = list[Check](), None
+        try:
+            read_env_files()
+            request, where = self._demo() if place == "demo" else self._request()
+            with ThreadPoolExecutor() as pool:
+                asking = pool.submit(self._desk.client().prepare, request, **where)
+                checks = self._desk.client().check(request, **where)
+                offer = asking.result()
+        except Exception as error:
+            if not any(check.state == "failed" and check.text[:60] == cause(error)[:60] for check in checks):
+                checks.append(Check("Data and settings", "failed", cause(error)))
+        is_ready = offer is not None and all(check.state != "failed" for check in checks)
+        rows = {label: text for label, text in (offer_rows(offer) if offer else {}).items() if label != "Quote"}
+        facts = {"offer": offer, "rows": rows, "quote": offer and quote_in_words(offer.quote), "is_ready": is_ready}
+        text = html("checklist", checks=checks, is_demo=place == "demo", **facts)
+        return [text, gr.update(interactive=is_ready), offer if is_ready else None]
+
+    def _request(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not self._desk.collection.files(PICTURES):
+            raise JobError("dataset", "There are no pictures yet: add some in Data.")
+        return self._desk.request(frozen=True), self._desk.kept.form.place() | {"out": self._desk.output}
+
+    def _demo(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        with self._desk.lock:
+            request = write_demo(self._desk.folder)
+        request["params"] |= dict.fromkeys(("output_path", "store"), str(self._desk.output))
+        return request, {"out": self._desk.output}
+
+    @telling_errors
+    def _start(self, offer: Offer | None) -> list[Any]:
+        """A second click finds no offer, and one in another tab finds the job under way."""
+        if offer is None and self._desk.kept.tab != "job":
+            raise JobError("invalid_request", "The quote is out of date: press Check again.")
+        if offer:
+            job = self._desk.client().submit(offer)
+            self._desk.follow(job)
+            with self._desk.editing() as kept:
+                kept.job, kept.tab = job.id, "job"
+        return [gr.update(interactive=False), None]
+
+    @telling_errors
+    def _keep_keys(self, *typed: str | None) -> list[str]:
+        for name, key in zip(_KEYS, ((text or "").strip() for text in typed), strict=True):
+            if key and not (key.isascii() and key.isprintable()):
+                raise JobError("invalid_request", f"That is no {_KEYS[name]}: paste it again.")
+            if key:
+                (file := home_folder() / ".env").touch(0o600)
+                dotenv.set_key(file, name, key)
+                os.environ[name] = key
+        return [""] * len(_KEYS)
