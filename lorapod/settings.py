@@ -39,8 +39,8 @@ class Settings:
     standby: bool  # keep the next trainer imported between jobs
 
     @classmethod
-    def from_env(cls) -> "Settings":
-        env = {name: value for name, value in os.environ.items() if value}
+    def from_env(cls, others: Mapping[str, str] | None = None) -> "Settings":
+        env = {name: value for name, value in {**os.environ, **(others or {})}.items() if value}
         home = hf_home()
         hub_cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or home / "hub"
         workspace = absolute(env.get("LORAPOD_WORKSPACE") or _default_workspace())

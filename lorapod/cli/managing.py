@@ -23,6 +23,9 @@ def jobs(terminal: Terminal) -> Exit:
             terminal.table(["Name", "Model", "Where", "State", "Step", "Cost", "Started"], map(_row, statuses))
         else:
             terminal.say("There are no jobs yet.", is_answer=True)
+    for status in (each for each in statuses if each.kept_pods):
+        pods = ", ".join(status.kept_pods)
+        terminal.warn(f"The volume of stopped pod {pods} is billed until `lorapod cancel {status.name}` removes it.")
     if any(status.state == "paused" for status in statuses):
         terminal.say("`lorapod watch NAME` goes on with a paused job.")
     troubles = dict.fromkeys(filter(None, [client.trouble, *(status.trouble for status in statuses)]))
@@ -45,6 +48,8 @@ def cancel(terminal: Terminal, name: str | None, *, force: bool) -> Exit:
     job.cancel(force=force)
     status = follow(terminal, job, logs=False)
     terminal.say(f"{job.name} has {status.state} at step {status.step:,}.", is_answer=True)
+    if status.where == "endpoint" and not status.runpod_id:
+        terminal.warn(status.detail)
     if status.step:
         terminal.say(f"`lorapod pull {job.name}` fetches its LoRA.")
     terminal.answer({"status": "success"} | status_as_json(status))

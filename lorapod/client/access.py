@@ -81,11 +81,19 @@ def access_to(services: Services, url: str, volume: str | None) -> Access:
     return Access(url=str(folder), volume=volume, s3_url=s3_url)
 
 
-def workers_settings(store: str | None, *, reads_s3: bool = False) -> dict[str, str]:
-    """Those of this computer's keys and settings that a worker needs. RunPod's own key is never among them."""
+def workers_settings(store: str | None, own: Mapping[str, str], *, reads_s3: bool = False) -> dict[str, str]:
+    """Those of this computer's keys and settings that a worker needs beside its `own`. RunPod's key is not."""
     env = {name: value for name, value in os.environ.items() if value and _HANDED_ON.fullmatch(name)}
     env |= {"HF_TOKEN": token.strip()} if (token := hf_token()) else {}
-    return env | (aws_settings() if reads_s3 or (store or "").lower().startswith("s3:") else {})
+    is_store = (store or "").lower().startswith("s3:")
+    keys = aws_settings() if (reads_s3 or is_store) and "AWS_ACCESS_KEY_ID" not in own else {}
+    if is_store and "AWS_SESSION_TOKEN" in keys:
+        raise JobError(
+            "store",
+            "This computer's AWS keys are temporary, and could expire before the LoRA is stored: give the worker "
+            "lasting ones, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in runpod.env or with deploy's --env.",
+        )
+    return env | keys
 
 
 def aws_settings() -> dict[str, str]:

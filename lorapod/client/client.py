@@ -107,9 +107,10 @@ class Client:
         return job
 
     def twin_of(self, offer: Offer) -> Job | None:
-        """The same job, if it has not been seen to end. Raises if another one is using its name."""
+        """The same job, unless it has stopped, failed or been fetched. Raises if another one is using its name."""
         for entry, record in self._history.entries():
-            if record.state not in ENDED and record.digest == offer.digest:
+            is_open = record.state not in ENDED or (record.state == "finished" and not record.is_fetched)
+            if is_open and record.digest == offer.digest:
                 return Job(self.services, entry)
             is_namesake = (record.name, record.store.url) == (offer.name, offer.store.url)
             if is_namesake and not Job(self.services, entry).refresh().has_ended:

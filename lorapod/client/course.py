@@ -11,6 +11,7 @@ from lorapod.client.runs.base import Driver, Going, Over, TryLaterError
 from lorapod.client.stored import Result
 from lorapod.cloud.http import UnreachableError
 from lorapod.errors import JobError
+from lorapod.keeping.records import Attempt
 from lorapod.results import failure
 
 MOST_FRUITLESS = 3  # runs in a row that store no new step
@@ -43,7 +44,7 @@ class Course:
             else:
                 self._conclude(run, seen)
         elif record.stop_asked and record.state not in ENDED:
-            self._stop("terminated", record.result or self.saved_result())
+            self._stop("terminated", record.result or self._last_save())
         record.looked = time.time()
 
     def go_on(self, *, is_first: bool = False) -> None:
@@ -73,7 +74,22 @@ class Course:
 
     def saved_result(self) -> Result:
         """Of the newest save in the store, for a job that has left no result of its own."""
-        record, attempts = self._record, self._driver.store().attempts()
+        store = self._driver.store()
+        if not (attempts := store.attempts()):
+            store.require_visible()
+        return self._result_of(attempts)
+
+    def _last_save(self) -> Result:
+        """A job that is told to stop must end, also while its store cannot be read."""
+        try:
+            return self.saved_result()
+        except JobError:
+            if not self._record.stop_asked:
+                raise
+            return self._result_of([])
+
+    def _result_of(self, attempts: list[Attempt]) -> Result:
+        record = self._record
         save = max((each.save for each in attempts if each.save), key=lambda save: save.step, default=None)
         loras = [lora.model_dump(exclude_none=True) for lora in (save.picks or save.loras if save else [])]
         rest: dict[str, Any] = {"samples": [], "last_loras": [], "report": None, "warnings": []}
@@ -91,7 +107,7 @@ class Course:
 
     def _conclude(self, run: Run, over: Over) -> None:
         record, ended, run.ended = self._record, run.ended or time.time(), None
-        result = over.result or self.saved_result()  # which may raise, and leave the run open
+        result = over.result or self._last_save()  # which may raise, and leave the run open
         run.ended, record.result = ended, result
         reason = over.stop_reason or (over.result or {}).get("stop_reason")
         if result["status"] == "error":
@@ -100,6 +116,7 @@ class Course:
             record.state, record.detail = "finished", ""
         elif record.stop_asked:
             self._stop("terminated", result)
+            record.detail = over.cause if over.stop_reason and not run.id and over.cause else record.detail
         elif reason and (over.stop_reason or not self._goes_on_after(reason)):
             self._stop(reason, result)
         else:

@@ -84,9 +84,14 @@ def plan_deployment(services: Services, **given: Any) -> Deployment:
     if not 2 * _MARGIN_SECONDS <= seconds <= LONGEST_SECONDS:
         raise JobError("invalid_request", "The timeout must be from 2 minutes to 7 days: pass --timeout-hours.")
 
-    handed = {name: value for name, value in workers_settings(store).items() if "{{" not in kept.env.get(name, "")}
+    secrets = {name: value for name, value in kept.env.items() if "{{" in value}
+    handed = {
+        name: value for name, value in workers_settings(store, secrets | options.env).items() if name not in secrets
+    }
     own = {_MODEL: key, "LORAPOD_STORE": store, "LORAPOD_MAX_SECONDS": str(seconds - _MARGIN_SECONDS)}
-    env = kept.env | handed | own | options.env
+    has_new_keys = "AWS_ACCESS_KEY_ID" in handed | options.env
+    env = {name: value for name, value in kept.env.items() if not (has_new_keys and name == "AWS_SESSION_TOKEN")}
+    env |= handed | own | options.env
     excluded = [
         gpu.id for gpu in catalog if gpu.pool in pools and (not card_of(gpu) or gpu.id in kept.gpu.excluded_types)
     ]

@@ -33,6 +33,10 @@ class Draft:
         """`forced` has a remote worker's LORAPOD_PARAM_* settings, and is None for a job that runs here."""
         self.is_local, self.warnings = forced is None, list[str]()
         if forced is not None:
+            if "dataset_path" in forced:
+                raise JobError(
+                    "invalid_request", "The worker trains every job on its LORAPOD_PARAM_DATASET_PATH: unset it."
+                )
             own = {key: value for key, value in forced.items() if not key.endswith(("_path", "store"))}
             settings = replace(
                 settings, forced_params=own, ai_toolkit_dir=BUNDLED / "ai-toolkit", max_seconds=None, store=None
@@ -93,6 +97,11 @@ class Draft:
             ) from None
         if not self.is_local:
             shipment = self._ship(may_inline=may_inline)
+            if not is_workers_path(shipment.params["config"].get("log_dir") or "/workspace"):
+                del shipment.params["config"]["log_dir"]
+                self.warnings.append(
+                    "log_dir is a folder of this computer, and is ignored: metrics.jsonl has the curves."
+                )
             params, files, size = shipment.params | {"store": store.url}, shipment.files, shipment.size
         is_resent = facts["where"] == "endpoint"
         return Offer(

@@ -41,10 +41,11 @@ class Run(BaseModel):
     usd_per_hour: float = 0
     ssh_command: str | None = None
     log_cursor: tuple[str, int] | None = None  # the time of the last line, and how many lines had that time
+    removed: float | None = None  # when its bill ended, which may be known before how the run did
     kept: bool = False  # stopped, with files on its volume that the store lacks
 
     def pod_usd(self, now: float) -> float:
-        return max(0, (self.ended or now) - self.sent) * self.usd_per_hour / 3600 if self.id else 0
+        return max(0, (self.ended or self.removed or now) - self.sent) * self.usd_per_hour / 3600 if self.id else 0
 
 
 class Record(records.Stored):
@@ -70,6 +71,7 @@ class Record(records.Stored):
     progress: dict[str, Any] = {}
     gpu_use: float | None = None
     result: dict[str, Any] | None = None
+    is_fetched: bool = False
 
     @property
     def open_run(self) -> Run | None:

@@ -149,12 +149,16 @@ class Job:
         or has failed, that is its newest save."""
         record = self._entry.read()
         result = record.result if record.state in ("finished", "stopped") else None
-        if result is None:
+        if not (result and result["loras"]):
             stored, saved = self.store().result() or {}, Course(self._driver(record)).saved_result()
-            result = stored if stored.get("steps_done", -1) >= saved["steps_done"] else saved
+            newest = stored if stored.get("steps_done", -1) >= saved["steps_done"] else saved
+            result = result if result and not newest["loras"] else newest
         if record.where == "pod":
             result = result | {"cost": (result.get("cost") or {}) | {"pod_usd": status_of(record).usd}}
-        return pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
+        pulled = pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
+        with self._entry.editing() as now:
+            now.is_fetched = now.state == record.state == "finished"
+        return pulled
 
     def glimpse(self, out: Path | str | None = None) -> Glimpse:
         """Its curves so far, and its previews, which are brought to `<out>/<name>/`."""

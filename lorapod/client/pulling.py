@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -65,7 +64,9 @@ def _download(
                     path.rename(next(name for name in names if not name.exists()))
                 shutil.move(partial, path)
     on_file("previews and the report")
-    captions = [key for key in store.keys("captions") if re.fullmatch(r"captions/[^/]+", key) and key != "captions/.."]
+    captions = [
+        key for key in store.keys("captions", deep=True) if key.startswith("captions/") and ".." not in key.split("/")
+    ]
 
     def unsound() -> dict[str, Path]:
         return {each.file: folder / each.file for each in samples if not _is_sound(folder / each.file, each.sha256)}

@@ -64,7 +64,7 @@ def rent(services: Services, options: RunPodOptions, request: dict[str, Any], ru
 def _body(
     services: Services, options: RunPodOptions, request: dict[str, Any], order: Order, gpu: str, center: str | None
 ) -> dict[str, Any]:
-    env = workers_settings(order.store, reads_s3="s3://" in json.dumps(request).lower())
+    env = workers_settings(order.store, options.env, reads_s3="s3://" in json.dumps(request).lower())
     env |= {
         name: os.environ[name] for name in ("LORAPOD_POD_API_KEY", "LORAPOD_RUNPOD_API_URL") if os.environ.get(name)
     }

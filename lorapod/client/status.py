@@ -34,6 +34,7 @@ class Status:
     ssh_command: str | None
     gpu: str | None
     gpu_use: float | None  # percent
+    kept_pods: list[str]  # stopped, as their volumes may hold a LoRA that the store lacks
     result: dict[str, Any] | None  # the `train` result or the failure, once there is one
     trouble: str | None = None  # why this may be out of date
 
@@ -71,6 +72,7 @@ def status_of(record: Record, trouble: str | None = None) -> Status:
         ssh_command=run.ssh_command if run and not is_over else None,
         gpu=(run and run.gpu) or cost.get("gpu"),
         gpu_use=None if is_over else record.gpu_use,
+        kept_pods=[each.id for each in record.runs if each.kept and each.id],
         result=record.result if is_over else None,
         trouble=trouble,
     )

@@ -28,8 +28,8 @@ class JobStore:
         self._ended: dict[str, Attempt] = {}
         self.close = weakref.finalize(self, lambda: asyncio.run_coroutine_threadsafe(remote.close(), background_loop()))
 
-    def keys(self, folder: str) -> list[str]:
-        return self._call(self._remote.keys(folder))
+    def keys(self, folder: str, *, deep: bool = False) -> list[str]:
+        return self._call(self._remote.keys(folder, deep=deep))
 
     def read(self, *keys: str) -> dict[str, bytes]:
         return self._call(self._remote.read(keys))
@@ -52,6 +52,10 @@ class JobStore:
         self.keys("")
         self.read(records.RESULT)
         return warnings
+
+    def require_visible(self) -> None:
+        if self.place.kind == "hf" and not hub.can_see(self.place.root):
+            raise JobError("store", f"{self.place} cannot be seen from here: set HF_TOKEN to a token that may read it.")
 
     def attempts(self) -> list[Attempt]:
         """Oldest first."""

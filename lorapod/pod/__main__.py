@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import time
 
 from lorapod import log as logs
+from lorapod.errors import JobError
 from lorapod.pod.order import VARIABLE, Order
 from lorapod.pod.removal import remove_this_pod
-from lorapod.pod.shift import Shift
+from lorapod.pod.shift import READING_SECONDS, Shift
 
 log = logging.getLogger("lorapod")
 
@@ -18,8 +20,9 @@ def main() -> None:
     try:
         order = Order.model_validate_json(os.environ[VARIABLE])
         holds_results = not asyncio.run(Shift(order).work()) and order.keeps_disk
-    except BaseException:
-        log.exception("The pod has failed")
+    except BaseException as error:
+        log.error("The pod has failed: %s", error, exc_info=not isinstance(error, JobError))
+        time.sleep(READING_SECONDS)
     remove_this_pod(keep_disk=holds_results)
 
 

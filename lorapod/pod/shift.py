@@ -10,7 +10,9 @@ import sys
 import time
 from typing import Any
 
+from lorapod.context import Context
 from lorapod.errors import UNSTORED, JobError
+from lorapod.job.notices import Notices
 from lorapod.keeping import records
 from lorapod.pod.idling import Idleness
 from lorapod.pod.order import Order, Outcome, PodRequest, progress_line
@@ -29,6 +31,7 @@ _LOOK_SECONDS = {"folder": 1.0, "s3": 2.0, "hf": 10.0}
 _HEARTBEAT_SECONDS = 20.0
 _KILL_SECONDS = GRACE_SECONDS + 20  # after a SIGTERM
 _LAST_WORD_SECONDS = 120.0
+READING_SECONDS = 10.0  # for a client to read the log, where that is all that a pod can leave
 Result = dict[str, Any]
 
 
@@ -45,13 +48,13 @@ class Shift:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._halt, "terminated")
         tasks = [asyncio.create_task(each) for each in (self._watch(), self._listen())]
-        result = None
+        result, has_run = None, False
         try:
             with contextlib.suppress(StoppedError):
                 if (request := await until(self._stop.is_set, self._request())) is None:
                     return True
                 await self._prepare()
-                result = await self._train(request)
+                result, has_run = await self._train(request), True
         except JobError as error:
             log.error("%s", error)
             result = publishable(failure(error), Redactor())
@@ -61,11 +64,18 @@ class Shift:
         if self._reason == "idle" and not (result or {}).get("finished") and not _is_unstored(result):
             idle = f"The pod did nothing for {self._order.idle_seconds / 60:g} minutes, and was removed"
             result = failure(JobError("trainer", f"{idle}: see the log, and resume the job."))
+            has_run = False
         elif result and self._reason == "deadline" and result.get("stop_reason") == "terminated":
             result["stop_reason"] = "deadline"
         if _is_unstored(result) and self._order.keeps_disk:
             return False
-        await self._report(result)
+        if result and not has_run:  # or the job itself has told of its end
+            notices = Notices(
+                self._order.name, self._order.model, Context(settings=self._settings, job_id=self._order.run)
+            )
+            await notices.tell_failure(JobError(result["code"], result["error"]))
+        if not await self._report(result):
+            await asyncio.sleep(READING_SECONDS)
         return True
 
     async def _request(self) -> dict[str, Any] | None:
@@ -91,7 +101,8 @@ class Shift:
         """A LoRA that has not reached the store is sent again from this disk, until the pod counts as idle."""
         result, ready, give_up = None, time.time(), math.inf
         while not self._stop.is_set() and time.monotonic() < give_up and (limited := self._limited(request, ready)):
-            result = await self._run_once(limited) or result
+            newer = await self._run_once(limited)
+            result = newer if not _is_unstored(result) or _settles(newer) else result
             if not _is_unstored(result):
                 break
             give_up = min(give_up, time.monotonic() + self._order.idle_seconds)
@@ -142,17 +153,24 @@ class Shift:
                 if self._order.stop_key in await self._store.keys(RESUME):
                     self._halt("terminated")
 
-    async def _report(self, result: Result | None) -> None:
+    async def _report(self, result: Result | None) -> bool:
         outcome = Outcome(result=result and without_links(result), reason=self._reason or None, ended=time.time())
         with contextlib.suppress(JobError, TimeoutError):
             async with asyncio.timeout(_LAST_WORD_SECONDS):
                 await self._store.put({self._order.outcome_key: outcome.dump()})
+                return True
+        return False
 
     def _halt(self, reason: str) -> None:
         if not self._stop.is_set():
             log.info("The pod is ending its job (%s)", reason)
             self._reason = reason
             self._stop.set()
+
+
+def _settles(result: Result | None) -> bool:
+    """Whether a later try has stored the LoRA, or has found that the job is another worker's now."""
+    return bool(result and (result.get("finished") or result.get("code") == "conflict" or _is_unstored(result)))
 
 
 def _is_unstored(result: Result | None) -> bool:

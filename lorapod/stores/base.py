@@ -49,8 +49,8 @@ class Store(Protocol):
     def prepare(self) -> list[str]:
         """Make what must exist before the first `put`. Returns warnings."""
 
-    def keys(self, folder: str) -> list[str]:
-        """The files directly in `folder`; "" is the top."""
+    def keys(self, folder: str, deep: bool = False) -> list[str]:
+        """The files directly in `folder`, or at any depth; "" is the top."""
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
         """Small files. Those that do not exist are left out."""

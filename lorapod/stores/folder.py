@@ -23,7 +23,10 @@ class FolderStore:
             self._folder.mkdir(parents=True, exist_ok=True)
         return []
 
-    def keys(self, folder: str) -> list[str]:
+    def keys(self, folder: str, deep: bool = False) -> list[str]:
+        if deep:
+            with _store_errors():
+                return [str(p.relative_to(self._folder)) for p in (self._folder / folder).rglob("*") if p.is_file()]
         with _store_errors(), contextlib.suppress(FileNotFoundError), os.scandir(self._folder / folder) as entries:
             return [f"{folder}/{entry.name}".lstrip("/") for entry in entries if entry.is_file()]
         return []

@@ -55,10 +55,10 @@ class HubStore:
                 return [f"The repo {self._repo} is public, so anyone can read what this job puts there."]
         return []
 
-    def keys(self, folder: str) -> list[str]:
+    def keys(self, folder: str, deep: bool = False) -> list[str]:
         repo, path = self._at(f"{folder}/" if folder else "")
         with _errors():
-            return [name.removeprefix(self._prefix) for name in self._files(repo, path)]
+            return [name.removeprefix(self._prefix) for name in self._files(repo, path, recursive=deep)]
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
         def content(key: str) -> bytes | None:

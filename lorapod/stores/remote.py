@@ -46,8 +46,8 @@ class Remote:
     async def prepare(self) -> list[str]:
         return await self._call("prepare")
 
-    async def keys(self, folder: str) -> list[str]:
-        return await self._call("keys", folder)
+    async def keys(self, folder: str, *, deep: bool = False) -> list[str]:
+        return await self._call("keys", folder, deep)
 
     async def read(self, keys: Sequence[str]) -> dict[str, bytes]:
         return await self._call("read", keys) if keys else {}

@@ -55,11 +55,11 @@ class S3Store:
     def prepare(self) -> list[str]:
         return []
 
-    def keys(self, folder: str) -> list[str]:
+    def keys(self, folder: str, deep: bool = False) -> list[str]:
         prefix = self._prefix + (f"{folder}/" if folder else "")
         with self._errors():
             pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=prefix, Delimiter="/"
+                Bucket=self._bucket, Prefix=prefix, **({} if deep else {"Delimiter": "/"})
             )
             keys = [entry["Key"] for page in pages for entry in page.get("Contents", [])]
         return [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]

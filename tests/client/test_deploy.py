@@ -58,6 +58,13 @@ def test_a_second_deploy_changes_only_what_it_is_told_to(laptop):
     assert settings == before | {"image": "newer:2"}
 
 
+def test_new_keys_take_an_old_session_token_away(laptop):
+    laptop.endpoint.settings["env"]["AWS_SESSION_TOKEN"] = "expired"
+    deploy(model="flux_dev", endpoint="abc123", gpu=["H100"])
+
+    assert "AWS_SESSION_TOKEN" not in laptop.endpoint.settings["env"]
+
+
 def test_a_lost_reply_makes_one_endpoint(laptop):
     laptop.cloud.fail("POST /v2/serverless", LOSE_REPLY)
 

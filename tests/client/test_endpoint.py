@@ -80,6 +80,15 @@ def test_with_no_capacity_it_waits_says_so_and_can_be_cancelled(laptop):
     assert [each["status"] for each in laptop.endpoint.jobs.values()] == ["CANCELLED"]
 
 
+def test_a_job_whose_id_was_lost_says_how_to_cancel_it(laptop):
+    laptop.cloud.has_workers = False
+    laptop.cloud.fail(RUN, LOSE_REPLY)
+    job = laptop.submit("endpoint")
+
+    assert "RunPod's console" in job.cancel().detail
+    assert "RunPod's console" in laptop.run("cancel", "--force").stderr
+
+
 def test_no_balance_names_the_fix_and_the_job_can_go_on_after_it(laptop):
     laptop.cloud.has_balance = False
     failure = laptop.json(*laptop.train_command("endpoint"), "--yes", code=1)
@@ -145,6 +154,7 @@ def test_the_same_command_after_a_killed_client_takes_up_its_job(laptop):
     client.kill()
     client.wait()
     laptop.let_go()
+    eventually(lambda: Client().statuses()[0].state == "finished")
 
     done = laptop.run(*command, "--json")
     assert "has been started already" in done.stderr

@@ -200,6 +200,57 @@ def test_detach_leaves_it_running_and_another_computer_can_list_and_cancel_it(la
     assert [pod.id for pod in laptop.cloud.pods_left] == theirs
 
 
+def test_a_pod_that_another_computer_has_cancelled_is_not_replaced(laptop):
+    job = laptop.submit("pod", {"image": "a/slow:image"})
+    Client(laptop.folder / "other").job("n").cancel(force=True)
+
+    assert (job.wait(60).state, len(laptop.cloud.pods)) == ("stopped", 1)
+
+
+def test_a_pod_that_runpod_does_not_show_at_once_is_not_replaced(laptop):
+    laptop.cloud.fail("GET /v2/pods/pod1", 404, 404)
+    finished(laptop.submit("pod"))
+
+    assert len(laptop.cloud.pods) == 1
+
+
+def test_with_an_unreadable_store_a_job_can_still_be_ended_and_its_save_fetched_later(laptop):
+    laptop.hold_at(3)
+    job = laptop.submit("pod")
+    laptop.wait_for_checkpoint(2)
+    laptop.store.proxy.fault = lambda request: 403
+
+    assert job.cancel(force=True).state == "stopped"
+    laptop.store.proxy.fault = lambda request: None
+    assert steps_in(job.fetch()["loras"][0]["path"]) == 2
+
+
+@pytest.mark.parametrize("laptop", ["hf"], indirect=True)
+def test_a_look_without_the_stores_token_does_not_take_a_finished_job_for_lost(laptop, monkeypatch):
+    job = laptop.submit("pod")
+    shut_the_lid(laptop)
+    eventually(lambda: not laptop.cloud.pods_left)
+    with monkeypatch.context() as without:
+        without.delenv("HF_TOKEN")
+        assert "HF_TOKEN" in eventually(lambda: Client().job().refresh().trouble)
+
+    finished(job)
+    assert len(laptop.cloud.pods) == 1
+
+
+def test_keys_that_may_expire_are_not_given_to_a_pod(laptop, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "for-an-hour")
+    with pytest.raises(JobError, match="keys are temporary"):
+        laptop.submit("pod")
+
+
+def test_a_log_dir_of_this_computer_is_not_sent(laptop):
+    offer = Client().prepare(laptop.request(config={"log_dir": "output/.tensorboard"}), pod="H100")
+
+    assert "log_dir" not in offer.sent["params"]["config"]
+    assert any(warning.startswith("log_dir") for warning in offer.warnings)
+
+
 def test_a_pod_whose_key_may_not_delete_stops_and_is_removed_from_outside(laptop):
     laptop.cloud.pod_key_may = {"GET", "POST"}
     job = laptop.submit("pod")
@@ -235,11 +286,16 @@ def test_a_lora_that_the_store_refuses_is_sent_again_before_the_pod_goes(laptop)
 
 
 def test_a_pod_whose_volume_has_the_only_copy_is_stopped_and_kept_until_cancelled(laptop):
-    laptop.store.proxy.fault = lambda request: 503 if request.path.endswith("/n.safetensors") else None
-    job = laptop.submit("pod", {"volume_gb": 10, "idle_minutes": 0.2, "env": {"LORAPOD_RETRY_SECONDS": "2"}})
+    laptop.hold_at(5)
+    job = laptop.submit("pod", {"volume_gb": 10, "idle_minutes": 0.3, "env": {"LORAPOD_RETRY_SECONDS": "2"}})
+    laptop.wait_for_checkpoint(4)
+    laptop.store.proxy.fault = lambda request: 503
+    laptop.let_go()
+    eventually(lambda: only_pod(laptop).status != "RUNNING")
+    laptop.store.proxy.fault = lambda request: None
 
     assert "may hold a LoRA that the store lacks" in job.wait(300).detail
-    Client().statuses()
+    assert "is billed until `lorapod cancel n`" in laptop.run("jobs").stderr
     assert only_pod(laptop).status == "EXITED"
     assert steps_in(only_pod(laptop).machine.disk / "workspace/output/n/n.safetensors") == 6
     job.cancel()
@@ -255,6 +311,7 @@ def test_a_pod_whose_volume_has_the_only_copy_is_stopped_and_kept_until_cancelle
         ("H100", {"min_vcpu_count": 8}, "cannot choose a host by its vCPUs"),
         ("H100", {"min_download": 500}, "bandwidth.*network_volume"),
         ("H100", {"gpu_type": "H100"}, "did you mean gpu"),
+        ("H100", {"env": {"LORAPOD_MAX_SECONDS": "soon"}}, "LORAPOD_MAX_SECONDS must be a number"),
         ("H100", {"terminate_after": 0}, "-1 for no limit"),
         ("H100", {"volume_gb": 10, "network_volume": "vol1"}, "takes only one"),
         (

@@ -52,7 +52,7 @@ class Shelf:
     def __init__(self, files=FILES, url=None, kind="s3"):
         self.files, self.url, self.place, self.asked = dict(files), url, Place(kind=kind, root="me/loras"), []
 
-    def keys(self, folder):
+    def keys(self, folder, deep=False):
         return [key for key in self.files if key.startswith(f"{folder}/")]
 
     def links(self, keys):
@@ -102,7 +102,7 @@ def serving(how="ranges", host="127.0.0.1", to=None):
 
 
 def test_a_result_arrives_from_each_kind_of_store(any_store):
-    files = FILES | {"captions/é 1.txt": b"a cat"}
+    files = FILES | {"captions/10_cat/é 1.txt": b"a cat"}
     for key, content in (files | {"resume/000000006.checkpoint": b"not wanted"}).items():
         any_store.write(key, content)
     with contextlib.closing(JobStore(Access(url=any_store.url), "n", 0)) as store:

@@ -54,7 +54,9 @@ def test_the_contract(any_store):
         await store.put({"log.txt": b"old", "empty": b"", odd: b"x"})
         await store.put({"log.txt": b"new"}, ["resume/1.checkpoint", "never-there"])
         assert sorted(await store.keys("")) == ["a.safetensors", "empty", "log.txt"]
+        await store.put({"captions/a/b.txt": b"x"})
         assert await store.keys("captions") == [odd]
+        assert sorted(await store.keys("captions", deep=True)) == ["captions/a/b.txt", odd]
         assert await store.read(["log.txt", "empty", odd, "no"]) == {"log.txt": b"new", "empty": b"", odd: b"x"}
         assert await store.get({"no": Path("out/no"), odd: Path("out/deep/x")}) == [odd]
         assert [path.name for path in Path("out").rglob("*")] == ["deep", "x"]

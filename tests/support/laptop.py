@@ -44,6 +44,7 @@ class Laptop:
         for name, value in (cloud.env | own | usual).items():
             monkeypatch.setenv(name, value)
         cloud.image_env = self._quick | {"LORAPOD_UPLOAD_SECONDS": "0", "FOREIGN_FOLDER": str(folder)}
+        cloud.image_env["LORAPOD_ALLOWED_ROOTS"] = str(cloud.folder / "model")
         self.endpoint = cloud.add_endpoint("abc123", env=store.env)
         params = {"name": "n", "dataset_path": str(photos(folder / "photos")), "resolution": 64, "steps": 6}
         self._params = params | {"save_every": 2, "sample_prompts": ["a cat"], "config": {"device": "cpu"}}

@@ -7,7 +7,7 @@ from typing import Any
 
 from lorapod.amounts import duration
 from lorapod.client import hub
-from lorapod.client.access import access_to, offered_store
+from lorapod.client.access import access_to, offered_store, workers_settings
 from lorapod.client.draft import Draft
 from lorapod.client.offer import Offer
 from lorapod.client.options import RunPodOptions
@@ -17,7 +17,7 @@ from lorapod.cloud.catalog import card_of, find_gpu, hourly
 from lorapod.cloud.rest import GpuType
 from lorapod.errors import JobError
 from lorapod.planning.machine import named_machine
-from lorapod.settings import PARAM_PREFIX
+from lorapod.settings import PARAM_PREFIX, Settings
 from lorapod.weights.parts import is_stock
 
 AUTO = "auto"
@@ -33,6 +33,8 @@ def pod_offer(services: Services, request: dict[str, Any], out: Path | str | Non
     choices = _choose(draft, services.rest.gpu_types(), options)
     chosen = forced.get("store") or draft.job.params.store or services.settings.store
     store = access_to(services, chosen or offered_store(), options.network_volume)
+    workers_settings(store.url, options.env)  # raises for keys that would not last
+    Settings.from_env({k: v for k, v in options.env.items() if "{{" not in v})  # and for a bad setting
     _check_weights(draft, options)
     quoted, count = choices[0][1], f"{options.gpu_count} x " if options.gpu_count > 1 else ""
     if (limit := options.limit_seconds) and quoted["quote"]["seconds"] > limit:

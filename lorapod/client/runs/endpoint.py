@@ -13,6 +13,10 @@ from lorapod.process.supervisor import GRACE_SECONDS
 _MARGIN_SECONDS = 60  # between max_seconds and RunPod's own timeout
 _QUEUE_SECONDS = 24 * 3600  # that a job may wait for a worker
 MOST_SECONDS = LONGEST_SECONDS - _QUEUE_SECONDS - _MARGIN_SECONDS
+_NO_ID = (
+    "RunPod's answer with the job's id was lost, so it cannot be cancelled until a worker takes it: wait, or "
+    "cancel it under the endpoint's requests in RunPod's console."
+)
 _SAVE_SECONDS = 2 * GRACE_SECONDS  # that a cancelled worker may take
 
 
@@ -56,7 +60,7 @@ class EndpointDriver(Driver):
     def stop(self, run: Run, *, force: bool) -> bool:
         if run.id:
             self._queue.cancel(run.id)
-        return run.id is not None
+        return run.id is not None or force
 
     @property
     def _queue(self) -> Queue:
@@ -73,6 +77,8 @@ class EndpointDriver(Driver):
         patience = self.services.settle_seconds * (5 if jobs.get("inProgress") else 0.5)
         if run.in_doubt_since and time.time() - run.in_doubt_since > patience:
             return Over(cause="RunPod did not answer, and has not taken the job.")
+        if self.record.stop_asked:
+            return Over(stop_reason="terminated", cause=_NO_ID) if run.told_to_stop else Going("stopping", _NO_ID)
         return Going("queued", "RunPod's answer was lost: finding out whether it has the job.")
 
     def _running(self, run: Run, progress: dict[str, Any] | None) -> Going | Over:

@@ -58,18 +58,26 @@ class PodDriver(Driver):
     def look(self, run: Run) -> Going | Over:
         if run.order is None:  # its client was killed before it had asked for one
             return Over(cause="No pod was asked for.")
-        if any(each.ended and not each.id for each in self.record.runs):
+        if self.record.runs[1:]:
             self.remove_strays(self.services.rest.pods())
         pod, progress = self._pod(run), None
+        if pod is None and run.id:
+            run.removed = run.removed or run.heard or max(run.sent, self.record.looked)
         if pod and not pod.has_ended:
+            run.removed = run.in_doubt_since = None
             run.usd_per_hour, run.ssh_command = pod.cost or run.usd_per_hour, pod.ssh_command
             self.record.gpu_use, progress = pod.gpu_use, self._read_log(run, self.services.poll_seconds)
         try:
-            files, attempts = self.store().read(run.order.outcome_key), self.own_attempts(run, run.token)
+            files = self.store().read(run.order.outcome_key, run.order.stop_key)
+            attempts = self.own_attempts(run, run.token)
         except JobError:
             if pod and (not run.order.keeps_disk if pod.has_ended else self._overdue(run)):
                 self._remove(run)
+            if self.record.stop_asked and run.removed:
+                return Over(stop_reason="terminated")
             raise
+        if run.order.stop_key in files and not (self.record.stop_asked or run.told_to_stop):  # by another computer
+            self.record.stop_asked, run.told_to_stop = time.time(), True
         if attempts:
             run.heard = max(run.heard or 0, attempts[-1].updated)
             progress = progress or (attempts[-1].progress if not run.log_cursor else None)
@@ -87,8 +95,12 @@ class PodDriver(Driver):
         )
 
     def stop(self, run: Run, *, force: bool) -> bool:
-        if run.order and not force:
-            self.store().put({run.order.stop_key: b"stop\n"})
+        try:
+            if run.order:  # also tells other computers not to replace the pod
+                self.store().put({run.order.stop_key: b"stop\n"})
+        except JobError:
+            if not force:
+                raise
         if force and self._pod(run):
             self._remove(run)
         return True
@@ -130,8 +142,13 @@ class PodDriver(Driver):
         if run.id is None:
             if time.time() - run.sent < self.services.settle_seconds:
                 return Going("starting", "RunPod's answer was lost: finding out whether it has made the pod.")
-            self.store().put({run.order.stop_key: b"stop\n"})  # should it come after all
+            run.told_to_stop = self.stop(run, force=False)  # should it come after all
             return Over(cause="RunPod did not answer, and has made no pod.")
+        if pod is None and not self.record.stop_asked:  # a new pod may not show at once
+            run.in_doubt_since = run.in_doubt_since or time.time()
+            if time.time() - run.in_doubt_since < self.services.settle_seconds / 4:
+                return Going(self.record.state, f"RunPod does not show pod {run.id}.")
+            run.told_to_stop = self.stop(run, force=False)
         run.ended = run.heard or (time.time() if self.record.looked < run.sent else self.record.looked)
         result = self.stored_result(attempts)
         has_all = bool(result and result["status"] == "success")
@@ -178,6 +195,7 @@ class PodDriver(Driver):
         assert run.id is not None
         self._read_log(run, min(1, self.services.poll_seconds))  # it goes with the pod
         self.services.rest.delete_pod(run.id)
+        run.removed = time.time()
 
     def _read_log(self, run: Run, seconds: float) -> dict[str, object] | None:
         """Into the job's log file. Returns the newest progress in it."""
