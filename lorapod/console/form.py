@@ -35,7 +35,7 @@ class Form(BaseModel):
     image: str = ""
     store: str = ""
     write_captions: bool = False
-    skip_bad_files: bool = False
+    skip_bad_files: bool = True  # each has been shown
     name: str = ""
     resolution: str = ""
     num_frames: str = ""

@@ -16,6 +16,7 @@ from lorapod.showing.templating import render
 
 log = logging.getLogger(__name__)
 FILES = "gradio_api/file="
+QUIETLY: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "always_last"}
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 

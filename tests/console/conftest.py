@@ -21,7 +21,7 @@ def console(laptop):
 
 @pytest.fixture
 def page():
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         page, strays = launch_chromium(playwright).new_context(viewport=SIZES["laptop"]).new_page(), []
         page.set_default_timeout(60_000)

@@ -78,8 +78,9 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     expect(page.get_by_label("Caption of 1.jpg")).to_have_value(TRICKY)
 
     settings(page, tiny("flux_dev"), "save_every: 20\nsample_every: 20", Trigger_word="ohwx", Steps="100000")
+    page.get_by_label("This computer").check()
     press(page, "Copy as YAML or curl")
-    expect(page.get_by_role("textbox", name="YAML", exact=True)).to_have_value(re.compile("trigger_word: ohwx"))
+    expect(page.locator(".code textarea").first).to_have_value(re.compile("trigger_word: ohwx"))
     look(page, "2-settings")
     start(page)
     look(page, "3-start")
@@ -89,7 +90,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     expect(page.locator("#previews")).to_contain_text("step 20")
     expect(page.locator("#curves")).to_contain_text("Training loss")
     expect(page.locator("#state")).to_contain_text(" left")
-    expect(page.get_by_role("textbox", name="Log")).to_have_value(re.compile("Starting lora_"))
+    expect(page.locator(".code textarea").last).to_have_value(re.compile("Starting lora_"))
     assert page.locator("#previews img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 64
     look(page, "4-running")
     page.reload()

@@ -1,12 +1,13 @@
 """Settings: a few up front, the rest folded away, and the same request as text."""
 
+import functools
 from typing import Any
 
 import gradio as gr
 
 from lorapod.console.desk import Desk
 from lorapod.console.form import Form, as_curl, as_yaml
-from lorapod.console.markup import cause, html, panel
+from lorapod.console.markup import QUIETLY, cause, html, panel
 from lorapod.errors import JobError
 from lorapod.fields import as_list
 from lorapod.jobfile.presets import preset_defaults
@@ -66,22 +67,14 @@ class SettingsPage:
 
         self._fields, self.inputs = fields, list(fields.values())
         self.outputs = [about, *texts]
-        self.restored = self.inputs
-        typed = gr.on(
-            [field.input for field in self.inputs],
-            self.keep,
-            self.inputs,
-            trigger_mode="always_last",
-            show_progress="hidden",
-        )
-        typed.then(self.show, None, self.outputs, show_progress="hidden", trigger_mode="always_last")
+        for name, field in fields.items():
+            field.change(functools.partial(self._keep, name), field, self.outputs, **QUIETLY)
         for name in ("model", "where"):
-            fields[name].change(self._shape, [fields["model"], fields["where"]], self.inputs, show_progress="hidden")
+            fields[name].change(self._shape, [fields["model"], fields["where"]], self.inputs, **QUIETLY)
 
-    def keep(self, *values: Any) -> None:
-        with self._desk.editing() as kept:
-            typed = {name: value for name, value in zip(self._fields, values, strict=True) if value is not None}
-            kept.form = Form.model_validate(kept.form.model_dump() | typed)
+    def keep_all(self, *values: Any) -> None:
+        """What this page shows is what is checked, whatever another has changed."""
+        self._update(dict(zip(self._fields, values, strict=True)))
 
     def restore(self) -> list[Any]:
         form, redactor = self._desk.kept.form, Redactor()
@@ -104,6 +97,15 @@ class SettingsPage:
         except JobError as error:
             texts = [f"# {cause(error)}"] * 2
         return [html("model", model=MODELS[form.model]), *texts]
+
+    def _keep(self, name: str, value: Any) -> list[str]:
+        self._update({name: value})
+        return self.show()
+
+    def _update(self, typed: dict[str, Any]) -> None:
+        with self._desk.editing() as kept:
+            given = {name: value for name, value in typed.items() if value is not None}
+            kept.form = Form.model_validate(kept.form.model_dump() | given)
 
     def _shape(self, model: str | None, where: str | None) -> list[dict[str, Any]]:
         """What is left empty shows the preset's value."""

@@ -1,6 +1,7 @@
 """Start: the checklist, the quote, and the only button that begins a job."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,7 @@ from lorapod.demo.request import write_demo
 from lorapod.errors import JobError
 from lorapod.home import home_folder, read_env_files
 
+DEMO = "demo"  # has this tab to itself, and leaves the user's own settings alone
 _KEYS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
 
 
@@ -31,20 +33,16 @@ class StartPage:
             with gr.Row():
                 keys = [gr.Textbox(label=label, info=name, type="password") for name, label in _KEYS.items()]
             save = gr.Button("Save and check again")
-        self.outputs = [checklist, button, offer]
+        self.outputs, self.visits = [checklist, button, offer], gr.State(0)  # a change in it asks for a check
         self.again = gr.on([again.click, save.click], self._keep_keys, keys, keys)
         self.started = button.click(self._start, offer, [button, offer])
 
-    def wait(self) -> list[Any]:
-        return [html("checklist", checks=None), gr.update(interactive=False), None]
-
-    def check(self, place: str) -> list[Any]:
-        if place not in ("start", "demo"):
-            return [gr.skip()] * len(self.outputs)
+    def check(self, place: str | None) -> Iterator[list[Any]]:
+        yield [html("checklist", checks=None), gr.update(interactive=False), None]
         checks, offer = list[Check](), None
         try:
             read_env_files()
-            request, where = self._demo() if place == "demo" else self._request()
+            request, where = self._demo() if place == DEMO else self._request()
             with ThreadPoolExecutor() as pool:
                 asking = pool.submit(self._desk.client().prepare, request, **where)
                 checks = self._desk.client().check(request, **where)
@@ -55,8 +53,8 @@ class StartPage:
         is_ready = offer is not None and all(check.state != "failed" for check in checks)
         rows = {label: text for label, text in (offer_rows(offer) if offer else {}).items() if label != "Quote"}
         facts = {"offer": offer, "rows": rows, "quote": offer and quote_in_words(offer.quote), "is_ready": is_ready}
-        text = html("checklist", checks=checks, is_demo=place == "demo", **facts)
-        return [text, gr.update(interactive=is_ready), offer if is_ready else None]
+        text = html("checklist", checks=checks, is_demo=place == DEMO, **facts)
+        yield [text, gr.update(interactive=is_ready), offer if is_ready else None]
 
     def _request(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if not self._desk.collection.files(PICTURES):
