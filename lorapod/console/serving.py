@@ -22,6 +22,11 @@ from lorapod.errors import JobError
 PASSWORD = "LORAPOD_CONSOLE_PASSWORD"
 _SHORTEST_PASSWORD = 12
 _WRONG_PASSWORD_SECONDS = 1.0
+_DARKER = {
+    "body_text_color_subdued": "*neutral_500",
+    "block_title_text_color": "*neutral_800",
+    "input_placeholder_color": "*neutral_500",
+}
 _FONTS = ["system-ui", "sans-serif"]  # Gradio's own come from the web
 
 
@@ -46,7 +51,9 @@ def serve(home: Path, about_home: str, host: str, port: int, *, open_browser: bo
             allowed_paths=[str(desk.output)],
             app_kwargs={"middleware": [Middleware(_Guard, files=desk.output, is_open=not password)]},
             max_file_size=desk.client().services.settings.limits.dataset_bytes,
-            theme=gr.themes.Base(primary_hue="indigo", font=_FONTS, font_mono=["ui-monospace", "monospace"]),
+            theme=gr.themes.Base(primary_hue="indigo", font=_FONTS, font_mono=["ui-monospace", "monospace"]).set(
+                **_DARKER
+            ),
             css=html("page.css"),
             footer_links=[],
             prevent_thread_lock=True,

@@ -255,3 +255,12 @@ def test_a_store_on_a_network_volume_is_reached_through_its_s3_api(laptop, monke
 
     assert laptop.endpoint.accepted[0]["input"]["params"]["store"] == "/runpod-volume/my loras"
     assert job.log() == "from the volume"
+
+
+def test_previews_and_losses_can_be_seen_before_the_first_save(laptop):
+    laptop.hold_at(1)
+    job = laptop.submit("endpoint", save_every=100, max_seconds=10_000)
+    seen = eventually(lambda: job.advance() and (seen := job.glimpse()).previews and seen.curves["loss"] and seen)
+
+    assert [(each.step, (job.folder / each.file).read_text()) for each in seen.previews] == [(0, "0 0")]
+    assert (seen.curves["loss"], laptop.store.checkpoints()) == ([(1, 1)], [])

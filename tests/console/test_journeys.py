@@ -90,7 +90,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     expect(page.locator("#previews")).to_contain_text("step 20")
     expect(page.locator("#curves")).to_contain_text("Training loss")
     expect(page.locator("#state")).to_contain_text(" left")
-    expect(page.locator(".code textarea").last).to_have_value(re.compile("Starting lora_"))
+    expect(page.locator("#log")).to_contain_text("Starting lora_")
     assert page.locator("#previews img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 64
     look(page, "4-running")
     page.reload()

@@ -42,7 +42,9 @@ class DataPage:
             before = gr.File(label="Before: the same file names", file_count="multiple", visible=False, height=150)
             pictures = gr.File(label="Photos, clips, captions or a zip", file_count="multiple", height=150)
         with gr.Row(elem_classes="beside"):
-            link = gr.Textbox(label="Or a link", placeholder="https://…/photos.zip, s3://… or hf://…", scale=1)
+            link = gr.Textbox(
+                label="Or a link", max_lines=1, placeholder="https://…/photos.zip, s3://… or hf://…", scale=1
+            )
             fetch = gr.Button("Add link", scale=0, min_width=100, size="md")
         self._tiles = panel(elem_id="tiles", js_on_load=html("tiles.js"))
         self.switches = {

@@ -12,7 +12,6 @@ from lorapod.console.following import Follower
 from lorapod.console.markup import html, panel, telling_errors
 from lorapod.errors import JobError
 from lorapod.outputs import preview_slot
-from lorapod.redact import Redactor
 from lorapod.request import parse_request
 from lorapod.showing.charts import charts_of
 from lorapod.showing.grid import spread
@@ -24,15 +23,18 @@ class JobPage:
     def __init__(self, desk: Desk) -> None:
         self._desk, shown, state = desk, gr.State([]), panel(elem_id="state")
         with gr.Group(visible=False) as going_on, gr.Row():
-            steps = gr.Textbox(label="Steps in all", placeholder="as before", min_width=140)
-            cap = gr.Textbox(label="Spending cap ($)", placeholder="as before", min_width=140)
+            steps = gr.Textbox(
+                label="Steps in all", info="More go on from where it is", placeholder="as before", min_width=140
+            )
+            cap = gr.Textbox(
+                label="Spending cap ($)", info="Over the whole job", placeholder="as before", min_width=140
+            )
         with gr.Row():
             stop = gr.Button("Stop and save", variant="stop", visible=False)
             resume = gr.Button("Resume", variant="primary", visible=False)
             reuse = gr.Button("Use as a start", visible=False)
-        previews, curves = panel(elem_id="previews"), panel(elem_id="curves")
-        log = gr.Textbox(label="Log", lines=10, max_lines=10, interactive=False, elem_classes="code", visible=False)
-        self.outputs = [state, going_on, stop, resume, reuse, previews, curves, log, shown]
+        previews, curves, log = (panel(elem_id=name) for name in ("previews", "curves", "log"))
+        self.outputs = [state, going_on, cap, stop, resume, reuse, previews, curves, log, shown]
 
         gr.Timer(_TICK_SECONDS).tick(self.show, [shown, steps], self.outputs, show_progress="hidden")
         stop.click(self._stop, shown)
@@ -72,7 +74,7 @@ class JobPage:
 
 def _nothing() -> list[Any]:
     hidden = gr.update(visible=False)
-    return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 4, "", "", hidden]
+    return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 5, "", "", ""]
 
 
 def _parts(follower: Follower, steps: str) -> list[Any]:
@@ -85,16 +87,17 @@ def _parts(follower: Follower, steps: str) -> list[Any]:
     if may_resume and (more or status.state != "finished"):
         label += f": {quote_in_words(follower.job.quote_to_go_on(more))}"
     facts = {"activity": activity(status), "figures": figures(status), "links": _links(follower), "is_over": is_over}
-    charts = charts_of(glimpse.curves, [], status.steps_total or status.step, picked=False)
+    charts = charts_of(glimpse.curves, [], status.step, picked=False)
     return [
         html("state", status=status, result=follower.result, trouble=follower.trouble, **facts),
         gr.update(visible=may_resume and is_over),
+        gr.update(visible=status.usd is not None or status.where != "local"),
         gr.update(visible=not status.has_ended, interactive=status.state != "stopping"),
         gr.update(visible=may_resume, value=label, variant="secondary" if status.state == "finished" else "primary"),
         gr.update(visible=may_resume),
         html("previews", rows=_rows(follower), folder=follower.folder, is_over=is_over),
         html("curves", charts=charts),
-        gr.update(visible=bool(follower.log), value=Redactor().text(follower.log)),
+        html("log", text=follower.log),
     ]
 
 

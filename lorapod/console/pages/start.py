@@ -51,7 +51,11 @@ class StartPage:
             if not any(check.state == "failed" and check.text[:60] == cause(error)[:60] for check in checks):
                 checks.append(Check("Data and settings", "failed", cause(error)))
         is_ready = offer is not None and all(check.state != "failed" for check in checks)
-        rows = {label: text for label, text in (offer_rows(offer) if offer else {}).items() if label != "Quote"}
+        rows = {
+            label: text
+            for label, text in (offer_rows(offer) if offer else {}).items()
+            if label not in ("Quote", "Output")
+        }
         facts = {"offer": offer, "rows": rows, "quote": offer and quote_in_words(offer.quote), "is_ready": is_ready}
         text = html("checklist", checks=checks, is_demo=place == DEMO, **facts)
         yield [text, gr.update(interactive=is_ready), offer if is_ready else None]

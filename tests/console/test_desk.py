@@ -1,0 +1,105 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from lorapod.client import JobError, load_request
+from lorapod.client.survey import survey
+from lorapod.console.collection import PICTURES, Collection
+from lorapod.console.desk import Desk
+from lorapod.console.form import Form, as_curl, as_yaml
+from lorapod.request import parse_request
+from lorapod.settings import Settings
+from tests.support.media import photo, photos
+
+TEXT = 'it\'s $HOME `x` "é"'
+FULL = Form(
+    trigger_word=TEXT,
+    steps="10",
+    where="pod",
+    pod="H100",
+    image="me/lorapod",
+    resolution="512, 768",
+    sample_prompts="a\nb",
+    write_captions=True,
+    more="save_every: 5\nrunpod:\n  cloud: community\n",
+)
+
+
+@pytest.fixture
+def collection():
+    return Collection(Path("desk/dataset").absolute())
+
+
+def seen(folder):
+    dataset = survey(Settings.from_env(), {"model": "flux_dev", "params": {"dataset_path": str(folder)}}).dataset
+    return {item.name: item for item in dataset.items}, dataset
+
+
+def test_the_yaml_and_the_curl_command_are_the_same_request():
+    request = FULL.request({"dataset_path": "/photos"})
+    Path("request.yaml").write_text(as_yaml(request, FULL.place()))
+    body = json.loads(shlex.split(as_curl(request, "abc123", "hf://me/photos"))[-1])
+
+    assert load_request("request.yaml") == request
+    assert body["input"]["params"] == request["params"] | {"dataset_path": "hf://me/photos", "max_seconds": 10800}
+    assert body["policy"]["executionTimeout"] > 10800_000
+    assert parse_request(body["input"], {}).params.trigger_word == TEXT
+
+
+def test_a_job_gives_back_the_settings_that_made_it_and_no_secret():
+    request = FULL.request({"dataset_path": "/photos"})
+    request["runpod"]["env"] = {"MY_LOGIN": "do not show"}
+
+    assert Form.of(request, SimpleNamespace(model="flux_dev", where="pod", endpoint=None, gpu="H100")) == FULL
+    assert "do not show" not in as_yaml(request, {})
+
+
+@pytest.mark.parametrize("more", ["just words", "a: [", "runpod: 3"])
+def test_other_params_that_are_no_yaml_say_so(more):
+    with pytest.raises(JobError, match="must be YAML"):
+        Form(more=more).request({})
+
+
+def test_files_of_one_name_are_all_kept_with_their_own_captions(collection):
+    for source in (
+        shutil.make_archive("one", "zip", photos(Path("a"))),
+        "one.zip",
+        shutil.make_archive("two", "zip", photos(Path("b"), 1, first=2, captions=False)),
+        photo(Path("c/0.png"), which=3),
+        photo(Path("d/copy.png")),
+    ):
+        collection.add(str(source), PICTURES)
+
+    items, dataset = seen(collection.folder / PICTURES)
+    captions = {name: item.caption for name, item in items.items() if item.caption}
+    assert sorted(items) == ["0 (2).png", "0.png", "1.png", "copy.png", "two (2)/0.png"]
+    assert captions == {"0.png": "picture number 0", "1.png": "picture very number 1"}
+    assert dataset.notes["copy.png"][0] == "Looks the same as 0.png."
+
+
+def test_edits_leave_a_jobs_copy_and_the_users_files_alone(collection):
+    collection.add(str(photos(Path("mine"), 3)), PICTURES)
+    frozen, (items, _) = collection.frozen(Path("shelf")), seen(collection.folder / PICTURES)
+    assert collection.frozen(Path("shelf")) == frozen
+
+    collection.set_caption(items["0.png"], "new")
+    collection.set_caption(items["1.png"], "")
+    collection.remove("2.png", items["2.png"])
+
+    items, dataset = seen(collection.folder / PICTURES)
+    assert ([item.caption for item in items.values()], dataset.skipped) == (["new", ""], [])
+    assert collection.frozen(Path("shelf")) != frozen
+    for folder in (frozen / PICTURES, "mine"):
+        assert [item.caption[:7] for item in seen(folder)[0].values()] == ["picture"] * 3
+
+
+def test_the_desk_of_format_1_opens(tmp_path):
+    form = {"model": "wan21_1b", "steps": "7", "where": "endpoint", "endpoint": "abc123", "validation": True}
+    (tmp_path / "desk.json").write_text(json.dumps({"format": 1, "form": form, "job": "1-n", "tab": "job"}))
+    kept = Desk(tmp_path).kept
+
+    assert (kept.form.model_dump(exclude_unset=True), kept.job, kept.tab) == (form, "1-n", "job")
