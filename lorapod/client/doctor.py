@@ -71,7 +71,9 @@ class Doctor:
             "Disk": self._disk,
         }
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(_run, *zip(*((name, work) for name, work in wanted.items() if work), strict=True)))
+            checks = list(pool.map(_run, *zip(*((name, work) for name, work in wanted.items() if work), strict=True)))
+        first = {check.text: check for check in reversed(checks)}  # a missing key fails all that need it
+        return [check for check in checks if first[check.text] is check]
 
     @property
     def _model(self) -> Model | None:

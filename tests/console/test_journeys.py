@@ -177,7 +177,7 @@ def test_a_bad_zip_is_named_and_costs_no_other_file_and_edit_pairs_show(page, co
     expect(page.locator("input[type=file]")).to_have_count(2)
     upload(page, [photos(Path("before"), 1, first=2) / "0.png"], zone=0)
     expect(page.locator('[data-file="0.png"] img')).to_have_count(2)
-    expect(page.locator('[data-file="1.png"]')).to_contain_text("has no control picture")
+    expect(page.locator('[data-file="1.png"]')).to_contain_text("has no 'before' picture")
     look(page, "10-pairs")
 
 

@@ -39,8 +39,12 @@ class DataPage:
         self._desk, self._items = desk, dict[str, Item]()
         self.kind = gr.Radio([(label, kind) for kind, label in KINDS.items()], label="What do you want to teach?")
         with gr.Row():
-            before = gr.File(label="Before: the same file names", file_count="multiple", visible=False, height=150)
-            pictures = gr.File(label="Photos, clips, captions or a zip", file_count="multiple", height=150)
+            before = gr.File(
+                label="Before: the same file names", file_count="multiple", visible=False, height=170, min_width=280
+            )
+            pictures = gr.File(
+                label="Photos, clips, captions or a zip", file_count="multiple", height=170, min_width=280
+            )
         with gr.Row(elem_classes="beside"):
             link = gr.Textbox(
                 label="Or a link", max_lines=1, placeholder="https://…/photos.zip, s3://… or hf://…", scale=1
