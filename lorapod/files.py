@@ -69,6 +69,15 @@ def make_writable_folder(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
+def is_writable(folder: Path) -> bool:
+    """It is made if it does not exist."""
+    try:
+        make_writable_folder(folder)
+    except OSError:
+        return False
+    return True
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

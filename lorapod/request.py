@@ -68,49 +68,95 @@ _Prompt = Annotated[SamplePrompt, BeforeValidator(lambda v: {"prompt": v} if isi
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
 
 
-def _expects(what: str) -> Any:
-    """An optional param; `what` finishes the sentence "params.x must be ..."."""
-    return Field(default=None, description=what)
+def _param(meaning: str, expected: str) -> Any:
+    """`meaning` is for the docs, and `expected` finishes the sentence "params.x must be ..."."""
+    return Field(default=None, title=meaning, description=expected)
 
 
 class Params(_Strict):
-    model: str | None = _expects('a model key such as "flux_dev"')
-    name: _Name | None = _expects('up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit')
-    dataset_path: fields.PathText | None = _expects(_SOURCE)
-    dataset_files: dict[fields.PathText, str] | None = _expects("an object of file names and their content in base64")
-    control_path: fields.Paths | None = _expects(f"{_SOURCE}, or a list of up to three")
-    mask_path: fields.PathText | None = _expects(_SOURCE)
-    alpha_mask: bool | None = _expects("true or false")
-    caption: Literal["files", "missing", "all"] | None = _expects('"files", "missing" or "all"')
-    skip_bad_files: bool | None = _expects("true or false")
-    output_path: fields.PathText | None = _expects("the path of a folder")
-    store: fields.PathText | None = _expects("s3://bucket/prefix, hf://owner/repo or the path of a folder")
-    max_seconds: fields.Positive | None = _expects("a number of seconds above 0, such as 3600")
-    max_cost_usd: fields.Positive | None = _expects("a number of dollars above 0, such as 2.50")
-    usd_per_hour: fields.Positive | None = _expects("a number of dollars above 0, such as 4.18")
-    model_path: fields.PathText | None = _expects("the path of a diffusers folder, or a Hub repo")
-    steps: fields.Count | None = _expects("a whole number from 1 to 100,000,000, such as 2000")
-    batch_size: fields.BatchSize | None = _expects("a whole number from 1 to 1024")
-    learning_rate: fields.Positive | None = _expects("a number above 0, such as 1e-4")
-    lora_rank: fields.Rank | None = _expects("a whole number from 1 to 1024, such as 16")
-    lora_alpha: fields.Positive | None = _expects("a number above 0, such as 16")
-    save_every: fields.Count | None = _expects("a whole number of steps from 1 up, such as 250")
-    num_frames: fields.Frames | None = _expects("a whole number from 1 to 1001, such as 81")
-    seed: fields.Seed | None = _expects("a whole number from 0 to 4294967295")
-    trigger_word: fields.Text | None = _expects("text of up to 10,000 characters")
-    default_caption: fields.Text | None = _expects("text of up to 10,000 characters")
-    resolution: fields.Resolutions | None = _expects("a number of pixels from 32 to 8192, or a list of them")
-    sample_every: fields.Count | None = _expects("a whole number of steps from 1 up, such as 500")
-    sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _expects(
-        "a list of up to 100 prompts, each a string or an object with a prompt"
+    model: str | None = _param("Counts when the request's own model is absent", 'a model key such as "flux_dev"')
+    name: _Name | None = _param(
+        "Of the job and its files. By default it follows the job id, so that a retry finds its own checkpoints",
+        'up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit',
     )
-    validation: bool | ValidationOptions | None = _expects(
+    dataset_path: fields.PathText | None = _param("What to learn from. Default <workspace>/dataset", _SOURCE)
+    dataset_files: dict[fields.PathText, str] | None = _param(
+        "A small dataset inline, in place of dataset_path", "an object of file names and their content in base64"
+    )
+    control_path: fields.Paths | None = _param(
+        "The edit models' 'before' pictures", f"{_SOURCE}, or a list of up to three"
+    )
+    mask_path: fields.PathText | None = _param("Masks that weight the loss: white is learned", _SOURCE)
+    alpha_mask: bool | None = _param("Take each picture's alpha channel as its mask", "true or false")
+    caption: Literal["files", "missing", "all"] | None = _param(
+        "Whether to write the captions that are missing, or all. By default only files are read",
+        '"files", "missing" or "all"',
+    )
+    skip_bad_files: bool | None = _param(
+        "Leave out unreadable files. By default one fails the job before it costs anything", "true or false"
+    )
+    output_path: fields.PathText | None = _param(
+        "The trainer writes to <output_path>/<name>/. Default <workspace>/output", "the path of a folder"
+    )
+    store: fields.PathText | None = _param(
+        "Where results and checkpoints outlive the worker",
+        "s3://bucket/prefix, hf://owner/repo or the path of a folder",
+    )
+    max_seconds: fields.Positive | None = _param(
+        "Each attempt saves and returns before this", "a number of seconds above 0, such as 3600"
+    )
+    max_cost_usd: fields.Positive | None = _param(
+        "The job saves and returns before all its attempts have cost this", "a number of dollars above 0, such as 2.50"
+    )
+    usd_per_hour: fields.Positive | None = _param(
+        "The price to count with if the worker cannot find its own", "a number of dollars above 0, such as 4.18"
+    )
+    model_path: fields.PathText | None = _param(
+        "Weights of the same architecture, in place of the stock ones", "the path of a diffusers folder, or a Hub repo"
+    )
+    steps: fields.Count | None = _param("Training steps", "a whole number from 1 to 100,000,000, such as 2000")
+    batch_size: fields.BatchSize | None = _param("Items in a step", "a whole number from 1 to 1024")
+    learning_rate: fields.Positive | None = _param("The optimiser's", "a number above 0, such as 1e-4")
+    lora_rank: fields.Rank | None = _param("The LoRA's size", "a whole number from 1 to 1024, such as 16")
+    lora_alpha: fields.Positive | None = _param(
+        "Default: the rank. Another value gets a warning, as ostris/ai-toolkit would ignore it",
+        "a number above 0, such as 16",
+    )
+    save_every: fields.Count | None = _param("Steps between saves", "a whole number of steps from 1 up, such as 250")
+    num_frames: fields.Frames | None = _param(
+        "Frames from each clip, for Wan. Default 1: stills only", "a whole number from 1 to 1001, such as 81"
+    )
+    seed: fields.Seed | None = _param(
+        "Decides the LoRA's start, the order and the noise. Default 42", "a whole number from 0 to 4294967295"
+    )
+    trigger_word: fields.Text | None = _param(
+        "Goes in front of each caption that lacks it", "text of up to 10,000 characters"
+    )
+    default_caption: fields.Text | None = _param("For items that have none", "text of up to 10,000 characters")
+    resolution: fields.Resolutions | None = _param(
+        "Every picture is trained at each", "a number of pixels from 32 to 8192, or a list of them"
+    )
+    sample_every: fields.Count | None = _param(
+        "Steps between previews", "a whole number of steps from 1 up, such as 500"
+    )
+    sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _param(
+        "The previews. An empty list turns them off",
+        "a list of up to 100 prompts, each a string or an object with a prompt",
+    )
+    validation: bool | ValidationOptions | None = _param(
+        "Holds some items out, returns the best checkpoint and stops early. Off by default",
         "true, or an object with any of holdout (a share up to 0.5, or a number of items), every (steps) and "
-        "patience (validations without a gain, or 0 never to stop)"
+        "patience (validations without a gain, or 0 never to stop)",
     )
-    gpu: fields.Text | None = _expects('the name of a card, such as "H100" or "RTX 4090"')
-    gpu_count: Annotated[fields.Count, Field(le=64)] | None = _expects("a whole number from 1 to 64")
-    config: dict[str, Any] | None = _expects("an object with keys of the job file's process block")
+    gpu: fields.Text | None = _param(
+        "For plan only: a card that need not be here", 'the name of a card, such as "H100" or "RTX 4090"'
+    )
+    gpu_count: Annotated[fields.Count, Field(le=64)] | None = _param(
+        "For plan only: how many", "a whole number from 1 to 64"
+    )
+    config: dict[str, Any] | None = _param(
+        "Merged over the preset", "an object with keys of the job file's process block"
+    )
 
 
 class Request(_Strict):

@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorapod.data import images, video
+from lorapod.data.describing import INSTRUCTION, Order, Picture
 from lorapod.errors import JobError
 from lorapod.files import write_whole
-from lorapod.job.captioning import INSTRUCTION, Order, Picture
 from lorapod.prefetch import prefetched
 from lorapod.process.child import run_child
 from lorapod_trainer import hardware

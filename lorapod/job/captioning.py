@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from lorapod import scratch
 from lorapod.context import Context
+from lorapod.data.describing import INSTRUCTION, Order, Picture
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.walk import stem_of
 from lorapod.files import files_identity, sha256, write_whole
@@ -22,23 +21,6 @@ from lorapod.weights.child import CaptionerOrder
 from lorapod.weights.parts import CAPTIONER
 from lorapod.weights.places import in_use
 from lorapod.weights.provide import provide_weights
-
-INSTRUCTION = (
-    "Describe this picture in one or two plain sentences: the subject, what it is doing, the setting, the "
-    "lighting and the style. Start with the subject. Do not name anyone, and do not guess."
-)
-
-
-class Picture(BaseModel):
-    path: Path
-    frame: int | None  # a clip is described by its middle frame
-    caption_file: Path
-
-
-class Order(BaseModel):
-    model: Path
-    device: str
-    pictures: list[Picture]
 
 
 def lacking(datasets: list[ScannedDataset], mode: str) -> list[Item]:

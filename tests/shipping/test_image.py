@@ -22,7 +22,9 @@ from tests.support.handler import send
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 INSTRUCTIONS = re.findall(r"^([A-Z]+) (.*)$", DOCKERFILE, re.MULTILINE)
-PINS = dict(re.findall(r"^([\w.-]+)==(\S+)", "".join(map(Path.read_text, ROOT.glob("requirements*.txt"))), re.MULTILINE))
+PINS = dict(
+    re.findall(r"^([\w.-]+)==(\S+)", "".join(map(Path.read_text, ROOT.glob("requirements*.txt"))), re.MULTILINE)
+)
 
 
 def test_hadolint_finds_nothing():
