@@ -20,7 +20,7 @@ def current(page: str) -> str:
 
 def _marked(text: str) -> str:
     """Paths, links and keys as code."""
-    return re.sub(r"<\w+>\S*|[a-z][\w()]*://[\w/]*|\b\w+_\w+\b", r"`\g<0>`", text)
+    return re.sub(r"<\w+>\S*|[a-z][\w()]*://[\w/]*|(?<![\"\w])\w+_\w+", r"`\g<0>`", text)
 
 
 if __name__ == "__main__":

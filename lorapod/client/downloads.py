@@ -15,7 +15,8 @@ STALL_SECONDS = 120  # without a finished range; a line that is this slow gains 
 _RETRIES = 3
 # It imports nothing else, so that it starts at once. The alarm ends it even if its parent has gone.
 _CHILD = """
-import json, signal, sys, hf_transfer
+import json, signal, sys
+import hf_transfer
 seconds, *order = json.load(sys.stdin)
 signal.alarm(seconds)
 hf_transfer.download(*order, lambda _: signal.alarm(seconds))

@@ -116,7 +116,10 @@ class Mirror:
 
     async def _try_previews(self) -> None:
         """So that someone who watches need not wait for the next save, which takes along what fails here."""
-        self._round_is_drawn, self._previews_due = False, time.monotonic() + self._interval / 5
+        pause = (
+            self._interval if self._ledger.store.place.kind == "hf" else self._interval / 5
+        )  # the Hub counts commits
+        self._round_is_drawn, self._previews_due = False, time.monotonic() + pause
         if self._new_previews and not self._ledger.store.failure:
             self._sending, self._sending_since = asyncio.create_task(self._put_with_previews({}, [])), time.monotonic()
             try:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lorapod.files import locked, make_writable_folder, size_of
+from lorapod.files import is_writable, locked, size_of
 from lorapod.settings import Settings
 from lorapod.weights.places import download_roots
 
@@ -15,20 +15,12 @@ SPARE_BYTES = 8 * 2**30  # left free for the job's caches and saves
 
 def roots_with_room(settings: Settings, needed: Callable[[Path], int]) -> Iterator[Path]:
     """Writable roots that can take `needed(root)` more bytes: those that need no eviction first."""
-    writable = [root for root in download_roots(settings) if _is_writable(root)]
+    writable = [root for root in download_roots(settings) if is_writable(root)]
     roomy = [root for root in writable if _shortfall(root, needed(root)) <= 0]
     yield from roomy
     for root in writable:
         if root not in roomy and not _is_persistent(settings, root) and _evict(root, _shortfall(root, needed(root))):
             yield root
-
-
-def _is_writable(root: Path) -> bool:
-    try:
-        make_writable_folder(root)
-    except OSError:
-        return False
-    return True
 
 
 def _is_persistent(settings: Settings, root: Path) -> bool:

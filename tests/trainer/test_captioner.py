@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.job.captioning import Order, Picture
+from lorapod.data.describing import Order, Picture
 from lorapod.settings import Settings
 from lorapod.weights.components import is_whole
 from lorapod_trainer.captioner import whole_sentences, write_captions
