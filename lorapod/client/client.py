@@ -74,7 +74,11 @@ class Client:
             offer.warnings.append("The runpod block is for --pod, and was not used.")
         if offer.costs_money:
             with contextlib.closing(JobStore(offer.store, offer.name, self.services.patience)) as store:
-                store.keys("")
+                if store.keys(""):
+                    offer.warnings.append(
+                        f"The store has a job named {offer.name}. If this is that job, it goes on; if its data or "
+                        "settings differ, the worker will refuse it."
+                    )
         offer.asked, offer.digest = asked, _digest(offer, asked)
         return offer
 

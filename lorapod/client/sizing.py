@@ -23,6 +23,6 @@ def require_image(given: str | None) -> str:
         return image
     raise JobError(
         "invalid_request",
-        "There is no container image to start: build the Dockerfile, push it to a registry, and pass --image or set "
-        "LORAPOD_IMAGE to its name.",
+        "There is no container image to start: in lorapod's folder, run `docker build -t YOU/lorapod .` and "
+        "`docker push YOU/lorapod`, with your Docker Hub name. Then pass --image or set LORAPOD_IMAGE to YOU/lorapod.",
     )

@@ -18,6 +18,7 @@ _TABS = ("data", "settings", "start", "job", "history")
 
 def build(desk: Desk, about_home: str) -> gr.Blocks:
     with gr.Blocks(title="lorapod", analytics_enabled=False) as app:
+        place = gr.State(None)  # of this page: a tab, or the demo; none until it has loaded
         with gr.Row(elem_id="top"):
             panel(value=html("top"), scale=1, min_width=160)
             demo = gr.Button("Try the demo", scale=0, min_width=130, size="md")
@@ -28,13 +29,12 @@ def build(desk: Desk, about_home: str) -> gr.Blocks:
             with tab["settings"]:
                 settings = SettingsPage(desk, data.switches)
             with tab["start"]:
-                start = StartPage(desk)
+                start = StartPage(desk, place)
             with tab["job"]:
                 job = JobPage(desk)
             with tab["history"]:
                 history = HistoryPage(desk)
         panel(value=html("foot", text=about_home))
-        place = gr.State(None)  # of this page: a tab, or the demo; none until it has loaded
 
         def arrive(name: str, before: str | None) -> str | None:
             if before is None or (before, name) == (DEMO, "start"):
@@ -54,11 +54,12 @@ def build(desk: Desk, about_home: str) -> gr.Blocks:
         arrived = {name: tab[name].select(functools.partial(arrive, name), place, place, **QUIETLY) for name in _TABS}
         for name, page in (("data", data), ("settings", settings), ("job", job), ("history", history)):
             arrived[name].then(page.show, None, page.outputs, **QUIETLY)
+            arrived[name].then(start.wait, None, start.outputs, **QUIETLY)
         kept = arrived["start"].then(settings.keep_all, settings.inputs, **QUIETLY)
         for step in (kept, start.again, start.visits.change(lambda: None, **QUIETLY)):
             step.then(start.check, place, start.outputs, **QUIETLY)
 
-        for trigger in (app.load, start.started.success, job.reused.success, history.list.select(from_history).success):
+        for trigger in (app.load, start.started.success, history.list.select(from_history).success):
             trigger(as_the_desk_has_it, None, [tabs, place, *settings.inputs], **QUIETLY)
         data.next.click(lambda: gr.Tabs(selected="settings"), None, tabs, **QUIETLY)
         settings.next.click(lambda: gr.Tabs(selected="start"), None, tabs, **QUIETLY)

@@ -38,22 +38,28 @@ class Collection:
         return {"dataset_path": str(root / PICTURES)} | controls
 
     def add(self, source: str, part: str) -> None:
-        """A link, an archive, a folder or one file."""
+        """A link, an archive or a folder."""
         path, name = Path(source), "link" if is_link(source) else Path(source).name
-        if not is_link(source) and path.is_dir():
-            self._add_folder(path, part, name)
-        elif is_link(source) or path.suffix.lower() in _PACKED or is_archive(path):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-                try:
-                    self._add_folder(unpack(source, Path(scratch)), part, stem_of(name))
-                except JobError as error:
-                    text = str(error).replace(f"dataset_path ({source})", name).replace("dataset_path", "That source")
-                    raise JobError(error.code, text.replace("give the folder that holds it", "zip it again")) from None
-        else:
-            own = self.folder / part / name
-            others = (own.with_stem(f"{own.stem} ({number})") for number in itertools.count(2))
-            _put(path, next(place for place in itertools.chain([own], others) if not _clashes(path, place)))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
+            try:
+                folder = path if not is_link(source) and path.is_dir() else unpack(source, Path(scratch))
+            except JobError as error:
+                text = str(error).replace(f"dataset_path ({source})", name).replace("dataset_path", "That source")
+                raise JobError(error.code, text.replace("give the folder that holds it", "zip it again")) from None
+            self.add_files({file.relative_to(folder): file for file in _files_in(folder)}, part, stem_of(name))
+
+    def add_files(self, files: dict[Path, Path], part: str, name: str = "more") -> None:
+        """By their new names. If one is taken they all go in a subfolder, so that pictures stay with their
+        captions. Captions that come without new pictures replace the old ones."""
+        subfolders = itertools.chain([""], (f"{name} ({number})" for number in itertools.count(2)))
+        for root in (self.folder / part / subfolder for subfolder in subfolders):
+            new = [key for key, file in files.items() if not _is_there(file, root / key)]
+            has_pictures = any(key.suffix.lower() not in _TEXTS for key in new)
+            if not (has_pictures and any((root / key).exists() for key in new)):
+                break
+        for key in new:
+            _put(files[key], root / key)
 
     def set_caption(self, item: Item, caption: str) -> None:
         """A file with the picture's whole name comes before any other, unless it is blank."""
@@ -88,15 +94,9 @@ class Collection:
             partial.rename(copy)
         return copy
 
-    def _add_folder(self, folder: Path, part: str, name: str) -> None:
-        """In a subfolder if its names are taken, so that its pictures stay with their captions."""
-        files = [path.relative_to(folder) for path in _files_in(folder)]
-        roots = (
-            self.folder / part / sub for sub in itertools.chain([""], (f"{name} ({n})" for n in itertools.count(2)))
-        )
-        root = next(root for root in roots if not any(_clashes(folder / file, root / file) for file in files))
-        for file in files:
-            _put(folder / file, root / file)
+
+def is_packed(path: Path) -> bool:
+    return path.suffix.lower() in _PACKED or is_archive(path)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -104,9 +104,8 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, found))
 
 
-def _clashes(new: Path, place: Path) -> bool:
-    """A new caption replaces the old one."""
-    return place.exists() and new.suffix.lower() not in _TEXTS and not filecmp.cmp(new, place, shallow=False)
+def _is_there(new: Path, place: Path) -> bool:
+    return place.is_file() and filecmp.cmp(new, place, shallow=False)
 
 
 def _put(source: Path, place: Path, *, is_ours: bool = False) -> None:

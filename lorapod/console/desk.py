@@ -58,6 +58,11 @@ class Desk:
             form = form.model_copy(update={"write_captions": form.write_captions and not is_edit})
             return form.request(self.collection.sources(with_before=is_edit, root=root))
 
+    def may_start_from(self, job: Job) -> bool:
+        """Not from a pod that another computer has started, nor from the demo, whose model is a toy."""
+        source = (job.request.get("params") or {}).get("dataset_path")
+        return bool(source) and not Path(source).is_relative_to(self.folder / "demo")
+
     def start_from(self, job_id: str) -> None:
         """With that job's settings, its dataset and the captions that were written for it."""
         follower = self.follower(job_id)
@@ -74,7 +79,9 @@ class Desk:
         with self.editing() as kept:
             self.collection.clear()
             new.folder.rename(self.collection.folder)
-            kept.form, kept.link, kept.tab = Form.of(follower.job.request, follower.status), None, "data"
+            form = Form.of(follower.job.request, follower.status)
+            form.max_cost_usd = form.max_cost_usd or kept.form.max_cost_usd  # a job here has none
+            kept.form, kept.link, kept.tab = form, None, "data"
 
     def follower(self, job_id: str) -> Follower:
         with self.lock:

@@ -14,7 +14,7 @@ from lorapod.client.runs.endpoint import policy_for
 from lorapod.errors import JobError
 from lorapod.fields import as_list, is_oversized
 from lorapod.jobfile.text import parse_yaml
-from lorapod.redact import MASK, Redactor
+from lorapod.redact import Redactor
 
 _NUMBERS = ("steps", "max_cost_usd", "num_frames", "learning_rate", "lora_rank", "batch_size", "seed")
 _PARAMS = ("name", "trigger_word", "store", *_NUMBERS)
@@ -103,13 +103,15 @@ class Form(BaseModel):
             raise JobError(
                 "invalid_request", '"Other params" must be YAML with a key on each line, as save_every: 100.'
             )
+        if "env" in (more.get("runpod") or {}):
+            raise JobError(
+                "invalid_request", "runpod.env could hold secrets, so this page does not take it: remove it."
+            )
         return more
 
 
 def as_yaml(request: dict[str, Any], place: dict[str, str]) -> str:
     flags = "".join(f" --{key} {shlex.quote(' '.join(value.split()))}" for key, value in place.items())
-    if isinstance(env := (block := request.get("runpod", {})).get("env"), dict):
-        request = request | {"runpod": block | {"env": dict.fromkeys(env, MASK)}}
     return Redactor().text(f"# lorapod train request.yaml{flags}\n") + _dump(request)
 
 

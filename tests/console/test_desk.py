@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import gradio as gr
 import pytest
 
 from lorapod.client import JobError, load_request
@@ -11,6 +12,7 @@ from lorapod.client.survey import survey
 from lorapod.console.collection import PICTURES, Collection
 from lorapod.console.desk import Desk
 from lorapod.console.form import Form, as_curl, as_yaml
+from lorapod.console.pages.start import DEMO, StartPage
 from lorapod.request import parse_request
 from lorapod.settings import Settings
 from tests.support.media import photo, photos
@@ -55,7 +57,8 @@ def test_a_job_gives_back_the_settings_that_made_it_and_no_secret():
     request["runpod"]["env"] = {"MY_LOGIN": "do not show"}
 
     assert Form.of(request, SimpleNamespace(model="flux_dev", where="pod", endpoint=None, gpu="H100")) == FULL
-    assert "do not show" not in as_yaml(request, {})
+    with pytest.raises(JobError, match="could hold secrets"):
+        Form(more="runpod: {env: {A: b}}").request({})
 
 
 @pytest.mark.parametrize("more", ["just words", "a: [", "runpod: 3"])
@@ -69,16 +72,46 @@ def test_files_of_one_name_are_all_kept_with_their_own_captions(collection):
         shutil.make_archive("one", "zip", photos(Path("a"))),
         "one.zip",
         shutil.make_archive("two", "zip", photos(Path("b"), 1, first=2, captions=False)),
-        photo(Path("c/0.png"), which=3),
-        photo(Path("d/copy.png")),
     ):
         collection.add(str(source), PICTURES)
+    for drop in (photo(Path("c/0.png"), which=3, caption="a rocket"), photo(Path("d/copy.png"))):
+        collection.add_files({Path(file.name): file for file in drop.parent.iterdir()}, PICTURES)
 
     items, dataset = seen(collection.folder / PICTURES)
-    captions = {name: item.caption for name, item in items.items() if item.caption}
-    assert sorted(items) == ["0 (2).png", "0.png", "1.png", "copy.png", "two (2)/0.png"]
-    assert captions == {"0.png": "picture number 0", "1.png": "picture very number 1"}
+    assert {name: item.caption for name, item in items.items()} == {
+        "0.png": "picture number 0",
+        "1.png": "picture very number 1",
+        "copy.png": "",
+        "more (2)/0.png": "a rocket",
+        "two (2)/0.png": "",
+    }
     assert dataset.notes["copy.png"][0] == "Looks the same as 0.png."
+
+
+def test_a_second_table_of_captions_leaves_the_first_alone(collection):
+    for name in ("a", "b"):
+        photo(Path(name, f"{name}.png"))
+        Path(name, "metadata.csv").write_text(f"file_name,text\n{name}.png,of {name}\n")
+        collection.add(name, PICTURES)
+
+    assert [item.caption for item in seen(collection.folder / PICTURES)[0].values()] == ["of a", "of b"]
+
+
+def test_start_refuses_a_quote_that_is_not_of_the_settings_as_they_are(laptop):
+    desk = Desk(laptop.folder / "state/console")
+    desk.collection.add("photos", PICTURES)
+    desk.kept.form = Form(where="endpoint", endpoint="abc123", more="model_path: me/flux")
+    with gr.Blocks():
+        page = StartPage(desk, gr.State())
+    quoted = list(page.check("start"))[-1][-1]
+    assert quoted[0].max_cost_usd == 5
+
+    with pytest.raises(gr.Error, match="has changed"):
+        page._start(quoted, DEMO)
+    desk.kept.form.max_cost_usd = "1"
+    with pytest.raises(gr.Error, match="has changed"):
+        page._start(quoted, "start")
+    assert laptop.endpoint.accepted == []
 
 
 def test_edits_leave_a_jobs_copy_and_the_users_files_alone(collection):

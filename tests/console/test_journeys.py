@@ -126,6 +126,8 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     look(page, "7-history")
     press(page, "Use as a start")
     expect(page.get_by_label("Caption of 0.jpg")).to_have_value("an astronaut")
+    page.get_by_role("tab", name="Settings").click()
+    expect(page.get_by_role("textbox", name="Spending cap").filter(visible=True)).to_have_value("5")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from lorapod.client.survey import Survey, survey
-from lorapod.console.collection import BEFORE, PICTURES
+from lorapod.console.collection import BEFORE, PICTURES, is_packed
 from lorapod.console.desk import Desk
 from lorapod.console.markup import cause, html, panel, telling_errors
 from lorapod.data.items import Item
@@ -105,7 +105,9 @@ class DataPage:
             return [_Entry(str(Path(*path.relative_to(root).parts[1:]))) for path in self._desk.collection.files()]
         redactor, dataset = Redactor(), found.dataset
         entries = [
-            _Entry(each["file"], f"{each['reason'][:1].upper()}{each['reason'][1:]}.") for each in dataset.skipped
+            _Entry(each["file"], f"{each['reason'][:1].upper()}{each['reason'][1:]}.")
+            for each in dataset.skipped
+            if "metadata row" not in each["reason"]
         ]
         for item in dataset.items:
             caption = redactor.text(item.caption) if redactor.finds_secret(item.caption) else item.caption
@@ -113,7 +115,9 @@ class DataPage:
         return entries
 
     def _upload(self, files: list[str] | None, part: str) -> list[Any]:
-        problems = tuple(filter(None, (self._add(file, part) for file in files or [])))
+        loose = [file for file in files or [] if not is_packed(Path(file))]
+        drops = [*([loose] if loose else []), *([file] for file in files or [] if file not in loose)]
+        problems = tuple(filter(None, (self._add(drop, part) for drop in drops)))
         for file in files or []:
             Path(file).unlink(missing_ok=True)
         return self.show(problems)
@@ -121,17 +125,21 @@ class DataPage:
     def _add_link(self, link: str) -> list[Any]:
         is_link_given = is_link(link := link.strip())
         problem = (
-            self._add(link, PICTURES)
+            self._add([link], PICTURES)
             if is_link_given
             else "That is no link: it must start with https://, s3:// or hf://."
         )
         return [*self.show((problem,) if problem else ()), gr.skip() if problem else ""]
 
-    def _add(self, source: str, part: str) -> str | None:
+    def _add(self, sources: list[str], part: str) -> str | None:
         """The problem, if there is one."""
+        source = sources[0]
         is_all = is_link(source) and not self._desk.collection.files()
         try:
-            self._desk.collection.add(source, part)
+            if is_link(source) or is_packed(Path(source)):
+                self._desk.collection.add(source, part)
+            else:
+                self._desk.collection.add_files({Path(Path(each).name): Path(each) for each in sources}, part)
         except (JobError, OSError, shutil.Error) as error:
             return cause(error)
         with self._desk.editing() as kept:

@@ -25,5 +25,5 @@ class HistoryPage:
                 *(text for text in figures(status) if text.startswith("$")),
                 time.strftime("%b %d, %H:%M", time.localtime(status.created)),
             ]
-            rows.append({"id": job.id, "status": status, "facts": facts, "has_request": bool(job.request)})
+            rows.append({"id": job.id, "status": status, "facts": facts, "may_reuse": self._desk.may_start_from(job)})
         return html("history", rows=rows, trouble=client.trouble)

@@ -32,14 +32,12 @@ class JobPage:
         with gr.Row():
             stop = gr.Button("Stop and save", variant="stop", visible=False)
             resume = gr.Button("Resume", variant="primary", visible=False)
-            reuse = gr.Button("Use as a start", visible=False)
         previews, curves, log = (panel(elem_id=name) for name in ("previews", "curves", "log"))
-        self.outputs = [state, going_on, cap, stop, resume, reuse, previews, curves, log, shown]
+        self.outputs = [state, going_on, cap, stop, resume, previews, curves, log, shown]
 
         gr.Timer(_TICK_SECONDS).tick(self.show, [shown, steps], self.outputs, show_progress="hidden")
         stop.click(self._stop, shown)
         resume.click(self._resume, [shown, steps, cap], [steps, cap])
-        self.reused = reuse.click(telling_errors(lambda shown: desk.start_from(shown[0])), shown)
 
     def open(self, job_id: str) -> None:
         self._desk.follow(self._desk.client().job(job_id))
@@ -74,7 +72,7 @@ class JobPage:
 
 def _nothing() -> list[Any]:
     hidden = gr.update(visible=False)
-    return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 5, "", "", ""]
+    return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 4, "", "", ""]
 
 
 def _parts(follower: Follower, steps: str) -> list[Any]:
@@ -94,7 +92,6 @@ def _parts(follower: Follower, steps: str) -> list[Any]:
         gr.update(visible=status.usd is not None or status.where != "local"),
         gr.update(visible=not status.has_ended, interactive=status.state != "stopping"),
         gr.update(visible=may_resume, value=label, variant="secondary" if status.state == "finished" else "primary"),
-        gr.update(visible=may_resume),
         html("previews", rows=_rows(follower), folder=follower.folder, is_over=is_over),
         html("curves", charts=charts),
         html("log", text=follower.log),

@@ -67,6 +67,7 @@ class SettingsPage:
 
         self._fields, self.inputs = fields, list(fields.values())
         self.outputs = [about, *texts]
+        fields["model"].input(self._choose_model, fields["model"], [fields[name] for name in _CLIPS], **QUIETLY)
         for name, field in fields.items():
             field.change(functools.partial(self._keep, name), field, self.outputs, **QUIETLY)
         for name in ("model", "where"):
@@ -97,6 +98,12 @@ class SettingsPage:
         except JobError as error:
             texts = [f"# {cause(error)}"] * 2
         return [html("model", model=MODELS[form.model]), *texts]
+
+    def _choose_model(self, key: str) -> list[Any]:
+        """The sizes for clips would be refused for stills, from where they are folded away."""
+        has_clips = MODELS[key].kind == "video"
+        typed = self._desk.kept.form.model_dump()
+        return [gr.skip() if has_clips or typed[name] != value else "" for name, value in _CLIPS.items()]
 
     def _keep(self, name: str, value: Any) -> list[str]:
         self._update({name: value})

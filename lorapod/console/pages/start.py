@@ -23,7 +23,7 @@ _KEYS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
 
 
 class StartPage:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, place: gr.State) -> None:
         self._desk, offer, checklist = desk, gr.State(None), panel(elem_id="checklist")
         with gr.Row():
             button = gr.Button("Start", variant="primary", interactive=False, scale=3, elem_id="start")
@@ -35,14 +35,18 @@ class StartPage:
             save = gr.Button("Save and check again")
         self.outputs, self.visits = [checklist, button, offer], gr.State(0)  # a change in it asks for a check
         self.again = gr.on([again.click, save.click], self._keep_keys, keys, keys)
-        self.started = button.click(self._start, offer, [button, offer])
+        self.started = button.click(self._start, [offer, place], [button, offer])
+
+    def wait(self) -> list[Any]:
+        return [html("checklist", checks=None), gr.update(interactive=False), None]
 
     def check(self, place: str | None) -> Iterator[list[Any]]:
-        yield [html("checklist", checks=None), gr.update(interactive=False), None]
-        checks, offer = list[Check](), None
+        yield self.wait()
+        checks, offer, asked = list[Check](), None, None
         try:
             read_env_files()
             request, where = self._demo() if place == DEMO else self._request()
+            asked = DEMO if place == DEMO else (request, where)
             with ThreadPoolExecutor() as pool:
                 asking = pool.submit(self._desk.client().prepare, request, **where)
                 checks = self._desk.client().check(request, **where)
@@ -58,7 +62,7 @@ class StartPage:
         }
         facts = {"offer": offer, "rows": rows, "quote": offer and quote_in_words(offer.quote), "is_ready": is_ready}
         text = html("checklist", checks=checks, is_demo=place == DEMO, **facts)
-        yield [text, gr.update(interactive=is_ready), offer if is_ready else None]
+        yield [text, gr.update(interactive=is_ready), (offer, asked) if is_ready else None]
 
     def _request(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if not self._desk.collection.files(PICTURES):
@@ -72,15 +76,19 @@ class StartPage:
         return request, {"out": self._desk.output}
 
     @telling_errors
-    def _start(self, offer: Offer | None) -> list[Any]:
+    def _start(self, quoted: tuple[Offer, Any] | None, place: str | None) -> list[Any]:
         """A second click finds no offer, and one in another tab finds the job under way."""
-        if offer is None and self._desk.kept.tab != "job":
-            raise JobError("invalid_request", "The quote is out of date: press Check again.")
-        if offer:
-            job = self._desk.client().submit(offer)
+        if quoted or self._desk.kept.tab != "job":
+            if quoted is None or quoted[1] != (DEMO if place == DEMO else self._request()):
+                raise JobError(
+                    "invalid_request",
+                    "Something has changed since this quote: wait for the new one, or press Check again.",
+                )
+            job = self._desk.client().submit(quoted[0])
             self._desk.follow(job)
             with self._desk.editing() as kept:
                 kept.job, kept.tab = job.id, "job"
+                kept.form.name = kept.form.name if place == DEMO else ""  # it is taken now
         return [gr.update(interactive=False), None]
 
     @telling_errors
