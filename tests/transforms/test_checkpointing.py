@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lorapod_trainer.transforms import checkpointing
 from tests.support import small
 
 
@@ -46,3 +47,17 @@ def test_each_bucket_gets_its_own_count(key="wan22_14b"):
         with _Calls() as calls:
             small.outcome(made, size=size)
         assert calls.counts["gelu"] == 1 + small.BLOCKS + count  # the text's embedder has one too
+
+
+@pytest.mark.parametrize("key", small.FAMILIES)
+def test_a_checkpoint_is_shown_the_device_whose_generator_it_must_rewind(monkeypatch, key):
+    """It always rewinds the CPU's, but seeks cards only among its positional arguments."""
+    shown, checkpoint = [], checkpointing.checkpoint
+
+    def noting(run, *args, **kwargs):
+        shown.append(any(map(torch.is_tensor, args)) and kwargs.get("preserve_rng_state", True))
+        return checkpoint(run, *args, **kwargs)
+
+    monkeypatch.setattr(checkpointing, "checkpoint", noting)
+    small.outcome(small.stepper(key, whole=2, selective=3, dropout=0.3))
+    assert shown == [True] * small.BLOCKS

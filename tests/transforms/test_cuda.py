@@ -45,6 +45,11 @@ def test_a_technique_changes_no_gradient_and_does_not_fall_back(key, choices):
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("key", small.FAMILIES)
+def test_a_checkpointed_block_drops_the_same_values_again(key):
+    assert_alike(stepper(key, dropout=0.5, whole=2, selective=3), stepper(key, dropout=0.5))
+
+
 @pytest.mark.parametrize("true_product", [False, True])
 @pytest.mark.parametrize("qtype", ["int8", "qfloat8"])
 def test_eight_bits_keep_the_gradients_direction(qtype, true_product):

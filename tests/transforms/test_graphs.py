@@ -69,7 +69,7 @@ def test_further_shapes_run_as_usual(monkeypatch):
 def test_compiled_code_that_fails_in_a_replayed_bucket_only_warns(monkeypatch):
     def compile_blocks(runner, on_failure):
         def run(*args, **kwargs):
-            if kwargs["hidden_states"].shape[1] == 24:
+            if args[2].shape[1] == 24:
                 raise ValueError("the backward graph is wrong")
             return checkpointing.run_plainly(*args, **kwargs)
 

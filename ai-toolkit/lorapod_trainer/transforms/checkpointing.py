@@ -49,6 +49,9 @@ class Checkpointing:
     def _run(self, index: int, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return run_plainly(*args, **kwargs)
+        # A checkpoint rewinds the generators of its positional tensors' devices only, and dropout must repeat.
+        if "hidden_states" in kwargs:
+            args = (*args, kwargs.pop("hidden_states"))
         if index < self.whole:
             return checkpoint(
                 self.run_plainly, *args, use_reentrant=False, preserve_rng_state=self._has_dropout, **kwargs

@@ -18,7 +18,7 @@ from lorapod_trainer.transforms.checkpointing import Checkpointing, Run
 
 log = logging.getLogger(__name__)
 BACKEND: Any = "inductor"
-_STREAMS = ("hidden_states", "encoder_hidden_states")
+_TEXT = "encoder_hidden_states"
 
 
 def compile_blocks(runner: Checkpointing, on_failure: Callable[[Exception], None]) -> None:
@@ -42,13 +42,13 @@ def run_eagerly(runner: Checkpointing) -> None:
 def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
     compiled = torch.compile(run, backend=BACKEND, dynamic=True, fullgraph=True)
 
-    def call(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        streams = {name: _uniform(kwargs[name]) for name in _STREAMS if name in kwargs}
+    def call(forward: Run, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        text = {_TEXT: _uniform(kwargs[_TEXT])} if _TEXT in kwargs else {}
         try:
-            return compiled(forward, block, *map(_uniform, args[:1]), *args[1:], **kwargs | streams)
+            return compiled(forward, block, _uniform(hidden), *args, **kwargs | text)
         except TorchDynamoException as error:
             on_failure(error)
-        return run(forward, block, *args, **kwargs)
+        return run(forward, block, hidden, *args, **kwargs)
 
     return call
 
