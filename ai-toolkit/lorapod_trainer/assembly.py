@@ -90,10 +90,8 @@ def _load(
         for warning in () if checkpoint else load_pretrained(job, denoiser):
             reporter.warn(warning)
         stepper = Stepper(Passes(denoiser, process.train, reporter, compiled), process.train, group)
-        # For the LoRA's dropout; all else has generators of its own. Loading a model may draw from it.
-        torch.manual_seed(job.seed)
         if saved:
-            state.restore(stepper, saved)
+            stepper.load_state(saved)
         return stepper
 
     stepper = group.together("loading", load)

@@ -1,4 +1,4 @@
-"""Micro-batches. The nth one, with its noise, depends only on the seed and on n."""
+"""Micro-batches. The nth one, with its noise and its dropout, depends only on the seed and on n."""
 
 import math
 import random
@@ -32,6 +32,7 @@ class Batch:
     conditioning: Conditioning
     expert: Expert
     strength: float
+    dropout_seed: int = 0
     preserved: "Batch | None" = None  # the same under its class's prompts, to be predicted as the base model does
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -77,6 +78,7 @@ class Batches:
         self._share = [place % train.batch_size for place in places]
         self._factors = [count * ranks.size / train.batch_size * (place < train.batch_size) for place in places]
         self._cache, self._family, self._train, self._turns, self._seed = cache, family, train, turns, seed
+        self._rank = ranks.rank
         self.ordering = Ordering(examples, train.batch_size, turns, seed)
 
     def stream(self, first: int = 0) -> Generator[Batch, None, None]:
@@ -104,6 +106,7 @@ class Batches:
             conditioning=load_conditioning(self._family, self._cache, prompts, [e.controls for e in own]),
             expert=expert,
             strength=examples[0].strength,
+            dropout_seed=random.Random(f"dropout {self._seed} {index} {self._rank}").getrandbits(63),
         )
         if not examples[0].preserved:
             return batch

@@ -30,7 +30,8 @@ class Denoiser:
                 self.loras[expert] = Lora(transformer, family.blocks, process.network, generator)
             transformer.train()
         blocks = [family.blocks_of(transformer) for transformer in transformers.values()]
-        self.checkpointing = Checkpointing(blocks, has_dropout=process.network.dropout > 0)
+        self._has_dropout = process.network.dropout > 0
+        self.checkpointing = Checkpointing(blocks, has_dropout=self._has_dropout)
 
     def bucket_plan(self, latents: Tensor, conditioning: Conditioning) -> BucketPlan:
         return self.plan.bucket_for(sum(each.shape[2:].numel() // 4 for each in (latents, *conditioning.controls)))
@@ -45,6 +46,11 @@ class Denoiser:
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.named_parameters().values())
+
+    def seed_dropout(self, seed: int) -> None:
+        """It draws from the device's default generator. Nothing else in training does."""
+        if self._has_dropout:
+            (torch.cuda if self.family.device.type == "cuda" else torch.default_generator).manual_seed(seed)
 
     def predict(
         self,

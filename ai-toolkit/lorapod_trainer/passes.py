@@ -133,6 +133,7 @@ class Passes:
         self._reporter.emit(events.Planned(plan=self.denoiser.plan))
 
     def _pass(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        self.denoiser.seed_dropout(batch.dropout_seed)
         loss, weights = self.loss(batch), self.denoiser.loras[batch.expert].parameters()
         found = zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True)
         return loss.detach(), {weight: gradient.contiguous() for weight, gradient in found if gradient is not None}

@@ -23,11 +23,8 @@ class Snapshot:
 
 
 def capture(stepper: Stepper, history: History, picks: Picks, copies: HostCopies) -> Snapshot:
-    """A micro-batch and its noise follow from the seed and its index, so the step is the data position."""
-    device = stepper.denoiser.family.device
-    random = {"cpu": torch.get_rng_state()}
-    if device.type == "cuda":
-        random["cuda"] = torch.cuda.get_rng_state(device)
+    """A micro-batch and all its draws follow from the seed and its index, so the step is the data position."""
+    random = {"cpu": torch.get_rng_state()}  # no step depends on it, but other readers of format 1 require it
     state = stepper.state() | {"random": random, "losses": torch.tensor(history.losses, dtype=torch.float64)}
     state |= {"history": history.model_dump(), "picks": picks.tensors}
     state["precision"] = stepper.denoiser.plan.precision
@@ -37,14 +34,6 @@ def capture(stepper: Stepper, history: History, picks: Picks, copies: HostCopies
 
 def read(checkpoint: Checkpoint) -> dict[str, Any]:
     return _load(checkpoint, checkpoint.state)
-
-
-def restore(stepper: Stepper, state: dict[str, Any]) -> None:
-    device = stepper.denoiser.family.device
-    stepper.load_state(state)
-    torch.set_rng_state(state["random"]["cpu"])
-    if device.type == "cuda" and "cuda" in state["random"]:
-        torch.cuda.set_rng_state(state["random"]["cuda"], device)
 
 
 def history_in(checkpoint: Checkpoint | None) -> History:

@@ -1,6 +1,7 @@
 """Two gloo processes against one, on the same batches."""
 
 import asyncio
+import dataclasses
 import json
 import os
 import signal
@@ -18,10 +19,13 @@ import rp_handler
 from lorapod import events
 from lorapod.curves import read_metrics
 from lorapod.errors import JobError
+from lorapod.jobfile.checks import expert_turns
 from lorapod.jobfile.text import dump_job
 from lorapod.planning.machine import Ranks
 from lorapod.worker.dispatch import Worker
+from lorapod_trainer.batches import Batches
 from lorapod_trainer.cache import EncoderCache
+from lorapod_trainer.examples import examples_of
 from tests.support import ROOT
 from tests.support.handler import alive, send
 from tests.support.media import photos
@@ -152,3 +156,18 @@ def test_the_processes_of_a_node_share_the_encoding(load):
     views = [example.target for index in range(2) for example in ours.batches.ordering.at(index)]
     cache = EncoderCache(Path("empty"), ours.family)
     assert [cache.missing(views, Ranks(rank, 2, rank, 2)) for rank in range(2)] == [views[:1], views[1:]]
+
+
+def test_each_process_has_dropout_of_its_own_that_no_earlier_draw_changes(load):
+    """A checkpoint holds only the first one's state. Here the second repeats its item, so only dropout differs."""
+    ours = load(network={"dropout": 0.5})
+    job, cache = ours.job, ours.batches._cache
+    given = (examples_of(job, ours.family), cache, ours.family, job.process.train, expert_turns(job.model, job.process))
+    first, second = (Batches(*given, job.seed, Ranks(rank, 2, rank, 2)).at(0) for rank in range(2))
+    second = dataclasses.replace(second, weights=first.weights)
+
+    def gradient(batch):
+        return torch.cat([each.flatten() for each in ours.stepper.passes.run([batch])[1].values()])
+
+    assert torch.equal(gradient(second), gradient(second))
+    assert not torch.equal(gradient(first), gradient(second))

@@ -13,6 +13,7 @@ from lorapod.errors import JobError
 from lorapod.jobfile.support import CHOICES
 from lorapod.models import MODELS
 from lorapod_trainer import meter, saving
+from lorapod_trainer.transforms import compiling
 from tests.support import eventually
 from tests.support.media import photo, photos
 
@@ -60,6 +61,13 @@ def assert_resumes_exactly(run, tmp_path, key="flux_dev", at=3, **options):
 @pytest.mark.parametrize("key", MODELS)
 def test_every_model_in_bf16(run, tmp_path, key):
     assert_resumes_exactly(run, tmp_path, key, **BUSY, save={"dtype": "fp32"}, train={"dtype": "bf16", **EMA})
+
+
+def test_the_pass_that_compiles_takes_no_draws_from_dropout(run, tmp_path, monkeypatch):
+    """Each attempt makes that pass anew."""
+    monkeypatch.setattr(compiling, "compile_blocks", lambda *args: None)
+    monkeypatch.setattr(compiling, "save_cache", lambda path: None)
+    assert_resumes_exactly(run, tmp_path, **BUSY, model={"compile": True})
 
 
 @pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image"])
