@@ -1,4 +1,4 @@
-"""Previews. Whatever goes wrong with one is a warning, and training goes on."""
+"""Previews. One that fails is a warning, and training goes on, unless other processes would be left waiting."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ from lorapod_trainer.batches import load_conditioning
 from lorapod_trainer.cache import EncoderCache
 from lorapod_trainer.denoiser import Denoiser
 from lorapod_trainer.families import Family
-from lorapod_trainer.hardware import release_memory
+from lorapod_trainer.hardware import memory_error, release_memory
 from lorapod_trainer.job import Job
 from lorapod_trainer.reporter import Reporter
 from lorapod_trainer.sampling import denoise
@@ -92,9 +92,14 @@ class Previewer:
         vae = functools.cache(self._load_vae)  # held for this round only
         with torch.no_grad(), self._denoiser.as_released():
             for shot in self._shots:
+                latents = None
                 try:
-                    self._draw(shot, step, vae, stopping)
+                    if (latents := self._denoised(shot, stopping)) is not None and self._writes:
+                        self._write(shot, step, vae(), latents)
                 except Exception as error:
+                    # Any other error meets all at the same place. After this one, the rest still wait for weights.
+                    if latents is None and self._denoiser.plan.sharded and memory_error(error):
+                        raise
                     cause = " ".join(str(error).split())[:200]
                     self._reporter.warn(
                         f"Preview {shot.index + 1} at step {step} failed ({type(error).__name__}: {cause})."
@@ -108,7 +113,7 @@ class Previewer:
             self._denoiser.family.tile(vae)
         return vae
 
-    def _draw(self, shot: Shot, step: int, vae: Callable[[], Any], stopping: Callable[[], bool]) -> None:
+    def _denoised(self, shot: Shot, stopping: Callable[[], bool]) -> torch.Tensor | None:
         family = self._denoiser.family
         positive, *negative = (
             load_conditioning(family, self._cache, [prompt], [shot.controls]).map(lambda t: t.to(family.device))
@@ -116,10 +121,11 @@ class Previewer:
         )
         for latents in denoise(self._denoiser, shot.preview, positive, next(iter(negative), None)):  # noqa: B007
             if stopping():
-                return
-        if not self._writes:
-            return
-        pixels = family.decode_latents(vae(), latents)[0].float()  # (rgb, frames, height, width)
+                return None
+        return latents
+
+    def _write(self, shot: Shot, step: int, vae: Any, latents: torch.Tensor) -> None:
+        pixels = self._denoiser.family.decode_latents(vae, latents)[0].float()  # (rgb, frames, height, width)
         if not pixels.isfinite().all():
             raise ArithmeticError("the picture is not finite")
         array = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()

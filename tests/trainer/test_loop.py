@@ -73,6 +73,23 @@ def test_a_failing_preview_only_warns(run, monkeypatch):
     assert equal(final(done), expected)
 
 
+def test_a_sharded_preview_that_runs_out_of_memory_leaves_no_process_waiting(load, monkeypatch):
+    """The error ends the process, and so the launch, which starts again under a leaner plan. Decoding is one
+    process's own affair."""
+
+    def fail(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    ours = load(sample_prompts=["a cat"])
+    ours.denoiser.plan = ours.denoiser.plan.model_copy(update={"sharded": True})
+    monkeypatch.setattr(Flux, "decode_latents", fail)
+    ours.previewer.draw(0, lambda: False)
+    assert "Preview 1 at step 0 failed" in ours.events[-1].message
+    monkeypatch.setattr(Flux, "predict", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        ours.previewer.draw(0, lambda: False)
+
+
 def test_a_damaged_preview_control_only_warns(run, tmp_path):
     (tmp_path / "bad.png").write_bytes(b"not a picture")
     done = run("qwen_image_edit_2509", sample_prompts=[{"prompt": "a", "ctrl_img": "bad.png"}, "b"])
