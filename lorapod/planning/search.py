@@ -14,6 +14,7 @@ from lorapod.planning.workload import Bucket, Workload
 _SAFETY = 1.005  # for what the arithmetic leaves out
 _WORTH_QUANTISING = 1.05  # it must be this much faster, as it changes the model a little
 _WORTH_COMPILING = 1.5  # times its cost must come back
+_KEPT_ANGLE_TABLES = 128  # by diffusers, for Qwen
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class Search:
         ragged = workload.model.family == "qwen"  # each caption's length is a shape, and a batch of them has a mask
         if asked is False or self._machine.is_cpu or not is_fixed or (ragged and setup.items > 1):
             return []
-        if ragged and len(workload.buckets) > 4 * MOST_GRAPHS:  # diffusers would drop angles that a graph reads
+        if ragged and _angle_tables(workload) > _KEPT_ANGLE_TABLES:  # one that a graph reads would be freed
             return []
 
         def pays(choice: _Choice) -> bool:
@@ -190,6 +191,12 @@ class Search:
 
     def _share(self, bucket: Bucket) -> float:
         return bucket.count / sum(size.count for size in self._sizes)
+
+
+def _angle_tables(workload: Workload) -> int:
+    """Qwen has one for each size of the target and of each control. A preview's controls may be of any size."""
+    trained = {picture for bucket in workload.buckets for picture in enumerate((bucket.size, *bucket.controls))}
+    return len(trained) + sum(1 + len(preview.controls) for preview in workload.previews)
 
 
 def _recomputes(bucket: BucketPlan) -> bool:

@@ -92,6 +92,15 @@ def test_cuda_graphs_go_where_launches_dominate():
     assert not plan("qwen_image", datasets={"resolution": 256}, train={"batch_size": 2}, **eager).buckets[0].cuda_graph
 
 
+@pytest.mark.parametrize(("shapes", "replayed"), [(30, True), (40, False)])
+def test_no_cuda_graph_reads_angles_that_diffusers_would_free(shapes, replayed):
+    """It keeps 128 tables, and a bucket with three controls takes four."""
+    job = workload("qwen_image_edit_2509", datasets={"resolution": 256}, model={"cuda_graphs": True, "compile": False})
+    sizes = [(256 + 32 * (n % 8), 256 + 32 * (n // 8)) for n in range(shapes)]
+    job = replace(job, buckets=[replace(job.buckets[0], size=size, controls=(size,) * 3) for size in sizes])
+    assert make_plan(job, machine("H200")).plan.buckets[0].cuda_graph == replayed
+
+
 def test_the_idle_expert_stays_on_the_card_if_there_is_room_and_else_where_the_ram_allows():
     assert plan("wan22_14b", "H200").idle_expert == "device"
     assert make_plan(workload("wan22_14b"), machine("L40S", ram_bytes=100 * GIB)).plan.idle_expert == "host"
