@@ -17,10 +17,12 @@ import numpy as np
 import safetensors
 
 from lorapod.errors import JobError
+from lorapod.fields import is_oversized
 from lorapod.fingerprint import Fingerprint
 
 FORMAT = 1
 KEPT = 2  # the newest, and one to fall back on
+_DAMAGE = (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,16 +48,19 @@ def read_checkpoint(path: Path) -> Checkpoint | None:
             require_known_format(int(metadata["lorapod_checkpoint"]), FORMAT, path.name)
             if metadata["crc32"] != _checksum(metadata, ((key, file.get_tensor(key)) for key in sorted(file.keys()))):
                 return None
-    except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError):
+        job, state = json.loads(metadata["job"]), json.loads(metadata["state"])
+        step, fingerprint = job["step"], job["fingerprint"]
+    except (*_DAMAGE, FileNotFoundError):
         return None
-    job = json.loads(metadata["job"])
-    return Checkpoint(path=path, step=job["step"], fingerprint=job["fingerprint"], state=json.loads(metadata["state"]))
+    if not (isinstance(step, int) and isinstance(fingerprint, dict) and isinstance(state, dict)) or is_oversized(job):
+        return None
+    return Checkpoint(path=path, step=step, fingerprint=fingerprint, state=state)
 
 
 def newest_precision(paths: Mapping[int, Path]) -> tuple[int, str | None]:
     """The step, and the precision of the frozen weights, from the header alone. `paths` is by step."""
     for step, path in sorted(paths.items(), reverse=True):
-        with contextlib.suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError):
+        with contextlib.suppress(*_DAMAGE, OSError):
             state = json.loads(safetensors.safe_open(path, "np").metadata()["state"])
             return step, str(state.get("precision", "unquantised"))
     return 0, None

@@ -61,7 +61,8 @@ def as_job_error(error: Exception, code: Code = "trainer") -> JobError:
     return JobError(code, f"Unexpected {type(error).__name__}: {error}. The log has the traceback.")
 
 
-def listed(problems: list[str], most: int = 10) -> str:
-    """Several sentences as one message of bounded length."""
-    rest = f" And {len(problems) - most} more." if len(problems) > most else ""
+def listed(problems: list[str], most: int = 10, *, more: int = 0) -> str:
+    """Several sentences as one message of bounded length. `more` counts problems that have no sentence."""
+    more += len(problems[most:])
+    rest = f" And {more} more." if more else ""
     return " ".join(problems[:most]) + rest

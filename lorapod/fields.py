@@ -7,10 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
+from lorapod.errors import JobError, listed
 from lorapod.redact import Redactor
 
 MAX_DEPTH = 20
 MAX_VALUES = 250_000
+MOST_EXPLAINED = 50
 
 
 def _number(value: Any) -> Any:
@@ -64,7 +66,7 @@ PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_
 Paths = Annotated[list[PathText], Field(max_length=3), BeforeValidator(as_list)]
 
 
-def is_oversized(data: Any) -> bool:
+def is_oversized(data: Any, most: float = MAX_VALUES) -> bool:
     """Whether nesting, or YAML aliases that repeat each other, make `data` unsafe to walk."""
     level, seen = [data], 0
     for _ in range(MAX_DEPTH):
@@ -72,7 +74,7 @@ def is_oversized(data: Any) -> bool:
         for value in level:
             if isinstance(value, dict | list):
                 seen += len(value)
-                if seen > MAX_VALUES:
+                if seen > most:
                     return True
                 below += value.values() if isinstance(value, dict) else value
         level = below
@@ -90,7 +92,7 @@ def shown(value: Any) -> str:
 
 
 def dotted(location: Iterable[str | int]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in location).lstrip(".")
 
 
 def sentence(field: str, problem: Mapping[str, Any]) -> str:
@@ -107,5 +109,12 @@ def sentence(field: str, problem: Mapping[str, Any]) -> str:
     return f"{field} {rule}, not {shown(problem['input'])}."
 
 
-def sentences(error: ValidationError, name: Callable[[str], str] = str) -> list[str]:
-    return [sentence(name(dotted(problem["loc"])), problem) for problem in error.errors()]
+def explained(error: ValidationError, explain: Callable[[Any], str]) -> JobError:
+    """Only the first problems are put into words, as seeking the name that each has misspelt takes long."""
+    problems = error.errors(include_url=False)
+    first = dict.fromkeys(map(explain, problems[:MOST_EXPLAINED]))
+    return JobError("invalid_request", listed(list(first), more=len(problems[MOST_EXPLAINED:])))
+
+
+def refusal(error: ValidationError, name: Callable[[str], str] = str) -> JobError:
+    return explained(error, lambda problem: sentence(name(dotted(problem["loc"])), problem))

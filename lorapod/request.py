@@ -1,5 +1,6 @@
 """The request schema. Nothing is loaded for a request that does not pass it."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from lorapod import fields
-from lorapod.errors import JobError, listed
+from lorapod.errors import JobError
 from lorapod.fields import nearest, shown
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.settings import PARAM_PREFIX
@@ -188,7 +189,6 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
         raise JobError("invalid_request", 'input must be an object, such as {"action": "list_models"}.')
     if fields.is_oversized(data):
         raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
-    problems: list[str] = []
     params = {} if data.get("params") is None else data["params"]
     forced = forced if data.get("action") in (None, "train", "inspect", "plan") else {}
     if isinstance(params, dict):
@@ -198,22 +198,20 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     try:
         request = Request.model_validate({**data, "params": params})
     except ValidationError as error:
-        problems += [_explain(problem, forced) for problem in error.errors()]
-    if not problems and request.action == "train" and (request.params.gpu or request.params.gpu_count):
-        problems.append(
-            "params.gpu and gpu_count are for the plan action, as train uses the worker's cards: remove them."
+        raise fields.explained(error, lambda problem: _explain(problem, forced)) from None
+    if request.action == "train" and (request.params.gpu or request.params.gpu_count):
+        raise JobError(
+            "invalid_request",
+            "params.gpu and gpu_count are for the plan action, as train uses the worker's cards: remove them.",
         )
-    if problems:
-        raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
     return request
 
 
 def _forced_value(key: str, text: str) -> Any:
     if key in _JSON_PARAMS:
-        try:
-            return json.loads(text)
-        except ValueError:
-            return text
+        with contextlib.suppress(ValueError, RecursionError):
+            if not fields.is_oversized(value := json.loads(text)):
+                return value
     return text
 
 

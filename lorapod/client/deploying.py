@@ -17,7 +17,7 @@ from lorapod.cloud.catalog import card_of, find_gpu, hourly
 from lorapod.cloud.http import UnreachableError
 from lorapod.cloud.queue import LONGEST_SECONDS
 from lorapod.cloud.rest import CONSOLE, Endpoint, GpuType
-from lorapod.errors import JobError, listed
+from lorapod.errors import JobError
 from lorapod.models import Model
 from lorapod.planning.machine import named_machine
 from lorapod.request import parse_request
@@ -62,7 +62,7 @@ def plan_deployment(services: Services, **given: Any) -> Deployment:
     try:
         options = DeployOptions.model_validate(given)
     except ValidationError as error:
-        raise JobError("invalid_request", listed(fields.sentences(error))) from None
+        raise fields.refusal(error) from None
     old = _existing(services, options)
     kept = old or Endpoint(id="")
     if not (key := options.model or kept.env.get(_MODEL)):

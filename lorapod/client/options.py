@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lorapod import fields
-from lorapod.errors import JobError, listed
+from lorapod.errors import JobError
 
 _DEFAULT_HOURS = 24
 _NO_SPOT = (
@@ -34,7 +34,7 @@ _SYNONYMS = {
 
 
 def _hours(value: Any) -> Any:
-    match = re.fullmatch(r"([\d.]+) ?(s|m|min|h|d)", value.strip()) if isinstance(value, str) else None
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?(s|m|min|h|d)", value.strip()) if isinstance(value, str) else None
     return float(match[1]) * {"s": 1 / 3600, "m": 1 / 60, "h": 1, "d": 24}[match[2][0]] if match else value
 
 
@@ -86,7 +86,7 @@ def parse_options(data: Any) -> RunPodOptions:
     try:
         options = RunPodOptions.model_validate({} if data is None else data)
     except ValidationError as error:
-        raise JobError("invalid_request", listed([_explain(problem) for problem in error.errors()])) from None
+        raise fields.explained(error, _explain) from None
     if options.volume_gb and options.network_volume:
         raise JobError("invalid_request", "runpod.volume_gb and network_volume are both set: a pod takes only one.")
     if options.network_volume and options.cloud != "secure":
@@ -95,7 +95,7 @@ def parse_options(data: Any) -> RunPodOptions:
 
 
 def _refusal(key: str) -> str | None:
-    return next((why for pattern, why in _REFUSED.items() if re.search(pattern, key.lower())), None)
+    return next((why for pattern, why in _REFUSED.items() if re.search(pattern, key[:100].lower())), None)
 
 
 def _explain(problem: Any) -> str:

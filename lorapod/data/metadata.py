@@ -1,5 +1,6 @@
 """Captions in one table: metadata.jsonl, or metadata.csv as a spreadsheet saves it."""
 
+import collections
 import csv
 import io
 import json
@@ -58,13 +59,14 @@ def _csv_rows(text: str) -> Iterator[tuple[str, str]]:
                 continue
             if text.count('"') % 2 and _ends_inside_quotes(text, delimiter):
                 raise ValueError("has a quote that is never closed: mend it, or save the file from a spreadsheet")
+            keys = [_key(column) for column in header]
             for cells in rows:
-                row = cells + [""] * len(header)
+                row = collections.defaultdict(str, enumerate(cells))
                 if any(cells[len(header) :]):  # typed by hand, with no quotes around the commas
                     if caption != len(header) - 1:
                         raise ValueError(f"has too many cells in line {rows.line_num}: put the caption in quotes")
                     row[caption] = f"{delimiter} ".join(filter(None, cells[caption:]))
-                if [_key(cell) for cell in cells] != [_key(column) for column in header]:
+                if [_key(cell) for cell in cells] != keys:
                     yield row[file], row[caption]
             return
     raise ValueError(f"needs a header row with {_COLUMNS} column: add it")

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from lorapod import fields
 from lorapod.data.captions import fill_trigger
 from lorapod.data.video import fit_frames
-from lorapod.errors import JobError, listed
 from lorapod.jobfile.schema import Process, SampleItem
 from lorapod.models import Model
 from lorapod.settings import absolute
@@ -94,5 +93,4 @@ def apply_flags(item: SampleItem, index: int) -> SampleItem:
     try:
         return SampleItem.model_validate({**item.model_dump(), **flags, "prompt": prompt.strip()})
     except ValidationError as error:
-        problems = fields.sentences(error, lambda field: f"The {field} flag of preview prompt {index + 1}")
-        raise JobError("invalid_request", listed(problems)) from None
+        raise fields.refusal(error, lambda field: f"The {field} flag of preview prompt {index + 1}") from None

@@ -1,5 +1,6 @@
 """A job file as text: reading it as the format defines, and writing it so that text stays text."""
 
+import itertools
 import json
 import os
 import re
@@ -12,29 +13,68 @@ from pydantic import ValidationError
 
 from lorapod import fields
 from lorapod.data.encodings import decode_text
-from lorapod.errors import JobError, listed
+from lorapod.errors import JobError
 from lorapod.jobfile.schema import JobFile, Process
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
-_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+# One that is never closed runs to the end, or it would be sought again from each later opening.
+_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*+"?)|//[^\n]*|/\*.*?\*/|(/\*.*)', re.DOTALL)
+_VARIABLE = re.compile(r"\$\{([^}]{1,200})\}")
+_MOST_REPEATED = 100_000  # values that aliases may add; a long text counts as several
+_LONGEST_NUMBER = 100
+_TAG = "tag:yaml.org,2002:"
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
+    """Gives only what JSON can hold. Reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[yaml.Node, int] = {}
+        self._repeated = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases are weighed before anything is built, as `<<` copies what it merges."""
+        alias = self.peek_event() if self.check_event(yaml.AliasEvent) else None
+        node: Any = super().compose_node(parent, index)
+        if alias:
+            self._repeated += self._sizes.get(node, _MOST_REPEATED + 1)  # one that holds itself has no size yet
+            if self._repeated > _MOST_REPEATED:
+                raise _mistake("it is too large with its aliases spelt out", alias.start_mark)
+        elif isinstance(node, yaml.ScalarNode):
+            self._sizes[node] = 1 + len(node.value) // 100
+        else:
+            children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            self._sizes[node] = 1 + sum(self._sizes[child] for child in children)
+        return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if kind in ("binary", "set", "omap", "pairs"):
+            raise _mistake(f"!!{kind} is not supported", node.start_mark)
+        if kind == "timestamp" or (kind in ("int", "float") and len(node.value) > _LONGEST_NUMBER):
+            return self.construct_scalar(node)
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError):
+            raise _mistake(f"its value is no {kind}", node.start_mark) from None
+
+
+def _mistake(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+    f"{_TAG}float", re.compile(r"^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
     """Double-quotes all but the plainest strings, since only that style has escapes."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if _PLAIN_TEXT.fullmatch(text) else '"')
+        return self.represent_scalar(f"{_TAG}str", text, None if _PLAIN_TEXT.fullmatch(text) else '"')
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -44,7 +84,13 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _Loader)
+    """Raises nothing but YAMLError."""
+    try:
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise yaml.YAMLError("it is too deeply nested") from None
+    except (ValueError, OverflowError):
+        raise yaml.YAMLError("an escape or a directive has too large a number") from None
 
 
 def dump_job(name: str, process: Mapping[str, Any], meta: Mapping[str, Any]) -> str:
@@ -58,8 +104,7 @@ def parse_process(data: Any, prefix: str = "") -> Process:
     try:
         return Process.model_validate(data)
     except ValidationError as error:
-        problems = fields.sentences(error, lambda field: prefix + field or "The process")
-        raise JobError("invalid_request", listed(problems)) from None
+        raise fields.refusal(error, lambda field: prefix + field or "The process") from None
 
 
 def read_text(path: Path) -> str:
@@ -76,7 +121,7 @@ def read_text(path: Path) -> str:
 
 
 def load_job(path: Path, name: str | None = None) -> JobFile:
-    text = re.sub(r"\$\{([^}]+)\}", _variable, read_text(path))
+    text = _VARIABLE.sub(_variable, read_text(path))
     name = name or str(_parse(path, text)["config"].get("name") or "")
     if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
         raise _bad(path, f"needs a config.name that can be a file name, such as my_lora, not {fields.shown(name)}")
@@ -109,17 +154,17 @@ def parse_document(path: Path, text: str) -> Any:
     """JSON or YAML, by its suffix."""
     try:
         if path.suffix.lower() in (".json", ".jsonc"):
-            document = json.loads(_JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or "", text))
+            document = json.loads(_JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or match[2] or "", text))
         else:
             document = parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold an expanded secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise _bad(path, f"is not valid YAML: mend line {line} ({error.problem})") from None
+        raise _bad(path, f"is not valid YAML: mend line {line} ({str(error.problem)[:200]})") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise _bad(path, f"cannot be parsed: mend it ({error})") from None
     if fields.is_oversized(document):
-        raise _bad(path, "is too large or too deeply nested: remove the aliases that repeat each other")
+        raise _bad(path, "is too large or too deeply nested: keep only what the job needs")
     return document
 
 

@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import time
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from lorapod.checkpoint import require_known_format
+from lorapod.fields import is_oversized
 from lorapod.fingerprint import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,7 @@ class Stored(BaseModel):
 class Attempt(Stored):
     """One worker's try at the job. Only that worker writes it, since not every store can compare and swap."""
 
+    model_config = ConfigDict(allow_inf_nan=False)  # a spend of NaN would lift every cap
     id: str
     claim: int = 0  # its place among the attempts that took the name; 0 until it does
     fingerprint: Fingerprint = {}
@@ -137,6 +140,8 @@ def parse(kind: type[_Record], key: str, files: dict[str, bytes]) -> _Record | N
     try:
         values: Any = json.loads(files[key])
         require_known_format(values["format"], FORMAT, key)
+        if is_oversized(values, math.inf):
+            raise ValueError("it is too deeply nested")
         return kind.model_validate(values)
     except (ValueError, KeyError, TypeError, RecursionError):
         log.warning("%s in the store is damaged, and was passed over", key)

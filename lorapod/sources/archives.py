@@ -34,6 +34,8 @@ _DAMAGE = (
     EOFError,
     OSError,
     ValueError,
+    IndexError,
+    OverflowError,
 )
 Links = list[tuple[str, str]]  # a link's name, and its target from the top of the archive
 
@@ -61,7 +63,7 @@ def unpack(path: Path, folder: Folder) -> None:
             continue
         inside = not target.startswith(("/", "../")) and target != ".."
         original = folder.root.joinpath(*parts_of(target)) if inside else None
-        if original is None or not original.is_file():
+        if original is None or not os.path.isfile(original):  # noqa: PTH113 (never raises)
             raise SourceError(f"has a link, {shown(name)}, to something that is not a file in it: pack the file itself")
         if original != folder.place(name):
             with original.open("rb") as content:
@@ -154,6 +156,8 @@ class _BoundedInfo(tarfile.TarInfo):
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         """tarfile reads a long name or pax header into memory, at whatever size it claims."""
+        if self.size < 0:
+            raise ValueError("an entry has a negative size")
         if self.type in b"LKxgX" and self.size > _LARGEST_TAR_HEADER:
             raise ValueError("a header is too large")
         return super()._proc_member(archive)  # type: ignore[misc]
@@ -164,6 +168,8 @@ def _unpack_tar(path: Path, folder: Folder) -> Links:
     with tarfile.open(path, tarinfo=_BoundedInfo, encoding="utf-8") as archive:
         while entry := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
+            if entry.size < 0 or archive.offset < entry.offset_data:  # tarfile would go back, and round for ever
+                raise ValueError("an entry has a negative size")
             raw = entry.name.encode(errors="surrogateescape")
             name = raw.decode(guess_encoding(raw))
             folder.budget.check(size=entry.size)

@@ -7,7 +7,7 @@ import yaml
 
 from lorapod.errors import JobError
 from lorapod.jobfile.prompts import previews_of
-from lorapod.jobfile.text import dump_job, load_job, parse_process
+from lorapod.jobfile.text import dump_job, load_job, parse_process, parse_yaml
 from lorapod.models import MODELS
 
 MINIMAL = {"model": {"name_or_path": "m", "is_flux": True}, "datasets": [{"folder_path": "d"}]}
@@ -45,6 +45,10 @@ def test_variables_names_and_exponents(tmp_path, monkeypatch, data):
     assert load_job(tmp_path / "j.yaml", "other").processes[0].training_folder == "out/other"
 
 
+def test_aliases_and_merges_of_ordinary_size():
+    assert parse_yaml("a: &a {b: 1, c: 2}\nd: [*a, {<<: *a, c: 3}]")["d"] == [{"b": 1, "c": 2}, {"b": 1, "c": 3}]
+
+
 def test_jsonc(tmp_path):
     process = json.dumps(MINIMAL | {"trigger_word": "a // b"})
     (tmp_path / "j.jsonc").write_text(
@@ -68,9 +72,15 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n
         ("job: extract\nconfig: {name: x}", "only 'job: extension'"),
         ("job: extension\nconfig: {name: x, process: [{}]}", "datasets is missing"),
         (_BOMB, "too large"),
-        ("[" * 5000, "cannot be parsed"),
+        ("- " * 5000, "cannot be parsed.*too deeply nested"),
+        ("a: 1\nb: !!bool maybe", r"mend line 2 \(its value is no bool"),
+        ("a: !!int ''", "its value is no int"),
+        ("a: !!binary eA==", "!!binary is not supported"),
+        ("a: !!timestamp [b]", "not valid YAML"),
+        (r'a: "\UFFFFFFFF"', "too large a number"),
+        (f"job: 0x{'f' * 4000}\nconfig: {{name: x}}", 'has job "0xfff'),
     ],
-    ids=range(10),
+    ids=range(16),
 )
 def test_a_bad_file_is_explained(tmp_path, text, says):
     (tmp_path / "j.yaml").write_text(text)

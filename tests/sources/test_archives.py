@@ -173,3 +173,14 @@ def test_every_source_that_fails_is_named():
     assert "cut.zip) is a damaged" in error
     assert "notes) is a file, but not a zip or tar" in error
     assert "ftp://, which is not supported" in error_of(dataset_path="ftp://host/a.zip")
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_negative_size_cannot_lead_back_to_an_earlier_entry(form):
+    with pytest.raises(SourceError, match="negative size"):
+        unpacked(tarred({"a.txt": b"a", "b.txt": {"size": -1024}}, "gz", format=form))
+
+
+def test_a_link_to_a_name_that_is_too_long():
+    with pytest.raises(SourceError, match="to something that is not a file"):
+        unpacked(tarred({"a.png": link("x" * 300)}))
