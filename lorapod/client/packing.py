@@ -13,6 +13,7 @@ from lorapod.client.shrinking import shrunk
 from lorapod.data import images
 from lorapod.data.buckets import Size, bucket_size, control_sizes
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.pairing import TARGET
 from lorapod.data.walk import folded, stem_of
 from lorapod.job.prepare import Prepared
 from lorapod.prefetch import THREADS, prefetched
@@ -71,7 +72,7 @@ def _named(job: Prepared, dataset: ScannedDataset) -> Iterator[tuple[Item, str]]
     is_laid_out = job.model.max_controls and not dataset.settings.control_folders
     taken = {folded(posixpath.basename(item.name)) for item in dataset.items}
     for number, item in enumerate(dataset.items):
-        name = re.sub(r"(?i)^targets?/", "", item.name) if is_laid_out else item.name
+        name = re.sub(rf"(?i)^({TARGET.pattern})/", "", item.name) if is_laid_out else item.name
         folder, file = posixpath.split(name.replace("\\", "&#92;").encode(errors="xmlcharrefreplace").decode())
         stem = stem_of(file)
         if len(stem.encode()) > _LONGEST_STEM or (stem != file and folded(stem) in taken):

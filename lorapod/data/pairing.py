@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lorapod.data.walk import folded, is_litter, stem_of
 
-_TARGET = re.compile(r"targets?")
-_CONTROL = re.compile(r"controls?[ _-]?(\d?)")
+TARGET = re.compile(r"targets?|after")
+_CONTROL = re.compile(r"(?:controls?|before)[ _-]?(\d?)")
 
 
 class Index:
@@ -62,10 +62,10 @@ def _bare_stem(name: str) -> str:
 
 
 def pair_folders(root: Path) -> tuple[Path, list[Path]] | None:
-    """`target/` and the `control/` folders beside it, at the top or below folders that wrap them."""
+    """`target/` or `after/`, and the `control/` or `before/` folders beside it, at the top or below folders that wrap them."""
     for _ in range(4):
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_litter(path.name))
-        targets = [path for path in folders if _TARGET.fullmatch(path.name.lower())]
+        targets = [path for path in folders if TARGET.fullmatch(path.name.lower())]
         controls = sorted((match[1], path) for path in folders if (match := _CONTROL.fullmatch(path.name.lower())))
         if targets and controls:
             return targets[0], [path for _, path in controls]

@@ -13,14 +13,21 @@ _MOST_BUCKETS = 100
 _CAPTION_CHARACTERS = 2_000_000  # for all items together, to keep a result under RunPod's limit
 
 
-def dataset_report(model: Model, datasets: list[ScannedDataset], *, items: bool) -> dict[str, Any]:
+def dataset_report(
+    model: Model, datasets: list[ScannedDataset], *, items: bool, will_caption: bool = False
+) -> dict[str, Any]:
     every = [(dataset, item) for dataset in datasets for item in dataset.items]
     buckets = collections.Counter(
         (*size, len(item.frames) or 1) for dataset, item in every for size in dataset.buckets_of(item, model)
     )
     warnings = [warning for dataset in datasets for warning in dataset.warnings]
-    if bare := [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]:
-        fix = "" if model.max_controls else ', or set caption to "missing"'
+    bare = [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]
+    if bare and not will_caption:
+        fix = (
+            ", or give all one instruction as default_caption"
+            if model.max_controls
+            else ', or set caption to "missing"'
+        )
         warnings.append(f"No caption, so they are trained on the trigger word alone: {some(bare)}. Add one{fix}.")
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)

@@ -127,13 +127,14 @@ class _Scan:
             if most:
                 self._fatal.append(
                     f"control_path is missing: {key} needs 'before' pictures with the same names, in control_path "
-                    "or in a control/ folder beside target/."
+                    "or in a before/ folder beside after/ (or control/ beside target/)."
                 )
             return "", []
         target, controls = layout
         if not most:
             self._fatal.append(
-                f"The dataset has target/ and control/, but {key} takes no controls: choose an edit model."
+                f"The dataset has {target.name}/ and {controls[0].name}/, but {key} takes no controls: choose an edit "
+                "model, or rename the folders."
             )
         elif len(controls) > most:
             self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {most}.")

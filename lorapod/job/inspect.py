@@ -19,7 +19,7 @@ async def inspect(request: Request, context: Context) -> dict[str, Any]:
     model, params, settings = request.known_model(), request.params, context.settings
     job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
     datasets = (await read_dataset(job, context)).datasets
-    report = await asyncio.to_thread(dataset_report, model, datasets, items=True)
+    report = await asyncio.to_thread(dataset_report, model, datasets, items=True, will_caption=job.will_caption)
     if count := len(lacking(datasets, params.caption or "files")):
         report["warnings"].append(f"train will write {count:,} caption(s) with {settings.caption_model}.")
     return {"dataset": report}

@@ -91,7 +91,7 @@ def _machine(job: Checked) -> Machine:
         return this_machine(choose_device(job.model, job.process)[0])
     except JobError as error:
         raise JobError(
-            error.code, f'{error} To plan for a card that is not here, set params.gpu, such as "H100".'
+            error.code, f'{error} To plan for a card that is not here, set params.gpu (--gpu), such as "H100".'
         ) from None
 
 

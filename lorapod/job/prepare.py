@@ -45,6 +45,10 @@ class Checked:
         """Whether the caller chose the output folder."""
         return bool(self.params.output_path or (self.params.config or {}).get("training_folder"))
 
+    @property
+    def will_caption(self) -> bool:
+        return self.params.caption in ("missing", "all")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared(Checked):
@@ -107,9 +111,10 @@ def with_datasets(settings: Settings, job: Checked, local: Block, datasets: list
         if problem := control_problem(model, preview):
             raise _invalid(f"params.sample_prompts[{index}] cannot be drawn: {problem}.")
 
-    report = dataset_report(model, datasets, items=False)
+    report = dataset_report(model, datasets, items=False, will_caption=job.will_caption)
     warnings = job.warnings + report["warnings"]
-    if not process.trigger_word and not any(dataset.caption_of(item) for dataset in datasets for item in dataset.items):
+    has_captions = any(dataset.caption_of(item) for dataset in datasets for item in dataset.items)
+    if not (process.trigger_word or has_captions or job.will_caption):
         warnings.append("There are no captions and no trigger_word, so no prompt will call up what is learned.")
     return Prepared(
         name=job.name,

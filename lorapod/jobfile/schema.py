@@ -13,6 +13,7 @@ from lorapod.fields import Count, CountFromZero, Fraction, Number, PathText, Pos
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 Choice = Annotated[str, AfterValidator(str.lower)]
 Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPES.get(name, name))]
+Optimizer = Annotated[Choice, AfterValidator(lambda name: "prodigy" if name == "prodigyopt" else name)]  # the web UI's
 # The format's web UI writes "" for a path that is not set.
 OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or None)]
 Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
@@ -112,7 +113,7 @@ class Train(Section):
     dtype: Dtype = "fp32"
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1
     gradient_checkpointing: bool | None = None  # None leaves a key to the planner
-    optimizer: Choice = "adamw"
+    optimizer: Optimizer = "adamw"
     optimizer_params: dict[str, Any] = {}
     lr_scheduler: Choice = "constant"
     lr_scheduler_params: dict[str, Any] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lorapod.errors import JobError, listed
-from lorapod.fields import nearest, shown
+from lorapod.fields import MOST_EXPLAINED, nearest, shown
 from lorapod.jobfile.schema import Process, Section
 from lorapod.qtypes import QTYPES, split_qtype
 
@@ -39,15 +39,23 @@ IGNORED = frozenset(
         "save.save_format",
         "datasets.cache_latents",
         "datasets.cache_latents_to_disk",
+        "datasets.do_audio",
+        "datasets.audio_normalize",
+        "datasets.audio_preserve_pitch",
+        "train.audio_loss_multiplier",
+        "train.guidance_loss_target",
         "train.blank_prompt_preservation_multiplier",
         "train.differential_guidance_scale",
         "model.layer_offloading_text_encoder_percent",
+        "model.block_compile",  # a compile is always by block
     }
 )
 # Refused when switched on, with what to do instead.
 REFUSED: Mapping[str, str] = {
     "datasets.controls": "remove it and give control pictures in control_path",
     "datasets.do_i2v": "set it to false, as these models are text-to-video",
+    "datasets.auto_frame_count": "set it to false, and give num_frames",
+    "train.do_guidance_loss": "set it to false",
     "train.train_text_encoder": "set it to false",
     "train.start_step": "remove it, as a job goes on from its checkpoint's own step",
     "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
@@ -55,7 +63,8 @@ REFUSED: Mapping[str, str] = {
     "train.do_differential_guidance": "set it to false",
 }
 REQUIRED_TRUE = frozenset({"train.train_unet"})
-_JUDGED = {*CHOICES, *IGNORED, *REFUSED, *REQUIRED_TRUE}
+_OWN_BATCH, _OWN_VALIDATION = "datasets.batch_size", "train.validation_config"
+_JUDGED = {*CHOICES, *IGNORED, *REFUSED, *REQUIRED_TRUE, _OWN_BATCH, _OWN_VALIDATION}
 
 
 def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[str]:
@@ -65,15 +74,23 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
     """
     problems: list[str] = []
     warnings: list[str] = []
+    unexplained = 0
     for path, value, section, name in _walk(process, ""):
-        key, field = re.sub(r"\[\d+\]", "", path), prefix + path
+        key, field = re.sub(r"\[\d+\]", "", path), prefix + path[:200]
         if key in CHOICES and value not in CHOICES[key]:
             problems.append(f"{field} {shown(value)} is not supported: use {' or '.join(CHOICES[key])}.")
         elif key in REFUSED and value:
             problems.append(f"{field} is not supported by this version: {REFUSED[key]}.")
         elif key in REQUIRED_TRUE and not value:
             problems.append(f"{field} is false, which leaves nothing to train: set it to true.")
+        elif key == _OWN_BATCH and value and value != process.train.batch_size:
+            problems.append(f"{field} is not supported by this version: remove it, as train.batch_size counts for all.")
+        elif key == _OWN_VALIDATION and value:
+            warnings.append(f"{field} only logs a loss, and is ignored: for one on held-out items, set validation.")
         elif key not in _JUDGED and name not in type(section).model_fields:
+            if len(problems if strict else warnings) >= MOST_EXPLAINED:
+                unexplained += 1
+                continue
             parent = key.removesuffix(name)
             siblings = {k.removeprefix(parent) for k in _JUDGED if k.startswith(parent)}
             meant = nearest(name, {*type(section).model_fields, *siblings})
@@ -89,7 +106,9 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
     if "network" not in process.model_fields_set:
         problems.append(f"{prefix}network is missing, which asks for a full fine-tune: add one of type lora.")
     if problems:
-        raise JobError("invalid_request", listed(problems))
+        raise JobError("invalid_request", listed(problems, more=unexplained if strict else 0))
+    if unexplained:
+        warnings.append(f"Each of {unexplained} more unknown keys is ignored.")
     return warnings + _surprises(process)
 
 

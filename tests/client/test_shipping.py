@@ -201,6 +201,7 @@ def test_masks_and_a_regularisation_set_arrive():
     ("model", "targets", "controls", "params"),
     [
         ("qwen_image_edit", "data/set/Target", ["data/set/control"], {}),
+        ("qwen_image_edit", "data/After", ["data/before"], {}),
         ("qwen_image_edit_2509", "data/2_target", ["one", "two"], {"control_path": ["one", "two"]}),
     ],
 )

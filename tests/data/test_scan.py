@@ -54,12 +54,13 @@ def test_advice():
     for advice in (
         "count more than once: 1.png and again.jpg.",
         "Smaller than resolution 512, and not enlarged: small.png.",
-        "trigger word alone: small.png.",
         "Left out lost.txt: this caption matches no picture",
         "0.txt (as cp1252)",
         "train will write 1 caption(s)",
     ):
         assert sum(advice in warning for warning in found["warnings"]) == 1, advice
+    assert not any("No caption" in warning for warning in found["warnings"])
+    assert any("trigger word alone: small.png." in warning for warning in report()["warnings"])
 
 
 def test_more_advice():

@@ -73,6 +73,9 @@ def test_every_key_of_the_format_is_known():
         ("network.type", "lokr"),
         ("datasets[0].controls", ["depth"]),
         ("datasets[0].do_i2v", True),
+        ("datasets[0].auto_frame_count", True),
+        ("datasets[0].batch_size", 2),
+        ("train.do_guidance_loss", True),
         ("train.dtype", "float16"),
         ("train.train_unet", False),
         ("train.train_text_encoder", True),
@@ -94,7 +97,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
     assert str(raised.value).startswith(key + " ")
 
 
-@pytest.mark.parametrize("key", ["train.unload_text_encoder", "train.noise_offset"])
+@pytest.mark.parametrize("key", ["train.unload_text_encoder", "train.noise_offset", "train.validation_config"])
 def test_what_is_ignored_or_surprising_warns(key):
     (warning,) = check_support(process({key: True}), strict=False)
     assert warning.startswith(key + " ")
