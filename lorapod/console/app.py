@@ -60,7 +60,8 @@ def build(desk: Desk, about_home: str) -> gr.Blocks:
             step.then(start.check, place, start.outputs, **QUIETLY)
 
         for trigger in (app.load, start.started.success, history.list.select(from_history).success):
-            trigger(as_the_desk_has_it, None, [tabs, place, *settings.inputs], **QUIETLY)
+            restored = trigger(as_the_desk_has_it, None, [tabs, place, *settings.inputs], **QUIETLY)
+            restored.then(None, js='() => document.body.classList.add("ready")')
         data.next.click(lambda: gr.Tabs(selected="settings"), None, tabs, **QUIETLY)
         settings.next.click(lambda: gr.Tabs(selected="start"), None, tabs, **QUIETLY)
         demo.click(_to_demo, [place, start.visits], [tabs, place, start.visits], **QUIETLY)
