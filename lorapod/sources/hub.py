@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from lorapod.hub_errors import hub_errors
+from lorapod.hub_errors import commit_of, hub_errors
 from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
 
@@ -23,7 +23,7 @@ def download(source: str, folder: Folder) -> None:
         raise SourceError("is not a dataset repo: write it as hf://owner/repo, with a /folder or /file if need be")
     repo, inner, api = match[1], PurePosixPath(match[3] or ""), HfApi()
     with hub_errors(repo, "dataset"):
-        commit = api.dataset_info(repo, revision=unquote(match[2] or "main"), timeout=60).sha
+        commit = commit_of(repo, "dataset", unquote(match[2] or "main"))
         sizes = {}
         for entry in api.list_repo_tree(repo, repo_type="dataset", recursive=True, revision=commit):
             if isinstance(entry, RepoFile) and PurePosixPath(entry.path).is_relative_to(inner):

@@ -3,14 +3,17 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from urllib.parse import urlsplit
 
 import boto3
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
+from lorapod.errors import JobError, is_disk_full
 from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
+from lorapod.stores.s3 import region_of
 
 _THREADS = 8
 
@@ -23,7 +26,8 @@ def download(source: str, folder: Folder, *, single: bool = False) -> None:
         session = boto3.Session()
         anonymous = {} if session.get_credentials() else {"signature_version": UNSIGNED}
         config = Config(retries={"mode": "standard", "max_attempts": 4}, max_pool_connections=4 * _THREADS, **anonymous)
-        client = session.client("s3", config=config)
+        region = region_of(urlsplit(session.client("s3").meta.endpoint_url).hostname or "")
+        client = session.client("s3", region, config=config)
         places = {key: path for key, name in _objects(client, bucket, key, folder) if (path := folder.place(name))}
         if single and list(places) != [key]:
             raise SourceError("is no object: check the key")
@@ -37,8 +41,10 @@ def download(source: str, folder: Folder, *, single: bool = False) -> None:
             f"cannot be read ({code}): check the name, and the worker's AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
             "and AWS_ENDPOINT_URL"
         ) from None
-    except BotoCoreError as error:
-        cause = " ".join(str(error).split())[:200]
+    except Exception as error:  # boto3, botocore and s3transfer share no base class, and a bad endpoint is a ValueError
+        if isinstance(error, SourceError | JobError) or is_disk_full(error):
+            raise
+        cause = " ".join(str(getattr(error, "last_exception", error)).split())[:200]
         raise SourceError(f"cannot be read ({cause}): check the name and the worker's AWS_* settings") from None
 
 

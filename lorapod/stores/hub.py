@@ -25,11 +25,11 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 
 from lorapod.errors import is_disk_full
 from lorapod.files import replacing
+from lorapod.hub_errors import limit_waits
 from lorapod.stores.base import RESUME, THREADS, Files, StoreError, causes, may_pass, retry_after
 
 MARKER = "lorapod-scratch.txt"
 _MARKER_TEXT = b"lorapod keeps one job's checkpoints here, and rewrites this repo's history. Store nothing in it.\n"
-_SILENT_SECONDS = 90
 _MISSING = (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 _FIX = "set the worker's HF_TOKEN to a token that may create and write to that owner's repos, and check their quota"
 
@@ -140,10 +140,7 @@ def _refuse_busy(reply: Any) -> None:
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    session = get_session()  # the library replaces it now and then
-    if _refuse_busy not in session.event_hooks["response"]:
-        session.event_hooks["response"].append(_refuse_busy)
-        session.timeout = _SILENT_SECONDS  # it has none
+    limit_waits(_refuse_busy)
     try:
         yield
     except Exception as error:
@@ -157,7 +154,7 @@ def _errors() -> Iterator[None]:
                 text = f"HTTP {status} {cause.server_message or ''}"
                 raise StoreError(text, None if may_pass(status) else _FIX) from None
             if isinstance(cause, errors.OfflineModeIsEnabled):
-                raise StoreError("HF_HUB_OFFLINE is set", "unset it") from None
+                raise StoreError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set", "unset it") from None
             if isinstance(cause, errors.HFValidationError):
                 raise StoreError(str(cause), "correct the repo's name") from None
         raise StoreError(f"{type(error).__name__}: {error}") from None

@@ -17,7 +17,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from lorapod.errors import JobError, is_disk_full
 from lorapod.files import locked, size_of, write_whole
-from lorapod.hub_errors import hub_errors
+from lorapod.hub_errors import commit_of, hub_errors
 from lorapod.models import Source
 from lorapod.settings import Settings
 from lorapod.weights import places
@@ -94,10 +94,9 @@ def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
 
 
 def _list_repo(repo: str) -> Listing:
-    api = HfApi()
     with hub_errors(repo, "weights"):
-        commit = api.model_info(repo, revision="main", timeout=60).sha or "main"
-        tree = api.list_repo_tree(repo, recursive=True, revision=commit)
+        commit = commit_of(repo, "model", "main")
+        tree = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
         return commit, {PurePosixPath(entry.path): entry.size for entry in tree if isinstance(entry, RepoFile)}
 
 

@@ -2,12 +2,19 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lorapod.limits import Budget
+from lorapod.settings import Settings
+from lorapod.sources import s3 as from_s3
+from lorapod.sources.folder import Folder
+from lorapod.sources.problems import SourceError
 from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
+from tests.support.proxy import DROP_REPLY, Proxy
 
 CLEAN = clean_files()
 PICTURES = {name: content for name, content in CLEAN.items() if name.endswith(".png")}
@@ -38,6 +45,25 @@ def test_s3_problems(s3, monkeypatch):
     assert "leads out of its folder" in error_of(dataset_path="s3://bucket/up")
     monkeypatch.setenv("LORAPOD_MAX_FILES", "3")
     assert "more than 3 files" in error_of(dataset_path="s3://bucket/my photos")
+
+
+def test_s3_failures_that_are_not_botocores(s3, s3_server, monkeypatch):
+    with Proxy(s3_server.url) as proxy:
+        proxy.fault = lambda request: DROP_REPLY if request.method == "GET" else None
+        for endpoint in (proxy.url, "no link"):
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+            with pytest.raises(SourceError, match=r"cannot be read \((.*bytes expected|Invalid endpoint)"):
+                from_s3.download("s3://bucket/all", Folder(Path("out"), Budget(Settings.from_env().limits)))
+
+
+def test_a_runpod_volume_is_asked_in_its_own_region(s3, monkeypatch):
+    def refuse(client, *_):
+        raise SourceError(client.meta.region_name)
+
+    monkeypatch.setattr(from_s3, "_objects", refuse)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3api-eu-ro-1.runpod.io")
+    with pytest.raises(SourceError, match="EU-RO-1"):
+        from_s3.download("s3://bucket/all", Folder(Path("out"), Budget(Settings.from_env().limits)))
 
 
 def test_a_hub_image_folder(hub):

@@ -19,6 +19,7 @@ from lorapod.weights import places, room
 from tests.support import eventually
 from tests.support.handler import send, train
 from tests.support.media import photos
+from tests.support.proxy import HANG, Proxy
 from tests.support.weights import component, model_folder, snapshot, tensor_file
 
 QWEN = MODELS["qwen_image"].repo
@@ -102,6 +103,27 @@ def test_an_unknown_or_incomplete_repo(hub):
     (model_folder(hub.repo(QWEN), "qwen_image") / LAST_SHARD).unlink()
     assert f"The transformer in {QWEN} is incomplete" in prefetch()["error"]
     assert cached()["components"]["transformer"] is None
+
+
+def test_a_hub_that_is_busy_and_then_silent_is_asked_again(hub, monkeypatch):
+    script = f"""
+from lorapod import hub_errors
+from lorapod.weights import download
+hub_errors.SILENT_SECONDS = 1
+print(*download._list_repo("{QWEN}")[1])
+try:
+    with hub_errors.hub_errors("{QWEN}", "weights"):
+        download.hf_hub_download("{QWEN}", "absent")
+except hub_errors.JobError as error:
+    print(error)
+"""
+    model_folder(hub.repo(QWEN), "qwen_image")
+    with Proxy(hub.url) as proxy:
+        faults = {"/revision/": 503, "/tree/": HANG}
+        proxy.fault = lambda request: next((faults.pop(part) for part in faults if part in request.path), None)
+        monkeypatch.setenv("HF_ENDPOINT", proxy.url)
+        said = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+    assert (faults, LAST_SHARD in said, "has no such file: correct the link" in said) == ({}, True, True)
 
 
 def test_with_no_gpu_stock_weights_are_refused_before_any_download(hub, tmp_path):
