@@ -1,7 +1,7 @@
 """The worker's disposable files, and `cleanup`.
 
 Everything under `<workspace>/.lorapod/scratch` can be made again. Nothing else is ever removed, except
-the caches that ostris/ai-toolkit leaves inside dataset folders.
+the caches that ostris/ai-toolkit leaves inside dataset folders, and the outputs that a job has released.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from lorapod.settings import Settings
 _PEER_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
 _PEER_CACHE_FILE = ".aitk_size.json"
 _DATASETS = "datasets.json"
+_RELEASED = "released.json"
+KEPT_JOBS = 3  # on a serverless worker, besides those that are running
 
 
 def _root(settings: Settings) -> Path:
@@ -33,7 +35,8 @@ def _gate(settings: Settings) -> Path:
 def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep: bool = True) -> Iterator[Path]:
     """A folder for one job's files and downloads. The job is live, and safe from cleanup, inside the block.
 
-    Its `dataset` folder goes when the job ends, and the rest too unless it is to `keep` until cleanup.
+    Its `dataset` folder goes when the job ends, and the rest too unless it is to `keep` until cleanup. A serverless
+    worker, which nobody tidies, keeps those of its last few jobs only.
     """
     folder = _root(settings) / "jobs" / name
     with contextlib.ExitStack() as stack:
@@ -43,9 +46,20 @@ def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep:
                     "conflict", f"A job named {name} is already running: wait for it, or choose another name."
                 )
             write_whole(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
+            if settings.serverless:
+                ended = [other for other in _root(settings).glob("jobs/*/") if not _is_live(other)]
+                for old in sorted(ended, key=_last_used)[:-KEPT_JOBS]:
+                    _remove_job(old)
         shutil.rmtree(folder / "dataset", ignore_errors=True)  # of a worker that died
         stack.callback(shutil.rmtree, folder / "dataset" if keep else folder, ignore_errors=True)
         yield folder
+
+
+def release(folder: Path, paths: Iterable[Path]) -> None:
+    """Let these go when the job's folder does: a file unless it has changed since, and a folder if it is empty."""
+    with contextlib.suppress(OSError):
+        released = _released(folder) | {str(path): path.lstat().st_mtime_ns for path in paths}
+        write_whole(folder / _RELEASED, json.dumps(released).encode())
 
 
 @contextlib.contextmanager
@@ -79,7 +93,7 @@ def cleanup(settings: Settings) -> int:
         spared = [path for folder in live for path in (folder.resolve(), *jobs[folder])]
         searched = {settings.workspace.resolve(), *(dataset for datasets in jobs.values() for dataset in datasets)}
         freed = sum(_remove(cache) for root in searched for cache in _peer_caches(root, spared))
-        freed += sum(_remove(folder) for folder in jobs if folder not in live)
+        freed += sum(_remove_job(folder) for folder in jobs if folder not in live)
         with locked(settings.state / "encoded.lock", wait=False) as unused:
             return freed + (_remove(_root(settings) / "encoded") if unused else 0)
 
@@ -87,6 +101,31 @@ def cleanup(settings: Settings) -> int:
 def _is_live(folder: Path) -> bool:
     with locked(folder / "lock", wait=False) as held:
         return not held
+
+
+def _last_used(folder: Path) -> int:
+    try:
+        return (folder / _DATASETS).stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _released(folder: Path) -> dict[str, int]:
+    try:
+        return json.loads((folder / _RELEASED).read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def _remove_job(folder: Path) -> int:
+    released, freed = _released(folder), 0
+    for path in sorted(map(Path, released), reverse=True):  # a folder's content comes before it
+        with contextlib.suppress(OSError):
+            if path.is_dir():
+                path.rmdir()
+            elif path.lstat().st_mtime_ns == released[str(path)]:
+                freed += _remove(path)
+    return freed + _remove(folder)
 
 
 def _datasets_of(folder: Path) -> list[Path]:

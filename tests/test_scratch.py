@@ -80,3 +80,25 @@ def test_a_live_jobs_files_stay_until_it_ends():
             pass
     scratch.cleanup(settings)
     assert not any(path.exists() for path in files)
+
+
+def test_a_serverless_worker_keeps_only_its_last_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNPOD_ENDPOINT_ID", "e")
+    settings = Settings.from_env()
+    stored, changed, other = write(tmp_path, "out/a/stored", "out/b/changed", "out/b/other")
+    with scratch.job_folder(settings, "live", []) as live:
+        with scratch.job_folder(settings, "first", []) as first:
+            scratch.release(first, [stored.parent, stored, changed.parent, changed])
+        os.utime(changed, (1, 1))
+        os.utime(first / "datasets.json", (1, 1))
+        for number in range(scratch.KEPT_JOBS + 1):
+            assert stored.exists()
+            with scratch.job_folder(settings, f"later-{number}", []):
+                pass
+        assert [path.exists() for path in (first, stored.parent, changed, other, live)] == [
+            False,
+            False,
+            True,
+            True,
+            True,
+        ]

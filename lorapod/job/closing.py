@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 import shutil
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from lorapod import scratch
 from lorapod.errors import JobError
 from lorapod.job import presenting
 from lorapod.job.attempt import Attempt
@@ -22,6 +24,7 @@ from lorapod.stores.base import Files, Place
 from lorapod.stores.push import push, push_place
 
 log = logging.getLogger(__name__)
+_SET_ASIDE = re.compile(r"^earlier-\d+(/|$)|\.changed$")
 _T = TypeVar("_T")
 
 
@@ -47,6 +50,7 @@ async def publish(attempt: Attempt, result: Result) -> Result:
         except StoppedError:
             attempt.record.warn(f"There was no time to push the LoRA to {place}: send the job again.")
     _clear_disk(attempt, keys)
+    _release_disk(attempt, result["steps_done"] if ledger.own.claim or result["replayed"] else None)
     result = _with_report(completed(attempt, result, links), links, exists=has_report)
     for lora in result["loras"]:
         log.info("LoRA: %s/%s", ledger.store.location, lora["file"])
@@ -57,6 +61,7 @@ async def publish_failure(attempt: Attempt, error: JobError) -> None:
     ledger = attempt.ledger
     if not ledger.begun:
         return
+    _release_disk(attempt, (ledger.own.save.step if ledger.own.save else 0) if ledger.own.claim else None)
     if error.code == "store":  # it has had its time
         ledger.store.patience = 0
     # Nothing is left in another job's folder, nor for a mere mistake in a folder that is no store.
@@ -127,3 +132,22 @@ def _clear_disk(attempt: Attempt, kept: list[str]) -> None:
         for key in set(itertools.chain(*outputs.saves_among(outputs.keys()).values())) - set(kept):
             with contextlib.suppress(OSError):
                 (outputs.folder / key).unlink()
+
+
+def _release_disk(attempt: Attempt, stored_step: int | None) -> None:
+    """On a serverless worker the rest goes a few jobs later, unless the store lacks the newest of it.
+
+    `stored_step` is None if the files on the disk may be another job's.
+    """
+    outputs, paths = attempt.outputs, [attempt.outputs.folder]
+    if not attempt.context.deployed or attempt.in_place or attempt.job.callers_folder:
+        return
+    stored_checkpoint = max(checkpoints_among(attempt.ledger.keys), default=0)
+    if (
+        stored_step is not None
+        and outputs.newest_step() <= stored_step
+        and max(outputs.checkpoints(), default=0) <= stored_checkpoint
+    ):
+        # What has been set aside is in no store.
+        paths += [path for path in outputs.folder.rglob("*") if not _SET_ASIDE.search(outputs.key(path))]
+    scratch.release(attempt.folder, paths)
