@@ -62,7 +62,7 @@ def _bare_stem(name: str) -> str:
 
 
 def pair_folders(root: Path) -> tuple[Path, list[Path]] | None:
-    """`target/` or `after/`, and the `control/` or `before/` folders beside it, at the top or below folders that wrap them."""
+    """`target/` or `after/`, and the control folders beside it, at the top or below folders that wrap them."""
     for _ in range(4):
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_litter(path.name))
         targets = [path for path in folders if TARGET.fullmatch(path.name.lower())]
