@@ -1,0 +1,7 @@
+# An edit for Qwen-Image-Edit-2509, from before-and-after pairs. See docs/guides/edit.md.
+model: qwen_image_edit_2509
+params:
+  name: edit
+  dataset_path: ./pairs # holds before/ and after/
+  default_caption: turn the photo into a pencil sketch
+  max_cost_usd: 10

@@ -1,0 +1,11 @@
+# A motion for Wan 2.2, from clips. See docs/guides/motion.md.
+model: wan22_14b
+params:
+  name: motion
+  dataset_path: ./clips
+  default_caption: the camera circles once around the subject
+  num_frames: 33 # the first 2.1 seconds of each clip
+  resolution: 480 # an area: 640x352 for a 16:9 clip
+  sample_prompts:
+    - a teapot on a table, the camera circles once around the subject
+  max_cost_usd: 10

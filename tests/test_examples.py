@@ -1,0 +1,134 @@
+"""The quick start and the guides: their own commands and requests, with small models behind the stand-in for RunPod."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pillow_heif
+import pytest
+import torch
+
+from tests.support import ROOT
+from tests.support.hub import WRITE_TOKEN
+from tests.support.laptop import LORAPOD, steps_in
+from tests.support.media import clip, photo
+from tests.support.stock import load_pipeline
+from tests.trainer import test_captioner
+
+smolvlm = test_captioner.smolvlm
+SMALL = ["--steps", "2", "--resolution", "64", "--set", "config.sample.sample_steps=1"]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+
+
+def commands(name):
+    return [shlex.split(line) for line in re.findall(r"^lorapod (.*)", page(name), re.MULTILINE)]
+
+
+def phone_zip():
+    pillow_heif.register_heif_opener()
+    with zipfile.ZipFile("photos.zip", "w") as archive:
+        for path in (photo(Path("Me/IMG_1.HEIC"), (800, 600)), photo(Path("Me/IMG_2.JPG"), (600, 800), 1)):
+            archive.write(path)
+        archive.write(clip(Path("Me/IMG_1.MOV")))
+        archive.writestr("Me/IMG_2.AAE", "<plist/>")
+        archive.writestr("__MACOSX/Me/._IMG_2.JPG", "")
+
+
+def clips():
+    clip(Path("clips/a.mp4"), frames=66, fps=30, size=(128, 72)).with_suffix(".txt").write_text("a lamp turns")
+    clip(Path("clips/b.mov"), frames=60, fps=24, size=(128, 72), grey=lambda index: 250 - index)
+
+
+def pairs():
+    for number, name in enumerate(("harbour", "kitchen")):
+        photo(Path(f"pairs/before/{name}.jpg"), (96, 64), number)
+        photo(Path(f"pairs/after/{name}.png"), (96, 64), number + 2, "sketch it" if number else None)
+
+
+DATA = {"person": phone_zip, "motion": clips, "edit": pairs}
+
+
+def set_up(guide):
+    Path("examples").symlink_to(ROOT / "examples")
+    DATA[guide]()
+
+
+def test_every_example_has_a_guide_that_is_run():
+    assert {path.stem for path in (ROOT / "examples").iterdir()} == set(DATA)
+    assert {path.stem for path in (ROOT / "docs" / "guides").iterdir()} == set(DATA)
+
+
+@pytest.mark.parametrize("guide", DATA)
+def test_a_guides_data_is_read_with_no_call_for_captions(guide):
+    set_up(guide)
+    report = json.loads(subprocess.check_output([LORAPOD, *commands(f"guides/{guide}")[0], "--json"]))["dataset"]
+
+    assert report["count"] == 2
+    assert [each["file"] for each in report["skipped"]] == (["IMG_1.MOV"] if guide == "person" else [])
+    assert not any("No caption" in warning for warning in report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("guide", "key"),
+    [
+        ("motion", "wan22_14b"),
+        pytest.param("person", "flux_dev", marks=pytest.mark.long),
+        pytest.param("edit", "qwen_image_edit_2509", marks=pytest.mark.long),
+    ],
+)
+def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, laptop, tiny, request):
+    set_up(guide)
+    laptop.cloud.image_env = {"LORAPOD_PARAM_MODEL_PATH": str(tiny(key)), "FOREIGN_FOLDER": str(laptop.folder)}
+    if guide == "person":
+        laptop.cloud.image_env["LORAPOD_CAPTION_MODEL"] = str(request.getfixturevalue("smolvlm"))
+    small_controls = ["--set", "config.model.model_kwargs.match_target_res=true"] if guide == "edit" else []
+    _, *others, train = commands(f"guides/{guide}")
+    for words in others:
+        assert "by arithmetic" in laptop.run(*words).stdout
+
+    done = laptop.run(*train, *SMALL, *small_controls, typed="y\n")
+
+    assert "No caption" not in done.stderr
+    result = json.loads(Path("output", guide, "result.json").read_text())
+    assert (result["model"], result["finished"], result["dataset"]["count"]) == (key, True, 2)
+    assert {sample["step"] for sample in result["samples"]} == {0, 2}
+    assert all(Path(path).exists() for path in re.findall(r"`(output/.*?)`", page(f"guides/{guide}")))
+    pipeline = load_pipeline(tiny(key))
+    assert f"import {type(pipeline).__name__}\n" in page(f"guides/{guide}")
+    for line in re.findall(r"^pipe\.load_lora_weights.*", page(f"guides/{guide}"), re.MULTILINE):
+        exec(line, {"pipe": pipeline})
+    for transformer in (part for name, part in pipeline.components.items() if part and name.startswith("transformer")):
+        assert any(torch.any(each) for name, each in transformer.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("laptop", ["hf"], indirect=True)
+def test_the_quick_start_leads_from_an_env_file_to_a_lora(laptop, monkeypatch):
+    gated = "black-forest-labs/FLUX.1-dev"
+    laptop.store.hub.repo(gated).mkdir(parents=True)
+    (laptop.store.hub.repo(gated) / "model_index.json").write_text("{}")
+    laptop.store.hub.gated[gated] = WRITE_TOKEN
+    names = re.findall(r"^([A-Z_]+)=", page("quick-start"), re.MULTILINE)
+    Path(".env").write_text("".join(f"{name}={os.environ[name]}\n" for name in names))
+    for name in names:
+        monkeypatch.delenv(name)
+    deploy, *checks, train = commands("quick-start")
+
+    made = re.search(r"Endpoint (\S+) is created", laptop.run(*deploy, typed="y\n").stdout)[1]
+    for words in (*checks, [*train, "--steps", "4"]):
+        laptop.run(*(made if word == "abc123" else word for word in words), typed="y\n")
+
+    lora, report = re.findall(r"`(output/.*?)`", page("quick-start"))
+    assert (steps_in(lora), Path(report).is_file()) == (4, True)
+
+
+def test_the_quick_starts_cost_is_what_plan_prints():
+    (plan,) = (words for words in commands("quick-start") if words[0] == "plan")
+    (quote,) = re.findall(r"^Quote .*", page("quick-start"), re.MULTILINE)
+    assert quote in subprocess.check_output([LORAPOD, *plan], text=True)
