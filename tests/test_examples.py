@@ -75,13 +75,9 @@ def test_a_guides_data_is_read_with_no_call_for_captions(guide):
     assert not any("No caption" in warning for warning in report["warnings"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("guide", "key"),
-    [
-        ("motion", "wan22_14b"),
-        pytest.param("person", "flux_dev", marks=pytest.mark.long),
-        pytest.param("edit", "qwen_image_edit_2509", marks=pytest.mark.long),
-    ],
+    ("guide", "key"), [("person", "flux_dev"), ("motion", "wan22_14b"), ("edit", "qwen_image_edit_2509")]
 )
 def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, laptop, tiny, request):
     set_up(guide)
