@@ -21,8 +21,8 @@ def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
     # Its default level prints whole jobs, with any s3Config in them.
     if not {"RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"} & os.environ.keys():
         RunPodLogger().level = "INFO"
-    if "RUNPOD_WEBHOOK_GET_JOB" in os.environ and runpod.__version__.startswith("1.9."):
-        raise SystemExit("This runpod SDK cannot cancel jobs: install the pins of requirements.txt.")
+    if "RUNPOD_WEBHOOK_GET_JOB" in os.environ and runpod.__version__ == "1.10.0":
+        raise SystemExit("runpod 1.10.0 loses track of jobs on a network volume: install the pins of requirements.txt.")
     for check in (workspace_is_writable, gpu_is_free):
         runpod.serverless.register_fitness_check(check)
     warm_up()
