@@ -61,7 +61,7 @@ class Desk:
     def may_start_from(self, job: Job) -> bool:
         """Not from a pod that another computer has started, nor from the demo, whose model is a toy."""
         source = (job.request.get("params") or {}).get("dataset_path")
-        return bool(source) and not Path(source).is_relative_to(self.folder / "demo")
+        return isinstance(source, str) and not Path(source).is_relative_to(self.folder / "demo")
 
     def start_from(self, job_id: str) -> None:
         """With that job's settings, its dataset and the captions that were written for it."""
