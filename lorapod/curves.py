@@ -32,7 +32,7 @@ class Evaluation(BaseModel):
     model_config = ConfigDict(frozen=True)
     kind: Kind
     step: int
-    losses: dict[str, float]  # by expert's name, which is "" in a model that has only one
+    losses: dict[str, float] = Field(min_length=1)  # by expert's name, which is "" in a model that has only one
 
     @property
     def loss(self) -> float:

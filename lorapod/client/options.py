@@ -48,7 +48,7 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in str(value).split(",")] if isinstance(value, str | int) else value
 
 
-_Hours = Annotated[fields.Number, AfterValidator(_limit), BeforeValidator(_hours)]
+_Hours = Annotated[fields.Number, Field(le=10**6), AfterValidator(_limit), BeforeValidator(_hours)]
 _Id = Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 

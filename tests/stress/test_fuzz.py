@@ -420,3 +420,13 @@ def test_a_flood_of_unknown_keys_is_counted(place):
 def test_a_table_of_very_many_columns_and_rows():
     with hang_guard():
         assert len(list(read_rows("metadata.csv", "file_name,text" + ",x" * 20_000 + "\na.png,b" * 20_000))) == 20_000
+
+
+def test_a_time_limit_that_would_overflow_is_refused():
+    with pytest.raises(JobError, match="stop_after must be less than"):
+        parse_options({"stop_after": 1e308})
+
+
+def test_an_evaluation_with_no_loss_is_no_event():
+    with pytest.raises(ValueError, match="at least 1 item"):
+        events.parse_event(b'{"event": "evaluated", "evaluation": {"kind": "probe", "step": 1, "losses": {}}}')
