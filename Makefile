@@ -1,8 +1,13 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Those that load no model and start no worker.
+FAST := tests/data tests/jobfile/test_presets.py tests/jobfile/test_support.py tests/jobfile/test_text.py \
+	tests/test_request.py tests/test_results.py tests/test_fingerprint.py tests/showing/test_report.py \
+	tests/client/test_request_file.py tests/client/test_shipping.py tests/shipping/test_docs.py \
+	tests/shipping/test_dependencies.py
 
-.PHONY: install demo lint test test-browser test-compiler test-gpu
+.PHONY: install demo lint test test-fast test-all test-browser test-compiler test-gpu
 
 install: $(INSTALLED)
 
@@ -23,6 +28,13 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-fast: install
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 $(FAST)
+
+test-all: test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'long and not gpu and not compiler and not browser'
 
 test-browser: install
 	$(BIN)/pytest -m browser tests/showing tests/console

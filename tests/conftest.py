@@ -23,6 +23,13 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # started in the background, children would ignore Ctrl-C
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (mark := item.get_closest_marker("long_but")) and item.callspec.id not in mark.args:
+            item.add_marker("long")
+
+
 @pytest.fixture(autouse=True)
 def _own_machine(request, tmp_path, monkeypatch):
     """An empty home, workspace and volume, no keys and no GPU."""

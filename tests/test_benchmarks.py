@@ -16,6 +16,7 @@ from tests.support import ROOT, small
 TINY = argparse.Namespace(tiny=True, device=torch.device("cpu"), minutes=60, steps=1, pairs=1, only=None)
 
 
+@pytest.mark.long
 def test_the_gpu_benchmark_runs_every_case_and_calls_no_trial_a_measurement(capsys):
     assert gpu.main(["--tiny", "--pairs", "1", "--steps", "1", "--minutes", "60"]) == 0
     printed = capsys.readouterr().out
@@ -78,6 +79,7 @@ def test_the_lora_branch_moves_and_keeps_less_than_pefts():
     assert ours.kept_bytes == 2 * branch.RANK * (branch.TOKENS + 2 * branch.WIDTH)  # the low rank, and two casts
 
 
+@pytest.mark.long
 def test_the_peer_benchmark_times_any_trainer_that_reads_the_example(tmp_path, capsys):
     """Our own trainer plays the checkout."""
     example = tmp_path / "checkout" / "config" / "examples" / "train_lora_flux_24gb.yaml"

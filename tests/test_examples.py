@@ -104,6 +104,7 @@ def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, lapto
         assert any(torch.any(each) for name, each in transformer.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("laptop", ["hf"], indirect=True)
 def test_the_quick_start_leads_from_an_env_file_to_a_lora(laptop, monkeypatch):
     gated = "black-forest-labs/FLUX.1-dev"

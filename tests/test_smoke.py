@@ -25,6 +25,8 @@ def test_list_models():
     result = send({"action": "list_models"})
     assert result["models"] == KEYS.split() == list(result["details"])
     assert result["details"]["flux_dev"] == {
+        "title": "FLUX.1 [dev]",
+        "purpose": MODELS["flux_dev"].purpose,
         "repo": "black-forest-labs/FLUX.1-dev",
         "kind": "image",
         "licence": "FLUX.1 [dev] Non-Commercial License",

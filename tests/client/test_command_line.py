@@ -29,6 +29,7 @@ def test_the_client_never_imports_torch(laptop):
     assert not modules & {"torch", "runpod", "diffusers"}
 
 
+@pytest.mark.long
 def test_a_job_runs_here_with_flags_over_its_file_and_plain_lines(laptop, monkeypatch):
     monkeypatch.delenv("LORAPOD_STORE")
     laptop.train_here()
@@ -48,6 +49,7 @@ def test_a_job_runs_here_with_flags_over_its_file_and_plain_lines(laptop, monkey
     assert laptop.run("jobs").stdout.splitlines()[1].split()[:5] == ["n", "flux_dev", "here", "finished", "7/7"]
 
 
+@pytest.mark.long_but("50")
 @pytest.mark.parametrize("columns", [50, 100])
 def test_a_terminal_shows_a_bar_and_ctrl_c_leaves_it_tidy(laptop, columns):
     laptop.hold_at(3)
@@ -86,6 +88,7 @@ def test_what_costs_nothing_answers_in_words_and_as_json(laptop):
     assert "Quote" in said
 
 
+@pytest.mark.long_but("train missing.yaml-missing.yaml")
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

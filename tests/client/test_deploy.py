@@ -11,6 +11,7 @@ def deploy(**options):
     return client.deploy(client.plan_deployment(**options))
 
 
+@pytest.mark.long
 def test_a_deployed_endpoint_trains(laptop, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     assert "pass --yes" in laptop.run("deploy", "--model", "flux_dev", code=2).stderr

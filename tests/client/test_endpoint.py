@@ -35,13 +35,14 @@ def test_a_small_job_goes_inline_with_limits_that_agree(laptop):
     (body,) = laptop.endpoint.accepted
     params, policy = body["input"]["params"], body["policy"]
     assert params["name"] == job.name == result["job_name"]
-    assert sorted(params["dataset_files"]) == ["0.png", "0.png.txt", "1.png", "1.png.txt"]
+    assert sorted(params["dataset_files"]) == ["0.png", "0.png.txt", "1.png", "1.png.txt", "lorapod-pack"]
     assert 600 <= params["max_seconds"] < policy["executionTimeout"] / 1000 < policy["ttl"] / 1000
     assert "s3Config" not in body
     assert result["cost"]["usd_per_hour"] == 4.18
     assert all(Path(each["path"]).is_file() for each in (*result["samples"], result["report"]))
 
 
+@pytest.mark.long
 def test_an_endpoint_without_keys_gets_this_computers_with_the_job_and_no_file_keeps_them(laptop):
     laptop.endpoint.settings["env"] = {"LORAPOD_ALLOW_PRIVATE_URLS": "1"}
     finished(laptop.submit("endpoint"))
@@ -50,6 +51,7 @@ def test_an_endpoint_without_keys_gets_this_computers_with_the_job_and_no_file_k
     assert not [path for path in laptop.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
+@pytest.mark.long
 def test_429s_5xx_and_lost_connections_are_ridden_out(laptop):
     laptop.cloud.fail(RUN, 429)
     laptop.cloud.fail(STATUS, 500, LOSE_REQUEST, 429, LOSE_REPLY, 503)
@@ -59,6 +61,7 @@ def test_429s_5xx_and_lost_connections_are_ridden_out(laptop):
     assert (len(laptop.endpoint.accepted), laptop.cloud.calls.count(RUN)) == (1, 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", [LOSE_REPLY, LOSE_REQUEST, 502])
 def test_a_submit_without_an_answer_makes_exactly_one_job(laptop, fault):
     laptop.cloud.fail(RUN, fault)
@@ -99,6 +102,7 @@ def test_no_balance_names_the_fix_and_the_job_can_go_on_after_it(laptop):
     assert laptop.json("resume", "--yes")["finished"]
 
 
+@pytest.mark.long
 def test_a_job_is_sent_again_after_each_deadline_until_it_is_done(laptop):
     laptop.does("while step == 3 and not first and not stops: time.sleep(0.01)")
     result = finished(laptop.submit("endpoint", max_seconds=15))
@@ -111,6 +115,7 @@ def test_a_job_is_sent_again_after_each_deadline_until_it_is_done(laptop):
     assert laptop.endpoint.accepted[0] == laptop.endpoint.accepted[1]
 
 
+@pytest.mark.long
 def test_at_its_cap_it_is_not_sent_again_until_the_cap_is_raised(laptop):
     laptop.cloud.catalog["NVIDIA H100 80GB HBM3"]["price"]["serverless"] = 360
     laptop.does("while step == 3 and not first and not stops: time.sleep(0.01)")
@@ -146,6 +151,7 @@ def test_a_job_that_never_gets_anywhere_is_not_sent_for_ever(laptop):
     assert "3 tries in a row saved no new step" in job.status.detail
 
 
+@pytest.mark.long
 def test_the_same_command_after_a_killed_client_takes_up_its_job(laptop):
     laptop.hold_at(3)
     command = laptop.train_command("endpoint", name=None)
@@ -162,6 +168,7 @@ def test_the_same_command_after_a_killed_client_takes_up_its_job(laptop):
     assert len(laptop.endpoint.accepted) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("laptop", ["s3", "hf"], indirect=True)
 def test_jobs_watch_and_pull_work_from_the_store_once_runpod_has_forgotten(laptop):
     started = laptop.json(*laptop.train_command("endpoint"), "--yes", "--detach")
@@ -176,6 +183,7 @@ def test_jobs_watch_and_pull_work_from_the_store_once_runpod_has_forgotten(lapto
     assert len(laptop.endpoint.accepted) == 1
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_and_fetches(laptop):
     laptop.hold_at(3)
     client = laptop.start(*laptop.train_command("endpoint"), "--yes", "--json")
@@ -189,6 +197,7 @@ def test_ctrl_c_saves_and_fetches(laptop):
     assert len(laptop.endpoint.accepted) == 1
 
 
+@pytest.mark.long
 def test_a_workers_failure_is_told_and_its_last_save_can_be_pulled(laptop):
     laptop.does("if step == 4: raise JobError('gpu', 'It broke.')")
     failure = laptop.json(*laptop.train_command("endpoint"), "--yes", code=1)

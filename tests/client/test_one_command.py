@@ -27,6 +27,7 @@ def phone_photos(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long_but("hf-where0")
 @pytest.mark.parametrize(
     ("laptop", "where"), [("hf", ["--endpoint", "abc123"]), ("s3", ["--pod", "H100"])], indirect=["laptop"]
 )

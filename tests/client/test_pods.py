@@ -41,6 +41,7 @@ def only_pod(laptop):
     return pod
 
 
+@pytest.mark.long_but("s3")
 @pytest.mark.parametrize("laptop", ["s3", "hf"], indirect=True)
 def test_a_pod_removes_itself_with_no_one_watching(laptop):
     job = laptop.submit("pod")
@@ -51,6 +52,7 @@ def test_a_pod_removes_itself_with_no_one_watching(laptop):
     assert KEY not in json.dumps(only_pod(laptop).body)
 
 
+@pytest.mark.long
 def test_the_block_reaches_runpod_and_the_screen_has_links_logs_and_gpu_use(laptop):
     laptop.cloud.sold_out.add(H100)
     laptop.does("time.sleep(0.5)")
@@ -84,6 +86,7 @@ def test_a_pod_that_comes_above_the_ceiling_is_handed_back(laptop):
         laptop.submit("pod", {"max_price_per_gpu_hour": 5})
 
 
+@pytest.mark.long_but("lose the reply")
 @pytest.mark.parametrize("fault", [LOSE_REPLY, LOSE_REQUEST, 500, 429])
 def test_a_create_without_an_answer_makes_exactly_one_pod(laptop, fault):
     laptop.cloud.fail(CREATE, fault)
@@ -103,6 +106,7 @@ def test_a_pod_that_never_starts_is_removed_even_after_its_client_is_killed(lapt
     assert "had not started after 6 s" in laptop.json("watch", code=1)["error"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("block", "does", "cause"),
     [
@@ -121,6 +125,7 @@ def test_a_pod_that_fails_or_idles_removes_itself_and_is_not_replaced(laptop, bl
     assert cause in job.status.detail
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", ["stop_after", "terminate_after"])
 def test_at_its_time_limit_a_pod_saves_and_removes_itself(laptop, limit):
     laptop.does(STUCK_ONCE)
@@ -133,6 +138,7 @@ def test_at_its_time_limit_a_pod_saves_and_removes_itself(laptop, limit):
     assert (result["stop_reason"], steps_in(result["loras"][0]["path"])) == ("deadline", 4)
 
 
+@pytest.mark.long
 def test_the_cap_counts_the_whole_life_of_the_pod(laptop):
     laptop.cloud.catalog[H100]["price"]["secure"] = 360
     laptop.does(STUCK_ONCE)
@@ -143,6 +149,7 @@ def test_the_cap_counts_the_whole_life_of_the_pod(laptop):
     assert (job.status.step, len(laptop.cloud.pods)) == (4, 1)
 
 
+@pytest.mark.long_but("TERMINATED")
 @pytest.mark.parametrize("status", ["TERMINATED", "ERROR"])
 def test_a_pod_that_dies_is_replaced_and_the_job_resumes(laptop, status):
     laptop.does(STUCK_ONCE)
@@ -153,6 +160,7 @@ def test_a_pod_that_dies_is_replaced_and_the_job_resumes(laptop, status):
     assert (finished(job)["resumed_from_step"], len(laptop.cloud.pods)) == (2, 2)
 
 
+@pytest.mark.long
 def test_a_pod_that_dies_is_not_replaced_beyond_the_cap(laptop):
     laptop.cloud.catalog[H100]["price"]["secure"] = 36
     laptop.hold_at(3)
@@ -174,6 +182,7 @@ def test_ctrl_c_saves_and_terminates(laptop):
     assert steps_in(json.loads(Path("out.txt").read_text())["loras"][0]["path"]) == 4
 
 
+@pytest.mark.long
 def test_ctrl_c_while_the_pod_starts_removes_it(laptop):
     client = laptop.start(*laptop.train_command("pod", {"image": "a/slow:image"}), "--yes")
     eventually(lambda: laptop.cloud.pods)
@@ -183,6 +192,7 @@ def test_ctrl_c_while_the_pod_starts_removes_it(laptop):
     assert "Traceback" not in laptop.said()
 
 
+@pytest.mark.long
 def test_detach_leaves_it_running_and_another_computer_can_list_and_cancel_it(laptop):
     strangers = [{"name": name, "image": "other", "gpu": {"id": A100}} for name in ("a", "b", "c", "lorapod-n-1234")]
     theirs = [laptop.cloud.add_pod(body).id for body in strangers]
@@ -207,6 +217,7 @@ def test_a_pod_that_another_computer_has_cancelled_is_not_replaced(laptop):
     assert (job.wait(60).state, len(laptop.cloud.pods)) == ("stopped", 1)
 
 
+@pytest.mark.long
 def test_a_pod_that_runpod_does_not_show_at_once_is_not_replaced(laptop):
     laptop.cloud.fail("GET /v2/pods/pod1", 404, 404)
     finished(laptop.submit("pod"))
@@ -214,6 +225,7 @@ def test_a_pod_that_runpod_does_not_show_at_once_is_not_replaced(laptop):
     assert len(laptop.cloud.pods) == 1
 
 
+@pytest.mark.long
 def test_with_an_unreadable_store_a_job_can_still_be_ended_and_its_save_fetched_later(laptop):
     laptop.hold_at(3)
     job = laptop.submit("pod")
@@ -225,6 +237,7 @@ def test_with_an_unreadable_store_a_job_can_still_be_ended_and_its_save_fetched_
     assert steps_in(job.fetch()["loras"][0]["path"]) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("laptop", ["hf"], indirect=True)
 def test_a_look_without_the_stores_token_does_not_take_a_finished_job_for_lost(laptop, monkeypatch):
     job = laptop.submit("pod")
@@ -251,6 +264,7 @@ def test_a_log_dir_of_this_computer_is_not_sent(laptop):
     assert any(warning.startswith("log_dir") for warning in offer.warnings)
 
 
+@pytest.mark.long
 def test_a_pod_whose_key_may_not_delete_stops_and_is_removed_from_outside(laptop):
     laptop.cloud.pod_key_may = {"GET", "POST"}
     job = laptop.submit("pod")
@@ -260,6 +274,7 @@ def test_a_pod_whose_key_may_not_delete_stops_and_is_removed_from_outside(laptop
     finished(job)
 
 
+@pytest.mark.long
 def test_a_pod_whose_key_may_do_nothing_uses_the_one_that_it_is_given(laptop, monkeypatch):
     laptop.cloud.pod_key_may = set()
     monkeypatch.setenv("LORAPOD_POD_API_KEY", KEY)
@@ -270,6 +285,7 @@ def test_a_pod_whose_key_may_do_nothing_uses_the_one_that_it_is_given(laptop, mo
     assert finished(job)["cost"]["usd_per_hour"] == 4.39
 
 
+@pytest.mark.long
 def test_a_lora_that_the_store_refuses_is_sent_again_before_the_pod_goes(laptop):
     refused = []
 
@@ -285,6 +301,7 @@ def test_a_lora_that_the_store_refuses_is_sent_again_before_the_pod_goes(laptop)
     assert len(laptop.cloud.pods) == 1
 
 
+@pytest.mark.long
 def test_a_pod_whose_volume_has_the_only_copy_is_stopped_and_kept_until_cancelled(laptop):
     laptop.hold_at(5)
     job = laptop.submit("pod", {"volume_gb": 10, "idle_minutes": 0.3, "env": {"LORAPOD_RETRY_SECONDS": "2"}})
@@ -330,6 +347,7 @@ def test_what_runpod_cannot_do_is_refused_with_the_alternative(laptop, pod, bloc
         Client().prepare(laptop.request(block), pod=pod)
 
 
+@pytest.mark.long_but("block0-24")
 @pytest.mark.parametrize(("block", "hours"), [({}, 24), ({"terminate_after": -1}, None), ({"stop_after": "90m"}, 1.5)])
 def test_a_pod_is_told_its_limits(laptop, block, hours):
     job = laptop.submit("pod", block | {"template": "tpl1", "network_volume": "vol1", "gpu_count": 2})

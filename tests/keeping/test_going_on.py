@@ -51,6 +51,7 @@ def test_everything_lands_in_the_store_and_a_second_sending_changes_nothing(jobs
             assert Path(entry["path"]).is_relative_to(any_store.url) == (any_store.kind == "folder")
 
 
+@pytest.mark.long_but("folder")
 def test_it_goes_on_after_a_failure_and_with_more_steps(jobs, any_store):
     assert "The save of step 4 is in" in jobs.unfinished(any_store, sample_every=2)["error"]
     assert json.loads(any_store.read("result.json"))["code"] == "gpu"
@@ -79,6 +80,7 @@ def test_with_no_store_the_output_folder_serves(jobs):
     assert [path.name for path in Path("out").iterdir()] == ["n"]
 
 
+@pytest.mark.long_but("folder")
 def test_a_damaged_checkpoint_is_passed_over_and_removed(jobs, any_store):
     jobs.unfinished(any_store, at=2)
     jobs.unfinished(any_store, at=4)
@@ -217,6 +219,7 @@ def test_automatic_captions_are_stored_and_reused(jobs, any_store, monkeypatch):
     assert "The captions differ" in conflict(jobs(any_store))
 
 
+@pytest.mark.long_but("folder-looking")
 @pytest.mark.parametrize("notices_by", ["its next upload", "looking"])
 def test_the_later_of_two_live_workers_takes_over(jobs, any_store, monkeypatch, notices_by):
     monkeypatch.setitem(ledger.LOOK_SECONDS, any_store.kind, 0.5 if notices_by == "looking" else 600)
@@ -339,6 +342,7 @@ def test_a_jobs_own_s3_config(jobs, s3, monkeypatch, caplog):
     assert not any(SECRET.encode() in data for data in [*s3.files().values(), json.dumps(result).encode()])
 
 
+@pytest.mark.long
 def test_a_lora_to_start_from_may_be_a_link_and_counts_by_its_content(jobs, s3, hub, monkeypatch):
     def starting(link, **params):
         config = {"network": {"pretrained_lora_path": link}}

@@ -61,6 +61,7 @@ def test_a_deadline_holds_in_whatever_phase_hangs(jobs, s3, hub, phase):
     assert (result["loras"], result["steps_done"], result["cost"]["seconds"] < 6) == ([], 0, True)
 
 
+@pytest.mark.long
 def test_with_no_time_for_the_last_upload_the_result_is_what_the_store_holds(jobs, s3):
     jobs.unfinished(s3)
     s3.proxy.fault = lambda r: HANG if r.method == "PUT" and r.path.endswith(".safetensors") else None
@@ -145,6 +146,7 @@ def test_a_stalled_progress_update_does_not_make_the_result_late(jobs, folder, m
     assert jobs(folder, max_seconds=5)["status"] == "success"
 
 
+@pytest.mark.long_but("True-cancel")
 @pytest.mark.parametrize("how", ["cancel", "sigterm"])
 @pytest.mark.parametrize("deaf", [False, True])
 def test_a_stop_tries_a_last_checkpoint_and_then_kills(jobs, s3, monkeypatch, how, deaf):

@@ -3,11 +3,14 @@
 import hashlib
 import json
 
+import pytest
+
 from lorapod.curves import read_metrics
 from tests.support.handler import train, use_peer
 from tests.support.media import photos
 
 
+@pytest.mark.long
 def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monkeypatch, make_store):
     store, disks = make_store("s3"), iter(range(9))
     params = {"name": "n", "dataset_path": str(photos(tmp_path / "data", 4)), "model_path": str(tiny("flux_dev"))}

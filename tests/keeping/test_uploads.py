@@ -140,6 +140,7 @@ def test_a_deployed_job_needs_a_store(jobs, monkeypatch, tmp_path):
     assert any("the worker's own disk" in warning for warning in result["warnings"]) == own_disk
 
 
+@pytest.mark.long_but("True")
 @pytest.mark.parametrize("private", [True, False])
 def test_push_to_hub(jobs, folder, make_store, monkeypatch, private):
     hub = make_store("hf").hub

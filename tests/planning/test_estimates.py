@@ -9,6 +9,7 @@ SHALLOW = {"flux": {"num_layers": 2, "num_single_layers": 4}, "wan": {"num_layer
 OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0.8}
 
 
+@pytest.mark.long_but("flux_dev-1-model0-train0")
 @pytest.mark.parametrize(
     ("key", "frames", "model", "train"),
     [

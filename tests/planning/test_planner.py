@@ -45,6 +45,7 @@ def test_it_needs_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+@pytest.mark.long_but("wan21_1b")
 @pytest.mark.parametrize("key", MODELS)
 def test_every_preset_fits_every_card_from_24_gb_at_eight_bits_or_more(key):
     for card in CARDS.values():

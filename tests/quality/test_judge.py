@@ -30,6 +30,7 @@ def test_any_other_picture_fails(picture):
     assert score(picture, "red circle", "sand") < PASS_MARK
 
 
+@pytest.mark.long
 def test_the_stock_pipeline_draws_the_shapes_and_no_toadstool():
     judge = Judge()
     assert judge.score(KNOWN) > PASS_MARK

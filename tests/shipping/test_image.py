@@ -59,6 +59,7 @@ def image(tmp_path):
     return app, os.environ | {"PATH": path}
 
 
+@pytest.mark.long
 def test_the_image_installs_and_starts_and_its_package_runs_the_demo_anywhere(image, tmp_path):
     app, env = image
     command = [*json.loads(dict(INSTRUCTIONS)["CMD"]), "--test_input", '{"input": {"action": "status"}}']

@@ -72,6 +72,7 @@ def test_a_users_text_stays_text(showing, text):
     assert [node.value.value for node in ast.walk(code) if getattr(node, "arg", "") == "prompt"] == [text]
 
 
+@pytest.mark.long_but("qwen_image")
 @pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509"])
 def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus

@@ -151,6 +151,7 @@ def test_a_bad_link_is_explained_without_its_signature(server, caplog, reply, sa
     assert "s3cr3t" not in error + caplog.text
 
 
+@pytest.mark.long
 def test_a_job_trains_from_a_link_and_keeps_nothing_of_it(server, tiny, tmp_path):
     small = {"steps": 2, "resolution": 64, "sample_prompts": [], "model_path": str(tiny("flux_dev"))}
     server.replies = [{"body": zipped(clean_files() | {"bad.jpg": b""})}]

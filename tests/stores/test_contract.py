@@ -84,6 +84,7 @@ def test_a_store_that_may_not_be_written_fails_at_once_with_the_fix(any_store):
     assert raised.value.code == "store"
 
 
+@pytest.mark.long_but("s3-503")
 @pytest.mark.parametrize("fault", [503, DROP, DROP_REPLY])
 def test_every_request_may_fail_once(far_store, fault):
     failed = set()
@@ -98,6 +99,7 @@ def test_every_request_may_fail_once(far_store, fault):
     assert {method for method, _ in failed} >= {"GET", "PUT"}
 
 
+@pytest.mark.long_but("hf-headers0")
 @pytest.mark.parametrize("headers", [{"Retry-After": "2"}, "date"])
 def test_retry_after_is_honoured(far_store, headers):
     def busy(request):

@@ -30,6 +30,7 @@ def smolvlm():
     )
 
 
+@pytest.mark.long
 def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, tiny, monkeypatch, caplog):
     cached = snapshot(Settings.from_env().volume_cache, MODEL)
     cached.rmdir()
@@ -71,6 +72,7 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
     assert [item["caption"] for item in inspect(dataset_path="data")["dataset"]["items"]] == [cat, coffee]
 
 
+@pytest.mark.long
 def test_the_caption_model_is_downloaded_like_other_weights_and_a_wrong_one_is_named(hub, tiny, monkeypatch):
     repo = component(component(hub.repo("me/vlm"), "text_encoder"), "processor")
     (repo / "model.onnx").touch()

@@ -84,6 +84,7 @@ def test_push_to_hub_is_tried_first_and_can_be_made_up_for(make_store, monkeypat
     assert (pushed.read_bytes(), store.hub.private) == (Path("out/first", pushed.name).read_bytes(), {"me/cat"})
 
 
+@pytest.mark.long
 def test_the_seed_variable_seeds_training(monkeypatch):
     loras = []
     for name, seed in zip("abc", "112", strict=True):

@@ -61,6 +61,7 @@ def test_encoding_is_batched_and_done_once_for_the_same_content(load, loaded, tm
     assert [entry["name"] for entry in loaded] == ["transformer"]
 
 
+@pytest.mark.long
 def test_the_cache_is_never_stale(load, tmp_path):
     def encoded(key="qwen_image_edit_2509", **train):
         batch = load(key, dataset_path="after", control_path="before", train=train).batches.at(0)

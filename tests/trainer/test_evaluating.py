@@ -109,6 +109,7 @@ def test_held_out_items_are_measured_and_never_trained_on(load, tmp_path):
     assert ours.history.of("validation")[0].loss == pytest.approx(mean, rel=1e-5)
 
 
+@pytest.mark.long
 def test_patience_stops_the_job_and_the_pick_outlives_pruning(run, script):
     script(transformer=[0.1, 5, 3, 4, 2, 2, 6, 7, 8, 1, 9])
     options = {"name": "n", "steps": 10, "train": EMA, "sample_prompts": ["a cat"], **BUSY}
@@ -147,6 +148,7 @@ def test_each_expert_has_its_own_pick_and_both_must_stall(run, script):
     assert "never fell" not in notices(done)
 
 
+@pytest.mark.long_but("wan22_14b-train0-6")
 @pytest.mark.parametrize(
     "key, train, every",
     [("wan22_14b", {"switch_boundary_every": 3}, 6), ("flux_dev", {"gradient_accumulation_steps": 4}, 4)],
@@ -160,6 +162,7 @@ def test_no_validation_comes_before_all_of_the_lora_has_had_an_update(run, scrip
         assert any(each.any() for name, each in safetensors.torch.load_file(path).items() if "lora_B" in name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("at", [2, 3, 6])  # before the pick's validation, after it, and before the one that ends it
 def test_a_job_resumed_from_its_checkpoint_alone_picks_and_stops_alike(run, script, at):
     script(transformer=[9, 0, 1, 0, 2, 0, 3])

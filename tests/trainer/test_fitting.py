@@ -62,6 +62,7 @@ def card(monkeypatch):
     return free
 
 
+@pytest.mark.long_but("qwen_image")
 @pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image"])
 def test_a_job_with_every_memory_key_set_learns_what_the_plain_one_does(run, key):
     lean = {"quantize": True, "quantize_te": True, "low_vram": True, "layer_offloading": True}
@@ -78,6 +79,7 @@ def test_a_job_with_every_memory_key_set_learns_what_the_plain_one_does(run, key
     assert 0.98 < torch.cosine_similarity(*ups, dim=0) < 1
 
 
+@pytest.mark.long_but("flux_dev")
 @pytest.mark.parametrize("key", ["flux_dev", "wan21_1b", "qwen_image"])
 def test_the_text_encoder_is_quantised_and_has_a_cache_of_its_own(load, key):
     plain, lean = (load(key, model={"quantize_te": on, "qtype_te": "int8"}) for on in (False, True))
@@ -114,6 +116,7 @@ def test_a_recovery_adapter_names_the_quantised_layers_and_is_on_in_previews_too
     assert [each.keys() for each in loras(done)] == [each.keys() for each in loras(plain)]
 
 
+@pytest.mark.long
 def test_a_recovery_adapter_is_left_out_on_another_quantiser_and_refused_on_another_model(run, load, recovery):
     done = run("wan22_14b", model={"quantize": True, "qtype": "int8|ara.safetensors"})
     assert (plans(done)[0].recovery_adapter, "is left out" in done.warnings[0]) == (None, True)
@@ -121,6 +124,7 @@ def test_a_recovery_adapter_is_left_out_on_another_quantiser_and_refused_on_anot
         load("qwen_image", model={"quantize": True, "qtype": "uint3|ara.safetensors"})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("accumulation", ["gradient_accumulation", "gradient_accumulation_steps"])
 def test_running_out_of_memory_steps_down_and_goes_on_from_the_same_step(run, monkeypatch, accumulation):
     options = {"train": {accumulation: 2}, "steps": 5, **LEARNING}
@@ -146,6 +150,7 @@ def test_running_out_of_memory_steps_down_and_goes_on_from_the_same_step(run, mo
     assert "Memory ran out while training" in done.warnings[0]
 
 
+@pytest.mark.long
 def test_running_out_in_the_middle_of_an_update_goes_back_to_the_last_checkpoint(run, monkeypatch):
     expected = run(save_every=2, **LEARNING)
     fail_at(monkeypatch, torch.nn.utils, "clip_grad_norm_", {4})
@@ -157,6 +162,7 @@ def test_running_out_in_the_middle_of_an_update_goes_back_to_the_last_checkpoint
 EAGER = {"compile": False, "cuda_graphs": False}
 
 
+@pytest.mark.long
 def test_running_out_while_encoding_or_loading_steps_those_down(run, card, monkeypatch):
     fail_at(monkeypatch, assembly, "fill_cache", {1})
     fail_at(monkeypatch, assembly, "load_transformers", {1})
@@ -166,6 +172,7 @@ def test_running_out_while_encoding_or_loading_steps_those_down(run, card, monke
     assert (third.qtype, "were unquantised and are now qfloat8" in done.warnings[-1]) == ("qfloat8", True)
 
 
+@pytest.mark.long
 def test_a_resume_keeps_the_precision_where_it_fits_and_warns_where_it_changes(run, card):
     options = {"name": "n", **LEARNING}
     run(steps=2, model=EAGER | {"quantize": True, "qtype": "uint6"}, **options)

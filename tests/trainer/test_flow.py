@@ -58,6 +58,7 @@ def test_loss_weights():
     assert flow.loss_weight(0.3, Train()) == 1
 
 
+@pytest.mark.long_but("wan21_1b-64-3-None")
 @pytest.mark.parametrize(
     ("key", "side", "factor", "terminal"),
     [

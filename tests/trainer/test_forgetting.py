@@ -32,6 +32,7 @@ def test_every_second_batch_regularises_without_the_trigger_word(load, with_reg)
     assert [preview.prompt.split()[:2] for preview in ours.job.previews] == [["ohwx", "picture"]] * 2
 
 
+@pytest.mark.long_but("2")
 @pytest.mark.parametrize("turn", [1, 2, 3])
 def test_each_expert_gets_both_kinds(load, with_reg, turn):
     batches = load("wan22_14b", **with_reg, steps=12, train={"switch_boundary_every": turn}).batches
@@ -44,6 +45,7 @@ def test_each_expert_gets_both_kinds(load, with_reg, turn):
     assert sorted(uses.values()) == [2, 2, 2, 3, 3]
 
 
+@pytest.mark.long_but("wan22_14b")
 @pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image_edit"])
 def test_preservation_pulls_the_class_prompt_towards_the_base_model(load, key):
     train = PRESERVING | {"diff_output_preservation_multiplier": 3}

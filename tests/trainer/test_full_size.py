@@ -24,6 +24,7 @@ COUNTS = {
 }
 
 
+@pytest.mark.long_but("wan21_1b")
 @pytest.mark.parametrize("key", MODELS)
 def test_a_step_runs_and_the_counts_are_the_real_models(key):
     model = MODELS[key]

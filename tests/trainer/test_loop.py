@@ -19,6 +19,7 @@ def equal(first, second):
     return all(torch.equal(tensor, second[name]) for name, tensor in first.items())
 
 
+@pytest.mark.long
 def test_the_seed_decides_the_lora_and_previews_and_saves_do_not(run):
     options = {"learning_rate": 0.01, "network": {"dropout": 0.1}}
     first = final(run(seed=1, **options))
@@ -34,6 +35,7 @@ def test_it_reports_parameters_loss_and_peak_memory(run):
     assert saved.peak_memory_bytes > 100e6
 
 
+@pytest.mark.long_but("options2-steps2")
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -62,6 +64,7 @@ def test_a_job_on_clips_previews_clips(run, tmp_path):
         assert (preview.format, preview.n_frames) == ("WEBP", 5)
 
 
+@pytest.mark.long
 def test_a_failing_preview_only_warns(run, monkeypatch):
     def fail(*args):
         raise torch.OutOfMemoryError("CUDA out of memory")

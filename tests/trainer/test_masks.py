@@ -30,6 +30,7 @@ def test_what_is_masked_out_gives_no_gradient(load, monkeypatch, key):
     torch.testing.assert_close(loss, (batch.noise - batch.latents)[..., :4].square().mean())
 
 
+@pytest.mark.long_but("dataset3-edges3")
 @pytest.mark.parametrize(
     ("dataset", "edges"),
     [

@@ -35,6 +35,7 @@ def _case(tmp_path, model, square_edit=(1024, 1024)):
     return params, size, [Image.open(path) for path in controls]
 
 
+@pytest.mark.long_but("flux_schnell-fp32", "wan21_14b-fp32", "qwen_image-fp32")
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("key", MODELS)
 def test_every_transformer_input_equals_the_stock_pipelines(load, tiny, tmp_path, key, dtype):
@@ -72,6 +73,7 @@ def test_every_transformer_input_equals_the_stock_pipelines(load, tiny, tmp_path
                 torch.testing.assert_close(given[name], value, msg=lambda text, name=name: f"{name}: {text}")
 
 
+@pytest.mark.long_but("flux_dev", "wan21_14b", "qwen_image_edit_2509")
 @pytest.mark.parametrize("key", MODELS)
 def test_our_latents_decode_through_the_stock_pipeline_as_the_vaes_own_do(load, tiny, tmp_path, key, monkeypatch):
     model = MODELS[key]
@@ -105,6 +107,7 @@ def _shrink_controls(monkeypatch):
 _QWEN_SCHEDULE = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
 
 
+@pytest.mark.long_but("flux_dev", "wan21_14b", "qwen_image")
 @pytest.mark.parametrize("key", [key for key in MODELS if key != "qwen_image_edit"])
 def test_a_preview_is_what_the_stock_pipeline_draws(load, tiny, key, monkeypatch):
     model, frames = MODELS[key], 5 if MODELS[key].kind == "video" else 1

@@ -28,6 +28,7 @@ def trained(run, load):
     return trained
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("key", ["flux_dev", "wan21_1b", "wan22_14b", "qwen_image"])
 def test_the_model_starts_as_the_lora_left_it_at_any_larger_rank_and_alpha(trained, load, key):
     files, expected = trained(key)
@@ -53,6 +54,7 @@ def test_other_trainers_forms(trained, load, tmp_path):
     assert "1 of the 21 layers in both.safetensors, such as head" in ours.events[-2].message
 
 
+@pytest.mark.long
 def test_loras_that_do_not_fit(trained, load, tmp_path):
     (flux,), _ = trained()
     (tmp_path / "text.safetensors").write_text("no")
@@ -70,6 +72,7 @@ def test_loras_that_do_not_fit(trained, load, tmp_path):
             load(key, **options)
 
 
+@pytest.mark.long
 def test_a_resumed_job_keeps_its_progress_and_another_start_is_another_job(trained, run):
     (path,), _ = trained()
     run(name="n", steps=2, **starting(path))

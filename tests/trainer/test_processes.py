@@ -50,6 +50,7 @@ def same_loras(first, second):
         assert (ours - expected).norm() < 1e-3 * expected.norm()
 
 
+@pytest.mark.long
 def test_two_nodes_match_one_process(make_job, run, tmp_path):
     """Each node has a disk of its own. One process also runs out of memory, and every job is resumed."""
 
@@ -103,6 +104,7 @@ def test_two_nodes_match_one_process(make_job, run, tmp_path):
     assert not [path for path in (tmp_path / "node1" / "output").rglob("*") if path.is_file()]
 
 
+@pytest.mark.long
 def test_a_worker_starts_the_processes_stops_them_and_goes_on_with_another_number(tiny, tmp_path):
     def request(name, processes, steps):
         config = {"num_processes": processes, "train": TRAIN, "save": {"dtype": "fp32"}}
@@ -133,6 +135,7 @@ def test_a_worker_starts_the_processes_stops_them_and_goes_on_with_another_numbe
     same_loras(*([lora["path"] for lora in result["loras"]] for result in (resumed, expected)))
 
 
+@pytest.mark.long
 def test_stopped_processes_save_and_exit_without_being_killed(run, monkeypatch):
     sent, kill = [], os.kill
     monkeypatch.setattr(os, "kill", lambda pid, number: (sent.append(number), kill(pid, number))[1])
@@ -145,6 +148,7 @@ def test_stopped_processes_save_and_exit_without_being_killed(run, monkeypatch):
     assert (done.finished, len(done.outputs.checkpoints()), signal.SIGKILL in sent) == (False, 1, False)
 
 
+@pytest.mark.long
 def test_a_failure_of_one_process_is_the_jobs_and_keeps_its_cause(run):
     with pytest.raises(JobError, match="leaves no layer") as raised:
         run(num_processes=2, batch_size=2, network={"network_kwargs": {"only_if_contains": ["unet"]}})

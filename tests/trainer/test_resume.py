@@ -58,6 +58,7 @@ def assert_resumes_exactly(run, tmp_path, key="flux_dev", at=3, **options):
     assert last(resumed, events.Saved).first_loss == last(unbroken, events.Saved).first_loss
 
 
+@pytest.mark.long_but("wan21_14b", "qwen_image")
 @pytest.mark.parametrize("key", MODELS)
 def test_every_model_in_bf16(run, tmp_path, key):
     assert_resumes_exactly(run, tmp_path, key, **BUSY, save={"dtype": "fp32"}, train={"dtype": "bf16", **EMA})
@@ -70,6 +71,7 @@ def test_the_pass_that_compiles_takes_no_draws_from_dropout(run, tmp_path, monke
     assert_resumes_exactly(run, tmp_path, **BUSY, model={"compile": True})
 
 
+@pytest.mark.long_but("adamw-wan22_14b")
 @pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image"])
 @pytest.mark.parametrize("optimizer", CHOICES["train.optimizer"])
 def test_every_optimiser_with_every_family(run, tmp_path, optimizer, key):
@@ -78,6 +80,7 @@ def test_every_optimiser_with_every_family(run, tmp_path, optimizer, key):
     assert_resumes_exactly(run, tmp_path, key, at=2, **BUSY, lora_rank=64, save={"dtype": "fp32"}, train=train)
 
 
+@pytest.mark.long_but("train3")
 @pytest.mark.parametrize(
     "train",
     [
@@ -116,6 +119,7 @@ def test_fewer_steps_than_were_done_end_the_job_there(run):
     assert "had reached step 5" in done.warnings[0]
 
 
+@pytest.mark.long_but("<lambda>1")
 @pytest.mark.parametrize(
     "damage",
     [

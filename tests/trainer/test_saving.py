@@ -24,6 +24,7 @@ _STEMS = {
 }
 
 
+@pytest.mark.long_but("flux_dev-4", "wan22_14b-10", "qwen_image-10")
 @pytest.mark.parametrize("alpha", [4, 10])
 @pytest.mark.parametrize("key", MODELS)
 def test_the_stock_loader_takes_every_key_and_reproduces_our_output(load, tiny, key, alpha):
@@ -50,6 +51,7 @@ def test_the_stock_loader_takes_every_key_and_reproduces_our_output(load, tiny, 
         assert all(re.fullmatch(rf"{_STEMS[model.family]}\.lora_[AB]\.weight", name) for name in saved)
 
 
+@pytest.mark.long_but("flux_schnell", "wan21_14b", "qwen_image")
 @pytest.mark.parametrize("key", MODELS)
 def test_each_preset_trains_in_bf16_to_a_lora_with_a_before_and_an_after(run, key):
     done = run(key, train={"dtype": "bf16"}, sample_prompts=None)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
@@ -22,6 +24,7 @@ print(ThreadPoolExecutor(1).submit(torch.get_num_threads).result(), torch.get_nu
     assert printed(code) == ["1", "3"]
 
 
+@pytest.mark.long
 def test_the_imports_leave_out_the_compiler_and_leave_it_usable():
     code = """
 import sys

@@ -27,6 +27,7 @@ def gradients_at_updates(ours):
     return seen
 
 
+@pytest.mark.long_but("adamw")
 @pytest.mark.parametrize("optimizer", CHOICES["train.optimizer"])
 def test_each_optimiser_lowers_the_loss(load, optimizer):
     ours = load(lora_rank=64, learning_rate=2e-3, train={"optimizer": optimizer})  # 8-bit state needs 4096 values
@@ -128,6 +129,7 @@ def test_experts_take_turns_and_the_idle_one_does_not_move(load):
         assert moved == [name]
 
 
+@pytest.mark.long
 def test_one_expert_can_be_trained_alone_and_previews_still_use_both(load, run):
     options = {"name": "w", "model": {"model_kwargs": {"train_high_noise": False}}}
     assert [expert.name for expert in load("wan22_14b", **options).denoiser.transformers] == ["low_noise"]
@@ -175,6 +177,7 @@ class _Operations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.long_but("wan21_14b")
 @pytest.mark.parametrize("key", MODELS)
 def test_a_step_uses_fused_attention_with_no_mask_and_nothing_that_syncs(load, key):
     ours = load(key, train={"dtype": "bf16"})

@@ -159,6 +159,7 @@ def board(folder):
     return {tag: [(e.step, make_ndarray(e.tensor_proto).tolist()) for e in reader.Tensors(tag)] for tag in tags}
 
 
+@pytest.mark.long
 def test_a_request_is_tracked_and_continues_its_runs_on_another_worker(tiny, tmp_path, monkeypatch, caplog):
     (tmp_path / "patient").mkdir()  # a loaded machine must not cut the trackers short
     monkeypatch.setenv("AI_TOOLKIT_DIR", str(tmp_path / "patient"))
@@ -298,6 +299,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     assert [text.split()[-1] for text in sorted(job.warnings)] == ["'lorapod[tensorboard]'", "'lorapod[wandb]'"]
 
 
+@pytest.mark.long_but("/graphql-401")
 @pytest.mark.parametrize(("refuses", "cause"), [("/graphql", "401"), ("/file_stream", "its data was refused")])
 def test_a_refusal_by_wandb_is_one_warning_and_tensorboard_goes_on(server, monkeypatch, refuses, cause):
     monkeypatch.setenv("WANDB_API_KEY", KEY)

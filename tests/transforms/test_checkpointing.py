@@ -18,6 +18,7 @@ class _Calls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.long_but("flux_dev-0.3")
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize("key", small.FAMILIES)
 def test_any_mix_gives_the_same_bits_and_runs_again_only_what_it_names(key, dropout):

@@ -32,6 +32,7 @@ def compiled(monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("key", "others", "kinds"),
     [
@@ -53,6 +54,7 @@ def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled,
     assert made.passes.take_setup_seconds() > 0 == made.passes.take_setup_seconds()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("qtype", "true_product"), [("qfloat8", False), ("uint3", False), ("int8", True)])
 def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype, true_product):
     seen, options = [], {"qtype": qtype, "quantized_matmul": true_product}
@@ -79,6 +81,7 @@ def test_a_failed_compile_only_warns(monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.long
 def test_sharded_processes_make_one_pass_a_batch_even_if_they_compile_or_fail_to(compiled, monkeypatch):
     """Each pass gathers weights from the others, who may meet no new kind of batch."""
     seen, passes = [], []

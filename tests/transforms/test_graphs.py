@@ -51,6 +51,7 @@ def trained(made):
     return losses, made.denoiser.parameters()
 
 
+@pytest.mark.long_but("flux_dev")
 @pytest.mark.parametrize("key", small.FAMILIES)
 def test_replayed_steps_give_the_same_lora(monkeypatch, key):
     tapes, seen = record_with(monkeypatch, _Tape), []
@@ -66,6 +67,7 @@ def test_further_shapes_run_as_usual(monkeypatch):
     assert len(tapes) == 1
 
 
+@pytest.mark.long
 def test_compiled_code_that_fails_in_a_replayed_bucket_only_warns(monkeypatch):
     def compile_blocks(runner, on_failure):
         def run(*args, **kwargs):
@@ -87,6 +89,7 @@ def _refuse(work):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
+@pytest.mark.long_but("<lambda>-another loss")
 @pytest.mark.parametrize(("record", "cause"), [(_refuse, "not permitted"), (lambda work: lambda: None, "another loss")])
 def test_a_capture_that_fails_or_replays_wrongly_only_warns(monkeypatch, record, cause):
     record_with(monkeypatch, record)

@@ -24,6 +24,7 @@ def history(made):
     return seen
 
 
+@pytest.mark.long_but("flux_dev-{}")
 @pytest.mark.parametrize("others", [{}, {"whole": 2, "selective": 2}, {"qtype": "uint3", "whole": 1}], ids=str)
 @pytest.mark.parametrize("key", small.FAMILIES)
 def test_offloading_gives_the_same_bits(key, others):

@@ -60,6 +60,7 @@ def test_a_width_that_is_no_multiple_of_the_group_stays_as_it_is():
     assert weight_bytes("uint4", 8, 96, 4) == 8 * 96 * 4
 
 
+@pytest.mark.long_but("flux_dev-uint7-False-0.99")
 @pytest.mark.parametrize(
     ("qtype", "true_product", "least"),
     [

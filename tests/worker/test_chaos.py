@@ -13,6 +13,7 @@ def request_(tiny, tmp_path_factory):
     return chaos.request_for("flux_dev", tiny("flux_dev"), photos(tmp_path_factory.mktemp("photos"), 3), steps=48)
 
 
+@pytest.mark.long
 def test_killed_jobs_end_with_the_unbroken_runs_lora(request_, make_store, tmp_path):
     expected = chaos.unbroken_run(request_, tmp_path / "unbroken")
     for kind, plan in PLANS.items():

@@ -137,6 +137,7 @@ def test_finished_jobs_refine_the_quote_on_other_workers(jobs, make_store, monke
     assert quoted(gpu="H100")["basis"] == "arithmetic"
 
 
+@pytest.mark.long_but("\\xff{")
 @pytest.mark.parametrize(
     "content", [b"", b"\xff{", b'{"format": 1, "jobs": [{"training": [0, 1]}]}', b'{"format": 2, "jobs": 1}']
 )
@@ -151,6 +152,7 @@ def test_timings_that_cannot_be_used_are_passed_over_and_a_later_releases_are_ke
     assert (jobs()["finished"], path.read_bytes() == content) == (True, b'"format": 2' in content)
 
 
+@pytest.mark.long
 def test_the_compile_cache_travels_through_the_operators_store_and_never_a_callers(jobs, make_store, monkeypatch):
     monkeypatch.setenv("AT_START", PLANS)
     config = {"device": "cpu", "model": {"compile": True}}
@@ -182,6 +184,7 @@ def standby_processes():
     return [child for child in psutil.Process().children() if FLAG in child.cmdline()]
 
 
+@pytest.mark.long
 def test_the_next_trainer_waits_between_jobs_and_is_replaced_if_it_dies_or_is_stale(jobs, monkeypatch):
     monkeypatch.setenv("LORAPOD_STANDBY", "1")
     monkeypatch.setenv("AT_START", "Path('pid').write_text(str(os.getpid()))")

@@ -62,7 +62,8 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
         queue.progress_delay = 0
         queue.submit("cancelled", request_for(steps=10**6, name="cancelled"))
         update = training(queue, "cancelled")[0]
-        assert update.keys() == {"job_name", "phase", "step", "steps_total", "loss", "seconds_per_step", "eta_seconds"}
+        timed = {"seconds_per_step", "eta_seconds", "usd"}
+        assert update.keys() == {"job_name", "phase", "step", "steps_total", "loss", "tracking_url", *timed}
         running = trainers(worker)
         assert any("run.py" in " ".join(process.cmdline()) for process in running)
         queue.stops.put("cancelled")
@@ -98,6 +99,7 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
         assert not any(secret.encode() in data for data in written)
 
 
+@pytest.mark.long
 def test_sigterm_saves_posts_a_result_and_exits(request_for, tmp_path):
     with RunPodQueue() as queue, queue.worker(tmp_path / "log") as worker:
         queue.submit("job", request_for(steps=10**6, sample_prompts=[]))
@@ -111,6 +113,7 @@ def test_sigterm_saves_posts_a_result_and_exits(request_for, tmp_path):
         assert not any(alive(process.pid) for process in running)
 
 
+@pytest.mark.long_but("9")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_a_local_run_leaves_no_trainer(tmp_path, monkeypatch, number):
     use_peer(monkeypatch, tmp_path / "checkout", f"Path('{tmp_path}/started').touch(); import time; time.sleep(600)")
@@ -161,6 +164,7 @@ def test_rp_serve_api(tmp_path, monkeypatch):
             server.terminate()
 
 
+@pytest.mark.long
 def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch):
     """NVML shows a card, but the trainer's torch has none."""
     monkeypatch.setattr("lorapod.gpu.require_driver", lambda card: None)
@@ -176,6 +180,7 @@ def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch
     assert (result["code"], "cannot use cuda:0" in result["error"]) == ("gpu", True)
 
 
+@pytest.mark.long
 def test_a_loss_that_really_diverges_keeps_the_last_good_save(request_for):
     result = send(
         request_for(
