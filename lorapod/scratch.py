@@ -46,6 +46,7 @@ def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep:
                     "conflict", f"A job named {name} is already running: wait for it, or choose another name."
                 )
             write_whole(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
+            (folder / _RELEASED).unlink(missing_ok=True)  # this job may take those files over
             if settings.serverless:
                 ended = [other for other in _root(settings).glob("jobs/*/") if not _is_live(other)]
                 for old in sorted(ended, key=_last_used)[:-KEPT_JOBS]:
@@ -58,7 +59,7 @@ def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep:
 def release(folder: Path, paths: Iterable[Path]) -> None:
     """Let these go when the job's folder does: a file unless it has changed since, and a folder if it is empty."""
     with contextlib.suppress(OSError):
-        released = _released(folder) | {str(path): path.lstat().st_mtime_ns for path in paths}
+        released = {str(path): path.lstat().st_mtime_ns for path in paths}
         write_whole(folder / _RELEASED, json.dumps(released).encode())
 
 

@@ -12,13 +12,15 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
+      - run: make test-all
+        if: github.ref_type == 'tag'
       - run: .ci/run
 
   image:

@@ -31,7 +31,8 @@ def inspect(terminal: Terminal, flags: RequestFlags) -> Exit:
     terminal.rows({"Items": f"{report['count']:,}{more}", "Trained at": sizes}, is_answer=True)
     for each in report["skipped"][:_MOST_ROWS]:
         terminal.say(f"Skipped {each['file']}: {each['reason']}.", is_answer=True)
-    terminal.warn(*(warning for warning in report["warnings"] if not warning.startswith("Left out ")))
+    has_more = len(report["skipped"]) > _MOST_ROWS
+    terminal.warn(*(warning for warning in report["warnings"] if has_more or not warning.startswith("Left out ")))
     return Exit.DONE
 
 

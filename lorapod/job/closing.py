@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import re
 import shutil
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
@@ -19,12 +18,12 @@ from lorapod.keeping import records
 from lorapod.outputs import checkpoints_among
 from lorapod.process.waiting import StoppedError, until
 from lorapod.results import failure, publishable
+from lorapod.showing.card import CARD
 from lorapod.showing.report import REPORT
 from lorapod.stores.base import Files, Place
 from lorapod.stores.push import push, push_place
 
 log = logging.getLogger(__name__)
-_SET_ASIDE = re.compile(r"^earlier-\d+(/|$)|\.changed$")
 _T = TypeVar("_T")
 
 
@@ -50,7 +49,7 @@ async def publish(attempt: Attempt, result: Result) -> Result:
         except StoppedError:
             attempt.record.warn(f"There was no time to push the LoRA to {place}: send the job again.")
     _clear_disk(attempt, keys)
-    _release_disk(attempt, result["steps_done"] if ledger.own.claim or result["replayed"] else None)
+    _release_disk(attempt, result["steps_done"], keys if result["replayed"] else [])
     result = _with_report(completed(attempt, result, links), links, exists=has_report)
     for lora in result["loras"]:
         log.info("LoRA: %s/%s", ledger.store.location, lora["file"])
@@ -61,7 +60,7 @@ async def publish_failure(attempt: Attempt, error: JobError) -> None:
     ledger = attempt.ledger
     if not ledger.begun:
         return
-    _release_disk(attempt, (ledger.own.save.step if ledger.own.save else 0) if ledger.own.claim else None)
+    _release_disk(attempt, ledger.own.save.step if ledger.own.save else 0, [])
     if error.code == "store":  # it has had its time
         ledger.store.patience = 0
     # Nothing is left in another job's folder, nor for a mere mistake in a folder that is no store.
@@ -134,20 +133,21 @@ def _clear_disk(attempt: Attempt, kept: list[str]) -> None:
                 (outputs.folder / key).unlink()
 
 
-def _release_disk(attempt: Attempt, stored_step: int | None) -> None:
-    """On a serverless worker the rest goes a few jobs later, unless the store lacks the newest of it.
+def _release_disk(attempt: Attempt, stored_step: int, replayed: list[str]) -> None:
+    """On a serverless worker the job's own files go a few jobs later, unless the store lacks the newest of them.
 
-    `stored_step` is None if the files on the disk may be another job's.
+    Without a claim, the saves on the disk may be another job's, and only the `replayed` ones are known to be stored.
     """
-    outputs, paths = attempt.outputs, [attempt.outputs.folder]
+    outputs, keys = attempt.outputs, list(replayed)
     if not attempt.context.deployed or attempt.in_place or attempt.job.callers_folder:
         return
     stored_checkpoint = max(checkpoints_among(attempt.ledger.keys), default=0)
-    if (
-        stored_step is not None
-        and outputs.newest_step() <= stored_step
-        and max(outputs.checkpoints(), default=0) <= stored_checkpoint
-    ):
-        # What has been set aside is in no store.
-        paths += [path for path in outputs.folder.rglob("*") if not _SET_ASIDE.search(outputs.key(path))]
-    scratch.release(attempt.folder, paths)
+    is_stored = outputs.newest_step() <= stored_step and max(outputs.checkpoints(), default=0) <= stored_checkpoint
+    if attempt.ledger.own.claim and is_stored:
+        keys += [*itertools.chain(*outputs.saves_among(outputs.keys()).values())]
+        keys += [outputs.key(path) for path in (*outputs.checkpoints().values(), *outputs.captions.rglob("*"))]
+        keys += [outputs.key(path) for _, _, path in outputs.samples()]
+    if replayed or (attempt.ledger.own.claim and is_stored):
+        keys += [outputs.job_file.name, outputs.metrics.name, REPORT, CARD, records.RESULT, records.LOG]
+    paths = [outputs.folder / key for key in ("", "samples", "resume", "captions", *keys)]
+    scratch.release(attempt.folder, filter(Path.exists, paths))

@@ -19,10 +19,10 @@ from lorapod.request import Request
 
 async def train(request: Request, context: Context) -> dict[str, Any]:
     """A cancel is a stop like any other, with a last save and its upload; only no result follows."""
-    return await uninterrupted(_named(request, context), on_cancel=context.stop.set)
+    return await uninterrupted(_train_and_notify(request, context), on_cancel=context.stop.set)
 
 
-async def _named(request: Request, context: Context) -> dict[str, Any]:
+async def _train_and_notify(request: Request, context: Context) -> dict[str, Any]:
     model = request.known_model()
     name = job_name(model, request.params, context.job_id)
     notices = Notices(name, model.key, context)

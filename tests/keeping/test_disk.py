@@ -1,5 +1,8 @@
 """What a deployed worker may remove of a job's outputs."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from lorapod import scratch
@@ -22,6 +25,16 @@ def test_what_the_store_holds_goes_but_not_what_was_set_aside(jobs, folder):
     aside = "outputs.folder.joinpath('earlier-1').mkdir(exist_ok=True); (outputs.folder / 'earlier-1/x').touch()"
     assert jobs(folder, does=aside)["finished"]
     assert left_after_cleanup(jobs.disk / "output") == ["n/earlier-1/x"]
+
+
+def test_what_others_keep_below_the_jobs_folder_stays(jobs, folder):
+    assert jobs(name="theirs", output_path="shared/output/n")["finished"]
+    os.environ["LORAPOD_WORKSPACE"] = "shared"
+    assert jobs(folder, same_worker=True)["finished"]
+
+    left = left_after_cleanup(Path("shared/output/n"))
+    assert "theirs/theirs.safetensors" in left
+    assert all(name.startswith("theirs/") for name in left)
 
 
 def test_a_lora_that_did_not_reach_the_store_stays(jobs, s3):

@@ -288,6 +288,7 @@ def test_a_worker_stays_flat_and_keeps_its_jobs_apart(tmp_path, monkeypatch, mak
     assert last.threads <= warm.threads + 1
     assert last.processes == 3  # the SDK's heartbeat, and the next trainer with its guard
     assert last.files < warm.files * 1.5
+    assert last.kilobytes < warm.kilobytes * 1.5
     on_disk = {mark for path in Path("workspace").rglob("*") for mark in _marks(str(path))}
     assert len(on_disk) <= scratch.KEPT_JOBS + 1
     assert "Traceback" not in (tmp_path / "log").read_text()
