@@ -83,6 +83,7 @@ def test_with_no_capacity_it_waits_says_so_and_can_be_cancelled(laptop):
     assert [each["status"] for each in laptop.endpoint.jobs.values()] == ["CANCELLED"]
 
 
+@pytest.mark.long
 def test_a_job_whose_id_was_lost_says_how_to_cancel_it(laptop):
     laptop.cloud.has_workers = False
     laptop.cloud.fail(RUN, LOSE_REPLY)
@@ -128,6 +129,7 @@ def test_at_its_cap_it_is_not_sent_again_until_the_cap_is_raised(laptop):
     assert laptop.json("resume", "--max-cost-usd", "30", "--yes")["resumed_from_step"] == 4
 
 
+@pytest.mark.long
 def test_runpods_own_timeout_loses_nothing(laptop):
     laptop.does("while step == 3 and not first and not stops: time.sleep(0.01)")
     job = laptop.submit("endpoint")
@@ -238,6 +240,7 @@ def test_what_would_lose_the_result_is_found_before_spending(laptop, monkeypatch
     assert laptop.endpoint.accepted == []
 
 
+@pytest.mark.long
 def test_a_key_that_may_only_send_jobs_is_enough(laptop, monkeypatch):
     monkeypatch.setenv("RUNPOD_API_KEY", QUEUE_ONLY_KEY)
     laptop.endpoint.settings["env"]["LORAPOD_ALLOW_PRIVATE_URLS"] = "1"
@@ -266,6 +269,7 @@ def test_a_store_on_a_network_volume_is_reached_through_its_s3_api(laptop, monke
     assert job.log() == "from the volume"
 
 
+@pytest.mark.long
 def test_previews_and_losses_can_be_seen_before_the_first_save(laptop):
     laptop.hold_at(1)
     job = laptop.submit("endpoint", save_every=100, max_seconds=10_000)

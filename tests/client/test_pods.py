@@ -95,6 +95,7 @@ def test_a_create_without_an_answer_makes_exactly_one_pod(laptop, fault):
     assert len(laptop.cloud.pods) == 1
 
 
+@pytest.mark.long
 def test_a_pod_that_never_starts_is_removed_even_after_its_client_is_killed(laptop):
     block = {"image": "no/such:image", "start_timeout_minutes": 0.1}
     client = laptop.start(*laptop.train_command("pod", block), "--yes")

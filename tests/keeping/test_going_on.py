@@ -204,6 +204,7 @@ def test_a_warm_worker_never_mixes_two_stores_jobs_of_one_name(jobs, folder):
     assert Path("mine/n/resume/000000004.checkpoint").exists()
 
 
+@pytest.mark.long_but("folder")
 def test_automatic_captions_are_stored_and_reused(jobs, any_store, monkeypatch):
     written = []
 
@@ -304,6 +305,7 @@ def test_three_failures_without_progress_end_the_job(jobs, folder):
     assert facts(jobs(folder, config={"train": {"gradient_checkpointing": False}})) == (2, 6, False)
 
 
+@pytest.mark.long
 def test_failures_count_across_workers_but_not_with_progress_between_or_a_full_disk(jobs, folder):
     for _ in range(4):
         assert jobs(folder, does="os.write(os.open('/dev/full', os.O_WRONLY), b'x')")["code"] == "disk_full"
@@ -314,6 +316,7 @@ def test_failures_count_across_workers_but_not_with_progress_between_or_a_full_d
     assert ["has given up" in error for error in errors] == [False, False, False, True]
 
 
+@pytest.mark.long
 def test_a_checkout_goes_on_from_its_stored_lora(jobs, s3, monkeypatch):
     save = "safetensors.numpy.save_file({'x.lora_B.weight': up}, folder / 'n_000000002.safetensors')"
     use_peer(monkeypatch, Path("checkout").absolute(), f"{save}; sys.exit(1)")

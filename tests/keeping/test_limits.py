@@ -46,6 +46,7 @@ def test_a_deadline_returns_a_stored_lora_in_time_and_the_job_goes_on(jobs, s3, 
     assert (second["resumed_from_step"], second["stop_reason"], second["cost"]["attempts"]) == (step, "completed", 2)
 
 
+@pytest.mark.long_but("training")
 @pytest.mark.parametrize("phase", ["store", "dataset", "weights", "training"])
 def test_a_deadline_holds_in_whatever_phase_hangs(jobs, s3, hub, phase):
     params = {"does": DEAF}
@@ -70,6 +71,7 @@ def test_with_no_time_for_the_last_upload_the_result_is_what_the_store_holds(job
     assert any("did not reach the store, and is on this worker at" in warning for warning in result["warnings"])
 
 
+@pytest.mark.long
 def test_a_cost_cap_counts_all_attempts_and_yields_only_to_a_higher_one(jobs, folder, monkeypatch):
     monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "3600")
     first = stopped(jobs(folder, **ENDLESS, max_cost_usd=9, max_seconds=600), "cost_cap")

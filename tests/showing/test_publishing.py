@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("drawing")
 PUSH = {"device": "cpu", "save": {"push_to_hub": True, "hf_repo_id": "me/cat"}}
 
 
+@pytest.mark.long_but("folder")
 def test_the_report_is_beside_the_lora_and_in_the_store_and_a_replay_leaves_it(jobs, any_store):
     first = jobs(any_store, sample_every=3)
     page, card = any_store.read("report.html"), any_store.read("README.md")

@@ -40,6 +40,7 @@ def loaded(monkeypatch):
     return history
 
 
+@pytest.mark.long_but("qwen_image")
 @pytest.mark.parametrize("key", ["flux_dev", "wan21_1b", "qwen_image", "qwen_image_edit_2509"])
 def test_the_encoders_are_gone_before_the_transformer_loads(load, loaded, key):
     load(key, sample_prompts=["a cat"])

@@ -112,6 +112,7 @@ def test_a_nan_loss_is_named_with_its_step_and_the_last_good_save_stays(run, mon
     assert [path.name for path in tmp_path.rglob("*.checkpoint")] == ["000000002.checkpoint"]
 
 
+@pytest.mark.long
 def test_running_out_of_memory_is_named(run, monkeypatch):
     monkeypatch.setattr(Passes, "loss", lambda *args: torch.empty(2**50))
     with pytest.raises(JobError, match="out of RAM") as raised:

@@ -64,6 +64,7 @@ def test_every_model_in_bf16(run, tmp_path, key):
     assert_resumes_exactly(run, tmp_path, key, **BUSY, save={"dtype": "fp32"}, train={"dtype": "bf16", **EMA})
 
 
+@pytest.mark.long
 def test_the_pass_that_compiles_takes_no_draws_from_dropout(run, tmp_path, monkeypatch):
     """Each attempt makes that pass anew."""
     monkeypatch.setattr(compiling, "compile_blocks", lambda *args: None)
@@ -160,6 +161,7 @@ def test_loras_with_no_checkpoint_are_never_overwritten(run):
         run(name="n", steps=9)
 
 
+@pytest.mark.long
 def test_a_run_that_died_between_its_checkpoint_and_its_lora(run):
     done = run(name="n", sample_prompts=["a", "b"])
     expected, previews = files(done), done.outputs.samples()
@@ -179,6 +181,7 @@ def test_another_job_of_that_name_changes_nothing(run, tmp_path):
     assert {path: path.read_bytes() for path in folder.rglob("*.*")} == before
 
 
+@pytest.mark.long
 def test_a_checkpoint_is_taken_by_the_clock_too(run):
     def steps_saved(**save):
         return [e.step for e in run("wan22_14b", save=save, steps=6).events if isinstance(e, events.Saved)]

@@ -66,6 +66,7 @@ def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype, true_product
     assert not [each.shape for each in kept if each.is_floating_point() and each.numel() == 64 * 128]
 
 
+@pytest.mark.long
 def test_a_failed_compile_only_warns(monkeypatch):
     def broken(graph, inputs):
         raise OSError("no compiler here")
