@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from typing import Any
 
 from lorapod import scratch
 from lorapod.context import Context
@@ -14,11 +13,10 @@ from lorapod.models import MODELS, Model
 from lorapod.process.waiting import StoppedError
 from lorapod.redact import hf_token
 from lorapod.request import Request
+from lorapod.results import Result
 from lorapod.roots import require_allowed
 from lorapod.weights.child import Order
 from lorapod.weights.provide import cache_entry, provide_weights
-
-Result = dict[str, Any]
 
 
 async def train(request: Request, context: Context) -> Result:

@@ -7,15 +7,16 @@ from typing import Any
 from lorapod.errors import JobError
 from lorapod.redact import Link, Redactor, map_leaves
 
+Result = dict[str, Any]
 _LONGEST_TEXT = 66_000  # the longest caption fits
 
 
-def failure(error: JobError) -> dict[str, Any]:
+def failure(error: JobError) -> Result:
     named = {"job_name": error.job_name} if error.job_name else {}
     return {"status": "error", "error": str(error), "code": error.code, **named}
 
 
-def publishable(result: Mapping[str, Any], redactor: Redactor) -> dict[str, Any]:
+def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
     """Strict JSON, small, and free of secrets. The SDK posts nothing, or invalid JSON, for anything else."""
 
     def clean(value: Any) -> Any:

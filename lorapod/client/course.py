@@ -8,11 +8,10 @@ from typing import Any
 from lorapod.client.glimpse import note_loss
 from lorapod.client.history import ENDED, Run
 from lorapod.client.runs.base import Driver, Going, Over, TryLaterError
-from lorapod.client.stored import Result
 from lorapod.cloud.http import UnreachableError
 from lorapod.errors import JobError
 from lorapod.keeping.records import Attempt
-from lorapod.results import failure
+from lorapod.results import Result, failure
 
 MOST_FRUITLESS = 3  # runs in a row that store no new step
 _TRY_LATER_SECONDS = 30 * 60

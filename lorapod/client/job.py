@@ -16,12 +16,13 @@ from lorapod.client.runs.local import LocalDriver
 from lorapod.client.runs.pod import PodDriver
 from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
-from lorapod.client.stored import JobStore, Result
+from lorapod.client.stored import JobStore
 from lorapod.cloud.http import RefusedError
 from lorapod.cloud.rest import Pod
 from lorapod.errors import JobError
 from lorapod.keeping.records import LOG
 from lorapod.request import parse_request
+from lorapod.results import Result
 from lorapod.settings import absolute
 
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}

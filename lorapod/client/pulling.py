@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lorapod.client import downloads, hub
-from lorapod.client.stored import JobStore, Result
+from lorapod.client.stored import JobStore
 from lorapod.errors import JobError, as_job_error
 from lorapod.files import sha256, write_whole
 from lorapod.keeping import records
-from lorapod.results import without_links
+from lorapod.results import Result, without_links
 from lorapod.showing.card import CARD
 from lorapod.showing.report import REPORT
 

@@ -12,10 +12,10 @@ from lorapod.client.loop import background_loop, wait
 from lorapod.errors import JobError
 from lorapod.keeping import records
 from lorapod.keeping.records import Attempt
+from lorapod.results import Result
 from lorapod.stores.base import RESUME, Files
 from lorapod.stores.remote import Remote
 
-Result = dict[str, Any]
 _HOME_BYTES_PER_SECOND = 20e3  # a transfer that is slower counts as hung
 _T = TypeVar("_T")
 

@@ -13,11 +13,11 @@ from lorapod import scratch
 from lorapod.errors import JobError
 from lorapod.job import presenting
 from lorapod.job.attempt import Attempt
-from lorapod.job.result import Result, completed
+from lorapod.job.result import completed
 from lorapod.keeping import records
 from lorapod.outputs import checkpoints_among
 from lorapod.process.waiting import StoppedError, until
-from lorapod.results import failure, publishable
+from lorapod.results import Result, failure, publishable
 from lorapod.showing.card import CARD
 from lorapod.showing.report import REPORT
 from lorapod.stores.base import Files, Place

@@ -7,10 +7,11 @@ from lorapod.errors import JobError
 from lorapod.files import write_whole
 from lorapod.job.attempt import Attempt
 from lorapod.job.prepare import Prepared
-from lorapod.job.result import Result, completed
+from lorapod.job.result import completed
 from lorapod.keeping.ledger import Ledger
 from lorapod.keeping.records import Preview
 from lorapod.process.waiting import until
+from lorapod.results import Result
 from lorapod.showing.card import CARD, is_ours, model_card
 from lorapod.showing.report import REPORT, report_page
 from lorapod.showing.trained import LoraFile, Trained

@@ -8,9 +8,9 @@ from lorapod.job.attempt import Attempt
 from lorapod.job.prepare import Prepared
 from lorapod.keeping import records
 from lorapod.outputs import first_and_last_previews
+from lorapod.results import Result
 
 MOST_WARNINGS = 50
-Result = dict[str, Any]
 
 
 def train_result(attempt: Attempt) -> Result:

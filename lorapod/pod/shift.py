@@ -19,7 +19,7 @@ from lorapod.pod.order import Order, Outcome, PodRequest, progress_line
 from lorapod.process.supervisor import GRACE_SECONDS, supervise
 from lorapod.process.waiting import StoppedError, until
 from lorapod.redact import Redactor
-from lorapod.results import failure, publishable, without_links
+from lorapod.results import Result, failure, publishable, without_links
 from lorapod.runner import Runner
 from lorapod.settings import Settings
 from lorapod.stores.base import RESUME
@@ -32,7 +32,6 @@ _HEARTBEAT_SECONDS = 20.0
 _KILL_SECONDS = GRACE_SECONDS + 20  # after a SIGTERM
 _LAST_WORD_SECONDS = 120.0
 READING_SECONDS = 10.0  # for a client to read the log, where that is all that a pod can leave
-Result = dict[str, Any]
 
 
 class Shift:

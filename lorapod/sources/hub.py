@@ -9,7 +9,8 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from lorapod.hub_errors import commit_of, hub_errors
+from lorapod.hub_errors import hub_errors
+from lorapod.hub_patience import commit_of
 from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
 

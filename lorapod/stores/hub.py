@@ -25,7 +25,7 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 
 from lorapod.errors import is_disk_full
 from lorapod.files import replacing
-from lorapod.hub_errors import limit_waits
+from lorapod.hub_patience import limit_waits
 from lorapod.stores.base import RESUME, THREADS, Files, StoreError, causes, may_pass, retry_after
 
 MARKER = "lorapod-scratch.txt"

@@ -17,7 +17,8 @@ from huggingface_hub.hf_api import RepoFile
 
 from lorapod.errors import JobError, is_disk_full
 from lorapod.files import locked, size_of, write_whole
-from lorapod.hub_errors import commit_of, hub_errors
+from lorapod.hub_errors import hub_errors
+from lorapod.hub_patience import commit_of
 from lorapod.models import Source
 from lorapod.settings import Settings
 from lorapod.weights import places

@@ -12,14 +12,13 @@ from lorapod.errors import JobError, as_job_error
 from lorapod.process.standby import Standby
 from lorapod.redact import Redactor
 from lorapod.request import Action, Request, parse_request
-from lorapod.results import failure, publishable
+from lorapod.results import Result, failure, publishable
 from lorapod.settings import Settings
 from lorapod.vram import VramLedger
 from lorapod.worker.progress import Report, progress_updates
 from lorapod.worker.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
-Result = dict[str, Any]
 Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
 _STARTS_A_PROCESS = ("train", "prefetch", "inspect", "plan")
 

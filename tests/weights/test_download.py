@@ -107,9 +107,9 @@ def test_an_unknown_or_incomplete_repo(hub):
 
 def test_a_hub_that_is_busy_and_then_silent_is_asked_again(hub, monkeypatch):
     script = f"""
-from lorapod import hub_errors
+from lorapod import hub_errors, hub_patience
 from lorapod.weights import download
-hub_errors.SILENT_SECONDS = 1
+hub_patience.SILENT_SECONDS = 1
 print(*download._list_repo("{QWEN}")[1])
 try:
     with hub_errors.hub_errors("{QWEN}", "weights"):

@@ -7,9 +7,10 @@ from typing import Any
 
 from lorapod.client.history import Entry, Record, Run, State
 from lorapod.client.services import Services
-from lorapod.client.stored import JobStore, Result
+from lorapod.client.stored import JobStore
 from lorapod.errors import JobError
 from lorapod.keeping.records import Attempt
+from lorapod.results import Result
 
 
 @dataclass(frozen=True)
