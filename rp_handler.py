@@ -16,15 +16,15 @@ ACTIONS: Actions = {
     "inspect": actions.inspect,
     "plan": actions.plan,
 }
-_worker = Worker(ACTIONS)
+worker = Worker(ACTIONS)
 
 
 async def handler(job: dict[str, Any]) -> dict[str, Any]:
-    return await _worker.handle(job)
+    return await worker.handle(job)
 
 
 def main() -> None:
-    start(handler, _worker.warm_up)
+    start(handler, worker.warm_up)
 
 
 if __name__ == "__main__":

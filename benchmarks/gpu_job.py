@@ -30,21 +30,52 @@ class JobFailedError(Exception):
     """The job gave no LoRA file."""
 
 
+class EarlySteps:
+    """The steps up to the first that is reported after the warm-up. They may be eager, and so slower than the rest."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.seconds = 0.0
+        self._step_at_warm_up: int | None = None
+        self._phase = ""
+        self._since = 0.0
+
+    def add(self, progress: dict[str, Any]) -> None:
+        if self._step_at_warm_up is not None and self.count > self._step_at_warm_up:
+            return
+        now = time.monotonic()
+        if self._phase == "training":
+            self.seconds += now - self._since
+        self._phase = progress["phase"]
+        self._since = now
+        self.count = progress["step"]
+        if self._phase == "compiling":
+            self._step_at_warm_up = self.count
+
+
 @dataclass(frozen=True, kw_only=True)
 class TimedJob:
     plan: Plan
     seconds: float  # from the request to the result
     phases: dict[str, float]
     steps: int
+    early: EarlySteps
     preview_rounds: float
     loras: list[Path]
     peak_memory_bytes: int
     warnings: list[str]
 
+    @property
+    def steady_step_seconds(self) -> float:
+        """Return the mean time of a step, leaving out the early ones if there are any others."""
+        if self.steps <= self.early.count:
+            return self.phases["training"] / self.steps
+        return (self.phases["training"] - self.early.seconds) / (self.steps - self.early.count)
+
     def projected_phases(self, workload: Workload) -> dict[str, float]:
         """Return the phases' seconds for the whole job: its steps and its previews are scaled up."""
         phases = dict(self.phases)
-        phases["training"] *= workload.steps_left / self.steps
+        phases["training"] += (workload.steps_left - self.steps) * self.steady_step_seconds
         if self.preview_rounds:
             phases["previews"] *= workload.preview_rounds / self.preview_rounds
         return phases
@@ -55,7 +86,8 @@ def run(scenario: Scenario, workload: Workload, steps: int, deadline: float) -> 
     params = scenario.params() | {"model_path": str(scenario.weights)}
     request = {"action": "train", "model": scenario.model.key, "params": params}
     started = time.monotonic()
-    result = asyncio.run(_send(request, steps, deadline))
+    early = EarlySteps()
+    result = asyncio.run(_send(request, steps, deadline, early))
     seconds = time.monotonic() - started
     if result["status"] != "success":
         raise JobFailedError(result["error"])
@@ -68,6 +100,7 @@ def run(scenario: Scenario, workload: Workload, steps: int, deadline: float) -> 
         seconds=seconds,
         phases=result["timings"],
         steps=result["steps_done"],
+        early=early,
         preview_rounds=len(previews) / len(workload.previews),
         loras=loras,
         peak_memory_bytes=result["peak_memory_bytes"],
@@ -75,7 +108,7 @@ def run(scenario: Scenario, workload: Workload, steps: int, deadline: float) -> 
     )
 
 
-async def _send(request: dict[str, Any], steps: int, deadline: float) -> dict[str, Any]:
+async def _send(request: dict[str, Any], steps: int, deadline: float, early: EarlySteps) -> dict[str, Any]:
     has_stopped = False
 
     def stop() -> None:
@@ -85,6 +118,7 @@ async def _send(request: dict[str, Any], steps: int, deadline: float) -> dict[st
             signal.raise_signal(signal.SIGTERM)
 
     def on_progress(progress: dict[str, Any]) -> None:
+        early.add(progress)
         if progress["step"] >= steps:
             stop()
 
@@ -112,10 +146,10 @@ def report(job: TimedJob, workload: Workload, machine: Machine) -> Iterator[str]
     yield "  seconds: " + ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in job.phases.items())
     yield f"  all {workload.steps_left} steps would take {projected:.0f} s, and the quote is {quoted:.0f} s"
     yield (
-        f"  the mean step took {job.phases['training'] / job.steps:.3f} s, "
+        f"  a steady step took {job.steady_step_seconds:.3f} s, "
         f"and the estimate is {plan.estimated_seconds_per_step:.3f} s"
     )
-    yield f"  the first step waited {job.phases.get('compiling', 0):.1f} s for compiling and graph capture"
+    yield f"  training waited {job.phases.get('compiling', 0):.1f} s for compiling and graph capture"
     yield f"  attention: {plan.attention or 'left to torch'}"
     yield (
         f"  peak GiB: {job.peak_memory_bytes / GIB:.1f} reserved, "

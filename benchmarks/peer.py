@@ -29,6 +29,8 @@ _EXAMPLE = "config/examples/train_lora_flux_24gb.yaml"
 _WARM_UP = 2  # steps
 _WORKER = """
 import asyncio, json, sys, rp_handler
+from lorapod.worker.startup import prepare
+prepare(rp_handler.worker.warm_up)
 for line in sys.stdin:
     result = asyncio.run(rp_handler.handler(json.loads(line)))
     print("finished", result.get("finished") or result, flush=True)

@@ -1,7 +1,8 @@
-"""How long the first step waits for the compiler: `python -m benchmarks.precompile`.
+"""How long training waits for the compiler: `python -m benchmarks.precompile`.
 
 The default job runs at full size on the stub GPU, each time with an empty compile cache. The stub reads no files,
-so the job sleeps for as long as its quote allows for them. The wait is the warm-up, without graph captures.
+so the job sleeps for as long as its quote allows for them. It then takes eager steps until the compile is done.
+The wait is all the time in which no step is taken: the warm-up, without graph captures.
 """
 
 import argparse
@@ -29,8 +30,8 @@ MOST_SHARE = 0.25
 STARTS = {"alone": (), "load": ("encoding", "loading"), "download": ("weights", "encoding", "loading")}
 
 
-def measure(key: str, start: str) -> tuple[float, float]:
-    """Return the seconds of the job's start, and of the first step's wait. This process must be on the stub."""
+def measure(key: str, start: str) -> tuple[float, float, int]:
+    """Return the seconds of the job's start and of the wait, and the eager steps. This process must be on the stub."""
     import torch
 
     from benchmarks import default_job, full_size
@@ -54,17 +55,21 @@ def measure(key: str, start: str) -> tuple[float, float]:
         batches = [full_size.random_batch(stepper, job.trained[0], bucket) for bucket in job.buckets]
         stepper.passes.expect(lambda: batches, folder)
         time.sleep(max(0, ready_at - time.monotonic()))
-        stepper.step(batches[:1])
-    return start_seconds, stepper.passes.take_setup_seconds()
+        eager_steps = -1
+        waited = 0.0
+        while not waited:
+            stepper.step(batches[:1])
+            waited = stepper.passes.take_setup_seconds()
+            eager_steps += 1
+    return start_seconds, waited, eager_steps
 
 
-def _in_fresh_process(key: str, gpu: str, start: str) -> tuple[float, float]:
+def _in_fresh_process(key: str, gpu: str, start: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "LORAPOD_WORKSPACE", "LORAPOD_VOLUME"), folder)
         command = [sys.executable, "-m", "benchmarks.precompile", "--model", key, "--start", start]
         printed = subprocess.check_output(command, env=os.environ | stub_gpu.environment(gpu) | empty, text=True)
-    start_seconds, waited = map(float, printed.split()[-2:])
-    return start_seconds, waited
+    return [float(figure) for figure in printed.split()[-3:]]
 
 
 def main() -> int:
@@ -77,14 +82,14 @@ def main() -> int:
         tune_libraries()
         print(*measure(args.model, args.start))
         return 0
-    _, whole = _in_fresh_process(args.model, args.gpu, "alone")
+    _, whole, _ = _in_fresh_process(args.model, args.gpu, "alone")
     print(f"{args.model} on {args.gpu}, with nothing compiled ahead: the first step waits {whole:.1f} s", flush=True)
     missed = False
     for start in ("load", "download"):
-        start_seconds, waited = _in_fresh_process(args.model, args.gpu, start)
+        start_seconds, waited, eager_steps = _in_fresh_process(args.model, args.gpu, start)
         is_slow = waited > MOST_SHARE * whole
         text = f"with weights to {start} ({start_seconds:.0f} s): it waits {waited:.1f} s, or {waited / whole:.0%}"
-        print(text + "  MISSED" * is_slow, flush=True)
+        print(f"{text}, after {eager_steps:.0f} eager steps" + "  MISSED" * is_slow, flush=True)
         missed |= is_slow
     return int(missed)
 

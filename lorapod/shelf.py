@@ -40,7 +40,7 @@ def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
     software = [versions, lorapod.__version__, platform.python_version(), platform.machine()]
     network, is_single = workload.process.network, workload.process.train.batch_size <= plan.processes
     graphs = [plan.dtype, plan.precision, plan.quantized_matmul, network.lora_rank, is_single]
-    graphs.append(plan.joins_layers)
+    graphs += [plan.joins_layers, plan.keeps_mlp_output]
     graphs.append(any(bucket.selective_blocks for bucket in plan.buckets))
     return _file(settings, "compiled", workload, plan, [software, graphs], "cache")
 

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from lorapod.planning.plan import AttentionBackend
+from lorapod_trainer.transforms.selective import with_kept_attention
 
 _SDPA_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -43,6 +44,9 @@ class Attention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding | None = None) -> Tensor:
         """All are (batch, tokens, heads, head width). No real token attends to padding."""
+        return with_kept_attention(self._attend, query, key, value, padding)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding | None) -> Tensor:
         if self.backend == "varlen":
             assert padding is not None, "the varlen backend is only chosen for padded text"
             return _as_sequences(query, key, value, padding)

@@ -42,7 +42,7 @@ class Denoiser:
             transformer.train()
         blocks = [family.blocks_of(transformer) for transformer in transformers.values()]
         self._has_dropout = process.network.dropout > 0
-        self.checkpointing = Checkpointing(blocks, has_dropout=self._has_dropout)
+        self.checkpointing = Checkpointing(blocks, has_dropout=self._has_dropout, keeps_mlp=plan.keeps_mlp_output)
 
     def bucket_plan(self, latents: Tensor, conditioning: Conditioning) -> BucketPlan:
         return self.plan.bucket_for(image_tokens(latents, conditioning))

@@ -1,6 +1,7 @@
 """A Linear layer that is not trained, and the frozen low-rank branches that may be added to it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,15 +40,18 @@ class FrozenLinear(nn.Linear):
         """The tensors that hold the weight."""
         return (self.weight,)
 
+    @property
+    def active_branches(self) -> list[Branch]:
+        branches: Any = self.branches
+        return [branch for branch in branches if not (self.training and branch.only_in_previews)]
+
     def own_product(self, rows: Tensor) -> Tensor:
         return F.linear(rows, self.weight, self.bias)
 
     def add_branches(self, output: Tensor, rows: Tensor) -> Tensor:
         """Add them to `output` in place, as a sum would write and read the whole output twice more."""
-        for branch in self.branches:
-            assert isinstance(branch, Branch)
-            if not (self.training and branch.only_in_previews):
-                output.addmm_(F.linear(rows, branch.down), branch.up.t())
+        for branch in self.active_branches:
+            output.addmm_(F.linear(rows, branch.down), branch.up.t())
         return output
 
     def product(self, rows: Tensor) -> Tensor:

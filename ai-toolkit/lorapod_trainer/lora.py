@@ -63,11 +63,11 @@ class LoraLinear(lora.Linear):
         if current.offset is not None:
             return base(x) + current.offset
         rows = x.reshape(-1, self.in_features)
-        if base.is_quantised or self.has_dropout:
+        if base.is_quantised or self.has_dropout or base.active_branches:
             low_rank = F.linear(self.lora_dropout[_ADAPTER](rows), current.down)
             output = base.product(rows).addmm_(low_rank, current.up.t())
         else:
-            output = base.add_branches(lora_product(rows, base.weight, base.bias, current.down, current.up, 1), rows)
+            output = lora_product(rows, base.weight, base.bias, current.down, current.up, 1)
         return output.view(*x.shape[:-1], self.out_features)
 
     @property

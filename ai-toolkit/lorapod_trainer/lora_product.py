@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorapod_trainer.transforms import selective
+
 
 def lora_product(rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int) -> Tensor:
     """Return each layer's `rows weight^T + bias + rows down^T up^T`, side by side.
@@ -111,7 +113,7 @@ class _EagerProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*inputs)
+        output = selective.with_kept_mlp(inputs[1], _forward, *inputs)
         _save(context, inputs, output)
         return output
 

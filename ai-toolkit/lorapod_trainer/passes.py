@@ -44,14 +44,34 @@ class Passes:
                 compiling.load_cache(compile_cache)
 
     def expect(self, batches: Callable[[], Sequence[Batch]], precompile_folder: Path | None = None) -> None:
-        """Name one batch of each shape that is to come. They are compiled for and captured before the first step."""
+        """Name one batch of each shape that is to come. The warm-up compiles for them and captures them."""
         self._expected = batches
         self._precompile_folder = precompile_folder
 
     def run(self, batches: Sequence[Batch]) -> tuple[Tensor, Gradients]:
         """Return the mean loss, and the summed gradients of the weights that had a part in it."""
         if not self._is_warm:
+            if result := self._run_beside_compiler(batches):
+                return result
             self._warm_up(batches)
+        return self._run(batches)
+
+    def _run_beside_compiler(self, batches: Sequence[Batch]) -> tuple[Tensor, Gradients] | None:
+        """Run the passes eagerly while other processes are still compiling. Return None if the step must wait."""
+        folder = self._precompile_folder
+        needed_bytes = self.denoiser.plan.estimated_eager_start_bytes
+        if needed_bytes is None or not precompile.is_running(folder) or not precompile.has_room(folder, needed_bytes):
+            return None
+        try:
+            with self.denoiser.checkpointing.bypassing_compiler():
+                return self._run(batches)
+        except Exception as error:
+            if not memory_error(error):
+                raise
+        release_memory(self.denoiser.family.device)
+        return None
+
+    def _run(self, batches: Sequence[Batch]) -> tuple[Tensor, Gradients]:
         losses: list[Tensor] = []
         total: Gradients = {}
         for batch in batches:
@@ -172,7 +192,7 @@ class Passes:
 
     def _stop_compiling(self, error: Exception) -> None:
         if self.denoiser.plan.compile:
-            compiling.run_eagerly(self.denoiser.checkpointing)
+            self.denoiser.checkpointing.set_compiler(None)
             self._fall_back("Compiling failed", error, compile=False)
 
     def _fall_back(self, what: str, error: Exception, **changes: object) -> None:

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 
 from lorapod.gpu import GIB
+from lorapod.planning import replay
 from lorapod.planning.machine import Machine
 from lorapod.planning.plan import Plan
 from lorapod.planning.search import Outcome
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Workload
 from lorapod.qtypes import EIGHT_BIT, split_qtype
+
+_GRAPHS_DO_NOT_PAY = "CUDA graphs would need more memory or more time to capture than they are worth"
 
 
 def peak_gib(plan: Plan) -> str:
@@ -86,7 +89,8 @@ def reasons(plan: Plan, outcomes: list[Outcome], workload: Workload) -> list[str
         why = "model.cuda_graphs says so" if base.cuda_graphs else "that spares the host thousands of launches"
         said.append(f"Where cuda_graph is set, a step is replayed: {why}.")
     if plan.gpu and base.cuda_graphs is None and not all(bucket.cuda_graph for bucket in plan.buckets):
-        said.append(f"Where cuda_graph is not set, the host launches each kernel: {_why_not_replayed(plan, workload)}.")
+        why = replay.obstacle(workload, best.setup) or _GRAPHS_DO_NOT_PAY
+        said.append(f"Where cuda_graph is not set, the host launches each kernel: {why}.")
     if plan.quantized_matmul:
         why = (
             "model.quantized_matmul says so"
@@ -105,14 +109,6 @@ def reasons(plan: Plan, outcomes: list[Outcome], workload: Workload) -> list[str
     if plan.tiled_previews:
         said.append("Previews are decoded in tiles: whole, they do not fit beside the transformer.")
     return said
-
-
-def _why_not_replayed(plan: Plan, workload: Workload) -> str:
-    if plan.offloaded_blocks or plan.idle_expert == "host" or plan.sharded:
-        return "a CUDA graph needs all weights to stay on the GPU, and memory or the settings do not allow that"
-    if workload.process.network.dropout:
-        return "a CUDA graph cannot be reseeded for dropout"
-    return "CUDA graphs would need more memory or more time to capture than they are worth"
 
 
 def warnings(plan: Plan, workload: Workload, machine: Machine) -> list[str]:

@@ -75,6 +75,8 @@ def fit_job(settings: Settings, workload: Workload, machine: Machine) -> Fit:
         raise JobError(
             "invalid_request", f"num_processes is {asked}, but this machine can run {most}: lower it, or remove it."
         )
+    if machine.is_cpu and not workload.process.model.compile:
+        return make_plan(workload, machine)
     warm = make_plan(replace(workload, compile_cached=True), machine)
     if warm.plan.compile and compile_cache(settings, workload, warm.plan).is_file():
         return warm

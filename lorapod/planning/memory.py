@@ -36,7 +36,7 @@ def precompile_bytes(workload: Workload, plan: Plan) -> int:
         sum(each.size for each in kind.layers) for kind in architecture.kinds
     )
     items = math.ceil(workload.process.train.batch_size / plan.processes)
-    activations = Memory(workload).steps(workload.sizes()[0], items, True)[len(architecture.blocks), 0]
+    activations = Memory(workload).steps(workload.sizes()[0], items, True, False)[len(architecture.blocks), 0]
     return _CONTEXT_BYTES + parameters * workload.itemsize + activations
 
 
@@ -114,13 +114,13 @@ class Memory:
         per_token = self._itemsize * (2 * shape.mlp_width + 9.5 * shape.width)
         return round((bucket.tokens + bucket.text_tokens) * per_token) + self.inputs(bucket)
 
-    def _steps(self, bucket: Bucket, items: int, compiled: bool) -> dict[tuple[int, int], int]:
+    def _steps(self, bucket: Bucket, items: int, compiled: bool, keeps_mlp: bool) -> dict[tuple[int, int], int]:
         """Beyond what is resident, by the number of whole and of selectively checkpointed blocks."""
         shape, size, count = self._architecture, self._itemsize, len(self._blocks)
         joint = self._blocks[0].joint
         tokens = items * (bucket.tokens + bucket.text_tokens * joint)
         stream = tokens * shape.width * size
-        attention = stream * (1.02 if joint else 2.04)
+        kept_selectively = stream * ((1.02 if joint else 2.04) + keeps_mlp * (1 + self._rank / shape.width))
         gradients = self.lora_parameters * size  # in the activations' dtype until the end of the pass
         each = {id(block): items * self._kept(block, bucket, items, compiled) for block in self._blocks}
         kept = [each[id(block)] for block in self._blocks]
@@ -129,11 +129,13 @@ class Memory:
         working += items * self.inputs(bucket)
 
         def peak(whole: int, selective: int) -> int:
-            stored = (whole + selective) * stream + selective * attention
+            stored = (whole + selective) * stream + selective * kept_selectively
             at_start = stored + after[whole + selective] + 1.5 * stream
             # Among the checkpointed blocks, each one's gradients take the place of what was stored for it.
             at_last = stored + gradients * (count - whole - selective + 1) / count
             at_last += max(kept[whole + selective - 1], max(kept) - stream)  # or a heavier one, with an input less
+            if selective:
+                at_last -= kept_selectively  # the block that runs again takes these back as its activations
             at_first = gradients + 2 * stream + max(kept)
             at_end = max(at_last, at_first) + (-stream if joint else stream)
             return round(max(max(at_start, at_end) + working, gradients + self.gradients + items * self.inputs(bucket)))

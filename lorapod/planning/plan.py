@@ -23,7 +23,7 @@ class BucketPlan(_Frozen):
     frames: int
     tokens: int  # of the target and its controls
     checkpointed_blocks: int = 0  # run again in the backward pass
-    selective_blocks: int = 0  # the same, but for their attention, whose output is kept
+    selective_blocks: int = 0  # the same, except for their attention, whose output is kept
     cuda_graph: bool = False
     estimated_seconds: float = 0
 
@@ -47,6 +47,7 @@ class Plan(_Frozen):
     spare_attention: AttentionBackend | None = None  # to change to, if gradients are repeatedly not finite
     padded_text: bool = False  # captions of all lengths get one shape
     gradient_checkpointing: bool = False  # in any bucket
+    keeps_mlp_output: bool = False  # in selective blocks, beside attention's
     buckets: list[BucketPlan] = []  # smallest first
     encoding_pixels: int = 1  # in one batch
     encoding_prompts: int = 1
@@ -54,6 +55,8 @@ class Plan(_Frozen):
     budget_bytes: int = 0
     estimated_peak_bytes: dict[str, int] = {}  # on the device, by phase
     estimated_graph_bytes: int = 0  # the CUDA graphs' part of the peaks of training and previews
+    # The peak of the eager steps that are taken while the blocks compile. With None, the first step waits instead.
+    estimated_eager_start_bytes: int | None = None
     estimated_host_bytes: int = 0
     estimated_seconds_per_step: float = 0
     estimated_compile_seconds: float = 0
@@ -74,7 +77,7 @@ class Plan(_Frozen):
     @property
     def can_precompile(self) -> bool:
         """Whether the blocks can be compiled from their shapes alone, before the weights are there."""
-        return self.compile and not (self.sharded or self.recovery_adapter)
+        return self.compile and compiles_from_shapes(self.sharded, self.recovery_adapter)
 
     @property
     def peak_before_training(self) -> int:
@@ -84,6 +87,11 @@ class Plan(_Frozen):
 
     def bucket_for(self, tokens: int) -> BucketPlan:
         return next((bucket for bucket in self.buckets if tokens <= bucket.tokens), self.buckets[-1])
+
+
+def compiles_from_shapes(is_sharded: bool, recovery_adapter: str | None) -> bool:
+    """Return whether a block can be built without the model's files and without the other processes."""
+    return not (is_sharded or recovery_adapter)
 
 
 def precision_name(qtype: str | None, adapter: str | None) -> str:

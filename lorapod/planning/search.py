@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorapod.planning import start
+from lorapod.planning import replay, start
 from lorapod.planning.encoders import decoding_bytes, vae_bytes
 from lorapod.planning.machine import Machine
 from lorapod.planning.memory import Memory, Resident
-from lorapod.planning.plan import MOST_GRAPHS, BucketPlan
+from lorapod.planning.plan import BucketPlan, compiles_from_shapes
 from lorapod.planning.setups import Precision, Setup, pads_text, setups
 from lorapod.planning.timing import CAPTURE_SECONDS, Timing
 from lorapod.planning.workload import Bucket, Workload
@@ -18,8 +18,6 @@ _WORTH_QUANTISING = 1.05  # it must be this much faster, as it changes the model
 _HOST_RISK = 0.05  # is added to steps that are not replayed, as they depend on a host whose speed is not known
 _BUS_RISK = 0.02  # likewise for offloading, which also pins RAM
 _WORTH_COMPILING = 1.5  # times the wait for it must come back
-_KEPT_ANGLE_TABLES = 128  # by diffusers, for Qwen
-_GRAPH_BYTES = 24 * 2**20  # a graph's inputs, and the driver's record of its kernels
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,14 @@ class _Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Layout:
+    choices: list[_Choice]  # one for each bucket
+    tiled: bool
+    peaks: dict[str, int]
+    graph_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     setup: Setup
     resident: Resident
@@ -40,6 +46,7 @@ class Outcome:
     tiled: bool
     peaks: dict[str, int]
     graph_bytes: int
+    eager_start_bytes: int | None
     host_bytes: int
     step_seconds: float
     compile_seconds: float
@@ -87,71 +94,43 @@ class Search:
 
     def _best_outcome(self, setup: Setup, budget: float) -> Outcome | None:
         """Choose how many buckets to replay. The smallest gain the most, so they come first."""
-        counts = range(self._most_replayed(setup) + 1)
+        counts = range(replay.most_buckets(self._workload, self._machine, setup, self._sizes) + 1)
         outcomes = list(filter(None, (self._outcome(setup, budget, replayed) for replayed in counts)))
         if self._workload.process.model.cuda_graphs:
             outcomes = outcomes[-1:]
         return min(outcomes, key=lambda outcome: outcome.cost, default=None)
-
-    def _most_replayed(self, setup: Setup) -> int:
-        """Return how many of the smallest buckets can have CUDA graphs."""
-        workload = self._workload
-        is_fixed = not (setup.offloaded or setup.experts_share or setup.sharded or workload.process.network.dropout)
-        if workload.process.model.cuda_graphs is False or self._machine.is_cpu or not is_fixed:
-            return 0
-        if workload.has_ragged_text and _angle_tables(workload) > _KEPT_ANGLE_TABLES:  # one in use would be freed
-            return 0
-        return sum(self._graphs(count + 1) <= MOST_GRAPHS for count in range(len(self._sizes)))
-
-    def _graphs(self, replayed: int) -> int:
-        """Count the graphs that the smallest `replayed` buckets need: one for each shape and expert."""
-        return sum(size.shapes for size in self._sizes[:replayed]) * len(self._workload.trained)
 
     def _outcome(self, setup: Setup, budget: float, replayed: int) -> Outcome | None:
         """Plan the set-up with CUDA graphs for its smallest `replayed` buckets. None if it does not fit."""
         workload, machine, resident = self._workload, self._machine, self._resident(setup)
         local = machine.ranks.local_size if machine.ranks.size > 1 else setup.processes
         host = self._memory.host(resident, local)
-        held = resident.device + resident.unpacking
         budget /= local if machine.is_cpu else 1
         if resident.loading > budget or (host > machine.ram_bytes and resident.host and not machine.is_cpu):
             return None
-        tiled = held + self._previews[False] > budget
-        previews = self._previews[tiled]
-
-        # The graphs' pool is theirs for good. Everything that runs eagerly needs its memory beside it.
-        in_graphs: list[_Choice | None] = []
-        if replayed:
-            held += self._memory.gradients * len(workload.trained) + self._graphs(replayed) * _GRAPH_BYTES
-            room = budget - held - max(previews, self._between_passes)
-            in_graphs = [self._checkpointing(setup, size, room, replayed=True) for size in self._sizes[:replayed]]
-            held += max((choice.size for choice in in_graphs if choice), default=0)
-        eager = [self._checkpointing(setup, size, budget - held, replayed=False) for size in self._sizes[replayed:]]
-        chosen = [choice for choice in (*in_graphs, *eager) if choice]
-        if held + max(previews, self._between_passes) > budget or len(chosen) < len(self._sizes):
+        layout = self._lay_out(setup, budget, replayed)
+        if layout is None:
             return None
-        training = max([self._between_passes, *(choice.size for choice in chosen[replayed:])])
 
-        buckets = [self._bucket_plan(setup, choice) for choice in chosen]
+        buckets = [self._bucket_plan(setup, choice) for choice in layout.choices]
         step = sum(
             self._share(size) * bucket.estimated_seconds for size, bucket in zip(self._sizes, buckets, strict=True)
         )
-        modes = any(choice.selective for choice in chosen) + any(choice.selective < self.blocks for choice in chosen)
-        compiling = self._timing.compiling(modes) if setup.compile else 0
+        compiling = self._compile_seconds(setup, layout.choices)
         drawing = workload.preview_rounds * sum(
             preview.count * self._timing.forward(setup, resident, preview) for preview in workload.previews
         )
         waiting = start.compile_wait(workload, machine, compiling, self._time_to_precompile(setup))
-        capturing = self._graphs(replayed) * CAPTURE_SECONDS
+        capturing = replay.graph_count(workload, self._sizes[:replayed]) * CAPTURE_SECONDS
         cost = self._with_start(workload.steps_left * step + drawing, _WORTH_COMPILING * waiting + capturing)
-        peaks = {"loading": resident.loading, "training": held + training, "previews": held + previews}
         return Outcome(
             setup=setup,
             resident=resident,
             buckets=buckets,
-            tiled=tiled,
-            peaks={phase: round(size * _SAFETY) for phase, size in peaks.items() if phase != "previews" or previews},
-            graph_bytes=held - resident.device - resident.unpacking,
+            tiled=layout.tiled,
+            peaks={phase: round(size * _SAFETY) for phase, size in layout.peaks.items()},
+            graph_bytes=layout.graph_bytes,
+            eager_start_bytes=self._eager_start_bytes(setup),
             host_bytes=host,
             step_seconds=step,
             compile_seconds=compiling,
@@ -160,12 +139,54 @@ class Search:
             cost=cost * self._margin(setup, replayed),
         )
 
+    def _lay_out(self, setup: Setup, budget: float, replayed: int) -> _Layout | None:
+        """Share the budget among the weights, the CUDA graphs, the eager steps and the previews."""
+        resident = self._resident(setup)
+        weights = resident.device + resident.unpacking
+        tiled = weights + self._previews[False] > budget
+        previews = self._previews[tiled]
+        outside_steps = max(previews, self._between_passes)
+
+        # The graphs' pool is theirs for good. Everything that runs eagerly needs its memory beside it.
+        graph_bytes = replay.fixed_bytes(self._workload, self._sizes[:replayed], self._memory.gradients)
+        room = budget - weights - graph_bytes - outside_steps
+        in_graphs = [self._checkpointing(setup, size, room, replayed=True) for size in self._sizes[:replayed]]
+        graph_bytes += max((choice.size for choice in in_graphs if choice), default=0)
+        held = weights + graph_bytes
+        eager = [self._checkpointing(setup, size, budget - held, replayed=False) for size in self._sizes[replayed:]]
+        choices = [choice for choice in (*in_graphs, *eager) if choice]
+        if held + outside_steps > budget or len(choices) < len(self._sizes):
+            return None
+
+        training = max([self._between_passes, *(choice.size for choice in choices[replayed:])])
+        peaks = {"loading": resident.loading, "training": held + training}
+        if previews:
+            peaks["previews"] = held + previews
+        return _Layout(choices=choices, tiled=tiled, peaks=peaks, graph_bytes=graph_bytes)
+
+    def _compile_seconds(self, setup: Setup, choices: list[_Choice]) -> float:
+        if not setup.compile:
+            return 0
+        has_selective = any(choice.selective for choice in choices)
+        has_plain = any(choice.selective < self.blocks for choice in choices)
+        return self._timing.compiling(has_selective + has_plain)
+
     def _time_to_precompile(self, setup: Setup) -> float:
         """Return the seconds of the start during which another process compiles. A download would add to them."""
-        if setup.sharded or setup.precision.adapter:
+        if not compiles_from_shapes(setup.sharded, setup.precision.adapter):
             return 0
         encoding = start.encoding_seconds(self._workload, self._machine, setup.processes)
         return encoding + start.loading_seconds(self._workload)
+
+    def _eager_start_bytes(self, setup: Setup) -> int | None:
+        """Return the peak of eager steps with every block checkpointed, unless the job file rules such steps out."""
+        process = self._workload.process
+        if not setup.compile or process.model.compile or process.train.gradient_checkpointing is False:
+            return None
+        resident = self._resident(setup)
+        steps = [self._memory.steps(size, setup.items, False, False)[self.blocks, 0] for size in self._sizes]
+        beside_weights = max(*steps, self._between_passes)
+        return round((resident.device + resident.unpacking + beside_weights) * _SAFETY)
 
     def _margin(self, setup: Setup, replayed: int) -> float:
         """Return the factor by which a set-up has to be faster than a safer one, to be chosen over it."""
@@ -215,7 +236,8 @@ class Search:
 
     def _checkpointing(self, setup: Setup, bucket: Bucket, room: float, *, replayed: bool) -> _Choice | None:
         """Return the fastest way to make a pass within `room` bytes."""
-        sizes, counts = self._memory.steps(bucket, setup.items, setup.compile), range(self.blocks + 1)
+        sizes = self._memory.steps(bucket, setup.items, setup.compile, setup.keeps_mlp)
+        counts = range(self.blocks + 1)
         asked = self._workload.process.train.gradient_checkpointing
         ladders: list[Iterable[tuple[int, int]]] = [((n, 0) for n in counts)]
         if asked is not None:
@@ -233,12 +255,6 @@ class Search:
 
     def _share(self, bucket: Bucket) -> float:
         return bucket.count / sum(size.count for size in self._sizes)
-
-
-def _angle_tables(workload: Workload) -> int:
-    """Qwen has one for each size of the target and of each control. A preview's controls may be of any size."""
-    trained = {picture for bucket in workload.buckets for picture in enumerate((bucket.size, *bucket.controls))}
-    return len(trained) + sum(1 + len(preview.controls) for preview in workload.previews)
 
 
 def _recomputes(bucket: BucketPlan) -> bool:

@@ -36,6 +36,7 @@ class Setup:
     compile: bool
     true_products: bool
     selective: bool  # may be used, which compiled takes graphs of its own
+    keeps_mlp: bool  # in selective blocks
 
     @property
     def is_resident_unquantised(self) -> bool:
@@ -104,7 +105,9 @@ def setups(workload: Workload, machine: Machine, precision: Precision, blocks: i
         compiles = [False]
     shares = open_to(base.low_vram) if len(workload.experts) > 1 else [False]
     for (processes, sharded), share, compiled in itertools.product(spreads, shares, compiles):
-        for selective in () if sharded and share else (False, True) if compiled else (True,):
+        if sharded and share:
+            continue
+        for selective, keeps_mlp in _selective_modes(workload, precision, compiled=compiled):
             yield [
                 Setup(
                     precision=precision,
@@ -116,6 +119,16 @@ def setups(workload: Workload, machine: Machine, precision: Precision, blocks: i
                     compile=compiled,
                     true_products=uses_true_products(workload, machine, precision.qtype, compiled=compiled),
                     selective=selective,
+                    keeps_mlp=keeps_mlp,
                 )
                 for count in ([0] if sharded else counts)
             ]
+
+
+def _selective_modes(workload: Workload, precision: Precision, *, compiled: bool) -> Iterator[tuple[bool, bool]]:
+    """Yield whether blocks may be selective, and whether those then keep their MLP's output."""
+    if compiled:
+        yield False, False  # this spares the compiler a graph
+    yield True, False
+    if not (precision.qtype or workload.process.network.dropout):  # only then is a layer with its LoRA one product
+        yield True, True

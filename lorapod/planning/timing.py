@@ -20,7 +20,6 @@ _EIGHT_BIT_SPEED = 1.5  # times bf16's: the peak is twice as high, but the activ
 # The host's time for each launch. Compiled code launches fewer kernels, but checks its inputs at each block.
 # On the stub GPU, busy cores take about 55 and 75 microseconds. A worker is taken to need two thirds of that.
 _LAUNCH_SECONDS, _COMPILED_LAUNCH_SECONDS = 35e-6, 50e-6
-_SELECTIVE_LAUNCH_SECONDS = 40e-6  # more, as each eager operation passes through Python
 _KERNEL_GAP_SECONDS = 2e-6  # the device's idle time between two kernels
 _QUANTISED_LAUNCHES = 1.4  # times as many
 _FORWARD_SHARE = 0.39  # of a step's launches, and of the bytes that they move
@@ -51,6 +50,7 @@ class _Work:
     """Of one forward pass through some blocks."""
 
     linear: float = 0  # FLOP
+    last_product: float = 0  # the MLP's, which is a part of `linear`
     attention: float = 0
     moved: float = 0  # bytes
     launches: float = 0
@@ -70,7 +70,11 @@ class Timing:
         """One micro-batch."""
         first = self._first(bucket, setup.items)
         once, again, with_attention = first[-1], first[whole + selective], first[whole]
-        linear = (2 * once.linear + again.linear) / (_EIGHT_BIT_SPEED if setup.true_products else 1)
+        linear = 2 * once.linear + again.linear
+        if setup.keeps_mlp:
+            linear -= again.last_product - with_attention.last_product
+        if setup.true_products:
+            linear /= _EIGHT_BIT_SPEED
         flops = linear + 3.5 * once.attention + with_attention.attention
         moved = (once.moved / _FORWARD_SHARE + again.moved) * (_COMPILED_MOVES if setup.compile else 1)
         moved += (2 * once.parameters + again.parameters) * _unpacking_bytes(setup.precision.qtype, setup.compile)
@@ -80,8 +84,6 @@ class Timing:
         else:
             launches = _launches(setup, once.launches / _FORWARD_SHARE + again.launches)
             host = launches * _LAUNCH_SECONDS
-            if not self._machine.is_cpu:
-                host += 2 * (again.launches - with_attention.launches) * _SELECTIVE_LAUNCH_SECONDS
         device = self._device(flops, moved) + launches * _KERNEL_GAP_SECONDS
         return Pace(device, host, self._transfer(setup, resident, once, passes=2))
 
@@ -127,8 +129,10 @@ class Timing:
     def _work(self, block: Block, bucket: Bucket, items: int) -> _Work:
         width, keys = self._architecture.width, bucket.tokens + bucket.text_tokens
         queries = keys if block.joint else bucket.tokens
+        flops = {layer: items * 2 * layer.size * rows_of(layer, bucket) for layer in block.layers}
         return _Work(
-            linear=items * 2 * sum(layer.size * rows_of(layer, bucket) for layer in block.layers),
+            linear=sum(flops.values()),
+            last_product=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),
             attention=items * 4 * queries * keys * width,
             moved=items * queries * width * block.moved * _FORWARD_SHARE,
             launches=block.launches * _FORWARD_SHARE,

@@ -6,6 +6,7 @@ So the worker can start them, and the trainer can wait for them. If one fails, t
 
 import contextlib
 import fcntl
+import functools
 import logging
 import pickle
 import subprocess
@@ -36,7 +37,7 @@ class Variant:
     """One graph to compile."""
 
     kind: int  # of block, in the transformer's order
-    is_selective: bool  # checkpointed but for its attention
+    is_selective: bool  # selectively checkpointed
 
 
 @dataclass(frozen=True)
@@ -108,13 +109,26 @@ def without_precompile(machine: Machine, folder: Path | None) -> Machine:
     return replace(machine, free_bytes=max(machine.free_bytes, read_order(folder).fit.machine.free_bytes))
 
 
+def has_room(folder: Path | None, needed_bytes: int) -> bool:
+    """Return whether the processes leave this much VRAM for the trainer."""
+    return folder is None or needed_bytes <= _spare_bytes(folder)
+
+
 def make_room(folder: Path | None, needed_bytes: int) -> None:
     """Wait for the processes if they do not leave this much VRAM for the trainer."""
-    if folder is not None:
-        order = read_order(folder)
-        taken = len(order.shares()) * precompile_bytes(order.fit.workload, order.fit.plan)
-        if needed_bytes + taken > order.fit.plan.budget_bytes:
-            wait_for(folder)
+    if not has_room(folder, needed_bytes):
+        wait_for(folder)
+
+
+def is_running(folder: Path | None) -> bool:
+    if folder is None:
+        return False
+    with (folder / _LOCK).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def wait_for(folder: Path | None) -> None:
@@ -126,6 +140,12 @@ def wait_for(folder: Path | None) -> None:
     if printed := (folder / _LOG).read_text(errors="replace").strip():
         log.info("Compiling ahead printed: %s", printed[-2000:])
         (folder / _LOG).write_text("")
+
+
+@functools.lru_cache(maxsize=1)  # each eager step asks
+def _spare_bytes(folder: Path) -> int:
+    order = read_order(folder)
+    return order.fit.plan.budget_bytes - len(order.shares()) * precompile_bytes(order.fit.workload, order.fit.plan)
 
 
 def _is_useful(settings: Settings, fit: Fit) -> bool:

@@ -4,9 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import runpod
-from runpod.serverless.modules.rp_logger import RunPodLogger
-
 from lorapod import gpu, log
 from lorapod.errors import is_disk_full
 from lorapod.files import make_writable_folder
@@ -14,10 +11,22 @@ from lorapod.settings import Settings
 
 
 def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
+    prepare(warm_up)
+    import runpod
+
+    runpod.serverless.start({"handler": handler})
+
+
+def prepare(warm_up: Callable[[], None]) -> None:
+    """Do all that comes before the SDK's job loop."""
     log.configure()
     # The SDK's checks import torch and run a matmul, so the worker would hold a CUDA context for life.
     os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
     os.environ.setdefault("RUNPOD_SKIP_GPU_CHECK", "true")
+    warm_up()  # first, so that the trainer imports its libraries while this process imports the SDK
+    import runpod
+    from runpod.serverless.modules.rp_logger import RunPodLogger
+
     # Its default level prints whole jobs, with any s3Config in them.
     if not {"RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"} & os.environ.keys():
         RunPodLogger().level = "INFO"
@@ -25,8 +34,6 @@ def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
         raise SystemExit("runpod 1.10.0 loses track of jobs on a network volume: install the pins of requirements.txt.")
     for check in (workspace_is_writable, gpu_is_free):
         runpod.serverless.register_fitness_check(check)
-    warm_up()
-    runpod.serverless.start({"handler": handler})
 
 
 def workspace_is_writable() -> None:

@@ -80,6 +80,12 @@ def test_asked_to_checkpoint_every_block_does_and_keeps_its_attention_where_ther
     assert tight.checkpointed_blocks + tight.selective_blocks == 40 > tight.selective_blocks
 
 
+def test_the_mlp_output_is_kept_only_where_it_leaves_room_for_attention():
+    assert plan("flux_dev", "H100", train={"gradient_checkpointing": True}).keeps_mlp_output
+    assert not plan("wan21_1b", "4090", datasets={"num_frames": 81}).keeps_mlp_output
+    assert not plan("flux_dev", "4090").keeps_mlp_output
+
+
 def test_long_clips_keep_their_attention():
     (bucket,) = plan("wan21_1b", "4090", datasets={"num_frames": 81}).buckets
     assert (bucket.frames, bucket.checkpointed_blocks, bucket.selective_blocks > 20) == (81, 0, True)

@@ -37,6 +37,22 @@ def test_any_mix_gives_the_same_bits_and_runs_again_only_what_it_names(key, drop
         assert whole + selective <= more_mlps - mlps <= 2 * (whole + selective)
 
 
+@pytest.mark.parametrize("key", small.FAMILIES)
+def test_a_block_that_keeps_its_mlp_output_does_not_repeat_that_product(key):
+    def run(**checkpointing):
+        made = small.stepper(key, **checkpointing)
+        with _Calls() as calls:
+            result = small.outcome(made)
+        return result, calls.counts["addmm"]
+
+    expected, whole_products = run(whole=small.BLOCKS)
+    result, products = run(selective=small.BLOCKS, keeps_mlp_output=True)
+
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    mlps = {"flux_dev": 2 * 2 + 3, "wan22_14b": 5, "qwen_image_edit_2509": 2 * 5}
+    assert whole_products - products == mlps[key]
+
+
 def test_each_bucket_gets_its_own_count(key="wan22_14b"):
     made = small.stepper(key)
     plan, (bucket,) = made.denoiser.plan, made.denoiser.plan.buckets

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +13,11 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 
 from lorapod import events
+from lorapod.gpu import GIB
+from lorapod.process import precompile
 from lorapod_trainer.transforms import compiling
 from tests.support import ROOT, small
+from tests.support.precompile import h100_order, settings_with
 
 
 @pytest.fixture
@@ -53,6 +58,59 @@ def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled,
     assert (small.warnings_in(seen), len(compiled)) == ([], kinds)
     assert [event.name for event in seen] == ["compiling", "training"]
     assert made.passes.take_setup_seconds() > 0 == made.passes.take_setup_seconds()
+
+
+@pytest.mark.long
+def test_a_compiled_block_that_keeps_its_mlp_output_does_not_repeat_that_product(compiled):
+    def run(**options):
+        made = small.stepper("qwen_image", compile=True, selective=small.BLOCKS, **options)
+        small.outcome(made)
+        with torch.profiler.profile() as profile:
+            result = small.outcome(made)
+        return result, sum(event.name == "lorapod::lora_product" for event in profile.events())
+
+    expected, all_products = run()
+    result, products = run(keeps_mlp_output=True)
+
+    torch.testing.assert_close(result, expected)
+    assert all_products - products == 2 * small.BLOCKS
+
+
+@pytest.mark.long
+def test_a_graph_that_a_later_block_made_also_serves_the_first_block(compiled):
+    made = small.stepper("qwen_image", compile=True)
+    (bucket,) = made.denoiser.plan.buckets
+    plain = bucket.model_copy(update={"tokens": 24})
+    partly_selective = bucket.model_copy(update={"tokens": 80, "selective_blocks": 2})
+    made.denoiser.plan = made.denoiser.plan.model_copy(update={"buckets": [plain, partly_selective]})
+    eager = small.stepper("qwen_image")
+
+    for size in [(128, 160), (96, 64)]:
+        torch.testing.assert_close(small.outcome(made, size=size), small.outcome(eager, size=size))
+
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("eager_start_bytes", [GIB, 79 * GIB, None])
+def test_steps_are_eager_while_another_process_compiles_if_they_fit(compiled, eager_start_bytes):
+    made = small.stepper("wan21_1b", compile=True, estimated_eager_start_bytes=eager_start_bytes)
+    expected = small.outcome(small.stepper("wan21_1b"))
+    script = "while not Path('finish').exists(): time.sleep(0.01)"
+    finishing = threading.Timer(1, Path("finish").absolute().touch)
+
+    with precompile.precompiling(settings_with(script), h100_order()) as running:
+        made.passes.expect(lambda: [small.batch(made)], running.folder)
+        if eager_start_bytes == GIB:
+            torch.testing.assert_close(small.outcome(made), expected, rtol=0, atol=0)
+            assert compiled == []
+            Path("finish").touch()
+            precompile.wait_for(running.folder)
+        else:
+            finishing.start()
+        torch.testing.assert_close(small.outcome(made), expected)
+        assert Path("finish").exists()
+
+    assert len(compiled) == 1
 
 
 @pytest.mark.long
@@ -127,7 +185,7 @@ compiling.save_cache(cache)
 @pytest.mark.parametrize(
     ("key", "options", "plain_options", "kinds"),
     [
-        ("flux_dev", {"whole": 1, "attention": "flash"}, {}, "2"),
+        ("flux_dev", {"selective": 5, "keeps_mlp_output": True, "attention": "flash"}, {}, "2"),
         (
             "qwen_image",
             {"selective": 5, "qtype": "int8", "offloaded_blocks": 3, "padded_text": True},

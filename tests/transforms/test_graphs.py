@@ -102,7 +102,7 @@ def test_compiled_code_that_fails_in_a_replayed_bucket_only_warns(monkeypatch):
                 raise ValueError("the backward graph is wrong")
             return checkpointing.run_plainly(*args, **kwargs)
 
-        runner.run_plainly = run
+        runner.set_compiler(lambda _: run)
 
     record_with(monkeypatch, _Tape)
     monkeypatch.setattr(compiling, "compile_blocks", compile_blocks)

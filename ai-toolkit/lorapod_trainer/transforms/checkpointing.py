@@ -1,58 +1,59 @@
 """Running some blocks again in the backward pass, in place of keeping their activations."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.attention.varlen  # registers its operator
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
+
+from lorapod_trainer.transforms import selective
 
 Run = Callable[..., Any]  # takes a block class's `forward`, a block, and then the block's arguments
-_ATTENTION_OPERATORS = [
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.torch_attn._varlen_attn.default,
-]
-
-
-def _keep_attention(_context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-    """A function rather than the list itself, which torch could not pickle for its cache's key."""
-    return CheckpointPolicy.MUST_SAVE if operator in _ATTENTION_OPERATORS else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-_KEEP_ATTENTION: Any = functools.partial(create_selective_checkpoint_contexts, _keep_attention)
-_KEEP_ATTENTION.cache_hash = " ".join(map(str, _ATTENTION_OPERATORS))  # torch caches no trace without it
 
 
 def run_plainly(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(block, *args, **kwargs)
 
 
-def run_selectively(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Attention is quadratic in time but only linear in memory, so its output is the part worth keeping."""
-    return checkpoint(forward, block, *args, use_reentrant=False, context_fn=_KEEP_ATTENTION, **kwargs)
+def run_selectively(keeps_mlp: bool, forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    contexts = selective.contexts(keeps_mlp=keeps_mlp)
+    return checkpoint(forward, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
 class Checkpointing:
-    """The first `whole` blocks are checkpointed, and the next `selective` ones but for their attention.
+    """The first `whole` blocks are checkpointed whole, and the next `selective` ones selectively.
 
     Both may change from step to step. The first blocks are chosen because the later ones' activations are
     free again by the time that the backward pass reaches them.
     """
 
-    def __init__(self, blocks: Sequence[Sequence[nn.Module]], *, has_dropout: bool) -> None:
+    def __init__(self, blocks: Sequence[Sequence[nn.Module]], *, has_dropout: bool, keeps_mlp: bool) -> None:
         """`blocks` has those of each expert."""
         self.whole = self.selective = 0
-        self.run_plainly: Run = run_plainly
-        self.run_selectively: Run = run_selectively
+        self._keeps_mlp = keeps_mlp
+        self.set_compiler(None)
         self._has_dropout = has_dropout
+        self._is_compiler_bypassed = False
         for own in blocks:
             for index, block in enumerate(own):
                 block.forward = functools.partial(self._run, index, type(block).forward, block)
+
+    def set_compiler(self, compiler: Callable[[Run], Run] | None) -> None:
+        """Pass each way of running a block through `compiler`. With None, the blocks run eagerly."""
+        runs: list[Run] = [run_plainly, functools.partial(run_selectively, self._keeps_mlp)]
+        self._run_plainly, self._run_selectively = map(compiler, runs) if compiler else runs
+
+    @contextlib.contextmanager
+    def bypassing_compiler(self) -> Iterator[None]:
+        """Run every block eagerly. All are checkpointed whole, as an eager block keeps more than the plan allows."""
+        self._is_compiler_bypassed = True
+        try:
+            yield
+        finally:
+            self._is_compiler_bypassed = False
 
     def _run(self, index: int, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -60,9 +61,8 @@ class Checkpointing:
         # A checkpoint rewinds the generators of its positional tensors' devices only, and dropout must repeat.
         if "hidden_states" in kwargs:
             args = (*args, kwargs.pop("hidden_states"))
-        if index < self.whole:
-            return checkpoint(
-                self.run_plainly, *args, use_reentrant=False, preserve_rng_state=self._has_dropout, **kwargs
-            )
-        run = self.run_selectively if index < self.whole + self.selective else self.run_plainly
+        if index < self.whole or self._is_compiler_bypassed:
+            run = run_plainly if self._is_compiler_bypassed else self._run_plainly
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=self._has_dropout, **kwargs)
+        run = self._run_selectively if index < self.whole + self.selective else self._run_plainly
         return run(*args, **kwargs)

@@ -15,7 +15,7 @@ from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
 from lorapod.files import write_whole
-from lorapod_trainer.transforms import checkpointing, quantising, schemes
+from lorapod_trainer.transforms import quantising, schemes
 from lorapod_trainer.transforms.checkpointing import Checkpointing, Run
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,7 @@ def compile_blocks(runner: Checkpointing, on_failure: Callable[[Exception], None
     torch._dynamo.config.specialize_float = True
     torch._dynamo.config.recompile_limit = 64
     torch.compiler.allow_in_graph(quantising.eight_bit_product)
-    runner.run_plainly = _compiled(checkpointing.run_plainly, on_failure)
-    runner.run_selectively = _compiled(checkpointing.run_selectively, on_failure)
+    runner.set_compiler(lambda run: _compiled(run, on_failure))
 
 
 def _cacheable_functions() -> dict[str, str]:
@@ -57,10 +56,6 @@ def _cacheable_functions() -> dict[str, str]:
     }
 
 
-def run_eagerly(runner: Checkpointing) -> None:
-    runner.run_plainly, runner.run_selectively = checkpointing.run_plainly, checkpointing.run_selectively
-
-
 def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
     def with_own_outputs(*args: Any, **kwargs: Any) -> Any:
         """An output that is a slice would be cut outside the graph, at five more kernels in the backward pass."""
@@ -72,9 +67,9 @@ def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
     compiled = torch.compile(with_own_outputs, backend=BACKEND, dynamic=True, fullgraph=True)
 
     def call(forward: Run, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        text = {_TEXT: _uniform(kwargs[_TEXT])} if _TEXT in kwargs else {}
+        text = {_TEXT: _normalise_input(kwargs[_TEXT])} if _TEXT in kwargs else {}
         try:
-            return compiled(forward, block, _uniform(hidden), *args, **kwargs | text)
+            return compiled(forward, block, _normalise_input(hidden), *args, **kwargs | text)
         except TorchDynamoException as error:
             on_failure(error)
         return run(forward, block, hidden, *args, **kwargs)
@@ -82,9 +77,13 @@ def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
     return call
 
 
-def _uniform(stream: Tensor) -> Tensor:
-    """Or the first block, whose input needs no gradient, and any that gets a slice, would each need a graph."""
-    stream = stream.contiguous().view(-1).view(stream.shape)
+def _normalise_input(stream: Tensor) -> Tensor:
+    """Give the tensor plain strides and make it require a gradient, so that all blocks share one compiled graph.
+
+    The result must not count as a view, because the compiler would also guard on the tensor behind it.
+    """
+    flat = stream.contiguous().view(-1)
+    stream = torch.ops.aten._unsafe_view(flat, stream.shape)
     return stream if stream.requires_grad else stream.detach().requires_grad_()
 
 

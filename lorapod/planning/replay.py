@@ -1,0 +1,47 @@
+"""Which buckets can be replayed as CUDA graphs, and what the graphs cost."""
+
+from collections.abc import Sequence
+
+from lorapod.planning.machine import Machine
+from lorapod.planning.plan import MOST_GRAPHS
+from lorapod.planning.setups import Setup
+from lorapod.planning.workload import Bucket, Workload
+
+_KEPT_ANGLE_TABLES = 128  # by diffusers, for Qwen
+_GRAPH_BYTES = 24 * 2**20  # a graph's inputs, and the driver's record of its kernels
+
+
+def obstacle(workload: Workload, setup: Setup) -> str | None:
+    """Return why no step of this set-up can be replayed, or None if steps can."""
+    if setup.offloaded or setup.experts_share or setup.sharded:
+        return "a CUDA graph needs all weights to stay on the GPU, and memory or the settings do not allow that"
+    if workload.process.network.dropout:
+        return "a CUDA graph cannot be reseeded for dropout"
+    if workload.has_ragged_text and _angle_tables(workload) > _KEPT_ANGLE_TABLES:
+        return "the job has so many image sizes that diffusers would free position tables that a CUDA graph still reads"
+    return None
+
+
+def most_buckets(workload: Workload, machine: Machine, setup: Setup, sizes: Sequence[Bucket]) -> int:
+    """Return how many of the smallest buckets can have CUDA graphs."""
+    if workload.process.model.cuda_graphs is False or machine.is_cpu or obstacle(workload, setup):
+        return 0
+    return sum(graph_count(workload, sizes[: count + 1]) <= MOST_GRAPHS for count in range(len(sizes)))
+
+
+def graph_count(workload: Workload, sizes: Sequence[Bucket]) -> int:
+    """Count the graphs that these buckets need: one for each shape and expert."""
+    return sum(size.shapes for size in sizes) * len(workload.trained)
+
+
+def fixed_bytes(workload: Workload, sizes: Sequence[Bucket], gradient_bytes: int) -> int:
+    """Return what the graphs of these buckets hold beside their activations."""
+    if not sizes:
+        return 0
+    return gradient_bytes * len(workload.trained) + graph_count(workload, sizes) * _GRAPH_BYTES
+
+
+def _angle_tables(workload: Workload) -> int:
+    """Count Qwen's position tables: one for each size of the target, of each control and of each preview's images."""
+    trained = {picture for bucket in workload.buckets for picture in enumerate((bucket.size, *bucket.controls))}
+    return len(trained) + sum(1 + len(preview.controls) for preview in workload.previews)
