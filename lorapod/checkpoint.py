@@ -62,7 +62,7 @@ def newest_precision(paths: Mapping[int, Path]) -> tuple[int, str | None]:
     for step, path in sorted(paths.items(), reverse=True):
         with contextlib.suppress(*_DAMAGE, OSError):
             state = json.loads(safetensors.safe_open(path, "np").metadata()["state"])
-            return step, str(state.get("precision", "unquantised"))
+            return step, str(state["precision"])
     return 0, None
 
 

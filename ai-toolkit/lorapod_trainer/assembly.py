@@ -106,7 +106,7 @@ def _load(
     reporter.emit(events.Ready(trainable_parameters=trainable))
 
     batches = Batches(examples, cache, family, process.train, turns, job.seed, group.ranks)
-    history, picks = start.history, Picks(stepper.denoiser, (saved or {}).get("picks", {}), writes=group.is_first)
+    history, picks = start.history, Picks(stepper.denoiser, saved["picks"] if saved else {}, writes=group.is_first)
     first_batch = stepper.steps_done * process.train.gradient_accumulation
     stepper.passes.expect(functools.partial(batches.one_of_each_shape, first_batch), job.precompile_folder)
     skips = Skips(stepper.passes, plan.spare_attention, process.train.gradient_accumulation_steps, reporter)

@@ -24,8 +24,7 @@ class Snapshot:
 
 def capture(stepper: Stepper, history: History, picks: Picks, copies: HostCopies) -> Snapshot:
     """A micro-batch and all its draws follow from the seed and its index, so the step is the data position."""
-    random = {"cpu": torch.get_rng_state()}  # no step depends on it, but other readers of format 1 require it
-    state = stepper.state() | {"random": random, "losses": torch.tensor(history.losses, dtype=torch.float64)}
+    state = stepper.state() | {"losses": torch.tensor(history.losses, dtype=torch.float64)}
     state |= {"history": history.model_dump(), "picks": picks.tensors}
     state["precision"] = stepper.denoiser.plan.precision
     tensors: dict[str, Tensor] = {}
@@ -40,7 +39,7 @@ def history_in(checkpoint: Checkpoint | None) -> History:
     if checkpoint is None:
         return History()
     losses = _load(checkpoint, checkpoint.state["losses"]).tolist()
-    return History.model_validate(checkpoint.state.get("history", {}) | {"losses": losses})
+    return History.model_validate(checkpoint.state["history"] | {"losses": losses})
 
 
 def _flattened(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

@@ -5,28 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorapod.client import Client, JobError
-from tests.support import ROOT, eventually
+from tests.support import FORMAT_1, eventually
 from tests.support.cloud.machines import kill_all_with
 from tests.support.laptop import steps_in
 
 
-def test_the_jobs_of_format_1_open_whole(tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/history-1", tmp_path / "state")
-    jobs = Client(tmp_path / "state").jobs()
-
-    assert [(job.name, job.status.where, job.status.state) for job in jobs] == [
-        ("here", "local", "finished"),
-        ("queued", "endpoint", "finished"),
-        ("rented", "pod", "finished"),
-    ]
-    for job, path in zip(jobs, sorted((tmp_path / "state").glob("jobs/*/job.json")), strict=True):
-        assert job.status.result == json.loads(path.read_text())["result"]
-        assert job.request["params"]["steps"] == job.status.step == 6
-        assert job.quote_to_go_on(12)["seconds"] > 0
-
-
 def test_a_damaged_or_newer_record_hides_no_other_and_is_left_alone(tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/history-1", tmp_path / "state")
+    shutil.copytree(FORMAT_1 / "client", tmp_path / "state", ignore=shutil.ignore_patterns("4-waiting"))
     first, second, _ = sorted((tmp_path / "state").glob("jobs/*/job.json"))
     first.write_text("{")
     second.write_text(newer := json.dumps(json.loads(second.read_text()) | {"format": 2}))

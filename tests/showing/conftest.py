@@ -13,7 +13,7 @@ from lorapod.request import Params
 from lorapod.showing.report import report_page
 from lorapod.showing.trained import LoraFile, Trained
 from tests.keeping.conftest import folder, jobs, s3  # noqa: F401
-from tests.support import ROOT
+from tests.support import FORMAT_1
 from tests.support.intake import prepared
 from tests.support.media import photos
 
@@ -66,7 +66,7 @@ class Showing:
         return Trained(name="n", model=model, process=process, steps=process.train.steps, **files)
 
     def report(self, seconds=600, **more):
-        result = json.loads((ROOT / "tests/fixtures/format-1/store/n/result.json").read_text())
+        result = json.loads((FORMAT_1 / "worker/store/finished/result.json").read_text())
         result["loras"] = [lora.model_dump() | {"bytes": 10**8} for lora in self.loras]
         return report_page(self.trained, result | more, self.job.datasets, self.outputs, seconds)
 

@@ -47,7 +47,7 @@ from lorapod.sources import archives
 from lorapod.sources.folder import Folder
 from lorapod.sources.problems import SourceError
 from lorapod.stores.choice import choose_store
-from tests.support import ROOT
+from tests.support import FORMAT_1
 from tests.support.intake import tarred, zipped
 
 HANG_CPU_SECONDS = 20
@@ -306,7 +306,7 @@ def checkpoint_file(rng):
 @functools.cache
 def _stored():
     kinds = {"result.json": records.Result, "attempt-*.json": records.Attempt}
-    found = [(kind, sorted((ROOT / "tests" / "fixtures").rglob(name))[0]) for name, kind in kinds.items()]
+    found = [(kind, sorted(FORMAT_1.rglob(name))[0]) for name, kind in kinds.items()]
     captions = (records.Captions, {"format": 1, "captions": {"a": "b"}})
     return [captions, *((kind, json.loads(path.read_bytes())) for kind, path in found)]
 

@@ -3,6 +3,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 # Taken before the tests isolate theirs: package and model downloads need the user's settings and the network.
 OWN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
 

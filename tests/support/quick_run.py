@@ -27,7 +27,7 @@ signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
 def save(new):
     if new:
         arrays = {"state": np.full(int(os.environ.get("CHECKPOINT_BYTES", 1000)), step % 256, np.uint8)}
-        metadata = checkpoint.metadata_of(step, process.fingerprint, {}, arrays)
+        metadata = checkpoint.metadata_of(step, process.fingerprint, {"precision": "unquantised"}, arrays)
         with replacing(outputs.checkpoint(step)) as partial:
             safetensors.numpy.save_file(arrays, partial, metadata)
     lora = safetensors.numpy.save(

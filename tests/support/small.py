@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks import full_size
-from lorapod.events import Notice
+from lorapod.events import Warned
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
 from lorapod_trainer.reporter import Reporter
@@ -53,7 +53,7 @@ def kept_for_backward(made, **options):
 
 
 def warnings_in(seen):
-    return [event.message for event in seen if isinstance(event, Notice)]
+    return [event.message for event in seen if isinstance(event, Warned)]
 
 
 def cosine(first, second):
