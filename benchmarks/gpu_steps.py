@@ -83,7 +83,7 @@ def measure(scenario: Scenario, workload: Workload, plan: Plan, *, compare: bool
         is_finite=bool(torch.tensor(losses).isfinite().all()),
         allocated_bytes=torch.cuda.max_memory_allocated(device) if is_cuda else 0,
         reserved_bytes=torch.cuda.max_memory_reserved(device) if is_cuda else 0,
-        warnings=[event.message for event in seen if isinstance(event, events.Notice)],
+        warnings=[event.message for event in seen if isinstance(event, events.Warned)],
     )
     if not compare or plan.qtype or plan.offloaded_blocks or plan.idle_expert == "host":
         return timed  # The bare loop needs all the weights on the device, as they are.

@@ -89,7 +89,7 @@ def measure(key: str, photos: str) -> Measured:
     return Measured(
         plan=stepper.denoiser.plan,
         buckets=buckets,
-        warnings=[event.message for event in seen if isinstance(event, events.Notice)],
+        warnings=[event.message for event in seen if isinstance(event, events.Warned)],
         warm_up_compiles=warm_up_compiles,
         late_compiles=counters["stats"]["unique_graphs"] - warm_up_compiles,
         cudnn_plans=counts.cudnn_plans,

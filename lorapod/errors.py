@@ -1,7 +1,8 @@
 """The one exception that reaches a caller."""
 
+import enum
 import errno
-from typing import Literal
+from typing import Any, Literal
 
 Code = Literal[
     "invalid_request",
@@ -21,23 +22,38 @@ DISK_FULL = (
     "The disk is full: free some space (the cleanup action removes caches), give the worker a larger "
     "disk, or choose another output_path."
 )
-UNSTORED = "did not reach the store"  # in the error of a job whose LoRA is only on its worker
-OUT_OF_MEMORY = "The GPU ran out of memory: lower resolution, batch_size or num_frames, or use a card with more VRAM."
 OUT_OF_RAM = "The machine ran out of RAM: use a worker with more memory, or lower resolution, batch_size or num_frames."
 # Rust and C++ libraries report these errors as text, not as an OSError.
 _DISK_FULL_TEXTS = ("No space left on device", "Disk quota exceeded")
 
 
+class Reason(enum.StrEnum):
+    """A cause that code acts on, where the error's code is too coarse. No code may decide by a message's words."""
+
+    GPU_OUT_OF_MEMORY = "gpu_out_of_memory"
+    LORA_NOT_STORED = "lora_not_stored"  # the only copy is on the worker's disk
+
+
 class JobError(Exception):
     """A failure whose message names the cause and the fix."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, reason: Reason | None = None) -> None:
         super().__init__(message)
         self.code: Code = code
+        self.reason = reason
         self.job_name: str | None = None
 
-    def __reduce__(self) -> tuple[type["JobError"], tuple[Code, str]]:
-        return JobError, (self.code, str(self))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JobError, (self.code, str(self), self.reason)
+
+    def followed_by(self, sentence: str) -> "JobError":
+        """Return the same failure with one more sentence in its message."""
+        return JobError(self.code, f"{self} {sentence}", self.reason)
+
+
+def gpu_out_of_memory() -> JobError:
+    message = "The GPU ran out of memory: lower resolution, batch_size or num_frames, or use a GPU with more VRAM."
+    return JobError("out_of_memory", message, Reason.GPU_OUT_OF_MEMORY)
 
 
 def says_disk_full(text: str) -> bool:
@@ -50,7 +66,9 @@ def is_disk_full(error: BaseException) -> bool:
     return says_disk_full(str(error))
 
 
-def as_job_error(error: Exception, code: Code = "trainer") -> JobError:
+def as_job_error(
+    error: Exception, code: Code = "trainer", traceback_hint: str = "The log has the traceback."
+) -> JobError:
     """Name the cause of any exception; `code` is for those that have no known one."""
     if isinstance(error, JobError):
         return error
@@ -58,7 +76,7 @@ def as_job_error(error: Exception, code: Code = "trainer") -> JobError:
         return JobError("disk_full", DISK_FULL)
     if isinstance(error, MemoryError):
         return JobError("out_of_memory", OUT_OF_RAM)
-    return JobError(code, f"Unexpected {type(error).__name__}: {error}. The log has the traceback.")
+    return JobError(code, f"Unexpected {type(error).__name__}: {error}. {traceback_hint}")
 
 
 def listed(problems: list[str], most: int = 10, *, more: int = 0) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from lorapod.curves import Evaluation, History
-from lorapod.errors import Code
+from lorapod.errors import Code, JobError, Reason
 from lorapod.planning.plan import Plan
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
@@ -92,7 +92,7 @@ class Saved(_Event):
         )
 
 
-class Notice(_Event):
+class Warned(_Event):
     """A warning for the result."""
 
     event: Literal["warning"] = "warning"
@@ -117,9 +117,17 @@ class Failed(_Event):
     event: Literal["failed"] = "failed"
     code: Code
     message: str
+    reason: Reason | None = None
+
+    @classmethod
+    def of(cls, error: JobError) -> "Failed":
+        return cls(code=error.code, message=str(error), reason=error.reason)
+
+    def as_error(self) -> JobError:
+        return JobError(self.code, self.message, self.reason)
 
 
-Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Notice | Tracked | Found | Failed
+Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Warned | Tracked | Found | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.errors import JobError
+from lorapod.notices import Notice
 from lorapod.redact import Link, Redactor, map_leaves
 
 Result = dict[str, Any]
@@ -12,8 +13,12 @@ _LONGEST_TEXT = 66_000  # the longest caption fits
 
 
 def failure(error: JobError) -> Result:
-    named = {"job_name": error.job_name} if error.job_name else {}
-    return {"status": "error", "error": str(error), "code": error.code, **named}
+    result = {"status": "error", "error": str(error), "code": error.code}
+    if error.reason:
+        result["reason"] = error.reason.value
+    if error.job_name:
+        result["job_name"] = error.job_name
+    return result
 
 
 def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
@@ -25,7 +30,9 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
         if value is None or isinstance(value, int | Link):
             return value
         text = redactor.text(str(value))
-        return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
+        if len(text) > _LONGEST_TEXT:
+            text = text[: _LONGEST_TEXT - 3] + "..."
+        return Notice(value.kind, text) if isinstance(value, Notice) else text
 
     return map_leaves(result, clean)
 

@@ -1,10 +1,15 @@
+import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 
+from lorapod import advice, events
+from lorapod.errors import JobError, Reason
+from lorapod.notices import Notice, NoticeKind, without_kind
 from lorapod.redact import Redactor
-from lorapod.results import publishable
+from lorapod.results import failure, publishable
 from lorapod.worker.dispatch import Worker
 from tests.support.handler import send
 
@@ -32,3 +37,32 @@ def test_what_is_masked(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "something-long")
     text = f"from-the-login-file hf_{'x' * 34} https://me:pw@host/a?sig=1 something-long, ok?"
     assert Redactor().text(text) == "[redacted] [redacted] https://[redacted]@host/a?[redacted] something-long, ok?"
+
+
+def test_a_failure_keeps_its_reason_between_processes_and_in_a_result():
+    error = JobError("store", "Any words.", Reason.LORA_NOT_STORED).followed_by("More words.")
+
+    through_event = events.Failed.model_validate_json(events.Failed.of(error).model_dump_json()).as_error()
+
+    for arrived in (through_event, pickle.loads(pickle.dumps(error))):
+        assert failure(arrived) == {
+            "status": "error",
+            "error": "Any words. More words.",
+            "code": "store",
+            "reason": "lora_not_stored",
+        }
+
+
+def test_a_warning_keeps_its_kind_until_it_becomes_json():
+    warnings = [Notice(NoticeKind.LEFT_OUT_FILES, "The same words."), "The same words."]
+
+    result = publishable({"warnings": copy.deepcopy(warnings)}, Redactor())
+
+    assert len(without_kind(result["warnings"], NoticeKind.LEFT_OUT_FILES)) == 1
+    assert json.loads(json.dumps(result)) == {"warnings": ["The same words."] * 2}
+
+
+def test_advice_is_in_the_words_of_the_interface_that_shows_it(monkeypatch):
+    assert f"{advice.Advice.CHOOSE_ANY_GPU}" == "pass --pod auto"
+    monkeypatch.setenv(advice.INTERFACE_VARIABLE, advice.CONSOLE)
+    assert f"{advice.Advice.CHOOSE_ANY_GPU}" == "set GPU to auto"

@@ -63,7 +63,7 @@ def use_cores(most: int) -> None:
 def memory_error(error: BaseException, only: torch.device | None = None) -> JobError | None:
     """With `only`, if it is that device's memory that ran out."""
     if isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _GPU_FULL):
-        return JobError("out_of_memory", errors.OUT_OF_MEMORY)
+        return errors.gpu_out_of_memory()
     if only is not None and only.type != "cpu":
         return None
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):

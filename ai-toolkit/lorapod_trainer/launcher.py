@@ -42,7 +42,7 @@ def launch(settings: Settings, job: Job, fit: Fit, reporter: Reporter) -> bool:
         try:
             return _launch_once(settings, with_recovery(settings, job, fit.plan), fit, reporter)
         except JobError as error:
-            if str(error) != errors.OUT_OF_MEMORY or not fit.plan.sharded:
+            if error.reason is not errors.Reason.GPU_OUT_OF_MEMORY or not fit.plan.sharded:
                 raise
         fit = step_down(fit, "training", newest_precision(job.outputs.checkpoints())[0])
 
@@ -81,7 +81,7 @@ def _launch_once(settings: Settings, job: Job, fit: Fit, reporter: Reporter) -> 
         raise JobError("out_of_memory", f"A card's process was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
     # The others then fail for its sake, with no known cause.
     if failure := min(failures, key=lambda each: each.code == "trainer", default=None):
-        raise JobError(failure.code, failure.message)
+        raise failure.as_error()
     raise JobError("trainer", f"A card's process exited with code {codes[0]}; the worker's log has the rest.")
 
 
@@ -114,8 +114,7 @@ def _run_rank(settings: Settings, job: Job, fit: Fit, inlets: tuple[Connection, 
     except Exception as error:
         if not isinstance(error, JobError) or error.__cause__:
             log.exception("Process %d failed", rank)
-        failure = as_job_error(error)
-        emit(events.Failed(code=failure.code, message=str(failure)))
+        emit(events.Failed.of(as_job_error(error)))
         os._exit(1)  # an orderly exit would wait for the others
     signal.set_wakeup_fd(-1)
     if wait([signals], 0):  # torch would have it wait for a launcher that, once stopped, only waits for its exit

@@ -34,9 +34,9 @@ class Reporter:
 
     def warn(self, message: str) -> None:
         log.warning("%s", message)
-        self.emit(events.Notice(message=message))
+        self.emit(events.Warned(message=message))
 
     def fail(self, error: JobError) -> None:
         # The event goes first: on a full disk, the log may be what cannot be written.
-        self.emit(events.Failed(code=error.code, message=str(error)))
+        self.emit(events.Failed.of(error))
         log.error("%s", error)

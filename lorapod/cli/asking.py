@@ -12,6 +12,7 @@ from lorapod.client.loop import wait
 from lorapod.client.wording import offer_rows, quote_in_words
 from lorapod.context import LOCAL_JOB_ID, Context
 from lorapod.errors import JobError
+from lorapod.notices import NoticeKind, without_kind
 from lorapod.request import Request, parse_request
 from lorapod.results import publishable
 from lorapod.settings import Settings
@@ -31,8 +32,10 @@ def inspect(terminal: Terminal, flags: RequestFlags) -> Exit:
     terminal.rows({"Items": f"{report['count']:,}{more}", "Trained at": sizes}, is_answer=True)
     for each in report["skipped"][:_MOST_ROWS]:
         terminal.say(f"Skipped {each['file']}: {each['reason']}.", is_answer=True)
-    has_more = len(report["skipped"]) > _MOST_ROWS
-    terminal.warn(*(warning for warning in report["warnings"] if has_more or not warning.startswith("Left out ")))
+    warnings = report["warnings"]
+    if len(report["skipped"]) <= _MOST_ROWS:  # each has been named above
+        warnings = without_kind(warnings, NoticeKind.LEFT_OUT_FILES)
+    terminal.warn(*warnings)
     return Exit.DONE
 
 
@@ -86,7 +89,8 @@ def _act(
     )
     with terminal.err.status("Checking"):
         result = wait(action(parsed, Context(settings=settings, job_id=LOCAL_JOB_ID)))
-    terminal.answer(result := publishable({"status": "success"} | result, terminal.redactor))
+    result = publishable({"status": "success"} | result, terminal.redactor)
+    terminal.answer(result)
     return result
 
 

@@ -72,7 +72,7 @@ def hand_over(terminal: Terminal, job: Job, out: Path | None, told: list[str]) -
         with terminal.err.status("Fetching") as spinner:
             result = job.fetch(out, lambda name: spinner.update(terminal.text(f"Fetching {name}")))
     except JobError as error:
-        raise JobError(error.code, f"{error} `lorapod pull {job.name}` tries again.") from None
+        raise error.followed_by(f"`lorapod pull {job.name}` tries again.") from None
     status = job.status
     terminal.warn(*(warning for warning in result["warnings"] if warning not in told))
     steps = f"step {result['steps_done']:,}" + (f" of {result['steps_total']:,}" if result["steps_total"] else "")

@@ -102,8 +102,6 @@ def run_command(command: Callable[[Terminal], Exit], *, as_json: bool) -> Exit:
     except Exception as error:
         if os.environ.get("LORAPOD_DEBUG"):
             raise
-        known = as_job_error(error)
-        if known is not error:
-            known = JobError(known.code, str(known).replace("The log has", "LORAPOD_DEBUG=1 shows"))
+        known = as_job_error(error, traceback_hint="LORAPOD_DEBUG=1 shows the traceback.")
         terminal.fail(known)
         return Exit.REFUSED if known.code in ("invalid_request", "dataset") else Exit.FAILED

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from pydantic import BaseModel
 
+from lorapod.advice import Advice
 from lorapod.client import hub
 from lorapod.client.services import Services
 from lorapod.errors import JobError
@@ -64,8 +65,9 @@ def offered_store() -> str:
         return f"hf://{user.name}/{OFFERED_REPO}"
     raise JobError(
         "invalid_request",
-        f"This job has no store, so its LoRA would vanish with the worker: pass --store or set LORAPOD_STORE to "
-        f"{_FORMS}. Or set HF_TOKEN to a token that may write ({hub.TOKENS_PAGE}), and a private repo is made.",
+        f"This job has no store, so its LoRA would vanish with the worker: {Advice.GIVE_A_STORE} or set "
+        f"LORAPOD_STORE to {_FORMS}. Or set HF_TOKEN to a token that may write ({hub.TOKENS_PAGE}), and a private "
+        "repo is made.",
     )
 
 

@@ -119,17 +119,18 @@ class Course:
         elif reason and (over.stop_reason or not self._goes_on_after(reason)):
             self._stop(reason, result)
         else:
-            self._pause(run, result, "It reached its deadline." if reason == "deadline" else over.cause)
+            self._pause(run, result, over.cause, at_deadline=reason == "deadline")
 
     def _goes_on_after(self, reason: str) -> bool:
         return reason == "terminated" or (reason == "deadline" and self._driver.resends_at_deadline)
 
-    def _pause(self, run: Run, result: Result, cause: str) -> None:
-        record, cause = self._record, cause or "Its worker was taken away."
+    def _pause(self, run: Run, result: Result, cause: str, *, at_deadline: bool) -> None:
+        record = self._record
+        cause = "It reached its deadline." if at_deadline else cause or "Its worker was taken away."
         run.fruitless = result["steps_done"] <= run.from_step
         latest = [each.fruitless for each in record.runs if each.sent >= record.began][-MOST_FRUITLESS:]
         if latest == [True] * MOST_FRUITLESS:
-            fix = "Raise max_seconds" if "deadline" in cause else "See the log"
+            fix = "Raise max_seconds" if at_deadline else "See the log"
             message = f"{MOST_FRUITLESS} tries in a row saved no new step. {cause} {fix}, and resume the job."
             self._fail(JobError("runpod" if record.where != "local" else "trainer", message))
         else:

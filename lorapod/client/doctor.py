@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from lorapod import gpu
+from lorapod.advice import Advice
 from lorapod.amounts import size
 from lorapod.client import hub
 from lorapod.client.access import Access, access_to, offered_store
@@ -86,14 +87,14 @@ class Doctor:
             if not card.reports_memory:
                 return f"{card.name}. NVML does not report its memory, so each job asks CUDA."
             return f"{card.name}, with {card.free_bytes / gpu.GIB:.0f} of {card.total_bytes / gpu.GIB:.0f} GiB free."
-        text = "There is none here, and only a toy model trains on a CPU: rent one with --pod or --endpoint."
+        text = f"There is none here, and only a toy model trains on a CPU. To rent one, {Advice.RENT_A_GPU}."
         is_needed = self.where == "local" and not self.request.params.model_path
         raise JobError("gpu", text) if is_needed else _OptionalError(text)
 
     def _runpod(self) -> str:
         if self.where is None and not os.environ.get("RUNPOD_API_KEY"):
             raise _OptionalError(
-                "RUNPOD_API_KEY is not set: to rent a GPU, make a key in RunPod's settings, and put it in .env."
+                f"RUNPOD_API_KEY is not set: to rent a GPU, make a key in RunPod's settings, and {Advice.SAVE_THE_KEY}."
             )
         if self.endpoint:
             find_endpoint(self.services, self.endpoint)

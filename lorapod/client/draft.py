@@ -17,13 +17,12 @@ from lorapod.files import make_writable_folder
 from lorapod.job.intake import sources_of, take_in
 from lorapod.job.plan import USUAL_DATASET, quote_job
 from lorapod.job.prepare import Prepared, check_request, job_name, with_datasets
+from lorapod.notices import NoticeKind, without_kind
 from lorapod.planning.machine import Machine
 from lorapod.redact import Redactor
 from lorapod.request import parse_request
 from lorapod.settings import BUNDLED, Settings, absolute
 from lorapod.sources.kinds import is_link
-
-_OVER_TIME = "The quote is above max_seconds"
 
 
 class Draft:
@@ -104,7 +103,9 @@ class Draft:
                     "log_dir is a folder of this computer, and is ignored: metrics.jsonl has the curves."
                 )
             params, files, size = shipment.params | {"store": store.url}, shipment.files, shipment.size
-        is_resent = facts["where"] == "endpoint"
+        warnings = quoted["warnings"]
+        if facts["where"] == "endpoint":  # the client sends such a job again by itself
+            warnings = without_kind(warnings, NoticeKind.ABOVE_MAX_SECONDS)
         return Offer(
             name=job.name,
             model=job.model.key,
@@ -115,7 +116,7 @@ class Draft:
             quote=quoted["quote"],
             plan=quoted["plan"],
             dataset=self.read.report if self.read else None,
-            warnings=[*(w for w in quoted["warnings"] if not (is_resent and w.startswith(_OVER_TIME))), *self.warnings],
+            warnings=[*warnings, *self.warnings],
             upload_bytes=size,
             sent={"model": job.model.key, "params": params},
             files=files,

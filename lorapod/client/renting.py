@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from lorapod.advice import Advice
 from lorapod.client.access import VOLUME, workers_settings
 from lorapod.client.history import Run
 from lorapod.client.options import RunPodOptions
@@ -56,8 +57,8 @@ def rent(services: Services, options: RunPodOptions, request: dict[str, Any], ru
         refusals.append(f"{name}: the pod came at ${pod.cost:.2f} an hour")
     raise TryLaterError(
         "runpod",
-        f"RunPod has no pod for this job now ({'; '.join(refusals)}): try again later, name more cards, as in "
-        "--pod H100,A100, or use --pod auto.",
+        f"RunPod has no pod for this job now ({'; '.join(refusals)}): try again later, {Advice.NAME_MORE_GPUS}, "
+        f"or {Advice.CHOOSE_ANY_GPU}.",
     )
 
 

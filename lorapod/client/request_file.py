@@ -11,6 +11,7 @@ from lorapod.fingerprint import digest
 from lorapod.jobfile.checks import model_of
 from lorapod.jobfile.support import check_support, known_keys
 from lorapod.jobfile.text import load_job, parse_document, read_text
+from lorapod.notices import NoticeKind, is_of_kind
 
 
 class IgnoredKeyWarning(UserWarning):
@@ -39,7 +40,8 @@ def _of_job_file(path: Path) -> dict[str, Any]:
     if len(job.processes) > 1:
         raise JobError("invalid_request", f"{path} has {len(job.processes)} processes: give each a file of its own.")
     (process,) = job.processes
-    _warn(*(warning for warning in check_support(process, strict=False) if "is ignored" in warning))
+    found = check_support(process, strict=False)
+    _warn(*(warning for warning in found if is_of_kind(warning, NoticeKind.IGNORED_KEY)))  # the others come again later
     config = known_keys(process)
     config["model"]["assistant_lora_path"] = process.model.assistant_lora_path or ""
     if (name := _plain_name(job.name)) != job.name:

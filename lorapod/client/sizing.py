@@ -3,6 +3,7 @@
 import math
 import os
 
+from lorapod.advice import Advice
 from lorapod.errors import JobError
 from lorapod.models import Model
 
@@ -24,5 +25,6 @@ def require_image(given: str | None) -> str:
     raise JobError(
         "invalid_request",
         "There is no container image to start: in lorapod's folder, run `docker build -t YOU/lorapod .` and "
-        "`docker push YOU/lorapod`, with your Docker Hub name. Then pass --image or set LORAPOD_IMAGE to YOU/lorapod.",
+        f"`docker push YOU/lorapod`, with your Docker Hub name. Then {Advice.GIVE_THE_IMAGE} or set LORAPOD_IMAGE to "
+        "YOU/lorapod.",
     )

@@ -2,9 +2,9 @@
 
 import asyncio
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from lorapod.client import hub
 from lorapod.client.access import Access
@@ -17,38 +17,37 @@ from lorapod.stores.base import RESUME, Files
 from lorapod.stores.remote import Remote
 
 _HOME_BYTES_PER_SECOND = 20e3  # a transfer that is slower counts as hung
-_T = TypeVar("_T")
 
 
 class JobStore:
     def __init__(self, access: Access, name: str, patience: float) -> None:
-        self.place = access.place()
+        self.place = replace(access.place(), is_seen_from_client=True)
         self._remote = remote = Remote(self.place, name, patience)
         remote.slowest = _HOME_BYTES_PER_SECOND
         self._ended: dict[str, Attempt] = {}
         self.close = weakref.finalize(self, lambda: asyncio.run_coroutine_threadsafe(remote.close(), background_loop()))
 
     def keys(self, folder: str, *, deep: bool = False) -> list[str]:
-        return self._call(self._remote.keys(folder, deep=deep))
+        return wait(self._remote.keys(folder, deep=deep))
 
     def read(self, *keys: str) -> dict[str, bytes]:
-        return self._call(self._remote.read(keys))
+        return wait(self._remote.read(keys))
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
-        return self._call(self._remote.get(files))
+        return wait(self._remote.get(files))
 
     def put(self, files: Files) -> None:
-        self._call(self._remote.put(files))
+        wait(self._remote.put(files))
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
-        return self._call(self._remote.links(keys))
+        return wait(self._remote.links(keys))
 
     def prove(self) -> list[str]:
         """That what a worker writes there can be read from here. Returns warnings."""
         warnings = []
         # The Hub lists a repo that a token may not see as it does one that is yet to be made.
         if self.place.kind == "hf" and not hub.can_see(self.place.root):
-            warnings = self._call(self._remote.prepare())
+            warnings = wait(self._remote.prepare())
         self.keys("")
         self.read(records.RESULT)
         return warnings
@@ -71,10 +70,3 @@ class JobStore:
         if stored is None:
             return None
         return stored.model_dump(exclude={"format", "fingerprint", "sources"}, exclude_unset=True)
-
-    def _call(self, work: Coroutine[Any, Any, _T]) -> _T:
-        try:
-            return wait(work)
-        except JobError as error:
-            text = str(error).replace("the job's s3Config", "the worker's S3 keys")
-            raise JobError(error.code, text.replace("the worker's", "this computer's")) from None

@@ -30,9 +30,9 @@ def survey(settings: Settings, request: dict[str, Any]) -> Survey:
     return Survey(job, scan_datasets(settings, job.model, first)[0])
 
 
-def unpack(source: str, scratch: Path) -> Path:
-    """The folder, below `scratch`, with what a link or an archive holds."""
-    found = wait(fetch_sources({source: "dataset_path"}, scratch, asyncio.Event()))[source]
+def unpack(source: str, title: str, scratch: Path) -> Path:
+    """Fetch and unpack a link or an archive below `scratch`, and return its folder. Errors call it `title`."""
+    found = wait(fetch_sources({source: title}, scratch, asyncio.Event()))[source]
     if found.is_file():
         raise JobError("dataset", found.read_text(encoding="utf-8"))
     return found

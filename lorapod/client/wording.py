@@ -51,12 +51,18 @@ def activity(status: Status) -> str:
     return _PHASES.get(phase or "", (phase or status.state).capitalize())
 
 
+def cost_in_words(status: Status) -> str | None:
+    if status.usd is None:
+        return None
+    return dollars(status.usd) if status.has_ended else f"{dollars(status.usd)} so far"
+
+
 def figures(status: Status) -> list[str]:
     is_running = status.state == "running"
     known = [
         status.loss is not None and f"loss {status.loss:.4f}",
         is_running and status.eta_seconds is not None and f"{duration(status.eta_seconds)} left",
-        status.usd is not None and f"{dollars(status.usd)}{'' if status.has_ended else ' so far'}",
+        cost_in_words(status),
         is_running and status.gpu_use is not None and f"GPU {status.gpu_use:.0f}%",
     ]
     return [text for text in known if text]

@@ -10,6 +10,7 @@ from typing import Any
 import httpx2
 
 import lorapod
+from lorapod.advice import Advice
 from lorapod.errors import JobError
 from lorapod.redact import Redactor
 from lorapod.stores.base import retry_after
@@ -48,7 +49,8 @@ class Api:
         if not (key and key.isascii() and key.isprintable()):
             raise JobError(
                 "invalid_request",
-                f"RUNPOD_API_KEY is {'not a key' if key else 'not set'}: make one at {KEYS_PAGE}, and put it in .env.",
+                f"RUNPOD_API_KEY is {'not a key' if key else 'not set'}: make one at {KEYS_PAGE}, and "
+                f"{Advice.SAVE_THE_KEY}.",
             )
         self._patience, self._redactor = patience, Redactor([key])
         headers = {"Authorization": f"Bearer {key}", "User-Agent": f"lorapod/{lorapod.__version__}"}

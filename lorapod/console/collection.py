@@ -11,11 +11,10 @@ from pathlib import Path
 from lorapod.client.survey import unpack
 from lorapod.data.items import Item
 from lorapod.data.walk import is_litter, stem_of
-from lorapod.errors import JobError
 from lorapod.files import write_whole
 from lorapod.fingerprint import digest
 from lorapod.sources.archives import is_archive
-from lorapod.sources.kinds import is_link
+from lorapod.sources.kinds import is_link, label
 
 PICTURES, BEFORE = "pictures", "before"
 _PACKED = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".rar", ".7z", ".parquet")
@@ -42,11 +41,8 @@ class Collection:
         path, name = Path(source), "link" if is_link(source) else Path(source).name
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-            try:
-                folder = path if not is_link(source) and path.is_dir() else unpack(source, Path(scratch))
-            except JobError as error:
-                text = str(error).replace(f"dataset_path ({source})", name).replace("dataset_path", "That source")
-                raise JobError(error.code, text.replace("give the folder that holds it", "zip it again")) from None
+            title = f"That link ({label(source)})" if is_link(source) else name
+            folder = path if not is_link(source) and path.is_dir() else unpack(source, title, Path(scratch))
             self.add_files({file.relative_to(folder): file for file in _files_in(folder)}, part, stem_of(name))
 
     def add_files(self, files: dict[Path, Path], part: str, name: str = "more") -> None:

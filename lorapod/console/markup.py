@@ -17,19 +17,6 @@ from lorapod.showing.templating import render
 log = logging.getLogger(__name__)
 FILES = "gradio_api/file="
 QUIETLY: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "always_last"}
-# The fixes that messages name for the command line, as they are made here.
-_FIXES = {
-    "rent one with --pod or --endpoint": "choose a pod or an endpoint in Settings",
-    "pass --pod auto or --endpoint ID": "choose a pod or an endpoint in Settings",
-    "as in --pod H100,A100, or use --pod auto": "as H100,A100, or set GPU to auto",
-    "pass --pod auto": "set GPU to auto",
-    "pass --store": "enter a store in Settings,",
-    "pass --image": "enter it in Settings,",
-    "and put it in .env": "and enter it under Set a key",
-    'set caption to "missing"': "have them written",
-    "set skip_bad_files": "leave them out",
-    "has no control picture": "has no 'before' picture",
-}
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -37,7 +24,7 @@ _T = TypeVar("_T")
 def html(template: str, **values: Any) -> str:
     """A template puts text that may hold a secret through `masked`."""
     name = template if "." in template else f"{template}.html"
-    return render(f"console-{name}", masked=_masker(), link_to=_link_to, **values)
+    return render(f"console-{name}", masked=Redactor().text, link_to=_link_to, **values)
 
 
 def panel(**options: Any) -> gr.HTML:
@@ -47,7 +34,7 @@ def panel(**options: Any) -> gr.HTML:
 def cause(error: Exception) -> str:
     if (known := as_job_error(error)) is not error:
         log.error("A page has failed", exc_info=error)
-    return _masker()(str(known))
+    return Redactor().text(str(known))
 
 
 def telling_errors(handler: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -61,13 +48,6 @@ def telling_errors(handler: Callable[_P, _T]) -> Callable[_P, _T]:
             raise gr.Error(str(escape(cause(error))), duration=20, print_exception=False) from None
 
     return run
-
-
-def _masker() -> Callable[[str], str]:
-    redactor = Redactor()
-    return lambda text: functools.reduce(
-        lambda so_far, pair: so_far.replace(*pair), _FIXES.items(), redactor.text(text)
-    )
 
 
 def _link_to(path: Path | str) -> str:

@@ -14,6 +14,7 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lorapod import advice
 from lorapod.console.app import build
 from lorapod.console.desk import Desk
 from lorapod.console.markup import FILES, html
@@ -38,6 +39,7 @@ def serve(home: Path, about_home: str, host: str, port: int, *, open_browser: bo
         raise JobError(
             "invalid_request", f"A password {why}: set {PASSWORD} to {_SHORTEST_PASSWORD} characters or more."
         )
+    os.environ[advice.INTERFACE_VARIABLE] = advice.CONSOLE
     desk = Desk(home / "console")
     shutil.rmtree(os.environ["GRADIO_TEMP_DIR"], ignore_errors=True)
     app = build(desk, about_home)

@@ -10,6 +10,7 @@ from lorapod.data.checking import Checked
 from lorapod.data.video import fit_frames
 from lorapod.jobfile.schema import Dataset
 from lorapod.models import Model
+from lorapod.notices import Notice, NoticeKind
 
 _MANY_TOKENS = 33_000  # Wan's own 81 frames at 480p make 32,760
 _LIKENESS_SLACK = 6  # of 255, in any of the 8x8 cells
@@ -30,7 +31,10 @@ def advise(
     left_out = collections.defaultdict(list)
     for name, reason in sorted(skipped.items()):
         left_out[reason].append(name)
-    found = [f"Left out {some(names)}: {reason}." for reason, names in itertools.islice(left_out.items(), 10)]
+    found: list[str] = [
+        Notice(NoticeKind.LEFT_OUT_FILES, f"Left out {some(names)}: {reason}.")
+        for reason, names in itertools.islice(left_out.items(), 10)
+    ]
     about = {
         "These look the same, so they count more than once": [f"{first} and {second}" for first, second in twins],
         f"Smaller than resolution {lowest}, and not enlarged": [

@@ -54,6 +54,11 @@ class Captions:
             raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
         return _tidy(caption)
 
+    @property
+    def missing_files(self) -> frozenset[str]:
+        """Return the pictures that a metadata table names, but that do not exist."""
+        return frozenset(self._table.unused)
+
     def orphans(self) -> Iterator[tuple[str, str]]:
         yield from ((name, "this caption matches no picture: give it a picture's name") for name in self._files.unused)
         yield from ((name, "a metadata row names it, but there is no such picture") for name in self._table.unused)

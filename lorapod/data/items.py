@@ -38,6 +38,7 @@ class ScannedDataset:
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]
+    missing_files: frozenset[str] = frozenset()  # those of `skipped` that a metadata table names, but are not there
     # By item; only a fresh scan has them.
     likenesses: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)

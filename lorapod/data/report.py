@@ -4,6 +4,7 @@ import collections
 import itertools
 from typing import Any
 
+from lorapod.advice import Advice
 from lorapod.data.advice import some
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.models import Model
@@ -26,7 +27,7 @@ def dataset_report(
         fix = (
             ", or give all one instruction as default_caption"
             if model.max_controls
-            else ', or set caption to "missing"'
+            else f", or {Advice.WRITE_CAPTIONS}"
         )
         warnings.append(f"No caption, so they are trained on the trigger word alone: {some(bare)}. Add one{fix}.")
     skipped = (entry for dataset in datasets for entry in dataset.skipped)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from lorapod.advice import Advice
 from lorapod.data import advice
 from lorapod.data.caption_files import Captions, caption_suffixes
 from lorapod.data.checking import Bad, Candidate, Checked, Skipped, check
@@ -89,7 +90,7 @@ class _Scan:
 
         problems = self._fatal + ([] if dataset.skip_bad_files and checked else _sentences(self._bad))
         if self._bad and checked and not dataset.skip_bad_files:
-            problems.insert(0, f"{len(self._bad)} file(s) cannot be trained: mend them, or set skip_bad_files.")
+            problems.insert(0, f"{len(self._bad)} file(s) cannot be trained: fix them, or {Advice.SKIP_BAD_FILES}.")
         if problems:
             raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
         if not checked:
@@ -103,6 +104,7 @@ class _Scan:
             items=[entry.item for entry in checked],
             skipped=[{"file": name, "reason": reason} for name, reason in sorted(skipped.items())],
             warnings=warnings,
+            missing_files=captions.missing_files,
             notes=notes,
             likenesses={entry.item.name: entry.likenesses for entry in checked},
         )
@@ -188,7 +190,7 @@ class _Scan:
             elif isinstance(outcome, Bad):
                 self._bad[name] = outcome.problem
             elif self._model.max_controls and not outcome.item.controls and not self._fatal:
-                self._bad[name] = "has no control picture: give it one of the same name"
+                self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: give it one of the same name"
             elif name not in self._bad:
                 checked.append(
                     replace(outcome, item=replace(outcome.item, caption=caption, caption_file=captions.used.get(name)))

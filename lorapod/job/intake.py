@@ -22,7 +22,7 @@ from lorapod.process.child import ask_child
 from lorapod.process.waiting import StoppedError
 from lorapod.sources import child, inline, lora
 from lorapod.sources.folder import Folder
-from lorapod.sources.kinds import is_link
+from lorapod.sources.kinds import is_link, label
 
 _FIELDS = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
 
@@ -64,7 +64,7 @@ async def take_in(job: Checked, folder: Path, context: Context) -> tuple[Block, 
         await asyncio.to_thread(inline.write_files, files, own)
         block["datasets"][0]["folder_path"] = str(own.root)
     wanted = {
-        source: field
+        source: f"{field} ({label(source)})"
         for source, field in sources_of(block)
         if is_link(source) or os.path.isfile(source) or (own and source == str(own.root))  # noqa: PTH113
     }

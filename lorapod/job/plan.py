@@ -13,6 +13,7 @@ from lorapod.job.planning import fit_with_shelf, weights_at_hand
 from lorapod.job.prepare import Checked, Prepared, check_request, job_name
 from lorapod.jobfile.previews import PROMPTS, preview_size
 from lorapod.jobfile.schema import Process
+from lorapod.notices import Notice, NoticeKind
 from lorapod.planning import quote
 from lorapod.planning.cards import LIST_PRICES, named_card
 from lorapod.planning.fitting import workload_of
@@ -74,9 +75,11 @@ async def quote_job(
     downloading = download_seconds(model, at_hand)
     quoted = quote.quote(quote.estimate(fit.workload, machine, fit.plan, downloading), timings)
     seconds = sum(quoted.parts.values())
-    usd, caps = None if rate is None else round(rate * seconds / 3600, 4), []
+    usd = None if rate is None else round(rate * seconds / 3600, 4)
+    caps: list[str] = []
     if limit and seconds > limit:
-        caps.append(f"The quote is above max_seconds ({limit:g}): the job will save, and must be sent again to go on.")
+        text = f"The quote is above max_seconds ({limit:g}): the job will save, and must be sent again to resume."
+        caps.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, text))
     if usd and params.max_cost_usd and usd > params.max_cost_usd:
         caps.append(f"The quote is above max_cost_usd ({params.max_cost_usd:g}): raise that, or lower steps.")
     return {

@@ -57,7 +57,7 @@ class Record:
                 self.failure = event
             case events.Resumed() if self.resumed_from is None:  # not again when the trainer is restarted
                 self.resumed_from = event.step
-            case events.Notice() if event.message not in self.warnings:  # the trainer has logged it
+            case events.Warned() if event.message not in self.warnings:  # the trainer has logged it
                 self.warnings.append(event.message)
 
     def warn(self, *messages: str) -> None:

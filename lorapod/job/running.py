@@ -5,7 +5,7 @@ import contextlib
 
 from lorapod import events
 from lorapod.deadline import Pace
-from lorapod.errors import UNSTORED, JobError
+from lorapod.errors import JobError, Reason
 from lorapod.job import failures
 from lorapod.job.attempt import Attempt
 from lorapod.job.peer import PeerFiles
@@ -50,7 +50,7 @@ async def run_training(attempt: Attempt, launch: Launch) -> None:
             await _finish_uploads(attempt, uploads)
         if save := attempt.ledger.own.save:
             where = attempt.ledger.store.location
-            raise JobError(error.code, f"{error} The save of step {save.step} is in {where}.") from None
+            raise error.followed_by(f"The save of step {save.step} is in {where}.") from None
         raise
     else:
         shared = asyncio.create_task(sharing.finish(record) if sharing else asyncio.sleep(0))
@@ -103,7 +103,7 @@ async def _run_once(attempt: Attempt, launch: Launch, on_event: events.Emit) -> 
             record.warn(f"The LoRA is complete, but the trainer did not end cleanly. {ending.error('It')}")
         return None
     if record.failure:
-        return JobError(record.failure.code, record.failure.message)
+        return record.failure.as_error()
     return None if ending.stopped else ending.error("The trainer")
 
 
@@ -139,9 +139,9 @@ async def _finish_uploads(attempt: Attempt, uploads: asyncio.Task[None]) -> None
         return
     files = " and ".join(map(str, attempt.outputs.saves().get(None if saved.final else saved.step, [])))
     message = (
-        f"The LoRA of step {saved.step} {UNSTORED}, and is on this worker at {files}. {why} {kept}, or "
+        f"The LoRA of step {saved.step} did not reach the store, and is on this worker at {files}. {why} {kept}, or "
         f"on this worker from step {saved.step}."
     )
     if trouble:
-        raise JobError(trouble.code, message)
+        raise JobError(trouble.code, message, Reason.LORA_NOT_STORED)
     record.warn(message)

@@ -7,6 +7,7 @@ from typing import Any
 from lorapod.errors import JobError, listed
 from lorapod.fields import MOST_EXPLAINED, nearest, shown
 from lorapod.jobfile.schema import Process, Section
+from lorapod.notices import Notice, NoticeKind
 from lorapod.qtypes import QTYPES, split_qtype
 
 CHOICES: Mapping[str, tuple[str, ...]] = {
@@ -86,7 +87,8 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
         elif key == _OWN_BATCH and value and value != process.train.batch_size:
             problems.append(f"{field} is not supported by this version: remove it, as train.batch_size counts for all.")
         elif key == _OWN_VALIDATION and value:
-            warnings.append(f"{field} only logs a loss, and is ignored: for one on held-out items, set validation.")
+            text = f"{field} only logs a loss, and is ignored: for one on held-out items, set validation."
+            warnings.append(Notice(NoticeKind.IGNORED_KEY, text))
         elif key not in _JUDGED and name not in type(section).model_fields:
             if len(problems if strict else warnings) >= MOST_EXPLAINED:
                 unexplained += 1
@@ -97,7 +99,8 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
             if strict:
                 problems.append(f"{field} is not a key that this trainer reads: did you mean {meant}?")
             else:
-                warnings.append(f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant}).")
+                text = f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant})."
+                warnings.append(Notice(NoticeKind.IGNORED_KEY, text))
     base = process.model
     for key, qtype, is_on in (("qtype", base.qtype, base.quantize), ("qtype_te", base.qtype_te, base.quantize_te)):
         if qtype and is_on is not False and (split_qtype(qtype)[0] if key == "qtype" else qtype) not in QTYPES:
@@ -108,7 +111,7 @@ def check_support(process: Process, *, strict: bool, prefix: str = "") -> list[s
     if problems:
         raise JobError("invalid_request", listed(problems, more=unexplained if strict else 0))
     if unexplained:
-        warnings.append(f"Each of {unexplained} more unknown keys is ignored.")
+        warnings.append(Notice(NoticeKind.IGNORED_KEY, f"Each of {unexplained} more unknown keys is ignored."))
     return warnings + _surprises(process)
 
 

@@ -75,7 +75,7 @@ def step_down(fit: Fit, phase: str, step: int) -> Fit:
             [] if any(tries) else [_best(workload, machine, budget, each, fit.failed_encodings) for each in ceilings]
         )
     if not (lower := next(filter(None, tries), None)):
-        raise JobError("out_of_memory", errors.OUT_OF_RAM if machine.is_cpu else errors.OUT_OF_MEMORY)
+        raise JobError("out_of_memory", errors.OUT_OF_RAM) if machine.is_cpu else errors.gpu_out_of_memory()
     note = f"Memory ran out while {phase}, so the job went on with a leaner plan."
     changed = (
         []

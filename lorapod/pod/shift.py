@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from lorapod.context import Context
-from lorapod.errors import UNSTORED, JobError
+from lorapod.errors import JobError, Reason
 from lorapod.job.notices import Notices
 from lorapod.keeping import records
 from lorapod.pod.idling import Idleness
@@ -173,4 +173,4 @@ def _settles(result: Result | None) -> bool:
 
 
 def _is_unstored(result: Result | None) -> bool:
-    return bool(result and result.get("code") == "store" and UNSTORED in result["error"])
+    return bool(result and result.get("code") == "store" and result.get("reason") == Reason.LORA_NOT_STORED)

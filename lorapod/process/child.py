@@ -29,8 +29,7 @@ def run_child(work: Callable[[], Mapping[str, Path]], code: Code) -> int:
     except Exception as error:
         if not isinstance(error, JobError):
             logging.getLogger("lorapod").exception("The helper process failed")
-        failure = as_job_error(error, code)
-        emit(events.Failed(code=failure.code, message=str(failure)))
+        emit(events.Failed.of(as_job_error(error, code)))
         return 1
     emit(events.Found(paths={name: str(path) for name, path in paths.items()}))
     return 0
@@ -50,7 +49,7 @@ async def ask_child(
     ending = await supervise([sys.executable, "-m", *arguments], on_event=seen.append, stop=stop, env=env, cwd=cwd)
     for event in seen:
         if isinstance(event, events.Failed):
-            raise JobError(event.code, event.message)
+            raise event.as_error()
         if isinstance(event, events.Found):
             return {name: Path(path) for name, path in event.paths.items()}
     raise StoppedError if ending.stopped else ending.error(what, code)

@@ -50,7 +50,7 @@ class Ending:
         if self.returncode == -signal.SIGKILL:
             return JobError("out_of_memory", f"{what} was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
         if "CUDA out of memory" in text or "OutOfMemoryError" in text:
-            return JobError("out_of_memory", errors.OUT_OF_MEMORY)
+            return errors.gpu_out_of_memory()
         if errors.says_disk_full(text):
             return JobError("disk_full", errors.DISK_FULL)
         how = f"died of signal {-self.returncode}" if self.returncode < 0 else f"exited with code {self.returncode}"

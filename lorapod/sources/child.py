@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from lorapod.advice import Advice
 from lorapod.data.images import is_picture
 from lorapod.data.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
@@ -25,7 +26,7 @@ ORDER_VARIABLE = "LORAPOD_SOURCES"  # not an argument or a file, where a signed 
 
 
 class Order(BaseModel):
-    sources: dict[str, str]  # source -> the param that it came from
+    sources: dict[str, str]  # source -> what messages call it
     folder: Path
     inline: Path | None = None  # a source that is a folder of ours, written from `dataset_files`
 
@@ -33,9 +34,9 @@ class Order(BaseModel):
 def fetch_all(order: Order, settings: Settings) -> dict[str, Path]:
     """Each source's folder, or else a file that says what is wrong with it, so that the others are still checked."""
     found = {}
-    for index, (source, field) in enumerate(order.sources.items()):
+    for index, (source, title) in enumerate(order.sources.items()):
         is_inline, work = Path(source) == order.inline, order.folder / str(index)
-        what = "dataset_files" if is_inline else f"{field} ({kinds.label(source)})"
+        what = "dataset_files" if is_inline else title
         try:
             log.info("Fetching %s", what)
             found[source] = _fetch(source, work, settings, is_inline=is_inline)
@@ -70,7 +71,7 @@ def _fetch(source: str, work: Path, settings: Settings, *, is_inline: bool) -> P
     if scheme in ("http", "https") and not (is_picture(str(files[0])) or is_clip(files[0])):
         raise SourceError("gives a file that is no archive, picture or clip: link to a zip of the dataset")
     if is_local:
-        raise SourceError("is a file, but not a zip or tar: give the folder that holds it")
+        raise SourceError(f"is a file, but not a zip or tar: {Advice.GIVE_THE_FOLDER}")
     return _without_wrappers(fetched.root)
 
 

@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 RESUME = "resume"  # the folder of what only going on needs
 THREADS = 8
 FULL = "free some space there, or choose another store"
+WORKERS = "the worker's"
 Files = Mapping[str, Path | bytes]
 
 
@@ -30,6 +31,7 @@ class Place:
     prefix: str = ""  # below a bucket or a repo: empty, or ending in "/"
     account: S3Account | None = None
     private: bool = True  # for a repo that has yet to be made
+    is_seen_from_client: bool = False  # errors then name this computer's keys, not the worker's
 
     def __str__(self) -> str:
         return self.root if self.kind == "folder" else f"{self.kind}://{self.root}/{self.prefix}".rstrip("/")
@@ -71,14 +73,15 @@ class Store(Protocol):
 def open_store(place: Place, name: str) -> Store:
     """With no name, the files lie directly in the place. Each back end's library is imported only if needed."""
     folder = f"{name}/" if name else ""
+    whose = "this computer's" if place.is_seen_from_client else WORKERS
     if place.kind == "s3":
         from lorapod.stores.s3 import S3Store
 
-        return S3Store(place.root, place.prefix + folder, place.account)
+        return S3Store(place.root, place.prefix + folder, place.account, whose)
     if place.kind == "hf":
         from lorapod.stores.hub import HubStore
 
-        return HubStore(place.root, place.prefix + folder, private=place.private)
+        return HubStore(place.root, place.prefix + folder, private=place.private, whose=whose)
     from lorapod.stores.folder import FolderStore
 
     return FolderStore(Path(place.root, folder))

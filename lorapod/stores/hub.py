@@ -26,12 +26,12 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 from lorapod.errors import is_disk_full
 from lorapod.files import replacing
 from lorapod.hub_patience import limit_waits
-from lorapod.stores.base import RESUME, THREADS, Files, StoreError, causes, may_pass, retry_after
+from lorapod.stores.base import RESUME, THREADS, WORKERS, Files, StoreError, causes, may_pass, retry_after
 
 MARKER = "lorapod-scratch.txt"
 _MARKER_TEXT = b"lorapod keeps one job's checkpoints here, and rewrites this repo's history. Store nothing in it.\n"
 _MISSING = (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
-_FIX = "set the worker's HF_TOKEN to a token that may create and write to that owner's repos, and check their quota"
+_FIX = "set {whose} HF_TOKEN to a token that may create and write to that owner's repos, and check their quota"
 
 
 def scratch_repo(repo: str, prefix: str) -> str:
@@ -41,12 +41,13 @@ def scratch_repo(repo: str, prefix: str) -> str:
 
 
 class HubStore:
-    def __init__(self, repo: str, prefix: str, *, private: bool) -> None:
+    def __init__(self, repo: str, prefix: str, *, private: bool, whose: str = WORKERS) -> None:
+        self._fix = _FIX.format(whose=whose)
         self._api, self._repo, self._prefix, self._private = HfApi(), repo, prefix, private
         self._scratch, self._scratch_is_ours = scratch_repo(repo, prefix), False
 
     def prepare(self) -> list[str]:
-        with _errors():
+        with _errors(self._fix):
             self._api.create_repo(self._repo, private=self._private, exist_ok=True)
             # Needs the right to write, and unlike a commit leaves nothing in the history.
             probe = CommitOperationAdd(f"{self._prefix}probe.safetensors", b"lorapod")
@@ -57,7 +58,7 @@ class HubStore:
 
     def keys(self, folder: str, deep: bool = False) -> list[str]:
         repo, path = self._at(f"{folder}/" if folder else "")
-        with _errors():
+        with _errors(self._fix):
             return [name.removeprefix(self._prefix) for name in self._files(repo, path, recursive=deep)]
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
@@ -68,7 +69,7 @@ class HubStore:
                 return reply.content
             return None
 
-        with _errors(), ThreadPoolExecutor(THREADS) as pool:
+        with _errors(self._fix), ThreadPoolExecutor(THREADS) as pool:
             return {key: data for key, data in zip(keys, pool.map(content, keys), strict=True) if data is not None}
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
@@ -78,12 +79,12 @@ class HubStore:
                 return key
             return None
 
-        with _errors(), ThreadPoolExecutor(THREADS) as pool:
+        with _errors(self._fix), ThreadPoolExecutor(THREADS) as pool:
             return list(filter(None, pool.map(download, files)))
 
     def put(self, files: Files, outdated: Sequence[str]) -> None:
         """One commit for each repo that it touches."""
-        with _errors():
+        with _errors(self._fix):
             added: dict[str, list[Any]] = {self._repo: [], self._scratch: []}
             for key, content in files.items():
                 repo, path = self._at(key)
@@ -97,7 +98,7 @@ class HubStore:
                 deleted = [CommitOperationDelete(path) for path in old if path in existing]
                 self._commit(self._scratch, added[self._scratch] + deleted)
                 if any(path.endswith(".checkpoint") for path in old):
-                    with contextlib.suppress(StoreError), _errors():  # the next one makes up for it
+                    with contextlib.suppress(StoreError), _errors(self._fix):  # the next one makes up for it
                         self._api.super_squash_history(self._scratch)
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
@@ -139,7 +140,7 @@ def _refuse_busy(reply: Any) -> None:
 
 
 @contextlib.contextmanager
-def _errors() -> Iterator[None]:
+def _errors(fix: str) -> Iterator[None]:
     limit_waits(_refuse_busy)
     try:
         yield
@@ -152,7 +153,7 @@ def _errors() -> Iterator[None]:
             if isinstance(cause, errors.HfHubHTTPError):
                 status = cause.response.status_code
                 text = f"HTTP {status} {cause.server_message or ''}"
-                raise StoreError(text, None if may_pass(status) else _FIX) from None
+                raise StoreError(text, None if may_pass(status) else fix) from None
             if isinstance(cause, errors.OfflineModeIsEnabled):
                 raise StoreError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set", "unset it") from None
             if isinstance(cause, errors.HFValidationError):

@@ -20,7 +20,7 @@ from botocore.config import Config
 
 from lorapod.errors import is_disk_full
 from lorapod.files import replacing
-from lorapod.stores.base import THREADS, Files, S3Account, StoreError, causes, may_pass, retry_after
+from lorapod.stores.base import THREADS, WORKERS, Files, S3Account, StoreError, causes, may_pass, retry_after
 
 LINK_SECONDS = 7 * 24 * 3600  # the most that a signature allows
 PART_BYTES = 64 * 2**20
@@ -34,9 +34,12 @@ _T = TypeVar("_T")
 
 
 class S3Store:
-    def __init__(self, bucket: str, prefix: str, account: S3Account | None) -> None:
+    def __init__(self, bucket: str, prefix: str, account: S3Account | None, whose: str = WORKERS) -> None:
         self._bucket, self._prefix, self._account = bucket, prefix, account
-        self._keys_are = "the job's s3Config" if account else "the worker's AWS_* settings"
+        self._whose = whose
+        self._keys_are = f"{whose} AWS_* settings"
+        if account:
+            self._keys_are = "the job's s3Config" if whose == WORKERS else f"{whose} S3 keys"
         self._transfer = TransferConfig(
             multipart_threshold=PART_BYTES,
             multipart_chunksize=PART_BYTES,
@@ -173,7 +176,7 @@ class S3Store:
                 return StoreError(text, None if passing else fix, retry_after(reply.get("HTTPHeaders", {})))
         wrong = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
         if isinstance(error, wrong):
-            return StoreError(str(error), "set the worker's AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+            return StoreError(str(error), f"set {self._whose} AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
         invalid = isinstance(error, exceptions.ParamValidationError | ValueError)
         return StoreError(str(error), f"check the bucket's name and {self._keys_are}" if invalid else None)
 

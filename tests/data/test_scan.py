@@ -102,7 +102,7 @@ def test_every_problem_is_named_in_one_message_and_bad_files_can_be_skipped():
     (DATA / "broken.png").symlink_to("nowhere")
     error = error_of("wan21_1b", dataset_path="data", num_frames=9, mask_path="no-masks")
     for problem in (
-        "9 file(s) cannot be trained: mend them, or set skip_bad_files",
+        "9 file(s) cannot be trained: fix them, or set skip_bad_files",
         "no-masks does not exist",
         "binary.txt, that is not text",
         "long.txt, that is over the limit of 64 KB",

@@ -45,7 +45,7 @@ while not os.path.exists("seen"):
     time.sleep(0.01)
 os.write(descriptor, b"not an event\\n")
 for n in range(3000):
-    emit(events.Notice(message=str(n)))
+    emit(events.Warned(message=str(n)))
 """
     seen = []
 
@@ -57,7 +57,7 @@ for n in range(3000):
 
     with caplog.at_level(logging.INFO, "lorapod"):
         assert asyncio.run(main()).returncode == 0
-    assert seen == [events.Notice(message=str(n)) for n in range(3000)]
+    assert seen == [events.Warned(message=str(n)) for n in range(3000)]
 
 
 @pytest.mark.parametrize("how", ["cancel", "cancel twice", "stop"])

@@ -71,7 +71,7 @@ def run(make_job):
     def run(*args, on_event=lambda event: None, **params):
         job, seen = make_job(*args, **params), []
         finished = run_job(Settings.from_env(), job, Reporter(lambda event: (seen.append(event), on_event(event))[0]))
-        warnings = [event.message for event in seen if isinstance(event, events.Notice)]
+        warnings = [event.message for event in seen if isinstance(event, events.Warned)]
         return SimpleNamespace(job=job, outputs=job.outputs, finished=finished, events=seen, warnings=warnings)
 
     return run

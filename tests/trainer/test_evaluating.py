@@ -46,7 +46,7 @@ def metrics(done):
 
 
 def notices(done):
-    return " ".join(event.message for event in done.events if isinstance(event, events.Notice))
+    return " ".join(event.message for event in done.events if isinstance(event, events.Warned))
 
 
 def files(done):

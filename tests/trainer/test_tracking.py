@@ -90,7 +90,7 @@ def attempt(start_step=0, **keys):
     process = Process.model_validate({"datasets": [{"folder_path": "d"}], "model": {"name_or_path": "m"}, **keys})
     job = SimpleNamespace(model=MODELS["flux_dev"], process=process, outputs=Outputs.of("mine", process))
     warnings, before = [], set(psutil.Process().children(recursive=True))
-    reporter = Reporter(lambda event: warnings.append(event.message) if isinstance(event, events.Notice) else None)
+    reporter = Reporter(lambda event: warnings.append(event.message) if isinstance(event, events.Warned) else None)
 
     def processes():
         return [child.pid for child in psutil.Process().children(recursive=True) if child not in before]

@@ -124,4 +124,4 @@ def test_a_capture_that_fails_or_replays_wrongly_only_warns(monkeypatch, record,
     result = trained(small.stepper("flux_dev", cuda_graph=True, events=seen))
     torch.testing.assert_close(result, trained(small.stepper("flux_dev")), rtol=0, atol=0)
     warning, planned = (event for event in seen if not isinstance(event, events.Phase))
-    assert (type(warning), cause in warning.message, planned.plan.buckets[0].cuda_graph) == (events.Notice, True, False)
+    assert (type(warning), cause in warning.message, planned.plan.buckets[0].cuda_graph) == (events.Warned, True, False)

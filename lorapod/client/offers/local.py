@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from lorapod.advice import Advice
 from lorapod.client.access import Access
 from lorapod.client.draft import Draft
 from lorapod.client.offer import Offer
@@ -21,7 +22,7 @@ def local_offer(services: Services, request: dict[str, Any], out: Path | str | N
     try:
         device, warnings = choose_device(job.model, job.process)
     except JobError as error:
-        raise JobError(error.code, f"{error} To rent a GPU, pass --pod auto or --endpoint ID.") from None
+        raise error.followed_by(f"To rent a GPU, {Advice.RENT_A_GPU}.") from None
     machine, price = this_machine(device), None
     try:
         price = find_price(settings, 1, job.params.usd_per_hour)

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from lorapod.advice import Advice
 from lorapod.amounts import duration
 from lorapod.client import hub
 from lorapod.client.access import access_to, offered_store, workers_settings
@@ -61,10 +62,8 @@ def _choose(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> lis
     if choices:
         draft.warnings += problems
         return choices
-    other = next(
-        (f" The cheapest that fits is the {gpu.id}: pass --pod auto." for gpu, _ in _cheapest(draft, catalog, options)),
-        "",
-    )
+    fitting = next((gpu for gpu, _ in _cheapest(draft, catalog, options)), None)
+    other = f" The cheapest that fits is the {fitting.id}: {Advice.CHOOSE_ANY_GPU}." if fitting else ""
     raise JobError("invalid_request", " ".join(problems) + other)
 
 

@@ -107,7 +107,7 @@ class DataPage:
         entries = [
             _Entry(each["file"], f"{each['reason'][:1].upper()}{each['reason'][1:]}.")
             for each in dataset.skipped
-            if "metadata row" not in each["reason"]
+            if each["file"] not in dataset.missing_files
         ]
         for item in dataset.items:
             caption = redactor.text(item.caption) if redactor.finds_secret(item.caption) else item.caption

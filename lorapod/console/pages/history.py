@@ -2,7 +2,7 @@
 
 import time
 
-from lorapod.client.wording import figures
+from lorapod.client.wording import cost_in_words
 from lorapod.console.desk import Desk
 from lorapod.console.markup import html, panel
 from lorapod.models import MODELS
@@ -22,7 +22,7 @@ class HistoryPage:
                 MODELS[status.model].title if status.model in MODELS else status.model,
                 {"local": "on this computer", "endpoint": "on an endpoint", "pod": "on a pod"}[status.where],
                 f"step {status.step:,}" + (f" of {status.steps_total:,}" if status.steps_total else ""),
-                *(text for text in figures(status) if text.startswith("$")),
+                *filter(None, [cost_in_words(status)]),
                 time.strftime("%b %d, %H:%M", time.localtime(status.created)),
             ]
             rows.append({"id": job.id, "status": status, "facts": facts, "may_reuse": self._desk.may_start_from(job)})

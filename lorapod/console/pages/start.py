@@ -52,7 +52,7 @@ class StartPage:
                 checks = self._desk.client().check(request, **where)
                 offer = asking.result()
         except Exception as error:
-            if not any(check.state == "failed" and check.text[:60] == cause(error)[:60] for check in checks):
+            if not any(check.state == "failed" and check.text == cause(error) for check in checks):
                 checks.append(Check("Data and settings", "failed", cause(error)))
         is_ready = offer is not None and all(check.state != "failed" for check in checks)
         rows = {

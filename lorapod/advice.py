@@ -1,0 +1,27 @@
+"""Advice whose words depend on where the user reads it: a flag or a param, or else a label in the console."""
+
+import enum
+import os
+
+# The console sets this variable, so that the processes which it starts also use its words.
+INTERFACE_VARIABLE = "LORAPOD_INTERFACE"
+CONSOLE = "console"
+
+
+class Advice(enum.Enum):
+    """Each member has its usual words, and the console's. Put the member into a message's f-string."""
+
+    RENT_A_GPU = ("pass --pod auto or --endpoint ID", "choose a pod or an endpoint in Settings")
+    CHOOSE_ANY_GPU = ("pass --pod auto", "set GPU to auto")
+    NAME_MORE_GPUS = ("name more GPUs, as in --pod H100,A100", "name more GPUs, as in H100,A100")
+    GIVE_A_STORE = ("pass --store", "enter a store in Settings,")
+    GIVE_THE_IMAGE = ("pass --image", "enter it in Settings,")
+    SAVE_THE_KEY = ("put it in .env", "enter it under Set a key")
+    WRITE_CAPTIONS = ('set caption to "missing"', "have them written")
+    SKIP_BAD_FILES = ("set skip_bad_files", "leave them out")
+    GIVE_THE_FOLDER = ("give the folder that holds it", "zip it again")
+    CONTROL_PICTURE = ("control picture", "'before' picture")
+
+    def __str__(self) -> str:
+        usual, in_console = self.value
+        return in_console if os.environ.get(INTERFACE_VARIABLE) == CONSOLE else usual
