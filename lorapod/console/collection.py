@@ -41,7 +41,7 @@ class Collection:
         path, name = Path(source), "link" if is_link(source) else Path(source).name
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-            title = f"That link ({label(source)})" if is_link(source) else name
+            title = f"The dataset ({label(source)})" if is_link(source) else name
             folder = path if not is_link(source) and path.is_dir() else unpack(source, title, Path(scratch))
             self.add_files({file.relative_to(folder): file for file in _files_in(folder)}, part, stem_of(name))
 
