@@ -2,10 +2,10 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Those that load no model and start no worker.
-FAST := tests/data tests/jobfile/test_presets.py tests/jobfile/test_support.py tests/jobfile/test_text.py \
-	tests/test_request.py tests/test_results.py tests/test_fingerprint.py tests/showing/test_report.py \
-	tests/client/test_request_file.py tests/client/test_shipping.py tests/shipping/test_docs.py \
-	tests/shipping/test_dependencies.py
+FAST := tests/core/test_results.py tests/data tests/config/test_presets.py tests/config/test_supported_keys.py \
+	tests/config/test_job_file.py tests/config/test_request.py tests/run_state/test_fingerprint.py \
+	tests/report/test_report.py tests/client/test_request_file.py tests/client/test_upload.py \
+	tests/project/test_docs.py tests/project/test_dependencies.py
 
 .PHONY: install demo lint test test-fast test-all test-browser test-compiler test-stub-gpu test-gpu
 
@@ -37,7 +37,7 @@ test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'long and not gpu and not compiler and not browser and not stub_gpu'
 
 test-browser: install
-	$(BIN)/pytest -m browser tests/showing tests/console
+	$(BIN)/pytest -m browser tests/report tests/console
 
 test-compiler: install
 	$(BIN)/pytest -m compiler

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lorapod import actions
+from lorapod.worker import actions
 from lorapod.worker.dispatch import Actions, Worker
 from lorapod.worker.startup import start
 

@@ -7,7 +7,7 @@ The trainer is lorapod's own.
 import sys
 
 from lorapod_trainer.cli import main
-from lorapod_trainer.imports import hide_unused_libraries
+from lorapod_trainer.runtime.startup import hide_unused_libraries
 
 if __name__ == "__main__":
     hide_unused_libraries()

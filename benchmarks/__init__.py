@@ -1,5 +1,5 @@
 """The libraries get a job's settings, which they read when they are imported."""
 
-from lorapod_trainer.imports import tune_libraries
+from lorapod_trainer.runtime.startup import tune_libraries
 
 tune_libraries()

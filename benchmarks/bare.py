@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 
-from lorapod_trainer.batches import Batch
-from lorapod_trainer.loading import empty_transformer
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.batch import Batch
+from lorapod_trainer.model.load import empty_transformer
+from lorapod_trainer.train.step import Stepper
 
 Step = Callable[[], object]
 

@@ -10,9 +10,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from benchmarks.tracing import Trace
-from lorapod.jobfile.schema import Network
-from lorapod_trainer.linear import FrozenLinear
-from lorapod_trainer.lora import Layout, Lora
+from lorapod.config.schema import NetworkConfig
+from lorapod_trainer.layers.linear import FrozenLinear
+from lorapod_trainer.layers.lora import Layout, Lora
 
 TOKENS, WIDTH, RANK = 4608, 3072, 16
 
@@ -30,7 +30,7 @@ def _layer() -> nn.Linear:
 
 def _ours() -> nn.Module:
     model = nn.Sequential(FrozenLinear(_layer()))
-    Lora(model, Layout(blocks=("0",)), Network(linear=RANK), torch.bfloat16, torch.Generator())
+    Lora(model, Layout(blocks=("0",)), NetworkConfig(linear=RANK), torch.bfloat16, torch.Generator())
     return model
 
 

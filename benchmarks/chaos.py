@@ -28,7 +28,7 @@ from typing import Any
 import safetensors
 from PIL import Image
 
-from lorapod.checkpoint import read_checkpoint
+from lorapod.formats.checkpoint import read_checkpoint
 from tests.support.proxy import DROP, DROP_REPLY
 from tests.support.runpod_queue import RunPodQueue
 from tests.support.stores import KINDS, empty_store

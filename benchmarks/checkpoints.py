@@ -17,10 +17,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lorapod.context import Context
-from lorapod.job.train import train
-from lorapod.request import parse_request
-from lorapod.settings import Settings
+from lorapod.config.request import parse_request
+from lorapod.core.settings import Settings
+from lorapod.worker.context import Context
+from lorapod.worker.train.run import train
 from tests.support.media import photos
 from tests.support.s3 import S3Server
 from tests.support.stores import empty_store

@@ -7,13 +7,13 @@ from dataclasses import replace
 from torch import Tensor
 
 from benchmarks import full_size
-from lorapod.data.buckets import Size, bucket_size
-from lorapod.jobfile.previews import PROMPTS, preview_size
+from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.models import Model
-from lorapod.planning.architecture import architecture_of
+from lorapod.models.blocks import architecture_of
+from lorapod.models.sizes import Size, bucket_size
 from lorapod.planning.workload import Bucket, Workload, bucket_of
-from lorapod_trainer.batches import Batch
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.batch import Batch
+from lorapod_trainer.train.step import Stepper
 
 PHOTO_COUNT = 30
 PHOTOS: dict[str, list[Size]] = {

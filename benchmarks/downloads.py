@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from lorapod.client import downloads
+from lorapod.client import parallel_download
 
 _PIECE = 2**16
 _Way = Callable[[str, Mapping[str, str], Path, int], bool]
@@ -42,7 +42,7 @@ def throttled(content: bytes, bytes_per_second: float) -> ThreadingHTTPServer:
             pass
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 4 * downloads.CONNECTIONS  # a connection that finds it full waits for a second
+        request_queue_size = 4 * parallel_download.CONNECTIONS  # a connection that finds it full waits for a second
 
     return Server(("127.0.0.1", 0), Handler)
 
@@ -63,7 +63,9 @@ def measure(size: int, bytes_per_second: float, pairs: int) -> list[tuple[float,
     with throttled(content, bytes_per_second) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            return [(seconds(downloads.in_ranges), seconds(downloads.in_one_piece)) for _ in range(pairs)]
+            return [
+                (seconds(parallel_download.in_ranges), seconds(parallel_download.in_one_piece)) for _ in range(pairs)
+            ]
         finally:
             server.shutdown()
 

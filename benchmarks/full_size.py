@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapod.jobfile.presets import load_preset
-from lorapod.jobfile.schema import Process
-from lorapod.jobfile.text import parse_process
+from lorapod.config.job_file import parse_process
+from lorapod.config.presets import load_preset
+from lorapod.config.schema import ProcessConfig
+from lorapod.formats.plan import BucketPlan, Plan
+from lorapod.hardware.machine import Ranks
 from lorapod.models import Expert, Model
-from lorapod.planning.machine import Ranks
-from lorapod.planning.plan import BucketPlan, Plan
 from lorapod.planning.workload import Bucket
-from lorapod_trainer import synthetic
-from lorapod_trainer.batches import Batch
-from lorapod_trainer.denoiser import Denoiser
+from lorapod_trainer.batch import Batch
 from lorapod_trainer.families import Family, family_of
-from lorapod_trainer.group import Group
-from lorapod_trainer.loading import load_transformers
-from lorapod_trainer.passes import Passes
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.model import synthetic
+from lorapod_trainer.model.denoiser import Denoiser
+from lorapod_trainer.model.load import load_transformers
+from lorapod_trainer.runtime.distributed import ProcessGroup
+from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.train.forward_backward import ForwardBackward
+from lorapod_trainer.train.step import Stepper
 
 META = torch.device("meta")
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 32}
@@ -61,14 +61,14 @@ class _Arriving:
         return torch.empty(self.like.shape, dtype=self.like.dtype, device=device)
 
 
-def preset_process(model: Model, /, **sections: Mapping[str, Any]) -> Process:
+def preset_process(model: Model, /, **sections: Mapping[str, Any]) -> ProcessConfig:
     block = load_preset(model)
     for name, values in sections.items():
         (block[name][0] if name == "datasets" else block[name]).update(values)
     return parse_process(block)
 
 
-def family_on(model: Model, process: Process, device: torch.device = META) -> Family:
+def family_on(model: Model, process: ProcessConfig, device: torch.device = META) -> Family:
     dtype = torch.bfloat16 if process.train.dtype == "bf16" else torch.float32
     return family_of(model)(model, {}, process.model.model_kwargs, device, dtype)
 
@@ -88,15 +88,15 @@ def plain_plan(blocks: int, *, whole: int = 0, selective: int = 0, cuda_graph: b
 
 
 def stepper_for(
-    family: Family, process: Process, plan: Plan, config: Mapping[str, Any], reporter: Reporter | None = None
+    family: Family, process: ProcessConfig, plan: Plan, config: Mapping[str, Any], reporter: Reporter | None = None
 ) -> Stepper:
     """Put together by the trainer's own code."""
     transformers = load_transformers(family, family.model.experts, plan, RandomWeights(config, family.device))
     denoiser = Denoiser(family, transformers, process, 0, plan)
     return Stepper(
-        Passes(denoiser, process.train, reporter or Reporter(lambda event: None)),
+        ForwardBackward(denoiser, process.train, reporter or Reporter(lambda event: None)),
         process.train,
-        Group(Ranks(), family.device),
+        ProcessGroup(Ranks(), family.device),
     )
 
 

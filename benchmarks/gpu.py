@@ -29,16 +29,16 @@ import torch
 
 from benchmarks import gpu_job, gpu_steps, random_model
 from benchmarks.gpu_scenario import Scenario
-from lorapod import log
-from lorapod.gpu import GIB
+from lorapod.core import log
+from lorapod.formats.plan import Plan
+from lorapod.hardware.gpu_table import KNOWN_GPUS
+from lorapod.hardware.machine import Machine, named_machine, this_machine
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
-from lorapod.planning.cards import CARDS
-from lorapod.planning.machine import Machine, named_machine, this_machine
-from lorapod.planning.plan import Plan
-from lorapod.planning.planner import Fit, make_plan
+from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.workload import Workload
-from lorapod_trainer import hardware
-from lorapod_trainer.precompiling import with_attention
+from lorapod_trainer.run.precompile import with_attention
+from lorapod_trainer.runtime import devices
 
 KEYS = ("flux_dev", "qwen_image", "wan22_14b")
 _GPU_OF_SIZE = {24: "RTX 4090", 48: "RTX A6000"}
@@ -152,14 +152,14 @@ def _require_disk_space(scenario: Scenario) -> None:
         raise OSError(f"The job needs {needed / 1e9:.0f} GB, and {free / 1e9:.0f} are free. Give another --scratch.")
 
 
-def _fit_for(run: Run, gigabytes: int, **model_options: object) -> Fit:
+def _fit_for(run: Run, gigabytes: int, **model_options: object) -> PlanResult:
     """Plan for a smaller GPU. The estimated times are then that GPU's too."""
-    machine = named_machine(CARDS[_GPU_OF_SIZE[gigabytes]], 1)
+    machine = named_machine(KNOWN_GPUS[_GPU_OF_SIZE[gigabytes]], 1)
     return make_plan(run.scenario.workload(**model_options), replace(machine, device=run.scenario.device))
 
 
-def _with_attention(run: Run, fit: Fit) -> Plan:
-    device = hardware.open_device(run.scenario.device, hardware.DTYPES[fit.plan.dtype])
+def _with_attention(run: Run, fit: PlanResult) -> Plan:
+    device = devices.open_device(run.scenario.device, devices.DTYPES[fit.plan.dtype])
     return with_attention(fit, device, None)
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_scenario import Scenario
-from lorapod import actions, shelf
-from lorapod.gpu import GIB
-from lorapod.planning import quote
-from lorapod.planning.machine import Machine
-from lorapod.planning.plan import Plan
+from lorapod.core.settings import Settings
+from lorapod.formats.plan import Plan
+from lorapod.hardware.machine import Machine
+from lorapod.hardware.nvml import GIB
+from lorapod.planning import quote, shared_cache
 from lorapod.planning.workload import Workload
-from lorapod.settings import Settings
+from lorapod.worker import actions
 from lorapod.worker.dispatch import Worker
 
 # The other parts depend on the disk, and the weights here have just been written to it.
@@ -131,7 +131,7 @@ async def _send(request: dict[str, Any], steps: int, deadline: float, early: Ear
 
 def write_timings(job: TimedJob, workload: Workload, machine: Machine, folder: Path) -> Path:
     """Write the file that corrects quotes, under the name that a job on this kind of GPU looks up."""
-    path = folder / shelf.timings_file(Settings.from_env(), workload, job.plan).name
+    path = folder / shared_cache.timings_file(Settings.from_env(), workload, job.plan).name
     projected = job.projected_phases(workload)
     measured = {part: projected[part] for part in _PARTS_FOR_QUOTES if part in projected}
     quote.remember(path, quote.estimate(workload, machine, job.plan, downloading=0), measured)

@@ -11,15 +11,15 @@ from typing import Any
 from PIL import Image
 
 from benchmarks import default_job, full_size, random_model
-from lorapod.context import Context
-from lorapod.job.intake import take_in
-from lorapod.job.prepare import check_request, with_datasets
+from lorapod.config.request import Params
+from lorapod.core.settings import Settings
 from lorapod.models import Model
-from lorapod.planning.architecture import architecture_of
-from lorapod.planning.fitting import workload_of
+from lorapod.models.blocks import architecture_of
+from lorapod.planning.job_plan import workload_of
 from lorapod.planning.workload import Workload
-from lorapod.request import Params
-from lorapod.settings import Settings
+from lorapod.preflight.dataset import fetch_and_scan
+from lorapod.preflight.validate import check_request, with_datasets
+from lorapod.worker.context import Context
 from tests.support.tiny import build_model
 
 TINY_SCALE = 8  # A tiny job's photos and resolutions are this many times smaller.
@@ -64,7 +64,7 @@ class Scenario:
         context = Context(settings=Settings.from_env(), job_id="benchmark")
         params = Params.model_validate(self.params(**model_options))
         checked = check_request(context.settings, self.model, params, "benchmark", context.redactor)
-        block, datasets = asyncio.run(take_in(checked, self.folder / "intake", context))
+        block, datasets = asyncio.run(fetch_and_scan(checked, self.folder / "intake", context.settings, context.stop))
         job = with_datasets(context.settings, checked, block, datasets)
         workload = workload_of(self.model, job.process, job.datasets, {}, {})
         architecture = architecture_of(self.model.family, self.config)

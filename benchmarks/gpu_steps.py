@@ -14,14 +14,14 @@ from torch._dynamo.utils import counters
 from benchmarks import full_size, kernels
 from benchmarks.bare import BareLoop, Step, interleaved
 from benchmarks.gpu_scenario import Scenario
-from lorapod import events
-from lorapod.gpu import GIB
-from lorapod.planning.plan import Plan
+from lorapod.formats import events
+from lorapod.formats.plan import Plan
+from lorapod.hardware.nvml import GIB
 from lorapod.planning.workload import Bucket, Workload
-from lorapod_trainer import hardware
-from lorapod_trainer.batches import Batch
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.batch import Batch
+from lorapod_trainer.runtime import devices
+from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.train.step import Stepper
 
 H100_GOALS = {  # seconds for a step, by the model and the bucket's size
     ("flux_dev", (1024, 1024)): 0.35,
@@ -59,7 +59,7 @@ class TimedSteps:
 
 def measure(scenario: Scenario, workload: Workload, plan: Plan, *, compare: bool = False) -> TimedSteps:
     """Time every bucket. With `compare`, also profile the square ones and time a bare diffusers loop on them."""
-    device = hardware.open_device(scenario.device, hardware.DTYPES[plan.dtype])
+    device = devices.open_device(scenario.device, devices.DTYPES[plan.dtype])
     seen: list[events.Event] = []
     family = full_size.family_on(scenario.model, workload.process, device)
     stepper = full_size.stepper_for(family, workload.process, plan, scenario.config, Reporter(seen.append))
@@ -145,7 +145,7 @@ def _beside_bare_loop(
         seconds = statistics.median(_time(bare, device))
         compared.append(replace(own, bare_seconds=seconds, is_bare_checkpointed=is_checkpointed))
         del bare
-        hardware.release_memory(device)
+        devices.release_memory(device)
     return compared
 
 
@@ -160,7 +160,7 @@ def _fits(bare: BareLoop) -> bool:
 def release(device: torch.device) -> None:
     """Free the last measurement's model. Compiled code may still refer to it."""
     torch.compiler.reset()
-    hardware.release_memory(device)
+    devices.release_memory(device)
 
 
 def report(title: str, timed: TimedSteps) -> Iterator[str]:

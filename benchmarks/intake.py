@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lorapod.prefetch import THREADS
+from lorapod.core.threads import THREADS
 
 SPEED_TARGET, MEMORY_TARGET = 1.2, 1.5
 TIME_TARGET = 11  # for ten times the pictures: linear, with some room for noise

@@ -10,7 +10,7 @@ import torch
 from diffusers import FluxPipeline
 from PIL import Image
 
-from lorapod.data.captions import fill_trigger
+from lorapod.config.trigger import fill_trigger
 from lorapod.demo import MODEL
 from lorapod.demo.drawings import GROUNDS, RADII, REMINDERS, SHAPES, SIDE, TOADSTOOL, Scene, scenes
 

@@ -12,22 +12,22 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from lorapod import events
-from lorapod.context import Context
-from lorapod.curves import read_metrics
+from lorapod.config.request import Params
+from lorapod.config.schema import JobFile
+from lorapod.core.settings import BUNDLED, Settings
 from lorapod.demo import MODEL
 from lorapod.demo.drawings import GROUNDS, REMINDERS, SIDE, TAUGHT, TOADSTOOL, Scene, scenes, write_dataset
-from lorapod.job.intake import take_in
-from lorapod.job.prepare import check_request, with_datasets
-from lorapod.job.record import Record
-from lorapod.jobfile.schema import JobFile
+from lorapod.formats import events
+from lorapod.formats.metrics import read_metrics
 from lorapod.models import MODELS
-from lorapod.request import Params
-from lorapod.settings import BUNDLED, Settings
+from lorapod.preflight.dataset import fetch_and_scan
+from lorapod.preflight.validate import check_request, with_datasets
+from lorapod.worker.context import Context
+from lorapod.worker.train.progress import JobProgress
 from lorapod_trainer.families import flux, patches
 from lorapod_trainer.job import resolve_job
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.training import run_job
+from lorapod_trainer.run.main import run_job
+from lorapod_trainer.runtime.reporter import Reporter
 
 DEMO = json.loads((BUNDLED / "test_input.json").read_text())["input"]["params"]
 LONG_RUN = 3000
@@ -63,8 +63,8 @@ def teach(
     # A workspace of its own, or the encoder cache would pass wrong latents on, or hide them.
     context = Context(settings=replace(Settings.from_env(), workspace=folder / f"{name}-workspace"), job_id=name)
     checked = check_request(context.settings, MODELS["flux_dev"], Params(**params), name, context.redactor)
-    fetched = asyncio.run(take_in(checked, folder / "fetched", context))
-    process, record = with_datasets(context.settings, checked, *fetched).process, Record(name, lambda _: None, 0)
+    fetched = asyncio.run(fetch_and_scan(checked, folder / "fetched", context.settings, context.stop))
+    process, record = with_datasets(context.settings, checked, *fetched).process, JobProgress(name, lambda _: None, 0)
     job = resolve_job(context.settings, JobFile(name=name, processes=[process]), process)
     run_job(context.settings, job, Reporter(record.add))
     assert record.saved is not None

@@ -18,18 +18,18 @@ import torch
 
 from benchmarks import full_size, meta_encoders
 from benchmarks.tracing import Counts, Trace
-from lorapod.data.buckets import Size, bucket_size
-from lorapod.gpu import GIB
-from lorapod.jobfile.previews import PROMPTS, preview_size
+from lorapod.data.default_samples import PROMPTS, preview_size
+from lorapod.hardware.gpu_table import KNOWN_GPUS
+from lorapod.hardware.machine import named_machine
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS, Model
-from lorapod.planning.architecture import architecture_of
-from lorapod.planning.cards import CARDS
-from lorapod.planning.machine import named_machine
-from lorapod.planning.planner import Fit, make_plan
+from lorapod.models.blocks import architecture_of
+from lorapod.models.sizes import Size, bucket_size
+from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.workload import Bucket, Workload, bucket_of
-from lorapod_trainer import loading
 from lorapod_trainer.families import Family
-from lorapod_trainer.step import Stepper
+from lorapod_trainer.model import load
+from lorapod_trainer.train.step import Stepper
 
 CARD_OF = {16: "RTX A4000", 24: "RTX 4090", 48: "RTX A6000", 80: "H100"}
 PEAK_TARGETS = {16: 13.5 * GIB, 24: 20 * GIB}
@@ -58,9 +58,9 @@ class Traced:
     pinned_bytes: int
 
 
-def plan_case(case: Case) -> Fit:
+def plan_case(case: Case) -> PlanResult:
     """Plan an eager run, as a trace is one, on a host with 32 GiB of RAM. `benchmarks.stub` checks the others."""
-    machine = named_machine(CARDS[CARD_OF[case.gigabytes]], 1)
+    machine = named_machine(KNOWN_GPUS[CARD_OF[case.gigabytes]], 1)
     eager = {**case.sections.get("model", {}), "compile": False, "cuda_graphs": False}
     case = replace(case, sections={**case.sections, "model": eager})
     return make_plan(workload_of(case), replace(machine, ram_bytes=HOST_BYTES))
@@ -89,16 +89,16 @@ def workload_of(case: Case) -> Workload:
     )
 
 
-def trace_case(case: Case, fit: Fit) -> Traced:
+def trace_case(case: Case, fit: PlanResult) -> Traced:
     trace, encoding = Trace(), _encoding_peak(full_size.family_on(case.model, fit.workload.process), fit)
-    empty = torch.utils._python_dispatch._disable_current_modes()(loading.empty_transformer)  # it takes no memory
-    with mock.patch.object(loading, "empty_transformer", empty):
+    empty = torch.utils._python_dispatch._disable_current_modes()(load.empty_transformer)  # it takes no memory
+    with mock.patch.object(load, "empty_transformer", empty):
         peaks, step = run_phases(case, fit, full_size.META, trace.counting)
     return Traced({"encoding": encoding, **peaks}, step, trace.host_bytes)
 
 
 def run_phases(
-    case: Case, fit: Fit, device: torch.device, counting: Callable[[], AbstractContextManager[Counts]]
+    case: Case, fit: PlanResult, device: torch.device, counting: Callable[[], AbstractContextManager[Counts]]
 ) -> tuple[dict[str, int], Counts]:
     """The peak of each phase that has the transformer, and a step. Eagerly, whatever the plan says."""
     workload, buckets = fit.workload, [each.model_copy(update={"cuda_graph": False}) for each in fit.plan.buckets]
@@ -136,7 +136,7 @@ def preview(stepper: Stepper, bucket: Bucket, *, tiled: bool) -> None:
 
 
 @torch.no_grad()
-def _encoding_peak(family: Family, fit: Fit) -> int:
+def _encoding_peak(family: Family, fit: PlanResult) -> int:
     plan, buckets, pixels, text = fit.plan, fit.workload.buckets, Trace(), Trace()
     with pixels.counting() as views:
         vae = full_size.random_vae(family)
@@ -176,13 +176,13 @@ def shapes() -> Iterator[Case]:
             yield Case(model, gigabytes, (2000, 2500), frames, sections)
 
 
-def estimate_misses(fit: Fit, peaks: Mapping[str, int]) -> list[str]:
+def estimate_misses(fit: PlanResult, peaks: Mapping[str, int]) -> list[str]:
     estimated, peak = fit.plan.estimated_peak_bytes, max(peaks.values())
     under = [f"{phase} is underestimated" for phase, size in peaks.items() if size > estimated[phase]]
     return under + ["over by more than 10%"] * (max(estimated[phase] for phase in peaks) > 1.1 * peak > 0)
 
 
-def misses(case: Case, fit: Fit, traced: Traced) -> list[str]:
+def misses(case: Case, fit: PlanResult, traced: Traced) -> list[str]:
     peak = max(traced.peaks.values())
     checks = {
         "peak above its target": peak > PEAK_TARGETS.get(case.gigabytes, peak),
@@ -194,7 +194,7 @@ def misses(case: Case, fit: Fit, traced: Traced) -> list[str]:
     return estimate_misses(fit, traced.peaks) + [text for text, failed in checks.items() if failed]
 
 
-def report(case: Case, fit: Fit, traced: Traced) -> str:
+def report(case: Case, fit: PlanResult, traced: Traced) -> str:
     plan, largest = fit.plan, fit.plan.buckets[-1]
     phases = ", ".join(
         f"{name} {size / GIB:.2f} ({plan.estimated_peak_bytes[name] / size - 1:+.1%})"

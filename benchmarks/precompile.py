@@ -14,15 +14,15 @@ import tempfile
 import time
 from dataclasses import replace
 
-from lorapod.gpu import GIB
+from lorapod.core.settings import Settings
+from lorapod.hardware.machine import this_machine
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
 from lorapod.planning import quote
-from lorapod.planning.machine import this_machine
 from lorapod.planning.planner import make_plan
+from lorapod.planning.precompile import PrecompileTask, precompiling
 from lorapod.planning.start import download_seconds
-from lorapod.process.precompile import Order, precompiling
-from lorapod.settings import Settings
-from lorapod_trainer.imports import tune_libraries
+from lorapod_trainer.runtime.startup import tune_libraries
 from tests.support import stub_gpu
 
 MOST_SHARE = 0.25
@@ -35,18 +35,18 @@ def measure(key: str, start: str) -> tuple[float, float, int]:
     import torch
 
     from benchmarks import default_job, full_size
-    from lorapod_trainer import hardware
-    from lorapod_trainer.precompiling import with_attention
+    from lorapod_trainer.run.precompile import with_attention
+    from lorapod_trainer.runtime import devices
 
     job = default_job.workload(MODELS[key], default_job.PHOTOS["mixed"])
     fit = make_plan(job, replace(this_machine("cuda:0"), ram_bytes=64 * GIB, cores=8))
     estimated = quote.estimate(job, fit.machine, fit.plan, download_seconds(job.model, ()))
     start_seconds = sum(estimated[part] for part in STARTS[start])
     ready_at = time.monotonic() + start_seconds
-    ahead = precompiling(Settings.from_env(), Order(fit, job.model.stock_config))
+    ahead = precompiling(Settings.from_env(), PrecompileTask(fit, job.model.stock_config))
     with ahead if STARTS[start] else contextlib.nullcontext() as running:
         folder = running.folder if running else None
-        device = hardware.open_device("cuda:0", torch.bfloat16)
+        device = devices.open_device("cuda:0", torch.bfloat16)
         plan = with_attention(fit, device, folder)
         buckets = [bucket.model_copy(update={"cuda_graph": False}) for bucket in plan.buckets]
         plan = plan.model_copy(update={"buckets": buckets})

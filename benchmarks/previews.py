@@ -11,12 +11,12 @@ import torch
 
 from benchmarks import full_size
 from benchmarks.tracing import Trace
-from lorapod.data.buckets import Size, bucket_size
-from lorapod.jobfile.previews import PROMPTS, preview_size
+from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.models import MODELS, Model
-from lorapod.planning.architecture import architecture_of
+from lorapod.models.blocks import architecture_of
+from lorapod.models.sizes import Size, bucket_size
 from lorapod.planning.workload import bucket_of
-from lorapod_trainer.batches import Batch
+from lorapod_trainer.batch import Batch
 
 _TRACED = 3
 

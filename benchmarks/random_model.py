@@ -20,7 +20,7 @@ from torch import Tensor
 
 from benchmarks import full_size, meta_encoders
 from lorapod.models import Model
-from lorapod_trainer.loading import empty_transformer
+from lorapod_trainer.model.load import empty_transformer
 from tests.support.tiny import build_model
 
 _SHARD_BYTES = 4 * 10**9

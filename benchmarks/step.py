@@ -17,19 +17,19 @@ import torch
 
 from benchmarks.bare import BareLoop, interleaved
 from benchmarks.small_flux import write_small_flux
-from lorapod.jobfile.schema import JobFile, Process
-from lorapod.settings import Settings
-from lorapod_trainer.assembly import assembled
-from lorapod_trainer.job import Job, obtain_weights, plan_job, resolve_job
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.training import find_start
+from lorapod.config.schema import JobFile, ProcessConfig
+from lorapod.core.settings import Settings
+from lorapod_trainer.job import TrainerJob, obtain_weights, plan_job, resolve_job
+from lorapod_trainer.run.build import assembled
+from lorapod_trainer.run.main import find_start
+from lorapod_trainer.runtime.reporter import Reporter
 
 TARGET = 1.05
 
 
-def make_job(folder: Path, args: argparse.Namespace) -> Job:
+def make_job(folder: Path, args: argparse.Namespace) -> TrainerJob:
     write_small_flux(folder, args.layers, args.heads)
-    process = Process.model_validate(
+    process = ProcessConfig.model_validate(
         {
             "training_folder": str(folder),
             "device": args.device,

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lorapod.gpu import GIB
+from lorapod.formats.plan import Plan
+from lorapod.hardware.machine import this_machine
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
-from lorapod.planning.machine import this_machine
-from lorapod.planning.plan import Plan
 from lorapod.planning.planner import make_plan
-from lorapod_trainer.imports import tune_libraries
+from lorapod_trainer.runtime.startup import tune_libraries
 from tests.support import stub_gpu
 
 MOST_LAUNCHES = 100  # in a steady step on an H100
@@ -63,14 +63,14 @@ def measure(key: str, photos: str) -> Measured:
     from torch._dynamo.utils import counters
 
     from benchmarks import default_job, full_size, planner
-    from lorapod import events
-    from lorapod_trainer import hardware
-    from lorapod_trainer.precompiling import with_attention
-    from lorapod_trainer.reporter import Reporter
+    from lorapod.formats import events
+    from lorapod_trainer.run.precompile import with_attention
+    from lorapod_trainer.runtime import devices
+    from lorapod_trainer.runtime.reporter import Reporter
 
     job = default_job.workload(MODELS[key], default_job.PHOTOS[photos])
     fit = make_plan(job, replace(this_machine("cuda:0"), ram_bytes=_HOST_BYTES, cores=_HOST_CORES))
-    device = hardware.open_device("cuda:0", torch.bfloat16)
+    device = devices.open_device("cuda:0", torch.bfloat16)
     plan = with_attention(fit, device, None)
     seen: list[events.Event] = []
     family = full_size.family_on(job.model, job.process, device)

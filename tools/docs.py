@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lorapod.request import Params
+from lorapod.config.request import Params
 
 PAGE = Path(__file__).parents[1] / "docs" / "requests.md"
 

@@ -12,13 +12,13 @@ import torch
 from PIL import Image, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from lorapod.core.errors import JobError
+from lorapod.core.files import atomic_write
+from lorapod.core.threads import prefetched
 from lorapod.data import images, video
-from lorapod.data.describing import INSTRUCTION, Order, Picture
-from lorapod.errors import JobError
-from lorapod.files import write_whole
-from lorapod.prefetch import prefetched
-from lorapod.process.child import run_child
-from lorapod_trainer import hardware
+from lorapod.formats.caption_task import INSTRUCTION, CaptionTask, PictureToCaption
+from lorapod.process.subtask import run_child
+from lorapod_trainer.runtime import devices
 
 log = logging.getLogger("lorapod")
 _LONGEST_SIDE = 768
@@ -27,9 +27,9 @@ _BATCH = {"cuda": 8, "cpu": 2}
 
 
 @torch.no_grad()
-def write_captions(order: Order) -> None:
+def write_captions(order: CaptionTask) -> None:
     dtype = torch.float32 if order.device == "cpu" else torch.bfloat16
-    device = hardware.open_device(order.device, dtype)
+    device = devices.open_device(order.device, dtype)
     try:
         processor = AutoProcessor.from_pretrained(order.model, trust_remote_code=False)
         model = AutoModelForImageTextToText.from_pretrained(
@@ -55,7 +55,7 @@ def write_captions(order: Order) -> None:
         tokens = model.generate(**inputs, max_new_tokens=_MOST_TOKENS, do_sample=False)
         answers = processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         for picture, answer in zip(batch, answers, strict=True):
-            write_whole(picture.caption_file, whole_sentences(answer).encode(), durable=True)
+            atomic_write(picture.caption_file, whole_sentences(answer).encode(), durable=True)
         log.info("Captioned %d of %d", start + len(batch), len(order.pictures))
 
 
@@ -65,7 +65,7 @@ def whole_sentences(answer: str) -> str:
     return text if text.endswith((".", "!", '"')) or ". " not in text else text.rpartition(". ")[0] + "."
 
 
-def _read(picture: Picture) -> Image.Image:
+def _read(picture: PictureToCaption) -> Image.Image:
     if picture.frame is None:
         image = images.read_image(picture.path)
     else:
@@ -76,8 +76,8 @@ def _read(picture: Picture) -> Image.Image:
 
 
 def _main() -> dict[str, Path]:
-    with hardware.naming_memory_errors():
-        write_captions(Order.model_validate(json.loads(Path(sys.argv[1]).read_bytes())))
+    with devices.naming_memory_errors():
+        write_captions(CaptionTask.model_validate(json.loads(Path(sys.argv[1]).read_bytes())))
     return {}
 
 

@@ -11,18 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from lorapod import events
-from lorapod import log as logs
-from lorapod.errors import JobError, as_job_error
-from lorapod.jobfile.text import SUFFIXES, load_job
-from lorapod.planning.machine import Ranks
-from lorapod.process import precompile, standby
-from lorapod.settings import Settings
-from lorapod.showing.trained import Trained
-from lorapod.stores.push import push, push_place, try_push
-from lorapod_trainer.imports import import_ahead, import_training, tune_libraries
+from lorapod.config.job_file import SUFFIXES, load_job
+from lorapod.core import log as logs
+from lorapod.core.errors import JobError, as_job_error
+from lorapod.core.settings import Settings
+from lorapod.formats import events
+from lorapod.hardware.machine import Ranks
+from lorapod.planning import precompile
+from lorapod.process import standby
+from lorapod.report.push_to_hub import push, push_location, try_push
+from lorapod.report.summary import TrainingSummary
 from lorapod_trainer.job import resolve_job
-from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.runtime.startup import import_ahead, import_training, tune_libraries
 
 log = logging.getLogger(__name__)
 STOPPED = 130
@@ -71,7 +72,7 @@ def _precompile_and_exit(folder: Path, share: int) -> NoReturn:
     signal.alarm(_MOST_PRECOMPILE_SECONDS)  # ends it if it hangs
     try:
         import_training()
-        from lorapod_trainer.precompiling import compile_ahead
+        from lorapod_trainer.run.precompile import compile_ahead
 
         compile_ahead(folder, share)
     except Exception:
@@ -94,13 +95,13 @@ def _run(path: Path, name: str | None, precompile_folder: Path | None, reporter:
     file = load_job(path, name)
     for process in file.processes:
         job = replace(resolve_job(settings, file, process), precompile_folder=precompile_folder)
-        if hub := push_place(process.save) if Ranks.from_env().rank == 0 else None:
+        if hub := push_location(process.save) if Ranks.from_env().rank == 0 else None:
             for warning in asyncio.run(try_push(settings, hub)):
                 reporter.warn(warning)
         if not import_training(job.model.family).run_job(settings, job, reporter):
             return False
         if hub:
-            trained = Trained.in_folder(job.model, process, job.outputs)
+            trained = TrainingSummary.in_folder(job.model, process, job.outputs)
             for warning in asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), trained)):
                 reporter.warn(warning)
             log.info("Pushed to %s", hub)

@@ -11,7 +11,7 @@ from statistics import NormalDist, fmean
 import numpy as np
 from torch import Tensor
 
-from lorapod.jobfile.schema import Train
+from lorapod.config.schema import TrainConfig
 
 _SMALLEST = 0.001
 # ostris/ai-toolkit's empirical `weighted` curve, within 0.05: (1000 s, weight)
@@ -48,7 +48,7 @@ class Shift:
         return [self.level((steps - step) / steps, 1 / steps) for step in range(steps)] + [0.0]
 
 
-def draw_level(rng: random.Random, train: Train, shift: Shift, within: tuple[float, float]) -> float:
+def draw_level(rng: random.Random, train: TrainConfig, shift: Shift, within: tuple[float, float]) -> float:
     """From the job's distribution, restricted to (low, high]."""
     while True:
         u = rng.random()
@@ -58,7 +58,7 @@ def draw_level(rng: random.Random, train: Train, shift: Shift, within: tuple[flo
             return level
 
 
-def _level_at(quantile: float, train: Train, shift: Shift) -> float:
+def _level_at(quantile: float, train: TrainConfig, shift: Shift) -> float:
     if train.linear_timesteps or train.timestep_type in ("linear", "weighted"):
         return (2 + int(quantile * 999)) / 1000
     if train.timestep_type == "sigmoid":
@@ -73,7 +73,7 @@ def _bell(level: float) -> float:
 _BELL_MEAN = fmean(_bell(step / 1000) for step in range(1, 1001))
 
 
-def loss_weight(level: float, train: Train) -> float:
+def loss_weight(level: float, train: TrainConfig) -> float:
     if train.linear_timesteps:
         return _bell(level) / _BELL_MEAN
     if train.timestep_type == "weighted":

@@ -6,9 +6,9 @@ from typing import Literal
 
 from PIL import Image
 
+from lorapod.core.errors import JobError
 from lorapod.data import images, video
-from lorapod.data.buckets import Size
-from lorapod.errors import JobError
+from lorapod.models.sizes import Size
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -22,7 +22,7 @@ def _run(work: str, *arguments: Any, as_json: bool = False, **options: Any) -> N
     from lorapod.cli.terminal import run_command
 
     module, function = work.split(".")
-    command = getattr(importlib.import_module(f"lorapod.cli.{module}"), function)
+    command = getattr(importlib.import_module(f"lorapod.cli.commands.{module}"), function)
     raise typer.Exit(run_command(lambda terminal: command(terminal, *arguments, **options), as_json=as_json))
 
 
@@ -52,7 +52,7 @@ def train(
 ) -> None:
     """Check a dataset, quote the job, train, and fetch the LoRA. Flags override the file."""
     where = {"endpoint": endpoint, "pod": pod, "out": out}
-    _run("training.train", flags, where, image=image, yes=yes, detach=detach, logs=logs, as_json=as_json)
+    _run("train.train", flags, where, image=image, yes=yes, detach=detach, logs=logs, as_json=as_json)
 
 
 @app.command()
@@ -61,20 +61,20 @@ def console(
     port: Annotated[int, Option(metavar="N", min=1, max=65535, help="The port to listen on.")] = 7860,
 ) -> None:
     """Do all of this in a web browser."""
-    _run("browsing.console", host=host, port=port)
+    _run("console.console", host=host, port=port)
 
 
 @app.command()
 def demo() -> None:
     """Teach a toy model on the CPU, in ./demo. Needs no GPU and no key."""
-    _run("asking.demo")
+    _run("inspect.demo")
 
 
 @app.command()
 @with_request_flags
 def inspect(flags: RequestFlags, as_json: Json = False) -> None:
     """Check a dataset, and show what would be trained."""
-    _run("asking.inspect", flags, as_json=as_json)
+    _run("inspect.inspect", flags, as_json=as_json)
 
 
 @app.command()
@@ -87,13 +87,13 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show how a job would be fitted to its GPU, and its quote."""
-    _run("asking.plan", flags, endpoint=endpoint, pod=pod, gpu=gpu, as_json=as_json)
+    _run("inspect.plan", flags, endpoint=endpoint, pod=pod, gpu=gpu, as_json=as_json)
 
 
 @app.command()
 def models(as_json: Json = False) -> None:
     """List the models."""
-    _run("asking.models", as_json=as_json)
+    _run("inspect.models", as_json=as_json)
 
 
 @app.command()
@@ -102,7 +102,7 @@ def doctor(
     flags: RequestFlags, endpoint: Endpoint = None, pod: Pod = None, out: Out = None, as_json: Json = False
 ) -> None:
     """Check keys, model access, store, GPU and disk, and say how to fix each."""
-    _run("setting_up.doctor", flags, {"endpoint": endpoint, "pod": pod, "out": out}, as_json=as_json)
+    _run("deploy.doctor", flags, {"endpoint": endpoint, "pod": pod, "out": out}, as_json=as_json)
 
 
 @app.command()
@@ -126,25 +126,25 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Create or update a serverless endpoint."""
-    _run("setting_up.deploy", **locals())
+    _run("deploy.deploy", **locals())
 
 
 @app.command()
 def jobs(as_json: Json = False) -> None:
     """List this computer's jobs, and each pod of ours, with what they have cost."""
-    _run("managing.jobs", as_json=as_json)
+    _run("jobs.jobs", as_json=as_json)
 
 
 @app.command()
 def watch(name: Name = None, out: Out = None, logs: Logs = False, as_json: Json = False) -> None:
     """Follow a job to its end, and fetch its LoRA. Ctrl-C leaves it running."""
-    _run("training.watch", name, out=out, logs=logs, as_json=as_json)
+    _run("train.watch", name, out=out, logs=logs, as_json=as_json)
 
 
 @app.command()
 def pull(name: Name = None, out: Out = None, as_json: Json = False) -> None:
     """Fetch a job's LoRA and report, or its newest save."""
-    _run("managing.pull", name, out=out, as_json=as_json)
+    _run("jobs.pull", name, out=out, as_json=as_json)
 
 
 @app.command()
@@ -154,7 +154,7 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """Make a job save and stop, and remove its pod."""
-    _run("managing.cancel", name, force=force, as_json=as_json)
+    _run("jobs.cancel", name, force=force, as_json=as_json)
 
 
 @app.command()
@@ -168,4 +168,4 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with a job that has stopped or failed, or train a finished one further."""
-    _run("training.resume", **locals())
+    _run("train.resume", **locals())

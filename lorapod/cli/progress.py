@@ -11,13 +11,13 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 
-from lorapod.amounts import duration
 from lorapod.cli.terminal import Terminal
 from lorapod.client import Job, Status
-from lorapod.client.wording import activity, figures
-from lorapod.cloud.rest import CONSOLE
-from lorapod.errors import JobError
-from lorapod.redact import Link
+from lorapod.client.display import activity, figures
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Link
+from lorapod.core.units import duration
+from lorapod.runpod_api.rest import CONSOLE
 
 _LINE_SECONDS = 15.0
 _STORED_LOG_SECONDS = 15.0

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lorapod.errors import JobError, as_job_error
-from lorapod.home import read_env_files
-from lorapod.redact import Link, Redactor
-from lorapod.results import failure
+from lorapod.client.home import read_env_files
+from lorapod.core.errors import JobError, as_job_error
+from lorapod.core.redact import Link, Redactor
+from lorapod.core.results import failure
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

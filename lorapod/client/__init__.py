@@ -5,6 +5,6 @@ from lorapod.client.job import Job
 from lorapod.client.offer import Offer
 from lorapod.client.request_file import load_request
 from lorapod.client.status import Status
-from lorapod.errors import JobError
+from lorapod.core.errors import JobError
 
 __all__ = ["Client", "Job", "JobError", "Offer", "Status", "load_request"]

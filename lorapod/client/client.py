@@ -8,29 +8,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import deploying
-from lorapod.client.access import access_to
-from lorapod.client.deploying import Deployment
+from lorapod.client import deploy
+from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
-from lorapod.client.history import ENDED, History, Record, Requests, Run, Where
+from lorapod.client.drivers.pod import order_of
 from lorapod.client.job import Job
+from lorapod.client.job_records import ENDED, JobHistory, JobRecord, JobRequests, JobRun, Where
+from lorapod.client.job_store import JobStore
 from lorapod.client.offer import Offer
 from lorapod.client.offers.endpoint import endpoint_offer
 from lorapod.client.offers.local import local_offer
 from lorapod.client.offers.pod import AUTO, pod_offer
-from lorapod.client.options import parse_options
-from lorapod.client.runs.pod import order_of
+from lorapod.client.pod_options import parse_options
 from lorapod.client.services import Services
 from lorapod.client.status import Status
-from lorapod.client.stored import JobStore
-from lorapod.cloud.rest import Pod
-from lorapod.errors import JobError
-from lorapod.fields import is_oversized, nearest, shown
-from lorapod.fingerprint import digest
-from lorapod.redact import map_leaves
-from lorapod.request import parse_request
-from lorapod.settings import absolute
-from lorapod.stores.base import RESUME
+from lorapod.client.store_access import access_to
+from lorapod.config.request import parse_request
+from lorapod.core.errors import JobError
+from lorapod.core.redact import map_leaves
+from lorapod.core.settings import absolute
+from lorapod.core.validation import is_oversized, nearest, shown
+from lorapod.formats.records import RESUME
+from lorapod.run_state.fingerprint import digest
+from lorapod.runpod_api.rest import Pod
 
 
 class Client:
@@ -38,7 +38,7 @@ class Client:
 
     def __init__(self, home: Path | str | None = None) -> None:
         self.services = Services(absolute(home) if home else None)
-        self._history = History(self.services.home)
+        self._history = JobHistory(self.services.home)
         self.trouble: str | None = None  # why the last `statuses` could not ask for pods
 
     def prepare(
@@ -94,7 +94,7 @@ class Client:
                     store.put(files)
         now = time.time()
         facts = ("name", "model", "where", "endpoint", "store", "digest", "quote", "max_cost_usd")
-        record = Record(
+        record = JobRecord(
             **{key: getattr(offer, key) for key in facts},
             out=str(offer.out),
             cwd=str(Path.cwd()),
@@ -106,7 +106,7 @@ class Client:
         with self._history.adding():
             if job := self.twin_of(offer):
                 return job
-            entry = self._history.add(record, Requests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod))
+            entry = self._history.add(record, JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod))
         (job := Job(self.services, entry)).start()
         return job
 
@@ -164,10 +164,10 @@ class Client:
 
     def plan_deployment(self, **options: Any) -> Deployment:
         """The options are those of `DeployOptions`. Nothing is changed yet."""
-        return deploying.plan_deployment(self.services, **options)
+        return deploy.plan_deployment(self.services, **options)
 
     def deploy(self, deployment: Deployment) -> dict[str, Any]:
-        return deploying.deploy(self.services, deployment)
+        return deploy.deploy(self.services, deployment)
 
     def _take_up_pods(self) -> None:
         self.trouble = None
@@ -189,9 +189,9 @@ class Client:
         if order and order.run not in known:
             volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
             rate = pod.cost or order.usd_per_hour
-            run = Run(token=order.run, sent=order.created, id=pod.id, order=order, gpu=pod.gpu.id, usd_per_hour=rate)
+            run = JobRun(token=order.run, sent=order.created, id=pod.id, order=order, gpu=pod.gpu.id, usd_per_hour=rate)
             run.heard = time.time()  # its start is for its own client to time
-            record = Record(
+            record = JobRecord(
                 name=order.name,
                 model=order.model,
                 where="pod",
@@ -202,7 +202,7 @@ class Client:
                 state="running",
                 runs=[run],
             )
-            self._history.add(record, Requests())
+            self._history.add(record, JobRequests())
 
 
 def _digest(offer: Offer, asked: dict[str, Any]) -> str:

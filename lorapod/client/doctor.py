@@ -10,26 +10,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lorapod import gpu
-from lorapod.advice import Advice
-from lorapod.amounts import size
-from lorapod.client import hub
-from lorapod.client.access import Access, access_to, offered_store
-from lorapod.client.history import Where
+from lorapod.client.container import require_image
+from lorapod.client.job_records import Where
+from lorapod.client.job_store import JobStore
 from lorapod.client.offers.endpoint import endpoint_store, find_endpoint
 from lorapod.client.services import Services
-from lorapod.client.sizing import require_image
-from lorapod.client.stored import JobStore
-from lorapod.errors import JobError
-from lorapod.jobfile.presets import load_preset, merge_params
-from lorapod.jobfile.text import parse_process
+from lorapod.client.store_access import StoreAccess, access_to, offered_store
+from lorapod.config.checks import is_stock
+from lorapod.config.job_file import parse_process
+from lorapod.config.presets import load_preset, merge_params
+from lorapod.config.request import Request
+from lorapod.core.advice import Advice
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor, hf_token
+from lorapod.core.settings import absolute
+from lorapod.core.units import size
+from lorapod.hardware import nvml
+from lorapod.hub import lookups
 from lorapod.models import MODELS, Model
-from lorapod.redact import Redactor, hf_token
-from lorapod.request import Request
-from lorapod.settings import absolute
-from lorapod.stores.choice import place_of
-from lorapod.weights.parts import is_stock, parts_of
-from lorapod.weights.places import download_roots
+from lorapod.stores.url import parse_store_url
+from lorapod.weights.cache_dirs import download_roots
+from lorapod.weights.resolve import parts_of
 
 _OUTPUT_BYTES = {"local": 5e9, "endpoint": 1e9, "pod": 1e9}  # LoRAs, and here the checkpoints too
 
@@ -81,12 +82,12 @@ class Doctor:
         return self.request.known_model() if self.request.named_model else None
 
     def _gpu(self) -> str:
-        if card := gpu.read_gpu():
-            gpu.require_bf16(card.name, card.capability)
-            gpu.require_driver(card)
+        if card := nvml.read_gpu():
+            nvml.require_bf16(card.name, card.capability)
+            nvml.require_driver(card)
             if not card.reports_memory:
                 return f"{card.name}. NVML does not report its memory, so each job asks CUDA."
-            return f"{card.name}, with {card.free_bytes / gpu.GIB:.0f} of {card.total_bytes / gpu.GIB:.0f} GiB free."
+            return f"{card.name}, with {card.free_bytes / nvml.GIB:.0f} of {card.total_bytes / nvml.GIB:.0f} GiB free."
         text = f"There is none here, and only a toy model trains on a CPU. To rent one, {Advice.RENT_A_GPU}."
         is_needed = self.where == "local" and not self.request.params.model_path
         raise JobError("gpu", text) if is_needed else _OptionalError(text)
@@ -107,9 +108,11 @@ class Doctor:
             model = self._model
             if model and self.where == "local" and not (model.gated and self._missing_bytes(model)):
                 return "None is needed for this model."
-            raise _OptionalError(f"HF_TOKEN is not set: FLUX and a store on the Hub need one, from {hub.TOKENS_PAGE}.")
-        if (user := hub.account()) is None:
-            raise JobError("weights", f"The Hub does not accept HF_TOKEN: make a new one at {hub.TOKENS_PAGE}.")
+            raise _OptionalError(
+                f"HF_TOKEN is not set: FLUX and a store on the Hub need one, from {lookups.TOKENS_PAGE}."
+            )
+        if (user := lookups.account()) is None:
+            raise JobError("weights", f"The Hub does not accept HF_TOKEN: make a new one at {lookups.TOKENS_PAGE}.")
         return f"It is {user.name}'s, and may {'read and write' if user.may_write else 'only read'}."
 
     def _weights(self) -> str:
@@ -117,9 +120,9 @@ class Doctor:
         if model and not self._missing_bytes(model):
             return "The weights are on this computer." if self.where in (None, "local") else "It uses other weights."
         gated = [each for each in ([model] if model else MODELS.values()) if each.gated]
-        if not (closed := [each for each in gated if not hub.may_download(each.repo)]):
+        if not (closed := [each for each in gated if not lookups.may_download(each.repo)]):
             return f"{' and '.join(each.repo for each in gated)} can be downloaded." if gated else "It is not gated."
-        pages = " and ".join(f"{hub.hub_url()}/{each.repo}" for each in closed)
+        pages = " and ".join(f"{lookups.hub_url()}/{each.repo}" for each in closed)
         text = f"FLUX is gated: accept its terms at {pages}, and set HF_TOKEN to a token of that account."
         may_be_cached = self.where == "endpoint" or self.volume
         raise JobError("weights", text) if model and not may_be_cached else _OptionalError(text)
@@ -131,15 +134,15 @@ class Doctor:
         elif self.where == "pod":
             access, is_new = access_to(self.services, asked or offered_store(), self.volume), not asked
         elif asked:
-            access, is_new = Access(url=str(place_of(asked, "The store"))), False
+            access, is_new = StoreAccess(url=str(parse_store_url(asked, "The store"))), False
         elif self.where == "local":
             return "None is needed here: the output folder holds everything."
         else:
             raise _OptionalError("LORAPOD_STORE is not set: a rented GPU needs one, or an HF_TOKEN that may write.")
         with contextlib.closing(JobStore(access, f"doctor-{uuid.uuid4().hex[:8]}", 3)) as store:
             store.keys("")
-            if store.place.kind == "hf" and not hub.can_see(store.place.root):
-                if not ((user := hub.account()) and user.may_write):
+            if store.place.kind == "hf" and not lookups.can_see(store.place.root):
+                if not ((user := lookups.account()) and user.may_write):
                     raise JobError(
                         "store", f"{access.url} cannot be seen or made: set HF_TOKEN to a token that may write."
                     )

@@ -6,31 +6,31 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.course import Course
-from lorapod.client.glimpse import Glimpse, glimpse
-from lorapod.client.history import ENDED, Entry, Record
-from lorapod.client.pulling import pull
-from lorapod.client.runs.base import Driver
-from lorapod.client.runs.endpoint import EndpointDriver
-from lorapod.client.runs.local import LocalDriver
-from lorapod.client.runs.pod import PodDriver
+from lorapod.client.download import pull
+from lorapod.client.drivers.base import Driver
+from lorapod.client.drivers.endpoint import EndpointDriver
+from lorapod.client.drivers.local import LocalDriver
+from lorapod.client.drivers.pod import PodDriver
+from lorapod.client.job_records import ENDED, JobFolder, JobRecord
+from lorapod.client.job_store import JobStore
+from lorapod.client.lifecycle import JobLifecycle
+from lorapod.client.progress import Glimpse, glimpse
 from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
-from lorapod.client.stored import JobStore
-from lorapod.cloud.http import RefusedError
-from lorapod.cloud.rest import Pod
-from lorapod.errors import JobError
-from lorapod.keeping.records import LOG
-from lorapod.request import parse_request
-from lorapod.results import Result
-from lorapod.settings import absolute
+from lorapod.config.request import parse_request
+from lorapod.core.errors import JobError
+from lorapod.core.results import Result
+from lorapod.core.settings import absolute
+from lorapod.formats.records import LOG
+from lorapod.runpod_api.http import RefusedError
+from lorapod.runpod_api.rest import Pod
 
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}
 _LOCAL_POLL_SECONDS = 0.25
 
 
 class Job:
-    def __init__(self, services: Services, entry: Entry) -> None:
+    def __init__(self, services: Services, entry: JobFolder) -> None:
         self._services, self._entry, record = services, entry, entry.read()
         self.name, self._access, self._store = record.name, record.store, list[JobStore]()
         self.id = entry.folder.name  # several jobs may have one name
@@ -138,7 +138,7 @@ class Job:
     def start(self) -> Status:
         """Of a job that has just been written down. Raises if it cannot start."""
         with self._entry.editing() as record:
-            Course(self._driver(record)).go_on(is_first=True)
+            JobLifecycle(self._driver(record)).go_on(is_first=True)
         if record.state == "failed" and record.result:
             error = JobError(record.result["code"], record.result["error"])
             error.job_name = self.name
@@ -151,7 +151,7 @@ class Job:
         record = self._entry.read()
         result = record.result if record.state in ("finished", "stopped") else None
         if not (result and result["loras"]):
-            stored, saved = self.store().result() or {}, Course(self._driver(record)).saved_result()
+            stored, saved = self.store().result() or {}, JobLifecycle(self._driver(record)).saved_result()
             newest = stored if stored.get("steps_done", -1) >= saved["steps_done"] else saved
             result = result if result and not newest["loras"] else newest
         if record.where == "pod":
@@ -188,7 +188,7 @@ class Job:
     def _step(self, *, go_on: bool) -> Status:
         with self._entry.editing() as record:
             if record.state not in ENDED:
-                course = Course(self._driver(record))
+                course = JobLifecycle(self._driver(record))
                 if not 0 <= time.time() - record.looked < self._pause / 2:  # or someone else has just looked
                     was_paused = record.state == "paused"
                     course.look()
@@ -206,11 +206,11 @@ class Job:
                 raise TimeoutError(f"{self.name} is still {status.state}.")
         return status
 
-    def _driver(self, record: Record) -> Driver:
+    def _driver(self, record: JobRecord) -> Driver:
         return _DRIVERS[record.where](self._services, self._entry, record, self.store)
 
 
-def _require_room(record: Record, steps: int | None, cap: float | None) -> None:
+def _require_room(record: JobRecord, steps: int | None, cap: float | None) -> None:
     if record.state == "finished" and (steps or 0) <= (record.steps_total or 0):
         raise JobError(
             "invalid_request", f"{record.name} has finished: to train on, pass more than {record.steps_total} steps."

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.access import Access
-from lorapod.client.history import Where
+from lorapod.client.job_records import Where
+from lorapod.client.store_access import StoreAccess
 
 
 @dataclass(kw_only=True)
@@ -16,7 +16,7 @@ class Offer:
     where: Where
     endpoint: str | None = None
     hardware: str  # in words
-    store: Access
+    store: StoreAccess
     is_new_store: bool = False  # the job had none, and submitting it makes a private repo on the Hub
     out: Path
     steps: int

@@ -6,12 +6,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lorapod.errors import JobError
-from lorapod.fingerprint import digest
-from lorapod.jobfile.checks import model_of
-from lorapod.jobfile.support import check_support, known_keys
-from lorapod.jobfile.text import load_job, parse_document, read_text
-from lorapod.notices import NoticeKind, is_of_kind
+from lorapod.config.checks import model_of
+from lorapod.config.job_file import load_job, parse_document, read_text
+from lorapod.config.supported_keys import check_support, known_keys
+from lorapod.core.errors import JobError
+from lorapod.core.notices import NoticeKind, is_of_kind
+from lorapod.run_state.fingerprint import digest
 
 
 class IgnoredKeyWarning(UserWarning):

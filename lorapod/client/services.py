@@ -5,12 +5,12 @@ import math
 import os
 from pathlib import Path
 
-from lorapod.cloud import queue
-from lorapod.cloud.http import Api
-from lorapod.cloud.rest import Rest
-from lorapod.errors import JobError
-from lorapod.home import home_folder
-from lorapod.settings import Settings
+from lorapod.client.home import home_folder
+from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
+from lorapod.runpod_api import queue
+from lorapod.runpod_api.http import Api
+from lorapod.runpod_api.rest import Rest
 
 _PATIENCE_SECONDS = 30.0
 

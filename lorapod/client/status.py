@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from lorapod.client.history import ENDED, Record, State, Where
-from lorapod.cloud.rest import CONSOLE
+from lorapod.client.job_records import ENDED, JobRecord, State, Where
+from lorapod.runpod_api.rest import CONSOLE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Status:
         return self.state in ENDED
 
 
-def status_of(record: Record, trouble: str | None = None) -> Status:
+def status_of(record: JobRecord, trouble: str | None = None) -> Status:
     run, progress, result = record.runs[-1] if record.runs else None, record.progress, record.result or {}
     is_over, cost = record.state in ENDED, result.get("cost") or {}
     usd, link = (is_over and cost.get("total_usd")) or progress.get("usd"), None

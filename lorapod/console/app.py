@@ -5,18 +5,18 @@ from typing import Any
 
 import gradio as gr
 
-from lorapod.console.desk import Desk
-from lorapod.console.markup import QUIETLY, html, panel, telling_errors
 from lorapod.console.pages.data import DataPage
 from lorapod.console.pages.history import HistoryPage
 from lorapod.console.pages.job import JobPage
 from lorapod.console.pages.settings import SettingsPage
 from lorapod.console.pages.start import DEMO, StartPage
+from lorapod.console.render import QUIETLY, html, panel, telling_errors
+from lorapod.console.state import ConsoleState
 
 _TABS = ("data", "settings", "start", "job", "history")
 
 
-def build(desk: Desk, about_home: str) -> gr.Blocks:
+def build(desk: ConsoleState, about_home: str) -> gr.Blocks:
     with gr.Blocks(title="lorapod", analytics_enabled=False) as app:
         place = gr.State(None)  # of this page: a tab, or the demo; none until it has loaded
         with gr.Row(elem_id="top"):

@@ -10,11 +10,11 @@ import yaml
 from pydantic import BaseModel
 
 from lorapod.client import Status
-from lorapod.client.runs.endpoint import policy_for
-from lorapod.errors import JobError
-from lorapod.fields import as_list, is_oversized
-from lorapod.jobfile.text import parse_yaml
-from lorapod.redact import Redactor
+from lorapod.client.drivers.endpoint import policy_for
+from lorapod.config.job_file import parse_yaml
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
+from lorapod.core.validation import as_list, is_oversized
 
 _NUMBERS = ("steps", "max_cost_usd", "num_frames", "learning_rate", "lora_rank", "batch_size", "seed")
 _PARAMS = ("name", "trigger_word", "store", *_NUMBERS)

@@ -5,23 +5,23 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
+from lorapod.config.schema import DatasetConfig
+from lorapod.core.encodings import decode_text
+from lorapod.core.limits import Limits
 from lorapod.data import metadata
-from lorapod.data.encodings import decode_text
 from lorapod.data.listing import Listing
-from lorapod.data.pairing import Index
+from lorapod.data.pairs import Index
 from lorapod.data.walk import composed, folded, stem_of
-from lorapod.jobfile.schema import Dataset
-from lorapod.limits import Limits
 
 _TABLE_BYTES = 2**25  # a table is read whole, at about ten times its size in memory
 
 
-def caption_suffixes(dataset: Dataset) -> tuple[str, ...]:
+def caption_suffixes(dataset: DatasetConfig) -> tuple[str, ...]:
     """In order of preference. Windows hides suffixes, so people type a second .txt."""
     return tuple(dict.fromkeys((f".{dataset.caption_ext.lower().lstrip('.')}", ".txt", ".caption", ".txt.txt")))
 
 
-class Captions:
+class CaptionReader:
     def __init__(self, listing: Listing, suffixes: tuple[str, ...], limits: Limits) -> None:
         self._listing, self._suffixes, self._limits = listing, suffixes, limits
         self._files = Index((name, name) for name in sorted(listing.captions))

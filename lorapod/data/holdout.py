@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from lorapod.config.schema import ValidationConfig
+from lorapod.core.errors import JobError
 from lorapod.data.items import ScannedDataset
-from lorapod.errors import JobError
-from lorapod.jobfile.schema import Validation
 
 _USUAL_SHARE, _USUAL_MOST = 0.15, 12
 # Of 255, between two likenesses that have each had their mean taken off: on average, and in any one value.
 _MEAN_SLACK, _MOST_SLACK = 10, 64
 
 
-def with_holdout(datasets: list[ScannedDataset], validation: Validation) -> list[ScannedDataset]:
+def with_holdout(datasets: list[ScannedDataset], validation: ValidationConfig) -> list[ScannedDataset]:
     """The choice follows from the pictures and their order alone, so that jobs with other seeds can be compared."""
     items = [(dataset, item) for dataset in datasets for item in dataset.items]
     own = {number for number, (dataset, _) in enumerate(items) if not dataset.settings.is_reg}

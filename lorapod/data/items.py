@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from lorapod.data.buckets import Size, bucket_size
-from lorapod.jobfile.schema import Dataset
+from lorapod.config.schema import DatasetConfig
 from lorapod.models import Model
+from lorapod.models.sizes import Size, bucket_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Item:
 
 @dataclass(frozen=True, kw_only=True)
 class ScannedDataset:
-    settings: Dataset
+    settings: DatasetConfig
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorapod.core.allowed_paths import OUTSIDE, is_allowed
+from lorapod.core.errors import JobError
+from lorapod.core.limits import Budget
+from lorapod.core.settings import Settings
 from lorapod.data import images, metadata, video
 from lorapod.data.walk import stem_of, walk
-from lorapod.errors import JobError
-from lorapod.limits import Budget
-from lorapod.outputs import is_preview
-from lorapod.roots import OUTSIDE, is_allowed
-from lorapod.settings import Settings
+from lorapod.formats.output_folder import is_preview
 
 _RAW = "RAW files are not read: export them as JPEG"
 _UNREAD = {

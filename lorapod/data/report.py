@@ -4,8 +4,8 @@ import collections
 import itertools
 from typing import Any
 
-from lorapod.advice import Advice
-from lorapod.data.advice import some
+from lorapod.core.advice import Advice
+from lorapod.data.dataset_warnings import some
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.models import Model
 

@@ -8,23 +8,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lorapod.advice import Advice
-from lorapod.data import advice
-from lorapod.data.caption_files import Captions, caption_suffixes
-from lorapod.data.checking import Bad, Candidate, Checked, Skipped, check
+from lorapod.config.schema import DatasetConfig, ProcessConfig
+from lorapod.core.advice import Advice
+from lorapod.core.allowed_paths import OUTSIDE, is_allowed
+from lorapod.core.errors import JobError, listed
+from lorapod.core.settings import Settings, absolute
+from lorapod.core.threads import THREADS, prefetched
+from lorapod.core.urls import is_link
+from lorapod.data import dataset_warnings
+from lorapod.data.caption_files import CaptionReader, caption_suffixes
+from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, check
 from lorapod.data.holdout import with_holdout
 from lorapod.data.images import is_picture
 from lorapod.data.items import ScannedDataset
 from lorapod.data.listing import Listing, list_folder
-from lorapod.data.pairing import Partners, pair_folders
+from lorapod.data.pairs import Partners, pair_folders
 from lorapod.data.walk import composed
-from lorapod.errors import JobError, listed
-from lorapod.jobfile.schema import Dataset, Process
 from lorapod.models import Model
-from lorapod.prefetch import THREADS, prefetched
-from lorapod.roots import OUTSIDE, is_allowed
-from lorapod.settings import Settings, absolute
-from lorapod.sources.kinds import is_link
 
 _MOST_PROBLEMS = 40
 
@@ -32,7 +32,7 @@ _MOST_PROBLEMS = 40
 def scan_datasets(
     settings: Settings,
     model: Model,
-    process: Process,
+    process: ProcessConfig,
     abandoned: threading.Event | None = None,
     unfetched: Mapping[str, str] | None = None,
 ) -> list[ScannedDataset]:
@@ -56,7 +56,7 @@ class _Scan:
         self,
         settings: Settings,
         model: Model,
-        dataset: Dataset,
+        dataset: DatasetConfig,
         abandoned: threading.Event,
         unfetched: Mapping[str, str],
     ) -> None:
@@ -83,7 +83,7 @@ class _Scan:
         for name in [name for name in listing.media if not name.startswith(targets)]:
             if listing.media.pop(name) and name not in listing.unknown:
                 self._skipped[name] = f"it is outside {targets}"
-        captions = Captions(listing, suffixes, self._settings.limits)
+        captions = CaptionReader(listing, suffixes, self._settings.limits)
         checked = self._check(listing, self._candidates(listing, targets, control_roots, mask_root), captions)
         self._skipped |= listing.skipped | dict(captions.orphans())
         self._bad |= listing.bad
@@ -98,7 +98,7 @@ class _Scan:
             where = "The dataset" if root.is_relative_to(self._settings.state) else f"dataset_path {root}"
             raise JobError("dataset", f"{where} has nothing to train on: {fix or 'put pictures in it'}.")
         skipped = self._skipped | {name: f"it {problem}" for name, problem in self._bad.items()}
-        warnings, notes = advice.advise(self._model, dataset, checked, skipped, captions.guessed)
+        warnings, notes = dataset_warnings.advise(self._model, dataset, checked, skipped, captions.guessed)
         return ScannedDataset(
             settings=dataset,
             items=[entry.item for entry in checked],
@@ -171,7 +171,7 @@ class _Scan:
             reason = f"this {kind} matches no picture: give it a picture's name"
             self._skipped |= {f"{root.name}/{name}": reason for name in index.orphans}
 
-    def _check(self, listing: Listing, candidates: Iterator[Candidate], captions: Captions) -> list[Checked]:
+    def _check(self, listing: Listing, candidates: Iterator[Candidate], captions: CaptionReader) -> list[DecodedItem]:
         decode = functools.partial(
             check, model=self._model, dataset=self._dataset, most_pixels=self._settings.limits.pixels
         )
@@ -184,10 +184,10 @@ class _Scan:
             try:
                 caption = captions.of(name)  # also of a file that is left out, whose caption is then no orphan
             except ValueError as problem:
-                outcome = Bad(str(problem)) if isinstance(outcome, Checked) else outcome
-            if isinstance(outcome, Skipped):
+                outcome = BadFile(str(problem)) if isinstance(outcome, DecodedItem) else outcome
+            if isinstance(outcome, SkippedFile):
                 self._skipped[name] = outcome.reason
-            elif isinstance(outcome, Bad):
+            elif isinstance(outcome, BadFile):
                 self._bad[name] = outcome.problem
             elif self._model.max_controls and not outcome.item.controls and not self._fatal:
                 self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: give it one of the same name"
@@ -203,4 +203,7 @@ def _sentences(bad: dict[str, str]) -> list[str]:
     files = collections.defaultdict(list)
     for name, problem in sorted(bad.items()):
         files[problem].append(name)
-    return [f"{'Each of ' if names[1:] else ''}{advice.some(names, 50)} {problem}." for problem, names in files.items()]
+    return [
+        f"{'Each of ' if names[1:] else ''}{dataset_warnings.some(names, 50)} {problem}."
+        for problem, names in files.items()
+    ]

@@ -10,8 +10,8 @@ from typing import Any
 
 from PIL import Image
 
-from lorapod.data.buckets import Size
 from lorapod.data.images import flattened, likeness_of, require_size
+from lorapod.models.sizes import Size
 
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
 _HDR = (16, 18)  # the PQ and HLG transfer functions
@@ -42,11 +42,6 @@ class Clip:
     def spread(self, count: int) -> list[int]:
         """`count` frames from the first to the last, evenly."""
         return [round(tick * (len(self.times) - 1) / max(1, count - 1)) for tick in range(count)]
-
-
-def fit_frames(count: int) -> int:
-    """The video VAE takes 4n+1 frames; other counts are mapped as the stock pipeline maps them."""
-    return count // 4 * 4 + 1
 
 
 def is_clip(path: Path) -> bool:

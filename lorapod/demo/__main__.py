@@ -9,7 +9,7 @@ from typing import Any
 
 from lorapod.demo.request import write_demo
 from lorapod.demo.sheet import before_and_after
-from lorapod.keeping.records import RESULT
+from lorapod.formats.records import RESULT
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from lorapod.core.settings import BUNDLED
 from lorapod.demo import MODEL
 from lorapod.demo.drawings import REMINDERS, TAUGHT, write_dataset
-from lorapod.settings import BUNDLED
 
 
 def write_demo(folder: Path) -> dict[str, Any]:

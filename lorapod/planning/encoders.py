@@ -6,10 +6,10 @@ The figures are for the stock encoders in bf16, from traces at 512 px and 1024 p
 import math
 from dataclasses import dataclass
 
-from lorapod.planning.machine import Machine
+from lorapod.core.qtypes import QTYPES
+from lorapod.hardware.machine import Machine
 from lorapod.planning.setups import eight_bits
 from lorapod.planning.workload import Bucket, Workload
-from lorapod.qtypes import QTYPES
 
 _BATCH_PIXELS = 2**21  # two pictures of 1024 px
 _TILE_PIXELS = 256**2

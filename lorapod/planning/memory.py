@@ -5,12 +5,12 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from lorapod.gpu import GIB
-from lorapod.planning.architecture import Block, Layer
-from lorapod.planning.plan import STREAM_SLOTS, Plan, offloaded
+from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
+from lorapod.formats.plan import STREAM_SLOTS, Plan, offloaded
+from lorapod.hardware.nvml import GIB
+from lorapod.models.blocks import Block, Layer
 from lorapod.planning.setups import Precision, Setup
 from lorapod.planning.workload import Bucket, Workload
-from lorapod.qtypes import EIGHT_BIT, weight_bytes
 
 _OPTIMIZER_BYTES = {"adamw8bit": 2.1, "adam8bit": 2.1, "adafactor": 0.5, "prodigy": 16}  # a parameter; Adam's are 8
 _ASSISTANT_BYTES = 0.46e9  # FLUX.1 [schnell]'s training adapter

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from lorapod import errors
-from lorapod.errors import JobError
-from lorapod.gpu import GIB
-from lorapod.planning import explaining
-from lorapod.planning.cards import CARDS
+from lorapod.core import errors
+from lorapod.core.errors import JobError
+from lorapod.formats.plan import Plan
+from lorapod.hardware.gpu_table import KNOWN_GPUS
+from lorapod.hardware.machine import Machine, named_machine
+from lorapod.hardware.nvml import GIB
+from lorapod.planning import explain
 from lorapod.planning.encoders import Encoding, encodings
-from lorapod.planning.machine import Machine, named_machine
-from lorapod.planning.plan import Plan
-from lorapod.planning.search import Outcome, Search
+from lorapod.planning.search import CostedSetup, Search
 from lorapod.planning.setups import pads_text, precision_tiers
 from lorapod.planning.workload import Workload
 
@@ -19,7 +19,7 @@ MEMORY_KEYS = ("quantize", "qtype", "quantize_te", "low_vram", "layer_offloading
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
+class PlanResult:
     """A plan, and what it was made from."""
 
     workload: Workload
@@ -35,19 +35,19 @@ def budget_of(machine: Machine) -> int:
     return round(machine.free_bytes - min(machine.free_bytes / 6, 5 * GIB))
 
 
-def make_plan(workload: Workload, machine: Machine) -> Fit:
+def make_plan(workload: Workload, machine: Machine) -> PlanResult:
     """Raises if nothing fits, with what would."""
     if fit := _best(workload, machine, budget_of(machine)):
         return fit
     # An estimate errs upwards, so a near miss is worth a try. A CPU may have swap.
     for budget in (machine.free_bytes - GIB, math.inf)[: 1 + machine.is_cpu]:
         if fit := _leanest(workload, machine, budget):
-            close = f"This job needs {explaining.peak_gib(fit.plan)} of the {machine.free_bytes / GIB:.1f} GiB free"
+            close = f"This job needs {explain.peak_gib(fit.plan)} of the {machine.free_bytes / GIB:.1f} GiB free"
             return replace(fit, warnings=[*fit.warnings, f"{close}, and may run out: lower resolution or batch_size."])
     raise JobError("out_of_memory", _why_nothing_fits(workload, machine))
 
 
-def step_down(fit: Fit, phase: str, step: int) -> Fit:
+def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
     """After `phase` ran out of memory, with `step` saved. Raises if nothing is leaner."""
     plan, machine, has_trained = fit.plan, fit.machine, step > 0
     steps_left = max(0, fit.workload.process.train.steps - step)
@@ -80,7 +80,7 @@ def step_down(fit: Fit, phase: str, step: int) -> Fit:
     changed = (
         []
         if has_trained or lower.plan.precision == plan.precision
-        else [explaining.precision_change(plan.precision, lower.plan)]
+        else [explain.precision_change(plan.precision, lower.plan)]
     )
     plan = lower.plan.model_copy(update={"reasons": [note, *lower.plan.reasons]})
     return replace(lower, plan=plan, warnings=[note, *changed, *lower.warnings])
@@ -94,7 +94,7 @@ def _best(
     failed_encodings: int = 0,
     *,
     first_tier_only: bool = False,
-) -> Fit | None:
+) -> PlanResult | None:
     ways = encodings(workload, machine)[failed_encodings:]
     encoding = next((way for way in ways if _has_room(way, machine, budget)), None)
     search = Search(workload, machine)
@@ -102,18 +102,18 @@ def _best(
     for tier in tiers[: 1 if first_tier_only else None]:
         if encoding and (outcomes := search.fitting(tier, min(budget, ceiling))):
             plan = _plan_of(outcomes[0], encoding, search.blocks, workload, machine, min(budget, ceiling))
-            return Fit(
+            return PlanResult(
                 workload=workload,
                 machine=machine,
-                plan=plan.model_copy(update={"reasons": explaining.reasons(plan, outcomes, workload)}),
-                warnings=explaining.warnings(plan, workload, machine),
+                plan=plan.model_copy(update={"reasons": explain.reasons(plan, outcomes, workload)}),
+                warnings=explain.warnings(plan, workload, machine),
                 failed_encodings=failed_encodings,
                 ceiling=ceiling,
             )
     return None
 
 
-def _leanest(workload: Workload, machine: Machine, budget: float) -> Fit | None:
+def _leanest(workload: Workload, machine: Machine, budget: float) -> PlanResult | None:
     fit = _best(workload, machine, budget)
     low, high = budget_of(machine), max(fit.plan.estimated_peak_bytes.values()) if fit else 0
     while fit and high - low > high / 100:
@@ -130,7 +130,7 @@ def _has_room(encoding: Encoding, machine: Machine, budget: float) -> bool:
 
 
 def _plan_of(
-    outcome: Outcome, encoding: Encoding, blocks: int, workload: Workload, machine: Machine, budget: float
+    outcome: CostedSetup, encoding: Encoding, blocks: int, workload: Workload, machine: Machine, budget: float
 ) -> Plan:
     setup, process = outcome.setup, workload.process
     return Plan(
@@ -199,7 +199,7 @@ def _why_nothing_fits(workload: Workload, machine: Machine) -> str:
     if fits(workload, replace(machine, ram_bytes=2**50)):
         fixes.append(f"use a worker with more than {machine.ram_bytes / GIB:.0f} GiB of free RAM")
     larger = sorted(
-        (card for card in CARDS.values() if card.vram_bytes > machine.free_bytes + GIB),
+        (card for card in KNOWN_GPUS.values() if card.vram_bytes > machine.free_bytes + GIB),
         key=lambda card: (card.vram_gib, -card.teraflops),
     )
     if card := next((card for card in larger if fits(workload, named_machine(card, 1))), None):

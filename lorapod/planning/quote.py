@@ -12,11 +12,12 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from lorapod.curves import VALIDATION_PASSES, validation_every
-from lorapod.files import write_whole
+from lorapod.config.checks import validation_every
+from lorapod.core.files import atomic_write
+from lorapod.formats.metrics import VALIDATION_PASSES
+from lorapod.formats.plan import Plan
+from lorapod.hardware.machine import Machine
 from lorapod.planning import start
-from lorapod.planning.machine import Machine
-from lorapod.planning.plan import Plan
 from lorapod.planning.workload import Workload
 
 FORMAT = 1
@@ -80,7 +81,7 @@ def remember(timings: Path, estimated: Mapping[str, float], phases: Mapping[str,
     measured["other"] = sum(seconds for phase, seconds in phases.items() if phase not in accounted)
     job = {part: (estimated[part], seconds) for part, seconds in measured.items() if seconds > 0 < estimated[part]}
     if (stored := _read(timings)).format == FORMAT and "training" in job:  # a later release's file is left alone
-        write_whole(timings, _Timings(jobs=[*stored.jobs, job][-_KEPT_JOBS:]).model_dump_json().encode())
+        atomic_write(timings, _Timings(jobs=[*stored.jobs, job][-_KEPT_JOBS:]).model_dump_json().encode())
 
 
 def _read(path: Path) -> _Timings:

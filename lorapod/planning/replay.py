@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from lorapod.planning.machine import Machine
-from lorapod.planning.plan import MOST_GRAPHS
+from lorapod.formats.plan import MOST_GRAPHS
+from lorapod.hardware.machine import Machine
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
 

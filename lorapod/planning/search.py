@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lorapod.formats.plan import BucketPlan, compiles_from_shapes
+from lorapod.hardware.machine import Machine
 from lorapod.planning import replay, start
 from lorapod.planning.encoders import decoding_bytes, vae_bytes
-from lorapod.planning.machine import Machine
 from lorapod.planning.memory import Memory, Resident
-from lorapod.planning.plan import BucketPlan, compiles_from_shapes
 from lorapod.planning.setups import Precision, Setup, pads_text, setups
 from lorapod.planning.timing import CAPTURE_SECONDS, Timing
 from lorapod.planning.workload import Bucket, Workload
@@ -39,7 +39,7 @@ class _Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class CostedSetup:
     setup: Setup
     resident: Resident
     buckets: list[BucketPlan]
@@ -65,7 +65,7 @@ class Search:
         self._resident = functools.cache(self._memory.resident)
         self._between_passes = max(self._memory.update, self._memory.forward(self._sizes[-1]))  # or an evaluation
 
-    def fitting(self, precisions: Iterable[Precision], budget: float) -> list[Outcome]:
+    def fitting(self, precisions: Iterable[Precision], budget: float) -> list[CostedSetup]:
         """For each way to set the job up, the best number of offloaded blocks. The fastest comes first.
 
         Unasked, a model is not quantised if it fits without offloading, and not sharded if it fits one GPU as it is.
@@ -92,7 +92,7 @@ class Search:
             found = [outcome for outcome in found if outcome.buckets[0].cuda_graph] or found
         return sorted(found, key=lambda outcome: outcome.cost)
 
-    def _best_outcome(self, setup: Setup, budget: float) -> Outcome | None:
+    def _best_outcome(self, setup: Setup, budget: float) -> CostedSetup | None:
         """Choose how many buckets to replay. The smallest gain the most, so they come first."""
         counts = range(replay.most_buckets(self._workload, self._machine, setup, self._sizes) + 1)
         outcomes = list(filter(None, (self._outcome(setup, budget, replayed) for replayed in counts)))
@@ -100,7 +100,7 @@ class Search:
             outcomes = outcomes[-1:]
         return min(outcomes, key=lambda outcome: outcome.cost, default=None)
 
-    def _outcome(self, setup: Setup, budget: float, replayed: int) -> Outcome | None:
+    def _outcome(self, setup: Setup, budget: float, replayed: int) -> CostedSetup | None:
         """Plan the set-up with CUDA graphs for its smallest `replayed` buckets. None if it does not fit."""
         workload, machine, resident = self._workload, self._machine, self._resident(setup)
         local = machine.ranks.local_size if machine.ranks.size > 1 else setup.processes
@@ -123,7 +123,7 @@ class Search:
         waiting = start.compile_wait(workload, machine, compiling, self._time_to_precompile(setup))
         capturing = replay.graph_count(workload, self._sizes[:replayed]) * CAPTURE_SECONDS
         cost = self._with_start(workload.steps_left * step + drawing, _WORTH_COMPILING * waiting + capturing)
-        return Outcome(
+        return CostedSetup(
             setup=setup,
             resident=resident,
             buckets=buckets,

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lorapod.planning.machine import Machine
-from lorapod.planning.plan import STREAM_SLOTS, precision_name
+from lorapod.core.qtypes import QTYPES, UINTS, split_qtype
+from lorapod.formats.plan import STREAM_SLOTS, precision_name
+from lorapod.hardware.machine import Machine
 from lorapod.planning.workload import Workload
-from lorapod.qtypes import QTYPES, UINTS, split_qtype
 
 _MOST_FOR_WEIGHTS = 0.75  # of a GPU's memory; with more, training has no room
 

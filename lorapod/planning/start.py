@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from lorapod.hardware.machine import Machine
 from lorapod.models import Model
 from lorapod.planning.encoders import TEXT_ENCODER_BYTES
-from lorapod.planning.machine import Machine
 from lorapod.planning.timing import WARM_SHARE
 from lorapod.planning.workload import Workload
 

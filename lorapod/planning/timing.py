@@ -8,8 +8,8 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-from lorapod.planning.architecture import Block
-from lorapod.planning.machine import Machine
+from lorapod.hardware.machine import Machine
+from lorapod.models.blocks import Block
 from lorapod.planning.memory import Resident, rows_of
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
@@ -34,7 +34,7 @@ CAPTURE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepTime:
     device: float
     host: float
     transfer: float
@@ -66,7 +66,7 @@ class Timing:
         self._workload, self._architecture, self._machine = workload, workload.architecture, machine
         self._first = functools.cache(self._work_of_first)
 
-    def step(self, setup: Setup, resident: Resident, bucket: Bucket, whole: int, selective: int) -> Pace:
+    def step(self, setup: Setup, resident: Resident, bucket: Bucket, whole: int, selective: int) -> StepTime:
         """One micro-batch."""
         first = self._first(bucket, setup.items)
         once, again, with_attention = first[-1], first[whole + selective], first[whole]
@@ -85,7 +85,7 @@ class Timing:
             launches = _launches(setup, once.launches / _FORWARD_SHARE + again.launches)
             host = launches * _LAUNCH_SECONDS
         device = self._device(flops, moved) + launches * _KERNEL_GAP_SECONDS
-        return Pace(device, host, self._transfer(setup, resident, once, passes=2))
+        return StepTime(device, host, self._transfer(setup, resident, once, passes=2))
 
     def forward(self, setup: Setup, resident: Resident, bucket: Bucket) -> float:
         """Of a preview, which is never compiled."""
@@ -93,7 +93,7 @@ class Timing:
         moved = once.moved + once.parameters * _unpacking_bytes(setup.precision.qtype, False)
         launches = _launches(setup, once.launches)
         device = self._device(once.linear + once.attention, moved) + launches * _KERNEL_GAP_SECONDS
-        return Pace(device, launches * _LAUNCH_SECONDS, self._transfer(setup, resident, once, 1)).seconds()
+        return StepTime(device, launches * _LAUNCH_SECONDS, self._transfer(setup, resident, once, 1)).seconds()
 
     def update(self, setup: Setup, resident: Resident, gradient_bytes: int) -> float:
         """What a step takes beside its micro-batches."""

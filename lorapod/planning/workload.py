@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from lorapod.data.buckets import Size, bucket_size, control_sizes
+from lorapod.config.checks import trained_experts
+from lorapod.config.samples import PreviewRequest, previews_of
+from lorapod.config.schema import ProcessConfig
 from lorapod.data.items import ScannedDataset
-from lorapod.jobfile.checks import trained_experts
-from lorapod.jobfile.prompts import Preview, previews_of
-from lorapod.jobfile.schema import Process
+from lorapod.formats.plan import padded_length
 from lorapod.models import Expert, Model
-from lorapod.planning.architecture import Architecture
-from lorapod.planning.plan import padded_length
+from lorapod.models.blocks import Architecture
+from lorapod.models.sizes import Size, bucket_size, control_sizes
 
 _MOST_SIZES = 12  # that get a plan of their own
 _Shape = tuple[Size, int, tuple[Size, ...]]  # the target's size, its frames, and its controls' own sizes
@@ -45,7 +45,7 @@ class Bucket:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     model: Model
-    process: Process
+    process: ProcessConfig
     architecture: Architecture
     buckets: Sequence[Bucket]
     previews: Sequence[Bucket]
@@ -116,7 +116,7 @@ class Workload:
 
 
 def bucket_of(
-    model: Model, process: Process, size: Size, frames: int, controls: Iterable[Size], caption: str
+    model: Model, process: ProcessConfig, size: Size, frames: int, controls: Iterable[Size], caption: str
 ) -> Bucket:
     pairs = [control_sizes(model, each, size, process.model.model_kwargs.match_target_res) for each in controls]
     seen = sum(math.prod(for_text) for _, for_text in pairs)
@@ -132,7 +132,7 @@ def bucket_of(
     )
 
 
-def dataset_buckets(model: Model, process: Process, datasets: Sequence[ScannedDataset]) -> list[Bucket]:
+def dataset_buckets(model: Model, process: ProcessConfig, datasets: Sequence[ScannedDataset]) -> list[Bucket]:
     longest: dict[_Shape, str] = {}
     uses: dict[_Shape, list[int]] = collections.defaultdict(list)
     word = max(process.trigger_word, process.train.diff_output_preservation_class, key=len)
@@ -150,7 +150,7 @@ def dataset_buckets(model: Model, process: Process, datasets: Sequence[ScannedDa
     ]
 
 
-def usual_buckets(model: Model, process: Process) -> list[Bucket]:
+def usual_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
     """For a job whose dataset is not at hand: 20 square items at each resolution."""
     buckets = []
     for dataset in process.datasets:
@@ -162,8 +162,8 @@ def usual_buckets(model: Model, process: Process) -> list[Bucket]:
     return buckets
 
 
-def preview_buckets(model: Model, process: Process) -> list[Bucket]:
-    def bucket(preview: Preview) -> Bucket:
+def preview_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
+    def bucket(preview: PreviewRequest) -> Bucket:
         size, text = (preview.width, preview.height), max(preview.prompt, preview.negative, key=len)
         # A control's area hardly depends on its shape.
         plain = bucket_of(model, process, size, preview.frames, [size] * len(preview.controls), text)

@@ -5,11 +5,11 @@ import logging
 import os
 import time
 
-from lorapod import log as logs
-from lorapod.errors import JobError
-from lorapod.pod.order import VARIABLE, Order
-from lorapod.pod.removal import remove_this_pod
-from lorapod.pod.shift import READING_SECONDS, Shift
+from lorapod.core import log as logs
+from lorapod.core.errors import JobError
+from lorapod.formats.pod_order import VARIABLE, PodOrder
+from lorapod.pod.terminate import remove_this_pod
+from lorapod.pod.watchdog import READING_SECONDS, PodWatchdog
 
 log = logging.getLogger("lorapod")
 
@@ -18,8 +18,8 @@ def main() -> None:
     logs.configure()
     holds_results = False
     try:
-        order = Order.model_validate_json(os.environ[VARIABLE])
-        holds_results = not asyncio.run(Shift(order).work()) and order.keeps_disk
+        order = PodOrder.model_validate_json(os.environ[VARIABLE])
+        holds_results = not asyncio.run(PodWatchdog(order).work()) and order.keeps_disk
     except BaseException as error:
         log.error("The pod has failed: %s", error, exc_info=not isinstance(error, JobError))
         time.sleep(READING_SECONDS)

@@ -9,9 +9,9 @@ import select
 import sys
 from collections.abc import Sequence
 
-from lorapod.process.child import tune_hub
+from lorapod.core.settings import Settings
+from lorapod.process.subtask import tune_hub
 from lorapod.process.supervisor import Child
-from lorapod.settings import Settings
 
 FLAG = "--standby"
 # By the time of its job every file is on disk, so no library has a reason to wait on the Hub.

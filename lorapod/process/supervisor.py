@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from lorapod import errors, events
-from lorapod.errors import Code, JobError
-from lorapod.process.lines import LogLines
-from lorapod.process.waiting import uninterrupted
+from lorapod.core import errors
+from lorapod.core.cancellation import uninterrupted
+from lorapod.core.errors import Code, JobError
+from lorapod.formats import events
+from lorapod.process.log_lines import LogLines
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 20.0
@@ -39,7 +40,7 @@ os.register_at_fork(after_in_child=_let_go)
 
 
 @dataclass(frozen=True)
-class Ending:
+class ProcessExit:
     returncode: int
     stopped: bool  # we asked it to
     tail: list[str]
@@ -67,7 +68,7 @@ async def supervise(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     overdue: Callable[[], bool] | None = None,
-) -> Ending:
+) -> ProcessExit:
     return await Child(command, env=env, cwd=cwd).run(on_event=on_event, stop=stop, overdue=overdue)
 
 
@@ -115,7 +116,7 @@ class Child:
 
     async def run(
         self, *, on_event: events.Emit, stop: asyncio.Event, overdue: Callable[[], bool] | None = None
-    ) -> Ending:
+    ) -> ProcessExit:
         """To the end, or until `stop` is set or the task is cancelled. The group is gone on return.
 
         A process that was asked to stop is killed once `overdue` says so, or else after GRACE_SECONDS.
@@ -138,7 +139,7 @@ class Child:
                 stopped, pipes = self.is_alive, [self._output, self._channel]
                 await uninterrupted(_end_group(self._guard, process, pipes, overdue if stop.is_set() else None))
                 lines.close()
-        return Ending(-signal.SIGKILL if process.returncode is None else process.returncode, stopped, list(tail))
+        return ProcessExit(-signal.SIGKILL if process.returncode is None else process.returncode, stopped, list(tail))
 
     def close(self) -> None:
         """In place of running it."""

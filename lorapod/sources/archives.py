@@ -12,11 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from lorapod.data.encodings import guess_encoding
-from lorapod.errors import is_disk_full
-from lorapod.fields import shown
-from lorapod.sources.folder import Folder, parts_of
-from lorapod.sources.problems import SourceError
+from lorapod.core.encodings import guess_encoding
+from lorapod.core.errors import is_disk_full
+from lorapod.core.validation import shown
+from lorapod.sources.folder import Folder, SourceError, parts_of
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08", b"PK00")
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\x00")

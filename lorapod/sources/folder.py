@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from lorapod.core.limits import Budget
+from lorapod.core.validation import shown
 from lorapod.data.walk import is_litter
-from lorapod.fields import shown
-from lorapod.limits import Budget
-from lorapod.sources.problems import SourceError
 
 _DEEPEST = 50
 
@@ -65,3 +64,7 @@ def _usable(name: str) -> Iterator[None]:
         raise SourceError(
             f"has an entry whose name cannot be used ({shown(name)}: {error.strerror}): rename it"
         ) from None
+
+
+class SourceError(Exception):
+    """Its text finishes the sentence "dataset_path <source> ...", with the cause and the fix."""

@@ -9,10 +9,9 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from lorapod.hub_errors import hub_errors
-from lorapod.hub_patience import commit_of
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.hub.errors import hub_errors
+from lorapod.hub.timeouts import commit_of
+from lorapod.sources.folder import Folder, SourceError
 
 _SOURCE = re.compile(r"(?i:hf)://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 _HELD_OUT = "test|val|valid|validation|dev|eval"

@@ -6,10 +6,9 @@ import io
 import re
 from collections.abc import Mapping
 
-from lorapod.errors import JobError, listed
-from lorapod.fields import shown
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.core.errors import JobError, listed
+from lorapod.core.validation import shown
+from lorapod.sources.folder import Folder, SourceError
 
 _DATA_URL = re.compile(r"^data:[^,]{0,200};base64,")
 

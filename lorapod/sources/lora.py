@@ -8,26 +8,26 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel
 
-from lorapod.errors import JobError
-from lorapod.limits import Budget
-from lorapod.process.child import run_child
-from lorapod.settings import Settings
-from lorapod.sources import kinds, web
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.core import urls
+from lorapod.core.errors import JobError
+from lorapod.core.limits import Budget
+from lorapod.core.settings import Settings
+from lorapod.process.subtask import run_child
+from lorapod.sources import web
+from lorapod.sources.folder import Folder, SourceError
 
 ORDER_VARIABLE = "LORAPOD_LORAS"  # not an argument or a file, where a signed link could be seen
 _HUB_FILE = re.compile(r"(?i:hf)://([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)")
 
 
-class Order(BaseModel):
+class LoraFetchTask(BaseModel):
     links: list[str]
     folder: Path
 
 
 def _fetch(link: str, folder: Folder, settings: Settings) -> Path:
     """The file keeps its name, which says which of Wan 2.2's experts it is for."""
-    scheme = kinds.scheme_of(link)
+    scheme = urls.scheme_of(link)
     if scheme in ("http", "https"):
         name = re.search(r"(\w[\w.-]{0,200}\.safetensors)$", link.partition("?")[0].strip(), re.ASCII)
         path = folder.root / (name[1] if name else "lora.safetensors")
@@ -41,7 +41,7 @@ def _fetch(link: str, folder: Folder, settings: Settings) -> Path:
     if match := _HUB_FILE.fullmatch(link.strip()):
         from huggingface_hub import hf_hub_download
 
-        from lorapod.hub_errors import hub_errors
+        from lorapod.hub.errors import hub_errors
 
         with hub_errors(match[1], "weights"):
             return Path(
@@ -51,12 +51,12 @@ def _fetch(link: str, folder: Folder, settings: Settings) -> Path:
 
 
 def _main() -> dict[str, Path]:
-    order, settings, found = Order.model_validate_json(os.environ.pop(ORDER_VARIABLE)), Settings.from_env(), {}
+    order, settings, found = LoraFetchTask.model_validate_json(os.environ.pop(ORDER_VARIABLE)), Settings.from_env(), {}
     for index, link in enumerate(order.links):
         try:
             found[str(index)] = _fetch(link, Folder(order.folder / str(index), Budget(settings.limits)), settings)
         except SourceError as error:
-            raise JobError("weights", f"pretrained_lora_path ({kinds.label(link)}) {error}.") from None
+            raise JobError("weights", f"pretrained_lora_path ({urls.label(link)}) {error}.") from None
     return found
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lorapod.core.errors import is_disk_full
 from lorapod.data.metadata import CAPTION_COLUMNS
-from lorapod.errors import is_disk_full
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.sources.folder import Folder, SourceError
 
 _NOT_A_CAPTION = re.compile(r"file|name|path|url|hash|key|licen[cs]e|(^|_)u?u?id$", re.IGNORECASE)
 

@@ -10,9 +10,8 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from lorapod.errors import JobError, is_disk_full
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.core.errors import JobError, is_disk_full
+from lorapod.sources.folder import Folder, SourceError
 from lorapod.stores.s3 import region_of
 
 _THREADS = 8

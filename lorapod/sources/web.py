@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import lorapod
-from lorapod.errors import is_disk_full
-from lorapod.limits import Budget
-from lorapod.sources import addresses
-from lorapod.sources.problems import SourceError
+from lorapod.core import urls
+from lorapod.core.errors import is_disk_full
+from lorapod.core.limits import Budget
+from lorapod.sources.folder import SourceError
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = (0.2, 1, 3, 8)  # between attempts that get no further than an earlier one
@@ -137,7 +137,7 @@ def _connect_to_public(address: tuple[str, int], timeout: float, source: object 
     """Connects to the very addresses that were checked, so that a name cannot change in between."""
     host, port = address
     found = [str(info[4][0]) for info in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
-    if not all(map(addresses.is_public, found)):
+    if not all(map(urls.is_public, found)):
         raise SourceError(
             "leads to a loopback, private or link-local address: use a public link, or set the worker's "
             "LORAPOD_ALLOW_PRIVATE_URLS=1"

@@ -1,13 +1,10 @@
 """What every store does. One store object holds the files of one job, by their paths below `<store>/<name>/`."""
 
-import email.utils
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-RESUME = "resume"  # the folder of what only going on needs
 THREADS = 8
 FULL = "free some space there, or choose another store"
 WORKERS = "the worker's"
@@ -25,7 +22,7 @@ class S3Account:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class StoreLocation:
     kind: Literal["folder", "s3", "hf"]
     root: str  # a folder, a bucket or a repo
     prefix: str = ""  # below a bucket or a repo: empty, or ending in "/"
@@ -68,41 +65,6 @@ class Store(Protocol):
 
     def tidy(self) -> None:
         """Free what unfinished uploads have left."""
-
-
-def open_store(place: Place, name: str) -> Store:
-    """With no name, the files lie directly in the place. Each back end's library is imported only if needed."""
-    folder = f"{name}/" if name else ""
-    whose = "this computer's" if place.is_seen_from_client else WORKERS
-    if place.kind == "s3":
-        from lorapod.stores.s3 import S3Store
-
-        return S3Store(place.root, place.prefix + folder, place.account, whose)
-    if place.kind == "hf":
-        from lorapod.stores.hub import HubStore
-
-        return HubStore(place.root, place.prefix + folder, private=place.private, whose=whose)
-    from lorapod.stores.folder import FolderStore
-
-    return FolderStore(Path(place.root, folder))
-
-
-def may_pass(status: int) -> bool:
-    return status in (408, 409, 412, 425, 429) or status >= 500
-
-
-def retry_after(headers: Mapping[str, str]) -> float:
-    """The header holds seconds or a date."""
-    text = next((value.strip() for name, value in headers.items() if name.lower() == "retry-after"), "0")
-    try:
-        seconds = (
-            float(text)
-            if text.replace(".", "", 1).isdecimal()
-            else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0
-    return max(0, seconds)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

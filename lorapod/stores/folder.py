@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from lorapod.errors import is_disk_full
-from lorapod.files import remove_partials, replacing
+from lorapod.core.errors import is_disk_full
+from lorapod.core.files import remove_partials, replacing
 from lorapod.stores.base import FULL, Files, StoreError
 
 _FOR_GOOD = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG)

@@ -23,10 +23,12 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from lorapod.errors import is_disk_full
-from lorapod.files import replacing
-from lorapod.hub_patience import limit_waits
-from lorapod.stores.base import RESUME, THREADS, WORKERS, Files, StoreError, causes, may_pass, retry_after
+from lorapod.core.errors import is_disk_full
+from lorapod.core.files import replacing
+from lorapod.core.retries import may_pass, retry_after
+from lorapod.formats.records import RESUME
+from lorapod.hub.timeouts import limit_waits
+from lorapod.stores.base import THREADS, WORKERS, Files, StoreError, causes
 
 MARKER = "lorapod-scratch.txt"
 _MARKER_TEXT = b"lorapod keeps one job's checkpoints here, and rewrites this repo's history. Store nothing in it.\n"

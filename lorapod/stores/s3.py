@@ -18,9 +18,10 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
-from lorapod.errors import is_disk_full
-from lorapod.files import replacing
-from lorapod.stores.base import THREADS, WORKERS, Files, S3Account, StoreError, causes, may_pass, retry_after
+from lorapod.core.errors import is_disk_full
+from lorapod.core.files import replacing
+from lorapod.core.retries import may_pass, retry_after
+from lorapod.stores.base import THREADS, WORKERS, Files, S3Account, StoreError, causes
 
 LINK_SECONDS = 7 * 24 * 3600  # the most that a signature allows
 PART_BYTES = 64 * 2**20

@@ -15,15 +15,15 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from lorapod.errors import JobError, is_disk_full
-from lorapod.files import locked, size_of, write_whole
-from lorapod.hub_errors import hub_errors
-from lorapod.hub_patience import commit_of
+from lorapod.core.errors import JobError, is_disk_full
+from lorapod.core.files import atomic_write, locked, size_of
+from lorapod.core.settings import Settings
+from lorapod.hub.errors import hub_errors
+from lorapod.hub.timeouts import commit_of
 from lorapod.models import Source
-from lorapod.settings import Settings
-from lorapod.weights import places
-from lorapod.weights.parts import Part
-from lorapod.weights.room import roots_with_room
+from lorapod.weights import cache_dirs
+from lorapod.weights.disk_space import roots_with_room
+from lorapod.weights.resolve import Part
 
 log = logging.getLogger(__name__)
 _PARALLEL_FILES = 4
@@ -38,7 +38,7 @@ class _Download:
     sizes: dict[str, int]
 
     def folder(self, root: Path) -> Path:
-        return places.download_folder(root, self.source.repo, self.part.unit(self.source))
+        return cache_dirs.download_folder(root, self.source.repo, self.part.unit(self.source))
 
     def staging(self, root: Path) -> Path:
         return self.folder(root).with_name(f".{self.folder(root).name}.partial")
@@ -59,17 +59,18 @@ def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     if not downloads:
         return paths
     with contextlib.ExitStack() as held:
-        held.enter_context(places.in_use(settings, paths.values()))
+        held.enter_context(cache_dirs.in_use(settings, paths.values()))
         for root in roots_with_room(settings, lambda root: sum(d.bytes_left(root) for d in downloads)):
             while downloads and (path := _fetch_unless_full(downloads[0], root)):
                 paths[downloads.pop(0).part.name] = path
-                held.enter_context(places.in_use(settings, [path]))
+                held.enter_context(cache_dirs.in_use(settings, [path]))
             if not downloads:
                 return paths
     gigabytes = sum(sum(download.sizes.values()) for download in downloads) / 1e9
     raise JobError(
         "disk_full",
-        f"The weights need {gigabytes:.1f} GB more, and none of {', '.join(map(str, places.download_roots(settings)))} "
+        f"The weights need {gigabytes:.1f} GB more, and none of "
+        f"{', '.join(map(str, cache_dirs.download_roots(settings)))} "
         "is writable with that much room: give the worker a larger disk, a network volume or a cached model.",
     )
 
@@ -85,7 +86,7 @@ def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
                 return _Download(part, source, commit, {name: sizes[name] for name in names})
         for note in origin.notes:  # so that the next job needs no network
             with contextlib.suppress(OSError):
-                write_whole(note, b"")
+                atomic_write(note, b"")
                 break
     repos = " or ".join(source.repo for origin in part.origins for source in origin.sources)
     raise JobError(

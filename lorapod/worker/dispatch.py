@@ -6,17 +6,17 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from lorapod.context import LOCAL_JOB_ID, Context
-from lorapod.deadline import Deadline
-from lorapod.errors import JobError, as_job_error
+from lorapod.config.request import Action, Request, parse_request
+from lorapod.core.errors import JobError, as_job_error
+from lorapod.core.redact import Redactor
+from lorapod.core.results import Result, failure, publishable
+from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.process.standby import Standby
-from lorapod.redact import Redactor
-from lorapod.request import Action, Request, parse_request
-from lorapod.results import Result, failure, publishable
-from lorapod.settings import Settings
-from lorapod.vram import VramLedger
+from lorapod.worker.context import Context
+from lorapod.worker.deadline import Deadline
 from lorapod.worker.progress import Report, progress_updates
 from lorapod.worker.signals import stop_on_signals
+from lorapod.worker.vram import VramLedger
 
 log = logging.getLogger(__name__)
 Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]

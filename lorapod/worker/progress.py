@@ -11,8 +11,8 @@ import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from lorapod.context import LOCAL_JOB_ID
-from lorapod.process.waiting import StoppedError, uninterrupted, until
+from lorapod.core.cancellation import StoppedError, uninterrupted, until
+from lorapod.core.settings import LOCAL_JOB_ID
 
 log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1.0

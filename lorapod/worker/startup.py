@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from lorapod import gpu, log
-from lorapod.errors import is_disk_full
-from lorapod.files import make_writable_folder
-from lorapod.settings import Settings
+from lorapod.core import log
+from lorapod.core.errors import is_disk_full
+from lorapod.core.files import make_writable_folder
+from lorapod.core.settings import Settings
+from lorapod.hardware import nvml
 
 
 def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
@@ -52,6 +53,6 @@ def gpu_is_free() -> None:
     A fault that every host shares, such as an old driver, is left for the job to report: a worker
     that exits tells the caller nothing.
     """
-    card = gpu.working_gpu()
+    card = nvml.working_gpu()
     if card and card.free_bytes < card.total_bytes / 2:
-        raise RuntimeError(f"Only {card.free_bytes / gpu.GIB:.1f} GiB of the {card.name} is free before any job.")
+        raise RuntimeError(f"Only {card.free_bytes / nvml.GIB:.1f} GiB of the {card.name} is free before any job.")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.client.draft import Draft
+from lorapod.client.home import read_env_files
+from lorapod.client.offers.draft import Draft
 from lorapod.client.request_file import IgnoredKeyWarning, load_request
-from lorapod.errors import JobError
-from lorapod.home import read_env_files
-from lorapod.jobfile.prompts import previews_of
-from lorapod.jobfile.text import load_job
+from lorapod.config.job_file import load_job
+from lorapod.config.samples import previews_of
+from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
 from lorapod.models import MODELS
-from lorapod.settings import Settings
 from tests.support import ROOT
 
 REQUEST = {
@@ -183,7 +183,7 @@ def test_the_environment_comes_first_then_the_folders_file_then_the_one_at_home(
 
 def test_an_env_file_is_read_in_an_ascii_locale():
     saved("V_1=café\né=1", ".env")
-    code = "import os, lorapod.home as home; home.read_env_files(); os.write(1, os.environb[b'V_1'])"
+    code = "import os, lorapod.client.home as home; home.read_env_files(); os.write(1, os.environb[b'V_1'])"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env) == "café".encode()
 

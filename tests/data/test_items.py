@@ -1,8 +1,8 @@
 from pathlib import Path
 
+from lorapod.config.request import Params
 from lorapod.data.items import dump_items, load_items
 from lorapod.models import MODELS
-from lorapod.request import Params
 from tests.support.intake import error_of, inspect, prepared
 from tests.support.media import clip, photo
 

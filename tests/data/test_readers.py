@@ -4,10 +4,10 @@ import av
 import numpy as np
 import pytest
 
+from lorapod.config.schema import DatasetConfig
+from lorapod.config.trigger import caption_variants, with_trigger
 from lorapod.data import video
-from lorapod.data.buckets import bucket_size
-from lorapod.data.captions import caption_variants, with_trigger
-from lorapod.jobfile.schema import Dataset
+from lorapod.models.sizes import bucket_size
 from tests.support.media import clip
 
 
@@ -51,10 +51,10 @@ def test_the_trigger_word(caption, trigger, text):
 
 
 def test_shuffled_and_dropped_parts_keep_the_trigger_word():
-    shuffled = caption_variants("a, b,c", "t", Dataset(folder_path="d", shuffle_tokens=True))
+    shuffled = caption_variants("a, b,c", "t", DatasetConfig(folder_path="d", shuffle_tokens=True))
     assert len(set(shuffled)) > 2
     assert {"".join(sorted(variant)) for variant in shuffled} == {"".join(sorted("t a, b, c"))}
-    assert set(caption_variants("a, t, c", "t", Dataset(folder_path="d", token_dropout_rate=1))) == {"t"}
+    assert set(caption_variants("a, t, c", "t", DatasetConfig(folder_path="d", token_dropout_rate=1))) == {"t"}
 
 
 def taken(path, indices):

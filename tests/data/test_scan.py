@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from lorapod.data.pairing import Partners
+from lorapod.data.pairs import Partners
 from tests.support.intake import error_of, inspect, trained, write_file, write_folder, zipped
 from tests.support.media import clip, photo, photos
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lorapod.data.encodings import decode_text
+from lorapod.core.encodings import decode_text
 from lorapod.data.metadata import read_rows
 
 WESTERN = [

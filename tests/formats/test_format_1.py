@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from lorapod.checkpoint import read_checkpoint
 from lorapod.client import Client
-from lorapod.console.desk import Desk
+from lorapod.console.state import ConsoleState
 from lorapod.demo import MODEL
-from lorapod.keeping import records
-from lorapod.pod.order import Order, Outcome, PodRequest
+from lorapod.formats import records
+from lorapod.formats.checkpoint import read_checkpoint
+from lorapod.formats.pod_order import PodOrder, PodOutcome, PodRequest
 from tests.support import FORMAT_1
 from tests.support.handler import send
 
@@ -104,7 +104,7 @@ def test_the_consoles_state_opens_whole(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "console", tmp_path / "console")
     stored = json.loads((folder / "desk.json").read_text())
 
-    console = Desk(folder)
+    console = ConsoleState(folder)
 
     assert_holds_all_of(console.kept.model_dump(), stored)
     params = console.request()["params"]
@@ -117,9 +117,9 @@ def test_the_consoles_state_opens_whole(tmp_path):
 def test_a_pods_order_opens_whole_and_finds_its_files():
     text = (FORMAT_1 / "pod/order.json").read_text()
 
-    order = Order.model_validate_json(text)
+    order = PodOrder.model_validate_json(text)
 
     assert_holds_all_of(order.model_dump(), json.loads(text))
-    for kind, key in [(PodRequest, order.request_key), (Outcome, order.outcome_key)]:
+    for kind, key in [(PodRequest, order.request_key), (PodOutcome, order.outcome_key)]:
         data = (FORMAT_1 / "pod" / key.removeprefix("resume/")).read_bytes()
         assert_holds_all_of(records.parse(kind, key, {key: data}).model_dump(), json.loads(data))

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import default_job
-from lorapod.errors import JobError
-from lorapod.gpu import GIB
-from lorapod.jobfile.presets import load_preset
-from lorapod.jobfile.text import parse_process
+from lorapod.config.job_file import parse_process
+from lorapod.config.presets import load_preset
+from lorapod.core.errors import JobError
+from lorapod.core.qtypes import EIGHT_BIT
+from lorapod.hardware.gpu_table import KNOWN_GPUS, card_for, named_gpu
+from lorapod.hardware.machine import Ranks, named_machine
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
-from lorapod.planning.cards import CARDS, card_for, named_card
-from lorapod.planning.fitting import workload_of
-from lorapod.planning.machine import Ranks, named_machine
+from lorapod.planning.job_plan import workload_of
 from lorapod.planning.memory import Memory, precompile_bytes
-from lorapod.planning.peer import peer_values
 from lorapod.planning.planner import make_plan, step_down
+from lorapod.planning.upstream import peer_values
 from lorapod.planning.workload import bucket_of
-from lorapod.qtypes import EIGHT_BIT
 
 
 def workload(key="flux_dev", **sections):
@@ -30,7 +30,7 @@ def workload(key="flux_dev", **sections):
 
 
 def machine(card="H100", count=1, **changes):
-    return replace(named_machine(named_card(card), count), **changes)
+    return replace(named_machine(named_gpu(card), count), **changes)
 
 
 def plan(key="flux_dev", card="H100", **sections):
@@ -42,14 +42,14 @@ def recomputed(chosen):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, lorapod.job.plan, lorapod.job.train; print('torch' in sys.modules)"
+    code = "import sys, lorapod.preflight.quote, lorapod.worker.train.run; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 @pytest.mark.long_but("wan21_1b")
 @pytest.mark.parametrize("key", MODELS)
 def test_every_preset_fits_every_card_from_24_gb_at_eight_bits_or_more(key):
-    for card in CARDS.values():
+    for card in KNOWN_GPUS.values():
         if card.vram_gib > 20:
             fit = make_plan(workload(key), host := named_machine(card, 1))
             assert max(fit.plan.estimated_peak_bytes.values()) <= fit.plan.budget_bytes < card.vram_bytes - 3 * GIB
@@ -323,12 +323,12 @@ def test_hundreds_of_buckets_are_planned_as_a_few_sizes():
     ],
 )
 def test_cards_are_known_by_any_usual_name(name, key):
-    assert named_card(name) == CARDS[key]
+    assert named_gpu(name) == KNOWN_GPUS[key]
 
 
 def test_each_card_is_known_by_its_own_name_and_an_unknown_one_has_no_price():
-    assert all(named_card(card.name) == card for card in CARDS.values())
-    assert named_card("NVIDIA A100-SXM4-40GB").vram_gib == 39.5
+    assert all(named_gpu(card.name) == card for card in KNOWN_GPUS.values())
+    assert named_gpu("NVIDIA A100-SXM4-40GB").vram_gib == 39.5
     assert card_for("NVIDIA Z9", (13, 0)).usd_per_second is None
 
 

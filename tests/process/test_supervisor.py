@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lorapod import events
+from lorapod.formats import events
 from lorapod.process import supervisor
 from lorapod.process.supervisor import supervise
 from tests.support import eventually
@@ -36,7 +36,7 @@ def run(code, stop=None, on_event=lambda event: None):
 def test_logs_stream_live_and_events_come_in_order_on_their_own_descriptor(caplog):
     code = """
 import os, sys, time
-from lorapod import events
+from lorapod.formats import events
 descriptor = int(os.environ[events.DESCRIPTOR_VARIABLE])
 emit = events.emitter()
 print('{"event": "warning", "message": "only a log line"}')

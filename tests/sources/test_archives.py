@@ -12,11 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.errors import JobError
-from lorapod.limits import Budget, Limits
+from lorapod.core.errors import JobError
+from lorapod.core.limits import Budget, Limits
 from lorapod.sources.archives import unpack
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.sources.folder import Folder, SourceError
 from tests.support.intake import clean_files, clean_twin, error_of, tarred, trained, write_file, zipped
 
 LIMITS = Limits(dataset_bytes=10**6, files=100, pixels=0, caption_bytes=0)

@@ -8,11 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lorapod.limits import Budget
-from lorapod.settings import Settings
+from lorapod.core.limits import Budget
+from lorapod.core.settings import Settings
 from lorapod.sources import s3 as from_s3
-from lorapod.sources.folder import Folder
-from lorapod.sources.problems import SourceError
+from lorapod.sources.folder import Folder, SourceError
 from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
 from tests.support.proxy import DROP_REPLY, Proxy
 

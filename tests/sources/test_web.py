@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 import rp_handler
-from lorapod.errors import JobError
-from lorapod.limits import Budget, Limits
-from lorapod.sources import addresses, web
-from lorapod.sources.problems import SourceError
+from lorapod.core import urls
+from lorapod.core.errors import JobError
+from lorapod.core.limits import Budget, Limits
+from lorapod.sources import web
+from lorapod.sources.folder import SourceError
 from tests.support.handler import train
 from tests.support.intake import clean_files, clean_twin, error_of, inspect, trained, zipped
 from tests.support.server import Server
@@ -173,7 +174,7 @@ def test_a_cancel_ends_the_download(server, tmp_path):
         request = {"action": "inspect", "params": {"dataset_path": server.url}}
         job = asyncio.create_task(rp_handler.handler({"input": request}))
         assert await asyncio.to_thread(stalled.wait, 120)
-        (child,) = (p for p in psutil.Process().children() if "lorapod.sources.child" in p.cmdline())
+        (child,) = (p for p in psutil.Process().children() if "lorapod.sources.fetch_task" in p.cmdline())
         job.cancel()
         await asyncio.wait([job])
         return child
@@ -191,7 +192,7 @@ def test_a_private_address_is_refused_before_connecting(server, monkeypatch, hos
 
 def test_so_is_a_redirect_to_one(server, monkeypatch):
     """One of our two loopback servers plays the public host."""
-    monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(urls, "is_public", lambda address: address == "127.0.0.1")
     assert download(server.url, allow_private=False) == ARCHIVE
     with Server(_Handler, "127.0.0.2") as private:
         private.seen, private.replies, server.replies = [], [{}], [redirect(private.url)]
@@ -203,8 +204,8 @@ def test_so_is_a_redirect_to_one(server, monkeypatch):
 def test_the_address_check():
     private = "127.8.0.1 10.0.0.1 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1 0.0.0.0 224.0.0.1 255.255.255.255"
     private += " :: ::1 fe80::1%eth0 fd00::1 ff02::1 ::ffff:127.0.0.1 ::127.0.0.1 64:ff9b::a9fe:a9fe 2002:a00:1::"
-    assert list(filter(addresses.is_public, private.split())) == []
-    assert all(map(addresses.is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))
+    assert list(filter(urls.is_public, private.split())) == []
+    assert all(map(urls.is_public, ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34"]))
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.errors import JobError
-from lorapod.stores import remote
-from lorapod.stores.choice import place_of
-from lorapod.stores.remote import Remote
+from lorapod.core.errors import JobError
+from lorapod.stores import client
+from lorapod.stores.client import StoreClient
+from lorapod.stores.url import parse_store_url
 from tests.support import eventually
 from tests.support.hub import WRITE_TOKEN
 from tests.support.proxy import DROP, DROP_REPLY, HANG
@@ -21,7 +21,7 @@ BIG = os.urandom(300_000)
 
 def using(store, work, name="n", patience=30):
     async def run():
-        opened = Remote(place_of(store.url, "store"), name, patience)
+        opened = StoreClient(parse_store_url(store.url, "store"), name, patience)
         try:
             return await work(opened)
         finally:
@@ -139,11 +139,11 @@ def test_pauses_grow_until_patience_ends(make_store):
 def test_a_call_that_hangs_is_ended_and_tried_again(far_store, monkeypatch):
     async def work(store):
         await store.keys("")
-        monkeypatch.setattr(remote, "CALL_SECONDS", 1)
+        monkeypatch.setattr(client, "CALL_SECONDS", 1)
         far_store.proxy.fault = lambda request: HANG if len(far_store.proxy.seen) == 2 else None
         call = asyncio.create_task(store.keys(""))
         await asyncio.to_thread(eventually, lambda: len(far_store.proxy.seen) == 2)
-        monkeypatch.setattr(remote, "CALL_SECONDS", 60)
+        monkeypatch.setattr(client, "CALL_SECONDS", 60)
         return await call, store.interrupted
 
     assert using(far_store, work) == ([], True)

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.errors import JobError
-from lorapod.settings import Settings
+from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
 from lorapod.stores import s3
 from lorapod.stores.base import S3Account
-from lorapod.stores.choice import choose_store, place_of
+from lorapod.stores.client import StoreClient
 from lorapod.stores.hub import MARKER, scratch_repo
-from lorapod.stores.remote import Remote
+from lorapod.stores.url import choose_store, parse_store_url
 
 KEYS = {"accessId": "id", "accessSecret": "secret", "bucketName": "mine"}
 
 
 def call(store, *calls):
     async def run():
-        opened = Remote(place_of(store.url, "store"), "n", 0)
+        opened = StoreClient(parse_store_url(store.url, "store"), "n", 0)
         try:
             return [await getattr(opened, method)(*arguments) for method, *arguments in calls]
         finally:
@@ -119,7 +119,7 @@ def test_the_hubs_own_rate_limit_header_is_honoured(make_store):
     store.proxy.fault = lambda request: (429, {"RateLimit": '"api";r=0;t=300'})
 
     async def run():
-        opened = Remote(place_of(store.url, "store"), "n", 60)
+        opened = StoreClient(parse_store_url(store.url, "store"), "n", 60)
         with pytest.raises(JobError, match="HTTP 429"):
             await opened.keys("")
         await opened.close()

@@ -22,7 +22,7 @@ def test_the_stub_gpu_can_be_imported_without_torch():
 
 
 def test_the_gpu_tests_can_be_collected_without_av_runpod_or_moto():
-    arguments = ["--collect-only", "-m", "gpu", "tests/transforms/test_cuda.py", "tests/trainer/test_cuda.py"]
+    arguments = ["--collect-only", "-m", "gpu", "tests/trainer/transforms/test_cuda.py", "tests/trainer/test_cuda.py"]
 
     ended = run_without(["av", "runpod", "moto"], f"import pytest; sys.exit(pytest.main({arguments!r}))")
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from lorapod.gpu import GIB
-from lorapod.lorafile import verified_lora
+from lorapod.core.settings import Settings
+from lorapod.formats.lora_file import verified_lora
+from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
-from lorapod.settings import Settings
 from tests.support.media import photo, photos
 from tests.support.tiny_flux import WIDTH
 from tests.support.weights import snapshot

@@ -7,12 +7,12 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from lorapod.context import Context
-from lorapod.job.intake import take_in
-from lorapod.job.prepare import check_request, with_datasets
+from lorapod.config.request import Params
+from lorapod.core.settings import Settings
 from lorapod.models import MODELS
-from lorapod.request import Params
-from lorapod.settings import Settings
+from lorapod.preflight.dataset import fetch_and_scan
+from lorapod.preflight.validate import check_request, with_datasets
+from lorapod.worker.context import Context
 from lorapod_trainer.views import View
 from tests.support.handler import send
 from tests.support.media import photo
@@ -25,7 +25,9 @@ def prepared(model, params):
     context = Context(settings=Settings.from_env(), job_id="1")
     job = check_request(context.settings, model, params, "n", context.redactor)
     return with_datasets(
-        context.settings, job, *asyncio.run(take_in(job, Path(tempfile.mkdtemp(dir=Path.cwd())), context))
+        context.settings,
+        job,
+        *asyncio.run(fetch_and_scan(job, Path(tempfile.mkdtemp(dir=Path.cwd())), context.settings, context.stop)),
     )
 
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import default_job
+from lorapod.core.settings import Settings
+from lorapod.hardware.gpu_table import named_gpu
+from lorapod.hardware.machine import named_machine
 from lorapod.models import MODELS
-from lorapod.planning.cards import named_card
-from lorapod.planning.machine import named_machine
 from lorapod.planning.planner import make_plan
-from lorapod.process.precompile import Order
-from lorapod.settings import Settings
+from lorapod.planning.precompile import PrecompileTask
 
 
 def h100_order(**machine):
     job = default_job.workload(MODELS["flux_dev"], default_job.PHOTOS["square"])
-    return Order(make_plan(job, replace(named_machine(named_card("H100"), 1), **machine)), {})
+    return PrecompileTask(make_plan(job, replace(named_machine(named_gpu("H100"), 1), **machine)), {})
 
 
 def settings_with(script):

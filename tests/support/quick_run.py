@@ -10,17 +10,18 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from lorapod import checkpoint, events, fingerprint
-from lorapod.errors import JobError, as_job_error
-from lorapod.files import replacing, write_whole
-from lorapod.jobfile.text import load_job
+from lorapod.config.job_file import load_job
+from lorapod.core.errors import JobError, as_job_error
+from lorapod.core.files import atomic_write, replacing
+from lorapod.formats import checkpoint, events
+from lorapod.formats.output_folder import OutputFolder
 from lorapod.models import MODELS
-from lorapod.outputs import Outputs
 from lorapod.process.standby import await_order
+from lorapod.run_state import fingerprint
 
 job = load_job(Path(await_order()[0]))
 process, emit, stops = job.processes[0], events.emitter(), []
-outputs, steps = Outputs.of(job.name, process), process.train.steps
+outputs, steps = OutputFolder.of(job.name, process), process.train.steps
 signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
 
 
@@ -33,7 +34,7 @@ def save(new):
     lora = safetensors.numpy.save(
         {"x.lora_B.weight": np.full(4, step, np.float32)}, {"training_info": json.dumps({"step": step})}
     )
-    write_whole(outputs.lora(MODELS["flux_dev"].experts[0], None if step >= steps else step), lora)
+    atomic_write(outputs.lora(MODELS["flux_dev"].experts[0], None if step >= steps else step), lora)
     saved = events.Saved(step=step, final=step >= steps, first_loss=1, last_loss=0.5, seconds=0.01 if new else None)
     emit(saved)
     for key in outputs.outdated(outputs.keys(), saved, process.save.max_step_saves_to_keep):
@@ -42,7 +43,7 @@ def save(new):
 
 def preview():
     for index, item in enumerate(process.sample.items):
-        write_whole(path := outputs.sample(time.time_ns() // 10**6, step, index, "jpg"), f"{step} {index}".encode())
+        atomic_write(path := outputs.sample(time.time_ns() // 10**6, step, index, "jpg"), f"{step} {index}".encode())
         emit(events.Sample(path=str(path), step=step, prompt=item.prompt))
 
 
@@ -54,7 +55,7 @@ try:
     step = first = start.step if start else 0
     emit(events.Resumed(step=step))
     exec(os.environ.get("AT_START", ""))
-    write_whole(outputs.job_file, b"job: extension\n")
+    atomic_write(outputs.job_file, b"job: extension\n")
     emit(events.Ready(trainable_parameters=4))
     save(new=False) if step else preview()
     emit(events.Phase(name="training"))

@@ -5,14 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-from lorapod_trainer import cli, imports
+from lorapod_trainer import cli
+from lorapod_trainer.runtime import startup
 
-imports.import_training()
+startup.import_training()
 import torch  # noqa: E402
 
-from lorapod_trainer.passes import Passes  # noqa: E402
+from lorapod_trainer.train.forward_backward import ForwardBackward  # noqa: E402
 
-rank, run_pass = os.environ["RANK"], Passes._pass
+rank, run_pass = os.environ["RANK"], ForwardBackward._pass
 
 
 def failing(self, batch):
@@ -25,7 +26,7 @@ def failing(self, batch):
     return run_pass(self, batch)
 
 
-Passes._pass = failing
+ForwardBackward._pass = failing
 for job in sys.argv[1:]:
     passes = itertools.count(1)
     if code := cli.main([job]):

@@ -3,10 +3,10 @@
 import torch
 
 from benchmarks import full_size
-from lorapod.events import Warned
+from lorapod.formats.events import Warned
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
-from lorapod_trainer.reporter import Reporter
+from lorapod_trainer.runtime.reporter import Reporter
 
 FAMILIES = ["flux_dev", "wan22_14b", "qwen_image_edit_2509"]
 BLOCKS = 5

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorapod import events
-from lorapod.jobfile.schema import JobFile
+from lorapod.config.request import Params
+from lorapod.config.schema import JobFile
+from lorapod.core.settings import Settings
+from lorapod.formats import events
 from lorapod.models import MODELS
-from lorapod.request import Params
-from lorapod.settings import Settings
-from lorapod_trainer.assembly import assembled
 from lorapod_trainer.job import obtain_weights, plan_job, resolve_job, with_recovery
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.training import find_start, run_job
+from lorapod_trainer.run.build import assembled
+from lorapod_trainer.run.main import find_start, run_job
+from lorapod_trainer.runtime.reporter import Reporter
 from tests.support.intake import prepared
 from tests.support.media import photos
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.data.describing import Order, Picture
-from lorapod.settings import Settings
-from lorapod.weights.components import is_whole
+from lorapod.core.settings import Settings
+from lorapod.formats.caption_task import CaptionTask, PictureToCaption
+from lorapod.formats.diffusers_folder import is_whole
 from lorapod_trainer.captioner import whole_sentences, write_captions
 from tests.support import OWN_ENVIRONMENT
 from tests.support.handler import send, train, use_peer
@@ -92,8 +92,10 @@ def test_the_default_models_architecture_captions_a_padded_batch_as_it_does_each
     assert is_whole("captioner", model)
 
     def captions(*sources):
-        pictures = [Picture(path=path, frame=frame, caption_file=path.with_suffix(".txt")) for path, frame in sources]
-        write_captions(Order(model=model, device="cpu", pictures=pictures))
+        pictures = [
+            PictureToCaption(path=path, frame=frame, caption_file=path.with_suffix(".txt")) for path, frame in sources
+        ]
+        write_captions(CaptionTask(model=model, device="cpu", pictures=pictures))
         return [picture.caption_file.read_text() for picture in pictures]
 
     still, film = (photo(Path("a.png"), (256, 128)), None), (clip(Path("b.mp4")), 4)

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from lorapod import events
+from lorapod.formats import events
 from lorapod.models import MODELS
 from lorapod_trainer import cli
 from tests.support import ROOT

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 from benchmarks.peer import await_idle
-from lorapod import events
-from lorapod.jobfile.support import CHOICES
-from lorapod.lorafile import verified_lora
+from lorapod.config.supported_keys import CHOICES
+from lorapod.formats import events
+from lorapod.formats.lora_file import verified_lora
 from lorapod.models import MODELS
 from lorapod.process.standby import FLAG
-from lorapod_trainer.passes import Passes
+from lorapod_trainer.train.forward_backward import ForwardBackward
 from tests.support import ROOT
 
 pytestmark = pytest.mark.gpu
@@ -96,7 +96,7 @@ def test_a_trainer_on_standby_holds_no_context():
 
 
 def test_running_out_in_a_backward_pass_frees_the_model_and_steps_the_plan_down(run, monkeypatch):
-    real, calls, first_model = Passes.loss, itertools.count(), []
+    real, calls, first_model = ForwardBackward.loss, itertools.count(), []
 
     def greedy(passes, batch):
         loss, weight = real(passes, batch), passes.denoiser.parameters()[-1]
@@ -108,7 +108,7 @@ def test_running_out_in_a_backward_pass_frees_the_model_and_steps_the_plan_down(
         assert call <= 2 or first_model[0]() is None
         return loss
 
-    monkeypatch.setattr(Passes, "loss", greedy)
+    monkeypatch.setattr(ForwardBackward, "loss", greedy)
     done = run("flux_dev", steps=4, resolution=512, **ON_GPU)
     assert "Memory ran out while training" in done.warnings[0]
     verified_lora(done.outputs.lora(MODELS["flux_dev"].experts[0]))

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
-from lorapod.errors import JobError
 from lorapod_trainer.views import Prompt
 from tests.support import stock
 from tests.support.media import photo

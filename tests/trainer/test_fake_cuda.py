@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import full_size
-from lorapod.jobfile.prompts import previews_of
+from lorapod.config.samples import previews_of
 from lorapod.models import MODELS
 from lorapod_trainer.families import family_of
-from lorapod_trainer.sampling import denoise
+from lorapod_trainer.inference.sample import denoise
 from tests.support import small
 
 pytestmark = pytest.mark.long

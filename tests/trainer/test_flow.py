@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lorapod.jobfile.schema import Train
+from lorapod.config.schema import TrainConfig
 from lorapod_trainer import flow
 
 THREE = flow.Shift(3)
@@ -15,7 +15,7 @@ THREE = flow.Shift(3)
 
 def draws(shift=THREE, within=(0, 1), **train):
     rng = random.Random(0)
-    return np.array([flow.draw_level(rng, Train(**train), shift, within) for _ in range(4000)])
+    return np.array([flow.draw_level(rng, TrainConfig(**train), shift, within) for _ in range(4000)])
 
 
 def test_sigmoid_is_the_sigmoid_of_a_standard_normal():
@@ -50,12 +50,12 @@ def test_an_experts_levels_are_the_distribution_restricted_to_its_range():
 
 def test_loss_weights():
     grid = [step / 1000 for step in range(1, 1001)]
-    weighted, bell = Train(timestep_type="weighted"), Train(linear_timesteps=True)
+    weighted, bell = TrainConfig(timestep_type="weighted"), TrainConfig(linear_timesteps=True)
     assert [flow.loss_weight(s, weighted) for s in (1, 0.9, 0.45, 0.001)] == pytest.approx([0.91, 1.51, 0.865, 0.45])
     for train in (weighted, bell):
         assert statistics.fmean(flow.loss_weight(s, train) for s in grid) == pytest.approx(1, abs=0.01)
     assert flow.loss_weight(1, bell) == 0
-    assert flow.loss_weight(0.3, Train()) == 1
+    assert flow.loss_weight(0.3, TrainConfig()) == 1
 
 
 @pytest.mark.long_but("wan21_1b-64-3-None")

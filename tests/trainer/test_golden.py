@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from lorapod.curves import read_metrics
+from lorapod.formats.metrics import read_metrics
 from tests.support import ROOT
 
 _FILE = ROOT / "tests" / "fixtures" / "golden.json"

@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 import rp_handler
-from lorapod import fingerprint
-from lorapod.files import size_of
-from lorapod.jobfile.schema import BaseWeights
+from lorapod.config.schema import ModelConfig
+from lorapod.core.files import size_of
+from lorapod.core.settings import Settings
 from lorapod.models import MODELS
-from lorapod.settings import Settings
-from lorapod.weights import places, room
+from lorapod.run_state import fingerprint
+from lorapod.weights import cache_dirs, disk_space
 from tests.support import eventually
 from tests.support.handler import send, train
 from tests.support.media import photos
@@ -100,7 +100,7 @@ def test_a_wan21_job_that_began_with_the_fp32_text_encoder_keeps_its_fingerprint
     makers = model_folder(hub.repo(model.repo), model.key, size=8)
     model_folder(hub.repo(UMT5), model.key, only=["text_encoder", "tokenizer"], size=4)
     model_folder(hub.repo("someone/finetune"), model.key, only=["transformer"], size=8)
-    base = BaseWeights(name_or_path=model.repo if is_stock else "someone/finetune")
+    base = ModelConfig(name_or_path=model.repo if is_stock else "someone/finetune")
     stored = fingerprint.of_weights(model, base, {name: makers / name for name in model.components})
 
     found = prefetch(model.key, model_path=base.name_or_path)["cache"]["components"]
@@ -142,14 +142,14 @@ def test_an_unknown_or_incomplete_repo(hub):
 
 def test_a_hub_that_is_busy_and_then_silent_is_asked_again(hub, monkeypatch):
     script = f"""
-from lorapod import hub_errors, hub_patience
+from lorapod.hub import errors, timeouts
 from lorapod.weights import download
-hub_patience.SILENT_SECONDS = 1
+timeouts.SILENT_SECONDS = 1
 print(*download._list_repo("{QWEN}")[1])
 try:
-    with hub_errors.hub_errors("{QWEN}", "weights"):
+    with errors.hub_errors("{QWEN}", "weights"):
         download.hf_hub_download("{QWEN}", "absent")
-except hub_errors.JobError as error:
+except errors.JobError as error:
     print(error)
 """
     model_folder(hub.repo(QWEN), "qwen_image")
@@ -177,7 +177,7 @@ def test_a_cancelled_download_leaves_no_process_and_no_half_component(hub):
             rp_handler.handler({"id": "1", "input": {"action": "prefetch", "model": "qwen_image"}})
         )
         assert await asyncio.to_thread(hub.stalled.wait, 120)
-        (child,) = (p for p in psutil.Process().children() if "lorapod.weights.child" in p.cmdline())
+        (child,) = (p for p in psutil.Process().children() if "lorapod.weights.download_task" in p.cmdline())
         job.cancel()
         await asyncio.wait([job])
         return child
@@ -211,7 +211,7 @@ def test_a_file_that_another_worker_removes_while_it_is_measured_counts_as_nothi
 
 
 def test_xet_runs_in_high_performance_mode():
-    code = "from lorapod.process.child import tune_hub; tune_hub(); import hf_xet, huggingface_hub.constants as hub;"
+    code = "from lorapod.process.subtask import tune_hub; tune_hub(); import hf_xet, huggingface_hub.constants as hub;"
     code += "print(hub.HF_XET_HIGH_PERFORMANCE)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "True"
 
@@ -220,9 +220,11 @@ def test_xet_runs_in_high_performance_mode():
 def full_disk(monkeypatch):
     """Four downloads of 1,000 bytes, from the oldest to the newest, and no free space."""
     settings = Settings.from_env()
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, room.SPARE_BYTES))
-    monkeypatch.setattr(room, "download_roots", lambda settings: places.download_roots(settings)[:1])
-    downloads = [places.download_folder(places.download_roots(settings)[0], f"a/{name}", "vae") for name in "dcba"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, disk_space.SPARE_BYTES))
+    monkeypatch.setattr(disk_space, "download_roots", lambda settings: cache_dirs.download_roots(settings)[:1])
+    downloads = [
+        cache_dirs.download_folder(cache_dirs.download_roots(settings)[0], f"a/{name}", "vae") for name in "dcba"
+    ]
     for age, folder in enumerate(downloads):
         folder.mkdir(parents=True)
         (folder / "weights").write_bytes(b"x" * 1000)
@@ -231,11 +233,11 @@ def full_disk(monkeypatch):
 
 
 def make_room(needed):
-    return list(room.roots_with_room(Settings.from_env(), lambda root: needed))
+    return list(disk_space.roots_with_room(Settings.from_env(), lambda root: needed))
 
 
 def test_the_oldest_downloads_make_way_but_not_one_in_use(full_disk):
-    with places.in_use(Settings.from_env(), [full_disk[0]]):
+    with cache_dirs.in_use(Settings.from_env(), [full_disk[0]]):
         os.utime(full_disk[0], (0, 0))
         assert make_room(1500)
     assert [folder.exists() for folder in full_disk] == [True, False, False, True]
@@ -243,7 +245,7 @@ def test_the_oldest_downloads_make_way_but_not_one_in_use(full_disk):
 
 def test_nothing_is_removed_in_vain_or_from_a_network_volume(full_disk, monkeypatch):
     assert not make_room(4001)
-    monkeypatch.setattr(room, "_is_persistent", lambda settings, root: True)
+    monkeypatch.setattr(disk_space, "_is_persistent", lambda settings, root: True)
     assert not make_room(1)
     assert all(folder.exists() for folder in full_disk)
 

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 from PIL import Image
 
-import lorapod.gpu
+import lorapod.hardware.nvml
 import rp_handler
 from lorapod.worker import startup
 from lorapod.worker.dispatch import Worker
@@ -171,7 +171,7 @@ def test_the_cpu_is_never_used_in_silence(peer):
     ("fault", "says"), [({"capability": (7, 5)}, "no native bf16"), ({"cuda": 11080}, "driver of the")]
 )
 def test_an_unusable_gpu_is_named_before_the_weights_are_sought(gpu, fault, says, monkeypatch):
-    monkeypatch.setattr(lorapod.gpu, "torch_cuda_version", lambda: (13, 0))
+    monkeypatch.setattr(lorapod.hardware.nvml, "torch_cuda_version", lambda: (13, 0))
     vars(gpu).update(fault)
     result = train(dataset_path="data")
     assert (result["code"], says in result["error"]) == ("gpu", True)
@@ -180,7 +180,7 @@ def test_an_unusable_gpu_is_named_before_the_weights_are_sought(gpu, fault, says
 def test_torchs_cuda_version_is_read_without_importing_it():
     import torch
 
-    assert lorapod.gpu.torch_cuda_version() == (
+    assert lorapod.hardware.nvml.torch_cuda_version() == (
         tuple(map(int, torch.version.cuda.split("."))) if torch.version.cuda else None
     )
 
@@ -214,7 +214,7 @@ def test_the_next_job_starts_only_once_the_vram_is_back(peer, gpu, tmp_path):
 @pytest.mark.parametrize("cancelled", [False, True])
 def test_vram_that_never_returns_replaces_the_worker(peer, gpu, monkeypatch, tmp_path, cancelled):
     peer(f"Path('{tmp_path}/held').touch(); import time; time.sleep({600 * cancelled})")
-    monkeypatch.setattr(lorapod.gpu, "RELEASE_SECONDS", 0)
+    monkeypatch.setattr(lorapod.hardware.nvml, "RELEASE_SECONDS", 0)
     gpu.free = lambda: (10 if (tmp_path / "held").exists() else 79) * GIB
     worker = Worker(rp_handler.ACTIONS)
 

@@ -9,22 +9,22 @@ import psutil
 import pytest
 
 import rp_handler
-from lorapod.errors import JobError
-from lorapod.gpu import GIB
-from lorapod.job import captioning, train
-from lorapod.process.precompile import RUN_FLAG
+from lorapod.core.errors import JobError
+from lorapod.hardware.nvml import GIB
+from lorapod.planning.precompile import RUN_FLAG
 from lorapod.process.standby import FLAG
-from lorapod.weights import readahead
+from lorapod.worker import readahead
 from lorapod.worker.dispatch import Worker
-from tests.keeping.conftest import Jobs
+from lorapod.worker.train import captions, run
 from tests.support import eventually, weights
 from tests.support.handler import alive, send
 from tests.support.media import photos
+from tests.worker.train.conftest import Jobs
 
 # For the stand-in trainer: plan as ours does, and compile if that says so.
 PLANS = """
-from lorapod import shelf
-from lorapod.settings import Settings
+from lorapod.planning import shared_cache
+from lorapod.core.settings import Settings
 from lorapod_trainer.job import obtain_weights, plan_job, resolve_job, with_recovery
 settings = Settings.from_env()
 own = obtain_weights(settings, resolve_job(settings, job, process))
@@ -32,8 +32,8 @@ fit = plan_job(settings, own)
 emit(events.Planned(plan=fit.plan))
 Path("found").write_text(str(with_recovery(settings, own, fit.plan).weights.get("recovery_adapter")))
 time.sleep(0.2)
-if fit.plan.compile and not (cache := shelf.compile_cache(settings, fit.workload, fit.plan)).exists():
-    write_whole(cache, f"compiled by launch {len(Path(os.environ['LAUNCHES']).read_text())}".encode())
+if fit.plan.compile and not (cache := shared_cache.compile_cache(settings, fit.workload, fit.plan)).exists():
+    atomic_write(cache, f"compiled by launch {len(Path(os.environ['LAUNCHES']).read_text())}".encode())
 emit(events.Phase(name="training"))
 """
 MOCKED_CARD = """
@@ -211,8 +211,8 @@ def test_nothing_compiles_ahead_while_the_captioner_has_the_gpu(jobs, gpu, monke
         count("training")
         raise JobError("trainer", "This is far enough.")
 
-    monkeypatch.setattr(captioning, "write_captions", write_captions)
-    monkeypatch.setattr(train, "run_training", run_training)
+    monkeypatch.setattr(captions, "write_captions", write_captions)
+    monkeypatch.setattr(run, "run_training", run_training)
     result = send(jobs.request(caption="all", config={"device": "cuda:0", "model": {"compile": True}}))
     count("afterwards")
     assert "far enough" in result["error"]

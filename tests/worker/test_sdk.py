@@ -14,7 +14,7 @@ import pytest
 import safetensors
 import yaml
 
-from lorapod.lorafile import verified_lora
+from lorapod.formats.lora_file import verified_lora
 from tests.support import ROOT, eventually
 from tests.support.handler import alive, send, train, use_peer
 from tests.support.media import photos
@@ -167,11 +167,11 @@ def test_rp_serve_api(tmp_path, monkeypatch):
 @pytest.mark.long
 def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch):
     """NVML shows a card, but the trainer's torch has none."""
-    monkeypatch.setattr("lorapod.gpu.require_driver", lambda card: None)
+    monkeypatch.setattr("lorapod.hardware.nvml.require_driver", lambda card: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     Path("mocks").mkdir()
     Path("mocks", "sitecustomize.py").write_text(
-        "import os, lorapod.gpu as gpu\nos.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
+        "import os, lorapod.hardware.nvml as gpu\nos.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
         "card = gpu.Gpu(name='A', total_bytes=2**36, free_bytes=2**36, capability=(9, 0), driver_cuda=(13, 0))\n"
         "gpu.read_gpu = lambda index: card"
     )

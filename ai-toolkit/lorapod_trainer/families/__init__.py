@@ -3,9 +3,9 @@
 import importlib
 
 from lorapod.models import Model
-from lorapod_trainer.families.base import Conditioning, Family, Tensors
+from lorapod_trainer.families.base import Family
 
-__all__ = ["Conditioning", "Family", "Tensors", "family_of"]
+__all__ = ["Family", "family_of"]
 
 
 def family_of(model: Model) -> type[Family]:

@@ -13,29 +13,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from lorapod.data.buckets import Size
+from lorapod.config.schema import ModelOptions
+from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
-from lorapod.errors import JobError
-from lorapod.jobfile.schema import ModelOptions
 from lorapod.models import Model
-from lorapod_trainer.attention import Attention
+from lorapod.models.sizes import Size
+from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.lora import Layout
-from lorapod_trainer.shards import naming_bad_weights
+from lorapod_trainer.layers.attention import Attention
+from lorapod_trainer.layers.lora import Layout
+from lorapod_trainer.runtime.weight_files import naming_bad_weights
 from lorapod_trainer.transforms.quantising import move_quantised
 from lorapod_trainer.views import Controls, Prompt
 
-Tensors = dict[str, Tensor]
 TextEncoder = Callable[[Sequence[Prompt]], list[Tensors]]
-
-
-@dataclass(frozen=True)
-class Conditioning:
-    text: Tensors
-    controls: list[Tensor]  # latents, one batch for each control slot
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
-        return Conditioning({name: change(t) for name, t in self.text.items()}, [change(t) for t in self.controls])
 
 
 @dataclass

@@ -10,13 +10,14 @@ from diffusers import AutoencoderKL, FluxTransformer2DModel
 from torch import Tensor
 from transformers import CLIPTextModel, CLIPTokenizer, T5EncoderModel, T5Tokenizer
 
-from lorapod.weights.components import read_config
-from lorapod_trainer.attention import Attention
+from lorapod.formats.diffusers_folder import read_config
+from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
-from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.processors import JointProcessor
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.lora import Layout
+from lorapod_trainer.layers.attention import Attention
+from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
 _T5_TOKENS = 512  # as in the pipeline, whatever a tokenizer says

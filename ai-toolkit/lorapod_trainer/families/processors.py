@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorapod_trainer.attention import Attention, Padding
-from lorapod_trainer.lora import project
+from lorapod_trainer.layers.attention import Attention, Padding
+from lorapod_trainer.layers.lora import project
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, with each repeated for both features of its pair
 

@@ -13,16 +13,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
-from lorapod.data.buckets import Size, control_sizes
+from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
-from lorapod.errors import JobError
-from lorapod.planning.plan import padded_length
-from lorapod_trainer.attention import Attention, Padding
+from lorapod.formats.plan import padded_length
+from lorapod.models.sizes import Size, control_sizes
+from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
-from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.processors import JointProcessor, Rotation
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.lora import Layout
+from lorapod_trainer.layers.attention import Attention, Padding
+from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Controls, Prompt, View
 
 # The models were trained on these exact system prompts, whose tokens are then dropped.

@@ -11,12 +11,13 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch import Tensor
 from transformers import UMT5EncoderModel
 
-from lorapod_trainer.attention import Attention
-from lorapod_trainer.families.base import Conditioning, Family, Tensors, TextEncoder
+from lorapod_trainer.batch import Conditioning, Tensors
+from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.processors import CrossProcessor
 from lorapod_trainer.families.umt5 import Umt5Tokenizer
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.lora import Layout
+from lorapod_trainer.layers.attention import Attention
+from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
 _TOKENS = 512

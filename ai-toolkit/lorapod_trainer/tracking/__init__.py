@@ -5,16 +5,16 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from lorapod import events
-from lorapod.redact import Redactor
-from lorapod.settings import absolute
-from lorapod.sources.kinds import is_link
-from lorapod_trainer.reporter import Reporter
+from lorapod.core.redact import Redactor
+from lorapod.core.settings import absolute
+from lorapod.core.urls import is_link
+from lorapod.formats import events
+from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.tracking.feed import Feed
-from lorapod_trainer.tracking.protocol import End, Order
+from lorapod_trainer.tracking.protocol import End, TrackerTask
 
 if TYPE_CHECKING:  # the trackers' processes import this package too
-    from lorapod_trainer.job import Job
+    from lorapod_trainer.job import TrainerJob
 
 END_SECONDS = 15.0
 STOP_SECONDS = 2.0  # the last upload to the store, or the next try, is waiting
@@ -22,7 +22,7 @@ _NOT_SETTINGS: dict[str, Any] = {"fingerprint": True, "seconds_left": True, "dat
 
 
 @contextlib.contextmanager
-def tracked(job: "Job", run_id: str, start_step: int, reporter: Reporter) -> Iterator[None]:
+def tracked(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> Iterator[None]:
     """The block's losses and previews go to the trackers that the job asks for."""
     feeds: list[Feed] = []
     complete, failed = False, True
@@ -48,7 +48,7 @@ def tracked(job: "Job", run_id: str, start_step: int, reporter: Reporter) -> Ite
                 feed.end(End(failed=failed), STOP_SECONDS if hurry else END_SECONDS)
 
 
-def _orders(job: "Job", run_id: str, start_step: int, reporter: Reporter) -> Iterator[Order]:
+def _orders(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> Iterator[TrackerTask]:
     process, options, redactor = job.process, job.process.logging, Redactor()
     common: dict[str, Any] = {"run_id": run_id, "start_step": start_step}
     mode, has_key = os.environ.get("WANDB_MODE"), bool(os.environ.get("WANDB_API_KEY", "").strip())
@@ -59,7 +59,7 @@ def _orders(job: "Job", run_id: str, start_step: int, reporter: Reporter) -> Ite
         named = "project_name" in options.model_fields_set
         project = options.project_name if named else os.environ.get("WANDB_PROJECT") or options.project_name
         settings = {"model_key": job.model.key, **process.model_dump(mode="json", exclude=_NOT_SETTINGS)}
-        yield Order(
+        yield TrackerTask(
             tracker="wandb",
             folder=str(absolute(os.environ.get("WANDB_DIR") or job.outputs.folder)) if offline else None,
             project=redactor.text(project),
@@ -71,4 +71,4 @@ def _orders(job: "Job", run_id: str, start_step: int, reporter: Reporter) -> Ite
         reporter.warn("log_dir is a link, which TensorBoard is not written to: give a folder.")
     elif process.log_dir:
         folder = absolute(process.log_dir) / f"{job.outputs.name}_{run_id[:8]}"
-        yield Order(tracker="tensorboard", folder=str(folder), **common)
+        yield TrackerTask(tracker="tensorboard", folder=str(folder), **common)

@@ -10,10 +10,10 @@ import sys
 import threading
 from pathlib import Path
 
-from lorapod import events
-from lorapod.outputs import preview_slot
-from lorapod.redact import Redactor
-from lorapod_trainer.tracking.protocol import End, Order, Point, Reply, Tracker
+from lorapod.core.redact import Redactor
+from lorapod.formats import events
+from lorapod.formats.output_folder import preview_slot
+from lorapod_trainer.tracking.protocol import End, Point, Reply, Tracker, TrackerTask
 
 Inbox = queue.SimpleQueue[Point | End | Exception]
 _MODULES = {"wandb": "wandb_run", "tensorboard": "tensorboard_run"}
@@ -23,7 +23,7 @@ def main() -> int:
     for number in (signal.SIGTERM, signal.SIGINT):  # the trainer has yet to report its last steps
         signal.signal(number, lambda *_: _reply(Reply(kind="signal")))
     pipe = os.fdopen(os.dup(0), "rb")  # a thread that waits on sys.stdin would abort the interpreter's exit
-    order: Order = pickle.load(pipe)
+    order: TrackerTask = pickle.load(pipe)
     inbox: Inbox = queue.SimpleQueue()
 
     def receive() -> None:
@@ -43,7 +43,7 @@ def main() -> int:
     return 0
 
 
-def _track(order: Order, inbox: Inbox) -> None:
+def _track(order: TrackerTask, inbox: Inbox) -> None:
     tracker: Tracker = importlib.import_module(f"{__package__}.{_MODULES[order.tracker]}").Run(order, inbox.put)
     redactor = Redactor()
     _reply(Reply(kind="place", text=redactor.text(tracker.place)))

@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 from typing import IO, Self
 
-from lorapod import events
-from lorapod.redact import Redactor
-from lorapod_trainer.reporter import Reporter
-from lorapod_trainer.tracking.protocol import End, Order, Point, Reply
+from lorapod.core.redact import Redactor
+from lorapod.formats import events
+from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.tracking.protocol import End, Point, Reply, TrackerTask
 
 log = logging.getLogger(__name__)
 _DEATH_SECONDS = 2.0
@@ -32,9 +32,9 @@ _FIXES = {
 class Feed:
     """Whatever goes wrong is one warning. The process stays in the trainer's group, and so within the worker's kill."""
 
-    def __init__(self, order: Order, reporter: Reporter) -> None:
+    def __init__(self, order: TrackerTask, reporter: Reporter) -> None:
         self._tracker, self._reporter = order.tracker, reporter
-        self._waiting: queue.SimpleQueue[Order | Point | End | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[TrackerTask | Point | End | None] = queue.SimpleQueue()
         self._waiting.put(order)
         self._over = threading.Event()  # it has ended, or has been given up
         self._warned = threading.Lock()

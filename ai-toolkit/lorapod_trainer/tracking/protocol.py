@@ -7,14 +7,14 @@ from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel
 
-from lorapod import events
+from lorapod.formats import events
 
 Name = Literal["wandb", "tensorboard"]  # also of its library and its extra
 Point = events.Step | events.Evaluated | events.Sample
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class TrackerTask:
     """The first message. Points follow it."""
 
     tracker: Name
@@ -41,7 +41,7 @@ class Reply(BaseModel):
 class Tracker(Protocol):
     place: str  # a link or a folder
 
-    def __init__(self, order: Order, fail: Callable[[Exception], None]) -> None:
+    def __init__(self, order: TrackerTask, fail: Callable[[Exception], None]) -> None:
         """`fail` is for what goes wrong between calls."""
 
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None: ...

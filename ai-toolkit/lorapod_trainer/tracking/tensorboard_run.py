@@ -11,11 +11,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from lorapod_trainer.tracking.protocol import Order
+from lorapod_trainer.tracking.protocol import TrackerTask
 
 
 class Run:
-    def __init__(self, order: Order, fail: Callable[[Exception], None]) -> None:
+    def __init__(self, order: TrackerTask, fail: Callable[[Exception], None]) -> None:
         self.place = str(order.folder)
         self._writer = EventFileWriter(self.place)
         # Readers drop what earlier attempts wrote from this step on.

@@ -5,12 +5,12 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from lorapod.files import make_writable_folder
-from lorapod_trainer.tracking.protocol import Order
+from lorapod.core.files import make_writable_folder
+from lorapod_trainer.tracking.protocol import TrackerTask
 
 
 class Run:
-    def __init__(self, order: Order, fail: Callable[[Exception], None]) -> None:
+    def __init__(self, order: TrackerTask, fail: Callable[[Exception], None]) -> None:
         scratch = tempfile.gettempdir()  # the trainer removes it
         for name in [name for name in os.environ if name.startswith("WANDB_")]:
             # An endpoint's form leaves empty values, and a pasted key a newline.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lorapod_trainer.transforms import selective
+from lorapod_trainer.layers import selective
 
 Run = Callable[..., Any]  # takes a block class's `forward`, a block, and then the block's arguments
 

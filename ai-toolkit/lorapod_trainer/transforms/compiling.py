@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
 
-from lorapod.files import write_whole
+from lorapod.core.files import atomic_write
 from lorapod_trainer.transforms import quantising, schemes
 from lorapod_trainer.transforms.checkpointing import Checkpointing, Run
 
@@ -105,6 +105,6 @@ def save_cache(path: Path) -> None:
     is_new = counters["inductor"].pop("fxgraph_cache_miss", 0) or not path.exists()
     if is_new and (saved := torch.compiler.save_cache_artifacts()):
         try:
-            write_whole(path, saved[0])
+            atomic_write(path, saved[0])
         except OSError as error:
             log.warning("The compile cache %s cannot be written (%s)", path, error.strerror)

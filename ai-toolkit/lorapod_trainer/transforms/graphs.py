@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lorapod_trainer.batches import Batch
+from lorapod_trainer.batch import Batch
 
 Gradients = dict[nn.Parameter, Tensor]
 Pass = Callable[[Batch], tuple[Tensor, Gradients]]

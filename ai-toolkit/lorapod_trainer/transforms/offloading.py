@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lorapod import errors
-from lorapod.errors import JobError
-from lorapod.planning.plan import STREAM_SLOTS, offloaded
-from lorapod_trainer.linear import FrozenLinear
+from lorapod.core import errors
+from lorapod.core.errors import JobError
+from lorapod.formats.plan import STREAM_SLOTS, offloaded
+from lorapod_trainer.layers.linear import FrozenLinear
 
 _ALIGNMENT = 256  # bytes, as fast kernels need
 

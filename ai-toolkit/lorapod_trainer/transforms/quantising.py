@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lorapod.qtypes import can_quantise
-from lorapod_trainer.linear import FrozenLinear
+from lorapod.core.qtypes import can_quantise
+from lorapod_trainer.layers.linear import FrozenLinear
 from lorapod_trainer.transforms.schemes import Packed, RowScaled, Scheme, scheme_of
 
 _ALIGNMENT = 16  # 8-bit products take widths that are multiples of it, and more rows than that

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lorapod.qtypes import EIGHT_BIT, GROUP
+from lorapod.core.qtypes import EIGHT_BIT, GROUP
 
 Packed = tuple[Tensor, ...]
 

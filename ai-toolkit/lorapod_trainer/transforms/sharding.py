@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from lorapod_trainer.linear import FrozenLinear
+from lorapod_trainer.layers.linear import FrozenLinear
 
 
 class Sharding:

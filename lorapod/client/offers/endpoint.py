@@ -6,19 +6,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.access import Access, access_to, offered_store, require_aws_settings, s3_url_in
-from lorapod.client.draft import Draft
+from lorapod.client.container import weights_gb
+from lorapod.client.drivers.endpoint import MOST_SECONDS
 from lorapod.client.offer import Offer
-from lorapod.client.runs.endpoint import MOST_SECONDS
+from lorapod.client.offers.draft import Draft
 from lorapod.client.services import Services
-from lorapod.client.sizing import weights_gb
-from lorapod.cloud.catalog import card_of, gpus_of, hourly
-from lorapod.cloud.http import RefusedError
-from lorapod.cloud.rest import Endpoint
-from lorapod.errors import JobError
-from lorapod.planning.cards import CARDS, Card
-from lorapod.planning.machine import named_machine
-from lorapod.settings import PARAM_PREFIX
+from lorapod.client.store_access import StoreAccess, access_to, offered_store, require_aws_settings, s3_url_in
+from lorapod.core.errors import JobError
+from lorapod.core.settings import PARAM_PREFIX
+from lorapod.hardware.gpu_table import KNOWN_GPUS, GpuSpec
+from lorapod.hardware.machine import named_machine
+from lorapod.runpod_api.catalog import card_of, gpus_of, hourly
+from lorapod.runpod_api.http import RefusedError
+from lorapod.runpod_api.rest import Endpoint
 
 _SPARE_SECONDS = 3600  # for downloads, which may be far slower than quoted
 _LEAST_SECONDS = 600
@@ -76,7 +76,7 @@ def find_endpoint(services: Services, endpoint_id: str) -> Endpoint | None:
     return endpoint
 
 
-def endpoint_store(services: Services, endpoint: Endpoint | None, asked: str | None) -> tuple[Access, bool]:
+def endpoint_store(services: Services, endpoint: Endpoint | None, asked: str | None) -> tuple[StoreAccess, bool]:
     """And whether it is one that we offer."""
     env = endpoint.env if endpoint else {}
     forced, workers = env.get(f"{PARAM_PREFIX}STORE"), env.get("LORAPOD_STORE")
@@ -98,14 +98,14 @@ def endpoint_store(services: Services, endpoint: Endpoint | None, asked: str | N
     return access, not chosen
 
 
-def _cards(services: Services, endpoint: Endpoint | None) -> list[tuple[Card, float | None]]:
+def _cards(services: Services, endpoint: Endpoint | None) -> list[tuple[GpuSpec, float | None]]:
     """With a worker's price an hour."""
     found = []
     for gpu in gpus_of(services.rest.gpu_types(), endpoint) if endpoint else []:
         price, card = hourly(gpu, "serverless"), card_of(gpu)
         assert endpoint and card
         found.append((card, price and price * endpoint.gpu.count))
-    return found or [(CARDS["H100"], None)]
+    return found or [(KNOWN_GPUS["H100"], None)]
 
 
 def _max_seconds(offer: Offer, env: dict[str, str], rate: float | None) -> float:

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from lorapod.advice import Advice
-from lorapod.client.access import Access
-from lorapod.client.draft import Draft
 from lorapod.client.offer import Offer
+from lorapod.client.offers.draft import Draft
 from lorapod.client.services import Services
-from lorapod.device import choose_device
-from lorapod.errors import JobError
-from lorapod.planning.machine import this_machine
-from lorapod.price import NoPriceError, find_price
-from lorapod.stores.choice import choose_store
+from lorapod.client.store_access import StoreAccess
+from lorapod.core.advice import Advice
+from lorapod.core.errors import JobError
+from lorapod.hardware.device import choose_device
+from lorapod.hardware.machine import this_machine
+from lorapod.runpod_api.price import NoPriceError, find_price
+from lorapod.stores.url import choose_store
 
 
 def local_offer(services: Services, request: dict[str, Any], out: Path | str | None) -> Offer:
@@ -34,6 +34,6 @@ def local_offer(services: Services, request: dict[str, Any], out: Path | str | N
             ) from None
     draft.warnings += warnings
     quoted = draft.quote(machine, (price.usd_per_hour, price.source) if price else (None, None))
-    store = Access(url=str(choose_store(settings, job.name, job.params.store, None) or draft.out))
+    store = StoreAccess(url=str(choose_store(settings, job.name, job.params.store, None) or draft.out))
     count = f"{machine.cards} x " if machine.cards > 1 else ""
     return draft.offer(quoted, store, where="local", hardware=f"this computer ({count}{machine.card.name})")

@@ -5,21 +5,21 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lorapod.advice import Advice
-from lorapod.amounts import duration
-from lorapod.client import hub
-from lorapod.client.access import access_to, offered_store, workers_settings
-from lorapod.client.draft import Draft
+from lorapod.client.container import require_image, weights_gb
 from lorapod.client.offer import Offer
-from lorapod.client.options import RunPodOptions
+from lorapod.client.offers.draft import Draft
+from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.services import Services
-from lorapod.client.sizing import require_image, weights_gb
-from lorapod.cloud.catalog import card_of, find_gpu, hourly
-from lorapod.cloud.rest import GpuType
-from lorapod.errors import JobError
-from lorapod.planning.machine import named_machine
-from lorapod.settings import PARAM_PREFIX, Settings
-from lorapod.weights.parts import is_stock
+from lorapod.client.store_access import access_to, offered_store, workers_settings
+from lorapod.config.checks import is_stock
+from lorapod.core.advice import Advice
+from lorapod.core.errors import JobError
+from lorapod.core.settings import PARAM_PREFIX, Settings
+from lorapod.core.units import duration
+from lorapod.hardware.machine import named_machine
+from lorapod.hub import lookups
+from lorapod.runpod_api.catalog import card_of, find_gpu, hourly
+from lorapod.runpod_api.rest import GpuType
 
 AUTO = "auto"
 _MOST_AUTO = 3  # cards, so that one that is sold out does not end the job
@@ -100,8 +100,9 @@ def _check_weights(draft: Draft, options: RunPodOptions) -> None:
     )
     if model.gated and not (options.network_volume or options.template or "HF_TOKEN" in options.env):
         with contextlib.suppress(JobError):  # if the Hub is not to be reached from here, the pod will tell
-            if not hub.may_download(model.repo):
+            if not lookups.may_download(model.repo):
                 draft.warnings.append(
                     f"{model.repo} is gated, and HF_TOKEN does not open it, so the job will fail unless the bundle "
-                    f"repo has it: accept its terms at {hub.hub_url()}/{model.repo}, and set a token of that account."
+                    f"repo has it: accept its terms at {lookups.hub_url()}/{model.repo}, and set a token of that "
+                    "account."
                 )

@@ -8,17 +8,17 @@ from typing import Any
 
 import gradio as gr
 
-from lorapod.client.survey import Survey, survey
-from lorapod.console.collection import BEFORE, PICTURES, is_packed
-from lorapod.console.desk import Desk
-from lorapod.console.markup import cause, html, panel, telling_errors
+from lorapod.console.dataset import BEFORE, PICTURES, is_packed
+from lorapod.console.dataset_scan import Survey, survey
+from lorapod.console.render import cause, html, panel, telling_errors
+from lorapod.console.state import ConsoleState
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
+from lorapod.core.urls import is_link
 from lorapod.data.items import Item
-from lorapod.errors import JobError
 from lorapod.models import MODELS
-from lorapod.redact import Redactor
-from lorapod.showing import thumbnails
-from lorapod.showing.tiles import MOST_TILES, Tile, tile_of
-from lorapod.sources.kinds import is_link
+from lorapod.report import thumbnails
+from lorapod.report.dataset_grid import MOST_TILES, Tile, tile_of
 
 KINDS = {"image": "A person, object or style", "video": "A video look or motion", "edit": "An edit"}
 _DRAWING_SECONDS = 30
@@ -35,7 +35,7 @@ class _Entry:
 
 
 class DataPage:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: ConsoleState) -> None:
         self._desk, self._items = desk, dict[str, Item]()
         self.kind = gr.Radio([(label, kind) for kind, label in KINDS.items()], label="What do you want to teach?")
         with gr.Row():

@@ -2,14 +2,14 @@
 
 import time
 
-from lorapod.client.wording import cost_in_words
-from lorapod.console.desk import Desk
-from lorapod.console.markup import html, panel
+from lorapod.client.display import cost_in_words
+from lorapod.console.render import html, panel
+from lorapod.console.state import ConsoleState
 from lorapod.models import MODELS
 
 
 class HistoryPage:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: ConsoleState) -> None:
         self._desk, self.list = desk, panel(elem_id="history", js_on_load=html("history.js"))
         self.outputs = [self.list]
 

@@ -5,22 +5,22 @@ from typing import Any
 
 import gradio as gr
 
-from lorapod.client.hub import hub_url
-from lorapod.client.wording import activity, figures, quote_in_words
-from lorapod.console.desk import Desk
-from lorapod.console.following import Follower
-from lorapod.console.markup import html, panel, telling_errors
-from lorapod.errors import JobError
-from lorapod.outputs import preview_slot
-from lorapod.request import parse_request
-from lorapod.showing.charts import charts_of
-from lorapod.showing.grid import spread
+from lorapod.client.display import activity, figures, quote_in_words
+from lorapod.config.request import parse_request
+from lorapod.console.job_watcher import JobWatcher
+from lorapod.console.render import html, panel, telling_errors
+from lorapod.console.state import ConsoleState
+from lorapod.core.errors import JobError
+from lorapod.formats.output_folder import preview_slot
+from lorapod.hub.lookups import hub_url
+from lorapod.report.charts import charts_of
+from lorapod.report.sample_grid import spread
 
 _TICK_SECONDS, _MOST_COLUMNS = 1, 6
 
 
 class JobPage:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: ConsoleState) -> None:
         self._desk, shown, state = desk, gr.State([]), panel(elem_id="state")
         with gr.Group(visible=False) as going_on, gr.Row():
             steps = gr.Textbox(
@@ -75,7 +75,7 @@ def _nothing() -> list[Any]:
     return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 4, "", "", ""]
 
 
-def _parts(follower: Follower, steps: str) -> list[Any]:
+def _parts(follower: JobWatcher, steps: str) -> list[Any]:
     status, glimpse = follower.status, follower.glimpse
     is_over = follower.is_done
     is_waiting = status.state == "paused" and not follower.goes_on
@@ -98,7 +98,7 @@ def _parts(follower: Follower, steps: str) -> list[Any]:
     ]
 
 
-def _rows(follower: Follower) -> list[list[Any]]:
+def _rows(follower: JobWatcher) -> list[list[Any]]:
     """For each prompt: the base model's, some on the way, and the newest."""
 
     def index(preview: Any) -> int:
@@ -108,7 +108,7 @@ def _rows(follower: Follower) -> list[list[Any]]:
     return [spread(list(row), _MOST_COLUMNS) for _, row in itertools.groupby(previews, index)]
 
 
-def _links(follower: Follower) -> dict[str, str]:
+def _links(follower: JobWatcher) -> dict[str, str]:
     status, pushed = follower.status, str((follower.result or {}).get("pushed_to") or "").removeprefix("hf://")
     owner, _, rest = status.store.removeprefix("hf://").partition("/")
     repo, _, folder = rest.partition("/")

@@ -5,14 +5,14 @@ from typing import Any
 
 import gradio as gr
 
-from lorapod.console.desk import Desk
+from lorapod.config.presets import preset_defaults
 from lorapod.console.form import Form, as_curl, as_yaml
-from lorapod.console.markup import QUIETLY, cause, html, panel
-from lorapod.errors import JobError
-from lorapod.fields import as_list
-from lorapod.jobfile.presets import preset_defaults
+from lorapod.console.render import QUIETLY, cause, html, panel
+from lorapod.console.state import ConsoleState
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
+from lorapod.core.validation import as_list
 from lorapod.models import MODELS
-from lorapod.redact import Redactor
 
 _PLACES = [("This computer", "local"), ("A rented pod", "pod"), ("A serverless endpoint", "endpoint")]
 _FIRST_CHOICES = {"image": "flux_dev", "video": "wan22_14b", "edit": "qwen_image_edit_2509"}
@@ -30,7 +30,7 @@ _FOLDED = {
 
 
 class SettingsPage:
-    def __init__(self, desk: Desk, switches: dict[str, gr.Checkbox]) -> None:
+    def __init__(self, desk: ConsoleState, switches: dict[str, gr.Checkbox]) -> None:
         self._desk, fields = desk, dict[str, Any](switches)
         fields["model"] = gr.Dropdown(
             [(model.title, key) for key, model in MODELS.items()], label="Model", filterable=False

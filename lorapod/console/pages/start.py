@@ -9,21 +9,21 @@ import dotenv
 import gradio as gr
 
 from lorapod.client import Offer
+from lorapod.client.display import offer_rows, quote_in_words
 from lorapod.client.doctor import Check
-from lorapod.client.wording import offer_rows, quote_in_words
-from lorapod.console.collection import PICTURES
-from lorapod.console.desk import Desk
-from lorapod.console.markup import cause, html, panel, telling_errors
+from lorapod.client.home import home_folder, read_env_files
+from lorapod.console.dataset import PICTURES
+from lorapod.console.render import cause, html, panel, telling_errors
+from lorapod.console.state import ConsoleState
+from lorapod.core.errors import JobError
 from lorapod.demo.request import write_demo
-from lorapod.errors import JobError
-from lorapod.home import home_folder, read_env_files
 
 DEMO = "demo"  # has this tab to itself, and leaves the user's own settings alone
 _KEYS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
 
 
 class StartPage:
-    def __init__(self, desk: Desk, place: gr.State) -> None:
+    def __init__(self, desk: ConsoleState, place: gr.State) -> None:
         self._desk, offer, checklist = desk, gr.State(None), panel(elem_id="checklist")
         with gr.Row():
             button = gr.Button("Start", variant="primary", interactive=False, scale=3, elem_id="start")

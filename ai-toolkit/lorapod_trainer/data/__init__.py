@@ -1,0 +1,1 @@
+"""From dataset items to encoded micro-batches."""

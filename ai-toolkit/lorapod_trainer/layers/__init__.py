@@ -1,0 +1,1 @@
+"""The layers and operations that replace stock ones inside a block."""

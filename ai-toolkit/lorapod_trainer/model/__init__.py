@@ -1,0 +1,1 @@
+"""Loading the frozen transformers, and putting adapters on them."""

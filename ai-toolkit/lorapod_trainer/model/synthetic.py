@@ -1,0 +1,62 @@
+"""Random weights and batches of a model's real shapes, for work that depends on shapes alone."""
+
+import collections
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorapod.models import Expert
+from lorapod.planning.workload import Bucket
+from lorapod_trainer.batch import Batch, Conditioning
+from lorapod_trainer.model.denoiser import Denoiser
+
+_LATENT_CHANNELS = 16
+
+
+@dataclass
+class RandomWeights:
+    """Weights that keep the activations near 1. Each tensor follows from its name and its expert."""
+
+    config: Mapping[str, Any]
+    device: torch.device
+    _reads: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def read(self, name: str, like: Tensor) -> Tensor:
+        self._reads[name] += 1
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode(), self._reads[name]))
+        values = torch.randn(like.shape, dtype=like.dtype, device=self.device, generator=generator)
+        if like.ndim > 1:
+            return values.mul_(like[0].numel() ** -0.5)
+        return values.mul_(0.02).add_(float(name.endswith("weight")))
+
+
+def random_batch(denoiser: Denoiser, expert: Expert, bucket: Bucket, items: int = 1) -> Batch:
+    """Make a batch on the denoiser's device."""
+    family = denoiser.family
+    config = denoiser.transformers[expert].config
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(items, *shape, device=family.device)
+
+    def latents(width: int, height: int, frames: int = 1) -> Tensor:
+        return random(_LATENT_CHANNELS, (frames - 1) // 4 + 1, height // 8, width // 8)
+
+    text = {"sequence": random(bucket.text_tokens, config.get("joint_attention_dim") or config.text_dim)}
+    if "pooled_projection_dim" in config:
+        text["pooled"] = random(config.pooled_projection_dim)
+    return Batch(
+        latents=latents(*bucket.size, bucket.frames),
+        noise=latents(*bucket.size, bucket.frames),
+        levels=random().sigmoid(),
+        weights=torch.ones(items, 1, 1, 1, 1, device=family.device),
+        conditioning=Conditioning(
+            {name: tensor.to(family.dtype) for name, tensor in text.items()},
+            [latents(*size) for size in bucket.controls],
+        ),
+        expert=expert,
+        strength=1.0,
+    )

@@ -1,0 +1,1 @@
+"""Running a job: planning, building its parts, resuming, and using several GPUs."""

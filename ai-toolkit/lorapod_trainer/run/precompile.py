@@ -1,0 +1,68 @@
+"""A process that compiles a job's blocks ahead of the trainer. `lorapod.planning.precompile` starts it.
+
+It makes a pass through single blocks, on random values. The compiled code lands in Inductor's cache on disk, where the
+trainer finds it.
+"""
+
+import fcntl
+import json
+import math
+from pathlib import Path
+
+import torch
+
+from lorapod.formats.plan import Plan
+from lorapod.planning.planner import PlanResult
+from lorapod.planning.precompile import PrecompileTask, Variant, read_order
+from lorapod_trainer.families import family_of
+from lorapod_trainer.model.attention_timing import Timings, time_backends, with_fastest
+from lorapod_trainer.model.denoiser import Denoiser
+from lorapod_trainer.model.load import load_transformers
+from lorapod_trainer.model.synthetic import RandomWeights, random_batch
+from lorapod_trainer.runtime import devices
+from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.train.forward_backward import ForwardBackward
+
+
+def with_attention(fit: PlanResult, device: torch.device, folder: Path | None) -> Plan:
+    """Return the plan with its attention backend. With a precompile's `folder`, all processes get the same one."""
+    if fit.plan.attention:
+        return fit.plan
+    if device.type != "cuda":
+        return fit.plan.model_copy(update={"spare_attention": "math"})
+    if folder is None:
+        return with_fastest(fit.plan, time_backends(fit.workload, fit.plan, device))
+    path = folder / "attention.json"
+    with (folder / "attention.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the others wait, so they cannot disturb the timings either
+        if not path.exists():
+            path.write_text(json.dumps(time_backends(fit.workload, fit.plan, device)))
+        timings: Timings = json.loads(path.read_text())
+    return with_fastest(fit.plan, timings)
+
+
+def compile_ahead(folder: Path, share: int) -> None:
+    """Carry out one process's share of the order in the folder."""
+    order = read_order(folder)
+    device = devices.open_device(order.fit.plan.device, devices.DTYPES[order.fit.plan.dtype])
+    plan = with_attention(order.fit, device, folder)
+    for variant in order.shares()[share]:
+        _compile(order, plan, variant, device)
+        devices.release_memory(device)
+
+
+def _compile(order: PrecompileTask, plan: Plan, variant: Variant, device: torch.device) -> None:
+    """Make a pass through a transformer of one block."""
+    workload = order.fit.workload
+    model, process, expert = workload.model, workload.process, workload.trained[0]
+    family = family_of(model)(model, {}, process.model.model_kwargs, device, devices.DTYPES[plan.dtype])
+    depths = {key: int(kind == variant.kind) for kind, key in enumerate(family.depth_keys)}
+    resident = plan.model_copy(update={"blocks": 1, "offloaded_blocks": 0, "idle_expert": None})
+    transformers = load_transformers(family, [expert], resident, RandomWeights({**order.config, **depths}, device))
+
+    changes = {"checkpointed_blocks": 0, "selective_blocks": int(variant.is_selective), "cuda_graph": False}
+    one_bucket = plan.model_copy(update={"buckets": [plan.buckets[0].model_copy(update=changes)]})
+    denoiser = Denoiser(family, transformers, process, 0, one_bucket)
+    items = math.ceil(process.train.batch_size / plan.processes)
+    batch = random_batch(denoiser, expert, workload.sizes()[0], items)
+    ForwardBackward(denoiser, process.train, Reporter(lambda event: None)).run([batch])

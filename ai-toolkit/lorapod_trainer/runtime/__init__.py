@@ -1,0 +1,1 @@
+"""The process's surroundings: imports, devices, other ranks, weight files and reporting."""

@@ -1,0 +1,87 @@
+"""Importing torch and the model libraries, which takes most of a cold start."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lorapod.hardware.machine import usable_cores
+from lorapod.models import MODELS
+from lorapod.process.standby import has_order
+from lorapod.process.subtask import tune_hub
+
+_COMPILER_OFF = "TORCHDYNAMO_DISABLE"  # torch reads it on each call of torch.compile
+
+
+def tune_libraries() -> None:
+    """Each of these is read once, when its library is imported."""
+    tune_hub()
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Buckets of many sizes would fragment fixed segments.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the GPUs as NVML does
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(16, usable_cores())))  # it counts the host's
+
+
+def hide_unused_libraries() -> None:
+    """Keep transformers and diffusers from importing SciPy where it is installed. That takes a seventh of the start.
+
+    They work without it, and the worker's image does not have it.
+    """
+    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
+
+
+def import_training(family: str | None = None) -> Any:
+    with _lasting_objects():
+        _import_bitsandbytes()
+        training = importlib.import_module("lorapod_trainer.run.main")
+        if family:
+            importlib.import_module(f"lorapod_trainer.families.{family}")
+    return training
+
+
+def import_ahead() -> bool:
+    """For a trainer on standby: all that any job needs, until its job comes. False if it must not wait."""
+    for family in sorted({model.family for model in MODELS.values()}):
+        if has_order():
+            return True
+        import_training(family)
+    torch: Any = sys.modules["torch"]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    # Should a library's import ever open a context, waiting would hold its VRAM.
+    return has_order() or not any(torch._C._cuda_hasPrimaryContext(index) for index in gpus)
+
+
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """The libraries make millions, which the collector would walk again and again, and once more at exit."""
+    before = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > before + 10:
+            gc.freeze()
+        gc.enable()
+
+
+def _import_bitsandbytes() -> None:
+    """Import bitsandbytes before diffusers and peft do, with `torch.compile` switched off.
+
+    It applies `torch.compile` to its fallback kernels. That would import all of Inductor, which makes the imports
+    about a quarter slower.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    users_value = os.environ.get(_COMPILER_OFF)
+    os.environ[_COMPILER_OFF] = "1"
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        if users_value is None:
+            del os.environ[_COMPILER_OFF]
+        else:
+            os.environ[_COMPILER_OFF] = users_value

@@ -1,0 +1,1 @@
+"""What each command does. `cli/app.py` declares the flags."""

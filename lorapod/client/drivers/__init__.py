@@ -1,0 +1,1 @@
+"""Starting and watching one run of a job: on this computer, on an endpoint or on a pod."""

@@ -1,0 +1,1 @@
+"""Packing a job's files for a remote worker."""

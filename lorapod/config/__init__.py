@@ -1,0 +1,1 @@
+"""The schemas of a request and of a job file, the presets, and the checks on them."""

@@ -1,0 +1,101 @@
+"""A model's preset, and a request's params merged over it."""
+
+import copy
+from typing import Any
+
+from lorapod.config.job_file import parse_yaml
+from lorapod.config.request import Params
+from lorapod.core.errors import JobError
+from lorapod.core.settings import BUNDLED
+from lorapod.models import Model
+
+Block = dict[str, Any]
+
+# param -> its place in the process block
+_PLACES = {
+    "output_path": ("training_folder",),
+    "trigger_word": ("trigger_word",),
+    "seed": ("training_seed",),
+    "steps": ("train", "steps"),
+    "batch_size": ("train", "batch_size"),
+    "learning_rate": ("train", "lr"),
+    "lora_rank": ("network", "linear"),
+    "lora_alpha": ("network", "linear_alpha"),
+    "save_every": ("save", "save_every"),
+    "sample_every": ("sample", "sample_every"),
+    "model_path": ("model", "name_or_path"),
+    "validation": ("validation",),
+}
+_EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
+
+
+def load_preset(model: Model) -> Block:
+    """The preset's process block, read afresh so that no job can leave anything in it."""
+    text = (BUNDLED / "presets" / f"{model.key}.yaml").read_text(encoding="utf-8")
+    return parse_yaml(text)["config"]["process"][0]
+
+
+def preset_defaults(model: Model) -> Block:
+    """A preset's values under their param names."""
+    preset = load_preset(model)
+    defaults = {
+        param: preset[place[0]][place[1]]
+        for param, place in _PLACES.items()
+        if len(place) == 2 and place[1] in preset[place[0]] and param != "model_path"
+    }
+    dataset = preset["datasets"][0]
+    return defaults | {
+        "lora_alpha": defaults["lora_rank"],
+        "resolution": dataset["resolution"],
+        "num_frames": dataset.get("num_frames", 1),
+    }
+
+
+def merge_params(preset: Block, params: Params) -> Block:
+    """Lowest to highest: the preset, `config`, the other params."""
+    config = dict(params.config or {})
+    datasets = config.pop("datasets", None) or [{}]
+    datasets = [datasets] if isinstance(datasets, dict) else datasets
+    if not isinstance(datasets, list) or not all(isinstance(dataset, dict) for dataset in datasets):
+        raise JobError("invalid_request", "params.config.datasets must be a list of objects, one for each dataset.")
+    for key, value in config.items():
+        if isinstance(preset.get(key), dict) and not isinstance(value, dict | None):
+            raise JobError("invalid_request", f"params.config.{key} must be an object of keys and values.")
+    block = _merged(preset, config)
+    block["datasets"] = [_merged(preset["datasets"][0], dataset) for dataset in datasets]
+
+    given = params.model_dump(exclude_none=True, exclude={"dataset_files"})
+    for param in given.keys() & _PLACES.keys():
+        *section, key = _PLACES[param]
+        (block[section[0]] if section else block)[key] = given[param]
+    if "lora_rank" in given:
+        block["network"].pop("rank", None)
+    for dataset in block["datasets"]:
+        # default_caption describes the subject, which regularisation pictures do not show.
+        skipped = {"default_caption"} if dataset.get("is_reg") else set()
+        dataset.update({param: given[param] for param in _EVERY_DATASET if param in given.keys() - skipped})
+    first = block["datasets"][0]
+    if "dataset_path" in given:
+        first["folder_path"] = given["dataset_path"]
+    if "mask_path" in given:
+        first["mask_path"] = given["mask_path"]
+    if "control_path" in given:
+        first["control_path"] = given["control_path"]
+        for number in (1, 2, 3):
+            first.pop(f"control_path_{number}", None)
+    if "sample_prompts" in given:
+        block["sample"].pop("prompts", None)
+        block["sample"]["samples"] = [item | {"literal": True} for item in given["sample_prompts"]]
+        block["train"]["disable_sampling"] = not given["sample_prompts"]
+    return block
+
+
+def _merged(base: Block, over: Block) -> Block:
+    """A deep copy of `base` with `over` on top; null means unset, and leaves the value of `base`."""
+    result = copy.deepcopy(base)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = _merged(result[key], value)
+        elif value is not None:
+            result[key] = copy.deepcopy(value)
+    return result

@@ -1,0 +1,96 @@
+"""A job file's preview prompts, with their flags and defaults worked out."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from lorapod.config.schema import ProcessConfig, SampleItem
+from lorapod.config.trigger import fill_trigger
+from lorapod.core import validation
+from lorapod.core.settings import absolute
+from lorapod.models import Model
+from lorapod.models.sizes import fit_frames
+
+_FLAGS = {
+    "w": "width",
+    "h": "height",
+    "n": "neg",
+    "seed": "seed",
+    "d": "seed",
+    "cfg": "guidance_scale",
+    "l": "guidance_scale",
+    "steps": "sample_steps",
+    "s": "sample_steps",
+    "m": "network_multiplier",
+    "network_multiplier": "network_multiplier",
+    "frames": "num_frames",
+    "num_frames": "num_frames",
+    "fps": "fps",
+    "ctrl_img": "ctrl_img_1",
+}
+_FLAG = re.compile(rf"(?<!\S)--({'|'.join(_FLAGS)})(?!\S)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewRequest:
+    prompt: str
+    negative: str
+    width: int
+    height: int
+    frames: int
+    fps: float
+    seed: int
+    guidance: float
+    steps: int
+    strength: float
+    controls: tuple[Path, ...]
+
+
+def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
+    if process.train.disable_sampling:
+        return []
+    previews, sample = [], process.sample
+    for index, written in enumerate(sample.items):
+        item = apply_flags(written, index)
+        defaults = {"seed": sample.seed + (index if sample.walk_seed else 0)}
+        chosen = sample.model_copy(update=defaults | item.model_dump(exclude_none=True))
+        previews.append(
+            PreviewRequest(
+                prompt=fill_trigger(item.prompt, process.trigger_word),
+                negative=fill_trigger(chosen.neg, process.trigger_word),
+                width=chosen.width // 16 * 16,
+                height=chosen.height // 16 * 16,
+                frames=fit_frames(chosen.num_frames) if model.kind == "video" else 1,
+                fps=chosen.fps,
+                seed=chosen.seed,
+                guidance=chosen.guidance_scale,
+                steps=chosen.sample_steps,
+                strength=chosen.network_multiplier,
+                controls=tuple(absolute(path) for path in item.control_files),
+            )
+        )
+    return previews
+
+
+def control_problem(model: Model, preview: PreviewRequest) -> str | None:
+    """Why this model cannot draw a preview from these control pictures."""
+    if model.max_controls and not preview.controls:
+        return f"{model.key} edits a picture, so give the prompt a ctrl_img"
+    if len(preview.controls) > model.max_controls:
+        return f"{model.key} takes {model.max_controls or 'no'} ctrl_img, so remove the rest"
+    missing = [path for path in preview.controls if not os.path.isfile(path)]  # noqa: PTH113 (never raises)
+    return f"its ctrl_img {missing[0]} does not exist, so correct the path" if missing else None
+
+
+def apply_flags(item: SampleItem, index: int) -> SampleItem:
+    if item.literal:
+        return item
+    prompt, *rest = _FLAG.split(item.prompt)
+    flags = {_FLAGS[flag]: value.strip() for flag, value in zip(rest[::2], rest[1::2], strict=True)}
+    try:
+        return SampleItem.model_validate({**item.model_dump(), **flags, "prompt": prompt.strip()})
+    except ValidationError as error:
+        raise validation.refusal(error, lambda field: f"The {field} flag of preview prompt {index + 1}") from None

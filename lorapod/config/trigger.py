@@ -1,0 +1,46 @@
+"""A caption's way from its file to the text that is trained."""
+
+import random
+import re
+
+from lorapod.config.schema import DatasetConfig
+
+# Embeddings are made once, before training, so shuffled captions are drawn from a fixed set.
+VARIANTS = 8
+_PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
+
+
+def fill_trigger(text: str, trigger: str) -> str:
+    return _PLACEHOLDER.sub(lambda _: trigger, text)
+
+
+def trigger_as_placeholder(caption: str, trigger: str) -> str:
+    return "[trigger]".join(_whole_word(trigger).sub("[trigger]", part) for part in _PLACEHOLDER.split(caption))
+
+
+def with_trigger(caption: str, trigger: str) -> str:
+    """The caption with the trigger word in it: at its placeholder, where it already is, or in front."""
+    filled = fill_trigger(caption, trigger)
+    if not trigger or filled != caption or _whole_word(trigger).search(caption):
+        return filled.strip()
+    return f"{trigger} {caption}".strip()
+
+
+def caption_variants(caption: str, trigger: str, dataset: DatasetConfig) -> list[str]:
+    """Equally likely forms of one caption, after shuffling and dropping its comma-separated parts."""
+    if not dataset.shuffle_tokens and not dataset.token_dropout_rate:
+        return [with_trigger(caption, trigger)]
+    rng = random.Random(caption)
+    parts = [part.strip() for part in caption.split(",") if part.strip()]
+    variants = []
+    for _ in range(VARIANTS):
+        kept = [part for part in parts if rng.random() >= dataset.token_dropout_rate]
+        if dataset.shuffle_tokens:
+            rng.shuffle(kept)
+        variants.append(with_trigger(", ".join(kept), trigger))
+    return variants
+
+
+def _whole_word(trigger: str) -> re.Pattern[str]:
+    """Or "sks" would be found in "desks"."""
+    return re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.ASCII)

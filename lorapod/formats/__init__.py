@@ -1,0 +1,1 @@
+"""Everything that is stored or that passes between processes."""

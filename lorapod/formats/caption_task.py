@@ -1,0 +1,22 @@
+"""What the worker asks of the captioner's process."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+INSTRUCTION = (
+    "Describe this picture in one or two plain sentences: the subject, what it is doing, the setting, the "
+    "lighting and the style. Start with the subject. Do not name anyone, and do not guess."
+)
+
+
+class PictureToCaption(BaseModel):
+    path: Path
+    frame: int | None  # a clip is described by its middle frame
+    caption_file: Path
+
+
+class CaptionTask(BaseModel):
+    model: Path
+    device: str
+    pictures: list[PictureToCaption]

@@ -1,0 +1,1 @@
+"""The GPUs, RAM and cores of a machine."""

@@ -1,0 +1,111 @@
+"""The cards that a plan can be made for, with their makers' figures."""
+
+import re
+from dataclasses import dataclass, replace
+
+from lorapod.core.errors import JobError
+from lorapod.core.validation import shown
+from lorapod.hardware.nvml import GIB, MigProfile, mig_profile
+
+LIST_PRICES = "RunPod's serverless list price of August 2026"
+_RESERVED_GIB = 0.5  # of the memory size in a name, the part that the driver keeps
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    name: str  # as the driver and RunPod call it
+    vram_gib: float  # that an empty one has free
+    capability: tuple[int, int]
+    teraflops: float  # dense bf16, summed in fp32
+    memory_gb_per_second: float
+    bus_gb_per_second: float  # from pinned memory, as PCIe delivers in practice
+    link_gb_per_second: float  # between two cards
+    usd_per_second: float | None = None  # for quotes only: a cap never rests on it
+
+    @property
+    def vram_bytes(self) -> int:
+        return round(self.vram_gib * GIB)
+
+    @property
+    def flops(self) -> float:
+        return self.teraflops * 1e12
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+
+CPU = GpuSpec("CPU", 0, (0, 0), 0.1, 10, 10, 1)
+# The first that matches a name is taken.
+KNOWN_GPUS = {
+    "H200": GpuSpec("NVIDIA H200", 139.5, (9, 0), 989, 4800, 45, 300, 0.00155),
+    "H100 PCIe": GpuSpec("NVIDIA H100 PCIe", 79, (9, 0), 756, 2000, 45, 20, 0.00116),
+    "H100 NVL": GpuSpec("NVIDIA H100 NVL", 93, (9, 0), 835, 3900, 45, 20, 0.00116),
+    "H100": GpuSpec("NVIDIA H100 80GB HBM3", 79, (9, 0), 989, 3350, 45, 300, 0.00116),
+    "B200": GpuSpec("NVIDIA B200", 178, (10, 0), 2250, 8000, 45, 600),
+    "A100": GpuSpec("NVIDIA A100 80GB PCIe", 79, (8, 0), 312, 1935, 22, 10, 0.00076),
+    "RTX PRO 6000": GpuSpec("NVIDIA RTX PRO 6000 Blackwell Server Edition", 94.5, (12, 0), 480, 1600, 45, 20),
+    "L40S": GpuSpec("NVIDIA L40S", 44.3, (8, 9), 362, 864, 22, 10, 0.00053),
+    "L40": GpuSpec("NVIDIA L40", 44.3, (8, 9), 181, 864, 22, 10, 0.00053),
+    "RTX 6000 Ada": GpuSpec("NVIDIA RTX 6000 Ada Generation", 47.3, (8, 9), 364, 960, 22, 10, 0.00053),
+    "RTX A6000": GpuSpec("NVIDIA RTX A6000", 47.3, (8, 6), 155, 768, 22, 10, 0.00034),
+    "A40": GpuSpec("NVIDIA A40", 44.3, (8, 6), 150, 696, 22, 10, 0.00034),
+    "RTX 5090": GpuSpec("NVIDIA GeForce RTX 5090", 31.3, (12, 0), 209, 1792, 45, 20),
+    "RTX 4090": GpuSpec("NVIDIA GeForce RTX 4090", 23.5, (8, 9), 165, 1008, 22, 10, 0.00031),
+    "RTX 3090": GpuSpec("NVIDIA GeForce RTX 3090", 23.5, (8, 6), 71, 936, 22, 10, 0.00019),
+    "RTX A5000": GpuSpec("NVIDIA RTX A5000", 23.5, (8, 6), 111, 768, 22, 10, 0.00019),
+    "L4": GpuSpec("NVIDIA L4", 22, (8, 9), 121, 300, 22, 10, 0.00019),
+    "RTX A4000": GpuSpec("NVIDIA RTX A4000", 15.6, (8, 6), 77, 448, 22, 10),
+}
+
+
+def card_for(name: str, capability: tuple[int, int]) -> GpuSpec:
+    """Return the figures for a GPU or MIG slice that the driver has named. An unlisted GPU gets mid-range ones."""
+    if profile := mig_profile(name):
+        return replace(_slice_of(card_for(profile.parent, capability), profile), name=name)
+    known = _matching(name) or replace(KNOWN_GPUS["RTX A6000"], usd_per_second=None)
+    return replace(_with_named_memory(known, name), name=name, capability=capability)
+
+
+def named_gpu(name: str) -> GpuSpec:
+    """Find a GPU by its whole name or a part such as "4090". A MIG profile may follow: "H100 MIG 3g.40gb"."""
+    profile = mig_profile(name)
+    whole = profile.parent if profile else name
+    short = next((card for key, card in KNOWN_GPUS.items() if _words(whole) == _words(key) - {"rtx"}), None)
+    card = _matching(whole) or short
+    if card is None:
+        raise JobError(
+            "invalid_request",
+            f"params.gpu {shown(name)} is not a known card (Ampere or newer): use one of {', '.join(KNOWN_GPUS)}. "
+            "For several, add gpu_count.",
+        )
+    card = _with_named_memory(card, whole)
+    return _slice_of(card, profile) if profile else card
+
+
+def _with_named_memory(card: GpuSpec, name: str) -> GpuSpec:
+    """Apply a smaller memory size that the name gives, as in "A100-SXM4-40GB"."""
+    size = re.search(r"(\d+) ?GB", name, re.IGNORECASE)
+    return replace(card, vram_gib=min(card.vram_gib, int(size[1]) - _RESERVED_GIB)) if size else card
+
+
+def _slice_of(parent: GpuSpec, profile: MigProfile) -> GpuSpec:
+    """Scale a GPU's figures to one MIG slice. MIG divides the bandwidth in the same shares as the memory."""
+    all_units = 4 if "rtx" in _words(parent.name) else 7
+    vram_gib = min(parent.vram_gib, profile.gigabytes - _RESERVED_GIB)
+    return replace(
+        parent,
+        name=f"{parent.name} MIG {profile.name}",
+        vram_gib=vram_gib,
+        teraflops=parent.teraflops * min(1, profile.compute_units / all_units),
+        memory_gb_per_second=parent.memory_gb_per_second * vram_gib / parent.vram_gib,
+        usd_per_second=None,  # a slice has its own price
+    )
+
+
+def _matching(name: str) -> GpuSpec | None:
+    return next((card for key, card in KNOWN_GPUS.items() if _words(key) <= _words(name)), None)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", re.sub("rtx", "rtx ", name.lower())))

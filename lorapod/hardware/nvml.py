@@ -1,0 +1,234 @@
+"""GPU facts from NVML. Unlike torch, it opens no CUDA context and so holds no VRAM."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from lorapod.core.errors import JobError
+
+GIB = 2**30
+RELEASE_SECONDS = 30.0
+_RELEASE_SLACK = GIB // 2  # a display or the driver may take a little meanwhile
+_FIRST_BF16_CAPABILITY = 8
+_CUDA_QUERY_SECONDS = 120
+# A MIG profile's name rounds its memory up, by as much as an eighth: an H200's 1g.18gb has 16 GiB.
+_GIB_PER_PROFILE_GB = 0.88
+_MIG_PROFILE = re.compile(r"(?:\bMIG +)?\b((?:(\d+)c\.)?(\d+)g\.(\d+)gb\S*)", re.IGNORECASE)
+_NO_CARD = (
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NOT_FOUND,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    name: str
+    total_bytes: int  # 0 if NVML does not report it
+    free_bytes: int
+    capability: tuple[int, int]
+    driver_cuda: tuple[int, int]  # the newest CUDA version that the driver runs
+    is_mig_slice: bool = False
+
+    @property
+    def reports_memory(self) -> bool:
+        return self.total_bytes > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigProfile:
+    """The size of a MIG slice, as its name gives it."""
+
+    name: str  # such as "1g.24gb"
+    parent: str  # the name of the whole GPU
+    compute_units: int
+    gigabytes: int
+
+
+def mig_profile(gpu_name: str) -> MigProfile | None:
+    """Parse a name such as "NVIDIA H100 80GB HBM3 MIG 3g.40gb". Return None for a whole GPU."""
+    match = _MIG_PROFILE.search(gpu_name)
+    if match is None:
+        return None
+    name, own_units, instance_units, gigabytes = match.groups()
+    return MigProfile(
+        name=name.lower(),
+        parent=gpu_name[: match.start()].strip(),
+        compute_units=int(own_units or instance_units),  # 1c.3g.40gb has one of its instance's three units
+        gigabytes=int(gigabytes),
+    )
+
+
+def visible_card(index: int) -> str:
+    """The driver's number or id for torch's cuda:`index`; "" if it is hidden."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return str(index)
+    cards = visible.split(",")
+    return cards[index].strip() if index < len(cards) else ""
+
+
+def read_gpu(index: int = 0) -> Gpu | None:
+    """Describe the GPU or MIG slice that torch calls cuda:`index`. Raise if its driver is broken."""
+    card = visible_card(index)
+    if not card or card.startswith("-"):
+        return None
+    try:
+        pynvml.nvmlInit()
+        try:
+            return _describe(card)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value in _NO_CARD:
+            return None
+        raise JobError(
+            "gpu", f"The GPU's driver does not answer ({error}): restart this worker, or use another host."
+        ) from None
+
+
+def _describe(identifier: str) -> Gpu:
+    if identifier.isdecimal():
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(identifier))
+    else:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(identifier)
+    # A MIG slice has its own name and memory. The compute capability belongs to the whole GPU, its parent.
+    is_slice_uuid = identifier.startswith("MIG-")
+    parent = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice_uuid else handle
+    is_mig_slice = is_slice_uuid or _is_in_mig_mode(parent)
+    if is_mig_slice and not is_slice_uuid:
+        handle = _first_slice(parent)
+    name = pynvml.nvmlDeviceGetName(handle or parent)
+    total, free = _memory(handle, name) if handle else (0, 0)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(parent)
+    driver = pynvml.nvmlSystemGetCudaDriverVersion()
+    return Gpu(
+        name=name,
+        total_bytes=total,
+        free_bytes=free,
+        capability=(major, minor),
+        driver_cuda=(driver // 1000, driver % 1000 // 10),
+        is_mig_slice=is_mig_slice,
+    )
+
+
+def _is_in_mig_mode(handle: Any) -> bool:
+    try:
+        current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission, pynvml.NVMLError_FunctionNotFound):
+        return False
+    return current == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def _first_slice(parent: Any) -> Any | None:
+    """Return the handle of the first MIG slice that this process may use, which is the one that CUDA takes."""
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
+            return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+    return None
+
+
+def _memory(handle: Any, name: str) -> tuple[int, int]:
+    """Return the total and free bytes, from NVML or else from a MIG profile's name. Both are 0 if unknown."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
+        profile = mig_profile(name)
+        size = round(profile.gigabytes * _GIB_PER_PROFILE_GB * GIB) if profile else 0
+        return size, size
+    return memory.total, memory.free
+
+
+def free_memory(gpu: Gpu, index: int) -> int:
+    """Return the free bytes of cuda:`index`, even if NVML does not report them, as on a GPU that shares the RAM.
+
+    CUDA is then asked in a short-lived process, so that this one opens no context.
+    """
+    if gpu.reports_memory:
+        return gpu.free_bytes
+    command = [sys.executable, "-c", f"import torch; print(torch.cuda.mem_get_info({index})[0])"]
+    env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **os.environ}  # number the GPUs as NVML does
+    try:
+        answer = subprocess.run(command, env=env, capture_output=True, check=True, timeout=_CUDA_QUERY_SECONDS)
+    except subprocess.SubprocessError as error:
+        raise JobError(
+            "gpu",
+            f"Neither NVML nor CUDA reports the memory of the {gpu.name}, so the job cannot be planned: check that "
+            "`nvidia-smi -L` lists the GPU or its MIG slice, or use another host.",
+        ) from error
+    return int(answer.stdout.split()[-1])
+
+
+def working_gpu(index: int = 0) -> Gpu | None:
+    """For callers to whom a broken driver is the same as no card."""
+    try:
+        return read_gpu(index)
+    except JobError:
+        return None
+
+
+def gpu_report() -> dict[str, Any]:
+    gpu = working_gpu()
+    if gpu is None:
+        return {"available": False}
+    return {
+        "available": True,
+        "name": gpu.name,
+        "total_gb": round(gpu.total_bytes / GIB, 2) if gpu.reports_memory else None,
+        "free_gb": round(gpu.free_bytes / GIB, 2) if gpu.reports_memory else None,
+    }
+
+
+def torch_cuda_version() -> tuple[int, int] | None:
+    """The CUDA version that the installed torch was built for, read without importing it."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    source = Path(spec.origin).with_name("version.py").read_text()
+    match = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", source, re.MULTILINE)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def require_driver(gpu: Gpu) -> None:
+    needed = torch_cuda_version()
+    if needed is None:
+        raise JobError(
+            "gpu", f"The installed torch has no CUDA, so it cannot use the {gpu.name}: install a CUDA build."
+        )
+    # Within one major version, CUDA runs on older drivers.
+    if gpu.driver_cuda[0] < needed[0]:
+        raise JobError(
+            "gpu",
+            f"The driver of the {gpu.name} is too old: it runs CUDA {gpu.driver_cuda[0]}.{gpu.driver_cuda[1]} "
+            f"and torch needs {needed[0]}.{needed[1]}, so update it, or on RunPod allow only CUDA "
+            f"{needed[0]}.{needed[1]} and newer for the endpoint.",
+        )
+
+
+def require_bf16(name: str, capability: tuple[int, int]) -> None:
+    if capability[0] < _FIRST_BF16_CAPABILITY:
+        raise JobError(
+            "gpu",
+            f"The {name} has no native bf16 (compute capability {capability[0]}.{capability[1]}): use an "
+            "Ampere card or newer, such as an A40, RTX 4090 or H100.",
+        )
+
+
+async def vram_returns(free_before: int, index: int, seconds: float) -> bool:
+    """Wait for the driver to take back a dead process's memory; False if it does not."""
+    deadline = time.monotonic() + seconds
+    while (gpu := working_gpu(index)) is None or gpu.free_bytes < free_before - _RELEASE_SLACK:
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.1)
+    return True

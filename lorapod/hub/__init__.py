@@ -1,0 +1,1 @@
+"""Calls to the Hugging Face Hub, and its errors and timeouts."""

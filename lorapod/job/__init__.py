@@ -1,1 +1,0 @@
-"""The `train` action: from a checked request to its result."""

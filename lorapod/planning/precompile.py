@@ -1,0 +1,155 @@
+"""Compiling a job's blocks in other processes, while the weights download and the dataset is encoded.
+
+Compiling needs only shapes. The processes get their order through a folder, and hold a lock there until they exit.
+So the worker can start them, and the trainer can wait for them. If one fails, the trainer compiles for itself.
+"""
+
+import contextlib
+import fcntl
+import functools
+import logging
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lorapod.core.settings import Settings
+from lorapod.hardware.machine import Machine
+from lorapod.planning.memory import precompile_bytes
+from lorapod.planning.planner import PlanResult
+from lorapod.planning.shared_cache import compile_cache
+
+log = logging.getLogger(__name__)
+RUN_FLAG = "--precompile"  # makes run.py such a process
+FOLDER_FLAG = "--precompile-folder"  # tells a trainer of those that are running
+_CORES_EACH = 3  # one to trace, and the others for Triton and the trainer
+_ORDER = "order.pickle"
+_LOCK = "running.lock"
+_LOG = "log.txt"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One graph to compile."""
+
+    kind: int  # of block, in the transformer's order
+    is_selective: bool  # selectively checkpointed
+
+
+@dataclass(frozen=True)
+class PrecompileTask:
+    fit: PlanResult
+    config: Mapping[str, Any]  # the transformer's
+
+    def shares(self) -> list[list[Variant]]:
+        """Return the work of each process. There are as many as the cores and the spare VRAM allow."""
+        plan = self.fit.plan
+        modes = [False] if any(bucket.selective_blocks < plan.blocks for bucket in plan.buckets) else []
+        modes += [True] if any(bucket.selective_blocks for bucket in plan.buckets) else []
+        kinds = range(len(self.fit.workload.architecture.kinds))
+        variants = [Variant(kind, is_selective) for kind in kinds for is_selective in modes]
+        with_room = (plan.budget_bytes - plan.peak_before_training) // precompile_bytes(self.fit.workload, plan)
+        count = max(1, min(len(variants), self.fit.machine.cores // _CORES_EACH, with_room))
+        return [variants[index::count] for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Precompile:
+    folder: Path
+    processes: "list[subprocess.Popen[bytes]]"
+
+    def serves(self, settings: Settings, fit: PlanResult) -> bool:
+        """Whether it compiles what the final plan needs, and that has not come from the store meanwhile."""
+        early = read_order(self.folder).fit
+        wanted = compile_cache(settings, fit.workload, fit.plan)
+        return _is_useful(settings, fit) and compile_cache(settings, early.workload, early.plan) == wanted
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def precompiling(settings: Settings, order: PrecompileTask) -> Iterator[Precompile | None]:
+    """Start the processes if the plan gains from them. They are stopped on leaving the block."""
+    if not _is_useful(settings, order.fit):
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="lorapod-precompile-") as name:  # only this user can write to it
+        folder = Path(name)
+        (folder / _ORDER).write_bytes(pickle.dumps(order))
+        command = [sys.executable, str(settings.ai_toolkit_dir / "run.py"), RUN_FLAG, name]
+        running = Precompile(folder, [])
+        try:
+            with (folder / _LOCK).open("w") as lock, (folder / _LOG).open("a") as output:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                for index in range(len(order.shares())):
+                    process = subprocess.Popen([*command, str(index)], pass_fds=[lock.fileno()], **streams)
+                    running.processes.append(process)
+            log.info("Compiling ahead of the trainer")
+            yield running
+        finally:
+            running.stop()
+
+
+def read_order(folder: Path) -> PrecompileTask:
+    return pickle.loads((folder / _ORDER).read_bytes())
+
+
+def without_precompile(machine: Machine, folder: Path | None) -> Machine:
+    """Return the machine as training will find it: the processes free their VRAM before the first step."""
+    if folder is None:
+        return machine
+    return replace(machine, free_bytes=max(machine.free_bytes, read_order(folder).fit.machine.free_bytes))
+
+
+def has_room(folder: Path | None, needed_bytes: int) -> bool:
+    """Return whether the processes leave this much VRAM for the trainer."""
+    return folder is None or needed_bytes <= _spare_bytes(folder)
+
+
+def make_room(folder: Path | None, needed_bytes: int) -> None:
+    """Wait for the processes if they do not leave this much VRAM for the trainer."""
+    if not has_room(folder, needed_bytes):
+        wait_for(folder)
+
+
+def is_running(folder: Path | None) -> bool:
+    if folder is None:
+        return False
+    with (folder / _LOCK).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def wait_for(folder: Path | None) -> None:
+    """Wait until the processes have exited, and log whatever they have printed."""
+    if folder is None:
+        return
+    with (folder / _LOCK).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    if printed := (folder / _LOG).read_text(errors="replace").strip():
+        log.info("Compiling ahead printed: %s", printed[-2000:])
+        (folder / _LOG).write_text("")
+
+
+@functools.lru_cache(maxsize=1)  # each eager step asks
+def _spare_bytes(folder: Path) -> int:
+    order = read_order(folder)
+    return order.fit.plan.budget_bytes - len(order.shares()) * precompile_bytes(order.fit.workload, order.fit.plan)
+
+
+def _is_useful(settings: Settings, fit: PlanResult) -> bool:
+    """On a CPU it would take cores from the trainer. With a compile cache it has nothing to do."""
+    if fit.machine.is_cpu or not fit.plan.can_precompile:
+        return False
+    return not compile_cache(settings, fit.workload, fit.plan).is_file()

@@ -1,0 +1,97 @@
+"""Files that make later jobs faster or their quotes better: compiled graphs and timings.
+
+They lie on the volume if it can be written, and else in the workspace. The operator's LORAPOD_STORE carries
+them between workers that share no volume. A caller's store never does: a compile cache is code.
+"""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import logging
+import os
+import platform
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import lorapod
+from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
+from lorapod.core.settings import Settings
+from lorapod.formats.plan import Plan
+from lorapod.planning.workload import Workload
+from lorapod.run_state.fingerprint import digest
+from lorapod.stores.client import StoreClient
+from lorapod.stores.url import parse_store_url
+
+log = logging.getLogger(__name__)
+FOLDER = "_shared"  # no job can have this name
+_SECONDS = 20  # a transfer that takes longer costs more than it saves
+
+
+def shelf_folder(settings: Settings) -> Path:
+    is_writable = settings.volume.is_dir() and os.access(settings.volume, os.W_OK)
+    return (settings.volume / "lorapod" if is_writable else settings.state) / FOLDER
+
+
+def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
+    """One file for all jobs that can share compiled graphs."""
+    versions = {dist: _version(dist) for dist in ("torch", "triton", "diffusers", "peft")}
+    software = [versions, lorapod.__version__, platform.python_version(), platform.machine()]
+    network, is_single = workload.process.network, workload.process.train.batch_size <= plan.processes
+    graphs = [plan.dtype, plan.precision, plan.quantized_matmul, network.lora_rank, is_single]
+    graphs += [plan.joins_layers, plan.keeps_mlp_output]
+    graphs.append(any(bucket.selective_blocks for bucket in plan.buckets))
+    return _file(settings, "compiled", workload, plan, [software, graphs], "cache")
+
+
+def timings_file(settings: Settings, workload: Workload, plan: Plan) -> Path:
+    return _file(settings, "timings", workload, plan, [plan.dtype, plan.processes], "json")
+
+
+async def fetch(settings: Settings, path: Path) -> None:
+    """From the operator's store, if there is one and it has the file."""
+    async with _operators_store(settings) as store:
+        if store:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            await store.get({path.name: path})
+
+
+async def send(settings: Settings, path: Path) -> None:
+    async with _operators_store(settings) as store:
+        if store:
+            await store.prepare()
+            await store.put({path.name: path})
+
+
+@contextlib.asynccontextmanager
+async def _operators_store(settings: Settings) -> AsyncIterator[StoreClient | None]:
+    """No failure here is the job's."""
+    store = None
+    with contextlib.suppress(JobError):
+        store = (
+            StoreClient(parse_store_url(settings.store, "LORAPOD_STORE"), FOLDER, 0, Redactor())
+            if settings.store
+            else None
+        )
+    try:
+        async with asyncio.timeout(_SECONDS):
+            yield store
+    except (JobError, OSError) as error:  # a TimeoutError is one
+        log.info("The shared files in LORAPOD_STORE were passed over (%s)", type(error).__name__)
+    finally:
+        if store:
+            await store.close()
+
+
+def _file(settings: Settings, kind: str, workload: Workload, plan: Plan, more: object, suffix: str) -> Path:
+    card = re.sub(r"[^a-z0-9]+", "-", (plan.gpu or "cpu").lower())
+    key = digest([repr(workload.architecture), more])[:16]
+    return shelf_folder(settings) / f"{kind}-{card}-{workload.model.key}-{key}.{suffix}"
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

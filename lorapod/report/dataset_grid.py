@@ -1,0 +1,91 @@
+"""The report's dataset: items as the trainer crops and captions them."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from lorapod.config.schema import ProcessConfig
+from lorapod.config.trigger import with_trigger
+from lorapod.data import images, video
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.models import Model
+from lorapod.models.sizes import Size
+from lorapod.report.sample_grid import spread
+from lorapod.report.summary import TrainingSummary
+from lorapod.report.thumbnails import Thumbnail
+
+MOST_TILES = 60
+_SIDE, _SMALL_SIDE = 288, 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    name: str
+    caption: str
+    size: Size  # of its largest bucket
+    tags: list[str]
+    picture: Thumbnail
+    beside: dict[str, Thumbnail]  # its controls and its mask, by label
+
+
+def tiles_of(trained: TrainingSummary, datasets: list[ScannedDataset]) -> list[Tile]:
+    """Over the cap, each dataset and its held-out items get a share, the smallest first."""
+    groups = [
+        [(dataset, item) for item in dataset.items if item.held_out == held_out]
+        for dataset in datasets
+        for held_out in (False, True)
+    ]
+    room = MOST_TILES
+    for done, group in enumerate(sorted(groups, key=len)):
+        group[:] = spread(group, room // (len(groups) - done))
+        room -= len(group)
+    tiles = [tile_of(trained.model, trained.process, dataset, item) for group in groups for dataset, item in group]
+    return [replace(tile, name=trained.text(tile.name), caption=trained.text(tile.caption)) for tile in tiles]
+
+
+def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item: Item) -> Tile:
+    settings = dataset.settings
+    size = max(dataset.buckets_of(item, model), key=lambda size: size[0] * size[1])
+    repeats = item.repeats * settings.num_repeats
+    caption = "" if process.train.discards_captions else dataset.caption_of(item)
+    tags = {
+        "held out": item.held_out,
+        "regularisation": settings.is_reg,
+        f"{len(item.frames)} frames": item.frames,
+        f"{repeats} repeats": repeats > 1 and not item.held_out,
+    }
+    crop = size if model.max_controls == 1 else None  # the others see their controls whole
+    beside = {
+        f"control {number}": Thumbnail(functools.partial(_control, control.path, crop), _SMALL_SIDE)
+        for number, control in enumerate(item.controls, 1)
+    }
+    if item.mask:
+        read = functools.partial(_mask, item.mask, size, from_alpha=item.mask == item.path, invert=settings.invert_mask)
+        beside["mask"] = Thumbnail(read, _SMALL_SIDE)
+    return Tile(
+        name=item.name,
+        caption=with_trigger(caption, "" if settings.is_reg else process.trigger_word),
+        size=size,
+        tags=[tag for tag, applies in tags.items() if applies],
+        picture=Thumbnail(functools.partial(_target, item, size), _SIDE),
+        beside=beside,
+    )
+
+
+def _target(item: Item, size: Size) -> list[Image.Image]:
+    """Of a clip, the first frame that is trained."""
+    if item.frames:
+        return [images.cover(frame, size) for frame in video.read_frames(item.path, item.frames[:1])]
+    return [images.cover(images.read_image(item.path, enough=(_SIDE, _SIDE)), size)]
+
+
+def _control(path: Path, crop: Size | None) -> list[Image.Image]:
+    picture = images.read_control(path)
+    return [images.cover(picture, crop) if crop else picture]
+
+
+def _mask(path: Path, size: Size, *, from_alpha: bool, invert: bool) -> list[Image.Image]:
+    mask = images.cover(images.read_mask(path, from_alpha=from_alpha), size)
+    return [ImageOps.invert(mask) if invert else mask]

@@ -1,0 +1,75 @@
+"""The model card: a README.md as the Hugging Face Hub reads it."""
+
+import hashlib
+import math
+import re
+
+import yaml
+
+from lorapod.report.rendering import render
+from lorapod.report.snippets import comfy_snippet, diffusers_snippet
+from lorapod.report.summary import TrainingSummary
+
+CARD = "README.md"
+_MOST_PICTURES = 12
+_TASKS = {"image": "text-to-image", "video": "text-to-video", "edit": "image-to-image"}
+_SEAL = b"\n<!-- Written by lorapod, which replaces this file until it is edited. %s -->\n"
+
+
+class _Quoted(str):
+    """PyYAML leaves `1e3` bare, which YAML 1.2 reads as a number."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+
+
+def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
+    """For the top of `repo`, or else for the job's folder."""
+    model, gallery = trained.model, trained.gallery[:_MOST_PICTURES]
+    data = {
+        "base_model": trained.base_repo,
+        "base_model_relation": "adapter",
+        **model.hub_licence,
+        "library_name": "diffusers",
+        "pipeline_tag": _TASKS[model.kind],
+        "tags": ["lora", "diffusers", model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"],
+        "instance_prompt": _Quoted(trained.trigger),
+        "widget": [{"text": _Quoted(trained.text(p.prompt) or "-"), "output": {"url": p.file}} for p in gallery],
+    }
+    given = {key: value for key, value in data.items() if value}
+    text = render(
+        "card.md",
+        front_matter=yaml.dump(given, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf),
+        trained=trained,
+        gallery=gallery,
+        diffusers=diffusers_snippet(trained, repo),
+        comfy=comfy_snippet(trained),
+        code=_code,
+        plain=_plain,
+    )
+    return _sealed(text.encode())
+
+
+def is_ours(card: bytes | None) -> bool:
+    """Whether it may be replaced: there is none, or it is as `model_card` made it."""
+    return card is None or card == _sealed(card[: -len(_sealed(b""))])
+
+
+def _sealed(text: bytes) -> bytes:
+    return text + _SEAL % hashlib.sha256(text).hexdigest()[:16].encode()
+
+
+def _code(text: str) -> str:
+    """A span, with more backticks than the text has in a row."""
+    text = " ".join(text.split())
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{ticks} {text} {ticks}" if ticks[1:] else f"`{text}`"
+
+
+def _plain(text: str) -> str:
+    """An underscore inside a word means nothing to Markdown."""
+    return re.sub(r"[!#$&*<>\[\\\]`|~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

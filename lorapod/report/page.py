@@ -1,0 +1,54 @@
+"""`report.html`: one file, with no script and nothing to fetch."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import lorapod
+from lorapod.core.results import publishable
+from lorapod.data.items import ScannedDataset
+from lorapod.formats.output_folder import OutputFolder
+from lorapod.report import tables, thumbnails
+from lorapod.report.charts import charts_of
+from lorapod.report.dataset_grid import tiles_of
+from lorapod.report.rendering import render
+from lorapod.report.sample_grid import grid_of
+from lorapod.report.snippets import comfy_snippet, diffusers_snippet
+from lorapod.report.summary import TrainingSummary, curves_in
+
+REPORT = "report.html"
+
+
+def report_page(
+    trained: TrainingSummary,
+    result: Mapping[str, Any],
+    datasets: list[ScannedDataset],
+    outputs: OutputFolder,
+    seconds: float,
+    *,
+    own_trainer: bool = True,
+) -> bytes:
+    """`result` is the job's, with its receipt. Pictures that are not ready after `seconds` are left out."""
+    end, result = time.monotonic() + seconds, publishable(result, trained.redactor)
+    charts = charts_of(curves_in(outputs), trained.loras, trained.steps, picked=bool(trained.picks))
+    grid, tiles = grid_of(trained, outputs.folder), tiles_of(trained, datasets)
+    pictures = [*grid.thumbnails, *(picture for tile in tiles for picture in (tile.picture, *tile.beside.values()))]
+    return render(
+        "report.html",
+        undrawn=thumbnails.draw(pictures, end - time.monotonic()),
+        trained=trained,
+        result=result,
+        ending=tables.ENDINGS.get(result["stop_reason"], result["stop_reason"]),
+        headline=tables.headline(trained, result),
+        grid=grid,
+        charts=charts,
+        tiles=tiles,
+        items=sum(len(dataset.items) for dataset in datasets),
+        own_trainer=own_trainer,
+        settings=tables.settings(trained),
+        plan=tables.plan(result),
+        receipt=tables.receipt(result),
+        diffusers=diffusers_snippet(trained),
+        comfy=comfy_snippet(trained),
+        version=lorapod.__version__,
+    ).encode()

@@ -1,0 +1,73 @@
+"""`save.push_to_hub`: the finished LoRA, its previews and its card, at the top of a Hub repo."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from lorapod.config.schema import SaveConfig
+from lorapod.core.cancellation import StoppedError
+from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
+from lorapod.core.validation import shown
+from lorapod.formats.output_folder import OutputFolder
+from lorapod.report.model_card import CARD, is_ours, model_card
+from lorapod.report.summary import TrainingSummary
+from lorapod.stores.base import StoreLocation
+from lorapod.stores.client import StoreClient
+from lorapod.stores.url import parse_store_url
+
+
+def push_location(save: SaveConfig) -> StoreLocation | None:
+    if not save.push_to_hub:
+        return None
+    with contextlib.suppress(JobError):
+        if not (place := parse_store_url(f"hf://{save.hf_repo_id}", "")).prefix:
+            return dataclasses.replace(place, private=save.hf_private)
+    raise JobError(
+        "invalid_request", f'save.push_to_hub needs save.hf_repo_id, as "owner/repo", not {shown(save.hf_repo_id)}.'
+    )
+
+
+async def try_push(settings: Settings, place: StoreLocation) -> list[str]:
+    """Before training, so that a wrong token costs nothing. Returns warnings."""
+    async with _repo(place, settings.retry_seconds / 4) as repo:
+        return await repo.prepare()
+
+
+async def push(
+    settings: Settings, place: StoreLocation, outputs: OutputFolder, kept_in: str, trained: TrainingSummary
+) -> list[str]:
+    """Returns warnings."""
+    keys = [lora.file for lora in trained.loras + trained.last_loras] + [preview.file for preview in trained.gallery]
+    files = {key: outputs.folder / key for key in keys}
+    if not (files and all(map(Path.exists, files.values()))):  # stopped before they had been fetched from the store
+        raise StoppedError
+    try:
+        async with _repo(place, settings.retry_seconds) as repo:
+            await repo.prepare()
+            return await _put_with_card(repo, files, trained)
+    except JobError as error:
+        raise JobError("store", f"The LoRA is complete, in {kept_in}, but was not pushed. {error}") from None
+
+
+async def _put_with_card(repo: StoreClient, files: Mapping[str, Path], trained: TrainingSummary) -> list[str]:
+    """The Hub checks a card, and refuses the whole commit for it."""
+    try:
+        if is_ours((await repo.read([CARD])).get(CARD)):
+            await repo.put({**files, CARD: model_card(trained, repo.place.root)})
+            return []
+        warning = f"{repo.location}/{CARD} is not as lorapod wrote it, and was left as it is."
+    except Exception as error:
+        warning, repo.patience = f"The model card is not in {repo.location}. {error}", 0
+    await repo.put(files)
+    return [warning]
+
+
+@contextlib.asynccontextmanager
+async def _repo(place: StoreLocation, patience: float) -> AsyncIterator[StoreClient]:
+    repo = StoreClient(place, "", patience)
+    try:
+        yield repo
+    finally:
+        await repo.close()

@@ -1,0 +1,101 @@
+"""A trained LoRA, as its card, its report and their snippets describe it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from lorapod.config.checks import trained_experts
+from lorapod.config.samples import previews_of
+from lorapod.config.schema import ProcessConfig
+from lorapod.core.redact import Redactor
+from lorapod.formats.metrics import Curve, read_metrics
+from lorapod.formats.output_folder import OutputFolder, preview_slot
+from lorapod.formats.records import StoredPreview
+from lorapod.models import Model, stock_model
+
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LONGEST_TEXT = 1000
+
+
+class LoraFile(BaseModel):
+    file: str
+    expert: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSummary:
+    name: str
+    model: Model
+    process: ProcessConfig
+    steps: int
+    loras: list[LoraFile]  # to be loaded
+    last_loras: list[LoraFile] = field(default_factory=list)  # with validation
+    previews: list[StoredPreview]
+    redactor: Redactor = field(default_factory=Redactor)
+
+    @classmethod
+    def in_folder(cls, model: Model, process: ProcessConfig, outputs: OutputFolder) -> "TrainingSummary":
+        """What a trainer has left that ran by itself."""
+        steps, curves = outputs.newest_step(), curves_in(outputs)
+        last, picks = [], []
+        for expert in trained_experts(model, process):
+            last.append(LoraFile(file=outputs.lora(expert).name, expert=expert.name, step=steps))
+            curve = curves.get(f"validation_loss_{expert.name}" if expert.name else "validation_loss", [])
+            _, best = min(((loss, step) for step, loss in curve if 0 < step <= steps), default=(0, steps))
+            file = outputs.lora(expert, None if best == steps else best).name
+            picks.append(LoraFile(file=file, expert=expert.name, step=best))
+        prompts = dict(enumerate(preview.prompt for preview in previews_of(model, process)))
+        return cls(
+            name=outputs.name,
+            model=model,
+            process=process,
+            steps=steps,
+            loras=picks,
+            last_loras=last if process.validation else [],
+            previews=[
+                StoredPreview(file=outputs.key(path), step=step, prompt=prompts.get(index, ""))
+                for step, index, path in outputs.samples()
+            ],
+        )
+
+    def text(self, text: str) -> str:
+        """A user's text, before it is quoted. It is cut after masking, which would miss half a secret."""
+        text = self.redactor.text(text)
+        return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+    @property
+    def picks(self) -> list[LoraFile]:
+        """Those that validation chose."""
+        return self.loras if self.last_loras else []
+
+    @property
+    def trigger(self) -> str:
+        return self.text(self.process.trigger_word)
+
+    @property
+    def own_weights(self) -> str | None:
+        """The folder or repo that took the stock weights' place."""
+        source = self.process.model.name_or_path
+        return None if stock_model(source) == self.model else self.text(source)
+
+    @property
+    def base_repo(self) -> str:
+        """The nearest that the Hub has."""
+        own = self.own_weights
+        return own if own and _REPO.fullmatch(own) and not os.path.lexists(own) else self.model.makers_repo
+
+    @property
+    def gallery(self) -> list[StoredPreview]:
+        """The round of previews that is nearest to what is handed out."""
+        picked = max((lora.step or self.steps for lora in self.loras), default=self.steps)
+        rounds = {preview.step for preview in self.previews if preview.step}
+        nearest = min(rounds, key=lambda step: (abs(step - picked), step), default=None)
+        return sorted((p for p in self.previews if p.step == nearest), key=lambda p: preview_slot(p.file) or (0, 0))
+
+
+def curves_in(outputs: OutputFolder) -> dict[str, Curve]:
+    """Another trainer writes none."""
+    return read_metrics(outputs.metrics.read_bytes()) if outputs.metrics.exists() else {}

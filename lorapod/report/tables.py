@@ -1,0 +1,107 @@
+"""The report's tables, as labels and values. A row with no value is left out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lorapod.config.checks import trained_experts, validation_every
+from lorapod.core.units import dollars, duration
+from lorapod.formats.plan import precision_name
+from lorapod.report.summary import TrainingSummary
+from lorapod.run_state.fingerprint import seed_of
+
+Rows = dict[str, str]
+ENDINGS = {
+    "completed": "Finished",
+    "early_stop": "Stopped early, as the validation loss no longer fell",
+    "deadline": "Unfinished: stopped at its deadline",
+    "cost_cap": "Unfinished: stopped at its spending cap",
+    "terminated": "Unfinished: cancelled, or its worker was shut down",
+}
+
+
+def headline(trained: TrainingSummary, result: Mapping[str, Any]) -> Rows:
+    loss, cost = result["loss"], result["cost"]
+    first, last, best = loss.get("first"), loss.get("last"), loss.get("best_validation")
+    return _rows(
+        {
+            "Trigger word": trained.trigger,
+            "Steps": f"{trained.steps:,} of {result['steps_total']:,}",
+            "Probe loss": None if first is None or last is None else f"{first:.4g} → {last:.4g}",
+            "Best validation": None if best is None else f"{best:.4g}",
+            "Time": _duration(cost["total_seconds"]),
+            "Cost": _dollars(cost["total_usd"]),
+        }
+    )
+
+
+def settings(trained: TrainingSummary) -> Rows:
+    process = trained.process
+    train, network, validation = process.train, process.network, process.validation
+    accumulation = max(train.gradient_accumulation, train.gradient_accumulation_steps)
+    resolutions = sorted({side for dataset in process.datasets for side in dataset.resolution})
+    dropouts = sorted({dataset.caption_dropout_rate for dataset in process.datasets})
+    every = validation_every(process, len(trained_experts(trained.model, process)))
+    rows = {
+        "Model": trained.model.key,
+        "Weights": trained.own_weights or trained.model.makers_repo,
+        "Model's licence": trained.model.licence,
+        "Rank": network.lora_rank,
+        "Alpha": f"{network.lora_alpha:g}",
+        "Learning rate": f"{train.lr:g}, {train.lr_scheduler}",
+        "Optimiser": train.optimizer,
+        "Batch size": train.batch_size,
+        "Accumulation": accumulation > 1 and accumulation,
+        "Resolutions": ", ".join(map(str, resolutions)),
+        "Timesteps": train.timestep_type,
+        "Caption dropout": ", ".join(f"{rate:g}" for rate in dropouts),
+        "EMA": train.ema_config.use_ema and f"{train.ema_config.ema_decay:g}",
+        "Validation": validation and f"every {every}, patience {validation.patience}",
+        "Output preservation": train.diff_output_preservation and f"{train.diff_output_preservation_multiplier:g}",
+        "Seed": str(seed_of(process)),
+    }
+    return {label: trained.text(value) for label, value in _rows(rows).items()}
+
+
+def plan(result: Mapping[str, Any]) -> Rows:
+    """Another trainer's plan has few of these keys."""
+    chosen, peak, parameters = result["plan"], result.get("peak_memory_bytes"), result.get("trainable_parameters")
+    processes, offloaded = chosen.get("processes", 1), chosen.get("offloaded_blocks")
+    return _rows(
+        {
+            "Device": result["cost"]["gpu"] or chosen.get("device"),
+            "Processes": processes > 1 and f"{processes}{', sharded' * chosen['sharded']}",
+            "Arithmetic": chosen.get("dtype"),
+            "Base weights": "qtype" in chosen and precision_name(chosen["qtype"], chosen.get("recovery_adapter")),
+            "Gradient checkpointing": "yes" if chosen.get("gradient_checkpointing") else "no",
+            "Offloaded blocks": offloaded and f"{offloaded} of {chosen['blocks']}",
+            "Compiled": "compile" in chosen and ("yes" if chosen["compile"] else "no"),
+            "Trained parameters": parameters and f"{parameters:,}",
+            "Peak memory": peak and f"{peak / 2**30:.1f} GiB",
+        }
+    )
+
+
+def receipt(result: Mapping[str, Any]) -> Rows:
+    cost = result["cost"]
+    rows = {phase.capitalize(): _duration(seconds) for phase, seconds in result["timings"].items()}
+    rows |= {"Price an hour": _dollars(cost["usd_per_hour"]) or "unknown"}
+    rows |= {"This attempt": _spend(cost["seconds"], cost["usd"])}
+    if cost["attempts"] > 1:
+        rows[f"{cost['attempts']} attempts in all"] = _spend(cost["total_seconds"], cost["total_usd"])
+    return rows
+
+
+def _rows(values: Mapping[str, object]) -> Rows:
+    return {label: str(value) for label, value in values.items() if value}
+
+
+def _spend(seconds: float, usd: float | None) -> str:
+    return ", ".join(filter(None, (_duration(seconds), _dollars(usd))))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
+
+
+def _dollars(usd: float | None) -> str | None:
+    return None if usd is None else dollars(usd)

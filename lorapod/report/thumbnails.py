@@ -1,0 +1,63 @@
+"""Small pictures as data URIs, within a limit of time and of bytes."""
+
+import base64
+import io
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from lorapod.core.threads import THREADS
+
+MOST_BYTES = 6_000_000
+_MOST_FRAMES, _CLIP_SIDE = 16, 320
+
+
+@dataclass
+class Thumbnail:
+    read: Callable[[], list[Image.Image]]  # its frames, each with a duration in its `info` if there are several
+    side: int
+    uri: str = ""  # once drawn
+
+
+def draw(thumbnails: Sequence[Thumbnail], seconds: float) -> int:
+    """In their order. Returns how many are left out: unreadable, late or too much. A late decoder is not waited for."""
+    pool, room = ThreadPoolExecutor(THREADS), MOST_BYTES
+    futures = [pool.submit(_uri, thumbnail) for thumbnail in thumbnails] if seconds > 0 else []
+    done = wait(futures, seconds).done
+    pool.shutdown(wait=False, cancel_futures=True)
+    for thumbnail, future in zip(thumbnails, futures, strict=False):
+        if future in done and not future.exception() and len(future.result()) <= room:
+            thumbnail.uri = future.result()
+            room -= len(thumbnail.uri)
+    return sum(not thumbnail.uri for thumbnail in thumbnails)
+
+
+def preview_frames(path: Path) -> list[Image.Image]:
+    """An animation keeps its length, with fewer and smaller frames."""
+    with Image.open(path) as file:
+        if (count := getattr(file, "n_frames", 1)) == 1:
+            return [file.convert("RGB")]
+        frames, stride = [], math.ceil(count / _MOST_FRAMES)
+        for index in range(0, count, stride):
+            file.seek(index)
+            frames.append(frame := file.convert("RGB"))
+            frame.thumbnail((_CLIP_SIDE, _CLIP_SIDE))
+            frame.info["duration"] = file.info.get("duration", 60) * min(stride, count - index)
+        return frames
+
+
+def _uri(thumbnail: Thumbnail) -> str:
+    first, *rest = frames = thumbnail.read()
+    for frame in frames:
+        frame.thumbnail((thumbnail.side, thumbnail.side))
+    file = io.BytesIO()
+    if rest:
+        durations = [frame.info["duration"] for frame in frames]
+        first.save(file, "webp", save_all=True, append_images=rest, duration=durations, quality=70, method=0)
+    else:
+        first.save(file, "jpeg", quality=80, comment=b"")  # or the photo's own would be kept
+    return f"data:image/{'webp' if rest else 'jpeg'};base64,{base64.b64encode(file.getvalue()).decode()}"

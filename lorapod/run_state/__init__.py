@@ -1,0 +1,1 @@
+"""A job's fingerprint and its scratch folders."""

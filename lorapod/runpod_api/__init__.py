@@ -1,0 +1,1 @@
+"""RunPod's REST API, job queue, GPU catalogue and prices."""

@@ -1,0 +1,54 @@
+"""Choosing a disk for a download, and making room on it."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lorapod.core.files import is_writable, locked, size_of
+from lorapod.core.settings import Settings
+from lorapod.weights.cache_dirs import download_roots
+
+log = logging.getLogger(__name__)
+SPARE_BYTES = 8 * 2**30  # left free for the job's caches and saves
+
+
+def roots_with_room(settings: Settings, needed: Callable[[Path], int]) -> Iterator[Path]:
+    """Writable roots that can take `needed(root)` more bytes: those that need no eviction first."""
+    writable = [root for root in download_roots(settings) if is_writable(root)]
+    roomy = [root for root in writable if _shortfall(root, needed(root)) <= 0]
+    yield from roomy
+    for root in writable:
+        if root not in roomy and not _is_persistent(settings, root) and _evict(root, _shortfall(root, needed(root))):
+            yield root
+
+
+def _is_persistent(settings: Settings, root: Path) -> bool:
+    """With only the model cache mounted below it, the volume's folder is on the container's disk."""
+    return root.is_relative_to(settings.volume) and root.stat().st_dev != Path("/").stat().st_dev
+
+
+def _shortfall(root: Path, needed: int) -> int:
+    return needed + SPARE_BYTES - shutil.disk_usage(root).free
+
+
+def _evict(root: Path, shortfall: int) -> bool:
+    """Remove downloads that no job is using, longest unused first, and only if that frees enough."""
+    folders = sorted(root.glob("*/*/"), key=lambda folder: folder.stat().st_mtime)
+    idle = {folder: size_of(folder) for folder in folders if _is_idle(folder)}
+    if sum(idle.values()) < shortfall:
+        return False
+    for folder, size in idle.items():
+        if shortfall <= 0:
+            break
+        with locked(folder, wait=False) as held:
+            if held:
+                log.info("Removing %s to make room", folder)
+                shutil.rmtree(folder)
+                shortfall -= size
+    return shortfall <= 0
+
+
+def _is_idle(folder: Path) -> bool:
+    with locked(folder, wait=False) as held:
+        return held

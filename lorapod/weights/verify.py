@@ -1,0 +1,55 @@
+"""Whether the weights that were found are those of the model that was asked for."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from lorapod.config.schema import ModelConfig
+from lorapod.core.errors import JobError
+from lorapod.core.settings import absolute
+from lorapod.formats.diffusers_folder import is_whole, read_config
+from lorapod.models import MODELS, Model
+
+
+def check_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> list[str]:
+    """Raise if a transformer is of another architecture, and return warnings."""
+    for expert in model.experts:
+        folder = paths[expert.component]
+        config = read_config(folder)
+        for key, needed in {"_class_name": model.transformer_class, "in_channels": model.in_channels}.items():
+            if config.get(key, needed) != needed:
+                raise JobError(
+                    "weights",
+                    f"{folder} has {key} {config[key]}, but {model.key} needs {needed}: give a model_path of "
+                    "this model's architecture, or choose the model that matches it.",
+                )
+    folder = paths["transformer"]
+    if len(model.experts) == 1 and (folder.parent / "transformer_2").is_dir():
+        raise JobError("weights", f"{folder.parent} holds two experts, but {model.key} has one: choose wan22_14b.")
+    own = absolute(base.name_or_path)
+    warnings = [
+        f"The {name} in {own} is incomplete, so {paths[name]} was used."
+        for name in model.components
+        if (own / name).is_dir() and not is_whole(name, own / name)
+    ]
+    # Siblings share an architecture, and a fine-tune may be anything between them, so these only warn.
+    if sibling := _sibling(model, folder):
+        warnings.append(f"{folder.parent} looks like {sibling.key}, but is trained as {model.key}: check the model.")
+    elif model.marks.get("guidance_embeds") is False and not base.assistant_lora_path:
+        warnings.append(f"Training {model.key} with no assistant_lora_path damages its drawing in few steps.")
+    return warnings
+
+
+def _sibling(model: Model, transformer: Path) -> Model | None:
+    try:
+        pipeline = json.loads((transformer.parent / "model_index.json").read_bytes())["_class_name"]
+    except (OSError, ValueError, KeyError, TypeError):
+        pipeline = None
+    config = read_config(transformer)
+    for other in MODELS.values():
+        if other.family == model.family and other != model:
+            if other.pipeline_class == pipeline != model.pipeline_class:
+                return other
+            if other.arch == model.arch and other.marks.items() <= config.items():
+                return other
+    return None

@@ -1,0 +1,30 @@
+"""What an action gets from whoever runs it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorapod.core.redact import Redactor
+from lorapod.core.settings import LOCAL_JOB_ID, Settings
+from lorapod.process.standby import Standby
+from lorapod.worker.deadline import Deadline
+from lorapod.worker.vram import VramLedger
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    settings: Settings
+    job_id: str
+    s3_config: Any = field(default=None, repr=False)  # as the caller sent it
+    deadline: Deadline = field(default_factory=Deadline)  # its clock starts with the job
+    redactor: Redactor = field(default_factory=Redactor)
+    on_progress: Callable[[dict[str, Any]], None] = lambda progress: None
+    stop: asyncio.Event = field(default_factory=asyncio.Event)  # save and return now
+    vram: VramLedger = field(default_factory=VramLedger)
+    standby: Standby = field(default_factory=Standby)
+
+    @property
+    def deployed(self) -> bool:
+        """On a worker whose disk goes at scale-down."""
+        return self.settings.serverless and self.job_id != LOCAL_JOB_ID

@@ -1,0 +1,1 @@
+"""The `train` action. `run.py` shows the whole job."""

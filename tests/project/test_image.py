@@ -1,0 +1,123 @@
+"""The Dockerfile's own commands, run without a container engine, and the files that RunPod's Hub reads."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import yaml
+
+from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge
+from lorapod.config.request import parse_request
+from lorapod.models import MODELS
+from tests.support import OWN_ENVIRONMENT, ROOT
+from tests.support.handler import send
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
+INSTRUCTIONS = re.findall(r"^([A-Z]+) (.*)$", DOCKERFILE, re.MULTILINE)
+PINS = dict(
+    re.findall(r"^([\w.-]+)==(\S+)", "".join(map(Path.read_text, ROOT.glob("requirements*.txt"))), re.MULTILINE)
+)
+
+
+def test_hadolint_finds_nothing():
+    subprocess.run(
+        [Path(sys.executable).with_name("hadolint"), "--failure-threshold", "style", ROOT / "Dockerfile"], check=True
+    )
+
+
+@pytest.fixture
+def image(tmp_path):
+    """A Python with what the Dockerfile installs. It borrows the pinned packages from this one."""
+    context, app, python = tmp_path / "context", tmp_path / "app", tmp_path / "python"
+    for pattern in re.findall(r"^!(.*)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        for path in ROOT.glob(pattern):
+            (context / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, context / path.relative_to(ROOT))
+    app.mkdir()
+    venv.create(python, with_pip=True)
+    (pinned := tmp_path / "pinned").mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(("gradio-", "hf_gradio-")):  # these come after `pip check`
+            (pinned / path.name).symlink_to(path)
+    (next(python.glob("lib/*/site-packages")) / "pinned.pth").write_text(str(pinned))
+    path = f"{python / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    for instruction, text in INSTRUCTIONS:
+        if instruction == "COPY":
+            *sources, target = text.split()
+            for source in sources:
+                (shutil.copytree if (context / source).is_dir() else shutil.copy)(context / source, app / target)
+        elif instruction == "RUN" and not text.startswith("apt-get"):
+            subprocess.run(text, shell=True, check=True, cwd=app, env=OWN_ENVIRONMENT | {"PATH": path})
+    return app, os.environ | {"PATH": path}
+
+
+@pytest.mark.long
+def test_the_image_installs_and_starts_and_its_package_runs_the_demo_anywhere(image, tmp_path):
+    app, env = image
+    command = [*json.loads(dict(INSTRUCTIONS)["CMD"]), "--test_input", '{"input": {"action": "status"}}']
+    assert str(app / "ai-toolkit") in subprocess.check_output(command, cwd=app, env=env, text=True)
+
+    shutil.rmtree(app)
+    assert "site-packages/lorapod/bundled/ai-toolkit" in subprocess.check_output(command, env=env, text=True)
+    printed = subprocess.check_output(["python", "-m", "lorapod.demo"], env=env, text=True)
+    files = {label: Path(path) for label, path in re.findall(r"^(Sheet|LoRA|Report): +(.*)$", printed, re.MULTILINE)}
+    assert [path.is_file() and path.is_relative_to(tmp_path / "demo") for path in files.values()] == [True] * 3
+    judge = Judge(files["LoRA"])
+    assert min(judge.score(CONCEPT), judge.score(KNOWN)) > PASS_MARK
+
+
+def test_the_pins_cover_every_dependency():
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    pinned, seen, waiting = (
+        set(map(canonicalize_name, PINS)),
+        set(),
+        [("lorapod", e) for e in ("", "wandb", "tensorboard", "console")],
+    )
+    while waiting:
+        name, extra = waiting.pop()
+        for requirement in map(Requirement, importlib.metadata.requires(name) or []):
+            if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+                wanted = {(canonicalize_name(requirement.name), e) for e in ("", *requirement.extras)} - seen
+                seen |= wanted
+                waiting += wanted
+    assert {name for name, _ in seen} - pinned == set()
+
+
+def test_the_hub_listing_suits_the_image_and_the_largest_model():
+    config = json.loads((ROOT / ".runpod" / "hub.json").read_text())["config"]
+    needed = PINS["nvidia-cuda-runtime"].split(".")[:2]
+    assert config["allowedCudaVersions"][0].split(".") == needed
+    assert config["containerDiskInGb"] > 1.5 * max(sum(model.components.values()) for model in MODELS.values())
+    for test in json.loads((ROOT / ".runpod" / "tests.json").read_text())["tests"]:
+        assert send(test["input"])["status"] == "success"
+    request = '{"input": {"action": "status"}}'
+    subprocess.run([sys.executable, ROOT / ".runpod" / "handler.py", "--test_input", request], check=True)
+
+
+def test_no_documented_job_meets_runpods_timeout():
+    env = json.loads((ROOT / ".runpod" / "hub.json").read_text())["config"]["env"]
+    assert {entry["key"]: entry["input"]["default"] for entry in env}["LORAPOD_MAX_SECONDS"] < 600
+    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    bodies = [json.loads(body) for body in re.findall(r"^curl .*? -d '(.*?)'", pages, re.MULTILINE | re.DOTALL)]
+    assert len(bodies) == pages.count("curl ") > 0
+    for body in bodies:
+        params = parse_request(body["input"], {}).params
+        assert params.name
+        assert params.max_seconds * 1000 < body["policy"]["executionTimeout"]
+
+
+def test_the_workflow_pushes_only_tags_that_passed_the_tests():
+    jobs = yaml.safe_load((ROOT / ".github" / "workflows" / "ci.yml").read_text())["jobs"]
+    assert jobs["test"]["steps"][-1] == {"run": ".ci/run"}
+    assert jobs["image"]["needs"] == "test"
+    assert jobs["image"]["steps"][-1]["with"]["push"] == "${{ github.ref_type == 'tag' }}"

@@ -1,0 +1,121 @@
+import ast
+import json
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from lorapod.formats import events
+from lorapod.models import MODELS
+from lorapod.report.model_card import model_card
+from lorapod.report.summary import TrainingSummary
+from tests.support.media import photo, photos
+from tests.support.pages import MARKUP, read_card, texts
+from tests.trainer.conftest import make_job, run  # noqa: F401
+
+
+def test_the_front_matter_is_what_the_hub_reads(showing):
+    shown = showing(trigger_word="ohwx", sample_prompts=["[trigger] in snow", "a dog"])
+    shown.draw(steps=[0, 2, 4])
+    data, body = read_card(model_card(shown.trained))
+    assert {"lora", "text-to-image"} <= set(data.pop("tags"))
+    assert data == {
+        "base_model": "black-forest-labs/FLUX.1-dev",
+        "base_model_relation": "adapter",
+        "license": "other",
+        "license_name": "flux-1-dev-non-commercial-license",
+        "license_link": "https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+        "library_name": "diffusers",
+        "pipeline_tag": "text-to-image",
+        "instance_prompt": "ohwx",
+        "widget": [
+            {"text": "ohwx in snow", "output": {"url": "samples/1__000000004_0.jpg"}},
+            {"text": "a dog", "output": {"url": "samples/1__000000004_1.jpg"}},
+        ],
+    }
+    assert body.find("gallery") is not None
+
+
+@pytest.mark.parametrize(
+    ("model_path", "base"),
+    [
+        (None, "Wan-AI/Wan2.2-T2V-A14B-Diffusers"),
+        ("me/tuned", "me/tuned"),
+        ("my/folder", MODELS["wan22_14b"].mirrors[0]),
+    ],
+)
+def test_the_base_model_is_a_hub_repo_and_the_base_models_previews_are_no_gallery(showing, model_path, base):
+    Path("my/folder").mkdir(parents=True)
+    shown = showing("wan22_14b", model_path=model_path)
+    shown.draw(steps=[0])
+    data, body = read_card(model_card(shown.trained))
+    assert (data["base_model"], data["license"], data["pipeline_tag"]) == (base, "apache-2.0", "text-to-video")
+    assert (data.keys() & {"widget", "instance_prompt"}, body.find("gallery")) == (set(), None)
+    assert (model_path or base) in texts(body, "p")[0]
+    nodes = json.loads(texts(body, "pre")[1])
+    assert {name: node["inputs"]["lora_name"] for name, node in nodes.items()} == {
+        f"{expert}_lora": f"n_{expert}.safetensors" for expert in ("high_noise", "low_noise")
+    }
+
+
+@pytest.mark.parametrize("text", [MARKUP, '`a`` "\\\n---\nb: [c](d)\n```\n# é 猫\u2028"""', "1e3"])
+def test_a_users_text_stays_text(showing, text):
+    shown = showing(trigger_word=text, sample_prompts=[text])
+    shown.draw(steps=[4])
+    card = model_card(shown.trained)
+    data, body = read_card(card)
+    assert data["instance_prompt"] == data["widget"][0]["text"] == text
+    assert b'instance_prompt: "' in card
+    assert " ".join(text.split()) in texts(body, "p/code")
+    assert ({"script", "img"} & {element.tag for element in body.iter()}, texts(body, "h1")) == (set(), ["n"])
+    code = ast.parse(body.find("pre/code").text)
+    assert [node.value.value for node in ast.walk(code) if getattr(node, "arg", "") == "prompt"] == [text]
+
+
+@pytest.mark.long_but("qwen_image")
+@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509"])
+def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
+    from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
+
+    model, sample = MODELS[key], {"width": 48, "height": 32, "num_frames": 5 if key == "wan22_14b" else 1}
+    done = run(key, name="n", steps=2, trigger_word="ohwx", sample=sample, sample_prompts=["[trigger]"])
+    _, body = read_card(model_card(TrainingSummary.in_folder(model, done.job.process, done.outputs)))
+    monkeypatch.chdir(done.outputs.folder)
+    for number in range(model.max_controls):
+        photo(Path(f"input_{number + 1}.png"))
+    for size in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):  # or it would enlarge each control to a megapixel
+        monkeypatch.setattr(pipeline_qwenimage_edit_plus, size, 64 * 64)
+    exec(body.find("pre/code").text.replace('"cuda"', '"cpu"'), names := {})
+    (output,) = map(Image.open, Path().glob("output.*"))
+    assert (output.size, getattr(output, "n_frames", 1)) == ((48, 32), sample["num_frames"])
+    assert_loaded(names["pipe"], model)
+
+
+def test_the_snippet_takes_only_the_transformer_from_a_folder_with_no_more(run, tiny, monkeypatch):  # noqa: F811
+    Path("tuned").mkdir()
+    Path("tuned/transformer").symlink_to(tiny("flux_dev") / "transformer")
+    model = {"extras_name_or_path": str(tiny("flux_dev"))}
+    done = run(name="n", steps=1, model_path=str(Path("tuned").absolute()), model=model)
+    _, body = read_card(model_card(TrainingSummary.in_folder(done.job.model, done.job.process, done.outputs)))
+    monkeypatch.chdir(done.outputs.folder)
+    code = body.find("pre/code").text.replace(done.job.model.repo, str(tiny("flux_dev")))
+    exec(code.replace('"cuda"', '"cpu"'), names := {})
+    assert names["pipe"].transformer is names["transformer"]
+    assert_loaded(names["pipe"], done.job.model)
+
+
+def test_a_trainer_that_ran_by_itself_names_each_experts_pick(run):  # noqa: F811
+    options = {"dataset_path": str(photos(Path("more"), 4)), "validation": {"every": 2}, "learning_rate": 0.01}
+    frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 2, "gamma": 0}}  # so the earlier one wins
+    train = frozen | {"switch_boundary_every": 1, "ema_config": {"use_ema": False}}
+    done = run("wan22_14b", name="n", train=train, **options)
+    saved = [event for event in done.events if isinstance(event, events.Saved)][-1]
+    trained = TrainingSummary.in_folder(done.job.model, done.job.process, done.outputs)
+    assert [lora.file for lora in trained.picks] == [done.outputs.pick(e, saved).name for e in done.job.model.experts]
+    assert trained.loras != trained.last_loras
+
+
+def assert_loaded(pipeline, model):
+    assert [len(getattr(pipeline, expert.component).peft_config) for expert in model.experts] == [1] * len(
+        model.experts
+    )

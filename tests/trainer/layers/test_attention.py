@@ -1,0 +1,87 @@
+"""Padded text, and the choice of an attention backend."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lorapod.formats.plan import Plan, padded_length
+from lorapod_trainer.layers import attention
+from lorapod_trainer.layers.attention import Attention
+from lorapod_trainer.model.attention_timing import Shape, relative_error, with_fastest
+from tests.support import small
+
+CPU = torch.device("cpu")
+SHAPE = Shape(items=2, image_tokens=300, text_tokens=20, padding_tokens=64, heads=3, head_width=32)
+
+
+def varlen_by_definition(query, key, value, query_starts, key_starts, longest_query, longest_key):
+    """Compute what torch documents for `varlen_attn`, which has no CPU kernel."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert query_starts[-1] == len(query)
+    outputs = []
+    for start, end in itertools.pairwise(query_starts.tolist()):
+        assert 0 < end - start <= min(longest_query, longest_key)
+        parts = (tensor[start:end].transpose(0, 1) for tensor in (query, key, value))
+        outputs.append(F.scaled_dot_product_attention(*parts).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("backend", [None, "math", "varlen"])
+@pytest.mark.parametrize("key", ["qwen_image", "qwen_image_edit_2509"])
+def test_padding_changes_neither_the_loss_nor_a_gradient(monkeypatch, key, backend):
+    monkeypatch.setattr(attention, "varlen_attn", varlen_by_definition)
+    padded, plain = small.stepper(key, padded_text=True, attention=backend), small.stepper(key)
+    for options in ({"text": 5}, {"text": 104, "items": 2}):
+        torch.testing.assert_close(small.outcome(padded, **options), small.outcome(plain, **options))
+
+
+def test_photos_of_any_usual_aspect_share_few_padded_lengths():
+    totals = {tokens + padded_length(tokens, 60) for tokens in range(3950, 4097)}
+    assert totals == {4096, 4224}
+    assert padded_length(1024, 128) > 128
+
+
+@pytest.mark.parametrize("backend", ["flash", "math", "varlen"])
+def test_a_right_backend_passes_the_check_in_bf16(monkeypatch, backend):
+    monkeypatch.setattr(attention, "varlen_attn", varlen_by_definition)
+    assert 0 < relative_error(Attention(backend), SHAPE, torch.bfloat16, CPU) < 0.01
+
+
+def _attends_to_padding(query, key, value, padding):
+    return Attention()(query, key, value)
+
+
+def _wrong_key_gradient(query, key, value, padding):
+    return Attention()(query, 2 * key - key.detach(), value, padding)
+
+
+def _one_nan_gradient(query, key, value, padding):
+    def spoil(gradient):
+        gradient[-1, -1, -1, -1] = torch.nan
+
+    value.register_hook(spoil)
+    return Attention()(query, key, value, padding)
+
+
+@pytest.mark.parametrize("backend", [_attends_to_padding, _wrong_key_gradient, _one_nan_gradient])
+def test_a_wrong_backend_fails_the_check(backend):
+    assert not relative_error(backend, SHAPE, torch.bfloat16, CPU) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("timings", "chosen", "spare"),
+    [
+        ({"cudnn": 1.0, "flash": 1.6, "efficient": 3.0}, "cudnn", "flash"),
+        ({"cudnn": 1.0, "flash": 0.99, "efficient": 3.0}, "cudnn", "flash"),
+        ({"cudnn": 1.0, "flash": 0.8, "efficient": 3.0}, "flash", "efficient"),
+        ({"varlen": 1.0, "cudnn": 1.1, "efficient": 3.0}, "varlen", "efficient"),
+        ({"efficient": 3.0}, "efficient", None),
+        ({}, None, None),
+    ],
+)
+def test_the_plan_reports_the_fastest_backend_and_a_spare_one(timings, chosen, spare):
+    plan = with_fastest(Plan(device="cuda:0", dtype="bf16"), timings)
+    assert (plan.attention, plan.spare_attention) == (chosen, spare)
+    assert all(f"{backend} {1000 * seconds:.2f} ms" in plan.reasons[0] for backend, seconds in timings.items())

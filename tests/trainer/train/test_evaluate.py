@@ -1,0 +1,196 @@
+"""The probe, validation, the pick and the early stop."""
+
+import shutil
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+
+from lorapod.config.checks import check_fit
+from lorapod.core.errors import JobError
+from lorapod.formats import events, metrics
+from lorapod.formats.checkpoint import read_checkpoint
+from lorapod.formats.lora_file import step_of
+from lorapod.formats.metrics import read_metrics
+from lorapod_trainer.train import loss_meter
+from lorapod_trainer.train.evaluate import Evaluator
+from tests.support.media import photos
+
+BUSY = {"learning_rate": 0.01, "network": {"dropout": 0.1}, "save": {"max_step_saves_to_keep": 1}, "save_every": 1}
+EMA = {"ema_config": {"use_ema": True, "ema_decay": 0.5}, "switch_boundary_every": 1}
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Sets the validation losses, by step and expert, in place of the measured ones."""
+    monkeypatch.setattr(loss_meter, "READ_SECONDS", 0)
+    monkeypatch.setattr(metrics, "VALIDATION_PASSES", 1)
+    measure = Evaluator._mean_loss
+
+    def set_losses(**by_component):
+        def mean_loss(self, cases, expert, stopping):
+            loss = measure(self, cases, expert, stopping)
+            return loss and by_component[expert.component][self._stepper.steps_done] if cases[0].held_out else loss
+
+        monkeypatch.setattr(Evaluator, "_mean_loss", mean_loss)
+
+    return set_losses
+
+
+def saved(done):
+    return [event for event in done.events if isinstance(event, events.Saved)][-1]
+
+
+def metrics(done):
+    return read_metrics(done.outputs.metrics.read_bytes())
+
+
+def notices(done):
+    return " ".join(event.message for event in done.events if isinstance(event, events.Warned))
+
+
+def files(done):
+    return {path.name: path.read_bytes() for paths in done.outputs.saves().values() for path in paths}
+
+
+def test_the_probe_leaves_training_alone_and_gives_the_first_and_last_loss(run, monkeypatch):
+    options = {"name": "n", "steps": 5, "train": EMA, **BUSY}
+    rare = run(output_path="rare", **options)
+    monkeypatch.setattr(metrics, "PROBE_EVERY", 2)
+    often = run(output_path="often", **options)
+    assert files(often) == files(rare)
+    probes = dict(metrics(often)["probe_loss"])
+    assert list(probes) == [0, 2, 4, 5] and len(set(probes.values())) == 4
+    assert dict(metrics(rare)["probe_loss"]) == {0: probes[0], 5: probes[5]}
+    assert (saved(often).first_loss, saved(often).last_loss) == (probes[0], probes[5])
+    assert [step for step, _ in metrics(often)["loss"]] == [1, 2, 3, 4, 5]
+
+
+def test_the_first_probe_waits_for_the_first_step_and_is_still_the_untrained_models(run, monkeypatch):
+    options = {"name": "n", "steps": 1, "train": EMA, **BUSY}
+    late = run(output_path="late", **options)
+    monkeypatch.setattr(Evaluator, "can_wait", lambda self: False)
+    early = run(output_path="early", **options)
+    firsts = [next(e for e in done.events if isinstance(e, events.Step | events.Evaluated)) for done in (late, early)]
+    assert [type(event) for event in firsts] == [events.Step, events.Evaluated]
+    assert metrics(late) == metrics(early)
+    assert saved(late).first_loss != saved(late).last_loss
+
+
+def test_the_probe_is_fixed_so_that_it_moves_only_when_the_lora_does(run, monkeypatch):
+    monkeypatch.setattr(metrics, "PROBE_EVERY", 1)
+    still = [metrics(run(learning_rate=1e-12, seed=seed, network={"dropout": 0.5})) for seed in (1, 2)]
+    probes = [loss for each in still for _, loss in each["probe_loss"]]
+    assert probes == pytest.approx([probes[0]] * 10, rel=1e-6)
+    assert len({round(loss, 4) for _, loss in still[0]["loss"]}) == 4
+
+
+def test_each_expert_is_evaluated_across_its_own_noise_levels(load):
+    ours = load("wan22_14b")
+    example = ours.batches.ordering.at(0)[0]
+    for expert in ours.job.model.experts:
+        levels = [ours.batches.fixed(example, expert, number, 4).levels.item() for number in range(4)]
+        low, high = expert.noise_range
+        assert low < levels[0] < levels[1] < levels[2] < levels[3] <= high
+        assert levels[3] - levels[0] > (high - low) / 2
+
+
+def test_held_out_items_are_measured_and_never_trained_on(load, tmp_path):
+    ours = load(dataset_path=str(photos(tmp_path / "four", 4)), validation=True, dataset={"flip_x": True})
+    (held,) = (item.path for item in ours.job.datasets[0].items if item.held_out)
+    trained = {example.target.path for index in range(12) for example in ours.batches.ordering.at(index)}
+    assert len(trained) == 3 and held not in trained
+    measured, fixed = [], ours.batches.fixed
+    ours.batches.fixed = lambda example, *rest: measured.append((example, fixed(example, *rest))) or measured[-1][1]
+    ours.evaluator.evaluate(lambda: False)
+    assert {example.target.path for example, _ in measured[:12]} == {held}
+    assert {example.target.path for example, _ in measured[12:]} == trained
+    mean = torch.stack([ours.stepper.loss(batch) for _, batch in measured[:12]]).mean().item()
+    assert ours.history.of("validation")[0].loss == pytest.approx(mean, rel=1e-5)
+
+
+@pytest.mark.long
+def test_patience_stops_the_job_and_the_pick_outlives_pruning(run, script):
+    script(transformer=[0.1, 5, 3, 4, 2, 2, 6, 7, 8, 1, 9])
+    options = {"name": "n", "steps": 10, "train": EMA, "sample_prompts": ["a cat"], **BUSY}
+    done = run(validation={"every": 1, "patience": 3}, **options)
+    last = saved(done)
+    assert (done.finished, last.final, last.step, last.picks, last.best_validation) == (True, True, 7, {"": 4}, 2)
+    assert set(done.outputs.saves()) == {4, 6, None}
+    assert [step for step, _, _ in done.outputs.samples()] == [0, 4, 7]
+    assert notices(done).count("never fell below") == 1
+    assert [step for step, _ in metrics(done)["probe_loss"]] == [0, 7]
+    pick = files(done)["n_000000004.safetensors"]
+    short = run(**options | {"steps": 4, "validation": True, "output_path": "short"})
+    assert pick == files(short)["n.safetensors"]
+    _, of_pick, of_last = (path.read_bytes() for _, _, path in done.outputs.samples())
+    assert of_last != of_pick == short.outputs.samples()[-1][2].read_bytes()
+
+    again = run(validation={"every": 1, "patience": 3}, **options | {"steps": 20})
+    assert (saved(again).step, saved(again).picks) == (7, {"": 4})
+    assert not [event for event in again.events if isinstance(event, events.Ready)]
+    further = run(validation={"every": 1, "patience": 0}, **options)
+    assert (saved(further).step, saved(further).picks, set(further.outputs.saves())) == (10, {"": 9}, {9, None})
+
+
+def test_each_expert_has_its_own_pick_and_both_must_stall(run, script):
+    script(transformer=[9, 0, 1, 0, 3, 0, 3, 0, 3, 0, 3], transformer_2=[9, 0, 5, 0, 4, 0, 3, 0, 4, 0, 4])
+    done = run("wan22_14b", name="n", steps=30, validation={"every": 2, "patience": 2}, train=EMA, learning_rate=0.01)
+    assert (saved(done).step, saved(done).picks) == (10, {"high_noise": 2, "low_noise": 6})
+    assert {name: step_of(done.outputs.folder / name) for name in files(done)} == {
+        "n_000000002_high_noise.safetensors": 2,
+        "n_000000006_low_noise.safetensors": 6,
+        "n_high_noise.safetensors": 10,
+        "n_low_noise.safetensors": 10,
+    }
+    assert metrics(done)["validation_loss_low_noise"][1] == (2, 5)
+    assert metrics(done)["validation_loss"][1] == (2, 3)
+    assert "never fell" not in notices(done)
+
+
+@pytest.mark.long_but("wan22_14b-train0-6")
+@pytest.mark.parametrize(
+    "key, train, every",
+    [("wan22_14b", {"switch_boundary_every": 3}, 6), ("flux_dev", {"gradient_accumulation_steps": 4}, 4)],
+)
+def test_no_validation_comes_before_all_of_the_lora_has_had_an_update(run, script, key, train, every):
+    script(transformer=[1] * 13, transformer_2=[1] * 13)
+    done = run(key, steps=30, validation={"every": 1, "patience": 1}, train=train)
+    assert (saved(done).step, set(saved(done).picks.values())) == (2 * every, {every})
+    assert f"raised to {every}" in " ".join(check_fit(done.job.model, done.job.process))
+    for path in done.outputs.saves()[every]:
+        assert any(each.any() for name, each in safetensors.torch.load_file(path).items() if "lora_B" in name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("at", [2, 3, 6])  # before the pick's validation, after it, and before the one that ends it
+def test_a_job_resumed_from_its_checkpoint_alone_picks_and_stops_alike(run, script, at):
+    script(transformer=[9, 0, 1, 0, 2, 0, 3])
+    options = {"name": "n", "steps": 30, "validation": {"every": 2, "patience": 2}, "train": EMA, "learning_rate": 0.01}
+    options |= {"network": {"dropout": 0.1}, "lora_alpha": 2, "save": {"dtype": "bf16"}}
+
+    def stop(event):
+        if isinstance(event, events.Step) and event.step == at:
+            signal.raise_signal(signal.SIGTERM)
+
+    unbroken, stopped = run(output_path="unbroken", **options), run(output_path="first", on_event=stop, **options)
+    assert (stopped.finished, saved(stopped).final, saved(stopped).last_loss) == (False, False, None)
+    shutil.copytree("first/n/resume", "second/n/resume")
+    resumed = run(output_path="second", **options)
+    assert files(unbroken).keys() == {"n.safetensors", "n_000000002.safetensors"}
+    assert files(unbroken).items() <= files(resumed).items()
+    assert resumed.outputs.metrics.read_bytes() == unbroken.outputs.metrics.read_bytes()
+    pick = safetensors.torch.load_file(resumed.outputs.saves()[2][0])
+    assert {tensor.dtype for tensor in pick.values()} == {torch.bfloat16}
+    first, second, other = (
+        read_checkpoint(max(done.outputs.checkpoints().values())).state["history"]["run_id"]
+        for done in (stopped, resumed, unbroken)
+    )
+    assert first == second != other
+
+
+def test_another_holdout_is_another_job(run):
+    run(name="n", validation=True)
+    with pytest.raises(JobError, match=r"validation\.holdout was"):
+        run(name="n", steps=6)

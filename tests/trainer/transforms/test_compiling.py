@@ -1,0 +1,206 @@
+"""All but the last test stop short of generating code, so they need no compiler."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+
+from lorapod.formats import events
+from lorapod.hardware.nvml import GIB
+from lorapod.planning import precompile
+from lorapod_trainer.transforms import compiling
+from tests.support import ROOT, small
+from tests.support.precompile import h100_order, settings_with
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The forward graphs that are made, split from their backward ones as Inductor would."""
+    made = []
+
+    def forward(graph, inputs):
+        if "broken" in made:
+            raise OSError("the compiler has gone")
+        made.append(graph)
+        return make_boxed_func(graph.forward)
+
+    backward = {"bw_compiler": lambda graph, inputs: make_boxed_func(graph.forward)}
+    backend = aot_autograd(fw_compiler=forward, partition_fn=min_cut_rematerialization_partition, **backward)
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    yield made
+    torch.compiler.reset()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("key", "others", "kinds"),
+    [
+        ("flux_dev", {"whole": 3, "offloaded_blocks": 4}, 2),
+        ("wan22_14b", {"selective": 5, "idle_expert": "host"}, 1),
+        ("qwen_image_edit_2509", {"whole": 1}, 1),
+    ],
+)
+def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled, key, others, kinds):
+    seen = []
+    made, eager = small.stepper(key, compile=True, events=seen, **others), small.stepper(key)
+    # In the first, the text is as long as the picture has tokens.
+    for expert, shape in enumerate([{"text": 24}, {"size": (128, 160), "text": 9}, {"size": (32, 64), "text": 64}]):
+        torch.testing.assert_close(*(small.outcome(each, expert=expert, **shape) for each in (made, eager)))
+    with torch.no_grad(), made.denoiser.as_released():
+        made.loss(small.batch(made))
+    assert (small.warnings_in(seen), len(compiled)) == ([], kinds)
+    assert [event.name for event in seen] == ["compiling", "training"]
+    assert made.passes.take_setup_seconds() > 0 == made.passes.take_setup_seconds()
+
+
+@pytest.mark.long
+def test_a_compiled_block_that_keeps_its_mlp_output_does_not_repeat_that_product(compiled):
+    def run(**options):
+        made = small.stepper("qwen_image", compile=True, selective=small.BLOCKS, **options)
+        small.outcome(made)
+        with torch.profiler.profile() as profile:
+            result = small.outcome(made)
+        return result, sum(event.name == "lorapod::lora_product" for event in profile.events())
+
+    expected, all_products = run()
+    result, products = run(keeps_mlp_output=True)
+
+    torch.testing.assert_close(result, expected)
+    assert all_products - products == 2 * small.BLOCKS
+
+
+@pytest.mark.long
+def test_a_graph_that_a_later_block_made_also_serves_the_first_block(compiled):
+    made = small.stepper("qwen_image", compile=True)
+    (bucket,) = made.denoiser.plan.buckets
+    plain = bucket.model_copy(update={"tokens": 24})
+    partly_selective = bucket.model_copy(update={"tokens": 80, "selective_blocks": 2})
+    made.denoiser.plan = made.denoiser.plan.model_copy(update={"buckets": [plain, partly_selective]})
+    eager = small.stepper("qwen_image")
+
+    for size in [(128, 160), (96, 64)]:
+        torch.testing.assert_close(small.outcome(made, size=size), small.outcome(eager, size=size))
+
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("eager_start_bytes", [GIB, 79 * GIB, None])
+def test_steps_are_eager_while_another_process_compiles_if_they_fit(compiled, eager_start_bytes):
+    made = small.stepper("wan21_1b", compile=True, estimated_eager_start_bytes=eager_start_bytes)
+    expected = small.outcome(small.stepper("wan21_1b"))
+    script = "while not Path('finish').exists(): time.sleep(0.01)"
+    finishing = threading.Timer(1, Path("finish").absolute().touch)
+
+    with precompile.precompiling(settings_with(script), h100_order()) as running:
+        made.passes.expect(lambda: [small.batch(made)], running.folder)
+        if eager_start_bytes == GIB:
+            torch.testing.assert_close(small.outcome(made), expected, rtol=0, atol=0)
+            assert compiled == []
+            Path("finish").touch()
+            precompile.wait_for(running.folder)
+        else:
+            finishing.start()
+        torch.testing.assert_close(small.outcome(made), expected)
+        assert Path("finish").exists()
+
+    assert len(compiled) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("qtype", "true_product"), [("qfloat8", False), ("uint3", False), ("int8", True)])
+def test_a_compiled_block_keeps_no_unpacked_weight(compiled, qtype, true_product):
+    seen, options = [], {"qtype": qtype, "quantized_matmul": true_product}
+    made = small.stepper("wan21_1b", compile=True, events=seen, **options)
+    torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b", **options)))
+    kept = small.kept_for_backward(made)
+    assert (small.warnings_in(seen), len(compiled)) == ([], 1)
+    assert any(each.dtype == torch.int8 for each in kept)
+    assert not [each.shape for each in kept if each.is_floating_point() and each.numel() == 64 * 128]
+
+
+@pytest.mark.long
+def test_a_failed_compile_only_warns(monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no compiler here")
+
+    monkeypatch.setattr(compiling, "BACKEND", broken)
+    seen = []
+    made = small.stepper("wan21_1b", compile=True, whole=2, events=seen)
+    for _ in range(2):
+        torch.testing.assert_close(small.outcome(made), small.outcome(small.stepper("wan21_1b")), rtol=0, atol=0)
+    (warning,) = small.warnings_in(seen)
+    assert "Compiling failed" in warning and "no compiler here" in warning
+    assert [event.plan.compile for event in seen if isinstance(event, events.Planned)] == [False]
+    torch.compiler.reset()
+
+
+@pytest.mark.long
+def test_sharded_processes_make_the_same_passes_even_if_one_fails_to_compile(compiled):
+    """Each pass gathers weights from the others, so after the warm-up there is one for each batch."""
+    seen, passes = [], []
+    made, eager = small.stepper("wan21_1b", compile=True, whole=2, events=seen), small.stepper("wan21_1b")
+    made.denoiser.plan = made.denoiser.plan.model_copy(update={"sharded": True})
+    torch.testing.assert_close(small.outcome(made), small.outcome(eager))
+    next(iter(made.denoiser.transformers.values())).register_forward_pre_hook(lambda *_: passes.append(1))
+    compiled.append("broken")
+    torch.testing.assert_close(small.outcome(made, items=2), small.outcome(eager, items=2))
+    made.passes.change_attention("math", "")
+    torch.testing.assert_close(small.outcome(made), small.outcome(eager))
+    assert (len(passes), len(small.warnings_in(seen))) == (2, 1)
+
+
+def test_a_damaged_cache_is_passed_over(tmp_path, caplog):
+    (tmp_path / "cache").write_bytes(b"not a cache")
+    with caplog.at_level("INFO"):
+        compiling.load_cache(tmp_path / "cache")
+    assert "Compiling without the cache" in caplog.text
+
+
+_WORKER = """
+import json, sys, torch
+from pathlib import Path
+from torch._dynamo.utils import counters
+from lorapod_trainer.transforms import compiling
+from tests.support import small
+
+key, options, plain_options = json.loads(sys.argv[1])
+cache = Path("graphs.cache").absolute()
+compiling.load_cache(cache)
+made, eager = small.stepper(key, compile=True, **options), small.stepper(key, **plain_options)
+for shape in ({}, {"size": (128, 96), "text": 7}):
+    torch.testing.assert_close(small.outcome(made, **shape), small.outcome(eager, **shape))
+print(made.denoiser.plan.compile, *(counters["aot_autograd"][f"autograd_cache_{each}"] for each in ("miss", "hit")))
+compiling.save_cache(cache)
+"""
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    ("key", "options", "plain_options", "kinds"),
+    [
+        ("flux_dev", {"selective": 5, "keeps_mlp_output": True, "attention": "flash"}, {}, "2"),
+        (
+            "qwen_image",
+            {"selective": 5, "qtype": "int8", "offloaded_blocks": 3, "padded_text": True},
+            {"qtype": "int8"},
+            "1",
+        ),
+    ],
+)
+def test_inductor_gives_the_same_gradients_and_a_fresh_worker_starts_warm(tmp_path, key, options, plain_options, kinds):
+    def worker(name):
+        env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / name), "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"}
+        command = [sys.executable, "-c", _WORKER, json.dumps([key, options, plain_options])]
+        return subprocess.check_output(command, env=os.environ | env, text=True).split()[-3:]
+
+    assert worker("first") == ["True", kinds, "0"]
+    written = (tmp_path / "graphs.cache").stat().st_mtime_ns
+    assert worker("second") == ["True", "0", kinds]
+    assert (tmp_path / "graphs.cache").stat().st_mtime_ns == written

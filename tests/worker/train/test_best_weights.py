@@ -1,0 +1,53 @@
+"""Validation through the worker and a store, with the real trainer."""
+
+import hashlib
+import json
+
+import pytest
+
+from lorapod.formats.metrics import read_metrics
+from tests.support.handler import train, use_peer
+from tests.support.media import photos
+
+
+@pytest.mark.long
+def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monkeypatch, make_store):
+    store, disks = make_store("s3"), iter(range(9))
+    params = {"name": "n", "dataset_path": str(photos(tmp_path / "data", 4)), "model_path": str(tiny("flux_dev"))}
+    params |= {"store": store.url, "resolution": 64, "steps": 60, "save_every": 1, "learning_rate": 0.01}
+    frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 4, "gamma": 0}}  # from the fifth step on
+    frozen |= {"dtype": "fp32", "ema_config": {"use_ema": False}}
+    config = {"device": "cpu", "train": frozen, "save": {"max_step_saves_to_keep": 1}}
+
+    def send(patience, **more):
+        monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / f"disk{next(disks)}"))
+        validation = {"every": 1, "patience": patience}
+        result = train(**params | more, sample_prompts=["a cat"], config=config, validation=validation)
+        assert result["status"] == "success", result
+        for lora in result["loras"] + result["last_loras"]:
+            assert hashlib.sha256(store.read(lora["file"])).hexdigest() == lora["sha256"]
+        return result
+
+    result = send(3)
+    curve = dict(read_metrics(store.read("metrics.jsonl"))["validation_loss"][1:])
+    best = min(curve, key=curve.get)
+    assert (result["finished"], result["stop_reason"], result["steps_done"]) == (True, "early_stop", best + 3)
+    assert (result["loss"]["best_step"], result["loss"]["best_validation"]) == (best, curve[best])
+    assert [(lora["file"], lora["step"]) for lora in result["loras"]] == [(f"n_{best:09d}.safetensors", best)]
+    assert [lora["file"] for lora in result["last_loras"]] == ["n.safetensors"]
+    assert [sample["step"] for sample in result["samples"]] == [0, best, best + 3]
+    assert result["samples"][1]["file"].encode() in store.read("README.md")
+    assert (len(result["dataset"]["held_out"]), result["replayed"]) == (1, False)
+    assert json.loads(store.read("result.json"))["stop_reason"] == "early_stop"
+
+    again = send(2, steps=90)
+    assert (again["replayed"], again["stop_reason"], again["loss"]) == (True, "early_stop", result["loss"])
+    assert "starting" not in again["timings"]
+    further = send(0, steps=best + 5)
+    assert (further["stop_reason"], further["resumed_from_step"]) == ("completed", best + 3)
+    assert len(read_metrics(store.read("metrics.jsonl"))["loss"]) == best + 5
+
+
+def test_another_trainer_cannot_validate(tmp_path, monkeypatch):
+    use_peer(monkeypatch, tmp_path / "peer")
+    assert "params.validation needs our own trainer" in train(validation=True)["error"]

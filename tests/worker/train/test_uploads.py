@@ -1,0 +1,163 @@
+"""Uploads beside training, on stores that are slow, down or missing."""
+
+import asyncio
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from lorapod.core.redact import Redactor
+from lorapod.stores.hub import scratch_repo
+from lorapod.worker.train import job_log, uploader
+
+
+def uploads(store):
+    """The steps of the checkpoints that were sent."""
+    sent = [r.path for r in store.proxy.seen if r.method == "PUT" and r.path.endswith(".checkpoint")]
+    return [int(path[-20:-11]) for path in sent]
+
+
+def test_a_store_that_cannot_be_written_fails_before_training(jobs, s3):
+    s3.proxy.fault = lambda request: 403 if request.method == "PUT" else None
+    result = jobs(s3)
+    assert (result["code"], "HTTP 403" in result["error"], jobs.launches) == ("store", True, 0)
+
+
+def test_training_never_waits_and_a_newer_checkpoint_replaces_a_waiting_one(jobs, s3, monkeypatch):
+    monkeypatch.setenv("LORAPOD_UPLOAD_SECONDS", "0")
+    opened = threading.Event()
+    s3.proxy.fault = lambda request: (request.path.endswith(".checkpoint") and opened.wait(120) and None) or None
+
+    async def run():
+        job = jobs.start(s3, steps=12, does=f"{jobs.held_at(3, 'first')}\n{jobs.held_at(11)}")
+        await jobs.until(lambda: uploads(s3))
+        Path("first").touch()
+        await jobs.until(
+            lambda: (
+                not (jobs.disk / "output/n/resume/000000006.checkpoint").exists()
+                and (jobs.disk / "output/n/resume/000000010.checkpoint").exists()
+            )
+        )
+        await jobs.until(lambda: list(jobs.disk.glob("output/n/.sending/*/000000010.checkpoint")))
+        assert uploads(s3) == [2]
+        opened.set()
+        await jobs.until(lambda: 10 in s3.checkpoints() and not any((jobs.disk / "output/n/.sending").iterdir()))
+        Path("go").touch()
+        return await job
+
+    assert asyncio.run(run())["finished"]
+    assert (uploads(s3), s3.checkpoints()) == ([2, 10, 12], [10, 12])
+    assert not (jobs.disk / "output/n/.sending").exists()
+
+
+def test_the_last_save_does_not_wait_for_an_earlier_one(jobs, s3):
+    s3.proxy.fault = lambda request: "hang" if request.path.endswith("2.checkpoint") else None
+
+    async def run():
+        job = jobs.start(s3, does=jobs.held_at(3))
+        await jobs.until(lambda: uploads(s3))
+        Path("go").touch()
+        return await job
+
+    assert (asyncio.run(run())["finished"], uploads(s3), s3.checkpoints()) == (True, [2, 6], [6])
+
+
+def test_far_stores_get_a_checkpoint_only_now_and_then_and_a_folder_gets_all(jobs, any_store):
+    config = {"device": "cpu", "save": {"max_step_saves_to_keep": 2}}
+    assert jobs(any_store, steps=10, does="time.sleep(0.3 if step % 2 == 0 else 0)", config=config)["finished"]
+    saves = sorted(key for key in any_store.versions() if key.startswith("n_"))
+    if any_store.kind == "folder":
+        assert (len(saves), len(any_store.checkpoints()), any_store.checkpoints()[0] > 2) == (2, 2, True)
+    else:
+        assert (len(saves) <= 1, any_store.checkpoints()[-1]) == (True, 10)
+    if any_store.kind == "hf":
+        commits = any_store.hub.commits[scratch_repo("me/loras", "n/")]
+        assert ["n/resume/000000010.checkpoint"] in commits
+        assert len(commits) + len(any_store.hub.commits["me/loras"]) <= 10
+
+
+def test_an_outage_warns_and_training_goes_on(jobs, s3, monkeypatch):
+    monkeypatch.setenv("LORAPOD_RETRY_SECONDS", "0")
+    monkeypatch.setattr(uploader, "_AFTER_FAILURE_SECONDS", 0.1)
+
+    async def run():
+        job = jobs.start(s3, does=f"{jobs.held_at(1, 'first')}\n{jobs.held_at(5)}")
+        await jobs.until(lambda: jobs.launches)
+        s3.proxy.fault, before = lambda request: (503, {"Retry-After": "0.1"}), len(s3.proxy.seen)
+        Path("first").touch()
+        await jobs.until(lambda: len(s3.proxy.seen) > before + 6 and list(jobs.disk.glob("output/n/n_*4.*")))
+        s3.proxy.fault = lambda request: None
+        await jobs.until(lambda: s3.checkpoints() == [4])
+        Path("go").touch()
+        return await job
+
+    result = asyncio.run(run())
+    assert (result["finished"], s3.checkpoints()) == (True, [4, 6])
+    assert [warning for warning in result["warnings"] if "store" in warning] == [
+        "The store failed at times (HTTP 503); the job went on."
+    ]
+
+
+def test_a_final_upload_that_fails_says_where_the_file_is_and_nothing_is_lost(jobs, s3, monkeypatch):
+    monkeypatch.setenv("LORAPOD_RETRY_SECONDS", "0.5")
+    s3.proxy.fault = lambda r: (500, {"Retry-After": "0.1"}) if r.path.endswith("/n.safetensors") else None
+    result = jobs(s3)
+    path = jobs.disk / "output" / "n" / "n.safetensors"
+    assert (result["code"], f"is on this worker at {path}." in result["error"], path.exists()) == ("store", True, True)
+    s3.proxy.fault = lambda request: None
+    again = jobs(s3, same_worker=True)
+    assert (again["resumed_from_step"], [sample["step"] for sample in again["samples"]]) == (6, [0, 6])
+    assert (s3.read("n.safetensors"), s3.checkpoints()[-1]) == (path.read_bytes(), 6)
+
+
+def test_a_stored_lora_is_handed_out_whatever_else_fails(jobs, s3):
+    s3.proxy.fault = lambda r: 403 if r.method == "PUT" and r.path.endswith((".checkpoint", "result.json")) else None
+    result = jobs(s3)
+    assert (result["finished"], "url" in result["loras"][0]) == (True, True)
+    warnings = " ".join(result["warnings"])
+    assert ("but its checkpoint is not" in warnings, "result.json is not in the store" in warnings) == (True, True)
+
+
+def test_a_nan_loss_leaves_the_last_good_save_in_the_store(jobs, s3):
+    result = jobs(s3, does="if step == 5: raise JobError('diverged', 'The loss became nan.')")
+    assert (result["code"], s3.checkpoints()[-1], jobs.launches) == ("diverged", 4, 1)
+    assert s3.read("n_000000004.safetensors")
+
+
+def test_a_deployed_job_needs_a_store(jobs, monkeypatch, tmp_path):
+    monkeypatch.setenv("RUNPOD_WEBHOOK_GET_JOB", "http://127.0.0.1/unused")
+    (tmp_path / "volume").mkdir()
+    refused = jobs()
+    assert (refused["code"], "LORAPOD_STORE" in refused["error"]) == ("invalid_request", True)
+    assert (jobs.launches, jobs.disk.exists(), list((tmp_path / "volume").iterdir())) == (0, False, [])
+    assert "only if output_path is on a network volume" in jobs(output_path="out")["warnings"][0]
+    assert jobs(job={"job_id": "local_test"})["finished"]
+    monkeypatch.setenv("LORAPOD_STORE", "operators")
+    result = jobs()
+    assert result["loras"][0]["path"] == str(tmp_path / "operators" / "n" / "n.safetensors")
+    own_disk = tmp_path.stat().st_dev == Path("/").stat().st_dev
+    assert any("the worker's own disk" in warning for warning in result["warnings"]) == own_disk
+
+
+@pytest.mark.long_but("True")
+@pytest.mark.parametrize("private", [True, False])
+def test_push_to_hub(jobs, folder, make_store, monkeypatch, private):
+    hub = make_store("hf").hub
+    config = {"save": {"push_to_hub": True, "hf_repo_id": "me/cat", "hf_private": private}}
+    result = jobs(folder, config=config, does="assert not process.save.push_to_hub")
+    assert (result["pushed_to"], "me/cat" in hub.private) == ("hf://me/cat", private)
+    assert hub.commits == {"me/cat": [["n.safetensors", result["samples"][-1]["file"], "README.md"]]}
+    assert json.loads(folder.read("result.json"))["finished"]
+    monkeypatch.setenv("HF_TOKEN", "a-read-token")
+    assert (jobs(folder, config=config, name="other")["code"], jobs.launches) == ("store", 1)
+    assert f"The LoRA is complete, in {folder.url}/n," in jobs(folder, config=config)["error"]
+
+
+def test_a_long_log_keeps_its_start_and_its_end(monkeypatch):
+    monkeypatch.setattr(job_log, "MOST_BYTES", 1000)
+    log = job_log.JobLog(Redactor())
+    for number in range(500):
+        log.add(f"line {number}")
+    text = log.after(b"first\n")
+    assert (text[:6], text[-9:], b"[...]" in text, len(text) <= 1000) == (b"first\n", b"line 499\n", True, True)
