@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.worker import notifications
 from lorapod.worker.discord import Webhook
+from lorapod.worker.train import notifications
 from tests.support.discord import TOKEN, Discord
 from tests.support.media import photos
 
