@@ -1,15 +1,15 @@
-"""Advice whose words depend on where the user reads it: a flag or a param, or else a label in the console."""
+"""Advice whose wording depends on the interface: it names a flag or a param, or else a label in the console."""
 
 import enum
 import os
 
-# The console sets this variable, so that the processes which it starts also use its words.
+# The console sets this variable, so that the processes that it starts also use its wording.
 INTERFACE_VARIABLE = "LORAPOD_INTERFACE"
 CONSOLE = "console"
 
 
 class Advice(enum.Enum):
-    """Each member has its usual words, and the console's. Put the member into a message's f-string."""
+    """A phrase for a message's f-string. Each member holds the usual wording, then the console's."""
 
     RENT_A_GPU = ("pass --pod auto or --endpoint ID", "choose a pod or an endpoint in Settings")
     CHOOSE_ANY_GPU = ("pass --pod auto", "set GPU to auto")
@@ -24,4 +24,6 @@ class Advice(enum.Enum):
 
     def __str__(self) -> str:
         usual, in_console = self.value
-        return in_console if os.environ.get(INTERFACE_VARIABLE) == CONSOLE else usual
+        if os.environ.get(INTERFACE_VARIABLE) == CONSOLE:
+            return in_console
+        return usual

@@ -1,4 +1,4 @@
-"""LORAPOD_ALLOWED_ROOTS: the folders that a request may read and write."""
+"""Keeping the paths in a request inside the folders that LORAPOD_ALLOWED_ROOTS names."""
 
 import os
 import re
@@ -12,52 +12,82 @@ from lorapod.core.settings import Settings, absolute
 from lorapod.core.urls import is_link
 
 _PATH_KEY = re.compile(r"path|folder|_dir$|ctrl_img")
+# These hold free text, which may look like a path.
 _TEXT_KEYS = frozenset(
     {"trigger_word", "default_caption", "prompt", "prompts", "neg", "diff_output_preservation_class"}
     | {"project_name", "run_name"}
 )
-# These may name a Hub repo instead, and their files are read by other libraries.
+# These may name a Hub repo instead of a path. Other libraries read their files, so symlinks are checked here.
 _WEIGHT_KEYS = frozenset({"name_or_path", "extras_name_or_path", "assistant_lora_path", "model_paths", "qtype"})
 OUTSIDE = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
 
 
 def is_allowed(path: Path, roots: tuple[Path, ...]) -> bool:
-    """Links are followed to their end. No roots means no limit."""
-    real = Path(os.path.realpath(path)) if roots else path
-    return not roots or any(real.is_relative_to(root) for root in roots)
+    """Return whether `path` is under one of `roots` once symlinks are resolved. With no roots, every path is."""
+    if not roots:
+        return True
+    real_path = Path(os.path.realpath(path))
+    return any(real_path.is_relative_to(root) for root in roots)
 
 
 def require_allowed(settings: Settings, values: dict[str, Any]) -> None:
-    """Every path in a process block, or in any other such tree. The answer never tells whether one exists."""
+    """Raise if any path in a process block, or in similar nested data, is outside the allowed folders.
+
+    The error never reveals whether a path exists.
+    """
     roots = settings.allowed_roots
+    if not roots:
+        return
+    root_names = " or ".join(map(str, roots))
     problems = [
-        f"{key} {path} {OUTSIDE}: use a path under {' or '.join(map(str, roots))}."
-        for key, path in (_paths("", values) if roots else ())
-        if not is_allowed(path, roots)
-        or (key in _WEIGHT_KEYS and not all(is_allowed(link, roots) for link in _links_in(path)))
+        f"{key} {path} {OUTSIDE}: use a path under {root_names}."
+        for key, path in _find_paths("", values)
+        if not _stays_inside(key, path, roots)
     ]
     if problems:
         raise JobError("invalid_request", listed(problems))
 
 
-def _paths(key: str, value: Any) -> Iterator[tuple[str, Path]]:
+def _stays_inside(key: str, path: Path, roots: tuple[Path, ...]) -> bool:
+    if not is_allowed(path, roots):
+        return False
+    if key in _WEIGHT_KEYS:
+        return all(is_allowed(symlink, roots) for symlink in _symlinks_in(path))
+    return True
+
+
+def _find_paths(key: str, value: Any) -> Iterator[tuple[str, Path]]:
+    """Yield every local path in nested data, with the key that holds it."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _paths(key if key == "model_paths" else name, item)
+            item_key = key if key == "model_paths" else name  # its own keys are component names
+            yield from _find_paths(item_key, item)
     elif isinstance(value, list):
         for item in value:
-            yield from _paths(key, item)
-    elif isinstance(value, str) and value and key not in _TEXT_KEYS and "\0" not in value:
-        value = (split_qtype(value)[1] or "") if key == "qtype" else value
-        path, anchored = absolute(value), value.startswith(("/", "~", ".")) and key != "caption_ext"
-        if key in _WEIGHT_KEYS:
-            if value and (anchored or key == "model_paths" or ".." in value or os.path.lexists(path)):
-                yield key, path
-        elif (_PATH_KEY.search(key) and not is_link(value)) or anchored:  # a checkout may read keys unknown to us
-            yield key, path
+            yield from _find_paths(key, item)
+    elif isinstance(value, str) and "\0" not in value:
+        text = value
+        if key == "qtype":
+            _, recovery_adapter = split_qtype(value)
+            text = recovery_adapter or ""
+        if _is_local_path(key, text):
+            yield key, absolute(text)
 
 
-def _links_in(folder: Path) -> Iterator[Path]:
-    """As deep as a diffusers folder goes."""
-    if os.path.isdir(folder):  # noqa: PTH112
-        yield from (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_symlink())
+def _is_local_path(key: str, text: str) -> bool:
+    if not text or key in _TEXT_KEYS:
+        return False
+    starts_like_path = text.startswith(("/", "~", ".")) and key != "caption_ext"
+    if key in _WEIGHT_KEYS:
+        return starts_like_path or key == "model_paths" or ".." in text or os.path.lexists(absolute(text))
+    if starts_like_path:  # under any key, because an upstream trainer may read keys that lorapod does not know
+        return True
+    return _PATH_KEY.search(key) is not None and not is_link(text)
+
+
+def _symlinks_in(folder: Path) -> Iterator[Path]:
+    """Yield the symlinks in the top two levels of a folder, which is as deep as a diffusers folder goes."""
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return
+    for pattern in ("*", "*/*"):
+        yield from filter(Path.is_symlink, folder.glob(pattern))

@@ -1,10 +1,11 @@
-"""Waiting that a cancel cannot cut short, and work that a stop does."""
+"""Helpers that shield a task from cancellation, or cancel it when the worker is told to stop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_POLL_SECONDS = 0.05
 
 
 class StoppedError(Exception):
@@ -12,28 +13,32 @@ class StoppedError(Exception):
 
 
 async def uninterrupted(work: Awaitable[_T], on_cancel: Callable[[], None] = lambda: None) -> _T:
-    """Finish `work`, then raise any cancel that came meanwhile. RunPod may ask for a stop more than once."""
-    task, cancelled = asyncio.ensure_future(work), False
+    """Run `work` to its end even if the caller is cancelled, and only then raise the cancellation.
+
+    RunPod may cancel a job more than once. `on_cancel` is called each time.
+    """
+    task = asyncio.ensure_future(work)
+    was_cancelled = False
     while not task.done():
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            cancelled = True
+            was_cancelled = True
             on_cancel()
-    if cancelled and not task.cancelled():
+    if was_cancelled and not task.cancelled():
         raise asyncio.CancelledError from task.exception()
     return task.result()
 
 
 async def until(stopped: Callable[[], bool], work: Awaitable[_T]) -> _T:
-    """Cancel `work`, and raise StoppedError, as soon as `stopped` says so."""
+    """Run `work`, but cancel it and raise StoppedError as soon as `stopped()` is true."""
     task = asyncio.ensure_future(work)
     try:
         while not (task.done() or stopped()):
-            await asyncio.wait([task], timeout=0.05)
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
     finally:
         task.cancel()
-        await uninterrupted(asyncio.wait([task]))
+        await uninterrupted(asyncio.wait([task]))  # lets the task clean up
     if task.cancelled():
         raise StoppedError
     return task.result()

@@ -1,4 +1,4 @@
-"""The one exception that reaches a caller."""
+"""`JobError`, the only exception that reaches a caller, and the conversion of other exceptions to it."""
 
 import enum
 import errno
@@ -56,20 +56,21 @@ def gpu_out_of_memory() -> JobError:
     return JobError("out_of_memory", message, Reason.GPU_OUT_OF_MEMORY)
 
 
-def says_disk_full(text: str) -> bool:
+def mentions_full_disk(text: str) -> bool:
+    """Return whether a library's error text or a process's output reports a full disk."""
     return any(phrase in text for phrase in _DISK_FULL_TEXTS)
 
 
 def is_disk_full(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return says_disk_full(str(error))
+    return mentions_full_disk(str(error))
 
 
 def as_job_error(
     error: Exception, code: Code = "trainer", traceback_hint: str = "The log has the traceback."
 ) -> JobError:
-    """Name the cause of any exception; `code` is for those that have no known one."""
+    """Convert any exception to a JobError. `code` is used when the cause is not a known one."""
     if isinstance(error, JobError):
         return error
     if is_disk_full(error):
@@ -79,8 +80,13 @@ def as_job_error(
     return JobError(code, f"Unexpected {type(error).__name__}: {error}. {traceback_hint}")
 
 
-def listed(problems: list[str], most: int = 10, *, more: int = 0) -> str:
-    """Several sentences as one message of bounded length. `more` counts problems that have no sentence."""
-    more += len(problems[most:])
-    rest = f" And {more} more." if more else ""
-    return " ".join(problems[:most]) + rest
+def listed(problems: list[str], limit: int = 10, *, more: int = 0) -> str:
+    """Join the first `limit` sentences into one message, and say how many are left out.
+
+    `more` is the number of further problems, for which the caller has written no sentence.
+    """
+    message = " ".join(problems[:limit])
+    left_out = len(problems[limit:]) + more
+    if left_out:
+        message += f" And {left_out} more."
+    return message

@@ -1,4 +1,4 @@
-"""File operations that must be safe beside other processes."""
+"""File operations that stay safe while other processes use the same files."""
 
 import contextlib
 import fcntl
@@ -11,51 +11,44 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
-def atomic_write(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """Write so that a reader sees the old file or the whole new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """`atomic_write` for what a library writes: yields a path whose file becomes `path` when the block ends.
+    """Yield a temporary path to write to, and rename that file to `path` when the block ends.
 
-    It lies in a folder of its own, which also catches the library's temporary files.
+    A reader sees the old file or the complete new one, never a part. With `durable`, the new file also survives a
+    power cut. It is written in a hidden folder of its own, which also catches a library's temporary files.
     """
     folder = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = folder / "file"
     folder.mkdir(parents=True)
     try:
-        yield (partial := folder / "file")
-        with contextlib.suppress(PermissionError):  # safetensors leaves a file for its owner alone
+        yield partial
+        with contextlib.suppress(PermissionError):  # safetensors makes files that only their owner can read
             partial.chmod(folder.stat().st_mode & 0o666)
         if durable:
-            _flush(partial)
+            _sync_to_disk(partial)
         partial.replace(path)
         if durable:
-            with contextlib.suppress(OSError):  # not every file system can
-                _flush(path.parent)
+            with contextlib.suppress(OSError):  # not every file system can sync a folder
+                _sync_to_disk(path.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def atomic_write(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Write `data` so that a reader sees the old file or the complete new one, never a part."""
+    with replacing(path, durable=durable) as partial:
+        partial.write_bytes(data)
+
+
 def remove_partials(folder: Path) -> None:
-    """What killed writers have left in a job's folder."""
+    """Delete the unfinished writes that killed processes have left in a job's folder."""
     for pattern in (".*.partial/", "resume/.*.partial/", "samples/.*.partial/"):
         for path in folder.glob(pattern):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def _sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -64,13 +57,13 @@ def _flush(path: Path) -> None:
 
 
 def make_writable_folder(folder: Path) -> None:
-    """Raises OSError unless a file can really be made in it, which permissions alone do not tell."""
+    """Create a folder, and raise OSError unless a file can be made in it. Permissions alone do not tell."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
 
 
 def is_writable(folder: Path) -> bool:
-    """It is made if it does not exist."""
+    """Return whether files can be made in a folder. The folder is created if it does not exist."""
     try:
         make_writable_folder(folder)
     except OSError:
@@ -84,13 +77,16 @@ def sha256(path: Path) -> str:
 
 
 def files_identity(folders: Iterable[Path]) -> list[object]:
-    """Stands in for hashing a model's gigabytes: other weights are other files, or files since changed."""
+    """Return the real path, size and modification time of each file in `folders`.
+
+    This replaces hashing a model's gigabytes: different weights are either different files or modified ones.
+    """
     files = sorted(path.resolve() for folder in folders for path in folder.iterdir() if path.is_file())
     return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def size_of(path: Path) -> int:
-    """Bytes in a file or folder, without following links. What another process removes meanwhile has none."""
+    """Return the bytes in a file or folder, without following symlinks. Files deleted meanwhile count as 0."""
     try:
         if path.is_symlink() or not path.is_dir():
             return path.lstat().st_size
@@ -101,7 +97,13 @@ def size_of(path: Path) -> int:
 
 @contextlib.contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Lock a folder or a lock file until the block or the process ends; yields whether it is held."""
+    """Lock a folder or a lock file until the block or the process ends.
+
+    Yields whether the lock was acquired, which is always true with `wait`.
+    """
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     if path.is_dir():
         descriptor = os.open(path, os.O_RDONLY)
     else:
@@ -109,10 +111,10 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-            held = True
+            fcntl.flock(descriptor, operation)
+            acquired = True
         except BlockingIOError:
-            held = False
-        yield held
+            acquired = False
+        yield acquired
     finally:
         os.close(descriptor)

@@ -1,6 +1,7 @@
 """Logging to standard output, with secrets masked."""
 
 import contextlib
+import io
 import logging
 import sys
 from pathlib import Path
@@ -9,27 +10,35 @@ from typing import TextIO
 from lorapod.core.redact import Redactor
 
 
-class _Handler(logging.Handler):
+class _RedactingHandler(logging.Handler):
     def __init__(self, file: TextIO | None) -> None:
         super().__init__()
         self._file = file
         self._redactor = Redactor()
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.capitalize()}: "
-        line = prefix + self._redactor.text(self.format(record)) + "\n"
+        line = self._redactor.text(self.format(record))
+        if record.levelno > logging.INFO:
+            line = f"{record.levelname.capitalize()}: {line}"
         for stream in filter(None, (sys.stdout, self._file)):
-            encoding = stream.encoding or "utf-8"
             with contextlib.suppress(OSError, ValueError):  # a closed or full log must not end a paid run
-                stream.write(line.encode(encoding, "backslashreplace").decode(encoding))
+                stream.write(f"{line}\n")
                 stream.flush()
 
 
 def configure(*packages: str, file: Path | None = None, quiet: bool = False) -> None:
-    """Called once by each entry point. Of a job's several processes all but the first are `quiet`."""
+    """Send the logs of lorapod and of `packages` to standard output, and to `file` if given.
+
+    Each entry point calls this once. `quiet` logs only errors, and is for all but the first process of a job.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        with contextlib.suppress(OSError, ValueError):  # it may be closed or full
+            sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack some characters
+    log_file = None
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
-    handler = _Handler(file.open("a", encoding="utf-8") if file else None)
+        log_file = file.open("a", encoding="utf-8")
+    handler = _RedactingHandler(log_file)
     for package in ("lorapod", *packages):
         logger = logging.getLogger(package)
         logger.handlers = [handler]

@@ -1,4 +1,4 @@
-"""Warnings that code has to tell apart. No code may decide by a warning's words."""
+"""Warnings that carry a kind, so that code can tell them apart without reading their text."""
 
 import enum
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The last stop for everything that is sent to a caller."""
+"""Building results, and making them safe to send to a caller."""
 
 import math
 from collections.abc import Mapping
@@ -9,10 +9,11 @@ from lorapod.core.notices import Notice
 from lorapod.core.redact import Link, Redactor, map_leaves
 
 Result = dict[str, Any]
-_LONGEST_TEXT = 66_000  # the longest caption fits
+_MAX_TEXT_LENGTH = 66_000  # enough for the longest caption
 
 
 def failure(error: JobError) -> Result:
+    """Return the result that reports `error`."""
     result = {"status": "error", "error": str(error), "code": error.code}
     if error.reason:
         result["reason"] = error.reason.value
@@ -22,7 +23,10 @@ def failure(error: JobError) -> Result:
 
 
 def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
-    """Strict JSON, small, and free of secrets. The SDK posts nothing, or invalid JSON, for anything else."""
+    """Return a copy of `result` that is strict JSON, has no overlong text and holds no secrets.
+
+    Given anything but strict JSON of a modest size, the RunPod SDK posts nothing, or invalid JSON.
+    """
 
     def clean(value: Any) -> Any:
         if isinstance(value, float):
@@ -30,15 +34,19 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
         if value is None or isinstance(value, int | Link):
             return value
         text = redactor.text(str(value))
-        if len(text) > _LONGEST_TEXT:
-            text = text[: _LONGEST_TEXT - 3] + "..."
-        return Notice(value.kind, text) if isinstance(value, Notice) else text
+        if len(text) > _MAX_TEXT_LENGTH:
+            text = text[: _MAX_TEXT_LENGTH - 3] + "..."
+        if isinstance(value, Notice):
+            return Notice(value.kind, text)
+        return text
 
     return map_leaves(result, clean)
 
 
 def without_links(value: Any) -> Any:
-    """For a result that is kept in a file: its links are signed, and expire."""
+    """Remove every `url` from a result before it is saved to a file, because the links are signed and expire."""
     if isinstance(value, dict):
         return {key: without_links(item) for key, item in value.items() if key != "url"}
-    return [without_links(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_links(item) for item in value]
+    return value

@@ -1,18 +1,27 @@
-"""Times, money and sizes as people read them."""
+"""Formatting times, money and sizes for people to read."""
 
 
 def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+    """Format a time as "2 h 5 min", "3 min 20 s" or "45 s"."""
+    minutes, remaining_seconds = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    if minutes:
+        return f"{minutes} min {remaining_seconds} s"
+    return f"{remaining_seconds} s"
 
 
 def dollars(usd: float) -> str:
-    return f"${usd:,.2f}" if usd >= 0.1 or not usd else f"${usd:.4f}"
+    """Format an amount of money, with four decimals if it is under ten cents."""
+    if usd >= 0.1 or usd == 0:
+        return f"${usd:,.2f}"
+    return f"${usd:.4f}"
 
 
-def size(count: float) -> str:
-    if count < 1e6:
-        return f"{count / 1e3:.0f} KB"
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+def size(byte_count: float) -> str:
+    """Format a number of bytes in decimal KB, MB or GB."""
+    if byte_count < 1e6:
+        return f"{byte_count / 1e3:.0f} KB"
+    if byte_count < 1e9:
+        return f"{byte_count / 1e6:.1f} MB"
+    return f"{byte_count / 1e9:.1f} GB"

@@ -10,12 +10,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from lorapod.core.errors import JobError, listed
 from lorapod.core.redact import Redactor
 
-MAX_DEPTH = 20
-MAX_VALUES = 250_000
-MOST_EXPLAINED = 50
+MOST_EXPLAINED = 50  # problems beyond this many are only counted
+_MAX_DEPTH = 20
+_MAX_VALUES = 250_000
+_MAX_NAME_LENGTH = 100
+_MAX_SHOWN_LENGTH = 60
 
 
-def _number(value: Any) -> Any:
+def _parse_number(value: Any) -> Any:
+    """Refuse booleans, and parse text such as "1e-4". Whole numbers in text are left to pydantic."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
     if isinstance(value, str) and not value.strip().isdecimal():
@@ -26,83 +29,107 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _share_or_count(value: float) -> float:
+def _check_share_or_count(value: float) -> float:
     if value > 0.5 and value % 1:
         raise ValueError("must be a share of at most 0.5, or a whole number of items")
     return value
 
 
-def _no_nul(text: str) -> str:
+def _check_no_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not hold a NUL character")
     return text
 
 
 class NullIsUnset(BaseModel):
+    """A model in which a null value gets the field's default, as if the key were absent."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 def as_list(value: Any) -> Any:
+    """Wrap a single value in a list. A list is returned as it is."""
     return value if isinstance(value, list) else [value]
 
 
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
-Holdout = Annotated[Positive, Field(le=10**8), AfterValidator(_share_or_count)]
-Count = Annotated[int, Field(ge=1, le=10**8), BeforeValidator(_number)]
-CountFromZero = Annotated[int, Field(ge=0, le=10**8), BeforeValidator(_number)]
-Rank = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_number)]
-BatchSize = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_number)]
-Frames = Annotated[int, Field(ge=1, le=1001), BeforeValidator(_number)]
-Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
-Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_number)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_parse_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_parse_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_number)]
+Holdout = Annotated[Positive, Field(le=10**8), AfterValidator(_check_share_or_count)]
+Count = Annotated[int, Field(ge=1, le=10**8), BeforeValidator(_parse_number)]
+CountFromZero = Annotated[int, Field(ge=0, le=10**8), BeforeValidator(_parse_number)]
+Rank = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_number)]
+BatchSize = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_number)]
+Frames = Annotated[int, Field(ge=1, le=1001), BeforeValidator(_parse_number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_number)]
+Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_parse_number)]
 Resolutions = Annotated[list[Side], Field(min_length=1, max_length=16), BeforeValidator(as_list)]
-Text = Annotated[str, Field(max_length=10_000), AfterValidator(_no_nul)]
-PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_no_nul)]
+Text = Annotated[str, Field(max_length=10_000), AfterValidator(_check_no_nul)]
+PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_check_no_nul)]
 Paths = Annotated[list[PathText], Field(max_length=3), BeforeValidator(as_list)]
 
 
-def is_oversized(data: Any, most: float = MAX_VALUES) -> bool:
-    """Whether nesting, or YAML aliases that repeat each other, make `data` unsafe to walk."""
-    level, seen = [data], 0
-    for _ in range(MAX_DEPTH):
-        below: list[Any] = []
+def is_oversized(data: Any, max_values: float = _MAX_VALUES) -> bool:
+    """Return whether `data` is nested too deeply, or has too many values, to be walked safely.
+
+    YAML aliases that repeat each other can make a small file expand without bound.
+    """
+    level = [data]
+    value_count = 0
+    for _ in range(_MAX_DEPTH):
+        next_level: list[Any] = []
         for value in level:
-            if isinstance(value, dict | list):
-                seen += len(value)
-                if seen > most:
-                    return True
-                below += value.values() if isinstance(value, dict) else value
-        level = below
+            if not isinstance(value, dict | list):
+                continue
+            value_count += len(value)
+            if value_count > max_values:
+                return True
+            next_level += value.values() if isinstance(value, dict) else value
+        level = next_level
     return bool(level)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(name.lower()[:100], list(valid), n=1, cutoff=0)[0]
+    """Return the valid name that is most like a misspelt one."""
+    return difflib.get_close_matches(name.lower()[:_MAX_NAME_LENGTH], list(valid), n=1, cutoff=0)[0]
 
 
 def shown(value: Any) -> str:
-    """A caller's value, short enough for a message. Masked first, so that no half of a secret is left."""
-    text = Redactor().text(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True))
-    return text if len(text) <= 60 else text[:57] + "..."
+    """Format a caller's value as JSON that is short enough for a message.
+
+    Secrets are masked before the text is cut, so that no half of a secret is left.
+    """
+    as_json = json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    text = Redactor().text(as_json)
+    if len(text) <= _MAX_SHOWN_LENGTH:
+        return text
+    return text[: _MAX_SHOWN_LENGTH - 3] + "..."
 
 
 def dotted(location: Iterable[str | int]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in location).lstrip(".")
+    """Format the location of a pydantic error as a path, such as `datasets[0].folder_path`."""
+    path = ""
+    for part in location:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        else:
+            path += f".{part[:_MAX_NAME_LENGTH]}"
+    return path.lstrip(".")
 
 
 def sentence(field: str, problem: Mapping[str, Any]) -> str:
-    """One of pydantic's errors as a sentence about `field`."""
+    """Turn one of pydantic's errors into a sentence about `field`."""
     if problem["type"] == "missing":
         return f"{field} is missing: add it."
     if problem["type"] in ("model_type", "dict_type"):
         return f"{field} must be an object of keys and values, not {shown(problem['input'])}."
     rule = problem["msg"].removeprefix("Value error, ")
-    if "should" in rule:
+    if "should" in rule:  # as in pydantic's "Input should be a valid integer"
         rule = "must" + rule.split("should", 1)[1]
     if isinstance(problem["input"], dict) and problem["type"] == "value_error":
         return f"{field} {rule}."
@@ -110,11 +137,22 @@ def sentence(field: str, problem: Mapping[str, Any]) -> str:
 
 
 def explained(error: ValidationError, explain: Callable[[Any], str]) -> JobError:
-    """Only the first problems are put into words, as seeking the name that each has misspelt takes long."""
+    """Convert a ValidationError to a JobError, with `explain` writing the sentence for each problem.
+
+    Only the first problems are explained, because searching for the name that a typo stands for is slow.
+    """
     problems = error.errors(include_url=False)
-    first = dict.fromkeys(map(explain, problems[:MOST_EXPLAINED]))
-    return JobError("invalid_request", listed(list(first), more=len(problems[MOST_EXPLAINED:])))
+    sentences = [explain(problem) for problem in problems[:MOST_EXPLAINED]]
+    distinct_sentences = list(dict.fromkeys(sentences))
+    unexplained = len(problems[MOST_EXPLAINED:])
+    return JobError("invalid_request", listed(distinct_sentences, more=unexplained))
 
 
 def refusal(error: ValidationError, name: Callable[[str], str] = str) -> JobError:
-    return explained(error, lambda problem: sentence(name(dotted(problem["loc"])), problem))
+    """Convert a ValidationError to a JobError in the usual words. `name` turns a field's path into its label."""
+
+    def explain(problem: Mapping[str, Any]) -> str:
+        field = name(dotted(problem["loc"]))
+        return sentence(field, problem)
+
+    return explained(error, explain)
