@@ -1,4 +1,4 @@
-"""What the worker asks of the captioner's process."""
+"""The task that the worker gives to the captioner's process."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ INSTRUCTION = (
 
 class PictureToCaption(BaseModel):
     path: Path
-    frame: int | None  # a clip is described by its middle frame
+    frame: int | None  # for a video, the index of its middle frame
     caption_file: Path
 
 

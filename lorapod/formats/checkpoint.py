@@ -1,4 +1,4 @@
-"""The checkpoint file, as far as it can be read without torch.
+"""The format of a checkpoint file, and reading it without torch.
 
 Format 1 is one safetensors file. Its metadata holds `lorapod_checkpoint` (the format), `job` (JSON: the step
 and the fingerprint), `state` (JSON: the trainer's state, in which {"tensor": name} stands for a tensor) and
@@ -20,9 +20,9 @@ from lorapod.core.errors import JobError
 from lorapod.core.validation import is_oversized
 
 FORMAT = 1
-KEPT = 2  # the newest, and one to fall back on
-_DAMAGE = (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
-Fingerprint = dict[str, Any]
+CHECKPOINTS_TO_KEEP = 2  # the newest, and one to fall back on if that is damaged
+_DAMAGE_ERRORS = (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
+Fingerprint = dict[str, Any]  # what must stay the same for a job to resume
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,42 +36,52 @@ class Checkpoint:
 def metadata_of(
     step: int, fingerprint: Fingerprint, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
+    """Build the safetensors metadata for a checkpoint that holds `arrays`."""
     texts = {"job": json.dumps({"step": step, "fingerprint": fingerprint}), "state": json.dumps(state)}
     return {"lorapod_checkpoint": str(FORMAT), **texts, "crc32": _checksum(texts, sorted(arrays.items()))}
 
 
 def read_checkpoint(path: Path) -> Checkpoint | None:
-    """None if it is damaged. Reads every byte."""
+    """Read a checkpoint and verify its checksum, which reads every byte. Return None if it is missing or damaged."""
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata()
             require_known_format(int(metadata["lorapod_checkpoint"]), FORMAT, path.name)
-            if metadata["crc32"] != _checksum(metadata, ((key, file.get_tensor(key)) for key in sorted(file.keys()))):
+            arrays = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+            if metadata["crc32"] != _checksum(metadata, arrays):
                 return None
-        job, state = json.loads(metadata["job"]), json.loads(metadata["state"])
-        step, fingerprint = job["step"], job["fingerprint"]
-    except (*_DAMAGE, FileNotFoundError):
+        job = json.loads(metadata["job"])
+        state = json.loads(metadata["state"])
+        step = job["step"]
+        fingerprint = job["fingerprint"]
+    except (*_DAMAGE_ERRORS, FileNotFoundError):
         return None
-    if not (isinstance(step, int) and isinstance(fingerprint, dict) and isinstance(state, dict)) or is_oversized(job):
+    has_right_types = isinstance(step, int) and isinstance(fingerprint, dict) and isinstance(state, dict)
+    if not has_right_types or is_oversized(job):
         return None
     return Checkpoint(path=path, step=step, fingerprint=fingerprint, state=state)
 
 
 def newest_precision(paths: Mapping[int, Path]) -> tuple[int, str | None]:
-    """The step, and the precision of the frozen weights, from the header alone. `paths` is by step."""
+    """Return the step of the newest readable checkpoint, and the precision of its frozen weights.
+
+    `paths` maps steps to files. Only their headers are read. If none is readable, the result is (0, None).
+    """
     for step, path in sorted(paths.items(), reverse=True):
-        with contextlib.suppress(*_DAMAGE, OSError):
-            state = json.loads(safetensors.safe_open(path, "np").metadata()["state"])
+        with contextlib.suppress(*_DAMAGE_ERRORS, OSError):
+            metadata = safetensors.safe_open(path, "np").metadata()
+            state = json.loads(metadata["state"])
             return step, str(state["precision"])
     return 0, None
 
 
-def require_known_format(found: int, newest: int, what: str) -> None:
-    """A later release's file must not be taken for a damaged one, and replaced."""
-    if found > newest:
+def require_known_format(file_format: int, newest_known: int, file_name: str) -> None:
+    """Raise if a later release wrote the file. Otherwise it would be taken for a damaged one, and replaced."""
+    if file_format > newest_known:
         raise JobError(
             "conflict",
-            f"{what} was written by a newer lorapod (format {found}): update this one, or choose another name.",
+            f"{file_name} was written by a newer lorapod (format {file_format}): update this one, or choose another "
+            "name.",
         )
 
 

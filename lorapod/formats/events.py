@@ -1,4 +1,4 @@
-"""What a child process tells the worker: one JSON object a line, on a descriptor of its own."""
+"""The events that a child process sends to the worker: one JSON object a line, on a file descriptor of their own."""
 
 import contextlib
 import os
@@ -24,6 +24,8 @@ class _Event(BaseModel):
 
 
 class Phase(_Event):
+    """The job has entered a new phase."""
+
     event: Literal["phase"] = "phase"
     name: PhaseName
 
@@ -36,32 +38,38 @@ class Ready(_Event):
 
 
 class Resumed(_Event):
-    """The step that the trainer goes on from; 0 in a fresh run."""
+    """The step that training resumes from. It is 0 in a fresh run."""
 
     event: Literal["resumed"] = "resumed"
     step: int
 
 
 class Planned(_Event):
-    """The plan that holds from now on."""
+    """The plan that the trainer follows from this point on."""
 
     event: Literal["planned"] = "planned"
     plan: Plan
 
 
 class Step(_Event):
+    """Training has reached a step."""
+
     event: Literal["step"] = "step"
     step: int
-    loss: float  # the mean since the last such event
+    loss: float  # the mean since the previous Step event
     seconds_per_step: float
 
 
 class Evaluated(_Event):
+    """A probe loss or a validation loss has been measured."""
+
     event: Literal["evaluated"] = "evaluated"
     evaluation: Evaluation
 
 
 class Sample(_Event):
+    """A preview has been written."""
+
     event: Literal["sample"] = "sample"
     path: str
     step: int
@@ -69,26 +77,31 @@ class Sample(_Event):
 
 
 class Saved(_Event):
+    """The LoRA files of a step have been written."""
+
     event: Literal["saved"] = "saved"
     step: int
     final: bool
-    first_loss: float | None = None
-    last_loss: float | None = None
-    picks: dict[str, int] = {}  # the step of each expert's lowest validation
-    best_validation: float | None = None
+    first_loss: float | None = None  # the probe loss before training
+    last_loss: float | None = None  # the latest probe loss
+    picks: dict[str, int] = {}  # by expert's name, the step with the lowest validation loss
+    best_validation: float | None = None  # the mean of those lowest losses
     peak_memory_bytes: int | None = None
-    seconds: float | None = None  # that it took, if a checkpoint was written
+    seconds: float | None = None  # how long the save took, if it included a checkpoint
 
     @classmethod
     def of(cls, step: int, history: TrainingHistory, *, final: bool) -> "Saved":
-        probes, best = history.of("probe"), history.best()
+        """Build the event for a save at `step`, with the losses that `history` holds."""
+        probes = history.of("probe")
+        best = history.best()
+        best_losses = [evaluation.losses[expert] for expert, evaluation in best.items()]
         return cls(
             step=step,
             final=final,
-            first_loss=next((probe.loss for probe in probes if not probe.step), None),
-            last_loss=next((probe.loss for probe in reversed(probes) if probe.step), None),
+            first_loss=next((probe.loss for probe in probes if probe.step == 0), None),
+            last_loss=next((probe.loss for probe in reversed(probes) if probe.step != 0), None),
             picks={expert: evaluation.step for expert, evaluation in best.items()},
-            best_validation=statistics.fmean(best[expert].losses[expert] for expert in best) if best else None,
+            best_validation=statistics.fmean(best_losses) if best_losses else None,
         )
 
 
@@ -107,13 +120,15 @@ class Tracked(_Event):
 
 
 class Found(_Event):
-    """The answer of a helper process."""
+    """The paths that a helper process returns when it succeeds."""
 
     event: Literal["found"] = "found"
     paths: dict[str, str]
 
 
 class Failed(_Event):
+    """The process has failed with a JobError."""
+
     event: Literal["failed"] = "failed"
     code: Code
     message: str
@@ -133,12 +148,12 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="e
 
 
 def parse_event(line: bytes) -> Event:
-    """Raises ValueError for a line that is not an event."""
+    """Parse one line of JSON. Raise ValueError if it is not an event."""
     return _EVENT.validate_json(line)
 
 
 def emitter() -> Emit:
-    """Sends events to the worker that started this process, if one did."""
+    """Return a function that sends events to the worker. It does nothing if no worker started this process."""
     descriptor = os.environ.pop(DESCRIPTOR_VARIABLE, None)
     if descriptor is None:
         return lambda event: None
@@ -147,9 +162,10 @@ def emitter() -> Emit:
 
     def emit(event: Event) -> None:
         # File names that are not valid Unicode cannot be written as JSON.
-        text = {k: v.encode(errors="replace").decode() for k, v in event if isinstance(v, str)}
+        texts = {name: value.encode(errors="replace").decode() for name, value in event if isinstance(value, str)}
+        line = event.model_copy(update=texts).model_dump_json() + "\n"
         with contextlib.suppress(BrokenPipeError):
-            pipe.write(event.model_copy(update=text).model_dump_json().encode() + b"\n")
+            pipe.write(line.encode())
             pipe.flush()
 
     return emit

@@ -1,4 +1,4 @@
-"""A job's losses over its steps, what follows from them, and `metrics.jsonl`."""
+"""A job's loss history, the decisions that depend on it, and the `metrics.jsonl` file that stores it."""
 
 import contextlib
 import json
@@ -12,15 +12,19 @@ from lorapod.config.checks import validation_every
 from lorapod.config.schema import ProcessConfig
 
 FORMAT = 1
-# For each expert. A pass without gradients takes under half of a step, so the probe adds about 1%.
-PROBE_PASSES, PROBE_EVERY = 4, 150
+# These are for each expert. A pass without gradients takes under half a step, so the probe adds about 1%.
+PROBE_PASSES = 4
+PROBE_EVERY = 150  # steps
 VALIDATION_PASSES = 12  # at least
 Kind = Literal["probe", "validation"]
-Curve = list[tuple[int, float]]  # steps and values
+Curve = list[tuple[int, float]]  # (step, value) points
 
 
 class Evaluation(BaseModel):
-    """A loss on fixed items, noise and noise levels. A probe's items are trained on, a validation's are held out."""
+    """A loss that is measured on fixed items, noise and noise levels.
+
+    A probe uses items that are trained on. A validation uses items that are held out.
+    """
 
     model_config = ConfigDict(frozen=True)
     kind: Kind
@@ -29,71 +33,94 @@ class Evaluation(BaseModel):
 
     @property
     def loss(self) -> float:
+        """The mean over the experts."""
         return statistics.fmean(self.losses.values())
 
     def metrics(self) -> dict[str, float]:
+        """Return the mean loss and each named expert's loss, under their names in `metrics.jsonl`."""
         name = f"{self.kind}_loss"
-        return {name: self.loss} | {f"{name}_{expert}": loss for expert, loss in self.losses.items() if expert}
+        expert_losses = {f"{name}_{expert}": loss for expert, loss in self.losses.items() if expert}
+        return {name: self.loss, **expert_losses}
 
 
 class TrainingHistory(BaseModel):
-    """Goes from checkpoint to checkpoint, so that a resumed job continues its curves."""
+    """All losses of a job so far. Each checkpoint stores them, so that a resumed job continues its curves."""
 
-    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # by which trackers know the job
+    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # the job's id in trackers such as W&B
     losses: list[float] = Field(default=[], exclude=True)  # one for each step; a checkpoint holds them as a tensor
     evaluations: list[Evaluation] = []
-    _since_best: int = 0  # counted once, as every step asks
+    _validations_since_best: int = 0  # cached, because every step needs it
 
-    def of(self, kind: Kind) -> list[Evaluation]:
-        return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
-
-    def best(self) -> dict[str, Evaluation]:
-        """Each expert's lowest validation. The base model's, at step 0, is no LoRA to hand out."""
-        trained = [evaluation for evaluation in self.of("validation") if evaluation.step]
-        experts = trained[0].losses if trained else {}
-        return {expert: min(trained, key=lambda evaluation: evaluation.losses[expert]) for expert in experts}
-
-    def unimproved(self) -> list[str]:
-        """The experts whose best is no better than where they started."""
-        start = self.of("validation")[:1]
-        return [name for name, best in self.best().items() if best.losses[name] >= start[0].losses[name]]
-
-    def due(self, step: int, process: ProcessConfig, experts: int) -> list[Kind]:
-        """Those that this step still lacks. Each is taken for step 0, periodically, and at the end."""
-        if step and not self.evaluations:  # that of step 0 has waited
-            return ["probe"]
-        is_last = step >= process.train.steps or self.has_stalled(process)
-        every: dict[Kind, int] = {"validation": validation_every(process, experts)} if process.validation else {}
-        every["probe"] = PROBE_EVERY * experts
-        done = {evaluation.kind for evaluation in self.evaluations[-2:] if evaluation.step == step}
-        return [kind for kind in every if kind not in done and (is_last or step % every[kind] == 0)]
-
-    def has_stalled(self, process: ProcessConfig) -> bool:
-        """Whether `patience` validations in a row have improved no expert."""
-        return bool(process.validation and 0 < process.validation.patience <= self._since_best)
-
-    def has_ended(self, step: int, process: ProcessConfig, experts: int) -> bool:
-        return (step >= process.train.steps or self.has_stalled(process)) and not self.due(step, process, experts)
+    def model_post_init(self, context: object) -> None:
+        self._count_validations_since_best()
 
     def add(self, evaluation: Evaluation) -> None:
         self.evaluations.append(evaluation)
-        self.model_post_init(None)
+        self._count_validations_since_best()
 
-    def model_post_init(self, context: object) -> None:
-        newest = max((evaluation.step for evaluation in self.best().values()), default=0)
-        self._since_best = sum(evaluation.step > newest for evaluation in self.of("validation"))
+    def of(self, kind: Kind) -> list[Evaluation]:
+        """Return the evaluations of one kind, oldest first."""
+        return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
+
+    def best(self) -> dict[str, Evaluation]:
+        """Return each expert's validation with the lowest loss.
+
+        Step 0 does not count. It measures the base model, so there is no LoRA to deliver for it.
+        """
+        trained = [evaluation for evaluation in self.of("validation") if evaluation.step]
+        if not trained:
+            return {}
+        experts = trained[0].losses
+        return {expert: min(trained, key=lambda evaluation: evaluation.losses[expert]) for expert in experts}
+
+    def unimproved(self) -> list[str]:
+        """Return the experts whose best validation loss is no lower than their first."""
+        validations = self.of("validation")
+        return [expert for expert, best in self.best().items() if best.losses[expert] >= validations[0].losses[expert]]
+
+    def due(self, step: int, process: ProcessConfig, experts: int) -> list[Kind]:
+        """Return the kinds of evaluation that are still to be run at this step.
+
+        Each kind is run for step 0, then at its interval, and at the last step.
+        """
+        if step and not self.evaluations:  # the probe for step 0 was postponed
+            return ["probe"]
+        intervals: dict[Kind, int] = {}
+        if process.validation:
+            intervals["validation"] = validation_every(process, experts)
+        intervals["probe"] = PROBE_EVERY * experts
+        is_last = self._is_last_step(step, process)
+        done = {evaluation.kind for evaluation in self.evaluations[-2:] if evaluation.step == step}
+        return [kind for kind, interval in intervals.items() if kind not in done and (is_last or step % interval == 0)]
+
+    def has_stalled(self, process: ProcessConfig) -> bool:
+        """Return whether training should stop early: `patience` validations in a row have improved no expert."""
+        if not process.validation:
+            return False
+        return 0 < process.validation.patience <= self._validations_since_best
+
+    def has_ended(self, step: int, process: ProcessConfig, experts: int) -> bool:
+        """Return whether this is the last step and its evaluations are done."""
+        return self._is_last_step(step, process) and not self.due(step, process, experts)
 
     def dump_metrics(self) -> bytes:
-        """A line for each step from 0 on. The first names the format."""
+        """Return the content of `metrics.jsonl`: a line for each step from 0. The first line also gives the format."""
         rows: list[dict[str, float]] = [{"format": FORMAT, "step": 0}]
         rows += [{"step": step, "loss": loss} for step, loss in enumerate(self.losses, 1)]
         for evaluation in self.evaluations:
             rows[evaluation.step] |= evaluation.metrics()
         return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
+    def _is_last_step(self, step: int, process: ProcessConfig) -> bool:
+        return step >= process.train.steps or self.has_stalled(process)
+
+    def _count_validations_since_best(self) -> None:
+        last_improvement = max((evaluation.step for evaluation in self.best().values()), default=0)
+        self._validations_since_best = sum(evaluation.step > last_improvement for evaluation in self.of("validation"))
+
 
 def read_metrics(data: bytes) -> dict[str, Curve]:
-    """The curves of a `metrics.jsonl`, by name. Damaged lines are passed over."""
+    """Parse a `metrics.jsonl` into curves by metric name. Damaged lines are skipped."""
     curves: dict[str, Curve] = {}
     for line in data.splitlines():
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):

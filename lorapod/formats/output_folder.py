@@ -1,4 +1,4 @@
-"""A job's files in `<training_folder>/<name>/`, named as the job format names them.
+"""The names and places of a job's files in `<training_folder>/<name>/`, as ai-toolkit's job format sets them.
 
 A store holds the same tree, so a file's key there is its path below that folder.
 """
@@ -14,40 +14,47 @@ from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.files import make_writable_folder
 from lorapod.core.settings import absolute
-from lorapod.formats.checkpoint import KEPT
+from lorapod.formats.checkpoint import CHECKPOINTS_TO_KEEP
 from lorapod.formats.events import Saved
 from lorapod.formats.lora_file import step_of
 from lorapod.models import Expert
 
-_SAMPLE = re.compile(r"\d+__(\d{9})_(\d+)\.\w+", re.ASCII)
-_CHECKPOINT = re.compile(r"resume/(\d{9})\.checkpoint")
-MOST_PREVIEWS = 100
+_PREVIEW_NAME = re.compile(r"\d+__(?P<step>\d{9})_(?P<index>\d+)\.\w+", re.ASCII)
+_CHECKPOINT_KEY = re.compile(r"resume/(?P<step>\d{9})\.checkpoint")
+_MAX_PREVIEWS = 100
 _T = TypeVar("_T")
 
 
 def is_preview(path: Path) -> bool:
-    return path.parent.name == "samples" and _SAMPLE.fullmatch(path.name) is not None
+    return path.parent.name == "samples" and _PREVIEW_NAME.fullmatch(path.name) is not None
 
 
 def preview_slot(key: str) -> tuple[int, int] | None:
-    """A preview's step and its prompt's index."""
-    match = _SAMPLE.fullmatch(key.removeprefix("samples/"))
-    return (int(match[1]), int(match[2])) if match else None
+    """Return the step and the prompt index in a preview's key or file name, or None for any other file."""
+    match = _PREVIEW_NAME.fullmatch(key.removeprefix("samples/"))
+    if match is None:
+        return None
+    return int(match["step"]), int(match["index"])
 
 
 def first_and_last_previews(previews: list[_T]) -> list[_T]:
-    """Over the cap, the middle goes: the before and the after are what people compare."""
-    half = MOST_PREVIEWS // 2
-    return previews if len(previews) <= MOST_PREVIEWS else previews[:half] + previews[-half:]
+    """Shorten a long list of previews by dropping its middle, because people compare the first with the last."""
+    if len(previews) <= _MAX_PREVIEWS:
+        return previews
+    half = _MAX_PREVIEWS // 2
+    return previews[:half] + previews[-half:]
 
 
 def checkpoints_among(keys: Iterable[str]) -> dict[int, str]:
-    """By step, oldest first."""
-    return {int(match[1]): match[0] for match in map(_CHECKPOINT.fullmatch, sorted(keys)) if match}
+    """Return the keys that name checkpoints, by step and oldest first."""
+    matches = map(_CHECKPOINT_KEY.fullmatch, sorted(keys))
+    return {int(match["step"]): match[0] for match in matches if match}
 
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """The folder that one job writes its LoRAs, checkpoints and previews to."""
+
     folder: Path
     name: str
 
@@ -68,76 +75,105 @@ class OutputFolder:
         return self.folder / "captions"
 
     def key(self, path: Path | str) -> str:
+        """Return the key under which a store holds this file."""
         return str(Path(path).relative_to(self.folder))
 
     def keys(self) -> list[str]:
-        """Of the LoRAs and checkpoints that exist."""
+        """Return the keys of the LoRAs and checkpoints that are on disk."""
         return [self.key(path) for pattern in ("*.safetensors", "resume/*") for path in self.folder.glob(pattern)]
 
     def lora(self, expert: Expert, step: int | None = None) -> Path:
-        """The final file, or with `step` a periodic save."""
-        parts = [self.name, None if step is None else f"{step:09d}", expert.name]
-        return self.folder / f"{'_'.join(filter(None, parts))}.safetensors"
+        """Return the path of an expert's final LoRA, or with `step` that of a periodic save."""
+        stem = self.name
+        if step is not None:
+            stem += f"_{step:09d}"
+        if expert.name:
+            stem += f"_{expert.name}"
+        return self.folder / f"{stem}.safetensors"
 
     def newest(self, expert: Expert, saved: Saved) -> Path:
-        return self.lora(expert, None if saved.final else saved.step)
+        """Return the path of the LoRA that this save wrote for an expert."""
+        if saved.final:
+            return self.lora(expert)
+        return self.lora(expert, saved.step)
 
     def pick(self, expert: Expert, saved: Saved) -> Path:
-        """The file with the lowest held-out loss, or without validation the newest."""
-        step = saved.picks.get(expert.name or "", saved.step)
-        return self.newest(expert, saved) if step == saved.step else self.lora(expert, step)
+        """Return the path of an expert's LoRA with the lowest validation loss. Without validation, it is the newest."""
+        best_step = saved.picks.get(expert.name or "", saved.step)
+        if best_step == saved.step:
+            return self.newest(expert, saved)
+        return self.lora(expert, best_step)
 
     def saves_among(self, keys: Iterable[str]) -> dict[int | None, list[str]]:
-        """The LoRA files by step; None is the final save."""
-        pattern = re.compile(rf"{re.escape(self.name)}(?:_(\d{{9}}))?(?:_(?:high|low)_noise)?\.safetensors")
-        found: dict[int | None, list[str]] = {}
-        for match in filter(None, map(pattern.fullmatch, sorted(keys))):
-            found.setdefault(int(match[1]) if match[1] else None, []).append(match[0])
-        return found
+        """Group the keys that name this job's LoRAs by step. The final save is under None."""
+        pattern = re.compile(rf"{re.escape(self.name)}(?:_(?P<step>\d{{9}}))?(?:_(?:high|low)_noise)?\.safetensors")
+        saves: dict[int | None, list[str]] = {}
+        for key in sorted(keys):
+            match = pattern.fullmatch(key)
+            if match:
+                step = int(match["step"]) if match["step"] else None
+                saves.setdefault(step, []).append(key)
+        return saves
 
     def saves(self) -> dict[int | None, list[Path]]:
+        """Return the LoRAs on disk by step. The final save is under None."""
         return {step: [self.folder / key for key in keys] for step, keys in self.saves_among(self.keys()).items()}
 
     def saved_steps(self) -> list[int]:
+        """Return the steps of the periodic saves on disk, oldest first."""
         return sorted(step for step in self.saves() if step is not None)
 
     def checkpoint(self, step: int) -> Path:
-        """Its suffix keeps it out of the lists of tools that look for LoRAs."""
+        """Return the path of a step's checkpoint. Its suffix hides it from tools that look for LoRAs."""
         return self.folder / "resume" / f"{step:09d}.checkpoint"
 
     def checkpoints(self) -> dict[int, Path]:
+        """Return the checkpoints on disk, by step and oldest first."""
         return {step: self.folder / key for step, key in checkpoints_among(self.keys()).items()}
 
     def outdated(self, keys: Iterable[str], saved: Saved, saves_to_keep: int) -> list[str]:
-        """What may go once this save is whole. Nothing of a later step counts: it may be damaged, or
-        belong to a worker that has taken over."""
-        keys, step = list(keys), saved.step
-        checkpoints = [key for old, key in checkpoints_among(keys).items() if old <= step]
-        saves = [files for old, files in self.saves_among(keys).items() if old is not None and old <= step]
-        picks = {self.key(self.lora(Expert(name=expert), at)) for expert, at in saved.picks.items()}
-        return [*checkpoints[:-KEPT], *(key for key in itertools.chain(*saves[:-saves_to_keep]) if key not in picks)]
+        """Return the keys that may be deleted once this save is complete. Each expert's best LoRA is always kept.
+
+        Files of a later step are neither counted nor deleted. They may be damaged, or belong to a worker that has
+        taken over the job.
+        """
+        keys = list(keys)
+        checkpoints = [key for step, key in checkpoints_among(keys).items() if step <= saved.step]
+        saves = [files for step, files in self.saves_among(keys).items() if step is not None and step <= saved.step]
+        best_loras = {self.key(self.lora(Expert(name=name), step)) for name, step in saved.picks.items()}
+        old_loras = [key for files in saves[:-saves_to_keep] for key in files if key not in best_loras]
+        return checkpoints[:-CHECKPOINTS_TO_KEEP] + old_loras
 
     def sample(self, milliseconds: int, step: int, index: int, suffix: str) -> Path:
+        """Return the path for a new preview, from the time, the step and the prompt's index."""
         return self.folder / "samples" / f"{milliseconds}__{step:09d}_{index}.{suffix}"
 
     def samples(self) -> list[tuple[int, int, Path]]:
-        """Each preview's step, prompt index and path."""
-        matches = ((_SAMPLE.fullmatch(path.name), path) for path in self.folder.glob("samples/*"))
-        return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
+        """Return the step, prompt index and path of each preview on disk, in that order."""
+        previews = []
+        for path in self.folder.glob("samples/*"):
+            slot = preview_slot(path.name)
+            if slot:
+                previews.append((*slot, path))
+        return sorted(previews)
 
     def newest_step(self) -> int:
-        """The step that ostris/ai-toolkit would resume from."""
-        return max([*self.saved_steps(), *map(step_of, self.saves().get(None, []))], default=0)
+        """Return the step that ostris/ai-toolkit would resume from."""
+        final_steps = [step_of(path) for path in self.saves().get(None, [])]
+        return max(self.saved_steps() + final_steps, default=0)
 
     def require_unfinished(self, keys: Iterable[str], where: object) -> None:
-        if finished := self.saves_among(keys).get(None):
+        """Raise if `keys` include a final LoRA, which a new run would overwrite. `where` names their location."""
+        final_loras = self.saves_among(keys).get(None)
+        if final_loras:
             raise JobError(
                 "conflict",
-                f"{where}/{finished[0]} has no checkpoint to go on from, and would be overwritten: choose another "
+                f"{where}/{final_loras[0]} has no checkpoint to go on from, and would be overwritten: choose another "
                 "name, or move it. To train it further, pass it as network.pretrained_lora_path.",
             )
 
     def require_writable(self) -> None:
+        """Create the folder, and raise if files cannot be written to it."""
         try:
             make_writable_folder(self.folder)
         except OSError as error:
@@ -149,12 +185,19 @@ class OutputFolder:
             ) from None
 
     def set_aside(self) -> Path | None:
-        """Move a run's saves and previews to where a new run will neither prune them nor go on from them."""
-        files = [*itertools.chain(*self.saves().values()), *self.checkpoints().values(), *self.folder.glob("samples/")]
-        if not files:
+        """Move an earlier run's files to a subfolder, so that a new run neither prunes them nor resumes from them.
+
+        Return the subfolder, or None if there was nothing to move.
+        """
+        paths = [lora for loras in self.saves().values() for lora in loras]
+        paths += self.checkpoints().values()
+        paths += self.folder.glob("samples/")
+        if not paths:
             return None
-        aside = next(path for n in itertools.count(1) if not (path := self.folder / f"earlier-{n}").exists())
-        aside.mkdir()
-        for path in [*files, *filter(Path.exists, (self.job_file, self.metrics))]:
-            path.rename(aside / path.name)
-        return aside
+        paths += [path for path in (self.job_file, self.metrics) if path.exists()]
+        candidates = (self.folder / f"earlier-{number}" for number in itertools.count(1))
+        subfolder = next(path for path in candidates if not path.exists())
+        subfolder.mkdir()
+        for path in paths:
+            path.rename(subfolder / path.name)
+        return subfolder

@@ -1,4 +1,4 @@
-"""What a client and its pod tell each other. The two may be of different releases."""
+"""The messages between a client and its pod. The two may run different releases of lorapod."""
 
 import json
 import math
@@ -8,30 +8,30 @@ from pydantic import BaseModel, Field
 
 from lorapod.formats.records import RESUME, VersionedRecord
 
-VARIABLE = "LORAPOD_POD_ORDER"
-COMMAND = "python -m lorapod.pod"
-NAME_PREFIX = "lorapod-"
-_PROGRESS = "lorapod-progress "  # starts a line of the pod's log
+VARIABLE = "LORAPOD_POD_ORDER"  # holds a PodOrder as JSON
+COMMAND = "python -m lorapod.pod"  # what the pod runs
+_NAME_PREFIX = "lorapod-"
+_PROGRESS_PREFIX = "lorapod-progress "  # marks a progress line in the pod's log
 
 
 class PodOrder(VersionedRecord):
-    """In the pod's environment, so that its limits hold even if the store cannot be read."""
+    """A pod's job and limits. It is passed in the environment, so the limits hold even if the store is unreadable."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
     model: str
-    run: str  # this pod's part of the job, and the id under which its attempts are stored
+    run: str  # the id of this pod's run of the job, under which its attempts are stored
     store: str
-    created: float
-    ends: float | None = None
+    created: float  # a Unix time
+    ends: float | None = None  # the Unix time at which the pod must end
     idle_seconds: float = 1800
     usd_per_hour: float = 0
-    usd_outside: float = 0  # that earlier pods cost beyond their attempts
+    usd_outside: float = 0  # what earlier pods of this job cost beyond their recorded attempts
     start_command: str | None = None
-    keeps_disk: bool = False  # it has a volume of its own, which outlasts a stop
+    keeps_disk: bool = False  # whether the pod has a volume of its own, which survives a stop
 
     @property
     def pod_name(self) -> str:
-        return f"{NAME_PREFIX}{self.name[:40]}-{self.run}"
+        return f"{_NAME_PREFIX}{self.name[:40]}-{self.run}"
 
     @property
     def request_key(self) -> str:
@@ -43,37 +43,47 @@ class PodOrder(VersionedRecord):
 
     @property
     def stop_key(self) -> str:
-        """Once it exists, the pod saves and ends."""
+        """The key of the file that tells the pod to save and end."""
         return f"{RESUME}/pod-{self.run}-stop"
 
     def seconds_left(self, now: float) -> float:
-        return math.inf if self.ends is None else self.ends - now
+        if self.ends is None:
+            return math.inf
+        return self.ends - now
 
 
 class PodRequest(VersionedRecord):
+    """The request, which the client puts in the store for the pod to read."""
+
     input: dict[str, Any]
 
 
 class PodOutcome(VersionedRecord):
-    """Written last: once it exists, the pod has nothing left to lose."""
+    """How the pod's job ended. It is stored last, so once it exists the pod can be removed without loss."""
 
     result: dict[str, Any] | None = None  # without links
-    reason: str | None = None  # with no result: a stop_reason, or None if the job's process died
-    ended: float
+    reason: str | None = None  # if there is no result: a stop_reason, or None if the job's process died
+    ended: float  # a Unix time
 
 
-class _Progress(BaseModel):
+class _ProgressLine(BaseModel):
     progress: dict[str, Any] | None
 
 
 def progress_line(progress: dict[str, Any] | None) -> str:
-    return _PROGRESS + json.dumps({"progress": progress})
+    """Format a job's progress as a line for the pod's log, where the client reads it."""
+    return _PROGRESS_PREFIX + json.dumps({"progress": progress})
 
 
 def read_progress(line: str) -> dict[str, Any] | None:
-    """None for another line, and empty if the pod is up but its job has not begun."""
+    """Return the progress in a line of the pod's log, or None if it is any other line.
+
+    The progress is empty if the pod is running but its job has not begun.
+    """
+    if not line.startswith(_PROGRESS_PREFIX):
+        return None
     try:
-        found = line.startswith(_PROGRESS) and _Progress.model_validate_json(line.removeprefix(_PROGRESS))
+        parsed = _ProgressLine.model_validate_json(line.removeprefix(_PROGRESS_PREFIX))
     except ValueError:
         return None
-    return found.progress or {} if found else None
+    return parsed.progress or {}

@@ -1,4 +1,4 @@
-"""The JSON files that a job keeps in its store. A later release must go on reading these."""
+"""The JSON files that a job keeps in its store. Every later release must still be able to read them."""
 
 import json
 import logging
@@ -13,21 +13,24 @@ from lorapod.formats.checkpoint import Fingerprint, require_known_format
 
 log = logging.getLogger(__name__)
 FORMAT = 1
+
+# Keys in a job's folder of the store.
 RESULT = "result.json"
-FINISHED = "resume/finished.json"  # a finished job's result, once a run with more steps has replaced it
-CAPTIONS = "resume/captions.json"
-ATTEMPT = "resume/attempt-"
-INPUT = "resume/input-"  # what a client has sent ahead of its request
 LOG = "log.txt"
-LONGEST_PROMPT = 500
-_SILENT_SECONDS = 180  # after which an attempt counts as lost
-# A store's content may come from the caller, and decides where files are downloaded to.
-_Key = Annotated[str, Field(pattern=r"^(samples/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]
-RESUME = "resume"  # the folder of what only going on needs
+RESUME = "resume"  # the folder for files that are only needed to resume
+FINISHED = "resume/finished.json"  # a finished job's result, moved here when a run with more steps replaces it
+CAPTIONS = "resume/captions.json"
+ATTEMPT = "resume/attempt-"  # the prefix of the attempt records
+INPUT = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
+
+LONGEST_PROMPT = 500  # a record keeps this many characters of a preview's prompt
+_LOST_AFTER_SECONDS = 180  # an attempt that has not been updated for this long counts as lost
+# A caller may have written the store's content, and these keys decide where files are downloaded to.
+_SafeKey = Annotated[str, Field(pattern=r"^(samples/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]
 
 
 class StoredLora(BaseModel):
-    file: _Key
+    file: _SafeKey
     sha256: str
     bytes: int
     expert: str | None = None
@@ -35,36 +38,42 @@ class StoredLora(BaseModel):
 
 
 class StoredPreview(BaseModel):
-    file: _Key
+    file: _SafeKey
     step: int
     prompt: str
     sha256: str | None = None
 
 
 class StoredSave(BaseModel):
-    """LoRAs that have been checked, and have reached the store."""
+    """The LoRAs of one save, which have been verified and have reached the store."""
 
     step: int
     final: bool
     loras: list[StoredLora]
     first_loss: float | None = None
     last_loss: float | None = None
-    picks: list[StoredLora] = []  # with validation: each expert's lowest held-out loss
+    picks: list[StoredLora] = []  # with validation, each expert's LoRA with the lowest validation loss
     best_validation: float | None = None
 
 
 class StoredValidation(BaseModel):
+    """The validation settings that a job ran with."""
+
     every: int
     patience: int
 
 
 class Failure(BaseModel):
-    step: int  # that the trainer had reached
-    setup: str  # a digest of the job, the card and the software: with another, a job may try again
+    """One failure of the trainer, which counts towards the job's retry limit."""
+
+    step: int  # the step that the trainer had reached
+    setup: str  # a digest of the job, the GPU and the software; if any of them changes, the job may try again
     message: str
 
 
 class VersionedRecord(BaseModel):
+    """A JSON file that states its format, so that an older release can refuse a newer file."""
+
     format: int = FORMAT
 
     def dump(self) -> bytes:
@@ -72,23 +81,23 @@ class VersionedRecord(BaseModel):
 
 
 class Attempt(VersionedRecord):
-    """One worker's try at the job. Only that worker writes it, since not every store can compare and swap."""
+    """One worker's attempt at the job. Only that worker writes it, because not every store can compare and swap."""
 
-    model_config = ConfigDict(allow_inf_nan=False)  # a spend of NaN would lift every cap
+    model_config = ConfigDict(allow_inf_nan=False)  # a cost of NaN would disable every spending limit
     id: str
-    claim: int = 0  # its place among the attempts that took the name; 0 until it does
+    claim: int = 0  # its number among the attempts that have claimed the job's name; 0 until it claims it
     fingerprint: Fingerprint = {}
     from_step: int = 0
     prompts: list[str] = []
-    updated: float = 0
-    beat_seconds: float = 0  # until the next update
-    seconds: float = 0
+    updated: float = 0  # a Unix time
+    beat_seconds: float = 0  # the time until the next update is due
+    seconds: float = 0  # how long it had run at the last update
     usd_per_hour: float | None = None
     max_cost_usd: float | None = None
     ended: str | None = None  # a stop_reason or an error's code
     save: StoredSave | None = None
     failures: list[Failure] = []
-    job_id: str | None = None  # by which a client knows the attempts that it has started
+    job_id: str | None = None  # lets a client recognise the attempts that it has started
     progress: dict[str, Any] = {}
     notice: str | None = None  # the id of the job's message on Discord
 
@@ -98,20 +107,24 @@ class Attempt(VersionedRecord):
 
     @property
     def rank(self) -> tuple[int, str]:
+        """The sort key that puts attempts in the order of their claims. The id breaks a tie."""
         return self.claim, self.id
 
     @property
     def is_live(self) -> bool:
-        return not self.ended and time.time() - self.updated < _SILENT_SECONDS
+        """Whether its worker still seems to be running."""
+        return not self.ended and time.time() - self.updated < _LOST_AFTER_SECONDS
 
     @property
     def charged_seconds(self) -> float:
-        """One that was lost may have run until its next update was due."""
-        return self.seconds + (0 if self.ended else self.beat_seconds)
+        """The time that counts as paid for. A lost attempt may have run until its next update was due."""
+        if self.ended:
+            return self.seconds
+        return self.seconds + self.beat_seconds
 
 
 class StoredResult(VersionedRecord):
-    """The `train` result without its links, and what it was made from."""
+    """The result of `train` without its links, and with a record of the job's inputs."""
 
     model_config = ConfigDict(extra="allow")
     status: str
@@ -127,14 +140,16 @@ class StoredResult(VersionedRecord):
 
 
 class StoredCaptions(VersionedRecord):
-    captions: dict[str, str] = {}  # by a digest of what they describe
+    """The automatic captions, kept so that a resumed job trains on the same ones."""
+
+    captions: dict[str, str] = {}  # by a digest of the file that each describes
 
 
 _Record = TypeVar("_Record", bound=VersionedRecord)
 
 
-def parse(kind: type[_Record], key: str, files: dict[str, bytes]) -> _Record | None:
-    """None if it is absent or damaged."""
+def parse(record_type: type[_Record], key: str, files: dict[str, bytes]) -> _Record | None:
+    """Parse the record under `key` in `files`. Return None if it is absent or damaged."""
     if key not in files:
         return None
     try:
@@ -142,7 +157,7 @@ def parse(kind: type[_Record], key: str, files: dict[str, bytes]) -> _Record | N
         require_known_format(values["format"], FORMAT, key)
         if is_oversized(values, math.inf):
             raise ValueError("it is too deeply nested")
-        return kind.model_validate(values)
+        return record_type.model_validate(values)
     except (ValueError, KeyError, TypeError, RecursionError):
         log.warning("%s in the store is damaged, and was passed over", key)
         return None

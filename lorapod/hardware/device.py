@@ -1,4 +1,4 @@
-"""Where a job trains. The CPU is never chosen in silence."""
+"""Choosing the device that a job trains on. It never falls back to the CPU without a warning."""
 
 from lorapod.config.checks import is_stock
 from lorapod.config.schema import ProcessConfig
@@ -6,52 +6,70 @@ from lorapod.core.errors import JobError
 from lorapod.hardware import nvml
 from lorapod.models import Model
 
-ON_CPU = "No GPU was found, so this job trains on the CPU, which suits only small test models."
-_MOST_GPUS = 64
+_CPU_WARNING = "No GPU was found, so this job trains on the CPU, which suits only small test models."
+_MAX_GPUS = 64
 
 
 def cuda_index(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
+    """Return the index in a name such as "cuda:1". A plain "cuda" gives 0."""
+    _, _, index = device.partition(":")
+    return int(index or 0)
 
 
 def card_indexes(device: str) -> list[int]:
-    """Return the indexes of the GPUs that `device` stands for. "cuda" is all that can train together."""
+    """Return the indexes of the GPUs that `device` stands for. "cuda" means all that can train together."""
+    if device == "cpu":
+        return []
     if device != "cuda":
-        return [] if device == "cpu" else [cuda_index(device)]
+        return [cuda_index(device)]
     indexes: list[int] = []
-    for index in range(_MOST_GPUS):
-        found = nvml.working_gpu(index)
-        if found is None:
+    for index in range(_MAX_GPUS):
+        gpu = nvml.working_gpu(index)
+        if gpu is None:
             break
-        if found.is_mig_slice:  # NCCL cannot connect a slice to another device
+        if gpu.is_mig_slice:  # NCCL cannot connect a slice to another device
             return indexes or [0]
         indexes.append(index)
     return indexes
 
 
 def card_of(device: str) -> nvml.Gpu | None:
-    return None if device == "cpu" else nvml.read_gpu(cuda_index(device))
+    """Return the GPU that `device` names, or the first for "cuda". Return None for the CPU or a missing GPU."""
+    if device == "cpu":
+        return None
+    return nvml.read_gpu(cuda_index(device))
 
 
 def choose_device(model: Model, process: ProcessConfig) -> tuple[str, list[str]]:
-    """The device, where "cuda" is several cards, and any warnings. Refuses what NVML shows to be hopeless, before
-    anything is downloaded."""
-    wanted = process.device
-    card = card_of(wanted or "cuda")
-    if card is not None:
-        if process.train.dtype == "bf16":
-            nvml.require_bf16(card.name, card.capability)
-        uses_several = wanted in (None, "cuda") and len(card_indexes("cuda")) > 1
-        return "cuda" if uses_several else f"cuda:{cuda_index(wanted or 'cuda')}", []
-    if wanted not in (None, "cpu"):
+    """Return the device to train on, and any warnings. The device "cuda" means several GPUs.
+
+    This runs before anything is downloaded, and raises if NVML already shows that the job cannot run.
+    """
+    requested = process.device or "cuda"
+    gpu = card_of(requested)
+    if gpu is None:
+        return "cpu", _check_cpu_training(model, process)
+    if process.train.dtype == "bf16":
+        nvml.require_bf16(gpu.name, gpu.capability)
+    if requested == "cuda" and len(card_indexes("cuda")) > 1:
+        return "cuda", []
+    return f"cuda:{cuda_index(requested)}", []
+
+
+def _check_cpu_training(model: Model, process: ProcessConfig) -> list[str]:
+    """Raise unless the job may train on the CPU. Return a warning if it did not ask for the CPU."""
+    if process.device not in (None, "cpu"):
         raise JobError(
-            "gpu", f"device is {wanted}, but no such GPU was found: check nvidia-smi, or run on a GPU worker."
+            "gpu", f"device is {process.device}, but no such GPU was found: check nvidia-smi, or run on a GPU worker."
         )
+    asked_for_cpu = process.device == "cpu"
     if is_stock(model, process.model):
-        cause = "device is cpu" if wanted else "No GPU was found"
+        cause = "device is cpu" if asked_for_cpu else "No GPU was found"
         raise JobError(
             "gpu",
             f"{cause}, and {model.key}'s stock weights are too large to train on a CPU: run on a GPU worker, or "
             "pass a small model as model_path.",
         )
-    return "cpu", [] if wanted else [ON_CPU]
+    if asked_for_cpu:
+        return []
+    return [_CPU_WARNING]

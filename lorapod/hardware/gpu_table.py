@@ -1,4 +1,4 @@
-"""The cards that a plan can be made for, with their makers' figures."""
+"""The GPUs that a plan can be made for, with the manufacturer's figures."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,19 +8,21 @@ from lorapod.core.validation import shown
 from lorapod.hardware.nvml import GIB, MigProfile, mig_profile
 
 LIST_PRICES = "RunPod's serverless list price of August 2026"
-_RESERVED_GIB = 0.5  # of the memory size in a name, the part that the driver keeps
+_RESERVED_GIB = 0.5  # the driver keeps this much of the memory size that a GPU's name gives
 
 
 @dataclass(frozen=True)
 class GpuSpec:
+    """The figures of one GPU model, from which the planner estimates memory and time."""
+
     name: str  # as the driver and RunPod call it
-    vram_gib: float  # that an empty one has free
-    capability: tuple[int, int]
-    teraflops: float  # dense bf16, summed in fp32
+    vram_gib: float  # free on an idle GPU
+    capability: tuple[int, int]  # the CUDA compute capability
+    teraflops: float  # dense bf16 with fp32 accumulation
     memory_gb_per_second: float
     bus_gb_per_second: float  # from pinned memory, as PCIe delivers in practice
-    link_gb_per_second: float  # between two cards
-    usd_per_second: float | None = None  # for quotes only: a cap never rests on it
+    link_gb_per_second: float  # between two GPUs
+    usd_per_second: float | None = None  # only for quotes: a spending limit never depends on it
 
     @property
     def vram_bytes(self) -> int:
@@ -36,7 +38,8 @@ class GpuSpec:
 
 
 CPU = GpuSpec("CPU", 0, (0, 0), 0.1, 10, 10, 1)
-# The first that matches a name is taken.
+# A name gets the first entry whose key it contains, so "H100 PCIe" must come before "H100".
+# The columns: name, VRAM, capability, teraflops, the bandwidths of memory, bus and link, and the price.
 KNOWN_GPUS = {
     "H200": GpuSpec("NVIDIA H200", 139.5, (9, 0), 989, 4800, 45, 300, 0.00155),
     "H100 PCIe": GpuSpec("NVIDIA H100 PCIe", 79, (9, 0), 756, 2000, 45, 20, 0.00116),
@@ -61,51 +64,64 @@ KNOWN_GPUS = {
 
 def card_for(name: str, capability: tuple[int, int]) -> GpuSpec:
     """Return the figures for a GPU or MIG slice that the driver has named. An unlisted GPU gets mid-range ones."""
-    if profile := mig_profile(name):
-        return replace(_slice_of(card_for(profile.parent, capability), profile), name=name)
-    known = _matching(name) or replace(KNOWN_GPUS["RTX A6000"], usd_per_second=None)
-    return replace(_with_named_memory(known, name), name=name, capability=capability)
+    profile = mig_profile(name)
+    if profile:
+        parent = card_for(profile.parent, capability)
+        return replace(_slice_of(parent, profile), name=name)
+    spec = _find_by_full_name(name) or replace(KNOWN_GPUS["RTX A6000"], usd_per_second=None)
+    return replace(_with_named_memory(spec, name), name=name, capability=capability)
 
 
 def named_gpu(name: str) -> GpuSpec:
-    """Find a GPU by its whole name or a part such as "4090". A MIG profile may follow: "H100 MIG 3g.40gb"."""
+    """Find a GPU by its full name or a part such as "4090". A MIG profile may follow: "H100 MIG 3g.40gb"."""
     profile = mig_profile(name)
-    whole = profile.parent if profile else name
-    short = next((card for key, card in KNOWN_GPUS.items() if _words(whole) == _words(key) - {"rtx"}), None)
-    card = _matching(whole) or short
-    if card is None:
+    gpu_name = profile.parent if profile else name
+    spec = _find_by_full_name(gpu_name) or _find_by_short_name(gpu_name)
+    if spec is None:
         raise JobError(
             "invalid_request",
             f"params.gpu {shown(name)} is not a known card (Ampere or newer): use one of {', '.join(KNOWN_GPUS)}. "
             "For several, add gpu_count.",
         )
-    card = _with_named_memory(card, whole)
-    return _slice_of(card, profile) if profile else card
+    spec = _with_named_memory(spec, gpu_name)
+    if profile:
+        return _slice_of(spec, profile)
+    return spec
 
 
-def _with_named_memory(card: GpuSpec, name: str) -> GpuSpec:
+def _with_named_memory(spec: GpuSpec, name: str) -> GpuSpec:
     """Apply a smaller memory size that the name gives, as in "A100-SXM4-40GB"."""
-    size = re.search(r"(\d+) ?GB", name, re.IGNORECASE)
-    return replace(card, vram_gib=min(card.vram_gib, int(size[1]) - _RESERVED_GIB)) if size else card
+    match = re.search(r"(\d+) ?GB", name, re.IGNORECASE)
+    if match is None:
+        return spec
+    named_gib = int(match[1]) - _RESERVED_GIB
+    return replace(spec, vram_gib=min(spec.vram_gib, named_gib))
 
 
 def _slice_of(parent: GpuSpec, profile: MigProfile) -> GpuSpec:
     """Scale a GPU's figures to one MIG slice. MIG divides the bandwidth in the same shares as the memory."""
-    all_units = 4 if "rtx" in _words(parent.name) else 7
+    parent_units = 4 if "rtx" in _words(parent.name) else 7
     vram_gib = min(parent.vram_gib, profile.gigabytes - _RESERVED_GIB)
     return replace(
         parent,
         name=f"{parent.name} MIG {profile.name}",
         vram_gib=vram_gib,
-        teraflops=parent.teraflops * min(1, profile.compute_units / all_units),
+        teraflops=parent.teraflops * min(1, profile.compute_units / parent_units),
         memory_gb_per_second=parent.memory_gb_per_second * vram_gib / parent.vram_gib,
         usd_per_second=None,  # a slice has its own price
     )
 
 
-def _matching(name: str) -> GpuSpec | None:
-    return next((card for key, card in KNOWN_GPUS.items() if _words(key) <= _words(name)), None)
+def _find_by_full_name(name: str) -> GpuSpec | None:
+    """Return the first known GPU whose key has all its words in `name`."""
+    return next((spec for key, spec in KNOWN_GPUS.items() if _words(key) <= _words(name)), None)
+
+
+def _find_by_short_name(name: str) -> GpuSpec | None:
+    """Return the known GPU whose key is `name` once "RTX" is left out, as in "4090"."""
+    return next((spec for key, spec in KNOWN_GPUS.items() if _words(key) - {"rtx"} == _words(name)), None)
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", re.sub("rtx", "rtx ", name.lower())))
+    spaced = name.lower().replace("rtx", "rtx ")  # "RTX4090" is two words
+    return set(re.findall(r"[a-z0-9]+", spaced))

@@ -1,9 +1,9 @@
-"""What a job may use: its cards, and the RAM and cores of its container rather than of the host."""
+"""The hardware that a job may use: its GPUs, and the RAM and cores of its container rather than of the host."""
 
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from lorapod.hardware.nvml import GIB
 
 @dataclass(frozen=True)
 class Ranks:
-    """A process's place among those that torchrun has started, in all and on its node."""
+    """A process's index among those that torchrun has started, and their number: overall and on this node."""
 
     rank: int = 0
     size: int = 1
@@ -25,91 +25,152 @@ class Ranks:
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> "Ranks":
-        """WORLD_SIZE alone is no sign of torchrun: a cluster's pods have it set."""
+        """Read torchrun's variables. WORLD_SIZE alone is no sign of torchrun, because a cluster's pods have it set."""
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
             return cls()
         return cls(
-            int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """The hardware that a plan is made for."""
+
     device: str
-    card: GpuSpec
-    cards: int  # on this node
-    free_bytes: int  # on the fullest of them; for the CPU, the free RAM
-    ram_bytes: int  # free
+    card: GpuSpec  # the slowest of the GPUs
+    cards: int  # the number of GPUs on this node
+    free_bytes: int  # the free VRAM of the fullest GPU, or for the CPU the free RAM
+    ram_bytes: int  # the free RAM
     cores: int
-    ranks: Ranks = Ranks()  # of processes that are running already
+    ranks: Ranks = Ranks()  # set if torchrun has already started the job's processes
 
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
 
 
+@dataclass(frozen=True, kw_only=True)
+class _CgroupVersion:
+    """The names that one version of Linux's control groups gives to the limits on RAM and cores."""
+
+    memory_controller: str
+    memory_limit_file: str
+    memory_usage_file: str
+    cached_file_stats: tuple[str, ...]  # the rows of memory.stat that count cached files
+    cpu_controller: str
+    cpu_quota_files: tuple[str, ...]  # together they hold the quota and the period
+
+
+_CGROUP_VERSIONS = (
+    _CgroupVersion(  # version 2, which has one tree for all controllers
+        memory_controller="",
+        memory_limit_file="memory.max",
+        memory_usage_file="memory.current",
+        cached_file_stats=("active_file", "inactive_file"),
+        cpu_controller="",
+        cpu_quota_files=("cpu.max",),
+    ),
+    _CgroupVersion(  # version 1
+        memory_controller="memory",
+        memory_limit_file="memory.limit_in_bytes",
+        memory_usage_file="memory.usage_in_bytes",
+        cached_file_stats=("total_active_file", "total_inactive_file"),
+        cpu_controller="cpu",
+        cpu_quota_files=("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ),
+)
+
+
 def this_machine(device: str) -> Machine:
-    """A `device` of "cuda" means all cards, and "cuda:1" that one."""
-    ram, cores, ranks = free_ram(), usable_cores(), Ranks.from_env()
+    """Measure the machine that this process runs on. The device "cuda" means all GPUs, and "cuda:1" only that one."""
+    ram = free_ram()
+    cores = usable_cores()
+    ranks = Ranks.from_env()
     if device == "cpu":
         return Machine(device=device, card=CPU, cards=1, free_bytes=ram, ram_bytes=ram, cores=cores, ranks=ranks)
     indexes = range(ranks.local_size) if ranks.size > 1 else card_indexes(device)
-    found = list(filter(None, map(nvml.read_gpu, indexes)))
-    if len(found) < len(indexes):
+    gpus = [gpu for gpu in map(nvml.read_gpu, indexes) if gpu]
+    if len(gpus) < len(indexes):
         raise JobError(
-            "gpu", f"torchrun started {len(indexes)} processes here, with {len(found)} GPU(s): lower --nproc-per-node."
+            "gpu", f"torchrun started {len(indexes)} processes here, with {len(gpus)} GPU(s): lower --nproc-per-node."
         )
-    card = min((card_for(each.name, each.capability) for each in found), key=lambda each: each.flops)
-    free = min(map(nvml.free_memory, found, indexes))
-    return Machine(device=device, card=card, cards=len(found), free_bytes=free, ram_bytes=ram, cores=cores, ranks=ranks)
+    specs = [card_for(gpu.name, gpu.capability) for gpu in gpus]
+    return Machine(
+        device=device,
+        card=min(specs, key=lambda spec: spec.flops),
+        cards=len(gpus),
+        free_bytes=min(map(nvml.free_memory, gpus, indexes)),
+        ram_bytes=ram,
+        cores=cores,
+        ranks=ranks,
+    )
 
 
 def named_machine(card: GpuSpec, count: int) -> Machine:
-    """The host is assumed: for each card 8 cores, and 32 GiB of RAM or as much as its VRAM."""
+    """Describe a machine with `count` idle GPUs of one model, for planning without the hardware.
+
+    For each GPU, the host is assumed to have 8 cores, and 32 GiB of RAM or as much as the VRAM if that is more.
+    """
     ram = count * max(32 * GIB, card.vram_bytes)
     return Machine(device="cuda", card=card, cards=count, free_bytes=card.vram_bytes, ram_bytes=ram, cores=8 * count)
 
 
 def free_ram(root: Path = Path("/")) -> int:
-    """Cached files count as free."""
+    """Return the bytes of RAM that this process may still use. Cached files count as free."""
     try:
-        free = _table(root / "proc/meminfo")["MemAvailable:"] * 1024
+        free = _read_stats(root / "proc/meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError):
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    versions = (
-        ("", "memory.max", "memory.current", ""),
-        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    )
-    for controller, limit, usage, prefix in versions:
-        for folder in _cgroups(root, controller):
-            with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-                most, used, stat = int((folder / limit).read_text()), int((folder / usage).read_text()), {}
-                with contextlib.suppress(OSError):
-                    stat = _table(folder / "memory.stat")
-                cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-                free = min(free, most - used + cached)
+    for version in _CGROUP_VERSIONS:
+        for folder in _cgroup_folders(root, version.memory_controller):
+            with contextlib.suppress(OSError, ValueError):  # without a limit, the file is missing or holds "max"
+                free = min(free, _free_ram_in_cgroup(folder, version))
     return free
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for controller, files in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
-        for folder in _cgroups(root, controller):
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    """Return the number of cores that this process may use, given its CPU affinity and its container's quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    for version in _CGROUP_VERSIONS:
+        for folder in _cgroup_folders(root, version.cpu_controller):
+            with contextlib.suppress(OSError, ValueError):  # without a limit, the file is missing or holds "max"
+                text = " ".join((folder / name).read_text() for name in version.cpu_quota_files)
+                quota, period = map(int, text.split())
+                if quota > 0:  # version 1 writes -1 for no limit
+                    cores = min(cores, math.ceil(quota / period))
     return cores
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and those above it, any of which may set the limit. Version 2 has no controller."""
-    mount, own = root / "sys/fs/cgroup" / controller, Path()
+def _free_ram_in_cgroup(folder: Path, version: _CgroupVersion) -> int:
+    limit = int((folder / version.memory_limit_file).read_text())
+    used = int((folder / version.memory_usage_file).read_text())
+    try:
+        stats = _read_stats(folder / "memory.stat")
+    except OSError:
+        stats = {}
+    cached = sum(stats.get(name, 0) for name in version.cached_file_stats)
+    return limit - used + cached
+
+
+def _cgroup_folders(root: Path, controller: str) -> list[Path]:
+    """Return the folders of this process's control group and of those above it. Any of them may set a limit."""
+    own_group = Path()
     with contextlib.suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/")) if controller in controllers.split(",") else own
-    yield from (mount / folder for folder in (own, *own.parents))
+            if controller in controllers.split(","):
+                own_group = Path(path.lstrip("/"))
+    mount = root / "sys/fs/cgroup" / controller
+    return [mount / group for group in (own_group, *own_group.parents)]
 
 
-def _table(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines()) if words[1:]}
+def _read_stats(path: Path) -> dict[str, int]:
+    """Parse a kernel file that has a name and a number on each line."""
+    rows = [line.split() for line in path.read_text().splitlines()]
+    return {row[0]: int(row[1]) for row in rows if len(row) >= 2}

@@ -1,4 +1,4 @@
-"""GPU facts from NVML. Unlike torch, it opens no CUDA context and so holds no VRAM."""
+"""Reading and checking GPUs through NVML. Unlike torch, NVML opens no CUDA context and so holds no VRAM."""
 
 import asyncio
 import contextlib
@@ -17,14 +17,14 @@ import pynvml
 from lorapod.core.errors import JobError
 
 GIB = 2**30
-RELEASE_SECONDS = 30.0
-_RELEASE_SLACK = GIB // 2  # a display or the driver may take a little meanwhile
+RELEASE_SECONDS = 30.0  # how long the driver may take to free a dead process's VRAM
+_RELEASE_TOLERANCE = GIB // 2  # a display or the driver may have taken a little more VRAM meanwhile
 _FIRST_BF16_CAPABILITY = 8
 _CUDA_QUERY_SECONDS = 120
 # A MIG profile's name rounds its memory up, by as much as an eighth: an H200's 1g.18gb has 16 GiB.
 _GIB_PER_PROFILE_GB = 0.88
 _MIG_PROFILE = re.compile(r"(?:\bMIG +)?\b((?:(\d+)c\.)?(\d+)g\.(\d+)gb\S*)", re.IGNORECASE)
-_NO_CARD = (
+_NO_GPU_ERRORS = (
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
     pynvml.NVML_ERROR_INVALID_ARGUMENT,
@@ -34,6 +34,8 @@ _NO_CARD = (
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
+    """A GPU or MIG slice of this machine, as NVML reported it at one moment."""
+
     name: str
     total_bytes: int  # 0 if NVML does not report it
     free_bytes: int
@@ -71,26 +73,29 @@ def mig_profile(gpu_name: str) -> MigProfile | None:
 
 
 def visible_card(index: int) -> str:
-    """The driver's number or id for torch's cuda:`index`; "" if it is hidden."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    """Return the driver's index or UUID for torch's cuda:`index`, or "" if CUDA_VISIBLE_DEVICES hides it."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return str(index)
-    cards = visible.split(",")
-    return cards[index].strip() if index < len(cards) else ""
+    identifiers = visible.split(",")
+    if index >= len(identifiers):
+        return ""
+    return identifiers[index].strip()
 
 
 def read_gpu(index: int = 0) -> Gpu | None:
     """Describe the GPU or MIG slice that torch calls cuda:`index`. Raise if its driver is broken."""
-    card = visible_card(index)
-    if not card or card.startswith("-"):
+    identifier = visible_card(index)
+    if not identifier or identifier.startswith("-"):  # CUDA_VISIBLE_DEVICES=-1 hides every GPU
         return None
     try:
         pynvml.nvmlInit()
         try:
-            return _describe(card)
+            return _describe(identifier)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        if error.value in _NO_CARD:
+        if error.value in _NO_GPU_ERRORS:
             return None
         raise JobError(
             "gpu", f"The GPU's driver does not answer ({error}): restart this worker, or use another host."
@@ -103,15 +108,18 @@ def _describe(identifier: str) -> Gpu:
     else:
         handle = pynvml.nvmlDeviceGetHandleByUUID(identifier)
     # A MIG slice has its own name and memory. The compute capability belongs to the whole GPU, its parent.
-    is_slice_uuid = identifier.startswith("MIG-")
-    parent = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice_uuid else handle
-    is_mig_slice = is_slice_uuid or _is_in_mig_mode(parent)
-    if is_mig_slice and not is_slice_uuid:
+    parent = handle
+    is_mig_slice = False
+    if identifier.startswith("MIG-"):
+        is_mig_slice = True
+        parent = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+    elif _is_in_mig_mode(parent):
+        is_mig_slice = True
         handle = _first_slice(parent)
     name = pynvml.nvmlDeviceGetName(handle or parent)
     total, free = _memory(handle, name) if handle else (0, 0)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(parent)
-    driver = pynvml.nvmlSystemGetCudaDriverVersion()
+    driver = pynvml.nvmlSystemGetCudaDriverVersion()  # 12080 stands for 12.8
     return Gpu(
         name=name,
         total_bytes=total,
@@ -144,7 +152,9 @@ def _memory(handle: Any, name: str) -> tuple[int, int]:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     except (pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
         profile = mig_profile(name)
-        size = round(profile.gigabytes * _GIB_PER_PROFILE_GB * GIB) if profile else 0
+        if profile is None:
+            return 0, 0
+        size = round(profile.gigabytes * _GIB_PER_PROFILE_GB * GIB)
         return size, size
     return memory.total, memory.free
 
@@ -170,7 +180,7 @@ def free_memory(gpu: Gpu, index: int) -> int:
 
 
 def working_gpu(index: int = 0) -> Gpu | None:
-    """For callers to whom a broken driver is the same as no card."""
+    """Describe cuda:`index`, or return None if there is no such GPU or its driver is broken."""
     try:
         return read_gpu(index)
     except JobError:
@@ -178,6 +188,7 @@ def working_gpu(index: int = 0) -> Gpu | None:
 
 
 def gpu_report() -> dict[str, Any]:
+    """Describe the first GPU for a result. A size that NVML does not report is None."""
     gpu = working_gpu()
     if gpu is None:
         return {"available": False}
@@ -190,28 +201,32 @@ def gpu_report() -> dict[str, Any]:
 
 
 def torch_cuda_version() -> tuple[int, int] | None:
-    """The CUDA version that the installed torch was built for, read without importing it."""
+    """Return the CUDA version that the installed torch was built for, without importing torch."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
     source = Path(spec.origin).with_name("version.py").read_text()
     match = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", source, re.MULTILINE)
-    return (int(match[1]), int(match[2])) if match else None
+    if match is None:
+        return None
+    return int(match[1]), int(match[2])
 
 
 def require_driver(gpu: Gpu) -> None:
-    needed = torch_cuda_version()
-    if needed is None:
+    """Raise unless the installed torch has CUDA, and the GPU's driver is new enough for it."""
+    torch_cuda = torch_cuda_version()
+    if torch_cuda is None:
         raise JobError(
             "gpu", f"The installed torch has no CUDA, so it cannot use the {gpu.name}: install a CUDA build."
         )
     # Within one major version, CUDA runs on older drivers.
-    if gpu.driver_cuda[0] < needed[0]:
+    if gpu.driver_cuda[0] < torch_cuda[0]:
+        supported = _format_version(gpu.driver_cuda)
+        needed = _format_version(torch_cuda)
         raise JobError(
             "gpu",
-            f"The driver of the {gpu.name} is too old: it runs CUDA {gpu.driver_cuda[0]}.{gpu.driver_cuda[1]} "
-            f"and torch needs {needed[0]}.{needed[1]}, so update it, or on RunPod allow only CUDA "
-            f"{needed[0]}.{needed[1]} and newer for the endpoint.",
+            f"The driver of the {gpu.name} is too old: it runs CUDA {supported} and torch needs {needed}, so "
+            f"update it, or on RunPod allow only CUDA {needed} and newer for the endpoint.",
         )
 
 
@@ -219,16 +234,23 @@ def require_bf16(name: str, capability: tuple[int, int]) -> None:
     if capability[0] < _FIRST_BF16_CAPABILITY:
         raise JobError(
             "gpu",
-            f"The {name} has no native bf16 (compute capability {capability[0]}.{capability[1]}): use an "
+            f"The {name} has no native bf16 (compute capability {_format_version(capability)}): use an "
             "Ampere card or newer, such as an A40, RTX 4090 or H100.",
         )
 
 
+def _format_version(version: tuple[int, int]) -> str:
+    major, minor = version
+    return f"{major}.{minor}"
+
+
 async def vram_returns(free_before: int, index: int, seconds: float) -> bool:
-    """Wait for the driver to take back a dead process's memory; False if it does not."""
+    """Wait for the driver to free a dead process's VRAM on cuda:`index`. Return whether it did so in time."""
     deadline = time.monotonic() + seconds
-    while (gpu := working_gpu(index)) is None or gpu.free_bytes < free_before - _RELEASE_SLACK:
+    while True:
+        gpu = working_gpu(index)
+        if gpu is not None and gpu.free_bytes >= free_before - _RELEASE_TOLERANCE:
+            return True
         if time.monotonic() > deadline:
             return False
         await asyncio.sleep(0.1)
-    return True

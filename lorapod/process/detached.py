@@ -1,6 +1,6 @@
-"""One job outside RunPod's queue, as a process of its own: on this computer, or on a pod.
+"""Running one job outside RunPod's queue, in a process of its own, on this computer or on a pod.
 
-It meets whoever started it in a folder, so either may outlive the other.
+The job and the process that started it communicate only through files in a folder, so either may outlive the other.
 """
 
 import contextlib
@@ -20,18 +20,24 @@ from lorapod.core.files import atomic_write, locked
 
 @dataclass(frozen=True)
 class DetachedJob:
+    """A handle on a job's process. It holds no state, so any process can make one from the folder."""
+
     folder: Path
-    log_file: Path | None  # with none, it writes to our own output
+    log_file: Path | None  # if None, the job writes to this process's output
 
     def start(self, job: dict[str, Any], *, turn: Path, cwd: Path | None = None) -> None:
-        """Jobs with the same `turn` file run one at a time. The process holds a lock for as long as it lives."""
+        """Start the job's process. Jobs with the same `turn` lock file run one at a time.
+
+        The process inherits a lock on the PID file and holds it until it exits, which is how `is_alive` can tell.
+        """
         for name in ("progress.json", "result.json"):
             (self.folder / name).unlink(missing_ok=True)
         atomic_write(self.folder / "job.json", json.dumps(job).encode())
-        with (
-            (self.folder / "pid").open("w") as lock,
-            self.log_file.open("ab") if self.log_file else contextlib.nullcontext() as output,
-        ):
+        with contextlib.ExitStack() as stack:
+            lock = stack.enter_context(self._pid_file.open("w"))
+            output = None
+            if self.log_file:
+                output = stack.enter_context(self.log_file.open("ab"))
             fcntl.flock(lock, fcntl.LOCK_EX)
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "lorapod.worker", str(self.folder), str(turn), str(lock.fileno())],
@@ -43,25 +49,30 @@ class DetachedJob:
                 start_new_session=True,
             )
             write_pid(lock.fileno(), process.pid)
-        threading.Thread(target=process.wait, daemon=True).start()
+        threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
 
     def is_alive(self) -> bool:
-        with locked(self.folder / "pid", shared=True, wait=False) as free:
-            return not free
+        with locked(self._pid_file, shared=True, wait=False) as acquired:
+            return not acquired
 
     def signal(self, number: signal.Signals) -> None:
-        """SIGTERM makes it save and end."""
+        """Send a signal to the job's process, if it is alive. SIGTERM makes it save and end."""
         with contextlib.suppress(ProcessLookupError, ValueError):
             if self.is_alive():
-                os.kill(int((self.folder / "pid").read_text()), number)
+                pid = int(self._pid_file.read_text())
+                os.kill(pid, number)
 
     def progress(self) -> dict[str, Any] | None:
-        return self._read("progress.json")
+        return self._read_json("progress.json")
 
     def result(self) -> dict[str, Any] | None:
-        return self._read("result.json")
+        return self._read_json("result.json")
 
-    def _read(self, name: str) -> dict[str, Any] | None:
+    @property
+    def _pid_file(self) -> Path:
+        return self.folder / "pid"
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
         try:
             return json.loads((self.folder / name).read_bytes())
         except (OSError, ValueError):

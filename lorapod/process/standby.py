@@ -1,6 +1,6 @@
-"""A trainer that is started before its job is ready, so that its imports cost the job nothing.
+"""A trainer that is started before its job is ready, so that the job does not wait for its imports.
 
-It waits for one line on its standard input: its arguments, as a JSON list.
+The trainer waits for one line on its standard input, which holds its arguments as a JSON list.
 """
 
 import json
@@ -14,49 +14,69 @@ from lorapod.process.subtask import tune_hub
 from lorapod.process.supervisor import Child
 
 FLAG = "--standby"
-# By the time of its job every file is on disk, so no library has a reason to wait on the Hub.
-_ENV = {"HF_HUB_OFFLINE": "1"}
+# Every file is on disk by the time the job arrives, so no library has a reason to wait for the Hub.
+_TRAINER_ENV = {"HF_HUB_OFFLINE": "1"}
 
 
 class Standby:
-    """Outlives a job. Each trainer still runs just one, so its exit is what frees the VRAM."""
+    """The worker's holder of the next trainer process.
+
+    It lives across jobs. Each trainer process still runs only one job, because its exit is what frees the VRAM.
+    """
 
     def __init__(self) -> None:
-        self._child: Child | None = None
-        self._started_with: object = None
+        self._trainer: Child | None = None
+        self._start_conditions: object = None
 
     def prepare(self, settings: Settings) -> None:
-        """One that has died, or would not start as it would now, is replaced."""
+        """Make sure that a trainer is waiting. This does nothing for an upstream trainer, which cannot wait.
+
+        A waiting trainer is replaced if it has died, or if its script, environment or working folder has changed.
+        """
         script = settings.ai_toolkit_dir / "run.py"
         if not (settings.own_trainer and script.is_file()):
             return
         tune_hub()
-        now = (script, script.stat().st_mtime_ns, dict(os.environ), os.path.realpath(os.curdir))
-        if not (self._child and self._child.is_alive and self._started_with == now):
-            self.close()
-            self._child, self._started_with = Child([sys.executable, str(script), FLAG], env=_ENV), now
+        conditions = (script, script.stat().st_mtime_ns, dict(os.environ), os.path.realpath(os.curdir))
+        if self._trainer and self._trainer.is_alive and self._start_conditions == conditions:
+            return
+        self.close()
+        self._trainer = Child([sys.executable, str(script), FLAG], env=_TRAINER_ENV)
+        self._start_conditions = conditions
 
     def take(self, settings: Settings, arguments: Sequence[str]) -> Child:
+        """Send a job's arguments to the waiting trainer, and hand that process over to the caller."""
         self.prepare(settings)
-        child, self._child = self._child, None
-        assert child is not None
-        child.tell(json.dumps(list(arguments)))
-        return child
+        trainer = self._trainer
+        assert trainer is not None
+        self._trainer = None
+        trainer.send_input(json.dumps(list(arguments)))
+        return trainer
 
     def rest(self, settings: Settings) -> None:
-        """Between jobs."""
-        self.prepare(settings) if settings.standby else self.close()
+        """Get ready for the time between jobs: keep a trainer waiting if the settings ask for one, or else none."""
+        if settings.standby:
+            self.prepare(settings)
+        else:
+            self.close()
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.close()
+        """Kill the waiting trainer, if there is one."""
+        trainer = self._trainer
+        self._trainer = None
+        if trainer:
+            trainer.close()
 
 
 def has_order() -> bool:
-    return bool(select.select([sys.stdin], [], [], 0)[0])
+    """Return whether the worker has sent the arguments, or closed the input. The trainer calls this."""
+    readable, _, _ = select.select([sys.stdin], [], [], 0)
+    return bool(readable)
 
 
 def await_order() -> list[str]:
-    """The trainer's end. It exits if the worker has no job for it."""
-    return list(json.loads(sys.stdin.readline() or sys.exit(0)))
+    """Wait for the worker to send the arguments, and exit if it has no job to send. The trainer calls this."""
+    line = sys.stdin.readline()
+    if not line:
+        sys.exit(0)
+    return list(json.loads(line))

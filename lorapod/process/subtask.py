@@ -1,4 +1,7 @@
-"""Both ends of a helper process that does one thing, and reports paths or a failure."""
+"""Running one task in a helper process, which reports either the paths that it produced or a failure.
+
+The worker calls `ask_child`, and the helper process calls `run_child`.
+"""
 
 import asyncio
 import logging
@@ -15,13 +18,16 @@ from lorapod.process.supervisor import supervise
 
 
 def tune_hub() -> None:
-    """huggingface_hub reads these when it is imported."""
+    """Turn on fast Hub transfers and turn off telemetry. Call this before huggingface_hub is imported."""
     os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def run_child(work: Callable[[], Mapping[str, Path]], code: Code) -> int:
-    """The helper's main function. `code` is for failures that have no known cause."""
+    """Run `work` as a helper process's main function, report its outcome to the worker, and return the exit code.
+
+    `code` is the error code for a failure that has no known cause.
+    """
     tune_hub()
     log.configure()
     emit = events.emitter()
@@ -45,12 +51,18 @@ async def ask_child(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> dict[str, Path]:
-    """Run `python -m <arguments>`, and return its paths or raise its failure."""
-    seen: list[events.Event] = []
-    ending = await supervise([sys.executable, "-m", *arguments], on_event=seen.append, stop=stop, env=env, cwd=cwd)
-    for event in seen:
+    """Run `python -m <arguments>`, and return the paths that it reports or raise its failure.
+
+    If the process dies without a report, the error has the code `code` and calls the process `what`.
+    """
+    received: list[events.Event] = []
+    command = [sys.executable, "-m", *arguments]
+    process_exit = await supervise(command, on_event=received.append, stop=stop, env=env, cwd=cwd)
+    for event in received:
         if isinstance(event, events.Failed):
             raise event.as_error()
         if isinstance(event, events.Found):
             return {name: Path(path) for name, path in event.paths.items()}
-    raise StoppedError if ending.stopped else ending.error(what, code)
+    if process_exit.stopped:
+        raise StoppedError
+    raise process_exit.error(what, code)

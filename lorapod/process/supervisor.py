@@ -21,43 +21,54 @@ from lorapod.formats import events
 from lorapod.process.log_lines import LogLines
 
 log = logging.getLogger(__name__)
-GRACE_SECONDS = 20.0
-_DEATH_SECONDS = 30.0
-_DRAIN_SECONDS = 2.0
-# Leads the group and reads a pipe that only the worker holds. However the worker dies, the pipe closes
-# and the whole group is killed, grandchildren too, whether or not the trainer is ours.
-_GUARD = ["/bin/sh", "-c", 'trap "" TERM INT HUP; echo; read _; kill -s KILL 0']
-_inputs: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()  # our ends of children's standard input
+GRACE_SECONDS = 20.0  # between SIGTERM and SIGKILL
+_KILL_WAIT_SECONDS = 30.0  # for the processes to disappear after SIGKILL
+_DRAIN_SECONDS = 2.0  # for their last output to be read
+_TAIL_LINES = 40
+_MAX_EVENT_BYTES = 2**20
+# The guard leads the process group, and reads a pipe that only the worker holds. However the worker dies, the pipe
+# closes and the guard kills the whole group, grandchildren too. This needs no help from the command that is run.
+_GUARD_COMMAND = ["/bin/sh", "-c", 'trap "" TERM INT HUP; echo; read _; kill -s KILL 0']
+_stdin_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()  # the worker's ends of its children's standard input
 
 
-def _let_go() -> None:
-    """A fork of the worker, such as the SDK's heartbeat, would keep a child from ever reading to the end."""
-    for pipe in list(_inputs):
+def _close_stdin_pipes() -> None:
+    """Close the pipes that a fork of the worker, such as the SDK's heartbeat, has inherited.
+
+    While the fork held them open, no guard or child would ever see the end of its input.
+    """
+    for pipe in list(_stdin_pipes):
         pipe.close()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_stdin_pipes)
 
 
 @dataclass(frozen=True)
 class ProcessExit:
+    """How a child process ended."""
+
     returncode: int
-    stopped: bool  # we asked it to
-    tail: list[str]
+    stopped: bool  # whether the worker asked it to stop
+    tail: list[str]  # its last lines of output
 
     def error(self, what: str, code: Code = "trainer") -> JobError:
-        """The cause, for a process that died without reporting one."""
-        text = "\n".join(self.tail)
+        """Work out the error of a process that died without reporting one. `what` names it in the message."""
+        output = "\n".join(self.tail)
         if self.returncode == -signal.SIGKILL:
             return JobError("out_of_memory", f"{what} was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
-        if "CUDA out of memory" in text or "OutOfMemoryError" in text:
+        if "CUDA out of memory" in output or "OutOfMemoryError" in output:
             return errors.gpu_out_of_memory()
-        if errors.says_disk_full(text):
+        if errors.mentions_full_disk(output):
             return JobError("disk_full", errors.DISK_FULL)
-        how = f"died of signal {-self.returncode}" if self.returncode < 0 else f"exited with code {self.returncode}"
-        how += " and no result" if self.returncode == 0 else ""
-        last = " | ".join(self.tail[-5:]) or "none"
-        return JobError(code, f"{what} {how}; the worker's log has the rest. Its last output: {last}")
+        if self.returncode < 0:
+            ending = f"died of signal {-self.returncode}"
+        elif self.returncode == 0:
+            ending = "exited with code 0 and no result"
+        else:
+            ending = f"exited with code {self.returncode}"
+        last_output = " | ".join(self.tail[-5:]) or "none"
+        return JobError(code, f"{what} {ending}; the worker's log has the rest. Its last output: {last_output}")
 
 
 async def supervise(
@@ -69,46 +80,52 @@ async def supervise(
     cwd: Path | None = None,
     overdue: Callable[[], bool] | None = None,
 ) -> ProcessExit:
-    return await Child(command, env=env, cwd=cwd).run(on_event=on_event, stop=stop, overdue=overdue)
+    """Start a command and run it to its end, as `Child.run` describes."""
+    child = Child(command, env=env, cwd=cwd)
+    return await child.run(on_event=on_event, stop=stop, overdue=overdue)
 
 
 class Child:
-    """A started command. It needs no event loop until it is run, and what it writes until then waits in its pipes."""
+    """A command that has been started in a process group of its own.
+
+    It needs no event loop until `run` is called. What it writes until then waits in its pipes.
+    """
 
     def __init__(
         self, command: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
     ) -> None:
         with contextlib.ExitStack() as stack:
             self._guard = stack.enter_context(
-                subprocess.Popen(_GUARD, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+                subprocess.Popen(_GUARD_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
             )
             assert self._guard.stdout is not None
-            self._guard.stdout.readline()  # its traps are set
-            self._output, self._channel = (stack.enter_context(contextlib.closing(_Pipe())) for _ in range(2))
-            own = {"PYTHONUNBUFFERED": "1", events.DESCRIPTOR_VARIABLE: str(self._channel.inlet)}
+            self._guard.stdout.readline()  # the guard prints a line once it ignores signals
+            self._output_pipe = stack.enter_context(contextlib.closing(_Pipe()))
+            self._event_pipe = stack.enter_context(contextlib.closing(_Pipe()))
+            required_env = {"PYTHONUNBUFFERED": "1", events.DESCRIPTOR_VARIABLE: str(self._event_pipe.write_end)}
             try:
                 self._process = subprocess.Popen(
                     command,
                     cwd=cwd,
-                    env={**os.environ, **(env or {}), **own},
+                    env={**os.environ, **(env or {}), **required_env},
                     stdin=subprocess.PIPE,
-                    stdout=self._output.inlet,
-                    stderr=self._output.inlet,
-                    pass_fds=[self._channel.inlet],
+                    stdout=self._output_pipe.write_end,
+                    stderr=self._output_pipe.write_end,
+                    pass_fds=[self._event_pipe.write_end],
                     process_group=self._guard.pid,
                 )
             finally:
-                os.close(self._output.inlet)
-                os.close(self._channel.inlet)
-            self._stack = stack.pop_all()
-        _inputs.update(filter(None, (self._guard.stdin, self._process.stdin)))
+                os.close(self._output_pipe.write_end)
+                os.close(self._event_pipe.write_end)
+            self._resources = stack.pop_all()
+        _stdin_pipes.update(filter(None, (self._guard.stdin, self._process.stdin)))
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def tell(self, text: str = "") -> None:
-        """All of its standard input."""
+    def send_input(self, text: str = "") -> None:
+        """Write `text` to the process's standard input, and close it. Later calls do nothing."""
         stdin = self._process.stdin
         if stdin and not stdin.closed:
             with contextlib.suppress(BrokenPipeError), stdin:
@@ -117,71 +134,107 @@ class Child:
     async def run(
         self, *, on_event: events.Emit, stop: asyncio.Event, overdue: Callable[[], bool] | None = None
     ) -> ProcessExit:
-        """To the end, or until `stop` is set or the task is cancelled. The group is gone on return.
+        """Log the process's output and pass on its events, until it exits, `stop` is set or this task is cancelled.
 
-        A process that was asked to stop is killed once `overdue` says so, or else after GRACE_SECONDS.
+        In every case the whole process group is gone on return. It gets SIGTERM first, and SIGKILL after
+        GRACE_SECONDS. If `stop` is set and `overdue` is given, SIGKILL comes when `overdue()` is true instead.
         """
-        tail: collections.deque[str] = collections.deque(maxlen=40)
+        tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
 
-        def write(line: str) -> None:
+        def log_line(line: str) -> None:
             tail.append(line)
             log.info("%s", line)
 
-        lines, process = LogLines(write), self._process
-        with self._stack:
-            self.tell()
-            self._output.listen(lines.feed)
-            self._channel.listen(_EventLines(on_event).feed)
+        output_lines = LogLines(log_line)
+        with self._resources:
+            self.send_input()
+            self._output_pipe.listen(output_lines.feed)
+            self._event_pipe.listen(_EventParser(on_event).feed)
             try:
                 while self.is_alive and not stop.is_set():
                     await asyncio.sleep(0.05)
             finally:
-                stopped, pipes = self.is_alive, [self._output, self._channel]
-                await uninterrupted(_end_group(self._guard, process, pipes, overdue if stop.is_set() else None))
-                lines.close()
-        return ProcessExit(-signal.SIGKILL if process.returncode is None else process.returncode, stopped, list(tail))
+                stopped = self.is_alive
+                if not stop.is_set():
+                    overdue = None
+                await uninterrupted(self._end_group(overdue))
+                output_lines.close()
+        returncode = self._process.returncode
+        if returncode is None:  # it was killed, but the kernel has not yet removed it
+            returncode = -signal.SIGKILL
+        return ProcessExit(returncode, stopped, list(tail))
 
     def close(self) -> None:
-        """In place of running it."""
-        with self._stack, contextlib.suppress(subprocess.TimeoutExpired):
-            _signal(self._guard.pid, signal.SIGKILL)
-            self.tell()
+        """Kill a process that is not going to be run, and release its pipes."""
+        with self._resources, contextlib.suppress(subprocess.TimeoutExpired):
+            self._signal_group(signal.SIGKILL)
+            self.send_input()
             self._process.wait(1)
+
+    async def _end_group(self, overdue: Callable[[], bool] | None) -> None:
+        """Send SIGTERM, which lets a trainer save. Then kill whatever is left, and read the last output."""
+        self._signal_group(signal.SIGTERM)
+        if overdue:
+            await _wait_until(lambda: not self.is_alive or overdue(), math.inf)
+        else:
+            await _wait_until(lambda: not self.is_alive, GRACE_SECONDS)
+        self._signal_group(signal.SIGKILL)
+        await _wait_until(lambda: not self.is_alive and self._guard.poll() is not None, _KILL_WAIT_SECONDS)
+        await _wait_until(lambda: self._output_pipe.is_closed and self._event_pipe.is_closed, _DRAIN_SECONDS)
+        self._reap_orphans()
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, number)
+
+    def _reap_orphans(self) -> None:
+        """Collect the group's dead orphans, which the worker inherits when it is a container's first process."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, _ = os.waitpid(-self._guard.pid, os.WNOHANG)
+                if pid == 0:
+                    return
 
 
 class _Pipe:
-    """Hands what a child writes to `feed`, on the event loop."""
+    """A pipe that a child process writes to and the event loop reads."""
 
     def __init__(self) -> None:
-        self._outlet, self.inlet = os.pipe()
-        self.ended = False
+        self._read_end, self.write_end = os.pipe()
+        self.is_closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def listen(self, feed: Callable[[bytes], None]) -> None:
+        """Pass everything that arrives to `feed`. The pipe closes itself when the last writer has gone."""
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._outlet, self._read, feed)
+        self._loop.add_reader(self._read_end, self._read, feed)
 
     def _read(self, feed: Callable[[bytes], None]) -> None:
-        if data := os.read(self._outlet, 2**16):
+        data = os.read(self._read_end, 2**16)
+        if data:
             feed(data)
         else:
             self.close()
 
     def close(self) -> None:
-        if not self.ended:
-            self.ended = True
-            if self._loop:
-                self._loop.remove_reader(self._outlet)
-            os.close(self._outlet)
+        if self.is_closed:
+            return
+        self.is_closed = True
+        if self._loop:
+            self._loop.remove_reader(self._read_end)
+        os.close(self._read_end)
 
 
-class _EventLines:
+class _EventParser:
+    """A parser that takes bytes in any pieces, and passes each complete event to `on_event`."""
+
     def __init__(self, on_event: events.Emit) -> None:
         self._on_event = on_event
         self._pending = b""
 
     def feed(self, data: bytes) -> None:
-        *lines, self._pending = (self._pending[-(2**20) :] + data).split(b"\n")
+        buffer = self._pending[-_MAX_EVENT_BYTES:] + data
+        *lines, self._pending = buffer.split(b"\n")
         for line in lines:
             try:
                 event = events.parse_event(line)
@@ -191,36 +244,9 @@ class _EventLines:
                 self._on_event(event)
 
 
-async def _end_group(
-    guard: subprocess.Popen[bytes],
-    child: subprocess.Popen[bytes],
-    pipes: list[_Pipe],
-    overdue: Callable[[], bool] | None,
-) -> None:
-    """SIGTERM lets a trainer save; SIGKILL follows."""
-    _signal(guard.pid, signal.SIGTERM)
-    await _until(
-        lambda: child.poll() is not None or bool(overdue and overdue()), math.inf if overdue else GRACE_SECONDS
-    )
-    _signal(guard.pid, signal.SIGKILL)
-    await _until(lambda: child.poll() is not None and guard.poll() is not None, _DEATH_SECONDS)
-    await _until(lambda: all(pipe.ended for pipe in pipes), _DRAIN_SECONDS)
-    _reap(guard.pid)
-
-
-async def _until(done: Callable[[], bool], seconds: float) -> None:
-    deadline = asyncio.get_running_loop().time() + seconds
-    while not done() and asyncio.get_running_loop().time() < deadline:
+async def _wait_until(is_done: Callable[[], bool], seconds: float) -> None:
+    """Wait until `is_done()` is true, but for no longer than `seconds`."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not is_done() and loop.time() < deadline:
         await asyncio.sleep(0.01)
-
-
-def _signal(group: int, number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
-
-
-def _reap(group: int) -> None:
-    """As a container's first process, the worker inherits the group's orphans."""
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-group, os.WNOHANG)[0]:
-            pass

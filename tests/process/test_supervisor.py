@@ -106,7 +106,9 @@ def test_a_fork_of_the_worker_holds_back_neither_a_childs_input_nor_its_end():
 import os, sys, time
 from lorapod.process.supervisor import Child
 child = Child([sys.executable, "-c", {"import sys; sys.stdin.read()" + STUBBORN + "time.sleep(600)"!r}])
-child.tell() if os.fork() else sys.exit(bool(sys.stdin.read()))
+if os.fork() == 0:
+    sys.exit(bool(sys.stdin.read()))
+child.send_input()
 time.sleep(600)
 """
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as worker:
