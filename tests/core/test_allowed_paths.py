@@ -7,7 +7,7 @@ from tests.support.intake import error_of, inspect, write_file, zipped
 from tests.support.media import photo, photos
 from tests.support.weights import model_folder
 
-GOOD = {"dataset_path": "allowed/data", "model_path": "allowed/model"}
+ALLOWED_PARAMS = {"dataset_path": "allowed/data", "model_path": "allowed/model"}
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +23,8 @@ def _roots(tmp_path, monkeypatch):
     use_peer(monkeypatch, tmp_path / "checkout")
 
 
-def test_paths_inside_and_the_defaults_are_allowed():
-    assert train(**GOOD, trigger_word="/etc", sample_prompts=["/etc"])["finished"]
+def test_paths_inside_the_roots_and_the_default_folders_are_allowed():
+    assert train(**ALLOWED_PARAMS, trigger_word="/etc", sample_prompts=["/etc"])["finished"]
     assert inspect(dataset_path="allowed/data")["dataset"]["count"] == 2
 
 
@@ -53,9 +53,10 @@ def test_paths_inside_and_the_defaults_are_allowed():
     ],
     ids=str,
 )
-def test_every_path_in_a_request_is_held_to_the_roots(params):
-    result = send({"params": {"model": "flux_dev"} | GOOD | params})
-    assert (result["code"], "(LORAPOD_ALLOWED_ROOTS)" in result["error"]) == ("invalid_request", True)
+def test_a_path_outside_the_roots_is_refused_anywhere_in_a_request(params):
+    result = send({"params": {"model": "flux_dev"} | ALLOWED_PARAMS | params})
+    assert result["code"] == "invalid_request"
+    assert "(LORAPOD_ALLOWED_ROOTS)" in result["error"]
 
 
 def test_the_workers_own_scratch_folder_needs_no_root():
@@ -65,16 +66,16 @@ def test_the_workers_own_scratch_folder_needs_no_root():
 
 
 @pytest.mark.parametrize("action", ["check_cache", "prefetch"])
-def test_other_actions_too(action):
-    assert "LORAPOD_ALLOWED_ROOTS" in send({"action": action, "params": {"model_path": "allowed-not/model"}})["error"]
+def test_other_actions_refuse_a_path_outside_the_roots(action):
+    result = send({"action": action, "params": {"model_path": "allowed-not/model"}})
+    assert "LORAPOD_ALLOWED_ROOTS" in result["error"]
 
 
-def test_links_inside_a_dataset_are_held_to_them_too(tmp_path):
+def test_symlinks_in_a_dataset_may_not_lead_outside_the_roots(tmp_path):
     photo(Path("allowed/data/secret.png"))
     for name, target in {"secret.txt": "data/0.txt", "picture.png": "data/0.png", "folder": "data"}.items():
         Path("allowed/data", name).symlink_to(tmp_path / "allowed-not" / target)
-    assert "folder, picture.png, secret.txt is a link to something that is outside" in error_of(
-        dataset_path="allowed/data"
-    )
-    found = inspect(dataset_path="allowed/data", skip_bad_files=True)["dataset"]["items"]
-    assert [(item["file"], item["caption"]) for item in found][2:] == [("secret.png", "")]
+    error = error_of(dataset_path="allowed/data")
+    assert "folder, picture.png, secret.txt is a link to something that is outside" in error
+    items = inspect(dataset_path="allowed/data", skip_bad_files=True)["dataset"]["items"]
+    assert [(item["file"], item["caption"]) for item in items][2:] == [("secret.png", "")]

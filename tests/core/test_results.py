@@ -21,18 +21,21 @@ def test_anything_becomes_small_strict_json():
     assert len(json.dumps(result)) < 70_000
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "RUNPOD_AI_API_KEY", "DISCORD_WEBHOOK_URL"])
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "RUNPOD_AI_API_KEY", "DISCORD_WEBHOOK_URL"]
+)
 def test_an_unexpected_error_is_a_result_without_secrets(monkeypatch, name):
     async def fail(request, context):
         raise KeyError("the-workers-secret the-jobs-secret")
 
     monkeypatch.setenv(name, "the-workers-secret")
     result = send({}, worker=Worker({"train": fail}), s3Config={"accessSecret": "the-jobs-secret"})
-    assert (result["status"], result["code"]) == ("error", "trainer")
+    assert result["status"] == "error"
+    assert result["code"] == "trainer"
     assert "KeyError: '[redacted] [redacted]'" in result["error"]
 
 
-def test_what_is_masked(tmp_path, monkeypatch):
+def test_tokens_and_url_credentials_are_masked_but_ordinary_text_is_not(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("from-the-login-file\n")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "something-long")
@@ -45,8 +48,8 @@ def test_a_failure_keeps_its_reason_between_processes_and_in_a_result():
 
     through_event = events.Failed.model_validate_json(events.Failed.of(error).model_dump_json()).as_error()
 
-    for arrived in (through_event, pickle.loads(pickle.dumps(error))):
-        assert failure(arrived) == {
+    for received in (through_event, pickle.loads(pickle.dumps(error))):
+        assert failure(received) == {
             "status": "error",
             "error": "Any words. More words.",
             "code": "store",

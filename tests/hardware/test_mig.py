@@ -44,7 +44,8 @@ def test_a_slice_has_its_own_name_and_memory_however_it_is_selected(gpu, mig, mo
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     machine = this_machine("cuda")
-    assert (machine.card.name, machine.card.capability) == (f"{PRO_6000} MIG 1g.24gb", (12, 0))
+    assert machine.card.name == f"{PRO_6000} MIG 1g.24gb"
+    assert machine.card.capability == (12, 0)
     assert machine.free_bytes == 23.5 * GIB
     assert gpu_report() == {"available": True, "name": mig.name, "total_gb": 23.5, "free_gb": 23.5}
 
@@ -82,10 +83,11 @@ def test_leaked_memory_shows_on_a_slice(mig):
 )
 def test_a_slice_has_its_share_of_the_gpu(name, gib, compute, bandwidth):
     whole = named_gpu(name.partition(" MIG")[0])
-    for card in (named_gpu(name), card_for(name, whole.capability)):
-        assert (card.vram_gib, card.usd_per_second) == (gib, None)
-        assert card.teraflops / whole.teraflops == pytest.approx(compute)
-        assert card.memory_gb_per_second / whole.memory_gb_per_second == pytest.approx(bandwidth, rel=0.02)
+    for spec in (named_gpu(name), card_for(name, whole.capability)):
+        assert spec.vram_gib == gib
+        assert spec.usd_per_second is None
+        assert spec.teraflops / whole.teraflops == pytest.approx(compute)
+        assert spec.memory_gb_per_second / whole.memory_gb_per_second == pytest.approx(bandwidth, rel=0.02)
 
 
 def test_a_slice_whose_memory_is_refused_gets_no_more_than_its_profile_names(mig):

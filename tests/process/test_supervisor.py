@@ -25,8 +25,14 @@ os.rename("partial", "pids")
 """
 
 
-def pids():
-    return [int(pid) for pid in eventually(lambda: Path("pids").exists() and Path("pids").read_text()).split()]
+def wait_for_pids():
+    """Return the ids of the STUBBORN child and its grandchild, once both are running."""
+    eventually(Path("pids").exists)
+    return [int(pid) for pid in Path("pids").read_text().split()]
+
+
+def assert_all_die(pids):
+    eventually(lambda: not any(map(alive, pids)))
 
 
 def run(code, stop=None, on_event=lambda event: None):
@@ -67,25 +73,30 @@ def test_a_trainer_that_ignores_sigterm_is_killed_with_its_children(monkeypatch,
     async def main():
         stop = asyncio.Event()
         task = asyncio.create_task(run(STUBBORN + "time.sleep(600)", stop))
-        started = await asyncio.to_thread(pids)
-        assert os.getpgid(started[0]) == os.getpgid(started[1]) != os.getpgrp()
-        for action in {"cancel": [task.cancel], "cancel twice": [task.cancel] * 2, "stop": [stop.set]}[how]:
+        child, grandchild = await asyncio.to_thread(wait_for_pids)
+        assert os.getpgid(child) == os.getpgid(grandchild) != os.getpgrp()
+        actions = {"cancel": [task.cancel], "cancel twice": [task.cancel, task.cancel], "stop": [stop.set]}
+        for action in actions[how]:
             action()
             await asyncio.sleep(0.05)
         await asyncio.wait([task])
-        assert task.result().stopped if how == "stop" else task.cancelled()
-        assert not psutil.pid_exists(started[0])
-        return started
+        if how == "stop":
+            assert task.result().stopped
+        else:
+            assert task.cancelled()
+        assert not psutil.pid_exists(child)
+        return child, grandchild
 
-    started = asyncio.run(main())
-    eventually(lambda: not any(map(alive, started)))
+    assert_all_die(asyncio.run(main()))
 
 
 def test_a_clean_exit_leaves_no_grandchild_and_no_descriptor():
     descriptors = psutil.Process().num_fds()
-    ending = asyncio.run(run(STUBBORN))
-    assert (ending.returncode, ending.stopped, psutil.Process().num_fds()) == (0, False, descriptors)
-    eventually(lambda: not any(map(alive, pids())))
+    process_exit = asyncio.run(run(STUBBORN))
+    assert process_exit.returncode == 0
+    assert not process_exit.stopped
+    assert psutil.Process().num_fds() == descriptors
+    assert_all_die(wait_for_pids())
 
 
 def test_the_workers_own_death_takes_the_group_with_it():
@@ -95,13 +106,13 @@ from lorapod.process.supervisor import supervise
 asyncio.run(supervise([sys.executable, "-c", {STUBBORN + "time.sleep(600)"!r}], on_event=print, stop=asyncio.Event()))
 """
     with subprocess.Popen([sys.executable, "-c", code]) as worker:
-        started = pids()
-        assert all(map(alive, started))
+        pids = wait_for_pids()
+        assert all(map(alive, pids))
         worker.kill()
-    eventually(lambda: not any(map(alive, started)))
+    assert_all_die(pids)
 
 
-def test_a_fork_of_the_worker_holds_back_neither_a_childs_input_nor_its_end():
+def test_a_fork_of_the_worker_keeps_neither_a_childs_input_open_nor_the_child_alive():
     code = f"""
 import os, sys, time
 from lorapod.process.supervisor import Child
@@ -113,10 +124,10 @@ time.sleep(600)
 """
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as worker:
         try:
-            started = pids()
+            pids = wait_for_pids()
         finally:
             worker.kill()
-        eventually(lambda: not any(map(alive, started)))
+        assert_all_die(pids)
 
 
 def test_a_command_that_cannot_start_leaves_nothing():

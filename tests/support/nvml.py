@@ -8,6 +8,7 @@ GIB = 2**30
 
 
 def refuse(code):
+    """Raise NVML's error for `code`. Unlike a raise statement, this fits in a lambda."""
     raise pynvml.NVMLError(code)
 
 
@@ -19,7 +20,7 @@ def mig_slice(parent, profile, gib):
 
 
 def install(monkeypatch):
-    """Return a mocked H100. Change its fields to change what NVML says."""
+    """Patch pynvml to show an H100, and return that GPU. Change its fields to change what NVML reports."""
     gpu = SimpleNamespace(
         name="NVIDIA H100 80GB HBM3",
         uuid="GPU-0",
@@ -33,10 +34,13 @@ def install(monkeypatch):
     )
 
     def by_index(index):
-        return gpu if index < gpu.count else refuse(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        if index >= gpu.count:
+            refuse(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        return gpu
 
     def by_uuid(uuid):
-        devices = {device.uuid: device for device in (gpu, *(gpu.slices or {}).values())}
+        slices = gpu.slices or {}
+        devices = {device.uuid: device for device in (gpu, *slices.values())}
         return devices.get(uuid) or refuse(pynvml.NVML_ERROR_NOT_FOUND)
 
     def memory(handle):
@@ -45,7 +49,14 @@ def install(monkeypatch):
         return pynvml.c_nvmlMemory_t(total=handle.total, free=handle.free())
 
     def whole(handle):
-        return handle if handle is gpu else refuse(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        """Refuse a slice's handle, as the calls do that need the whole GPU."""
+        if handle is not gpu:
+            refuse(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        return gpu
+
+    def mig_mode(handle):
+        mode = int(whole(handle).slices is not None)
+        return [mode, mode]  # the current mode and the pending one
 
     def slice_by_index(handle, index):
         return whole(handle).slices.get(index) or refuse(pynvml.NVML_ERROR_NOT_FOUND)
@@ -58,7 +69,7 @@ def install(monkeypatch):
         "nvmlDeviceGetName": lambda handle: handle.name,
         "nvmlDeviceGetMemoryInfo": memory,
         "nvmlDeviceGetCudaComputeCapability": lambda handle: whole(handle).capability,
-        "nvmlDeviceGetMigMode": lambda handle: [int(whole(handle).slices is not None)] * 2,
+        "nvmlDeviceGetMigMode": mig_mode,
         "nvmlDeviceGetMaxMigDeviceCount": lambda handle: 7,
         "nvmlDeviceGetMigDeviceHandleByIndex": slice_by_index,
         "nvmlDeviceGetDeviceHandleFromMigDeviceHandle": lambda handle: handle.parent,
