@@ -4,4 +4,4 @@ params:
   name: edit
   dataset_path: ./pairs # holds before/ and after/
   default_caption: turn the photo into a pencil sketch
-  max_cost_usd: 10
+  max_cost_usd: 10 # the spending cap on RunPod; remove it to train on your own GPU

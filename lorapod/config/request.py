@@ -1,9 +1,9 @@
-"""The request schema. Nothing is loaded for a request that does not pass it."""
+"""The request schema. A request is checked against it before anything is loaded."""
 
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -36,7 +36,7 @@ from lorapod.models import DEFAULT_MODEL, MODELS, Model
 
 Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan"]
 
-# Names from other trainers, too far from ours for a spelling match.
+# Other trainers' names for our params. They differ too much from ours for a spelling match to find them.
 _SYNONYMS = {
     "lr": "learning_rate",
     "rank": "lora_rank",
@@ -56,10 +56,15 @@ _SYNONYMS = {
     "budget": "max_cost_usd",
 }
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
+# The params whose LORAPOD_PARAM_<KEY> variable may hold JSON.
 _JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config")
+# The actions that take train's params. None stands for the default action.
+_ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
 
 
 class _Strict(NullIsUnset):
+    """A part of a request, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
 
@@ -86,91 +91,136 @@ class ValidationOptions(_Strict):
     patience: CountFromZero | None = None
 
 
-_Prompt = Annotated[SamplePrompt, BeforeValidator(lambda v: {"prompt": v} if isinstance(v, str) else v)]
-_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+def _text_to_prompt(value: object) -> object:
+    return {"prompt": value} if isinstance(value, str) else value
 
 
-def _param(meaning: str, expected: str) -> Any:
-    """`meaning` is for the docs, and `expected` finishes the sentence "params.x must be ..."."""
-    return Field(default=None, title=meaning, description=expected)
+_Prompt = Annotated[SamplePrompt, BeforeValidator(_text_to_prompt)]
+_JobName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+
+
+def _param(description: str, must_be: str) -> Any:
+    """Declare an optional param. `must_be` finishes the error message "params.x must be ..."."""
+    return Field(default=None, description=description, json_schema_extra={"must_be": must_be})
 
 
 class Params(_Strict):
-    model: str | None = _param("Counts when the request's own model is absent", 'a model key such as "flux_dev"')
-    name: _Name | None = _param(
-        "Of the job and its files. By default it follows the job id, so that a retry finds its own checkpoints",
+    """A request's `params`. `python -m tools.docs` writes the table in docs/requests.md from these fields."""
+
+    model: str | None = _param(
+        "The model to train. It is used only if the request has no `model` of its own.",
+        'a model key such as "flux_dev"',
+    )
+    name: _JobName | None = _param(
+        "The name of the job and its files. By default it comes from the job id, so a retry finds its checkpoints.",
         'up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit',
     )
-    dataset_path: PathText | None = _param("What to learn from. Default <workspace>/dataset", _SOURCE)
+    dataset_path: PathText | None = _param("The images or clips to train on. Default: `<workspace>/dataset`.", _SOURCE)
     dataset_files: dict[PathText, str] | None = _param(
-        "A small dataset inline, in place of dataset_path", "an object of file names and their content in base64"
+        "A small dataset sent inside the request, instead of `dataset_path`.",
+        "an object of file names and their content in base64",
     )
-    control_path: Paths | None = _param("The edit models' 'before' pictures", f"{_SOURCE}, or a list of up to three")
-    mask_path: PathText | None = _param("Masks that weight the loss: white is learned", _SOURCE)
-    alpha_mask: bool | None = _param("Take each picture's alpha channel as its mask", "true or false")
+    control_path: Paths | None = _param(
+        'For edit models: the control ("before") images.', f"{_SOURCE}, or a list of up to three"
+    )
+    mask_path: PathText | None = _param("Masks for the images. White areas are learned, black areas are not.", _SOURCE)
+    alpha_mask: bool | None = _param("Use each image's alpha channel as its mask.", "true or false")
     caption: Literal["files", "missing", "all"] | None = _param(
-        "Whether to write the captions that are missing, or all. By default only files are read",
+        "`files` (the default) reads your captions. `missing` generates those that are missing, and `all` every one.",
         '"files", "missing" or "all"',
     )
     skip_bad_files: bool | None = _param(
-        "Leave out unreadable files. By default one fails the job before it costs anything", "true or false"
+        "Leave out files that cannot be read. By default, one such file fails the job before training starts.",
+        "true or false",
     )
     output_path: PathText | None = _param(
-        "The trainer writes to <output_path>/<name>/. Default <workspace>/output", "the path of a folder"
+        "The trainer writes to `<output_path>/<name>/` on the worker. Default: `<workspace>/output`.",
+        "the path of a folder",
     )
     store: PathText | None = _param(
-        "Where results and checkpoints outlive the worker",
+        "Where results and checkpoints are kept after the worker is gone.",
         "s3://bucket/prefix, hf://owner/repo or the path of a folder",
     )
     max_seconds: Positive | None = _param(
-        "Each attempt saves and returns before this", "a number of seconds above 0, such as 3600"
+        "The time limit of each attempt. The job saves and returns before it.",
+        "a number of seconds above 0, such as 3600",
     )
     max_cost_usd: Positive | None = _param(
-        "The job saves and returns before all its attempts have cost this", "a number of dollars above 0, such as 2.50"
+        "The spending cap for all attempts together. The job saves and returns before it.",
+        "a number of dollars above 0, such as 2.50",
     )
     usd_per_hour: Positive | None = _param(
-        "The price to count with if the worker cannot find its own", "a number of dollars above 0, such as 4.18"
+        "The worker's hourly price. It is used only if the worker cannot look its price up.",
+        "a number of dollars above 0, such as 4.18",
     )
     model_path: PathText | None = _param(
-        "Weights of the same architecture, in place of the stock ones", "the path of a diffusers folder, or a Hub repo"
+        "Your own base weights, instead of the stock ones. They must have the same architecture.",
+        "the path of a diffusers folder, or a Hub repo",
     )
-    steps: Count | None = _param("Training steps", "a whole number from 1 to 100,000,000, such as 2000")
-    batch_size: BatchSize | None = _param("Items in a step", "a whole number from 1 to 1024")
-    learning_rate: Positive | None = _param("The optimiser's", "a number above 0, such as 1e-4")
-    lora_rank: Rank | None = _param("The LoRA's size", "a whole number from 1 to 1024, such as 16")
+    steps: Count | None = _param(
+        "The total number of training steps.", "a whole number from 1 to 100,000,000, such as 2000"
+    )
+    batch_size: BatchSize | None = _param("The number of images or clips in one step.", "a whole number from 1 to 1024")
+    learning_rate: Positive | None = _param(
+        "How far each step changes the LoRA's weights.", "a number above 0, such as 1e-4"
+    )
+    lora_rank: Rank | None = _param(
+        "The LoRA's rank. A higher rank can learn more detail, and makes a larger file.",
+        "a whole number from 1 to 1024, such as 16",
+    )
     lora_alpha: Positive | None = _param(
-        "Default: the rank. Another value gets a warning, as ostris/ai-toolkit would ignore it",
+        "The LoRA trains at a scale of alpha / rank. Default: the rank. "
+        "Any other value gets a warning, because ostris/ai-toolkit would ignore it.",
         "a number above 0, such as 16",
     )
-    save_every: Count | None = _param("Steps between saves", "a whole number of steps from 1 up, such as 250")
+    save_every: Count | None = _param(
+        "The number of steps between saves.", "a whole number of steps from 1 up, such as 250"
+    )
     num_frames: Frames | None = _param(
-        "Frames from each clip, for Wan. Default 1: stills only", "a whole number from 1 to 1001, such as 81"
+        "For Wan: the number of frames taken from each clip. The default, 1, trains on images only.",
+        "a whole number from 1 to 1001, such as 81",
     )
     seed: Seed | None = _param(
-        "Decides the LoRA's start, the order and the noise. Default 42", "a whole number from 0 to 4294967295"
+        "The seed for the LoRA's initial weights, the order of the data and the noise. Default: 42.",
+        "a whole number from 0 to 4294967295",
     )
-    trigger_word: Text | None = _param("Goes in front of each caption that lacks it", "text of up to 10,000 characters")
-    default_caption: Text | None = _param("For items that have none", "text of up to 10,000 characters")
+    trigger_word: Text | None = _param(
+        "The word that calls up your subject in a prompt. It is put in front of each caption that lacks it.",
+        "text of up to 10,000 characters",
+    )
+    default_caption: Text | None = _param("The caption of items that have none.", "text of up to 10,000 characters")
     resolution: Resolutions | None = _param(
-        "Every picture is trained at each", "a number of pixels from 32 to 8192, or a list of them"
+        "The training resolution. With a list, every image is trained at each resolution in it.",
+        "a number of pixels from 32 to 8192, or a list of them",
     )
-    sample_every: Count | None = _param("Steps between previews", "a whole number of steps from 1 up, such as 500")
+    sample_every: Count | None = _param(
+        "The number of steps between previews.", "a whole number of steps from 1 up, such as 500"
+    )
     sample_prompts: Annotated[list[_Prompt], Field(max_length=100)] | None = _param(
-        "The previews. An empty list turns them off",
+        "The prompts of the previews. An empty list turns previews off.",
         "a list of up to 100 prompts, each a string or an object with a prompt",
     )
     validation: bool | ValidationOptions | None = _param(
-        "Holds some items out, returns the best checkpoint and stops early. Off by default",
+        "Keep some items out of training, return the best checkpoint on them, and stop early. Off by default.",
         "true, or an object with any of holdout (a share up to 0.5, or a number of items), every (steps) and "
-        "patience (validations without a gain, or 0 never to stop)",
+        "patience (validations without improvement, or 0 never to stop)",
     )
     gpu: Text | None = _param(
-        "For plan only: a card that need not be here", 'the name of a card, such as "H100" or "RTX 4090"'
+        "For `plan` only: the GPU to plan for. The worker need not have it.",
+        'the name of a GPU, such as "H100" or "RTX 4090"',
     )
-    gpu_count: Annotated[Count, Field(le=64)] | None = _param("For plan only: how many", "a whole number from 1 to 64")
+    gpu_count: Annotated[Count, Field(le=64)] | None = _param(
+        "For `plan` only: the number of those GPUs.", "a whole number from 1 to 64"
+    )
     config: dict[str, Any] | None = _param(
-        "Merged over the preset", "an object with keys of the job file's process block"
+        "Job-file keys that override the model's preset.", "an object with keys of the job file's process block"
     )
+
+
+def valid_values(param: str) -> str:
+    """Return the words that say what a param must be, such as "true or false"."""
+    extra = cast("dict[str, str]", Params.model_fields[param].json_schema_extra)
+    return extra["must_be"]
 
 
 class Request(_Strict):
@@ -180,6 +230,7 @@ class Request(_Strict):
 
     @property
     def named_model(self) -> str | None:
+        """The model key that the caller gave, if any."""
         return self.model if self.model is not None else self.params.model
 
     @property
@@ -187,6 +238,7 @@ class Request(_Strict):
         return self.named_model if self.named_model is not None else DEFAULT_MODEL
 
     def known_model(self) -> Model:
+        """Return the requested model, or raise if there is no such model."""
         if self.model_key not in MODELS:
             raise JobError(
                 "invalid_request",
@@ -197,19 +249,15 @@ class Request(_Strict):
 
 
 def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
-    """Check a request's `input`, with the operator's `forced` params on top."""
+    """Check a request's `input`. The `forced` params, which the operator sets, override the caller's."""
     if not isinstance(data, dict):
         raise JobError("invalid_request", 'input must be an object, such as {"action": "list_models"}.')
     if is_oversized(data):
         raise JobError("invalid_request", "input is too large or too deeply nested: send only what the job needs.")
-    params = {} if data.get("params") is None else data["params"]
-    forced = forced if data.get("action") in (None, "train", "inspect", "plan") else {}
-    if isinstance(params, dict):
-        params = {**params, **{key: _forced_value(key, text) for key, text in forced.items()}}
-        if "model" in forced:
-            data = {**data, "model": forced["model"]}
+    if data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
+        forced = {}
     try:
-        request = Request.model_validate({**data, "params": params})
+        request = Request.model_validate(_with_forced_params(data, forced))
     except ValidationError as error:
         raise explained(error, lambda problem: _explain(problem, forced)) from None
     if request.action == "train" and (request.params.gpu or request.params.gpu_count):
@@ -220,38 +268,65 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     return request
 
 
-def _forced_value(key: str, text: str) -> Any:
-    if key in _JSON_PARAMS:
+def _with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[str, Any]:
+    params = data.get("params")
+    if params is None:
+        params = {}
+    if not isinstance(params, dict):
+        return data  # the schema will refuse it
+    overrides = {param: _parse_forced_value(param, text) for param, text in forced.items()}
+    merged = {**data, "params": params | overrides}
+    if "model" in forced:
+        merged["model"] = forced["model"]
+    return merged
+
+
+def _parse_forced_value(param: str, text: str) -> Any:
+    """Read an environment variable's text as JSON if the param takes JSON. Any other text stays as it is."""
+    if param in _JSON_PARAMS:
         with contextlib.suppress(ValueError, RecursionError):
-            if not is_oversized(value := json.loads(text)):
+            value = json.loads(text)
+            if not is_oversized(value):
                 return value
     return text
 
 
-def _label(param: str, forced: Mapping[str, str]) -> str:
-    return f"The worker's {PARAM_PREFIX}{param.upper()}" if param in forced else f"params.{param[:100]}"
+def _param_label(param: str, forced: Mapping[str, str]) -> str:
+    """Name a param as it was set: in the worker's environment, or in the request."""
+    if param in forced:
+        return f"The worker's {PARAM_PREFIX}{param.upper()}"
+    return f"params.{param[:100]}"
 
 
 def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
-    location, value = problem["loc"], problem["input"]
-    key = str(location[-1])[:100] if location else ""
+    """Turn one of pydantic's errors into a sentence that names the field and the fix."""
+    location = problem["loc"]
+    value = problem["input"]
     if location == ("action",):
         return f"action must be one of {', '.join(get_args(Action))}, not {shown(value)}."
-    if location[:2] == ("params", "validation"):  # each member of its union has a complaint
-        return f"{_label('validation', forced)} must be {Params.model_fields['validation'].description}."
+    if location[:2] == ("params", "validation"):
+        # Each member of its union reports an error. They all get the same sentence, which is then shown once.
+        return f"{_param_label('validation', forced)} must be {valid_values('validation')}."
     if problem["type"] == "extra_forbidden":
-        if len(location) == 1:
-            if key in Params.model_fields or key in _SYNONYMS:
-                return f"{key} is beside params: move it inside, as params.{_SYNONYMS.get(key, key)}."
-            return f"{key} is not a request field: did you mean {nearest(key, Request.model_fields)}?"
-        if len(location) == 2:
-            if "token" in key.lower() or "key" in key.lower():
-                return f"{_label(key, forced)} is not a param: set tokens and keys in the worker's environment."
-            meant = _SYNONYMS.get(key.lower()) or nearest(key, Params.model_fields)
-            return f"{_label(key, forced)} is not a param: did you mean {meant}?"
-        meant = nearest(key, SamplePrompt.model_fields)
-        return f"{dotted(location[:-1])}.{key} is not a prompt option: did you mean {meant}?"
+        return _explain_unknown_key(location, forced)
     if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
-        expected = Params.model_fields[location[1]].description
-        return f"{_label(location[1], forced)} must be {expected}, not {shown(value)}."
+        param = location[1]
+        return f"{_param_label(param, forced)} must be {valid_values(param)}, not {shown(value)}."
     return sentence(dotted(location) or "input", problem)
+
+
+def _explain_unknown_key(location: tuple[str | int, ...], forced: Mapping[str, str]) -> str:
+    """Suggest the key that was meant. The location's depth tells a request field, a param and a prompt option apart."""
+    key = str(location[-1])[:100]
+    if len(location) == 1:
+        if key in Params.model_fields or key in _SYNONYMS:
+            return f"{key} is beside params: move it inside, as params.{_SYNONYMS.get(key, key)}."
+        return f"{key} is not a request field: did you mean {nearest(key, Request.model_fields)}?"
+    if len(location) == 2:
+        label = _param_label(key, forced)
+        if "token" in key.lower() or "key" in key.lower():
+            return f"{label} is not a param: set tokens and keys in the worker's environment."
+        suggestion = _SYNONYMS.get(key.lower()) or nearest(key, Params.model_fields)
+        return f"{label} is not a param: did you mean {suggestion}?"
+    suggestion = nearest(key, SamplePrompt.model_fields)
+    return f"{dotted(location[:-1])}.{key} is not a prompt option: did you mean {suggestion}?"

@@ -1,6 +1,7 @@
-"""The keys of a job file's process block that our trainer honours, with the format's own defaults.
+"""The job-file keys that lorapod's trainer reads, with their defaults and descriptions.
 
-The format is that of ostris/ai-toolkit. Other keys are kept as extras, for `support` to judge.
+The format and its defaults are those of ostris/ai-toolkit. Any other key is kept as an extra, and `supported_keys`
+decides whether to ignore or refuse it. `python -m tools.docs` writes docs/job-file-reference.md from this module.
 """
 
 from typing import Annotated, Any
@@ -10,18 +11,45 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from lorapod.core import validation
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
 
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_OPTIMIZER_ALIASES = {"prodigyopt": "prodigy"}  # the name that ostris/ai-toolkit's web UI writes
+
+
+def _false_to_empty_text(value: object) -> object:
+    return "" if value is False else value
+
+
+def _bool_to_section(value: object) -> object:
+    """Read `true` as a section with all its defaults, and `false` as no section."""
+    if value is True:
+        return {}
+    if value is False:
+        return None
+    return value
+
+
 Choice = Annotated[str, AfterValidator(str.lower)]
-Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPES.get(name, name))]
-Optimizer = Annotated[Choice, AfterValidator(lambda name: "prodigy" if name == "prodigyopt" else name)]  # the web UI's
-# The format's web UI writes "" for a path that is not set.
+Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPE_ALIASES.get(name, name))]
+Optimizer = Annotated[Choice, AfterValidator(lambda name: _OPTIMIZER_ALIASES.get(name, name))]
+ArchName = Annotated[str, AfterValidator(lambda arch: arch.split(":")[0])]
+DeviceName = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d{1,3})?)$")]
+NegativePrompt = Annotated[Text, BeforeValidator(_false_to_empty_text)]
+NonNegative = Annotated[Number, Field(ge=0)]
+FractionBelowOne = Annotated[Fraction, Field(lt=1)]
+# ostris/ai-toolkit's web UI writes "" for a path that is not set.
 OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or None)]
-Negative = Annotated[Text, BeforeValidator(lambda text: "" if text is False else text)]
+PathList = Annotated[list[OptionalPath], BeforeValidator(validation.as_list)]
+LoraPaths = Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(validation.as_list)]
 
 
-def _switch(value: object) -> object:
-    """`true` takes a section's defaults."""
-    return ({} if value else None) if isinstance(value, bool) else value
+def _key(default: object, description: str) -> Any:
+    """Declare a key of ostris/ai-toolkit's format."""
+    return Field(default=default, description=description)
+
+
+def _added_key(default: object, description: str) -> Any:
+    """Declare a key that lorapod adds to the format."""
+    return Field(default=default, description=f"{description} (lorapod only)")
 
 
 class Section(validation.NullIsUnset, BaseModel):  # naming BaseModel tells ruff that list defaults are copied
@@ -29,24 +57,29 @@ class Section(validation.NullIsUnset, BaseModel):  # naming BaseModel tells ruff
 
 
 class LayerFilter(Section):
-    only_if_contains: list[str] = []
-    ignore_if_contains: list[str] = []
+    only_if_contains: list[str] = _key(
+        [], "Train only the layers whose name, `transformer.<module>`, contains one of these strings."
+    )
+    ignore_if_contains: list[str] = _key([], "Do not train the layers whose name contains one of these strings.")
 
     def admits(self, layer: str) -> bool:
+        """Return whether this layer gets a LoRA."""
         name = f"transformer.{layer}"
-        wanted = not self.only_if_contains or any(part in name for part in self.only_if_contains)
-        return wanted and not any(part in name for part in self.ignore_if_contains)
+        is_included = not self.only_if_contains or any(part in name for part in self.only_if_contains)
+        is_excluded = any(part in name for part in self.ignore_if_contains)
+        return is_included and not is_excluded
 
 
 class NetworkConfig(Section):
-    linear: validation.Rank = 4
-    rank: validation.Rank | None = None
-    linear_alpha: Positive | None = None
-    alpha: Positive | None = None
-    dropout: Annotated[Fraction, Field(lt=1)] = 0
+    linear: validation.Rank = _key(4, "The LoRA's rank.")
+    rank: validation.Rank | None = _key(None, "Another name for `linear`. It wins if both are set.")
+    linear_alpha: Positive | None = _key(None, "The LoRA trains at a scale of alpha / rank. By default it is the rank.")
+    alpha: Positive | None = _key(None, "Another name for `linear_alpha`, which wins if both are set.")
+    dropout: FractionBelowOne = _key(0, "The dropout rate of the LoRA's input.")
     network_kwargs: LayerFilter = LayerFilter()
-    # A list is ours: Wan 2.2's two files, high noise first.
-    pretrained_lora_path: Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(validation.as_list)] = []
+    pretrained_lora_path: LoraPaths = _key(
+        [], "A LoRA to start from. For Wan 2.2, lorapod also takes a list of two files, high noise first."
+    )
 
     @property
     def lora_rank(self) -> int:
@@ -58,42 +91,46 @@ class NetworkConfig(Section):
 
 
 class SaveConfig(Section):
-    dtype: Dtype = "fp16"
-    save_every: CountFromZero = 1000
-    max_step_saves_to_keep: CountFromZero = 5
-    save_every_seconds: Annotated[Positive, Field(le=600)] = 600  # ours
-    save_early: bool = False  # ours: also after a run's first update, so that a worker can time a save and its upload
-    push_to_hub: bool = False
-    hf_repo_id: Text = ""
-    hf_private: bool = True
+    dtype: Dtype = _key("fp16", "The precision of the saved LoRA. `float16` and the like work too.")
+    save_every: CountFromZero = _key(1000, "The number of steps between saves.")
+    max_step_saves_to_keep: CountFromZero = _key(5, "How many periodic LoRAs to keep. 0 keeps all of them.")
+    save_every_seconds: Annotated[Positive, Field(le=600)] = _added_key(
+        600, "The longest time between two checkpoints. It can be at most 600."
+    )
+    save_early: bool = _added_key(False, "Also save after the first update, so that a worker can time an upload.")
+    push_to_hub: bool = _key(False, "Push the LoRA, previews and a model card to the Hugging Face Hub.")
+    hf_repo_id: Text = _key("", "The repo to push to, as `owner/repo`.")
+    hf_private: bool = _key(True, "Make that repo private if it has to be created.")
 
 
 class DatasetConfig(Section):
-    folder_path: PathText
-    caption_ext: Text = "txt"
-    default_caption: Text = ""
-    caption_dropout_rate: Fraction = 0
-    shuffle_tokens: bool = False
-    token_dropout_rate: Fraction = 0
-    resolution: validation.Resolutions = [512]
-    num_repeats: Annotated[Count, Field(le=10_000)] = 1
-    flip_x: bool = False
-    flip_y: bool = False
-    control_path: Annotated[list[OptionalPath], BeforeValidator(validation.as_list)] = []
-    control_path_1: OptionalPath = None
-    control_path_2: OptionalPath = None
-    control_path_3: OptionalPath = None
-    num_frames: validation.Frames = 1
-    shrink_video_to_frames: bool = True
-    fps: Positive = 24
-    network_weight: Number = 1
-    is_reg: bool = False
-    mask_path: OptionalPath = None
-    alpha_mask: bool = False
-    invert_mask: bool = False
-    mask_min_value: Fraction = 0
-    skip_bad_files: bool = False  # ours
-    manifest: OptionalPath = None  # ours: the items as the worker checked them, in place of a second scan
+    folder_path: PathText = Field(description="The folder of images or clips.")
+    caption_ext: Text = _key("txt", "The extension of the caption files to look for first.")
+    default_caption: Text = _key("", "The caption of items that have none.")
+    caption_dropout_rate: Fraction = _key(0, "How often an item is trained with the trigger word as its only caption.")
+    shuffle_tokens: bool = _key(False, "Shuffle the comma-separated parts of each caption.")
+    token_dropout_rate: Fraction = _key(0, "How often each comma-separated part of a caption is left out.")
+    resolution: validation.Resolutions = _key([512], "One resolution or a list. Each item is trained at each of them.")
+    num_repeats: Annotated[Count, Field(le=10_000)] = _key(1, "How many times each item is trained in an epoch.")
+    flip_x: bool = _key(False, "Also train on each item mirrored left to right.")
+    flip_y: bool = _key(False, "Also train on each item mirrored top to bottom.")
+    control_path: PathList = _key([], 'For edit models: the folder of control ("before") images, or a list of folders.')
+    control_path_1: OptionalPath = _key(None, "The first control folder. The numbered keys win over `control_path`.")
+    control_path_2: OptionalPath = _key(None, "The second control folder.")
+    control_path_3: OptionalPath = _key(None, "The third control folder.")
+    num_frames: validation.Frames = _key(1, "For Wan: the number of frames from each clip. 1 trains on images only.")
+    shrink_video_to_frames: bool = _key(
+        True, "Spread the frames over the whole clip. With `false`, take them from its start at `fps`."
+    )
+    fps: Positive = _key(24, "The rate at which frames are taken when `shrink_video_to_frames` is `false`.")
+    network_weight: Number = _key(1, "The LoRA's strength while it trains on this dataset.")
+    is_reg: bool = _key(False, "Use this dataset for regularisation: it shows what should stay as it is.")
+    mask_path: OptionalPath = _key(None, "The folder of masks. White areas are learned, and black areas are not.")
+    alpha_mask: bool = _key(False, "Use each image's alpha channel as its mask.")
+    invert_mask: bool = _key(False, "Swap black and white in the masks.")
+    mask_min_value: Fraction = _key(0, "The loss weight of a mask's black areas.")
+    skip_bad_files: bool = _added_key(False, "Leave out files that cannot be read, instead of failing.")
+    manifest: OptionalPath = _added_key(None, "Set by the worker: the items it checked, which saves a second scan.")
 
     @property
     def control_folders(self) -> list[str]:
@@ -102,42 +139,52 @@ class DatasetConfig(Section):
 
 
 class EmaConfig(Section):
-    use_ema: bool = False
-    ema_decay: Annotated[Fraction, Field(lt=1)] = 0.999
+    use_ema: bool = _key(False, "Save an exponential moving average (EMA) of the LoRA's weights.")
+    ema_decay: FractionBelowOne = _key(0.999, "The decay of that average. A higher value averages over more steps.")
 
 
 class TrainConfig(Section):
-    steps: Count = 1000
-    batch_size: validation.BatchSize = 1
-    lr: Positive = 1e-6
-    dtype: Dtype = "fp32"
-    max_grad_norm: Annotated[Number, Field(ge=0)] = 1
-    gradient_checkpointing: bool | None = None  # None leaves a key to the planner
-    optimizer: Optimizer = "adamw"
-    optimizer_params: dict[str, Any] = {}
-    lr_scheduler: Choice = "constant"
-    lr_scheduler_params: dict[str, Any] = {}
-    gradient_accumulation: Count = 1
-    gradient_accumulation_steps: Count = 1
-    timestep_type: Choice = "sigmoid"
-    linear_timesteps: bool = False
-    content_or_style: Choice = "balanced"
-    loss_type: Choice = "mse"
-    reg_weight: Positive = 1
-    diff_output_preservation: bool = False
-    diff_output_preservation_multiplier: Annotated[Number, Field(ge=0)] = 1
-    diff_output_preservation_class: Text = ""
-    cfg_scale: Number = 1
-    switch_boundary_every: Count = 1
+    steps: Count = _key(1000, "The total number of training steps.")
+    batch_size: validation.BatchSize = _key(1, "The number of items in a batch, counted over all GPUs.")
+    lr: Positive = _key(1e-6, "The learning rate.")
+    dtype: Dtype = _key("fp32", "The precision of training.")
+    max_grad_norm: NonNegative = _key(1, "Gradients are clipped to this norm. 0 turns clipping off.")
+    gradient_checkpointing: bool | None = _key(None, "Recompute activations to save VRAM. Automatic if not set.")
+    optimizer: Optimizer = _key(
+        "adamw", "The optimiser. Adam's epsilon is 1e-6. With `prodigy` (or `prodigyopt`), an `lr` under 0.1 becomes 1."
+    )
+    optimizer_params: dict[str, Any] = _key({}, "More arguments for the optimiser, such as `weight_decay`.")
+    lr_scheduler: Choice = _key("constant", "How the learning rate changes during training.")
+    lr_scheduler_params: dict[str, Any] = _key(
+        {}, "The arguments of torch's scheduler. `constant_with_warmup` takes `num_warmup_steps` (default 1000)."
+    )
+    gradient_accumulation: Count = _key(1, "The number of batches in one step. Their gradients are summed.")
+    gradient_accumulation_steps: Count = _key(
+        1, "The number of steps in one update. Set either this or `gradient_accumulation`."
+    )
+    timestep_type: Choice = _key("sigmoid", "The distribution of noise levels. `weighted` also weights their losses.")
+    linear_timesteps: bool = _key(False, "Sample noise levels evenly, and give the middle ones more weight.")
+    content_or_style: Choice = _key("balanced", "`content` favours high noise levels, and `style` favours low ones.")
+    loss_type: Choice = _key("mse", "The loss: mean squared error or mean absolute error.")
+    reg_weight: Positive = _key(1, "The loss of a dataset with `is_reg` is multiplied by this.")
+    diff_output_preservation: bool = _key(False, "Keep the output for prompts without the trigger word as it was.")
+    diff_output_preservation_multiplier: NonNegative = _key(1, "The weight of the output preservation loss.")
+    diff_output_preservation_class: Text = _key(
+        "", 'The word that replaces the trigger word for output preservation, such as "person".'
+    )
+    cfg_scale: Number = _key(1, "For FLUX.1 [dev]: the guidance value that the model gets during training.")
+    switch_boundary_every: Count = _key(1, "For Wan 2.2: how many batches one expert trains before the other's turn.")
     ema_config: EmaConfig = EmaConfig()
-    cache_text_embeddings: bool = False
-    unload_text_encoder: bool = False
-    skip_first_sample: bool = False
-    force_first_sample: bool = False
-    disable_sampling: bool = False
+    cache_text_embeddings: bool = _key(False, "Text is always cached, so this matters only with `unload_text_encoder`.")
+    unload_text_encoder: bool = _key(
+        False, "Discard the captions and train only the trigger word, unless `cache_text_embeddings` is `true`."
+    )
+    skip_first_sample: bool = _key(False, "Do not generate previews before training.")
+    force_first_sample: bool = _key(False, "Also generate previews when a job resumes.")
+    disable_sampling: bool = _key(False, "Do not generate any previews.")
 
     @model_validator(mode="after")
-    def _one_kind_of_accumulation(self) -> "TrainConfig":
+    def _check_one_kind_of_accumulation(self) -> "TrainConfig":
         if self.gradient_accumulation > 1 and self.gradient_accumulation_steps > 1:
             raise ValueError("sets both gradient_accumulation and gradient_accumulation_steps: keep one")
         return self
@@ -148,107 +195,124 @@ class TrainConfig(Section):
 
 
 class ModelOptions(Section):
-    train_high_noise: bool = True
-    train_low_noise: bool = True
-    match_target_res: bool = False
+    train_high_noise: bool = _key(True, "For Wan 2.2: train the high-noise expert.")
+    train_low_noise: bool = _key(True, "For Wan 2.2: train the low-noise expert.")
+    match_target_res: bool = _key(False, "For Qwen-Image-Edit-2509: scale control images to their target's area.")
 
 
 class ModelConfig(Section):
-    name_or_path: PathText
-    arch: Annotated[str, AfterValidator(lambda arch: arch.split(":")[0])] | None = None
-    is_flux: bool = False
-    assistant_lora_path: OptionalPath = None
-    extras_name_or_path: OptionalPath = None
-    model_paths: dict[str, PathText] = {}  # component -> folder, which the worker fills in
+    name_or_path: PathText = Field(description="The base model: a Hub repo or a diffusers folder.")
+    arch: ArchName | None = _key(None, "The model's architecture. It is required unless `is_flux` is `true`.")
+    is_flux: bool = _key(False, "The same as `arch: flux`.")
+    assistant_lora_path: OptionalPath = _key(None, "A training adapter, such as FLUX.1 [schnell]'s. It is not saved.")
+    extras_name_or_path: OptionalPath = _key(None, "A repo or folder for every component except the transformer.")
+    model_paths: dict[str, PathText] = _key({}, "A folder for each component, such as `vae`. The worker fills it in.")
     model_kwargs: ModelOptions = ModelOptions()
-    quantize: bool | None = None
-    qtype: OptionalPath = None  # "<type>", or "<type>|<recovery adapter>"
-    quantize_te: bool | None = None
-    qtype_te: Choice | None = None
-    low_vram: bool | None = None
-    layer_offloading: bool | None = None
-    layer_offloading_transformer_percent: validation.Fraction = 1
-    compile: bool | None = None
-    cuda_graphs: bool | None = None  # ours
-    shard: bool | None = None  # ours
-    quantized_matmul: bool | None = None  # ours
+    quantize: bool | None = _key(None, "Quantise the transformer's frozen weights. Automatic if not set.")
+    qtype: OptionalPath = _key(None, "The quantisation format, as `<type>` or `<type>|<recovery adapter>`.")
+    quantize_te: bool | None = _key(None, "Quantise the text encoder. Automatic if not set.")
+    qtype_te: Choice | None = _key(None, "The text encoder's quantisation format.")
+    low_vram: bool | None = _key(None, "For Wan 2.2: keep the idle expert in RAM. Automatic if not set.")
+    layer_offloading: bool | None = _key(None, "Keep blocks in RAM until they are needed. Automatic if not set.")
+    layer_offloading_transformer_percent: Fraction = _key(
+        1, "The share of blocks to offload, from 0 to 1. It counts only with `layer_offloading: true`."
+    )
+    compile: bool | None = _key(None, "Compile the blocks with `torch.compile`. Automatic if not set.")
+    cuda_graphs: bool | None = _added_key(None, "Replay each pass as a CUDA graph. Automatic if not set.")
+    shard: bool | None = _added_key(None, "Spread the frozen weights over all GPUs. Automatic if not set.")
+    quantized_matmul: bool | None = _added_key(None, "Use true 8-bit matrix products. Automatic if not set.")
 
 
 class SampleItem(Section):
-    prompt: Text
-    literal: bool = False  # ours: no "--w 512" flags are read from the prompt
-    neg: Negative | None = None
-    width: validation.Side | None = None
-    height: validation.Side | None = None
-    seed: validation.Seed | None = None
-    guidance_scale: Number | None = None
-    sample_steps: Count | None = None
-    num_frames: validation.Frames | None = None
-    fps: Positive | None = None
-    network_multiplier: Number | None = None
-    ctrl_img: OptionalPath = None
-    ctrl_img_1: OptionalPath = None
-    ctrl_img_2: OptionalPath = None
-    ctrl_img_3: OptionalPath = None
+    prompt: Text = Field(description="The prompt. `[trigger]` becomes the trigger word.")
+    literal: bool = _added_key(False, "Do not read flags such as `--w 512` from the prompt.")
+    neg: NegativePrompt | None = _key(None, "This preview's negative prompt.")
+    width: validation.Side | None = _key(None, "This preview's width.")
+    height: validation.Side | None = _key(None, "This preview's height.")
+    seed: validation.Seed | None = _key(None, "This preview's seed.")
+    guidance_scale: Number | None = _key(None, "This preview's guidance scale.")
+    sample_steps: Count | None = _key(None, "This preview's number of denoising steps.")
+    num_frames: validation.Frames | None = _key(None, "This preview's number of frames.")
+    fps: Positive | None = _key(None, "This preview's frame rate.")
+    network_multiplier: Number | None = _key(None, "The LoRA's strength in this preview.")
+    ctrl_img: OptionalPath = _key(None, "For edit models: the image to edit.")
+    ctrl_img_1: OptionalPath = _key(None, "Another name for `ctrl_img`. It wins if both are set.")
+    ctrl_img_2: OptionalPath = _key(None, "The second control image.")
+    ctrl_img_3: OptionalPath = _key(None, "The third control image.")
 
     @property
     def control_files(self) -> list[str]:
-        return [path for path in (self.ctrl_img_1 or self.ctrl_img, self.ctrl_img_2, self.ctrl_img_3) if path]
+        first = self.ctrl_img_1 or self.ctrl_img
+        return [path for path in (first, self.ctrl_img_2, self.ctrl_img_3) if path]
 
 
 class SampleConfig(Section):
-    sample_every: CountFromZero = 100
-    sample_start_step: CountFromZero = 0
-    width: validation.Side = 512
-    height: validation.Side = 512
-    neg: Negative = ""
-    seed: validation.Seed = 0
-    walk_seed: bool = False
-    guidance_scale: Number = 7
-    sample_steps: Count = 20
-    num_frames: validation.Frames = 1
-    fps: Positive = 16
-    network_multiplier: Number = 1
-    format: Choice = "jpg"
-    prompts: list[Text] = []
-    samples: list[SampleItem] | None = None
+    sample_every: CountFromZero = _key(100, "The number of steps between previews. 0 turns periodic previews off.")
+    sample_start_step: CountFromZero = _key(0, "Periodic previews begin at this step.")
+    width: validation.Side = _key(512, "The previews' width in pixels.")
+    height: validation.Side = _key(512, "The previews' height in pixels.")
+    neg: NegativePrompt = _key("", "The negative prompt.")
+    seed: validation.Seed = _key(0, "The seed of the previews' noise.")
+    walk_seed: bool = _key(False, "Add 1 to the seed for each further prompt.")
+    guidance_scale: Number = _key(7, "The guidance scale.")
+    sample_steps: Count = _key(20, "The number of denoising steps.")
+    num_frames: validation.Frames = _key(1, "For Wan: the number of frames in a preview.")
+    fps: Positive = _key(16, "The frame rate of a preview clip.")
+    network_multiplier: Number = _key(1, "The LoRA's strength in previews.")
+    format: Choice = _key("jpg", "The file format of preview images.")
+    prompts: list[Text] = _key([], "The preview prompts. Each may end in flags such as `--w 512`.")
+    samples: list[SampleItem] | None = _key(None, "Previews with settings of their own. This wins over `prompts`.")
 
     @property
     def items(self) -> list[SampleItem]:
-        return self.samples if self.samples is not None else [SampleItem(prompt=p) for p in self.prompts]
+        if self.samples is not None:
+            return self.samples
+        return [SampleItem(prompt=prompt) for prompt in self.prompts]
 
 
 class LoggingConfig(Section):
-    log_every: CountFromZero = 100
-    use_wandb: bool | None = None  # None: if WANDB_API_KEY is set
-    project_name: Text = "lorapod"
-    run_name: Text = ""  # the job's name, if empty
+    log_every: CountFromZero = _key(100, "The number of steps between progress lines in the log. 0 turns them off.")
+    use_wandb: bool | None = _key(None, "Track the job in Weights & Biases. By default, on if `WANDB_API_KEY` is set.")
+    project_name: Text = _key("lorapod", "The W&B project. If this key is not set, `WANDB_PROJECT` comes first.")
+    run_name: Text = _key("", "The name of the W&B run. By default it is the job's name.")
 
 
 class ValidationConfig(Section):
-    holdout: validation.Holdout | None = None
-    every: Count = 100
-    patience: CountFromZero = 5  # 0 never stops
+    holdout: validation.Holdout | None = _key(
+        None, "The items to keep out of training: a count, or a share of at most 0.5. By default 15%, from 1 to 12."
+    )
+    every: Count = _key(100, "The number of steps between validations.")
+    patience: CountFromZero = _key(5, "Stop after this many validations without a new lowest loss. 0 never stops.")
 
 
 class ProcessConfig(Section):
-    type: str = "sd_trainer"
-    training_folder: PathText = "output"
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d{1,3})?)$")] | None = None
-    trigger_word: Text = ""
-    training_seed: validation.Seed | None = None
+    """One entry of `config.process`, which describes one training job."""
+
+    type: str = _key("sd_trainer", "The kind of process. All the values mean the same here.")
+    training_folder: PathText = _key("output", "The trainer writes to `<training_folder>/<name>/`.")
+    device: DeviceName | None = _key(
+        None, "`cuda`, `cuda:N` or `cpu`. By default it is the GPU, or else the CPU with a warning."
+    )
+    trigger_word: Text = _key("", "The word that is put in front of each caption that lacks it.")
+    training_seed: validation.Seed | None = _key(None, "The seed. By default it is the `SEED` variable, or else 42.")
     network: NetworkConfig = NetworkConfig()
     save: SaveConfig = SaveConfig()
-    datasets: Annotated[list[DatasetConfig], Field(min_length=1)]
+    datasets: Annotated[list[DatasetConfig], Field(min_length=1)] = Field(description="One or more datasets.")
     train: TrainConfig = TrainConfig()
     model: ModelConfig
     sample: SampleConfig = SampleConfig()
     logging: LoggingConfig = LoggingConfig()
-    log_dir: OptionalPath = None  # TensorBoard's
-    validation: Annotated[ValidationConfig | None, BeforeValidator(_switch)] = None  # ours
-    num_processes: Annotated[Count, Field(le=64)] | None = None  # ours
-    fingerprint: dict[str, Any] = {}  # ours: as the worker took it
-    seconds_left: Number | None = None  # ours: until the worker's deadline, which a compile must pay back within
+    log_dir: OptionalPath = _key(None, "The folder for TensorBoard logs. Setting it turns TensorBoard on.")
+    validation: Annotated[ValidationConfig | None, BeforeValidator(_bool_to_section)] = _added_key(
+        None, "`true`, or the keys under `validation`. It returns the best checkpoint and stops early."
+    )
+    num_processes: Annotated[Count, Field(le=64)] | None = _added_key(
+        None, "The number of training processes, one for each GPU. Automatic if not set."
+    )
+    fingerprint: dict[str, Any] = _added_key({}, "Set by the worker: what identifies the job when it resumes.")
+    seconds_left: Number | None = _added_key(
+        None, "Set by the worker: the time until its deadline. Compiling must pay off within it."
+    )
 
 
 class JobFile(Section):

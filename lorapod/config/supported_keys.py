@@ -1,15 +1,17 @@
-"""What our trainer does with each job-file key: honour it, ignore it, or refuse it by name."""
+"""What lorapod's trainer does with each job-file key: use it, ignore it, or refuse it by name."""
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from lorapod.config.schema import ProcessConfig, Section
+from lorapod.config.schema import ModelConfig, ProcessConfig, Section
 from lorapod.core.errors import JobError, listed
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.qtypes import QTYPES, split_qtype
 from lorapod.core.validation import MOST_EXPLAINED, nearest, shown
 
+# The keys that take one of a few values.
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "type": ("sd_trainer", "diffusion_trainer", "ui_trainer"),
     "network.type": ("lora",),
@@ -25,33 +27,35 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "sample.format": ("jpg", "jpeg", "png", "webp"),
 }
 
-# These cannot change the LoRA: bookkeeping, caches that are always on, layers that these models lack,
-# and options of a feature that is refused when it is switched on.
-IGNORED = frozenset(
-    {
-        "performance_log_every",
-        "sqlite_db_path",
-        "logging.use_ui_logger",
-        "logging.verbose",
-        "network.conv",
-        "network.conv_alpha",
-        "network.lokr_full_rank",
-        "network.lokr_factor",
-        "save.save_format",
-        "datasets.cache_latents",
-        "datasets.cache_latents_to_disk",
-        "datasets.do_audio",
-        "datasets.audio_normalize",
-        "datasets.audio_preserve_pitch",
-        "train.audio_loss_multiplier",
-        "train.guidance_loss_target",
-        "train.blank_prompt_preservation_multiplier",
-        "train.differential_guidance_scale",
-        "model.layer_offloading_text_encoder_percent",
-        "model.block_compile",  # a compile is always by block
-    }
-)
-# Refused when switched on, with what to do instead.
+_BOOKKEEPING = "It is for ostris/ai-toolkit's own logs and web UI."
+_NO_CONV = "The trained blocks have no convolution layers."
+_NO_AUDIO = "These models have no audio."
+_ALWAYS_CACHED = "Latents are always cached."
+_REFUSED_FEATURE = "It is an option of a feature that is refused when it is switched on."
+# The keys that are accepted and ignored, each with the reason why it cannot change the LoRA.
+IGNORED: Mapping[str, str] = {
+    "performance_log_every": _BOOKKEEPING,
+    "sqlite_db_path": _BOOKKEEPING,
+    "logging.use_ui_logger": _BOOKKEEPING,
+    "logging.verbose": _BOOKKEEPING,
+    "network.conv": _NO_CONV,
+    "network.conv_alpha": _NO_CONV,
+    "network.lokr_full_rank": _REFUSED_FEATURE,
+    "network.lokr_factor": _REFUSED_FEATURE,
+    "save.save_format": "A LoRA is always saved as safetensors.",
+    "datasets.cache_latents": _ALWAYS_CACHED,
+    "datasets.cache_latents_to_disk": _ALWAYS_CACHED,
+    "datasets.do_audio": _NO_AUDIO,
+    "datasets.audio_normalize": _NO_AUDIO,
+    "datasets.audio_preserve_pitch": _NO_AUDIO,
+    "train.audio_loss_multiplier": _NO_AUDIO,
+    "train.guidance_loss_target": _REFUSED_FEATURE,
+    "train.blank_prompt_preservation_multiplier": _REFUSED_FEATURE,
+    "train.differential_guidance_scale": _REFUSED_FEATURE,
+    "model.layer_offloading_text_encoder_percent": "The text encoder never shares the GPU with the transformer.",
+    "model.block_compile": "Compiling is always done block by block.",
+}
+# The keys that are refused when they are switched on, each with what to do instead.
 REFUSED: Mapping[str, str] = {
     "datasets.controls": "remove it and give control pictures in control_path",
     "datasets.do_i2v": "set it to false, as these models are text-to-video",
@@ -63,71 +67,101 @@ REFUSED: Mapping[str, str] = {
     "train.blank_prompt_preservation": "set it to false",
     "train.do_differential_guidance": "set it to false",
 }
-REQUIRED_TRUE = frozenset({"train.train_unet"})
-_OWN_BATCH, _OWN_VALIDATION = "datasets.batch_size", "train.validation_config"
-_JUDGED = {*CHOICES, *IGNORED, *REFUSED, *REQUIRED_TRUE, _OWN_BATCH, _OWN_VALIDATION}
+_TRAIN_UNET = "train.train_unet"
+_DATASET_BATCH_SIZE = "datasets.batch_size"
+_UPSTREAM_VALIDATION = "train.validation_config"
+# The keys that are not in the schema and have a rule of their own, each with that rule.
+SPECIAL: Mapping[str, str] = {
+    "network.type": "It must be `lora`.",
+    "train.noise_scheduler": "It must be `flowmatch`.",
+    "sample.sampler": "It must be `flowmatch`.",
+    _TRAIN_UNET: "It must be `true`.",
+    _DATASET_BATCH_SIZE: "It is refused unless it equals `train.batch_size`.",
+    _UPSTREAM_VALIDATION: "It is ignored with a warning. Use `validation` instead.",
+}
+_LISTED_KEYS = {*CHOICES, *IGNORED, *REFUSED, *SPECIAL}
+
+
+@dataclass(frozen=True)
+class _KeyValue:
+    """One value in a process block, with its place."""
+
+    path: str  # such as "datasets[0].fps"
+    name: str  # the last part of the path, such as "fps"
+    value: Any
+    section: Section
+
+    @property
+    def key(self) -> str:
+        """The path without list indexes, as the tables above spell it."""
+        return re.sub(r"\[\d+\]", "", self.path)
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.key not in _LISTED_KEYS and self.name not in type(self.section).model_fields
+
+    def nearest_known_name(self) -> str:
+        parent = self.key.removesuffix(self.name)
+        listed_siblings = {key.removeprefix(parent) for key in _LISTED_KEYS if key.startswith(parent)}
+        return nearest(self.name, {*type(self.section).model_fields, *listed_siblings})
 
 
 def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> list[str]:
-    """Raise for what our trainer cannot do, and return warnings.
+    """Raise if the trainer cannot do what the keys ask for, and return warnings otherwise.
 
-    The format ignores unknown keys, so in a job file they warn; in a request (`strict`) they are refused.
+    The format ignores unknown keys, so in a job file they only warn. In a request (`strict`) they are refused.
+    Messages put `prefix` in front of each key.
     """
     problems: list[str] = []
     warnings: list[str] = []
-    unexplained = 0
-    for path, value, section, name in _walk(process, ""):
-        key, field = re.sub(r"\[\d+\]", "", path), prefix + path[:200]
-        if key in CHOICES and value not in CHOICES[key]:
-            problems.append(f"{field} {shown(value)} is not supported: use {' or '.join(CHOICES[key])}.")
-        elif key in REFUSED and value:
-            problems.append(f"{field} is not supported by this version: {REFUSED[key]}.")
-        elif key in REQUIRED_TRUE and not value:
-            problems.append(f"{field} is false, which leaves nothing to train: set it to true.")
-        elif key == _OWN_BATCH and value and value != process.train.batch_size:
-            problems.append(f"{field} is not supported by this version: remove it, as train.batch_size counts for all.")
-        elif key == _OWN_VALIDATION and value:
-            text = f"{field} only logs a loss, and is ignored: for one on held-out items, set validation."
+    unknown_key_messages = problems if strict else warnings
+    unexplained = 0  # unknown keys that are only counted, because finding the nearest name is slow
+    for entry in _walk(process, ""):
+        label = prefix + entry.path[:200]
+        problem = _unsupported_value(entry, process)
+        if problem:
+            problems.append(f"{label} {problem}")
+        elif entry.key == _UPSTREAM_VALIDATION and entry.value:
+            text = f"{label} only logs a loss, and is ignored: for one on held-out items, set validation."
             warnings.append(Notice(NoticeKind.IGNORED_KEY, text))
-        elif key not in _JUDGED and name not in type(section).model_fields:
-            if len(problems if strict else warnings) >= MOST_EXPLAINED:
-                unexplained += 1
-                continue
-            parent = key.removesuffix(name)
-            siblings = {k.removeprefix(parent) for k in _JUDGED if k.startswith(parent)}
-            meant = nearest(name, {*type(section).model_fields, *siblings})
-            if strict:
-                problems.append(f"{field} is not a key that this trainer reads: did you mean {meant}?")
-            else:
-                text = f"{field} is not a key that this trainer reads, and is ignored (nearest: {meant})."
-                warnings.append(Notice(NoticeKind.IGNORED_KEY, text))
-    base = process.model
-    for key, qtype, is_on in (("qtype", base.qtype, base.quantize), ("qtype_te", base.qtype_te, base.quantize_te)):
-        if qtype and is_on is not False and (split_qtype(qtype)[0] if key == "qtype" else qtype) not in QTYPES:
-            unknown = f"{prefix}model.{key} {shown(qtype)} is not supported: use {' or '.join(QTYPES)}."
-            (problems if is_on else warnings).append(unknown)
+        elif entry.is_unknown and len(unknown_key_messages) >= MOST_EXPLAINED:
+            unexplained += 1
+        elif entry.is_unknown:
+            unknown_key_messages.append(_explain_unknown_key(entry, label, strict=strict))
+
+    for message, is_required in _unknown_qtypes(process.model, prefix):
+        if is_required:
+            problems.append(message)
+        else:
+            warnings.append(message)
     if "network" not in process.model_fields_set:
         problems.append(f"{prefix}network is missing, which asks for a full fine-tune: add one of type lora.")
+
     if problems:
         raise JobError("invalid_request", listed(problems, more=unexplained if strict else 0))
     if unexplained:
         warnings.append(Notice(NoticeKind.IGNORED_KEY, f"Each of {unexplained} more unknown keys is ignored."))
-    return warnings + _surprises(process)
+    return warnings + _surprising_settings(process)
 
 
 def known_keys(section: Section, prefix: str = "") -> dict[str, Any]:
-    """With every default spelt out, and without the keys that a request would be refused for."""
+    """Return a section as plain data, with every default filled in and without the unknown keys."""
 
-    def plain(value: Any, name: str) -> Any:
+    def to_plain_data(value: Any, name: str) -> Any:
         if isinstance(value, Section):
             return known_keys(value, f"{prefix}{name}.")
-        return [plain(item, name) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [to_plain_data(item, name) for item in value]
+        return value
 
-    own = type(section).model_fields
-    return {name: plain(value, name) for name, value in section if name in own or prefix + name in _JUDGED}
+    fields = type(section).model_fields
+    return {
+        name: to_plain_data(value, name) for name, value in section if name in fields or prefix + name in _LISTED_KEYS
+    }
 
 
-def _walk(section: Section, prefix: str) -> Iterator[tuple[str, Any, Section, str]]:
+def _walk(section: Section, prefix: str) -> Iterator[_KeyValue]:
+    """Yield every value in a section and in the sections below it."""
     for name, value in section:
         if isinstance(value, Section):
             yield from _walk(value, f"{prefix}{name}.")
@@ -135,18 +169,55 @@ def _walk(section: Section, prefix: str) -> Iterator[tuple[str, Any, Section, st
             for index, item in enumerate(value):
                 yield from _walk(item, f"{prefix}{name}[{index}].")
         else:
-            yield prefix + name, value, section, name
+            yield _KeyValue(path=prefix + name, name=name, value=value, section=section)
 
 
-def _surprises(process: ProcessConfig) -> list[str]:
-    network, train, warnings = process.network, process.train, []
+def _unsupported_value(entry: _KeyValue, process: ProcessConfig) -> str | None:
+    """Return why a known key's value is refused, as the words that follow the key's name. None means it is fine."""
+    key = entry.key
+    value = entry.value
+    if key in CHOICES and value not in CHOICES[key]:
+        return f"{shown(value)} is not supported: use {' or '.join(CHOICES[key])}."
+    if key in REFUSED and value:
+        return f"is not supported by this version: {REFUSED[key]}."
+    if key == _TRAIN_UNET and not value:
+        return "is false, which leaves nothing to train: set it to true."
+    if key == _DATASET_BATCH_SIZE and value and value != process.train.batch_size:
+        return "is not supported by this version: remove it, as train.batch_size counts for all."
+    return None
+
+
+def _explain_unknown_key(entry: _KeyValue, label: str, *, strict: bool) -> str:
+    suggestion = entry.nearest_known_name()
+    if strict:
+        return f"{label} is not a key that this trainer reads: did you mean {suggestion}?"
+    text = f"{label} is not a key that this trainer reads, and is ignored (nearest: {suggestion})."
+    return Notice(NoticeKind.IGNORED_KEY, text)
+
+
+def _unknown_qtypes(model: ModelConfig, prefix: str) -> Iterator[tuple[str, bool]]:
+    """Yield a message for each unknown quantisation format that may be used, and whether the job requires it."""
+
+    def message(key: str, qtype: str) -> str:
+        return f"{prefix}model.{key} {shown(qtype)} is not supported: use {' or '.join(QTYPES)}."
+
+    if model.qtype and model.quantize is not False and split_qtype(model.qtype)[0] not in QTYPES:
+        yield message("qtype", model.qtype), model.quantize is True
+    if model.qtype_te and model.quantize_te is not False and model.qtype_te not in QTYPES:
+        yield message("qtype_te", model.qtype_te), model.quantize_te is True
+
+
+def _surprising_settings(process: ProcessConfig) -> list[str]:
+    """Return warnings for settings that are obeyed, but that may not do what the user expects."""
+    network = process.network
+    warnings = []
     if network.lora_alpha != network.lora_rank:
         warnings.append(
             f"linear_alpha {network.lora_alpha:g} differs from the rank {network.lora_rank}, so the LoRA trains "
             f"at scale {network.lora_alpha / network.lora_rank:g}, where ostris/ai-toolkit would use 1. The "
             "scale is part of the saved weights: load them at strength 1."
         )
-    if train.discards_captions:
+    if process.train.discards_captions:
         warnings.append(
             "train.unload_text_encoder without cache_text_embeddings discards the captions and trains only "
             "the trigger word: set cache_text_embeddings to true to keep them."

@@ -1,48 +1,136 @@
-"""The docs against the code that they describe."""
+"""Tests that the docs agree with the code that they describe."""
 
+import dataclasses
+import json
 import re
 from typing import get_args
 
+import pytest
+
 from lorapod.cli.app import app
+from lorapod.client import Offer, Status
 from lorapod.client.pod_options import RunPodOptions
+from lorapod.config import supported_keys
 from lorapod.config.request import Action
 from lorapod.core.errors import Code
 from tests.support import ROOT
 from tools import docs
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
-_BETWEEN_OUR_PROCESSES = re.compile(r"LORAPOD_(SOURCES|LORA|WEIGHTS|EVENTS?_FD|DEPLOYED_FOR|PARAM_)")
+README = ROOT / "README.md"
+PATHS = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md", *ROOT.glob("docs/**/*.md")]
+PAGES = {path: path.read_text(encoding="utf-8") for path in PATHS}
+# The variables that lorapod's processes set for each other. No user sets them, so the settings page leaves them out.
+INTERNAL_VARIABLES = {
+    "LORAPOD_DEPLOYED_FOR",
+    "LORAPOD_EVENTS_FD",
+    "LORAPOD_INTERFACE",
+    "LORAPOD_LORAS",
+    "LORAPOD_SOURCES",
+}
+LONGEST_LINE = 500  # characters of a paragraph or a table row, without its links' targets
 
 
 def page(name):
     return PAGES[ROOT / "docs" / name]
 
 
-def test_the_table_of_params_is_current():
-    assert docs.current(page("requests.md")) == page("requests.md"), "run python -m tools.docs"
+def section(name, heading):
+    return page(name).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
-def test_every_action_code_command_and_pod_option_is_described():
-    commands = [command.callback.__name__ for command in app.registered_commands]
-    named = {"requests.md": get_args(Action), "clients.md": commands, "pods.md": RunPodOptions.model_fields}
-    assert [name for where, names in named.items() for name in names if f"`{name}" not in page(where)] == []
+def names_in_first_column(text):
+    cells = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
+    return set(re.findall(r"`([\w.]+)", " ".join(cells)))
+
+
+def variables_in(text):
+    """Return the LORAPOD_* names in a text. All the LORAPOD_PARAM_<KEY> variables count as one."""
+    return set(re.findall(r"LORAPOD_(?:PARAM_|[A-Z]\w*)", text))
+
+
+def links_in(path):
+    """Return the file and the anchor of each link on a page that stays inside the repository."""
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[path])
+    return [((path.parent / (target or path.name)).resolve(), anchor) for target, anchor in links]
+
+
+def anchors_in(path):
+    headings = re.findall(r"^#+ (.*)", PAGES.get(path, ""), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", docs.GENERATORS)
+def test_a_generated_table_is_current(name):
+    assert docs.regenerate(name) == page(name), "run python -m tools.docs"
+
+
+def test_every_key_with_a_choice_of_values_is_in_the_reference():
+    for key, values in supported_keys.CHOICES.items():
+        path, _, name = key.rpartition(".")
+        if key in supported_keys.SPECIAL:
+            assert all(f"`{value}`" in supported_keys.SPECIAL[key] for value in values), key
+        else:
+            heading = f"`{path}`" if path else "Top level"
+            assert name in names_in_first_column(section("job-file-reference.md", heading)), key
+
+
+def test_every_action_has_a_row():
+    assert names_in_first_column(section("requests.md", "Actions")) == set(get_args(Action))
+
+
+def test_every_command_has_a_row():
+    commands = {command.callback.__name__ for command in app.registered_commands}
+    assert names_in_first_column(section("clients.md", "Commands")) == commands
+
+
+def test_every_pod_option_has_a_row():
+    assert names_in_first_column(section("pods.md", "The `runpod:` block")) == set(RunPodOptions.model_fields)
+
+
+def test_every_error_code_has_a_section():
     assert set(re.findall(r"^## `(\w+)`", page("troubleshooting.md"), re.MULTILINE)) == set(get_args(Code))
 
 
-def test_every_setting_is_described_and_none_is_made_up():
-    source = "".join(path.read_text() for folder in ("lorapod", "ai-toolkit") for path in (ROOT / folder).rglob("*.py"))
-    read, described = (set(re.findall(r"LORAPOD_\w+", text)) for text in (source, "".join(PAGES.values())))
-    assert {name for name in read ^ described if not _BETWEEN_OUR_PROCESSES.match(name)} == set()
+@pytest.mark.parametrize("kind", [Offer, Status])
+def test_every_public_field_of_the_python_client_has_a_row(kind):
+    documented = names_in_first_column(section("python.md", f"`{kind.__name__}`"))
+    fields = {field.name for field in dataclasses.fields(kind) if field.repr}
+    properties = {name for name, member in vars(kind).items() if isinstance(member, property)}
+    assert fields - documented == set()
+    assert documented - fields - properties == set()
 
 
-def test_every_link_leads_somewhere_and_the_readme_leads_to_every_page():
-    reached = {ROOT / "README.md"}
-    for path, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-            found = (path.parent / target).resolve() if target else path
-            assert found.exists(), f"{path.name}: {target}"
-            reached |= {found} if path.name == "README.md" else set()
-            headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-            assert anchor in ["", *anchors], f"{path.name}: {target}#{anchor}"
-    assert PAGES.keys() - reached == set()
+def test_the_example_result_has_only_documented_fields():
+    text = section("requests.md", "The `train` result")
+    example = json.loads(re.search(r"```json\n(.*?)```", text, re.DOTALL)[1])
+    assert example.keys() - names_in_first_column(text) == {"status"}
+
+
+def test_every_setting_is_on_the_settings_page_and_no_page_makes_one_up():
+    files = [ROOT / "rp_handler.py", *ROOT.glob("lorapod/**/*.py"), *ROOT.glob("ai-toolkit/**/*.py")]
+    in_source = variables_in("\n".join(path.read_text(encoding="utf-8") for path in files))
+    assert in_source - INTERNAL_VARIABLES - variables_in(page("settings.md")) == set()
+    assert variables_in("\n".join(PAGES.values())) - in_source == set()
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for path in PAGES:
+        for target, anchor in links_in(path):
+            if not target.exists() or anchor not in ["", *anchors_in(target)]:
+                broken.append(f"{path.name}: {target.name}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for target, _ in links_in(README)}
+    assert PAGES.keys() - linked == {README}
+
+
+def test_the_manual_has_no_wall_of_text():
+    too_long = []
+    for path in [README, *ROOT.glob("docs/**/*.md")]:
+        for line in PAGES[path].splitlines():
+            if len(re.sub(r"\]\(.*?\)", "]", line)) > LONGEST_LINE:
+                too_long.append(f"{path.name}: {line[:40]}")
+    assert too_long == []
