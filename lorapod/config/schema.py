@@ -92,7 +92,7 @@ class NetworkConfig(Section):
 
 class SaveConfig(Section):
     dtype: Dtype = _key("fp16", "The precision of the saved LoRA. `float16` and the like work too.")
-    save_every: CountFromZero = _key(1000, "The number of steps between saves.")
+    save_every: CountFromZero = _key(1000, "The number of steps between saves. With 0, only time triggers one.")
     max_step_saves_to_keep: CountFromZero = _key(5, "How many periodic LoRAs to keep. 0 keeps all of them.")
     save_every_seconds: Annotated[Positive, Field(le=600)] = _added_key(
         600, "The longest time between two checkpoints. It can be at most 600."
@@ -288,7 +288,7 @@ class ValidationConfig(Section):
 class ProcessConfig(Section):
     """One entry of `config.process`, which describes one training job."""
 
-    type: str = _key("sd_trainer", "The kind of process. All the values mean the same here.")
+    type: str = _key("sd_trainer", "The kind of process. Every accepted value trains in the same way.")
     training_folder: PathText = _key("output", "The trainer writes to `<training_folder>/<name>/`.")
     device: DeviceName | None = _key(
         None, "`cuda`, `cuda:N` or `cpu`. By default it is the GPU, or else the CPU with a warning."

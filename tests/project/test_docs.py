@@ -35,7 +35,8 @@ def page(name):
 
 
 def section(name, heading):
-    return page(name).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    """Return the text under a heading, up to the next heading of any level."""
+    return page(name).split(f"\n## {heading}\n")[1].split("\n##")[0]
 
 
 def names_in_first_column(text):
