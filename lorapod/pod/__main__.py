@@ -1,4 +1,7 @@
-"""`python -m lorapod.pod`: a pod's command. RunPod restarts and bills a pod whose command exits, so it never does."""
+"""`python -m lorapod.pod`, the command that a rented pod runs.
+
+RunPod restarts and keeps billing a pod whose command exits. So this command never exits: it removes the pod.
+"""
 
 import asyncio
 import logging
@@ -7,23 +10,35 @@ import time
 
 from lorapod.core import log as logs
 from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
 from lorapod.formats.pod_order import VARIABLE, PodOrder
 from lorapod.pod.terminate import remove_this_pod
-from lorapod.pod.watchdog import READING_SECONDS, PodWatchdog
+from lorapod.pod.watchdog import LOG_READING_SECONDS, PodWatchdog
+from lorapod.process.detached import DetachedJob
+from lorapod.stores.client import StoreClient
+from lorapod.stores.url import parse_store_url
 
 log = logging.getLogger("lorapod")
 
 
 def main() -> None:
     logs.configure()
-    holds_results = False
+    keep_disk = False
     try:
-        order = PodOrder.model_validate_json(os.environ[VARIABLE])
-        holds_results = not asyncio.run(PodWatchdog(order).work()) and order.keeps_disk
-    except BaseException as error:
+        keep_disk = asyncio.run(_build_watchdog().run())
+    except BaseException as error:  # whatever has happened, the pod must still end its bill
         log.error("The pod has failed: %s", error, exc_info=not isinstance(error, JobError))
-        time.sleep(READING_SECONDS)
-    remove_this_pod(keep_disk=holds_results)
+        time.sleep(LOG_READING_SECONDS)
+    remove_this_pod(keep_disk=keep_disk)
+
+
+def _build_watchdog() -> PodWatchdog:
+    order = PodOrder.model_validate_json(os.environ[VARIABLE])
+    settings = Settings.from_env()
+    location = parse_store_url(order.store, "The pod's store")
+    store = StoreClient(location, order.name, settings.retry_seconds)
+    job = DetachedJob(settings.state / "pod", None)
+    return PodWatchdog(order, settings, store, job, clock=time)
 
 
 if __name__ == "__main__":

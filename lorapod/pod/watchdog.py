@@ -1,4 +1,7 @@
-"""A pod's one job, watched from outside its process for a stop, the time limit and idleness."""
+"""The watchdog that runs a pod's one job, and ends it on request, at the time limit, or when it is idle.
+
+The job runs in a process of its own, so the watchdog still works if the job hangs.
+"""
 
 import asyncio
 import contextlib
@@ -7,192 +10,205 @@ import math
 import os
 import signal
 import sys
-import time
-from typing import Any
+from typing import Any, Literal
 
 from lorapod.core.cancellation import StoppedError, until
-from lorapod.core.errors import JobError, Reason
-from lorapod.core.files import size_of
+from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.results import Result, failure, publishable, without_links
 from lorapod.core.settings import Settings
 from lorapod.formats import records
 from lorapod.formats.pod_order import PodOrder, PodOutcome, PodRequest, progress_line
 from lorapod.formats.records import RESUME
+from lorapod.pod.clock import PodClock
+from lorapod.pod.decisions import has_unstored_lora, must_keep_disk, result_after_retry, with_remaining_limits
+from lorapod.pod.idleness import IdleTimer
 from lorapod.process.detached import DetachedJob
 from lorapod.process.supervisor import GRACE_SECONDS, supervise
 from lorapod.stores.client import StoreClient
-from lorapod.stores.url import parse_store_url
 from lorapod.weights.cache_dirs import download_roots
 from lorapod.worker.context import Context
 from lorapod.worker.train.notifications import Notifications
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = {"folder": 1.0, "s3": 2.0, "hf": 10.0}
+
+# A pod that can leave nothing but its log waits this long before it goes, so that a client can read the log.
+LOG_READING_SECONDS = 10.0
+KILL_AFTER_SECONDS = GRACE_SECONDS + 20  # counted from the SIGTERM
+_STOP_POLL_SECONDS = {"folder": 1.0, "s3": 2.0, "hf": 10.0}  # by the kind of store
 _HEARTBEAT_SECONDS = 20.0
-_KILL_SECONDS = GRACE_SECONDS + 20  # after a SIGTERM
-_LAST_WORD_SECONDS = 120.0
-READING_SECONDS = 10.0  # for a client to read the log, where that is all that a pod can leave
+_OUTCOME_UPLOAD_SECONDS = 120.0
+
+PodStopReason = Literal["terminated", "deadline", "cost_cap", "idle"]
 
 
 class PodWatchdog:
-    def __init__(self, order: PodOrder) -> None:
-        self._order, self._settings = order, Settings.from_env()
-        self._store = StoreClient(
-            parse_store_url(order.store, "The pod's store"), order.name, self._settings.retry_seconds
-        )
-        self._runner = DetachedJob(self._settings.state / "pod", None)
-        self._idleness = Idleness(self._settings, order.idle_seconds)
-        self._stop, self._reason = asyncio.Event(), ""
+    def __init__(
+        self, order: PodOrder, settings: Settings, store: StoreClient, job: DetachedJob, clock: PodClock
+    ) -> None:
+        self._order = order
+        self._settings = settings
+        self._store = store
+        self._job = job
+        self._clock = clock
+        work_folders = [settings.state / "scratch", *download_roots(settings)]
+        self._idle_timer = IdleTimer(work_folders, order.idle_seconds, clock)
+        self._stop = asyncio.Event()
+        self._stop_reason: PodStopReason | None = None
 
-    async def work(self) -> bool:
-        """Whether the results are safe in the store."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._halt, "terminated")
-        tasks = [asyncio.create_task(each) for each in (self._watch(), self._listen())]
-        result, has_run = None, False
+    async def run(self) -> bool:
+        """Run the job and report how it ended. Return whether the pod's disk must be kept."""
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, self._request_stop, "terminated")
+        monitors = [asyncio.create_task(self._monitor_job()), asyncio.create_task(self._monitor_stop_file())]
+        result = None
+        needs_notification = False  # a job that runs to its end sends its own
         try:
-            with contextlib.suppress(StoppedError):
-                if (request := await until(self._stop.is_set, self._request())) is None:
-                    return True
-                await self._prepare()
-                result, has_run = await self._train(request), True
+            request = await until(self._stop.is_set, self._read_request())
+            if request is None:
+                return False
+            await self._run_start_command()
+            result = await self._train(request)
+        except StoppedError:
+            pass  # the outcome has the reason for the stop, and no result
         except JobError as error:
             log.error("%s", error)
             result = publishable(failure(error), Redactor())
+            needs_notification = True
         finally:
-            for task in tasks:
-                task.cancel()
-        if self._reason == "idle" and not (result or {}).get("finished") and not _is_unstored(result):
-            idle = f"The pod did nothing for {self._order.idle_seconds / 60:g} minutes, and was removed"
-            result = failure(JobError("trainer", f"{idle}: see the log, and resume the job."))
-            has_run = False
-        elif result and self._reason == "deadline" and result.get("stop_reason") == "terminated":
-            result["stop_reason"] = "deadline"
-        if _is_unstored(result) and self._order.keeps_disk:
-            return False
-        if result and not has_run:  # or the job itself has told of its end
-            notices = Notifications(
-                self._order.name, self._order.model, Context(settings=self._settings, job_id=self._order.run)
-            )
-            await notices.tell_failure(JobError(result["code"], result["error"]))
-        if not await self._report(result):
-            await asyncio.sleep(READING_SECONDS)
-        return True
+            for monitor in monitors:
+                monitor.cancel()
 
-    async def _request(self) -> dict[str, Any] | None:
-        """None if RunPod has restarted a pod whose work is done."""
+        if self._stop_reason == "idle" and not _has_lora_to_deliver(result):
+            result = failure(self._idle_error())
+            needs_notification = True
+        elif self._stop_reason == "deadline" and result and result.get("stop_reason") == "terminated":
+            result["stop_reason"] = "deadline"  # the job saw only the SIGTERM
+
+        if must_keep_disk(result, self._order):
+            return True  # with no outcome, which would say that the pod has nothing left to lose
+        if result and needs_notification:
+            await self._notify_failure(result)
+        if not await self._store_outcome(result):
+            await asyncio.sleep(LOG_READING_SECONDS)
+        return False
+
+    async def _read_request(self) -> dict[str, Any] | None:
+        """Read the request from the store. Return None if RunPod has restarted a pod whose work is done."""
         order = self._order
         files = await self._store.read([order.request_key, order.outcome_key, order.stop_key])
         if order.outcome_key in files:
             return None
         if order.stop_key in files:
-            self._halt("terminated")
+            self._request_stop("terminated")
             raise StoppedError
-        if (request := records.parse(PodRequest, order.request_key, files)) is None:
+        request = records.parse(PodRequest, order.request_key, files)
+        if request is None:
             raise JobError("store", f"The pod finds no request in {self._store.location}: check its keys and volume.")
         return request.input
 
-    async def _prepare(self) -> None:
-        if command := self._order.start_command:
-            ending = await supervise(["/bin/sh", "-c", command], on_event=lambda event: None, stop=self._stop)
-            if ending.returncode and not ending.stopped:
-                raise ending.error("runpod.start_command", "invalid_request")
+    async def _run_start_command(self) -> None:
+        command = self._order.start_command
+        if not command:
+            return
+        ending = await supervise(["/bin/sh", "-c", command], on_event=lambda event: None, stop=self._stop)
+        if ending.returncode and not ending.stopped:
+            raise ending.error("runpod.start_command", "invalid_request")
 
     async def _train(self, request: dict[str, Any]) -> Result | None:
-        """A LoRA that has not reached the store is sent again from this disk, until the pod counts as idle."""
-        result, ready, give_up = None, time.time(), math.inf
-        while not self._stop.is_set() and time.monotonic() < give_up and (limited := self._limited(request, ready)):
-            newer = await self._run_once(limited)
-            result = newer if not _is_unstored(result) or _settles(newer) else result
-            if not _is_unstored(result):
+        """Run the job. While its LoRA has not reached the store, run it again, which uploads from this disk.
+
+        The retries end after the order's idle time.
+        """
+        result = None
+        ready_at = self._clock.time()
+        give_up_at = math.inf
+        while not self._stop.is_set() and self._clock.monotonic() < give_up_at:
+            limited_request = with_remaining_limits(request, self._order, ready_at=ready_at, now=self._clock.time())
+            if limited_request is None:
+                self._request_stop("cost_cap")
                 break
-            give_up = min(give_up, time.monotonic() + self._order.idle_seconds)
+            try:
+                result = result_after_retry(result, await self._run_job(limited_request))
+            except OSError as error:
+                if not has_unstored_lora(result):
+                    raise
+                # If this error were raised, the pod would be removed with the only copy of the LoRA.
+                log.error("The upload cannot be tried again: %s", error)
+                break
+            if not has_unstored_lora(result):
+                break
+            give_up_at = min(give_up_at, self._clock.monotonic() + self._order.idle_seconds)
         return result
 
-    def _limited(self, request: dict[str, Any], ready: float) -> dict[str, Any] | None:
-        """With what is left of the pod's time, and of the cap once its start is paid for."""
-        order, params, now = self._order, dict(request["params"]), time.time()
-        if math.isfinite(seconds := min(params.get("max_seconds") or math.inf, order.seconds_left(now))):
-            params["max_seconds"] = max(1, seconds)
-        if cap := params.get("max_cost_usd"):
-            params["max_cost_usd"] = cap - order.usd_outside - max(0, ready - order.created) * order.usd_per_hour / 3600
-            if params["max_cost_usd"] <= 0:
-                self._halt("cost_cap")
-                return None
-        return request | {"params": params | {"usd_per_hour": order.usd_per_hour or None}}
-
-    async def _run_once(self, request: dict[str, Any]) -> Result | None:
-        runner, kill_at = self._runner, math.inf
-        runner.start({"id": self._order.run, "input": request}, turn=runner.folder / "turn")
-        while runner.is_alive():
-            if self._stop.is_set() and kill_at == math.inf:
-                runner.signal(signal.SIGTERM)
-                kill_at = time.monotonic() + _KILL_SECONDS
-            if time.monotonic() > kill_at:
-                runner.signal(signal.SIGKILL)
+    async def _run_job(self, request: dict[str, Any]) -> Result | None:
+        """Start the job's process and wait for its end. Return None if it died without a result."""
+        job = self._job
+        job.start({"id": self._order.run, "input": request}, turn=job.folder / "turn")
+        kill_at = None
+        while job.is_alive():
+            if self._stop.is_set() and kill_at is None:
+                job.signal(signal.SIGTERM)
+                kill_at = self._clock.monotonic() + KILL_AFTER_SECONDS
+            if kill_at is not None and self._clock.monotonic() > kill_at:
+                job.signal(signal.SIGKILL)
                 break
             await asyncio.sleep(0.1)
-        return runner.result()
+        return job.result()
 
-    async def _watch(self) -> None:
-        shown, due = None, 0.0
+    async def _monitor_job(self) -> None:
+        """Print the job's progress for the client, and stop the job at the time limit or when it is idle."""
+        printed_progress = None
+        heartbeat_at = -math.inf
         while True:
-            if (progress := self._runner.progress()) != shown or time.monotonic() > due:
-                shown, due = progress, time.monotonic() + _HEARTBEAT_SECONDS
+            progress = self._job.progress()
+            if progress != printed_progress or self._clock.monotonic() > heartbeat_at:
+                printed_progress = progress
+                heartbeat_at = self._clock.monotonic() + _HEARTBEAT_SECONDS
                 with contextlib.suppress(OSError):
                     os.write(sys.stdout.fileno(), f"{progress_line(progress)}\n".encode())
-            if self._order.seconds_left(time.time()) <= 0:
-                self._halt("deadline")
-            if await asyncio.to_thread(self._idleness.is_too_long, progress):
-                self._halt("idle")
+            if self._order.seconds_left(self._clock.time()) <= 0:
+                self._request_stop("deadline")
+            if await asyncio.to_thread(self._idle_timer.has_expired, progress):
+                self._request_stop("idle")
             await asyncio.sleep(1)
 
-    async def _listen(self) -> None:
+    async def _monitor_stop_file(self) -> None:
+        """Stop the job once a client has put the stop file into the store."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS[self._store.place.kind])
+            await asyncio.sleep(_STOP_POLL_SECONDS[self._store.place.kind])
             with contextlib.suppress(JobError):
                 if self._order.stop_key in await self._store.keys(RESUME):
-                    self._halt("terminated")
+                    self._request_stop("terminated")
 
-    async def _report(self, result: Result | None) -> bool:
-        outcome = PodOutcome(result=result and without_links(result), reason=self._reason or None, ended=time.time())
-        with contextlib.suppress(JobError, TimeoutError):
-            async with asyncio.timeout(_LAST_WORD_SECONDS):
-                await self._store.put({self._order.outcome_key: outcome.dump()})
-                return True
-        return False
-
-    def _halt(self, reason: str) -> None:
+    def _request_stop(self, reason: PodStopReason) -> None:
+        """Tell the job to save and end. The first reason is the one that is reported."""
         if not self._stop.is_set():
             log.info("The pod is ending its job (%s)", reason)
-            self._reason = reason
+            self._stop_reason = reason
             self._stop.set()
 
+    def _idle_error(self) -> JobError:
+        minutes = self._order.idle_seconds / 60
+        message = f"The pod did nothing for {minutes:g} minutes, and was removed: see the log, and resume the job."
+        return JobError("trainer", message)
 
-def _settles(result: Result | None) -> bool:
-    """Whether a later try has stored the LoRA, or has found that the job is another worker's now."""
-    return bool(result and (result.get("finished") or result.get("code") == "conflict" or _is_unstored(result)))
+    async def _notify_failure(self, result: Result) -> None:
+        context = Context(settings=self._settings, job_id=self._order.run)
+        notifications = Notifications(self._order.name, self._order.model, context)
+        await notifications.tell_failure(JobError(result["code"], result["error"]))
+
+    async def _store_outcome(self, result: Result | None) -> bool:
+        """Write how the pod ended to the store, for the client. Return whether that worked."""
+        outcome = PodOutcome(result=without_links(result), reason=self._stop_reason, ended=self._clock.time())
+        try:
+            async with asyncio.timeout(_OUTCOME_UPLOAD_SECONDS):
+                await self._store.put({self._order.outcome_key: outcome.dump()})
+        except (JobError, TimeoutError):
+            return False
+        return True
 
 
-def _is_unstored(result: Result | None) -> bool:
-    return bool(result and result.get("code") == "store" and result.get("reason") == Reason.LORA_NOT_STORED)
-
-
-class Idleness:
-    """A new phase or step counts as work, and so do files that grow, as in a download or in encoding."""
-
-    def __init__(self, settings: Settings, seconds: float) -> None:
-        self._folders, self._seconds = [settings.state / "scratch", *download_roots(settings)], seconds
-        self._mark: object = None
-        self._size: int | None = None
-        self._since = self._weighed = time.monotonic()
-
-    def is_too_long(self, progress: dict[str, Any] | None) -> bool:
-        now = time.monotonic()
-        if (mark := progress and (progress["phase"], progress["step"])) != self._mark:
-            self._mark, self._size, self._since, self._weighed = mark, None, now, now
-        elif now - self._weighed > self._seconds / 10:  # seldom, as it reads every folder
-            size, self._weighed = sum(map(size_of, self._folders)), now
-            self._since, self._size = self._since if self._size in (None, size) else now, size
-        return now - self._since > self._seconds
+def _has_lora_to_deliver(result: Result | None) -> bool:
+    """Return whether the job has finished, or has left a LoRA that is only on this disk."""
+    return bool(result and result.get("finished")) or has_unstored_lora(result)

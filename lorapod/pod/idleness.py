@@ -1,0 +1,47 @@
+"""Detection of a pod that is billed but does no work."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lorapod.core.files import size_of
+from lorapod.pod.clock import PodClock
+
+_MEASUREMENTS_PER_LIMIT = 10  # few, because each one walks through every folder
+
+
+class IdleTimer:
+    """The time since the job last did any work.
+
+    A new phase or step counts as work. So does a change in the size of `folders`, because a download or the
+    encoding of a dataset can take long without a new step.
+    """
+
+    def __init__(self, folders: Sequence[Path], limit_seconds: float, clock: PodClock) -> None:
+        self._folders = folders
+        self._limit_seconds = limit_seconds
+        self._clock = clock
+        self._phase_and_step: tuple[str, int] | None = None
+        self._size: int | None = None  # None until the folders are measured at this phase and step
+        self._active_at = clock.monotonic()
+        self._measured_at = self._active_at
+
+    def has_expired(self, progress: dict[str, Any] | None) -> bool:
+        """Take note of the job's latest progress, and return whether it has been idle for longer than the limit."""
+        now = self._clock.monotonic()
+        phase_and_step = (progress["phase"], progress["step"]) if progress else None
+        if phase_and_step != self._phase_and_step:
+            self._phase_and_step = phase_and_step
+            self._size = None
+            self._active_at = now
+            self._measured_at = now
+        elif now - self._measured_at > self._limit_seconds / _MEASUREMENTS_PER_LIMIT:
+            self._measure_folders(now)
+        return now - self._active_at > self._limit_seconds
+
+    def _measure_folders(self, now: float) -> None:
+        size = sum(size_of(folder) for folder in self._folders)
+        if self._size is not None and size != self._size:
+            self._active_at = now
+        self._size = size
+        self._measured_at = now
