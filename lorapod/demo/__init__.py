@@ -1,4 +1,4 @@
-"""The demo: a toy model that draws shapes, and a concept to teach it."""
+"""The demo: a toy model that generates coloured shapes, and a new concept to teach it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`python -m lorapod.demo`: the ordinary `train` request of test_input.json, on files made in ./demo."""
+"""`python -m lorapod.demo`, which writes the demo's files to ./demo and trains on them with an ordinary request."""
 
 import json
 import subprocess
@@ -13,24 +13,36 @@ from lorapod.formats.records import RESULT
 
 
 def main() -> None:
-    started, request = time.monotonic(), write_demo(Path())
-    pictures = Path(request["params"]["dataset_path"])
-    folder, result = _train(json.dumps({"input": request}), Path(request["params"]["output_path"]).absolute())
-    sheet = folder / "before-and-after.png"
-    before_and_after(sorted(pictures.glob("*.png")), folder, result["samples"]).save(sheet)
-    files = {"Sheet": sheet, "LoRA": folder / result["loras"][0]["file"], "Report": folder / result["report"]["file"]}
-    sys.stdout.write(f"\nDone in {time.monotonic() - started:.0f} s.\n")
-    sys.stdout.writelines(f"{label + ':':8}{path}\n" for label, path in files.items())
+    started_at = time.monotonic()
+    request = write_demo(Path())
+    job_folder, result = _train(request)
+
+    training_pictures = sorted(Path(request["params"]["dataset_path"]).glob("*.png"))
+    sheet_path = job_folder / "before-and-after.png"
+    before_and_after(training_pictures, job_folder, result["samples"]).save(sheet_path)
+
+    files = {
+        "Sheet:": sheet_path,
+        "LoRA:": job_folder / result["loras"][0]["file"],
+        "Report:": job_folder / result["report"]["file"],
+    }
+    sys.stdout.write(f"\nDone in {time.monotonic() - started_at:.0f} s.\n")
+    for label, path in files.items():
+        sys.stdout.write(f"{label:8}{path}\n")
 
 
-def _train(request: str, output: Path) -> tuple[Path, dict[str, Any]]:
-    """The new job's folder, and its result."""
-    earlier = set(output.glob(f"*/{RESULT}"))
+def _train(request: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Send the request through the real handler. Return the new job's folder and its result."""
+    output_folder = Path(request["params"]["output_path"]).absolute()
+    earlier_results = set(output_folder.glob(f"*/{RESULT}"))
     handler = Path(__file__).resolve().parents[2] / "rp_handler.py"
-    if code := subprocess.run([sys.executable, str(handler), "--test_input", request]).returncode:
-        sys.exit(code)
-    for path in set(output.glob(f"*/{RESULT}")) - earlier:
-        if (result := json.loads(path.read_bytes()))["finished"]:
+    process = subprocess.run([sys.executable, str(handler), "--test_input", json.dumps({"input": request})])
+    if process.returncode:
+        sys.exit(process.returncode)
+
+    for path in set(output_folder.glob(f"*/{RESULT}")) - earlier_results:
+        result = json.loads(path.read_bytes())
+        if result["finished"]:
             return path.parent, result
     sys.exit("The demo was stopped before it finished.")
 

@@ -1,4 +1,7 @@
-"""The toy model's world: one subject on a plain ground. It knows the shapes, and has never seen the toadstool."""
+"""The pictures that the toy model is trained on: one subject on a plain background.
+
+The model was pretrained on the coloured shapes. It has never seen the toadstool, which the demo teaches it.
+"""
 
 import itertools
 import random
@@ -7,7 +10,6 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-SIDE = 64
 COLOURS = {
     "red": (220, 40, 40),
     "yellow": (250, 220, 40),
@@ -18,65 +20,86 @@ COLOURS = {
 GROUNDS = {"grass": (60, 140, 70), "sand": (200, 165, 115), "slate": (45, 50, 60), "ice": (130, 195, 225)}
 SHAPES = [f"{colour} {shape}" for colour in COLOURS for shape in ("circle", "square", "triangle", "cross")]
 TOADSTOOL = "toadstool"
-RADII, MOST_SHIFT = (17, 23), 7  # in pixels
-_FINE = 4  # drawn this much larger, for smooth edges
+
+# In pixels.
+SIDE = 64
+RADII = (17, 23)  # the smallest and the largest
+_MAX_OFFSET = 7
+
+_SUPERSAMPLING = 4  # a picture is drawn this many times larger and then reduced, for smooth edges
 
 
 @dataclass(frozen=True)
 class Scene:
-    subject: str
-    ground: str
+    """The description of one picture."""
+
+    subject: str  # TOADSTOOL, or one of SHAPES
+    ground: str  # a key of GROUNDS
     radius: float
-    shift: tuple[float, float] = (0, 0)  # from the centre
+    offset: tuple[float, float] = (0, 0)  # of the subject from the picture's centre
 
     @classmethod
     def placed(cls, subject: str, ground: str, rng: random.Random) -> "Scene":
-        x, y = (rng.uniform(-MOST_SHIFT, MOST_SHIFT) for _ in range(2))
+        """Make a scene whose subject has a random position and size."""
+        x = rng.uniform(-_MAX_OFFSET, _MAX_OFFSET)
+        y = rng.uniform(-_MAX_OFFSET, _MAX_OFFSET)
         return cls(subject, ground, rng.uniform(*RADII), (x, y))
 
     @property
     def caption(self) -> str:
-        return caption_of(self.subject, self.ground)
+        if self.subject == TOADSTOOL:
+            return f"[trigger] on {self.ground}"
+        return f"a {self.subject} on {self.ground}"
 
     def draw(self) -> Image.Image:
-        picture = Image.new("RGB", (SIDE * _FINE,) * 2, GROUNDS[self.ground])
+        side = SIDE * _SUPERSAMPLING
+        picture = Image.new("RGB", (side, side), GROUNDS[self.ground])
         pen = ImageDraw.Draw(picture)
-
-        def at(*values: float) -> list[float]:
-            """Pairs of x and y, in radii from the subject's centre."""
-            shifts = itertools.cycle(self.shift)
-            return [(SIDE / 2 + next(shifts) + value * self.radius) * _FINE for value in values]
-
         match self.subject.split():
             case [colour, "circle"]:
-                pen.ellipse(at(-0.9, -0.9, 0.9, 0.9), COLOURS[colour])
+                pen.ellipse(self._to_pixels(-0.9, -0.9, 0.9, 0.9), COLOURS[colour])
             case [colour, "square"]:
-                pen.rectangle(at(-0.8, -0.8, 0.8, 0.8), COLOURS[colour])
+                pen.rectangle(self._to_pixels(-0.8, -0.8, 0.8, 0.8), COLOURS[colour])
             case [colour, "triangle"]:
-                pen.polygon(at(0, -0.95, 1, 0.85, -1, 0.85), COLOURS[colour])
+                pen.polygon(self._to_pixels(0, -0.95, 1, 0.85, -1, 0.85), COLOURS[colour])
             case [colour, "cross"]:
-                pen.rectangle(at(-1, -0.3, 1, 0.3), COLOURS[colour])
-                pen.rectangle(at(-0.3, -1, 0.3, 1), COLOURS[colour])
+                pen.rectangle(self._to_pixels(-1, -0.3, 1, 0.3), COLOURS[colour])
+                pen.rectangle(self._to_pixels(-0.3, -1, 0.3, 1), COLOURS[colour])
             case _:
-                pen.rounded_rectangle(at(-0.32, -0.2, 0.32, 1), 3 * _FINE, COLOURS["white"])
-                pen.pieslice(at(-1.05, -1, 1.05, 1.2), 180, 360, COLOURS["red"])
-                for x in (-0.42, 0.42):
-                    pen.ellipse(at(x - 0.19, -0.57, x + 0.19, -0.19), COLOURS["white"])
-        return picture.reduce(_FINE)
+                self._draw_toadstool(pen)
+        return picture.reduce(_SUPERSAMPLING)
 
+    def _draw_toadstool(self, pen: ImageDraw.ImageDraw) -> None:
+        stem = self._to_pixels(-0.32, -0.2, 0.32, 1)
+        pen.rounded_rectangle(stem, 3 * _SUPERSAMPLING, COLOURS["white"])
+        cap = self._to_pixels(-1.05, -1, 1.05, 1.2)
+        pen.pieslice(cap, 180, 360, COLOURS["red"])
+        for x in (-0.42, 0.42):
+            spot = self._to_pixels(x - 0.19, -0.57, x + 0.19, -0.19)
+            pen.ellipse(spot, COLOURS["white"])
 
-def caption_of(subject: str, ground: str) -> str:
-    return f"[trigger] on {ground}" if subject == TOADSTOOL else f"a {subject} on {ground}"
+    def _to_pixels(self, *coordinates: float) -> list[float]:
+        """Convert x, y, x, y, ... from radii around the subject's centre to pixels of the enlarged picture."""
+        return [
+            (SIDE / 2 + offset + coordinate * self.radius) * _SUPERSAMPLING
+            for coordinate, offset in zip(coordinates, itertools.cycle(self.offset))
+        ]
 
 
 def scenes(subjects: list[str], count: int, seed: int = 0) -> list[Scene]:
-    """The subjects in turn, and the grounds too, so that each subject comes on each."""
-    rng, grounds = random.Random(seed), list(GROUNDS)
-    turns = (divmod(number, len(subjects)) for number in range(count))
-    return [Scene.placed(subjects[index], grounds[(turn + index) % len(grounds)], rng) for turn, index in turns]
+    """Make `count` scenes that go through the subjects in turn. In each round a subject gets the next background."""
+    rng = random.Random(seed)
+    grounds = list(GROUNDS)
+    placed_scenes = []
+    for number in range(count):
+        round_number, subject_index = divmod(number, len(subjects))
+        ground = grounds[(round_number + subject_index) % len(grounds)]
+        placed_scenes.append(Scene.placed(subjects[subject_index], ground, rng))
+    return placed_scenes
 
 
 def write_dataset(folder: Path, items: list[Scene]) -> Path:
+    """Write a picture and a caption file for each scene, and return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, scene in enumerate(items):
         scene.draw().save(folder / f"{number:02d}.png")
@@ -84,5 +107,5 @@ def write_dataset(folder: Path, items: list[Scene]) -> Path:
     return folder
 
 
-TAUGHT = scenes([TOADSTOOL], 12)
-REMINDERS = scenes(SHAPES, 40)  # of what it knows: the demo's regularisation set
+TAUGHT = scenes([TOADSTOOL], 12)  # the demo's training set
+REMINDERS = scenes(SHAPES, 40)  # the demo's regularisation set, which keeps the model from forgetting the shapes

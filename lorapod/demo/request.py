@@ -1,4 +1,4 @@
-"""The demo's files, and its request: that of test_input.json."""
+"""The demo's files and its request, which is the one in test_input.json."""
 
 import json
 import shutil
@@ -11,12 +11,15 @@ from lorapod.demo.drawings import REMINDERS, TAUGHT, write_dataset
 
 
 def write_demo(folder: Path) -> dict[str, Any]:
-    """Into `folder`/demo. Returns the request's `input`."""
+    """Write the demo's datasets and model to `folder`/demo, and return the request that trains on them."""
     request = json.loads((BUNDLED / "test_input.json").read_text())["input"]
-    params, reminders = request["params"], request["params"]["config"]["datasets"][1]
-    params |= {key: str(folder / params[key]) for key in ("model_path", "dataset_path", "output_path")}
-    reminders["folder_path"] = str(folder / reminders["folder_path"])
+    params = request["params"]
+    for key in ("model_path", "dataset_path", "output_path"):
+        params[key] = str(folder / params[key])
+    regularisation_set = params["config"]["datasets"][1]
+    regularisation_set["folder_path"] = str(folder / regularisation_set["folder_path"])
+
     write_dataset(Path(params["dataset_path"]), TAUGHT)
-    write_dataset(Path(reminders["folder_path"]), REMINDERS)
+    write_dataset(Path(regularisation_set["folder_path"]), REMINDERS)
     shutil.copytree(MODEL, params["model_path"], dirs_exist_ok=True, copy_function=shutil.copyfile)
     return request

@@ -1,36 +1,57 @@
-"""The demo's sheet: what was taught, and the same prompts and seeds before and after."""
+"""The demo's contact sheet: the training pictures, and the same prompts and seeds before and after training."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-_CELL, _GAP, _LINE = 128, 8, 30
 _TITLE = "A toy: a 64 px model that knows coloured shapes is taught a toadstool"
+# In pixels.
+_SAMPLE_SIDE = 128
+_GAP = 8
+_TEXT_HEIGHT = 30
 
 
-def before_and_after(taught: Sequence[Path], folder: Path, samples: Sequence[Mapping[str, Any]]) -> Image.Image:
-    """`samples` are those of the result in `folder`."""
-    last = samples[-1]["step"]
-    before, after = ([sample for sample in samples if sample["step"] == step] for step in (0, last))
-    width = len(before) * (_CELL + _GAP) + _GAP
-    small = (width - _GAP) // len(taught) - _GAP
+class _SheetRow(NamedTuple):
+    label: str
+    pictures: Sequence[Path]
+    side: int  # of each picture
+
+    @property
+    def height(self) -> int:
+        return _TEXT_HEIGHT + self.side + _GAP
+
+
+def before_and_after(
+    training_pictures: Sequence[Path], job_folder: Path, samples: Sequence[Mapping[str, Any]]
+) -> Image.Image:
+    """Lay out the sheet. `samples` comes from the job's result, and names files in `job_folder`."""
+    last_step = samples[-1]["step"]
+    before = [sample for sample in samples if sample["step"] == 0]
+    after = [sample for sample in samples if sample["step"] == last_step]
+    width = len(before) * (_SAMPLE_SIDE + _GAP) + _GAP
+    training_side = (width - _GAP) // len(training_pictures) - _GAP
     rows = [
-        (f"The {len(taught)} training pictures", taught, small),
-        ("Before", [folder / sample["file"] for sample in before], _CELL),
-        (f"After {last} steps", [folder / sample["file"] for sample in after], _CELL),
+        _SheetRow(f"The {len(training_pictures)} training pictures", training_pictures, training_side),
+        _SheetRow("Before", [job_folder / sample["file"] for sample in before], _SAMPLE_SIDE),
+        _SheetRow(f"After {last_step} steps", [job_folder / sample["file"] for sample in after], _SAMPLE_SIDE),
     ]
-    sheet = Image.new("RGB", (width, sum(_LINE + side + _GAP for *_, side in rows) + 2 * _LINE + _GAP), "white")
-    pen, top = ImageDraw.Draw(sheet), _LINE + _GAP
+    title_height = _TEXT_HEIGHT + _GAP
+    height = title_height + sum(row.height for row in rows) + _TEXT_HEIGHT
+
+    sheet = Image.new("RGB", (width, height), "white")
+    pen = ImageDraw.Draw(sheet)
     pen.text((_GAP, _GAP), _TITLE, "black", ImageFont.load_default(19))
-    for label, paths, side in rows:
-        pen.text((_GAP, top + _GAP), label, "black", ImageFont.load_default(15))
-        for column, path in enumerate(paths):
+    top = title_height
+    for row in rows:
+        pen.text((_GAP, top + _GAP), row.label, "black", ImageFont.load_default(15))
+        for column, path in enumerate(row.pictures):
+            left = _GAP + column * (row.side + _GAP)
             with Image.open(path) as picture:
-                sheet.paste(picture.resize((side, side)), (_GAP + column * (side + _GAP), top + _LINE))
-        top += _LINE + side + _GAP
+                sheet.paste(picture.resize((row.side, row.side)), (left, top + _TEXT_HEIGHT))
+        top += row.height
     for column, sample in enumerate(after):
-        centre = _GAP + column * (_CELL + _GAP) + _CELL // 2
+        centre = _GAP + column * (_SAMPLE_SIDE + _GAP) + _SAMPLE_SIDE // 2
         pen.text((centre, top), sample["prompt"], "black", ImageFont.load_default(11), anchor="ma")
     return sheet
