@@ -1,13 +1,31 @@
-"""The commands and their flags. Each imports its work only when it runs, so that help comes at once."""
+"""The commands, with their flags and help texts.
 
-import importlib
-from typing import Annotated, Any
+Each command imports the code that does its work only when it runs, so that `--help` is quick.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Option
 
 import lorapod
-from lorapod.cli.flags import Detach, Endpoint, Json, Logs, Name, Out, Pod, RequestFlags, Yes, text, with_request_flags
+from lorapod.cli.flags import (
+    DetachFlag,
+    EndpointFlag,
+    JobNameArgument,
+    JsonFlag,
+    LogsFlag,
+    OutFlag,
+    PodFlag,
+    RequestFlags,
+    YesFlag,
+    value_option,
+    with_request_flags,
+)
+
+if TYPE_CHECKING:
+    from lorapod.cli.terminal import ExitCode, Terminal
 
 app = typer.Typer(
     add_completion=False,
@@ -18,154 +36,231 @@ app = typer.Typer(
 )
 
 
-def _run(work: str, *arguments: Any, as_json: bool = False, **options: Any) -> None:
+def _run(command: Callable[["Terminal"], "ExitCode"], *, as_json: bool = False) -> NoReturn:
     from lorapod.cli.terminal import run_command
 
-    module, function = work.split(".")
-    command = getattr(importlib.import_module(f"lorapod.cli.commands.{module}"), function)
-    raise typer.Exit(run_command(lambda terminal: command(terminal, *arguments, **options), as_json=as_json))
+    raise typer.Exit(run_command(command, as_json=as_json))
 
 
-def _version(is_asked: bool) -> None:
-    if is_asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         typer.echo(lorapod.__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _main(version: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False) -> None:
-    """Train a LoRA for FLUX.1, Wan or Qwen-Image: here, on a RunPod endpoint, or on a rented pod."""
+def _main(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train a LoRA for FLUX.1, Wan or Qwen-Image: on this computer, on a RunPod endpoint, or on a rented pod."""
 
 
 @app.command()
 @with_request_flags
 def train(
     flags: RequestFlags,
-    endpoint: Endpoint = None,
-    pod: Pod = None,
-    image: Annotated[str | None, text("IMAGE", "The pod's. Default LORAPOD_IMAGE.")] = None,
-    out: Out = None,
-    yes: Yes = False,
-    detach: Detach = False,
-    logs: Logs = False,
-    as_json: Json = False,
+    endpoint: EndpointFlag = None,
+    pod: PodFlag = None,
+    image: Annotated[str | None, value_option("IMAGE", "The pod's container image. Default: LORAPOD_IMAGE.")] = None,
+    out: OutFlag = None,
+    yes: YesFlag = False,
+    detach: DetachFlag = False,
+    logs: LogsFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Check a dataset, quote the job, train, and fetch the LoRA. Flags override the file."""
-    where = {"endpoint": endpoint, "pod": pod, "out": out}
-    _run("train.train", flags, where, image=image, yes=yes, detach=detach, logs=logs, as_json=as_json)
+    """Check a dataset, estimate the cost, train a LoRA and download it.
+
+    The job runs on this computer unless you pass --pod or --endpoint. Flags override the values in the REQUEST file.
+    """
+    from lorapod.cli.commands.train import run_train
+
+    _run(
+        lambda terminal: run_train(
+            terminal, flags, endpoint=endpoint, pod=pod, image=image, out=out, yes=yes, detach=detach, logs=logs
+        ),
+        as_json=as_json,
+    )
 
 
 @app.command()
 def console(
-    host: Annotated[str, text("ADDRESS", "Default 127.0.0.1. Any other needs LORAPOD_CONSOLE_PASSWORD.")] = "127.0.0.1",
+    host: Annotated[
+        str,
+        value_option("ADDRESS", "Where to listen. Default: 127.0.0.1. A public one needs LORAPOD_CONSOLE_PASSWORD."),
+    ] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=1, max=65535, help="The port to listen on.")] = 7860,
 ) -> None:
-    """Do all of this in a web browser."""
-    _run("console.console", host=host, port=port)
+    """Start the web console, to train from a browser."""
+    from lorapod.cli.commands.console import run_console
+
+    _run(lambda terminal: run_console(terminal, host=host, port=port))
 
 
 @app.command()
 def demo() -> None:
-    """Teach a toy model on the CPU, in ./demo. Needs no GPU and no key."""
-    _run("inspect.demo")
+    """Train a toy model on the CPU, in ./demo. It needs no GPU and no key."""
+    from lorapod.cli.commands.inspect import run_demo
+
+    _run(run_demo)
 
 
 @app.command()
 @with_request_flags
-def inspect(flags: RequestFlags, as_json: Json = False) -> None:
-    """Check a dataset, and show what would be trained."""
-    _run("inspect.inspect", flags, as_json=as_json)
+def inspect(flags: RequestFlags, as_json: JsonFlag = False) -> None:
+    """Check a dataset, and show its files, sizes and captions."""
+    from lorapod.cli.commands.inspect import run_inspect
+
+    _run(lambda terminal: run_inspect(terminal, flags), as_json=as_json)
 
 
 @app.command()
 @with_request_flags
 def plan(
     flags: RequestFlags,
-    endpoint: Endpoint = None,
-    pod: Pod = None,
-    gpu: Annotated[str | None, text("GPU", "Plan for this card, which need not be here.")] = None,
-    as_json: Json = False,
+    endpoint: EndpointFlag = None,
+    pod: PodFlag = None,
+    gpu: Annotated[str | None, value_option("GPU", "Plan for this GPU, such as H100. You need not have it.")] = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Show how a job would be fitted to its GPU, and its quote."""
-    _run("inspect.plan", flags, endpoint=endpoint, pod=pod, gpu=gpu, as_json=as_json)
+    """Show how a job would fit its GPU, and estimate its time and cost."""
+    from lorapod.cli.commands.inspect import run_plan
+
+    _run(lambda terminal: run_plan(terminal, flags, endpoint=endpoint, pod=pod, gpu=gpu), as_json=as_json)
 
 
 @app.command()
-def models(as_json: Json = False) -> None:
-    """List the models."""
-    _run("inspect.models", as_json=as_json)
+def models(as_json: JsonFlag = False) -> None:
+    """List the models that you can train."""
+    from lorapod.cli.commands.inspect import run_models
+
+    _run(run_models, as_json=as_json)
 
 
 @app.command()
 @with_request_flags
 def doctor(
-    flags: RequestFlags, endpoint: Endpoint = None, pod: Pod = None, out: Out = None, as_json: Json = False
+    flags: RequestFlags,
+    endpoint: EndpointFlag = None,
+    pod: PodFlag = None,
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Check keys, model access, store, GPU and disk, and say how to fix each."""
-    _run("deploy.doctor", flags, {"endpoint": endpoint, "pod": pod, "out": out}, as_json=as_json)
+    """Check your keys, model access, store, GPU and disk, and suggest fixes."""
+    from lorapod.cli.commands.deploy import run_doctor
+
+    _run(lambda terminal: run_doctor(terminal, flags, endpoint=endpoint, pod=pod, out=out), as_json=as_json)
 
 
 @app.command()
 def deploy(
-    model: Annotated[str | None, text("KEY", "The model that its GPUs and disk must suit.")] = None,
-    endpoint: Annotated[str | None, text("ID", "Update this one. Default: the one of that name.")] = None,
-    name: Annotated[str | None, text("NAME", "Default lorapod-<model>.")] = None,
-    image: Annotated[str | None, text("IMAGE", "Default LORAPOD_IMAGE.")] = None,
-    registry: Annotated[str | None, text("ID", "RunPod's id of the login for a private image.")] = None,
-    gpu: Annotated[str | None, text("GPU", "Pools or cards, as H100,A100. Default: the cheapest for the job.")] = None,
-    gpu_count: Annotated[str | None, text("N", "Cards for each worker.")] = None,
-    disk_gb: Annotated[str | None, text("GB", "The container's disk.")] = None,
-    volume: Annotated[str | None, text("ID", "A network volume, mounted at /runpod-volume.")] = None,
-    store: Annotated[
-        str | None, text("URL", "Default LORAPOD_STORE, else the volume, else a private Hub repo.")
+    model: Annotated[str | None, value_option("KEY", "The model to choose the GPUs and the disk size for.")] = None,
+    endpoint: Annotated[
+        str | None, value_option("ID", "The endpoint to update. Default: the one with this name, if it exists.")
     ] = None,
-    timeout_hours: Annotated[str | None, text("H", "Of one attempt. Default 12.")] = None,
-    max_workers: Annotated[str | None, text("N", "Jobs at once. Default 1.")] = None,
-    env: Annotated[list[str] | None, text("NAME=VALUE", "A worker's setting; may be repeated.")] = None,
-    yes: Yes = False,
-    as_json: Json = False,
+    name: Annotated[str | None, value_option("NAME", "The endpoint's name. Default: lorapod-<model>.")] = None,
+    image: Annotated[str | None, value_option("IMAGE", "The container image. Default: LORAPOD_IMAGE.")] = None,
+    registry: Annotated[
+        str | None, value_option("ID", "For a private image: the id of the registry login that you saved in RunPod.")
+    ] = None,
+    gpu: Annotated[
+        str | None, value_option("GPU", "GPUs or RunPod GPU pools, such as H100,A100. Default: the cheapest per job.")
+    ] = None,
+    gpu_count: Annotated[str | None, value_option("N", "The number of GPUs for each worker.")] = None,
+    disk_gb: Annotated[str | None, value_option("GB", "The size of each worker's disk.")] = None,
+    volume: Annotated[str | None, value_option("ID", "A network volume to mount at /runpod-volume.")] = None,
+    store: Annotated[
+        str | None,
+        value_option("URL", "Where results are kept. Default: LORAPOD_STORE, or the volume, or a private Hub repo."),
+    ] = None,
+    timeout_hours: Annotated[
+        str | None, value_option("H", "How long one attempt at a job may run. Default: 12.")
+    ] = None,
+    max_workers: Annotated[str | None, value_option("N", "How many jobs may run at once. Default: 1.")] = None,
+    env: Annotated[
+        list[str] | None, value_option("NAME=VALUE", "An environment variable for the workers. Can be repeated.")
+    ] = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Create or update a serverless endpoint."""
-    _run("deploy.deploy", **locals())
+    """Create or update a serverless endpoint on RunPod."""
+    from lorapod.cli.commands.deploy import run_deploy
+
+    options = {
+        "model": model,
+        "endpoint": endpoint,
+        "name": name,
+        "image": image,
+        "registry": registry,
+        "gpu_count": gpu_count,
+        "disk_gb": disk_gb,
+        "volume": volume,
+        "store": store,
+        "timeout_hours": timeout_hours,
+        "max_workers": max_workers,
+    }
+    _run(lambda terminal: run_deploy(terminal, options, gpu=gpu, env=env or [], yes=yes), as_json=as_json)
 
 
 @app.command()
-def jobs(as_json: Json = False) -> None:
-    """List this computer's jobs, and each pod of ours, with what they have cost."""
-    _run("jobs.jobs", as_json=as_json)
+def jobs(as_json: JsonFlag = False) -> None:
+    """List this computer's jobs and all lorapod pods, with their cost."""
+    from lorapod.cli.commands.jobs import run_jobs
+
+    _run(run_jobs, as_json=as_json)
 
 
 @app.command()
-def watch(name: Name = None, out: Out = None, logs: Logs = False, as_json: Json = False) -> None:
-    """Follow a job to its end, and fetch its LoRA. Ctrl-C leaves it running."""
-    _run("train.watch", name, out=out, logs=logs, as_json=as_json)
+def watch(name: JobNameArgument = None, out: OutFlag = None, logs: LogsFlag = False, as_json: JsonFlag = False) -> None:
+    """Show a job's progress, and download its LoRA when it ends.
+
+    Ctrl-C stops watching, and leaves the job running.
+    """
+    from lorapod.cli.commands.train import run_watch
+
+    _run(lambda terminal: run_watch(terminal, name, out=out, logs=logs), as_json=as_json)
 
 
 @app.command()
-def pull(name: Name = None, out: Out = None, as_json: Json = False) -> None:
-    """Fetch a job's LoRA and report, or its newest save."""
-    _run("jobs.pull", name, out=out, as_json=as_json)
+def pull(name: JobNameArgument = None, out: OutFlag = None, as_json: JsonFlag = False) -> None:
+    """Download a job's LoRA and report.
+
+    If the job has not finished, you get the LoRA that it saved last.
+    """
+    from lorapod.cli.commands.jobs import run_pull
+
+    _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
 
 
 @app.command()
 def cancel(
-    name: Name = None,
-    force: Annotated[bool, Option("--force", help="Do not wait for a last save.")] = False,
-    as_json: Json = False,
+    name: JobNameArgument = None,
+    force: Annotated[bool, Option("--force", help="Stop at once. Steps since the last save are lost.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Make a job save and stop, and remove its pod."""
-    _run("jobs.cancel", name, force=force, as_json=as_json)
+    """Save and stop a job, and remove its pod."""
+    from lorapod.cli.commands.jobs import run_cancel
+
+    _run(lambda terminal: run_cancel(terminal, name, force=force), as_json=as_json)
 
 
 @app.command()
 def resume(
-    name: Name = None,
-    steps: Annotated[int | None, text("N", "A new total.")] = None,
-    max_cost_usd: Annotated[float | None, text("USD", "A new cap, over all of the job.")] = None,
-    yes: Yes = False,
-    detach: Detach = False,
-    logs: Logs = False,
-    as_json: Json = False,
+    name: JobNameArgument = None,
+    steps: Annotated[int | None, value_option("N", "A new total of steps, including those already trained.")] = None,
+    max_cost_usd: Annotated[
+        float | None, value_option("USD", "A new spending cap, including what the job has already cost.")
+    ] = None,
+    yes: YesFlag = False,
+    detach: DetachFlag = False,
+    logs: LogsFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Go on with a job that has stopped or failed, or train a finished one further."""
-    _run("train.resume", **locals())
+    """Resume a stopped or failed job, or train a finished one for more steps."""
+    from lorapod.cli.commands.train import run_resume
+
+    _run(
+        lambda terminal: run_resume(
+            terminal, name, steps=steps, max_cost_usd=max_cost_usd, yes=yes, detach=detach, logs=logs
+        ),
+        as_json=as_json,
+    )

@@ -1,4 +1,4 @@
-"""The flags that several commands share. Values stay text here, and the request's own schema checks them."""
+"""The flags that several commands share. Their values stay text here, because the request's schema checks them."""
 
 import dataclasses
 import functools
@@ -10,66 +10,112 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 
-def text(metavar: str, help_text: str, *names: str) -> Any:
+def value_option(metavar: str, help_text: str, *names: str) -> Any:
+    """Declare a flag that takes a value. Its help text states the default, if there is one."""
     return Option(*names, metavar=metavar, help=help_text, show_default=False)
 
 
-Json = Annotated[bool, Option("--json", help="Print the result, and nothing else, on stdout.")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before spending.")]
-Detach = Annotated[bool, Option("--detach", help="Leave the job running, and return.")]
-Logs = Annotated[bool, Option("--logs", help="Show the job's log too. A pod's always shows.")]
-Out = Annotated[Path | None, text("DIR", "Files land in DIR/<name>/. Default ./output.")]
-Endpoint = Annotated[str | None, text("ID", "Run on this serverless endpoint.")]
-Pod = Annotated[str | None, text("GPU", "Rent a pod: a card, several as H100,A100, or auto.")]
-Name = Annotated[str | None, Argument(metavar="NAME", help="A job's name. Default: the latest.", show_default=False)]
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as JSON on stdout, and all other text on stderr.")]
+YesFlag = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation, even before spending money.")]
+DetachFlag = Annotated[bool, Option("--detach", help="Return once the job has started, and leave it running.")]
+LogsFlag = Annotated[bool, Option("--logs", help="Also show the job's log. A pod's log is always shown.")]
+OutFlag = Annotated[Path | None, value_option("DIR", "Put the job's files in DIR/<name>/. Default: ./output.")]
+EndpointFlag = Annotated[str | None, value_option("ID", "Run on this RunPod serverless endpoint.")]
+PodFlag = Annotated[
+    str | None, value_option("GPU", "Rent a pod. Name a GPU, several choices such as H100,A100, or auto.")
+]
+JobNameArgument = Annotated[
+    str | None, Argument(metavar="NAME", help="The job's name. Default: the latest job.", show_default=False)
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class RequestFlags:
+    """The flags that describe a job. Apart from `file`, `model` and `assignments`, each is named after its param."""
+
     file: Annotated[
-        Path | None, Argument(metavar="REQUEST", help="A request or a job file, as YAML or JSON.", show_default=False)
+        Path | None, Argument(metavar="REQUEST", help="A request or a job file, in YAML or JSON.", show_default=False)
     ] = None
-    model: Annotated[str | None, text("KEY", "See `lorapod models`.")] = None
-    dataset_path: Annotated[str | None, text("SOURCE", "A folder, an archive or a link.", "--dataset")] = None
-    trigger_word: Annotated[str | None, text("TEXT", "The word that calls up what is learned.")] = None
-    name: Annotated[str | None, text("NAME", "The same name again goes on with that job.")] = None
-    steps: Annotated[str | None, text("N", "Training steps.")] = None
-    max_cost_usd: Annotated[str | None, text("USD", "Save and stop before spending this.")] = None
-    max_seconds: Annotated[str | None, text("N", "Save and stop before this, in each attempt.")] = None
-    store: Annotated[str | None, text("URL", "s3://bucket/prefix, hf://owner/repo or a folder.")] = None
-    caption: Annotated[str | None, text("MODE", "files, missing (write those that lack one) or all.")] = None
-    default_caption: Annotated[str | None, text("TEXT", "For items that have none.")] = None
-    control_path: Annotated[list[str] | None, text("SOURCE", "'Before' pictures; up to 3 times.", "--control")] = None
-    mask_path: Annotated[str | None, text("SOURCE", "Masks, white where to learn.", "--mask")] = None
-    skip_bad_files: Annotated[bool, Option("--skip-bad-files", help="Leave out what cannot be read.")] = False
-    resolution: Annotated[str | None, text("PX", "One, or several as 512,1024.")] = None
-    num_frames: Annotated[str | None, text("N", "Frames from each clip.")] = None
-    batch_size: Annotated[str | None, text("N", "Items in a step.")] = None
-    learning_rate: Annotated[str | None, text("X", "Such as 1e-4.")] = None
-    lora_rank: Annotated[str | None, text("N", "The LoRA's size.")] = None
-    lora_alpha: Annotated[str | None, text("X", "Default: the rank.")] = None
-    seed: Annotated[str | None, text("N", "Default 42.")] = None
-    save_every: Annotated[str | None, text("N", "Steps between saves.")] = None
-    sample_every: Annotated[str | None, text("N", "Steps between previews.")] = None
-    sample_prompts: Annotated[list[str] | None, text("TEXT", "A preview; may be repeated.", "--sample-prompt")] = None
-    validation: Annotated[bool, Option("--validation", help="Hold some items out, and stop early.")] = False
-    model_path: Annotated[str | None, text("SOURCE", "Weights in place of the stock ones.")] = None
+    model: Annotated[str | None, value_option("KEY", "The model to train. `lorapod models` lists them.")] = None
+    dataset_path: Annotated[
+        str | None, value_option("SOURCE", "The pictures or clips: a folder, an archive or a link.", "--dataset")
+    ] = None
+    trigger_word: Annotated[
+        str | None, value_option("TEXT", "A rare word, such as ohwx, that you put in prompts to use the LoRA.")
+    ] = None
+    name: Annotated[str | None, value_option("NAME", "The job's name. Using a name again resumes that job.")] = None
+    steps: Annotated[str | None, value_option("N", "The number of training steps.")] = None
+    max_cost_usd: Annotated[str | None, value_option("USD", "Save and stop before the job costs this much.")] = None
+    max_seconds: Annotated[
+        str | None, value_option("N", "Save and stop before one attempt at the job takes this many seconds.")
+    ] = None
+    store: Annotated[
+        str | None,
+        value_option("URL", "Where checkpoints and results are kept: s3://bucket/prefix, hf://owner/repo or a folder."),
+    ] = None
+    caption: Annotated[
+        str | None, value_option("MODE", "files: use your captions. missing: generate the rest. all: generate all.")
+    ] = None
+    default_caption: Annotated[str | None, value_option("TEXT", "The caption for files that have none.")] = None
+    control_path: Annotated[
+        list[str] | None,
+        value_option("SOURCE", "For edit models: the 'before' pictures. Can be given up to 3 times.", "--control"),
+    ] = None
+    mask_path: Annotated[
+        str | None, value_option("SOURCE", "A mask for each picture. Its white areas are learned.", "--mask")
+    ] = None
+    skip_bad_files: Annotated[
+        bool, Option("--skip-bad-files", help="Skip files that cannot be read, instead of failing.")
+    ] = False
+    resolution: Annotated[
+        str | None, value_option("PX", "The training resolution in pixels, or several, such as 512,1024.")
+    ] = None
+    num_frames: Annotated[str | None, value_option("N", "For video models: the frames to take from each clip.")] = None
+    batch_size: Annotated[str | None, value_option("N", "The number of pictures or clips in each step.")] = None
+    learning_rate: Annotated[str | None, value_option("X", "The learning rate, such as 1e-4.")] = None
+    lora_rank: Annotated[
+        str | None, value_option("N", "The LoRA's rank. A higher rank can learn more, and makes a larger file.")
+    ] = None
+    lora_alpha: Annotated[
+        str | None, value_option("X", "The LoRA is scaled by alpha / rank. Default: the same as the rank.")
+    ] = None
+    seed: Annotated[str | None, value_option("N", "The random seed. Default: 42.")] = None
+    save_every: Annotated[str | None, value_option("N", "Save a checkpoint every N steps.")] = None
+    sample_every: Annotated[str | None, value_option("N", "Generate previews every N steps.")] = None
+    sample_prompts: Annotated[
+        list[str] | None, value_option("TEXT", "A prompt for the previews. Can be repeated.", "--sample-prompt")
+    ] = None
+    validation: Annotated[
+        bool, Option("--validation", help="Keep some files out of training, and stop once their loss stops falling.")
+    ] = False
+    model_path: Annotated[
+        str | None, value_option("SOURCE", "Other weights for the model: a diffusers folder or a Hub repo.")
+    ] = None
     assignments: Annotated[
         list[str] | None,
-        text("KEY=VALUE", "Any other key, as config.train.optimizer=prodigy or runpod.cloud=community.", "--set"),
+        value_option(
+            "KEY=VALUE",
+            "Set any other key, such as config.train.optimizer=prodigy or runpod.cloud=community. Can be repeated.",
+            "--set",
+        ),
     ] = None
+
+
+_LEADING_FLAGS = 7  # the first fields of RequestFlags are the most used, so the help lists them first
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command all of them in place of its first parameter."""
-    shared = inspect.signature(RequestFlags).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
+    """Give a command one flag for each field of RequestFlags, and pass it their values as its first argument."""
+    request_parameters = list(inspect.signature(RequestFlags).parameters.values())
+    own_parameters = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
-        command(RequestFlags(**{name: values.pop(name) for name in shared}), **values)
+    def wrapper(**values: Any) -> None:
+        request_values = {parameter.name: values.pop(parameter.name) for parameter in request_parameters}
+        command(RequestFlags(**request_values), **values)
 
-    first, rest = list(shared.values())[:7], list(shared.values())[7:]  # the usual ones lead the help
-    run.__signature__ = inspect.Signature([*first, *own, *rest])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared.values(), *own)}
-    return run
+    # Typer builds a command's flags from its signature and annotations.
+    parameters = [*request_parameters[:_LEADING_FLAGS], *own_parameters, *request_parameters[_LEADING_FLAGS:]]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

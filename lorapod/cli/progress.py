@@ -1,8 +1,7 @@
-"""A running job on the screen: a bar in a terminal, and plain lines anywhere else."""
+"""The progress of a running job: a bar in a terminal, and plain lines anywhere else."""
 
-import contextlib
 import time
-from types import TracebackType
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Group, RenderableType
@@ -19,81 +18,126 @@ from lorapod.core.redact import Link
 from lorapod.core.units import duration
 from lorapod.runpod_api.rest import CONSOLE
 
-_LINE_SECONDS = 15.0
-_STORED_LOG_SECONDS = 15.0
+_REPEAT_LINE_SECONDS = 15.0
+_ENDPOINT_LOG_SECONDS = 15.0  # an endpoint's log is read from the store, so it is read less often
+_TRAINING_PHASES = ("training", "saving", "evaluating")
 
 
-class Display:
+def follow(terminal: Terminal, job: Job, *, logs: bool, until: Callable[[Status], bool] | None = None) -> Status:
+    """Show a job's progress until it ends or `until` is true, and return its last status."""
+    with _ProgressDisplay(terminal, job, logs=logs) as display:
+        display.show(job.status)
+        for status in job.follow():
+            display.show(status)
+            if until and until(status):
+                break
+    return status
+
+
+def step_fraction(status: Status) -> str:
+    """Return text such as "250/1,000", or "250" while the total is unknown."""
+    if status.steps_total:
+        return f"{status.step:,}/{status.steps_total:,}"
+    return f"{status.step:,}"
+
+
+class _ProgressDisplay:
     def __init__(self, terminal: Terminal, job: Job, *, logs: bool) -> None:
-        self._terminal, self._job, self._logs = terminal, job, logs
-        console = terminal.err
+        self._terminal = terminal
+        self._job = job
+        self._logs = logs
+        console = terminal.stderr
         self._live = Live(console=console, transient=True, redirect_stdout=False) if console.is_interactive else None
-        self._spinner = Spinner("dots" if console.encoding.startswith("utf") else "line")
-        self._told: dict[str, str | None] = {}
-        self._log_length, self._log_due, self._line_due, self._line = 0, 0.0, 0.0, ""
+        self._spinner = Spinner("line" if console.options.ascii_only else "dots")
+        self._announced: dict[str, str] = {}  # the latest text under each label
+        self._log_characters_shown = 0
+        self._next_log_at = 0.0
+        self._last_headline = ""
+        self._last_line_was_training = False
+        self._next_line_at = 0.0
 
     def __enter__(self) -> Self:
         if self._live:
             self._live.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._live:
             self._live.stop()
 
     def show(self, status: Status) -> None:
-        self._tell("Console: ", status.console_url if status.runpod_id and not status.has_ended else None)
-        self._tell("SSH: ", status.ssh_command)
-        self._tell("Weights & Biases: ", status.tracking_url)
-        self._tell("Paused: ", status.detail if status.state == "paused" else None)
-        self._tell("Trying again: ", status.trouble)
+        if status.runpod_id and not status.has_ended:
+            self._announce("Console", status.console_url)
+        self._announce("SSH", status.ssh_command)
+        self._announce("Weights & Biases", status.tracking_url)
+        if status.state == "paused":
+            self._announce("Paused", status.detail)
+        self._announce("Trying again", status.trouble)
+
         if self._logs or status.where == "pod":
-            self._show_log(status)
+            self._print_new_log_lines(status)
         if self._live:
-            self._live.update(self._bar(status))
+            self._live.update(self._render_bar(status))
         elif not status.has_ended and status.state != "paused":
-            self._show_line(status)
+            self._print_plain_line(status)
 
-    def _tell(self, label: str, text: str | None) -> None:
-        if text and text != self._told.get(label):
-            self._told[label] = text
-            self._terminal.say(Link(label + text) if text.startswith(CONSOLE) else label + text)
-
-    def _show_log(self, status: Status) -> None:
-        if status.where == "endpoint" and time.monotonic() < self._log_due and not status.has_ended:
+    def _announce(self, label: str, text: str | None) -> None:
+        """Print a fact about the job once, and again whenever it changes."""
+        if not text or text == self._announced.get(label):
             return
-        self._log_due = time.monotonic() + _STORED_LOG_SECONDS
-        with contextlib.suppress(JobError):
-            new = self._job.log()[self._log_length :].rpartition("\n")
-            self._log_length += len(new[0] + new[1])
-            if new[1]:
-                self._terminal.say(new[0], "dim")
+        self._announced[label] = text
+        line = f"{label}: {text}"
+        # A Link is not redacted, so the id in an address of RunPod's console stays whole.
+        self._terminal.info(Link(line) if text.startswith(CONSOLE) else line)
 
-    def _show_line(self, status: Status) -> None:
-        line = ": ".join(filter(None, [activity(status), status.detail]))
-        is_routine = (
-            bool(status.step) and status.phase in ("training", "saving", "evaluating") and self._line == "steps"
-        )
-        if (line != self._line and not is_routine) or time.monotonic() > self._line_due:
-            self._line = "steps" if status.step and status.phase == "training" else line
-            self._line_due = time.monotonic() + _LINE_SECONDS
-            self._terminal.say(" | ".join([line, _count(status), *figures(status)]))
+    def _print_new_log_lines(self, status: Status) -> None:
+        if status.where == "endpoint" and time.monotonic() < self._next_log_at and not status.has_ended:
+            return
+        self._next_log_at = time.monotonic() + _ENDPOINT_LOG_SECONDS
+        try:
+            new_text = self._job.log()[self._log_characters_shown :]
+        except JobError:
+            return
+        whole_lines, newline, _unfinished_line = new_text.rpartition("\n")
+        if newline:
+            self._log_characters_shown += len(whole_lines) + len(newline)
+            self._terminal.info(whole_lines, "dim")
 
-    def _bar(self, status: Status) -> RenderableType:
-        text, row = self._terminal.text, Table.grid(padding=(0, 1), expand=True)
-        for ratio in (None, None, 1, None):
-            row.add_column(ratio=ratio, no_wrap=True)
+    def _print_plain_line(self, status: Status) -> None:
+        """Print a line when the job starts to do something else, and otherwise at a fixed interval."""
+        headline = activity(status)
+        if status.detail:
+            headline += f": {status.detail}"
+        # Once steps are being made, the frequent switches to saving and evaluating are not worth a line.
+        is_still_training = self._last_line_was_training and bool(status.step) and status.phase in _TRAINING_PHASES
+        has_changed = self._last_line_was_training or headline != self._last_headline
+        if (has_changed and not is_still_training) or time.monotonic() > self._next_line_at:
+            self._last_headline = headline
+            self._last_line_was_training = bool(status.step) and status.phase == "training"
+            self._next_line_at = time.monotonic() + _REPEAT_LINE_SECONDS
+            self._terminal.info(" | ".join([headline, _counter(status), *figures(status)]))
+
+    def _render_bar(self, status: Status) -> RenderableType:
         if status.state == "starting" and status.start_timeout:
             bar = ProgressBar(status.start_timeout, status.waited)
         else:
             bar = ProgressBar(status.steps_total or 1, status.step, pulse=status.state == "queued")
-        row.add_row(self._spinner, text(activity(status).ljust(12), "bold"), bar, text(_count(status)))
-        return Group(row, text("  " + " | ".join(filter(None, [status.detail, *figures(status)]))))
+        label = self._terminal.safe_text(activity(status).ljust(12), "bold")
+        counter = self._terminal.safe_text(_counter(status))
+
+        first_line = Table.grid(padding=(0, 1), expand=True)
+        for ratio in (None, None, 1, None):  # the bar takes the width that the others leave
+            first_line.add_column(ratio=ratio, no_wrap=True)
+        first_line.add_row(self._spinner, label, bar, counter)
+        details = " | ".join(text for text in [status.detail, *figures(status)] if text)
+        return Group(first_line, self._terminal.safe_text(f"  {details}"))
 
 
-def _count(status: Status) -> str:
+def _counter(status: Status) -> str:
+    """Return the time waited while the job has no worker, and its step after that."""
     if status.state == "starting" and status.start_timeout:
-        return f"{duration(status.waited)} of at most {duration(status.start_timeout).removesuffix(' 0 s')}"
+        limit = duration(status.start_timeout).removesuffix(" 0 s")
+        return f"{duration(status.waited)} of at most {limit}"
     if status.state == "queued":
         return duration(status.waited)
-    return f"step {status.step:,}" + (f"/{status.steps_total:,}" if status.steps_total else "")
+    return f"step {step_fraction(status)}"

@@ -1,4 +1,4 @@
-"""A request from its file, with the flags on top."""
+"""The request that a command line describes: its request file, with the flags applied on top."""
 
 import dataclasses
 from typing import Any
@@ -11,43 +11,60 @@ from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
 from lorapod.core.validation import shown
 
-_TEXT_PARAMS = ("name", "trigger_word", "default_caption")
+_TEXT_PARAMS = ("name", "trigger_word", "default_caption")  # --set keeps these as text, even if they look like numbers
 
 
-def request_of(flags: RequestFlags) -> dict[str, Any]:
+def build_request(flags: RequestFlags) -> dict[str, Any]:
     request = load_request(flags.file) if flags.file else {}
-    given = {name: value for name, value in dataclasses.asdict(flags).items() if value not in (None, False, [])}
-    if "model" in given:
-        request["model"] = given.pop("model")
-    if "resolution" in given:
-        given["resolution"] = given["resolution"].split(",")
-    if "dataset_path" in given:
-        given["dataset_files"] = None
-    for name in given.keys() - {"file", "assignments"}:
-        assign(request, ["params", name], given[name])
+    if flags.model is not None:
+        request["model"] = flags.model
+    for name, value in _params_from(flags).items():
+        set_nested(request, ["params", name], value)
     for assignment in flags.assignments or []:
-        key, is_pair, text = assignment.partition("=")
-        if not (key and is_pair):
-            raise JobError("invalid_request", f"--set takes KEY=VALUE, such as steps=500, not {shown(assignment)}.")
-        path = key.strip().split(".")
-        path = path if path[0] in ("params", "runpod") else ["params", *path]
-        is_text = path[-1] in _TEXT_PARAMS or path[:-1] == ["runpod", "env"]
-        assign(request, path, text if is_text else _value(text))
+        path, value = _parse_assignment(assignment)
+        set_nested(request, path, value)
     return request
 
 
-def assign(request: dict[str, Any], path: list[str], value: Any) -> None:
-    place = request
+def set_nested(request: dict[str, Any], path: list[str], value: Any) -> None:
+    """Set the value at a path of keys, creating the objects on the way."""
+    parent = request
     for depth, key in enumerate(path[:-1], 1):
-        if place.get(key) is None:
-            place[key] = {}
-        if not isinstance(place := place[key], dict):
+        if parent.get(key) is None:
+            parent[key] = {}
+        if not isinstance(parent[key], dict):
             raise JobError("invalid_request", f"{'.'.join(path[:depth])} must be an object of keys and values.")
-    place[path[-1]] = value
+        parent = parent[key]
+    parent[path[-1]] = value
 
 
-def _value(text: str) -> Any:
+def _params_from(flags: RequestFlags) -> dict[str, Any]:
+    """Return the params whose own flags were given."""
+    params = {
+        name: value
+        for name, value in dataclasses.asdict(flags).items()
+        if name not in ("file", "model", "assignments") and value not in (None, False, [])
+    }
+    if "resolution" in params:
+        params["resolution"] = params["resolution"].split(",")
+    if "dataset_path" in params:
+        params["dataset_files"] = None  # --dataset also replaces a dataset that is inline in the file
+    return params
+
+
+def _parse_assignment(assignment: str) -> tuple[list[str], Any]:
+    """Split the KEY=VALUE of a --set into a path in the request and a value."""
+    key, equals_sign, text = assignment.partition("=")
+    if not (key and equals_sign):
+        raise JobError("invalid_request", f"--set takes KEY=VALUE, such as steps=500, not {shown(assignment)}.")
+    path = key.strip().split(".")
+    if path[0] not in ("params", "runpod"):
+        path = ["params", *path]
+
+    is_environment_variable = path[:-1] == ["runpod", "env"]
+    if not text or path[-1] in _TEXT_PARAMS or is_environment_variable:
+        return path, text
     try:
-        return parse_yaml(text) if text else text
+        return path, parse_yaml(text)
     except (yaml.YAMLError, ValueError, RecursionError):
-        return text
+        return path, text

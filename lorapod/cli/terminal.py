@@ -1,4 +1,4 @@
-"""What a command says and asks, and how it ends."""
+"""A command's output, its questions to the user, and its exit code."""
 
 import enum
 import json
@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import rich.status
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -19,10 +20,11 @@ from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Link, Redactor
 from lorapod.core.results import failure
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_PIPED_TABLE_WIDTH = 1000  # so that each row stays on one line, for grep
 
 
-class Exit(enum.IntEnum):
+class ExitCode(enum.IntEnum):
     DONE = 0
     FAILED = 1
     REFUSED = 2
@@ -31,77 +33,102 @@ class Exit(enum.IntEnum):
 
 
 class Terminal:
-    """A command's answer goes to stdout, and all else to stderr."""
+    """The output of one command.
+
+    The command's answer goes to stdout. Progress, warnings and errors go to stderr. With --json, stdout gets only the
+    JSON, and the answer's text goes to stderr too.
+    """
 
     def __init__(self, *, as_json: bool) -> None:
-        self.as_json, self.redactor = as_json, Redactor()
-        self.err = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self.out = self.err if as_json else Console(highlight=False, markup=False, emoji=False)
+        self.as_json = as_json
+        self.redactor = Redactor()
+        self.stderr = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._answer_console = self.stderr if as_json else Console(highlight=False, markup=False, emoji=False)
 
-    def text(self, text: object, style: str = "") -> Text:
-        """Never markup, an escape sequence or a secret, wherever it comes from."""
-        return Text(_CONTROLS.sub("?", text if isinstance(text, Link) else self.redactor.text(str(text))), style)
+    def safe_text(self, value: object, style: str = "") -> Text:
+        """Turn any value into text that holds no markup, no escape sequence and no secret."""
+        text = value if isinstance(value, Link) else self.redactor.text(str(value))
+        return Text(_CONTROL_CHARACTERS.sub("?", text), style)
 
-    def say(self, text: str, style: str = "", *, is_answer: bool = False) -> None:
-        (self.out if is_answer else self.err).print(self.text(text, style), soft_wrap=True)
+    def answer(self, text: str, style: str = "") -> None:
+        self._answer_console.print(self.safe_text(text, style), soft_wrap=True)
 
-    def warn(self, *messages: str) -> None:
-        for message in messages:
-            self.err.print(
-                Text.assemble(("Warning: ", "yellow"), self.text(message)), soft_wrap=not self.err.is_terminal
-            )
+    def answer_rows(self, rows: Mapping[str, object]) -> None:
+        self._print_rows(self._answer_console, rows)
 
-    def rows(self, rows: Mapping[str, object], *, is_answer: bool = False) -> None:
-        """Not a table, so that a long path stays in one piece."""
-        width = max(map(len, rows)) + 2
-        for label, value in rows.items():
-            line = Text.assemble((label.ljust(width), "bold"), self.text(value))
-            (self.out if is_answer else self.err).print(line, soft_wrap=True)
-
-    def table(self, heads: list[str], rows: Iterable[Iterable[object]]) -> None:
+    def answer_table(self, headings: list[str], rows: Iterable[Iterable[object]]) -> None:
         table = Table(box=None, pad_edge=False)
-        for head in heads:
-            table.add_column(head, overflow="fold")
+        for heading in headings:
+            table.add_column(heading, overflow="fold")
         for row in rows:
-            table.add_row(*(cell if isinstance(cell, Text) else self.text(cell) for cell in row))
-        self.out.print(table, width=None if self.out.is_terminal else 1000, crop=False)
+            table.add_row(*(cell if isinstance(cell, Text) else self.safe_text(cell) for cell in row))
+        width = None if self._answer_console.is_terminal else _PIPED_TABLE_WIDTH
+        self._answer_console.print(table, width=width, crop=False)
 
-    def answer(self, result: Any) -> None:
+    def answer_json(self, result: Any) -> None:
+        """Print the result if --json was given, and do nothing otherwise."""
         if self.as_json:
             sys.stdout.write(json.dumps(result, indent=1, default=str) + "\n")
 
-    def confirm(self, question: str, *, yes: bool) -> None:
-        if yes:
-            return
-        self.err.print(f"{question} [y/N] ", end="")
-        if not (reply := sys.stdin.readline() if sys.stdin else ""):
-            self.err.print()
+    def info(self, text: str, style: str = "") -> None:
+        self.stderr.print(self.safe_text(text, style), soft_wrap=True)
+
+    def info_rows(self, rows: Mapping[str, object]) -> None:
+        self._print_rows(self.stderr, rows)
+
+    def spinner(self, label: str) -> rich.status.Status:
+        """Return a context manager that shows a spinner while its block runs."""
+        return self.stderr.status(label)
+
+    def warn(self, *messages: str) -> None:
+        for message in messages:
+            self._print_problem("Warning: ", "yellow", message)
+
+    def error(self, error: JobError) -> None:
+        self._print_problem("Error: ", "bold red", str(error))
+        self.answer_json(self.redactor.data(failure(error)))
+
+    def confirm(self, question: str) -> None:
+        """Ask a question, and raise JobError unless the reply is yes."""
+        self.stderr.print(f"{question} [y/N] ", end="")
+        reply = sys.stdin.readline() if sys.stdin else ""
+        if not reply:
+            self.stderr.print()
             raise JobError("invalid_request", "There is no one to ask, so nothing was started: pass --yes.")
         if reply.strip().lower() not in ("y", "yes"):
             raise JobError("invalid_request", "Nothing was started.")
 
-    def fail(self, error: JobError) -> None:
-        self.err.print(Text.assemble(("Error: ", "bold red"), self.text(error)), soft_wrap=not self.err.is_terminal)
-        self.answer(self.redactor.data(failure(error)))
+    def _print_problem(self, prefix: str, style: str, message: str) -> None:
+        line = Text.assemble((prefix, style), self.safe_text(message))
+        self.stderr.print(line, soft_wrap=not self.stderr.is_terminal)
+
+    def _print_rows(self, console: Console, rows: Mapping[str, object]) -> None:
+        """Print labels and values in two columns. A table is not used, because it would break up a long path."""
+        label_width = max(len(label) for label in rows) + 2
+        for label, value in rows.items():
+            line = Text.assemble((label.ljust(label_width), "bold"), self.safe_text(value))
+            console.print(line, soft_wrap=True)
 
 
-def run_command(command: Callable[[Terminal], Exit], *, as_json: bool) -> Exit:
+def run_command(command: Callable[[Terminal], ExitCode], *, as_json: bool) -> ExitCode:
+    """Load the .env files and run a command. Turn whatever it raises into one message and an exit code."""
     logging.getLogger("lorapod").addHandler(logging.NullHandler())
-    terminal = Terminal(as_json=as_json)
+    terminal = Terminal(as_json=as_json)  # for an error in the .env files
     try:
         read_env_files()
-        terminal = Terminal(as_json=as_json)  # which knows their secrets, and NO_COLOR
+        terminal = Terminal(as_json=as_json)  # this one knows the secrets in those files, and their NO_COLOR
         warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
         return command(terminal)
     except KeyboardInterrupt:
-        terminal.say("Interrupted. `lorapod jobs` shows what is still running.")
-        return Exit.INTERRUPTED
+        terminal.info("Interrupted. `lorapod jobs` shows what is still running.")
+        return ExitCode.INTERRUPTED
     except BrokenPipeError:
+        # Python flushes stdout when it exits, which would raise the same error again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return Exit.FAILED
+        return ExitCode.FAILED
     except Exception as error:
         if os.environ.get("LORAPOD_DEBUG"):
             raise
-        known = as_job_error(error, traceback_hint="LORAPOD_DEBUG=1 shows the traceback.")
-        terminal.fail(known)
-        return Exit.REFUSED if known.code in ("invalid_request", "dataset") else Exit.FAILED
+        job_error = as_job_error(error, traceback_hint="LORAPOD_DEBUG=1 shows the traceback.")
+        terminal.error(job_error)
+        return ExitCode.REFUSED if job_error.code in ("invalid_request", "dataset") else ExitCode.FAILED

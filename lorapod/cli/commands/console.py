@@ -1,4 +1,4 @@
-"""`console`."""
+"""The `console` command."""
 
 import contextlib
 import importlib.util
@@ -7,27 +7,32 @@ import os
 import sys
 import threading
 
-from lorapod.cli.terminal import Exit, Terminal
+from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client.home import read_env_files
-from lorapod.console.home import settle
+from lorapod.console.home import set_up_home
 from lorapod.core import log
 from lorapod.core.errors import JobError
 
 
-def console(terminal: Terminal, *, host: str, port: int) -> Exit:
+def run_console(terminal: Terminal, *, host: str, port: int) -> ExitCode:
     if not importlib.util.find_spec("gradio"):
         raise JobError("invalid_request", "The console is an extra: run pip install 'lorapod[console]'.")
-    home, about_home = settle()
-    read_env_files()
+    home, home_note = set_up_home()
+    read_env_files()  # again, because the home folder may have changed
     log.configure()
     logging.getLogger("lorapod").setLevel(logging.WARNING)
-    # Imported only now, as Gradio reads its folder from the environment.
+    # This import must follow set_up_home, because Gradio reads its upload folder from the environment.
     from lorapod.console.server import is_loopback, serve
 
-    has_screen = sys.stdout.isatty() and (sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY"} & {*os.environ})
-    url = serve(home, about_home, host, port, open_browser=bool(has_screen) and is_loopback(host))
-    terminal.say(about_home)
-    terminal.say(f"The console is at {url}. Ctrl-C closes it, and jobs go on.", is_answer=True)
+    url = serve(home, home_note, host, port, open_browser=_has_desktop() and is_loopback(host))
+    terminal.info(home_note)
+    terminal.answer(f"The console is at {url}. Ctrl-C closes it, and jobs go on.")
     with contextlib.suppress(KeyboardInterrupt):
         threading.Event().wait()
-    return Exit.DONE
+    return ExitCode.DONE
+
+
+def _has_desktop() -> bool:
+    """Return whether the user sits at a screen on which a browser can be opened."""
+    has_display = sys.platform == "darwin" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
+    return sys.stdout.isatty() and has_display

@@ -1,62 +1,86 @@
-"""`doctor` and `deploy`."""
+"""The `doctor` and `deploy` commands, which get a computer or an endpoint ready for jobs."""
 
 import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lorapod.cli.flags import RequestFlags
-from lorapod.cli.request import request_of
-from lorapod.cli.terminal import Exit, Terminal
+from lorapod.cli.request import build_request
+from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.core.errors import JobError
 from lorapod.core.units import dollars, duration
 
-_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
+_CHECK_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 
 
-def doctor(terminal: Terminal, flags: RequestFlags, where: dict[str, Any]) -> Exit:
-    with terminal.err.status("Checking"):
-        checks = Client().check(request_of(flags), **where)
-    is_well = all(check.state != "failed" for check in checks)
-    terminal.answer({"status": "success", "ok": is_well, "checks": list(map(dataclasses.asdict, checks))})
-    if not terminal.as_json:
-        rows = ([terminal.text(check.state, _STYLES[check.state]), check.name, check.text] for check in checks)
-        terminal.table(["", "Check", ""], rows)
-    return Exit.DONE if is_well else Exit.FAILED
+def run_doctor(
+    terminal: Terminal, flags: RequestFlags, *, endpoint: str | None, pod: str | None, out: Path | None
+) -> ExitCode:
+    with terminal.spinner("Checking"):
+        checks = Client().check(build_request(flags), endpoint=endpoint, pod=pod, out=out)
+    is_ok = all(check.state != "failed" for check in checks)
+    if terminal.as_json:
+        checks_as_json = [dataclasses.asdict(check) for check in checks]
+        terminal.answer_json({"status": "success", "ok": is_ok, "checks": checks_as_json})
+    else:
+        rows = [
+            [terminal.safe_text(check.state, _CHECK_STYLES[check.state]), check.name, check.text] for check in checks
+        ]
+        terminal.answer_table(["", "Check", ""], rows)
+    return ExitCode.DONE if is_ok else ExitCode.FAILED
 
 
-def deploy(terminal: Terminal, *, yes: bool, gpu: str | None, env: list[str] | None, **options: str | None) -> Exit:
-    if any("=" not in pair[1:] for pair in env or []):
-        raise JobError("invalid_request", "--env takes NAME=VALUE, such as LORAPOD_CACHE_GB=50.")
-    client, settings = Client(), dict(pair.split("=", 1) for pair in env or [])
-    with terminal.err.status("Asking RunPod"):
-        deployment = client.plan_deployment(
-            gpu=gpu and [name.strip() for name in gpu.split(",")], env=settings, **options
-        )
-    terminal.rows(_rows(deployment.summary))
-    terminal.confirm(f"Update endpoint {deployment.existing}?" if deployment.existing else "Create it?", yes=yes)
-    done = client.deploy(deployment)
-    terminal.say(
-        f"Endpoint {done['endpoint']} is {'created' if done['created'] else 'updated'}.", "green", is_answer=True
-    )
-    terminal.say(f"Still to do, at {done['console_url']}:", is_answer=True)
-    for number, step in enumerate(done["todo"], 1):
-        terminal.say(f"{number}. {step}", is_answer=True)
-    terminal.say(
-        f"Then: lorapod train --model {done['model']} --dataset ./photos --endpoint {done['endpoint']}", is_answer=True
-    )
-    terminal.answer(done)
-    return Exit.DONE
+def run_deploy(
+    terminal: Terminal, options: Mapping[str, str | None], *, gpu: str | None, env: list[str], yes: bool
+) -> ExitCode:
+    """Create or update an endpoint. `options` holds the flags that go to `Client.plan_deployment` as they are."""
+    variables = _parse_variables(env)
+    gpus = gpu and [name.strip() for name in gpu.split(",")]
+    client = Client()
+    with terminal.spinner("Asking RunPod"):
+        deployment = client.plan_deployment(gpu=gpus, env=variables, **options)
+    terminal.info_rows(_summary_rows(deployment.summary))
+    if not yes:
+        terminal.confirm(f"Update endpoint {deployment.existing}?" if deployment.existing else "Create it?")
+
+    result = client.deploy(deployment)
+    endpoint_id = result["endpoint"]
+    verb = "created" if result["created"] else "updated"
+    terminal.answer(f"Endpoint {endpoint_id} is {verb}.", "green")
+    terminal.answer(f"Still to do, at {result['console_url']}:")
+    for number, step in enumerate(result["todo"], 1):
+        terminal.answer(f"{number}. {step}")
+    terminal.answer(f"Then: lorapod train --model {result['model']} --dataset ./photos --endpoint {endpoint_id}")
+    terminal.answer_json(result)
+    return ExitCode.DONE
 
 
-def _rows(summary: dict[str, Any]) -> dict[str, str]:
-    prices, workers = " to ".join(dict.fromkeys(map(dollars, summary["usd_per_hour"] or []))), summary["workers"]
-    idle = f"{workers['min']} worker(s) always run" if workers["min"] else "nothing while idle"
+def _parse_variables(assignments: list[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        name, equals_sign, value = assignment.partition("=")
+        if not (name and equals_sign):
+            raise JobError("invalid_request", "--env takes NAME=VALUE, such as LORAPOD_CACHE_GB=50.")
+        variables[name] = value
+    return variables
+
+
+def _summary_rows(summary: dict[str, Any]) -> dict[str, str]:
+    workers = summary["workers"]
+    distinct_prices = dict.fromkeys(dollars(price) for price in summary["usd_per_hour"] or [])
+    price_range = " to ".join(distinct_prices) or "an unknown price"
+    idle_cost = f"{workers['min']} worker(s) always run" if workers["min"] else "nothing while idle"
+    disk = f"{summary['disk_gb']} GB"
+    if summary["volume"]:
+        disk += f", and volume {summary['volume']}"
     return {
         "Endpoint": summary["name"],
         "Image": summary["image"],
         "GPUs": f"{summary['gpu_count']} of {', '.join(summary['pools'])}, for up to {workers['max']} worker(s)",
-        "Price": f"{prices or 'an unknown price'} an hour for each worker at work; {idle}",
-        "Disk": f"{summary['disk_gb']} GB" + (f", and volume {summary['volume']}" if summary["volume"] else ""),
+        "Price": f"{price_range} an hour for each worker at work; {idle_cost}",
+        "Disk": disk,
         "Store": summary["store"],
         "Timeout": duration(summary["timeout_seconds"]),
         "Settings": ", ".join(summary["env"]),

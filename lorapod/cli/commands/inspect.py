@@ -1,100 +1,125 @@
-"""`inspect`, `plan`, `models` and `demo`: what costs nothing."""
+"""The commands that cost nothing: `inspect`, `plan`, `models` and `demo`."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from lorapod.cli.flags import RequestFlags
-from lorapod.cli.request import assign, request_of
-from lorapod.cli.terminal import Exit, Terminal
+from lorapod.cli.request import build_request, set_nested
+from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.display import offer_rows, quote_in_words
 from lorapod.client.sync import wait
 from lorapod.config.request import Request, parse_request
 from lorapod.core.errors import JobError
 from lorapod.core.notices import NoticeKind, without_kind
-from lorapod.core.results import publishable
+from lorapod.core.results import Result, publishable
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.worker import actions
 from lorapod.worker.context import Context
 
-_MOST_ROWS, _LONGEST_CAPTION = 50, 70
+_MAX_ROWS = 50
+_MAX_CAPTION_LENGTH = 70
 
 
-def inspect(terminal: Terminal, flags: RequestFlags) -> Exit:
+def run_inspect(terminal: Terminal, flags: RequestFlags) -> ExitCode:
     if not (flags.file or flags.dataset_path or flags.assignments):
         raise JobError("dataset", "There is no dataset: pass --dataset with a folder, an archive or a link.")
-    report = _act(terminal, actions.inspect, "inspect", request_of(flags))["dataset"]
+    result = _run_action(terminal, actions.inspect, build_request(flags) | {"action": "inspect"})
     if terminal.as_json:
-        return Exit.DONE
-    terminal.table(["File", "Size", "Caption"], map(_row, report["items"][:_MOST_ROWS]))
-    more = f" (the first {_MOST_ROWS} are shown; --json has more)" if report["count"] > _MOST_ROWS else ""
-    sizes = ", ".join(f"{each['width']}x{each['height']} ({each['count']})" for each in report["buckets"])
-    terminal.rows({"Items": f"{report['count']:,}{more}", "Trained at": sizes}, is_answer=True)
-    for each in report["skipped"][:_MOST_ROWS]:
-        terminal.say(f"Skipped {each['file']}: {each['reason']}.", is_answer=True)
-    warnings = report["warnings"]
-    if len(report["skipped"]) <= _MOST_ROWS:  # each has been named above
-        warnings = without_kind(warnings, NoticeKind.LEFT_OUT_FILES)
-    terminal.warn(*warnings)
-    return Exit.DONE
+        terminal.answer_json(result)
+    else:
+        _print_dataset(terminal, result["dataset"])
+    return ExitCode.DONE
 
 
-def plan(terminal: Terminal, flags: RequestFlags, *, endpoint: str | None, pod: str | None, gpu: str | None) -> Exit:
-    request = request_of(flags)
-    if endpoint is None and pod is None:
-        if gpu:
-            assign(request, ["params", "gpu"], gpu)
-        result = _act(terminal, actions.plan, "plan", request)
-        rows = {"GPU": result["plan"].get("gpu") or "CPU", "Quote": quote_in_words(result["quote"])}
-    elif gpu:
+def run_plan(
+    terminal: Terminal, flags: RequestFlags, *, endpoint: str | None, pod: str | None, gpu: str | None
+) -> ExitCode:
+    request = build_request(flags)
+    is_remote = endpoint is not None or pod is not None
+    if is_remote and gpu:
         raise JobError(
             "invalid_request", "--gpu is for a card that is nowhere yet: leave it out, or --pod and --endpoint."
         )
-    else:
+
+    result: Result
+    if is_remote:
         offer = Client().prepare(request, endpoint=endpoint, pod=pod)
-        result, rows = {"plan": offer.plan, "quote": offer.quote, "warnings": offer.warnings}, offer_rows(offer)
-        terminal.answer({"status": "success"} | result)
-    if not terminal.as_json:
-        terminal.rows(rows, is_answer=True)
+        result = {"status": "success", "plan": offer.plan, "quote": offer.quote, "warnings": offer.warnings}
+        rows = offer_rows(offer)
+    else:
+        if gpu:
+            set_nested(request, ["params", "gpu"], gpu)
+        result = _run_action(terminal, actions.plan, request | {"action": "plan"})
+        rows = {"GPU": result["plan"].get("gpu") or "CPU", "Quote": quote_in_words(result["quote"])}
+
+    if terminal.as_json:
+        terminal.answer_json(result)
+    else:
+        terminal.answer_rows(rows)
         for reason in result["plan"].get("reasons", []):
-            terminal.say(f"- {reason}", is_answer=True)
+            terminal.answer(f"- {reason}")
         terminal.warn(*result["warnings"])
-    return Exit.DONE
+    return ExitCode.DONE
 
 
-def models(terminal: Terminal) -> Exit:
-    details = _act(terminal, actions.list_models, "list_models", {})["details"]
-    if not terminal.as_json:
-        rows = ([key, each["kind"], each["licence"] + " (gated)" * each["gated"]] for key, each in details.items())
-        terminal.table(["Model", "Kind", "Licence"], rows)
-    return Exit.DONE
+def run_models(terminal: Terminal) -> ExitCode:
+    result = _run_action(terminal, actions.list_models, {"action": "list_models"})
+    if terminal.as_json:
+        terminal.answer_json(result)
+    else:
+        rows = [_model_row(key, details) for key, details in result["details"].items()]
+        terminal.answer_table(["Model", "Kind", "Licence"], rows)
+    return ExitCode.DONE
 
 
-def demo(terminal: Terminal) -> Exit:
+def run_demo(terminal: Terminal) -> ExitCode:
     from lorapod.demo.__main__ import main
 
     main()
-    return Exit.DONE
+    return ExitCode.DONE
 
 
-def _act(
-    terminal: Terminal,
-    action: Callable[[Request, Context], Coroutine[Any, Any, dict[str, Any]]],
-    name: str,
-    request: dict[str, Any],
-) -> dict[str, Any]:
+def _run_action(
+    terminal: Terminal, action: Callable[[Request, Context], Coroutine[Any, Any, Result]], request: dict[str, Any]
+) -> Result:
+    """Run one of the worker's actions in this process, and return the result that a worker would send."""
     settings = Settings.from_env()
-    parsed = parse_request(
-        {k: v for k, v in request.items() if k != "runpod"} | {"action": name}, settings.forced_params
-    )
-    with terminal.err.status("Checking"):
-        result = wait(action(parsed, Context(settings=settings, job_id=LOCAL_JOB_ID)))
-    result = publishable({"status": "success"} | result, terminal.redactor)
-    terminal.answer(result)
-    return result
+    worker_input = {key: value for key, value in request.items() if key != "runpod"}
+    parsed_request = parse_request(worker_input, settings.forced_params)
+    with terminal.spinner("Checking"):
+        result = wait(action(parsed_request, Context(settings=settings, job_id=LOCAL_JOB_ID)))
+    return publishable({"status": "success"} | result, terminal.redactor)
 
 
-def _row(item: dict[str, Any]) -> list[str]:
-    frames, caption = f", {item['frames']} frames" if item["kind"] == "video" else "", " ".join(item["caption"].split())
-    short = caption if len(caption) <= _LONGEST_CAPTION else caption[: _LONGEST_CAPTION - 3] + "..."
-    return [item["file"], f"{item['width']}x{item['height']}{frames}", short]
+def _print_dataset(terminal: Terminal, dataset: dict[str, Any]) -> None:
+    terminal.answer_table(["File", "Size", "Caption"], [_item_row(item) for item in dataset["items"][:_MAX_ROWS]])
+    count = f"{dataset['count']:,}"
+    if dataset["count"] > _MAX_ROWS:
+        count += f" (the first {_MAX_ROWS} are shown; --json has more)"
+    sizes = ", ".join(f"{bucket['width']}x{bucket['height']} ({bucket['count']})" for bucket in dataset["buckets"])
+    terminal.answer_rows({"Items": count, "Trained at": sizes})
+
+    for skipped in dataset["skipped"][:_MAX_ROWS]:
+        terminal.answer(f"Skipped {skipped['file']}: {skipped['reason']}.")
+    warnings = dataset["warnings"]
+    if len(dataset["skipped"]) <= _MAX_ROWS:  # every skipped file has just been named
+        warnings = without_kind(warnings, NoticeKind.LEFT_OUT_FILES)
+    terminal.warn(*warnings)
+
+
+def _item_row(item: dict[str, Any]) -> list[str]:
+    size = f"{item['width']}x{item['height']}"
+    if item["kind"] == "video":
+        size += f", {item['frames']} frames"
+    caption = " ".join(item["caption"].split())
+    if len(caption) > _MAX_CAPTION_LENGTH:
+        caption = caption[: _MAX_CAPTION_LENGTH - 3] + "..."
+    return [item["file"], size, caption]
+
+
+def _model_row(key: str, details: dict[str, Any]) -> list[str]:
+    licence = details["licence"]
+    if details["gated"]:
+        licence += " (gated)"
+    return [key, details["kind"], licence]

@@ -1,111 +1,127 @@
-"""`jobs`, `pull` and `cancel`."""
+"""The commands that manage existing jobs: `jobs`, `pull` and `cancel`."""
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lorapod.cli.progress import Display
-from lorapod.cli.terminal import Exit, Terminal
+from lorapod.cli.progress import follow, step_fraction
+from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
 from lorapod.core.errors import JobError
+from lorapod.core.results import Result
 from lorapod.core.units import dollars
 
 
-def jobs(terminal: Terminal) -> Exit:
+def run_jobs(terminal: Terminal) -> ExitCode:
     client = Client()
-    with terminal.err.status("Asking"):
+    with terminal.spinner("Asking"):
         statuses = client.statuses()
-    terminal.answer({"status": "success", "jobs": [status_as_json(status) for status in statuses]})
-    if not terminal.as_json:
-        if statuses:
-            terminal.table(["Name", "Model", "Where", "State", "Step", "Cost", "Started"], map(_row, statuses))
-        else:
-            terminal.say("There are no jobs yet.", is_answer=True)
-    for status in (each for each in statuses if each.kept_pods):
-        pods = ", ".join(status.kept_pods)
-        terminal.warn(f"The volume of stopped pod {pods} is billed until `lorapod cancel {status.name}` removes it.")
+    if terminal.as_json:
+        terminal.answer_json({"status": "success", "jobs": [status_as_json(status) for status in statuses]})
+    elif statuses:
+        rows = [_job_row(status) for status in statuses]
+        terminal.answer_table(["Name", "Model", "Where", "State", "Step", "Cost", "Started"], rows)
+    else:
+        terminal.answer("There are no jobs yet.")
+
+    for status in statuses:
+        if status.kept_pods:
+            pods = ", ".join(status.kept_pods)
+            command = f"lorapod cancel {status.name}"
+            terminal.warn(f"The volume of stopped pod {pods} is billed until `{command}` removes it.")
     if any(status.state == "paused" for status in statuses):
-        terminal.say("`lorapod watch NAME` goes on with a paused job.")
-    troubles = dict.fromkeys(filter(None, [client.trouble, *(status.trouble for status in statuses)]))
-    terminal.warn(*(f"This list may be out of date. {trouble}" for trouble in troubles))
-    return Exit.FAILED if troubles else Exit.DONE
+        terminal.info("`lorapod watch NAME` goes on with a paused job.")
+
+    refresh_errors = [client.trouble, *(status.trouble for status in statuses)]
+    distinct_errors = dict.fromkeys(error for error in refresh_errors if error)
+    for error in distinct_errors:
+        terminal.warn(f"This list may be out of date. {error}")
+    return ExitCode.FAILED if distinct_errors else ExitCode.DONE
 
 
-def pull(terminal: Terminal, name: str | None, *, out: Path | None) -> Exit:
+def run_pull(terminal: Terminal, name: str | None, *, out: Path | None) -> ExitCode:
     job = Client().job(name)
     job.refresh()
-    return hand_over(terminal, job, out, [])
+    return download_result(terminal, job, out)
 
 
-def cancel(terminal: Terminal, name: str | None, *, force: bool) -> Exit:
+def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode:
     client = Client()
-    going = [job.name for job in client.jobs() if not job.status.has_ended]
-    if name is None and going[1:]:
-        raise JobError("invalid_request", f"Several jobs are under way: name one of {', '.join(going)}.")
-    job = client.job(name or next(iter(going), None))
+    running = [job.name for job in client.jobs() if not job.status.has_ended]
+    if name is None and len(running) > 1:
+        raise JobError("invalid_request", f"Several jobs are under way: name one of {', '.join(running)}.")
+    if not name:
+        name = running[0] if running else None  # None stands for the latest job
+    job = client.job(name)
     job.cancel(force=force)
     status = follow(terminal, job, logs=False)
-    terminal.say(f"{job.name} has {status.state} at step {status.step:,}.", is_answer=True)
+
+    terminal.answer(f"{job.name} has {status.state} at step {status.step:,}.")
     if status.where == "endpoint" and not status.runpod_id:
         terminal.warn(status.detail)
     if status.step:
-        terminal.say(f"`lorapod pull {job.name}` fetches its LoRA.")
-    terminal.answer({"status": "success"} | status_as_json(status))
-    return Exit.DONE
+        terminal.info(f"`lorapod pull {job.name}` fetches its LoRA.")
+    terminal.answer_json({"status": "success"} | status_as_json(status))
+    return ExitCode.DONE
 
 
-def follow(terminal: Terminal, job: Job, *, logs: bool, until: Callable[[Status], bool] | None = None) -> Status:
-    with Display(terminal, job, logs=logs) as display:
-        display.show(job.status)
-        for status in job.follow():
-            display.show(status)
-            if until and until(status):
-                break
-    return status
-
-
-def hand_over(terminal: Terminal, job: Job, out: Path | None, told: list[str]) -> Exit:
-    """`told` has the warnings that have been shown already."""
+def download_result(terminal: Terminal, job: Job, out: Path | None, shown_warnings: Sequence[str] = ()) -> ExitCode:
+    """Download a job's files, and print where they are and how far the job got. No warning is shown twice."""
     try:
-        with terminal.err.status("Fetching") as spinner:
-            result = job.fetch(out, lambda name: spinner.update(terminal.text(f"Fetching {name}")))
+        with terminal.spinner("Fetching") as spinner:
+            result = job.fetch(out, lambda name: spinner.update(terminal.safe_text(f"Fetching {name}")))
     except JobError as error:
         raise error.followed_by(f"`lorapod pull {job.name}` tries again.") from None
-    status = job.status
-    terminal.warn(*(warning for warning in result["warnings"] if warning not in told))
-    steps = f"step {result['steps_done']:,}" + (f" of {result['steps_total']:,}" if result["steps_total"] else "")
-    spent = f", for {dollars(status.usd)}" if status.usd else ""
-    if result["finished"]:
-        terminal.say(f"{job.name} has finished at {steps}{spent}.", "green", is_answer=True)
-    elif status.has_ended:
-        terminal.say(f"{job.name} is saved at {steps}{spent}. {status.detail}", "yellow", is_answer=True)
-        more = " --max-cost-usd N" if result["stop_reason"] == "cost_cap" else ""
-        terminal.say(f"`lorapod resume {job.name}{more}` goes on.")
-    else:
-        terminal.say(f"{job.name} is {status.state}, and its newest save is of {steps}.", "yellow", is_answer=True)
-    files = {f"LoRA ({lora['expert']})" if lora.get("expert") else "LoRA": lora["path"] for lora in result["loras"]}
-    if files := files | ({"Report": result["report"]["path"]} if result["report"] else {}):
-        terminal.rows(files, is_answer=True)
-    terminal.answer(result)
-    return Exit.DONE if result["finished"] else Exit.UNFINISHED
+
+    terminal.warn(*(warning for warning in result["warnings"] if warning not in shown_warnings))
+    _print_outcome(terminal, job, result)
+    files = _file_rows(result)
+    if files:
+        terminal.answer_rows(files)
+    terminal.answer_json(result)
+    return ExitCode.DONE if result["finished"] else ExitCode.UNFINISHED
 
 
 def status_as_json(status: Status) -> dict[str, Any]:
-    values = dataclasses.asdict(status)
-    return {"job_name": values.pop("name")} | {key: value for key, value in values.items() if key != "result"}
+    fields = dataclasses.asdict(status)
+    del fields["result"]
+    name = fields.pop("name")
+    return {"job_name": name} | fields
 
 
-def _row(status: Status) -> list[str]:
-    return [
-        status.name,
-        status.model,
-        {"local": "here", "endpoint": f"endpoint {status.endpoint}", "pod": f"pod {status.runpod_id or ''}"}[
-            status.where
-        ],
-        status.state,
-        f"{status.step:,}" + (f"/{status.steps_total:,}" if status.steps_total else ""),
-        "" if status.usd is None else dollars(status.usd),
-        time.strftime("%b %d %H:%M", time.localtime(status.created)),
-    ]
+def _print_outcome(terminal: Terminal, job: Job, result: Result) -> None:
+    status = job.status
+    step = f"step {result['steps_done']:,}"
+    if result["steps_total"]:
+        step += f" of {result['steps_total']:,}"
+    cost = f", for {dollars(status.usd)}" if status.usd else ""
+
+    if result["finished"]:
+        terminal.answer(f"{job.name} has finished at {step}{cost}.", "green")
+    elif status.has_ended:
+        terminal.answer(f"{job.name} is saved at {step}{cost}. {status.detail}", "yellow")
+        command = f"lorapod resume {job.name}"
+        if result["stop_reason"] == "cost_cap":
+            command += " --max-cost-usd N"
+        terminal.info(f"`{command}` goes on.")
+    else:
+        terminal.answer(f"{job.name} is {status.state}, and its newest save is of {step}.", "yellow")
+
+
+def _file_rows(result: Result) -> dict[str, str]:
+    rows = {}
+    for lora in result["loras"]:
+        label = f"LoRA ({lora['expert']})" if lora.get("expert") else "LoRA"
+        rows[label] = lora["path"]
+    if result["report"]:
+        rows["Report"] = result["report"]["path"]
+    return rows
+
+
+def _job_row(status: Status) -> list[str]:
+    locations = {"local": "here", "endpoint": f"endpoint {status.endpoint}", "pod": f"pod {status.runpod_id or ''}"}
+    cost = "" if status.usd is None else dollars(status.usd)
+    started = time.strftime("%b %d %H:%M", time.localtime(status.created))
+    return [status.name, status.model, locations[status.where], status.state, step_fraction(status), cost, started]

@@ -1,140 +1,166 @@
-"""`train`, `resume` and `watch`: seeing a job through to its files."""
+"""The commands that follow a job to its end and download its files: `train`, `resume` and `watch`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from lorapod.cli.commands.jobs import follow, hand_over, status_as_json
+from lorapod.cli.commands.jobs import download_result, status_as_json
 from lorapod.cli.flags import RequestFlags
-from lorapod.cli.request import assign, request_of
-from lorapod.cli.terminal import Exit, Terminal
+from lorapod.cli.progress import follow
+from lorapod.cli.request import build_request, set_nested
+from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
 from lorapod.client.display import offer_rows, quote_in_words
 from lorapod.core.errors import JobError
 from lorapod.core.units import dollars
 
 
-def train(
+def run_train(
     terminal: Terminal,
     flags: RequestFlags,
-    where: dict[str, Any],
     *,
+    endpoint: str | None,
+    pod: str | None,
     image: str | None,
+    out: Path | None,
     yes: bool,
     detach: bool,
     logs: bool,
-) -> Exit:
-    client, request = Client(), request_of(flags)
+) -> ExitCode:
+    client = Client()
+    request = build_request(flags)
     if image:
-        assign(request, ["runpod", "image"], image)
-    with terminal.err.status("Checking the job"):
-        offer = client.prepare(request, **where)
-    if twin := client.twin_of(offer):
-        terminal.say(f"This job has been started already, as {twin.name}. For a second one, pass another --name.")
-    else:
-        terminal.rows(offer_rows(offer))
-        terminal.warn(*offer.warnings)
-        terminal.confirm("Start?", yes=yes or not offer.costs_money)
-    told = len(offer.warnings)
+        set_nested(request, ["runpod", "image"], image)
+    with terminal.spinner("Checking the job"):
+        offer = client.prepare(request, endpoint=endpoint, pod=pod, out=out)
 
-    def start() -> Job:
-        with terminal.err.status("Sending the job"):
+    same_job = client.twin_of(offer)
+    if same_job:
+        terminal.info(f"This job has been started already, as {same_job.name}. For a second one, pass another --name.")
+    else:
+        terminal.info_rows(offer_rows(offer))
+        terminal.warn(*offer.warnings)
+        if offer.costs_money and not yes:
+            terminal.confirm("Start?")
+
+    def submit() -> Job:
+        warning_count = len(offer.warnings)
+        with terminal.spinner("Sending the job"):
             job = client.submit(offer)
-        terminal.warn(*offer.warnings[told:])
+        terminal.warn(*offer.warnings[warning_count:])  # submitting can add some
         return job
 
-    return _see_through(
-        terminal, start, lambda: client.twin_of(offer), offer.out, offer.warnings, detach=detach, logs=logs
+    return _start_and_follow(
+        terminal,
+        start=submit,
+        find_started=lambda: client.twin_of(offer),
+        out=offer.out,
+        shown_warnings=offer.warnings,
+        detach=detach,
+        logs=logs,
     )
 
 
-def resume(
+def run_resume(
     terminal: Terminal,
-    *,
     name: str | None,
+    *,
     steps: int | None,
     max_cost_usd: float | None,
     yes: bool,
     detach: bool,
     logs: bool,
-) -> Exit:
+) -> ExitCode:
     job = Client().job(name)
-    if not (status := job.refresh()).has_ended:
+    status = job.refresh()
+    if not status.has_ended:
         raise JobError("conflict", f"{job.name} is {status.state}: follow it with `lorapod watch {job.name}`.")
+
+    costs_money = status.where != "local"
     rows = {"Job": f"{job.name}, from step {status.step:,}", "Quote": quote_in_words(job.quote_to_go_on(steps))}
-    if status.where != "local":
+    if costs_money:
         cap = max_cost_usd or status.max_cost_usd
         rows["Cap"] = f"{dollars(cap)}, of which {dollars(status.usd or 0)} is spent" if cap else "none"
-    terminal.rows(rows)
-    terminal.confirm("Go on?", yes=yes or status.where == "local")
+    terminal.info_rows(rows)
+    if costs_money and not yes:
+        terminal.confirm("Go on?")
 
-    def start() -> Job:
+    def resume() -> Job:
         job.resume(steps=steps, max_cost_usd=max_cost_usd)
         return job
 
-    return _see_through(terminal, start, lambda: job, None, [], detach=detach, logs=logs)
+    return _start_and_follow(terminal, start=resume, find_started=lambda: job, detach=detach, logs=logs)
 
 
-def watch(terminal: Terminal, name: str | None, *, out: Path | None, logs: bool) -> Exit:
+def run_watch(terminal: Terminal, name: str | None, *, out: Path | None, logs: bool) -> ExitCode:
     job = Client().job(name)
     try:
         status = follow(terminal, job, logs=logs)
     except KeyboardInterrupt:
-        terminal.say(f"{job.name} goes on. `lorapod cancel {job.name}` stops it.")
-        return Exit.INTERRUPTED
-    return _end(terminal, job, status, out, [])
+        terminal.info(f"{job.name} goes on. `lorapod cancel {job.name}` stops it.")
+        return ExitCode.INTERRUPTED
+    return _report_end(terminal, job, status, out)
 
 
-def _see_through(
+def _start_and_follow(
     terminal: Terminal,
-    start: Callable[[], Job],
-    started: Callable[[], Job | None],
-    out: Path | None,
-    told: list[str],
     *,
+    start: Callable[[], Job],
+    find_started: Callable[[], Job | None],
+    out: Path | None = None,
+    shown_warnings: Sequence[str] = (),
     detach: bool,
     logs: bool,
-) -> Exit:
-    """`started` finds a job whose start was interrupted."""
+) -> ExitCode:
+    """Start a job and show its progress. Ctrl-C saves and stops it.
+
+    If Ctrl-C interrupts `start`, the job may be running and billed all the same, so `find_started` looks for it.
+    """
     job = None
     try:
         job = start()
-        status = follow(terminal, job, logs=logs, until=_can_be_left if detach else None)
+        status = follow(terminal, job, logs=logs, until=_is_safe_to_detach if detach else None)
     except KeyboardInterrupt:
-        if job := job or started():
-            _end(terminal, job, _stop(terminal, job), out, told)
-        return Exit.INTERRUPTED
+        job = job or find_started()
+        if job:
+            status = _save_and_stop(terminal, job)
+            _report_end(terminal, job, status, out, shown_warnings)
+        return ExitCode.INTERRUPTED
+
     if status.has_ended:
-        return _end(terminal, job, status, out, told)
-    terminal.say(
-        f"{job.name} is {status.state}. `lorapod watch {job.name}` follows it and fetches its LoRA.", is_answer=True
-    )
-    terminal.answer({"status": "success"} | status_as_json(status))
-    return Exit.DONE
+        return _report_end(terminal, job, status, out, shown_warnings)
+    terminal.answer(f"{job.name} is {status.state}. `lorapod watch {job.name}` follows it and fetches its LoRA.")
+    terminal.answer_json({"status": "success"} | status_as_json(status))
+    return ExitCode.DONE
 
 
-def _can_be_left(status: Status) -> bool:
-    """A pod can remove itself only once it has started."""
-    return status.state == "running" if status.where == "pod" else bool(status.runpod_id or status.where == "local")
+def _is_safe_to_detach(status: Status) -> bool:
+    if status.where == "pod":
+        return status.state == "running"  # a pod can remove itself only once it has started
+    return status.where == "local" or bool(status.runpod_id)
 
 
-def _stop(terminal: Terminal, job: Job) -> Status:
+def _save_and_stop(terminal: Terminal, job: Job) -> Status:
+    """Cancel the job and wait for its last save. A second Ctrl-C stops it at once."""
     with contextlib.suppress(KeyboardInterrupt):
-        terminal.say("Saving and stopping. Ctrl-C again stops at once, without a last save.")
+        terminal.info("Saving and stopping. Ctrl-C again stops at once, without a last save.")
         job.cancel()
         return follow(terminal, job, logs=False)
     job.cancel(force=True)
     return follow(terminal, job, logs=False)
 
 
-def _end(terminal: Terminal, job: Job, status: Status, out: Path | None, told: list[str]) -> Exit:
-    if status.state == "failed":
-        assert status.result is not None
-        error = JobError(status.result["code"], status.result["error"])
-        error.job_name = job.name
-        terminal.fail(error)
-        if status.step:
-            terminal.say(f"`lorapod pull {job.name}` fetches its last save, and `lorapod resume {job.name}` goes on.")
-        return Exit.FAILED
-    return hand_over(terminal, job, out, told)
+def _report_end(
+    terminal: Terminal, job: Job, status: Status, out: Path | None, shown_warnings: Sequence[str] = ()
+) -> ExitCode:
+    """Download the files of a job that has ended, or print its error if it failed."""
+    if status.state != "failed":
+        return download_result(terminal, job, out, shown_warnings)
+
+    assert status.result is not None
+    error = JobError(status.result["code"], status.result["error"])
+    error.job_name = job.name
+    terminal.error(error)
+    if status.step:
+        terminal.info(f"`lorapod pull {job.name}` fetches its last save, and `lorapod resume {job.name}` goes on.")
+    return ExitCode.FAILED
