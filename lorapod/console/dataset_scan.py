@@ -1,4 +1,4 @@
-"""A dataset as its owner looks at it before a job: every file, also those that cannot be trained."""
+"""Reading a dataset for the Data tab, which shows every file, including those that cannot be trained."""
 
 import asyncio
 from dataclasses import dataclass
@@ -17,22 +17,25 @@ from lorapod.preflight.validate import CheckedJob, check_request
 
 
 @dataclass(frozen=True)
-class Survey:
+class ConsoleScan:
+    """A scanned dataset, with the job whose settings decide how its pictures are cropped."""
+
     job: CheckedJob
     dataset: ScannedDataset
 
 
-def survey(settings: Settings, request: dict[str, Any]) -> Survey:
-    """Of the request's first dataset, which must be a folder. Raises if nothing in it can be trained."""
-    parsed = parse_request(request | {"params": request["params"] | {"skip_bad_files": True}}, settings.forced_params)
+def scan_first_dataset(settings: Settings, request: dict[str, Any]) -> ConsoleScan:
+    """Scan the request's first dataset, which must be a folder. Raise JobError if nothing in it can be trained."""
+    params = request["params"] | {"skip_bad_files": True}
+    parsed = parse_request(request | {"params": params}, settings.forced_params)
     job = check_request(settings, parsed.known_model(), parsed.params, "survey", Redactor())
-    first = job.process.model_copy(update={"datasets": job.process.datasets[:1], "validation": None})
-    return Survey(job, scan_datasets(settings, job.model, first)[0])
+    process = job.process.model_copy(update={"datasets": job.process.datasets[:1], "validation": None})
+    return ConsoleScan(job, scan_datasets(settings, job.model, process)[0])
 
 
 def unpack(source: str, title: str, scratch: Path) -> Path:
     """Fetch and unpack a link or an archive below `scratch`, and return its folder. Errors call it `title`."""
-    found = wait(fetch_sources({source: title}, scratch, asyncio.Event()))[source]
-    if found.is_file():
-        raise JobError("dataset", found.read_text(encoding="utf-8"))
-    return found
+    path = wait(fetch_sources({source: title}, scratch, asyncio.Event()))[source]
+    if path.is_file():  # a source that has failed leaves a file with the reason, in place of its folder
+        raise JobError("dataset", path.read_text(encoding="utf-8"))
+    return path

@@ -1,30 +1,37 @@
-"""The settings as they are typed, and the request that they stand for. The request's schema checks them."""
+"""The settings as the user types them, and their conversion to and from a request.
 
-import json
+The values stay text, and are not checked here. The request's schema checks them, so its messages apply.
+"""
+
 import os
 import re
-import shlex
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel
 
 from lorapod.client import Status
-from lorapod.client.drivers.endpoint import policy_for
 from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.validation import as_list, is_oversized
 
-_NUMBERS = ("steps", "max_cost_usd", "num_frames", "learning_rate", "lora_rank", "batch_size", "seed")
-_PARAMS = ("name", "trigger_word", "store", *_NUMBERS)
-_SWITCHES = ("skip_bad_files", "validation")
-_SOURCES = ("dataset_path", "dataset_files", "control_path")
-_CURL_SECONDS = 3 * 3600
-_OWN_LINK = "https://example.com/photos.zip"
+# The fields that have a param of the same name.
+_TEXT_FIELDS = ("name", "trigger_word", "store")
+_NUMBER_FIELDS = ("steps", "max_cost_usd", "num_frames", "learning_rate", "lora_rank", "batch_size", "seed")
+# Each checkbox, with the param and the value that it stands for when it is ticked.
+_CHECKBOXES: dict[str, tuple[str, str | bool]] = {
+    "write_captions": ("caption", "missing"),
+    "skip_bad_files": ("skip_bad_files", True),
+    "validation": ("validation", True),
+}
+# The params that a new job does not take over from an earlier one.
+_NOT_REUSED = ("name", "output_path", "model", "dataset_path", "dataset_files", "control_path")
 
 
-class Form(BaseModel):
+class SettingsForm(BaseModel):
+    """The values of the Settings tab. The names of the fields are keys in desk.json."""
+
     model: str = "flux_dev"
     trigger_word: str = ""
     steps: str = ""
@@ -35,7 +42,7 @@ class Form(BaseModel):
     image: str = ""
     store: str = ""
     write_captions: bool = False
-    skip_bad_files: bool = True  # each has been shown
+    skip_bad_files: bool = True  # safe here, because the Data tab has shown each bad file
     name: str = ""
     resolution: str = ""
     num_frames: str = ""
@@ -45,98 +52,115 @@ class Form(BaseModel):
     seed: str = ""
     sample_prompts: str = ""
     validation: bool = False
-    more: str = ""  # YAML: any other params, and the runpod block
+    more: str = ""  # "Other params": YAML with any other params, and the runpod block
 
-    def request(self, sources: dict[str, str]) -> dict[str, Any]:
-        typed = {key: text for key in _PARAMS if (text := getattr(self, key).strip())}
-        params: dict[str, Any] = sources | {
-            key: _number(text) if key in _NUMBERS else text for key, text in typed.items()
-        }
-        if self.where == "local" and not (os.environ.get("LORAPOD_USD_PER_HOUR") or os.environ.get("RUNPOD_POD_ID")):
-            params.pop("max_cost_usd", None)  # this computer has no price
-        others = {
-            "resolution": [_number(side) for side in re.findall(r"[^,\s]+", self.resolution)],
-            "sample_prompts": [line.strip() for line in self.sample_prompts.splitlines() if line.strip()],
-            "caption": self.write_captions and "missing",
-            "skip_bad_files": self.skip_bad_files,
-            "validation": self.validation,
-        }
-        more = self._more()
-        block = (more.pop("runpod", None) or {}) | ({"image": self.image.strip()} if self.image.strip() else {})
-        params = more | params | {key: value for key, value in others.items() if value}
-        return {"model": self.model, "params": params} | ({"runpod": block} if block and self.where == "pod" else {})
+    def to_request(self, source_params: dict[str, str]) -> dict[str, Any]:
+        """Build the request. A field that is filled in overrides the same key in "Other params"."""
+        other_params = self._parse_other_params()
+        runpod_block = dict(other_params.pop("runpod", None) or {})
+        if self.image.strip():
+            runpod_block["image"] = self.image.strip()
 
-    def place(self) -> dict[str, str]:
-        """For `Client.prepare`."""
-        if self.where == "endpoint" and not self.endpoint.strip():
+        request: dict[str, Any] = {"model": self.model, "params": other_params | source_params | self._field_params()}
+        if runpod_block and self.where == "pod":
+            request["runpod"] = runpod_block
+        return request
+
+    def target(self) -> dict[str, str]:
+        """Return the keyword arguments that tell `Client.prepare` where the job runs."""
+        if self.where == "local":
+            return {}
+        if self.where == "pod":
+            return {"pod": self.pod.strip() or "auto"}
+        if not self.endpoint.strip():
             raise JobError(
                 "invalid_request", "The endpoint has no id: enter it in Settings. `lorapod deploy` makes one."
             )
-        return {"local": {}, "endpoint": {"endpoint": self.endpoint}, "pod": {"pod": self.pod.strip() or "auto"}}[
-            self.where
-        ]
+        return {"endpoint": self.endpoint}
 
     @classmethod
-    def of(cls, request: dict[str, Any], status: Status) -> "Form":
-        """For a new job like that one."""
-        params = {key: value for key, value in (request.get("params") or {}).items() if value is not None}
-        for key in ("name", "output_path", "model", *_SOURCES):
-            params.pop(key, None)
-        values: dict[str, Any] = {key: str(params.pop(key, "")) for key in _PARAMS}
-        values["resolution"] = ", ".join(map(str, as_list(params.pop("resolution", []))))
-        if (prompts := params.get("sample_prompts")) and all(isinstance(each, str) for each in prompts):
-            values["sample_prompts"] = "\n".join(params.pop("sample_prompts"))
-        for field, key, on in (("write_captions", "caption", "missing"), *((key, key, True) for key in _SWITCHES)):
-            values[field] = params.get(key) == on and bool(params.pop(key))
-        block = {key: value for key, value in (request.get("runpod") or {}).items() if key != "env"}
-        values |= {"image": block.pop("image", None) or "", "pod": "auto" if block.get("gpu") else status.gpu or "auto"}
-        more = params | ({"runpod": block} if block else {})
-        values |= {"model": status.model, "where": status.where, "endpoint": status.endpoint or ""}
-        return cls(**Redactor().data(values), more=_dump(more) if more else "")
+    def from_job(cls, request: dict[str, Any], status: Status) -> Self:
+        """Fill in a form for a new job with an earlier job's settings, leaving out its secrets."""
+        params = {
+            key: value
+            for key, value in (request.get("params") or {}).items()
+            if value is not None and key not in _NOT_REUSED
+        }
+        fields = _pop_fields(params)
+        runpod_block = {key: value for key, value in (request.get("runpod") or {}).items() if key != "env"}
+        fields["image"] = runpod_block.pop("image", None) or ""
+        fields["pod"] = "auto" if runpod_block.get("gpu") else status.gpu or "auto"  # auto uses the block's GPUs
+        fields["model"] = status.model
+        fields["where"] = status.where
+        fields["endpoint"] = status.endpoint or ""
 
-    def _more(self) -> dict[str, Any]:
+        if runpod_block:
+            params["runpod"] = runpod_block
+        return cls(**Redactor().data(fields), more=redacted_yaml(params) if params else "")
+
+    def _field_params(self) -> dict[str, Any]:
+        """Return the params of the fields that are filled in."""
+        params: dict[str, Any] = {}
+        for name in (*_TEXT_FIELDS, *_NUMBER_FIELDS):
+            text = getattr(self, name).strip()
+            if text:
+                params[name] = parse_number(text) if name in _NUMBER_FIELDS else text
+        if self.where == "local" and not _this_computer_has_a_price():
+            params.pop("max_cost_usd", None)
+
+        resolutions = [parse_number(side) for side in re.findall(r"[^,\s]+", self.resolution)]
+        if resolutions:
+            params["resolution"] = resolutions
+        prompts = [line.strip() for line in self.sample_prompts.splitlines() if line.strip()]
+        if prompts:
+            params["sample_prompts"] = prompts
+        for name, (param, value) in _CHECKBOXES.items():
+            if getattr(self, name):
+                params[param] = value
+        return params
+
+    def _parse_other_params(self) -> dict[str, Any]:
         try:
-            more = parse_yaml(self.more) or {}
+            params = parse_yaml(self.more) or {}
         except (yaml.YAMLError, ValueError, RecursionError):
-            more = None
-        if not isinstance(more, dict) or is_oversized(more) or not isinstance(more.get("runpod") or {}, dict):
+            params = None
+        if not isinstance(params, dict) or is_oversized(params) or not isinstance(params.get("runpod") or {}, dict):
             raise JobError(
                 "invalid_request", '"Other params" must be YAML with a key on each line, as save_every: 100.'
             )
-        if "env" in (more.get("runpod") or {}):
+        if "env" in (params.get("runpod") or {}):
             raise JobError(
                 "invalid_request", "runpod.env could hold secrets, so this page does not take it: remove it."
             )
-        return more
+        return params
 
 
-def as_yaml(request: dict[str, Any], place: dict[str, str]) -> str:
-    flags = "".join(f" --{key} {shlex.quote(' '.join(value.split()))}" for key, value in place.items())
-    return Redactor().text(f"# lorapod train request.yaml{flags}\n") + _dump(request)
-
-
-def as_curl(request: dict[str, Any], endpoint: str, link: str | None) -> str:
-    """A worker cannot read this computer's folders, so the data must come from a link."""
-    params = {"max_seconds": _CURL_SECONDS} | request["params"] | {"dataset_path": link or _OWN_LINK}
-    params |= {"control_path": _OWN_LINK.replace("photos", "before")} if "control_path" in params else {}
-    seconds = _number(str(params["max_seconds"]))
-    body = {"input": {"model": request["model"], "params": params}}
-    body |= {"policy": policy_for(_CURL_SECONDS if isinstance(seconds, str) else seconds)}
-    target = shlex.quote(endpoint.strip()) if endpoint.strip() else "$ENDPOINT"
-    lines = [
-        f"curl https://api.runpod.ai/v2/{target}/run",
-        '-H "Authorization: Bearer $RUNPOD_API_KEY" -H "Content-Type: application/json"',
-        f"-d {shlex.quote(json.dumps(Redactor().data(body), indent=2, ensure_ascii=False, default=str))}",
-    ]
-    return ("" if link else "# Put a link to your own zip in dataset_path.\n") + " \\\n  ".join(lines)
-
-
-def _dump(data: dict[str, Any]) -> str:
+def redacted_yaml(data: dict[str, Any]) -> str:
     return yaml.safe_dump(Redactor().data(data), sort_keys=False, allow_unicode=True)
 
 
-def _number(text: str) -> int | float | str:
-    """Other text is left for the schema to refuse."""
+def parse_number(text: str) -> int | float | str:
+    """Convert plain digits to a number. Return any other text as it is, for the schema to accept or refuse."""
     if re.fullmatch(r"\d{1,15}", text, re.ASCII):
         return int(text)
-    return float(text) if re.fullmatch(r"\d{0,15}\.\d{1,15}", text, re.ASCII) else text
+    if re.fullmatch(r"\d{0,15}\.\d{1,15}", text, re.ASCII):
+        return float(text)
+    return text
+
+
+def _pop_fields(params: dict[str, Any]) -> dict[str, Any]:
+    """Remove the params that have a field in the form, and return the values for those fields."""
+    fields: dict[str, Any] = {name: str(params.pop(name, "")) for name in (*_TEXT_FIELDS, *_NUMBER_FIELDS)}
+    fields["resolution"] = ", ".join(str(side) for side in as_list(params.pop("resolution", [])))
+    prompts = params.get("sample_prompts")
+    if prompts and all(isinstance(prompt, str) for prompt in prompts):
+        fields["sample_prompts"] = "\n".join(params.pop("sample_prompts"))
+    for name, (param, value) in _CHECKBOXES.items():
+        fields[name] = params.get(param) == value
+        if fields[name]:
+            del params[param]
+    return fields
+
+
+def _this_computer_has_a_price() -> bool:
+    return bool(os.environ.get("LORAPOD_USD_PER_HOUR") or os.environ.get("RUNPOD_POD_ID"))

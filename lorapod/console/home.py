@@ -1,7 +1,8 @@
-"""A folder that the console can write to, also where the home and app folders are read-only."""
+"""The choice of a folder that the console can write to, even where the home and app folders are read-only."""
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from lorapod.client.home import home_folder
@@ -9,27 +10,55 @@ from lorapod.core.errors import JobError
 from lorapod.core.files import is_writable
 from lorapod.core.settings import Settings
 
-_VOLUMES = (Path("/data"), Path("/workspace"), Path("/runpod-volume"))  # a Space's storage, and a pod's
+# Where a Hugging Face Space and a RunPod pod mount storage that outlasts a restart.
+_MOUNT_POINTS = (Path("/data"), Path("/workspace"), Path("/runpod-volume"))
 
 
-def settle() -> tuple[Path, str]:
-    """Points this process and its jobs at the folder. Returns it, with a sentence about it."""
-    usual, temporary = home_folder(), Path(tempfile.gettempdir(), f"lorapod-{os.getuid()}")
-    volumes = [volume / "lorapod" for volume in _VOLUMES if os.path.ismount(volume)]
-    is_container = not os.environ.get("LORAPOD_HOME") and ("RUNPOD_POD_ID" in os.environ or "SPACE_ID" in os.environ)
-    candidates = [*volumes, usual] if is_container else [usual, *volumes]
-    if (home := next(filter(is_writable, candidates), None)) is None:
-        if not (is_writable(temporary) and temporary.lstat().st_uid == os.getuid()):
-            raise JobError("invalid_request", f"{usual} cannot be written: set LORAPOD_HOME to a folder that can.")
-        (home := temporary).chmod(0o700)
-    os.environ |= {"LORAPOD_HOME": str(home), "GRADIO_TEMP_DIR": str(home / "console" / "uploads")}
-    if not is_writable(Settings.from_env().workspace):
+def set_up_home(mount_points: Sequence[Path] = _MOUNT_POINTS) -> tuple[Path, str]:
+    """Choose the home folder, and point this process and its jobs at it.
+
+    Return the folder, and a sentence that tells the user about it.
+    """
+    home, note = _choose_home(mount_points)
+    _export_home(home)
+    return home, note
+
+
+def _choose_home(mount_points: Sequence[Path]) -> tuple[Path, str]:
+    default_home = home_folder()
+    volume_homes = [mount_point / "lorapod" for mount_point in mount_points if os.path.ismount(mount_point)]
+    is_container = "RUNPOD_POD_ID" in os.environ or "SPACE_ID" in os.environ
+    prefers_volume = is_container and not os.environ.get("LORAPOD_HOME")
+    candidates = [*volume_homes, default_home] if prefers_volume else [default_home, *volume_homes]
+
+    temporary_home = Path(tempfile.gettempdir(), f"lorapod-{os.getuid()}")
+    home = next((candidate for candidate in candidates if is_writable(candidate)), None)
+    if home is None:
+        # Another user could have made a folder of this name first.
+        if not (is_writable(temporary_home) and temporary_home.lstat().st_uid == os.getuid()):
+            raise JobError(
+                "invalid_request", f"{default_home} cannot be written: set LORAPOD_HOME to a folder that can."
+            )
+        home = temporary_home
+        home.chmod(0o700)
+
+    note = f"Jobs and their files are kept in {home}"
+    if home == temporary_home or (prefers_volume and home == default_home):
+        return home, f"{note}, which a restart of this machine may empty: download what you want to keep."
+    if home != candidates[0]:
+        return home, f"{note}, as {candidates[0]} cannot be written."
+    return home, f"{note}."
+
+
+def _export_home(home: Path) -> None:
+    """Set the environment so that everything which the console and its jobs write goes to a writable folder."""
+    os.environ["LORAPOD_HOME"] = str(home)
+    os.environ["GRADIO_TEMP_DIR"] = str(home / "console" / "uploads")
+    settings = Settings.from_env()
+    if not is_writable(settings.workspace):
         os.environ["LORAPOD_WORKSPACE"] = str(home / "workspace")
-    if not is_writable(Settings.from_env().hf_home):
+    if not is_writable(settings.hf_home):
         os.environ.setdefault("HF_XET_CACHE", str(home / "xet"))
-    if roots := os.environ.get("LORAPOD_ALLOWED_ROOTS"):
-        os.environ["LORAPOD_ALLOWED_ROOTS"] = os.pathsep.join([roots, str(home / "console")])
-    said = f"Jobs and their files are kept in {home}"
-    if home == temporary or (is_container and home == usual):
-        return home, f"{said}, which a restart of this machine may empty: download what you want to keep."
-    return home, f"{said}." if home == candidates[0] else f"{said}, as {candidates[0]} cannot be written."
+    allowed_roots = os.environ.get("LORAPOD_ALLOWED_ROOTS")
+    if allowed_roots:
+        os.environ["LORAPOD_ALLOWED_ROOTS"] = os.pathsep.join([allowed_roots, str(home / "console")])

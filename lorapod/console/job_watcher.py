@@ -1,4 +1,4 @@
-"""A job, followed on a thread of its own whether or not a page is open. Pages only read what it has seen."""
+"""A thread that follows one job, whether or not a browser is open. Pages only read what it has seen."""
 
 import contextlib
 import threading
@@ -8,41 +8,56 @@ from typing import Any
 
 from lorapod.client import Job
 from lorapod.client.progress import Glimpse
-from lorapod.console.render import cause
+from lorapod.console.render import error_message
 
 _LOG_CHARACTERS = 20_000
 
 
 class JobWatcher:
-    def __init__(self, job: Job, out: Path, pause: float, *, goes_on: bool) -> None:
-        """It sends a paused job again only if it `goes_on`."""
-        self.job, self.folder, self.goes_on = job, out / job.name, goes_on
-        self.status, self.glimpse, self.log = job.status, Glimpse(), ""
-        self.result: dict[str, Any] | None = None  # once its files are here
-        self.trouble: str | None = None
-        self._out, self._is_local, self._pause = out, job.status.where == "local", pause
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+    """The latest status, log, previews and curves of a job. Once the job ends, its files are downloaded to `out`."""
+
+    def __init__(self, job: Job, out: Path, poll_seconds: float, *, resumes_paused: bool) -> None:
+        self.job = job
+        self.folder = out / job.name
+        self.resumes_paused = resumes_paused  # whether a paused job is sent again, which can cost money
+        self.status = job.status
+        self.glimpse = Glimpse()
+        self.log = ""
+        self.result: dict[str, Any] | None = None  # set once the files are downloaded
+        self.error: str | None = None  # why the rest may be out of date
+        self._out = out
+        if self.status.where == "local":
+            self._status_seconds = min(1.0, poll_seconds)
+            self._details_seconds = 1.0
+        else:
+            self._status_seconds = poll_seconds
+            self._details_seconds = 5 * poll_seconds  # the details are read from a remote store
+        self._next_details_at = 0.0
+        self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
     @property
     def is_done(self) -> bool:
+        """Whether the job has ended, and the download of its files has ended too."""
         return not self._thread.is_alive()
 
-    def _follow(self) -> None:
-        due = 0.0
+    def _watch(self) -> None:
         with contextlib.closing(self.job):
             while True:
                 try:
-                    self.status = status = self.job.advance() if self.goes_on else self.job.refresh()
-                    self.trouble = status.trouble
-                    if status.has_ended or time.monotonic() > due:
-                        due = time.monotonic() + (1 if self._is_local else 5 * self._pause)
-                        self.log = self.job.log()[-_LOG_CHARACTERS:]
-                        self.glimpse = self.job.glimpse(self._out)
-                    if status.has_ended:
-                        self.result = self.job.fetch(self._out)
+                    self._poll()
                 except Exception as error:
-                    self.trouble = cause(error)
+                    self.error = error_message(error)
                 if self.status.has_ended:
                     return
-                time.sleep(min(1, self._pause) if self._is_local else self._pause)
+                time.sleep(self._status_seconds)
+
+    def _poll(self) -> None:
+        self.status = self.job.advance() if self.resumes_paused else self.job.refresh()
+        self.error = self.status.trouble
+        if self.status.has_ended or time.monotonic() > self._next_details_at:
+            self._next_details_at = time.monotonic() + self._details_seconds
+            self.log = self.job.log()[-_LOG_CHARACTERS:]
+            self.glimpse = self.job.glimpse(self._out)
+        if self.status.has_ended:
+            self.result = self.job.fetch(self._out)

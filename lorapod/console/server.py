@@ -1,4 +1,4 @@
-"""Starting the server, and who may reach it."""
+"""The console's web server, and the checks on who may reach it and which files it serves."""
 
 import asyncio
 import hmac
@@ -14,59 +14,53 @@ from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lorapod.console.app import build
-from lorapod.console.render import FILES, html
+from lorapod.console.app import build_app
+from lorapod.console.render import FILE_ROUTE, html
 from lorapod.console.state import ConsoleState
 from lorapod.core import advice
 from lorapod.core.errors import JobError
 
-PASSWORD = "LORAPOD_CONSOLE_PASSWORD"
-_SHORTEST_PASSWORD = 12
+_PASSWORD_VARIABLE = "LORAPOD_CONSOLE_PASSWORD"
+_MIN_PASSWORD_LENGTH = 12
 _WRONG_PASSWORD_SECONDS = 1.0
-_DARKER = {
-    "body_text_color_subdued": "*neutral_500",
-    "block_title_text_color": "*neutral_800",
-    "input_placeholder_color": "*neutral_500",
-}
-_FONTS = ["system-ui", "sans-serif"]  # Gradio's own come from the web
 
 
-def serve(home: Path, about_home: str, host: str, port: int, *, open_browser: bool) -> str:
-    """Returns its address once it listens."""
-    password = os.environ.get(PASSWORD, "")
-    if (password or not is_loopback(host)) and len(password) < _SHORTEST_PASSWORD:
-        why = "is too short" if password else f"is needed on {host}, as the console can spend money"
-        raise JobError(
-            "invalid_request", f"A password {why}: set {PASSWORD} to {_SHORTEST_PASSWORD} characters or more."
-        )
+def serve(home: Path, home_note: str, host: str, port: int, *, open_browser: bool) -> str:
+    """Start the server in the background, and return its URL once it listens."""
+    password = _read_password(host)
     os.environ[advice.INTERFACE_VARIABLE] = advice.CONSOLE
-    desk = ConsoleState(home / "console")
+    state = ConsoleState(home / "console")
     shutil.rmtree(os.environ["GRADIO_TEMP_DIR"], ignore_errors=True)
-    app = build(desk, about_home)
+    app = build_app(state, home_note)
+    guard = Middleware(_RequestGuard, output_folder=state.output, has_password=bool(password))
     try:
         app.launch(
             server_name=f"[{host}]" if ":" in host else host,
             server_port=port,
             inbrowser=open_browser,
-            auth=_checker(password) if password else None,
+            auth=_password_checker(password) if password else None,
             auth_message="lorapod. Any user name will do.",
-            allowed_paths=[str(desk.output)],
-            app_kwargs={"middleware": [Middleware(_Guard, files=desk.output, is_open=not password)]},
-            max_file_size=desk.client().services.settings.limits.dataset_bytes,
-            theme=gr.themes.Base(primary_hue="indigo", font=_FONTS, font_mono=["ui-monospace", "monospace"]).set(
-                **_DARKER
-            ),
+            allowed_paths=[str(state.output)],
+            app_kwargs={"middleware": [guard]},
+            max_file_size=state.client().services.settings.limits.dataset_bytes,
+            theme=_theme(),
             css=html("page.css"),
             footer_links=[],
             prevent_thread_lock=True,
             quiet=True,
-            **dict.fromkeys(("share", "ssr_mode", "pwa", "mcp_server", "run_history", "enable_monitoring"), False),
+            share=False,
+            ssr_mode=False,
+            pwa=False,
+            mcp_server=False,
+            run_history=False,
+            enable_monitoring=False,
         )
     except OSError:
         raise JobError(
             "invalid_request", f"Port {port} of {host} cannot be used: pass another --port or --host."
         ) from None
-    desk.watch_open_jobs()
+    state.watch_unfinished_jobs()
+    state.remove_unused_snapshots()
     return str(app.local_url).rstrip("/")
 
 
@@ -77,44 +71,97 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _checker(password: str) -> Callable[[str, str], Awaitable[bool]]:
-    turn = asyncio.Lock()
+def _theme() -> gr.themes.Base:
+    # These fonts are on the user's computer. Gradio's own are loaded from the web.
+    theme = gr.themes.Base(
+        primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+    )
+    # These colours are darker than Gradio's, for contrast.
+    return theme.set(
+        body_text_color_subdued="*neutral_500",
+        block_title_text_color="*neutral_800",
+        input_placeholder_color="*neutral_500",
+    )
 
-    async def is_right(user: str, typed: str) -> bool:
-        async with turn:  # one guess at a time, and a pause after each wrong one
-            if not (right := hmac.compare_digest(typed.encode(), password.strip().encode())):
+
+def _read_password(host: str) -> str:
+    """Return the password. It may be empty only if the console listens on a loopback address."""
+    password = os.environ.get(_PASSWORD_VARIABLE, "")
+    if len(password) >= _MIN_PASSWORD_LENGTH or (not password and is_loopback(host)):
+        return password
+    problem = "is too short" if password else f"is needed on {host}, as the console can spend money"
+    fix = f"set {_PASSWORD_VARIABLE} to {_MIN_PASSWORD_LENGTH} characters or more"
+    raise JobError("invalid_request", f"A password {problem}: {fix}.")
+
+
+def _password_checker(password: str) -> Callable[[str, str], Awaitable[bool]]:
+    """Make a login check that slows down guessing: one guess at a time, with a pause after each wrong one."""
+    lock = asyncio.Lock()
+
+    async def check_login(user: str, typed_password: str) -> bool:
+        async with lock:
+            is_correct = hmac.compare_digest(typed_password.encode(), password.strip().encode())
+            if not is_correct:
                 await asyncio.sleep(_WRONG_PASSWORD_SECONDS)
-        return right
+        return is_correct
 
-    return is_right
+    return check_login
 
 
-class _Guard:
-    """Gradio would also serve its uploads and follow links. And without a password, another site's page could
-    reach the console through a name that points at this computer."""
+class _RequestGuard:
+    """Middleware that refuses two kinds of request which Gradio would answer.
 
-    def __init__(self, app: ASGIApp, files: Path, is_open: bool) -> None:
-        self._app, self._files, self._is_open = app, files.resolve(), is_open
+    One is for a file outside the output folder: Gradio would also serve its uploads, and follow links. The other
+    comes from another site's page. Without a password, such a page could reach the console through a host name
+    that points at this computer.
+    """
+
+    def __init__(self, app: ASGIApp, output_folder: Path, has_password: bool) -> None:
+        self._app = app
+        self._output_folder = output_folder.resolve()
+        self._has_password = has_password
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_sandboxed(message: Message) -> None:
-            if message["type"] == "http.response.start":  # a report comes from a store, and must run nothing here
-                message["headers"] = [*message["headers"], (b"content-security-policy", b"sandbox")]
-            await send(message)
-
-        path = scope.get("path", "")
-        is_file = path.startswith(("/gradio_api/file", "/gradio_api/proxy"))
-        if scope["type"] == "http" and (self._is_foreign(scope) or (is_file and not self._is_a_jobs(path))):
+        if scope["type"] == "http" and not self._is_allowed(scope):
             await PlainTextResponse("Forbidden", 403)(scope, receive, send)
+        elif _is_file_request(scope):
+            await self._app(scope, receive, _sandboxed(send))
         else:
-            await self._app(scope, receive, send_sandboxed if is_file else send)
+            await self._app(scope, receive, send)
 
-    def _is_foreign(self, scope: Scope) -> bool:
-        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        host = headers.get("host", "")
-        is_own_page = headers.get("origin", f"//{host}").partition("//")[2] == host
-        return self._is_open and not (is_own_page and any(map(is_loopback, (host, host.rpartition(":")[0]))))
+    def _is_allowed(self, scope: Scope) -> bool:
+        if not self._has_password and not _is_from_own_page(scope):
+            return False
+        return not _is_file_request(scope) or self._is_output_file(scope["path"])
 
-    def _is_a_jobs(self, path: str) -> bool:
-        names = {(name := path.removeprefix(f"/{FILES}")), unquote(name)}
-        return "\0" not in "".join(names) and all(Path(each).resolve().is_relative_to(self._files) for each in names)
+    def _is_output_file(self, url_path: str) -> bool:
+        path = url_path.removeprefix(f"/{FILE_ROUTE}")
+        spellings = (path, unquote(path))  # Gradio may decode the path a second time
+        if any("\0" in spelling for spelling in spellings):
+            return False
+        return all(Path(spelling).resolve().is_relative_to(self._output_folder) for spelling in spellings)
+
+
+def _is_file_request(scope: Scope) -> bool:
+    return scope.get("path", "").startswith(("/gradio_api/file", "/gradio_api/proxy"))
+
+
+def _is_from_own_page(scope: Scope) -> bool:
+    """Return whether a request is addressed to a loopback name, and was not sent by a page of another origin."""
+    headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+    host = headers.get("host", "")
+    if "origin" in headers and headers["origin"].partition("//")[2] != host:
+        return False
+    host_without_port = host.rpartition(":")[0]
+    return is_loopback(host) or is_loopback(host_without_port)
+
+
+def _sandboxed(send: Send) -> Send:
+    """Wrap `send` so that the browser runs no script in the response, because a report from a store is not trusted."""
+
+    async def send_sandboxed(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (b"content-security-policy", b"sandbox")]
+        await send(message)
+
+    return send_sandboxed

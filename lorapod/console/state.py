@@ -1,4 +1,7 @@
-"""What the console keeps between visits: the settings, the dataset, and which job is open. All tabs share it."""
+"""What the console keeps between visits: the settings, the dataset, and which job is open.
+
+All browser windows share one state.
+"""
 
 import contextlib
 import shutil
@@ -10,7 +13,7 @@ from typing import Any
 
 from lorapod.client import Client, Job
 from lorapod.console.dataset import BEFORE, PICTURES, ConsoleDataset
-from lorapod.console.form import Form
+from lorapod.console.form import SettingsForm
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
@@ -20,90 +23,136 @@ from lorapod.formats import records
 from lorapod.hardware import nvml
 from lorapod.models import MODELS
 
-_UNUSED_SECONDS = 24 * 3600  # after which a frozen dataset that no job names is removed
+_UNUSED_SNAPSHOT_SECONDS = 24 * 3600  # a snapshot of the dataset that no job names is removed at this age
 
 
 class SavedState(records.VersionedRecord):
-    form: Form = Form()
-    link: str | None = None  # where all of the dataset came from, until it is edited
-    job: str | None = None
+    """The content of desk.json."""
+
+    form: SettingsForm = SettingsForm()
+    link: str | None = None  # the link that the whole dataset came from, until the dataset is edited
+    job: str | None = None  # the id of the job that the Job tab shows
     tab: str = "data"
 
 
 class ConsoleState:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.output, self._file = folder, folder / "output", folder / "desk.json"
-        self.collection, self.lock = ConsoleDataset(folder / "dataset"), threading.RLock()
-        self._followers: dict[str, JobWatcher] = {}
+        self.folder = folder
+        self.output = folder / "output"
+        self.dataset = ConsoleDataset(folder / "dataset")
+        self.lock = threading.RLock()
+        self._state_file = folder / "desk.json"
+        self._snapshots = folder / "datasets"
+        self._watchers: dict[str, JobWatcher] = {}
         self.output.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
-        stored = {str(self._file): self._file.read_bytes()} if self._file.exists() else {}
-        first = SavedState(form=Form(where="local" if nvml.read_gpu() else "pod"))
-        self.kept = records.parse(SavedState, str(self._file), stored) or first
+        self.saved = self._load()
 
     def client(self) -> Client:
-        """A new one, which has the keys as they are now."""
+        """Make a new client, so that it sees keys that were entered since the console started."""
         return Client()
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[SavedState]:
+        """Lock the state for a change, and write it to disk afterwards."""
         with self.lock:
-            yield self.kept
-            atomic_write(self._file, self.kept.dump())
+            yield self.saved
+            atomic_write(self._state_file, self.saved.dump())
 
-    def request(self, *, frozen: bool = False) -> dict[str, Any]:
+    def request(self, *, snapshot: bool = False) -> dict[str, Any]:
+        """Build a request from the settings and the dataset. With `snapshot`, later edits do not change its files."""
         with self.lock:
-            form, root = self.kept.form, self.collection.frozen(self.folder / "datasets") if frozen else None
-            is_edit = bool(MODELS[form.model].max_controls)
-            form = form.model_copy(update={"write_captions": form.write_captions and not is_edit})
-            return form.request(self.collection.sources(with_before=is_edit, root=root))
+            form = self.saved.form
+            snapshot_folder = self.dataset.snapshot(self._snapshots) if snapshot else None
+            is_edit_model = bool(MODELS[form.model].max_controls)
+            if is_edit_model:  # its captions are instructions, which cannot be generated
+                form = form.model_copy(update={"write_captions": False})
+            return form.to_request(self.dataset.source_params(with_controls=is_edit_model, snapshot=snapshot_folder))
 
-    def may_start_from(self, job: Job) -> bool:
-        """Not from a pod that another computer has started, nor from the demo, whose model is a toy."""
-        source = (job.request.get("params") or {}).get("dataset_path")
-        return isinstance(source, str) and not Path(source).is_relative_to(self.folder / "demo")
+    def can_reuse(self, job: Job) -> bool:
+        """Return whether a new job can start from this one's settings and dataset.
 
-    def start_from(self, job_id: str) -> None:
-        """With that job's settings, its dataset and the captions that were written for it."""
-        follower = self.follower(job_id)
-        params = follower.job.request.get("params") or {}
+        The request of a pod that another computer started is not known here, and the demo's model is a toy.
+        """
+        dataset_path = _params_of(job).get("dataset_path")
+        return isinstance(dataset_path, str) and not Path(dataset_path).is_relative_to(self.folder / "demo")
+
+    def reuse_job(self, job_id: str) -> None:
+        """Replace the settings and the dataset with a job's, including the captions that were generated for it."""
+        watcher = self.watcher(job_id)
+        new_dataset = self._copy_dataset_of(watcher)
+        with self.editing() as saved:
+            self.dataset.clear()
+            new_dataset.folder.rename(self.dataset.folder)
+            form = SettingsForm.from_job(watcher.job.request, watcher.status)
+            form.max_cost_usd = form.max_cost_usd or saved.form.max_cost_usd  # a local job has no cap
+            saved.form = form
+            saved.link = None
+            saved.tab = "data"
+
+    def watcher(self, job_id: str) -> JobWatcher:
+        """Return the job's watcher, starting one only if the job has never had one."""
+        with self.lock:
+            return self._watchers.get(job_id) or self.watch(self.client().job(job_id))
+
+    def watch(self, job: Job, *, resume_paused: bool = False) -> JobWatcher:
+        """Make sure that a job is being watched. A watcher that has seen the job end is replaced by a new one.
+
+        A job that the console did not start is only observed, unless `resume_paused` is set. Its files are copied
+        to a folder named after its id.
+        """
+        with self.lock:
+            watcher = self._watchers.get(job.id)
+            if watcher and not (watcher.is_done or watcher.status.has_ended):
+                watcher.resumes_paused |= resume_paused
+                return watcher
+            is_own_job = self._was_started_here(job)
+            out = self.output if is_own_job else self.output / job.id
+            poll_seconds = self.client().services.poll_seconds
+            watcher = JobWatcher(job, out, poll_seconds, resumes_paused=is_own_job or resume_paused)
+            self._watchers[job.id] = watcher
+            return watcher
+
+    def watch_unfinished_jobs(self) -> None:
+        for job in self.client().jobs():
+            if self._was_started_here(job) and not job.status.has_ended:
+                self.watch(job)
+
+    def remove_unused_snapshots(self) -> None:
+        in_use = {Path(_params_of(job).get("dataset_path") or "").parent for job in self.client().jobs()}
+        for snapshot in set(self._snapshots.glob("*")) - in_use:
+            if time.time() - snapshot.stat().st_mtime > _UNUSED_SNAPSHOT_SECONDS:
+                shutil.rmtree(snapshot, ignore_errors=True)
+
+    def _load(self) -> SavedState:
+        """Read the state file. If it is missing or damaged, start with the defaults."""
+        if self._state_file.exists():
+            name = str(self._state_file)
+            saved = records.parse(SavedState, name, {name: self._state_file.read_bytes()})
+            if saved:
+                return saved
+        return SavedState(form=SettingsForm(where="local" if nvml.read_gpu() else "pod"))
+
+    def _was_started_here(self, job: Job) -> bool:
+        return job.folder.parent == self.output
+
+    def _copy_dataset_of(self, watcher: JobWatcher) -> ConsoleDataset:
+        """Copy a job's dataset to a separate folder, so that a failure leaves the present dataset as it is."""
+        params = _params_of(watcher.job)
         sources = [(source, BEFORE) for source in as_list(params.get("control_path") or [])[:1]]
         sources += [(source, PICTURES) for source in as_list(params.get("dataset_path") or [])]
         if not (sources and all(is_link(source) or Path(source).exists() for source, _ in sources)):
-            raise JobError("dataset", f"The dataset of {follower.job.name} is not on this computer: add it again.")
-        (new := ConsoleDataset(self.folder / "new-dataset")).clear()
+            raise JobError("dataset", f"The dataset of {watcher.job.name} is not on this computer: add it again.")
+
+        dataset = ConsoleDataset(self.folder / "new-dataset")
+        dataset.clear()
         for source, part in sources:
-            new.add(source, part)
-        if (written := follower.folder / "captions").is_dir():
-            new.add(str(written), PICTURES)
-        with self.editing() as kept:
-            self.collection.clear()
-            new.folder.rename(self.collection.folder)
-            form = Form.of(follower.job.request, follower.status)
-            form.max_cost_usd = form.max_cost_usd or kept.form.max_cost_usd  # a job here has none
-            kept.form, kept.link, kept.tab = form, None, "data"
+            dataset.add(source, part)
+        generated_captions = watcher.folder / "captions"
+        if generated_captions.is_dir():
+            dataset.add(str(generated_captions), PICTURES)
+        return dataset
 
-    def follower(self, job_id: str) -> JobWatcher:
-        with self.lock:
-            return self._followers.get(job_id) or self.follow(self.client().job(job_id))
 
-    def follow(self, job: Job, *, goes_on: bool = False) -> JobWatcher:
-        """Anew, if it was followed to an end. Another client's job is only watched, and its files are copied."""
-        with self.lock:
-            is_ours = job.folder.parent == self.output
-            if (old := self._followers.get(job.id)) and not (old.is_done or old.status.has_ended):
-                old.goes_on |= goes_on
-                return old
-            out, pause = self.output if is_ours else self.output / job.id, self.client().services.poll_seconds
-            self._followers[job.id] = JobWatcher(job, out, pause, goes_on=is_ours or goes_on)
-            return self._followers[job.id]
-
-    def watch_open_jobs(self) -> None:
-        jobs, used = self.client().jobs(), set()
-        for job in jobs:
-            if job.folder.parent == self.output and not job.status.has_ended:
-                self.follow(job)
-            used.add(Path((job.request.get("params") or {}).get("dataset_path") or "").parent)
-        for copy in set(self.folder.glob("datasets/*")) - used:
-            if time.time() - copy.stat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(copy, ignore_errors=True)
+def _params_of(job: Job) -> dict[str, Any]:
+    return job.request.get("params") or {}

@@ -1,4 +1,4 @@
-"""In Chromium, on the real console."""
+"""Whole visits to the real console, in Chromium."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from lorapod.client import Client
 from tests.support import eventually
 from tests.support.cloud import KEY
-from tests.support.console import look
+from tests.support.console import check_layout
 from tests.support.hub import WRITE_TOKEN
 from tests.support.laptop import steps_in
 from tests.support.media import photo, photos
@@ -19,7 +19,7 @@ from tests.support.pages import MARKUP
 from tests.support.stock import load_pipeline
 
 pytestmark = pytest.mark.browser
-TRICKY = f"{MARKUP} </textarea> ${{7 * 7}} `"
+TRICKY_CAPTION = f"{MARKUP} </textarea> ${{7 * 7}} `"
 
 
 def press(page, name):
@@ -33,26 +33,28 @@ def upload(page, files, zone=-1):
 
 
 def fill(page, **values):
+    """Type into text boxes. Each keyword is the start of a label, with underscores for its spaces."""
     for label, value in values.items():
         page.get_by_role("textbox", name=re.compile(f"^{label.replace('_', ' ')}")).filter(visible=True).fill(value)
 
 
-def settings(page, model, more="", **values):
+def fill_settings(page, model, more="", **values):
     press(page, "Next: settings")
     expect(page.locator("#about-model")).to_contain_text("Licence")
     press(page, "More settings")
     fill(page, Resolution="64", Other_params=f"model_path: {model}\n{more}", **values)
 
 
-def start(page):
+def get_quote(page):
     press(page, "Next: check and quote")
     expect(page.locator("#checklist")).to_contain_text("Nothing starts until you press Start")
 
 
 def download(page, name="Download the LoRA"):
-    with page.expect_download(timeout=300_000) as coming:
+    with page.expect_download(timeout=300_000) as download_event:
         page.get_by_role("link", name=name).click(timeout=300_000)
-    coming.value.save_as(path := Path("downloads", coming.value.suggested_filename))
+    path = Path("downloads", download_event.value.suggested_filename)
+    download_event.value.save_as(path)
     return path
 
 
@@ -64,26 +66,26 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     server = console()
     page.goto(server.url)
     expect(page.locator("#tiles")).to_contain_text("10 to 30")
-    look(page, "0-empty")
+    check_layout(page, "0-empty")
 
     upload(page, [*files, "mine/0.txt", "mine/broken.jpg"])
     expect(page.locator('[data-file="broken.jpg"]')).to_contain_text("not a picture or clip that can be read")
     expect(page.locator('[data-file="2.jpg"] img')).to_be_visible()
-    look(page, "1-data")
+    check_layout(page, "1-data")
     page.get_by_label("Caption of 0.jpg").fill("an astronaut")
-    page.get_by_label("Caption of 1.jpg").fill(TRICKY)
+    page.get_by_label("Caption of 1.jpg").fill(TRICKY_CAPTION)
     page.get_by_label("Remove broken.jpg").click()
     expect(page.locator("#tiles figure")).to_have_count(3)
     page.reload()
-    expect(page.get_by_label("Caption of 1.jpg")).to_have_value(TRICKY)
+    expect(page.get_by_label("Caption of 1.jpg")).to_have_value(TRICKY_CAPTION)
 
-    settings(page, tiny("flux_dev"), "save_every: 20\nsample_every: 20", Trigger_word="ohwx", Steps="100000")
+    fill_settings(page, tiny("flux_dev"), "save_every: 20\nsample_every: 20", Trigger_word="ohwx", Steps="100000")
     page.get_by_label("This computer").check()
     press(page, "Copy as YAML or curl")
     expect(page.locator(".code textarea").first).to_have_value(re.compile("trigger_word: ohwx"))
-    look(page, "2-settings")
-    start(page)
-    look(page, "3-start")
+    check_layout(page, "2-settings")
+    get_quote(page)
+    check_layout(page, "3-start")
     assert Client().jobs() == []
     page.locator("#start").dblclick()
 
@@ -92,7 +94,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     expect(page.locator("#state")).to_contain_text(" left")
     expect(page.locator("#log")).to_contain_text("Starting lora_")
     assert page.locator("#previews img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") == 64
-    look(page, "4-running")
+    check_layout(page, "4-running")
     page.reload()
     expect(page.locator("#state")).to_contain_text("of 100,000")
     server.kill()
@@ -100,19 +102,19 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     page.reload()
     press(page, "Stop and save")
     expect(page.get_by_role("link", name="Download the LoRA")).to_be_visible()
-    look(page, "5-stopped")
+    check_layout(page, "5-stopped")
     (job,) = Client().jobs()
     stopped_at = job.status.step
     fill(page, Steps_in_all=str(stopped_at + 5))
     press(page, "Resume")
     expect(page.locator("#state .badge")).to_have_text("Finished")
     lora = download(page)
-    look(page, "6-done")
+    check_layout(page, "6-done")
 
     assert job.status.result["resumed_from_step"] == stopped_at >= 20
     pipeline = load_pipeline(tiny("flux_dev"))
     pipeline.load_lora_weights(lora.parent, weight_name=lora.name)
-    assert any(torch.any(each) for name, each in pipeline.transformer.named_parameters() if "lora_B" in name)
+    assert any(torch.any(weight) for name, weight in pipeline.transformer.named_parameters() if "lora_B" in name)
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Report").click()
     expect(opened.value.locator("#dataset")).to_contain_text("ohwx an astronaut")
@@ -123,7 +125,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     expect(page.locator("#tiles figure")).to_have_count(0)
     page.get_by_role("tab", name="History").click()
     expect(page.locator("#history li")).to_have_count(1)
-    look(page, "7-history")
+    check_layout(page, "7-history")
     press(page, "Use as a start")
     expect(page.get_by_label("Caption of 0.jpg")).to_have_value("an astronaut")
     page.get_by_role("tab", name="Settings").click()
@@ -131,27 +133,30 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
 
 
 @pytest.mark.parametrize(
-    ("laptop", "place"), [("hf", "A rented pod"), ("s3", "A serverless endpoint")], indirect=["laptop"]
+    ("laptop", "run_on"), [("hf", "A rented pod"), ("s3", "A serverless endpoint")], indirect=["laptop"]
 )
-def test_the_same_job_runs_on_runpod_and_ends_with_the_tab_closed(page, console, laptop, place, tiny, monkeypatch):
+def test_the_same_job_runs_on_runpod_and_ends_with_the_tab_closed(page, console, laptop, run_on, tiny, monkeypatch):
     monkeypatch.delenv("RUNPOD_API_KEY")
     laptop.cloud.image_env = {"LORAPOD_PARAM_MODEL_PATH": str(tiny("flux_dev")), "FOREIGN_FOLDER": str(laptop.folder)}
     url = console().url
     page.goto(url)
     upload(page, [shutil.make_archive("photos", "zip", "photos")])
     expect(page.locator("#tiles figure")).to_have_count(2)
-    settings(page, "me/my-flux", Steps="4")
-    page.get_by_label(place).check()
-    fill(page, **{"Endpoint_id": "abc123"} if "endpoint" in place else {"GPU": "H100"})
+    fill_settings(page, "me/my-flux", Steps="4")
+    page.get_by_label(run_on).check()
+    if "endpoint" in run_on:
+        fill(page, Endpoint_id="abc123")
+    else:
+        fill(page, GPU="H100")
     press(page, "Next: check and quote")
     expect(page.locator("#checklist li.failed").first).to_contain_text("RUNPOD_API_KEY is not set")
     expect(page.locator("#start")).to_be_disabled()
     press(page, "Set a key")
     page.get_by_label("RunPod API key").fill(KEY)
-    look(page, "8-not-ready")
+    check_layout(page, "8-not-ready")
     press(page, "Save and check again")
     expect(page.locator("#checklist h2")).to_have_text(re.compile(r"About .* and \$"))
-    look(page, "9-quote")
+    check_layout(page, "9-quote")
     page.locator("#start").dblclick()
     expect(page.locator("#state")).to_contain_text("so far")
     assert not any(secret in page.content() for secret in (KEY, WRITE_TOKEN))
@@ -161,7 +166,8 @@ def test_the_same_job_runs_on_runpod_and_ends_with_the_tab_closed(page, console,
     page.goto(url)
     lora = download(page)
     load_pipeline(tiny("flux_dev")).load_lora_weights(lora.parent, weight_name=lora.name)
-    assert (len(laptop.cloud.pods) + len(laptop.endpoint.accepted), laptop.cloud.pods_left) == (1, [])
+    assert len(laptop.cloud.pods) + len(laptop.endpoint.accepted) == 1
+    assert laptop.cloud.pods_left == []
     expect(page.get_by_role("link", name="Files on the Hub")).to_have_count(int(laptop.store.kind == "hf"))
 
 
@@ -180,7 +186,7 @@ def test_a_bad_zip_is_named_and_costs_no_other_file_and_edit_pairs_show(page, co
     upload(page, [photos(Path("before"), 1, first=2) / "0.png"], zone=0)
     expect(page.locator('[data-file="0.png"] img')).to_have_count(2)
     expect(page.locator('[data-file="1.png"]')).to_contain_text("has no 'before' picture")
-    look(page, "10-pairs")
+    check_layout(page, "10-pairs")
 
 
 def test_a_job_from_the_command_line_can_be_opened(page, console, laptop):
@@ -203,7 +209,7 @@ def test_a_wrong_password_stays_out(page, console, monkeypatch):
 
     log_in("a wrong password")
     expect(page.get_by_text("Incorrect Credentials")).to_be_visible()
-    look(page, "11-login")
+    check_layout(page, "11-login")
     log_in("a long password")
     expect(page.get_by_role("tab", name="Data")).to_be_visible()
 
@@ -219,9 +225,9 @@ def test_the_demo_works_with_no_gpu_no_keys_and_no_home(page, console, tmp_path,
     expect(page.get_by_text(f"kept in {tmp_path}/lorapod-")).to_be_visible()
     press(page, "Try the demo")
     expect(page.locator("#checklist")).to_contain_text("Nothing starts until you press Start")
-    look(page, "12-demo")
+    check_layout(page, "12-demo")
     page.locator("#start").click()
 
     assert download(page).stat().st_size > 0
     expect(page.locator("#previews img")).to_have_count(14)
-    look(page, "13-demo-done")
+    check_layout(page, "13-demo-done")

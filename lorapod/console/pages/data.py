@@ -1,7 +1,9 @@
-"""Data: adding files, seeing them as they will be cropped, and editing captions."""
+"""The Data tab, where the user adds files, sees them as they will be cropped, and edits their captions."""
 
+import functools
 import math
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,162 +11,212 @@ from typing import Any
 import gradio as gr
 
 from lorapod.console.dataset import BEFORE, PICTURES, is_packed
-from lorapod.console.dataset_scan import Survey, survey
-from lorapod.console.render import cause, html, panel, telling_errors
+from lorapod.console.dataset_scan import ConsoleScan, scan_first_dataset
+from lorapod.console.render import error_message, html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.urls import is_link
 from lorapod.data.items import Item
-from lorapod.models import MODELS
+from lorapod.models import MODELS, Model
 from lorapod.report import thumbnails
 from lorapod.report.dataset_grid import MOST_TILES, Tile, tile_of
 
-KINDS = {"image": "A person, object or style", "video": "A video look or motion", "edit": "An edit"}
-_DRAWING_SECONDS = 30
-_SHAPING = ("dataset_path", "control_path", "resolution", "num_frames")  # the params that decide what is shown
+_KIND_CHOICES = [("A person, object or style", "image"), ("A video look or motion", "video"), ("An edit", "edit")]
+_UPLOAD_LABEL = "Photos, clips, captions or a zip"
+_EDIT_UPLOAD_LABEL = "After: the results, and their instructions"
+_THUMBNAIL_SECONDS = 30
+# Only these params change what the tab shows. The scan gets no others, so a mistake in one cannot hide the pictures.
+_SCAN_PARAMS = ("dataset_path", "control_path", "resolution", "num_frames")
 
 
 @dataclass
-class _Entry:
+class _GridEntry:
+    """One file in the grid of pictures."""
+
     name: str
-    problem: str = ""  # why it is left out
+    problem: str = ""  # why it is left out of training
     caption: str = ""
     notes: list[str] = field(default_factory=list)
-    tile: Tile | None = None
+    tile: Tile | None = None  # made only for the page that is shown
 
 
 class DataPage:
-    def __init__(self, desk: ConsoleState) -> None:
-        self._desk, self._items = desk, dict[str, Item]()
-        self.kind = gr.Radio([(label, kind) for kind, label in KINDS.items()], label="What do you want to teach?")
+    def __init__(self, state: ConsoleState) -> None:
+        self._state = state
+        self._items: dict[str, Item] = {}  # from the latest scan, by name
+
+        self.kind = gr.Radio(_KIND_CHOICES, label="What do you want to teach?")
         with gr.Row():
-            before = gr.File(
+            before_upload = gr.File(
                 label="Before: the same file names", file_count="multiple", visible=False, height=170, min_width=280
             )
-            pictures = gr.File(
-                label="Photos, clips, captions or a zip", file_count="multiple", height=170, min_width=280
-            )
+            picture_upload = gr.File(label=_UPLOAD_LABEL, file_count="multiple", height=170, min_width=280)
         with gr.Row(elem_classes="beside"):
-            link = gr.Textbox(
+            link_box = gr.Textbox(
                 label="Or a link", max_lines=1, placeholder="https://…/photos.zip, s3://… or hf://…", scale=1
             )
-            fetch = gr.Button("Add link", scale=0, min_width=100, size="md")
-        self._tiles = panel(elem_id="tiles", js_on_load=html("tiles.js"))
-        self.switches = {
+            link_button = gr.Button("Add link", scale=0, min_width=100, size="md")
+        grid = panel(elem_id="tiles", js_on_load=html("tiles.js"))
+        # These are shown here, but they are fields of the settings form.
+        self.checkboxes = {
             "write_captions": gr.Checkbox(label="Have the missing captions written when the job starts"),
             "skip_bad_files": gr.Checkbox(label="Leave out files that cannot be trained"),
         }
-        self.next = gr.Button("Next: settings", variant="primary")
-        self.outputs = [self._tiles, self.kind, before, pictures, self.switches["write_captions"]]
+        self.next_button = gr.Button("Next: settings", variant="primary")
+        self.outputs = [grid, self.kind, before_upload, picture_upload, self.checkboxes["write_captions"]]
 
-        in_turn: dict[str, Any] = {"concurrency_id": "dataset", "trigger_mode": "multiple"}
-        pictures.upload(lambda files: self._upload(files, PICTURES), pictures, self.outputs, **in_turn)
-        before.upload(lambda files: self._upload(files, BEFORE), before, self.outputs, **in_turn)
-        gr.on([fetch.click, link.submit], self._add_link, link, [*self.outputs, link], concurrency_id="dataset")
-        self._tiles.edit(self._set_caption, show_progress="hidden", **in_turn)
-        self._tiles.select(self._act, None, self.outputs, show_progress="hidden", **in_turn)
+        # Changes to the dataset run one at a time, and none is dropped.
+        queued: dict[str, Any] = {"concurrency_id": "dataset", "trigger_mode": "multiple"}
+        picture_upload.upload(lambda files: self._add_uploads(files, PICTURES), picture_upload, self.outputs, **queued)
+        before_upload.upload(lambda files: self._add_uploads(files, BEFORE), before_upload, self.outputs, **queued)
+        link_triggers = [link_button.click, link_box.submit]
+        gr.on(link_triggers, self._add_link, link_box, [*self.outputs, link_box], concurrency_id="dataset")
+        # The script in console-tiles.js.jinja fires these two events.
+        grid.edit(self._on_caption_edit, show_progress="hidden", **queued)
+        grid.select(self._on_grid_button, None, self.outputs, show_progress="hidden", **queued)
 
-    def show(self, problems: tuple[str, ...] = (), page: int = 0) -> list[Any]:
-        model, found = MODELS[self._desk.kept.form.model], None
-        try:
-            found = self._survey()
-        except JobError as error:
-            problems += (cause(error),)
-        entries = self._entries(found)
-        pages = math.ceil(len(entries) / MOST_TILES)
-        page = max(0, min(page, pages - 1))
-        shown = entries[page * MOST_TILES :][:MOST_TILES]
-        for entry in shown:
-            if found and (item := self._items.get(entry.name)):
-                entry.tile = tile_of(model, found.job.process, found.dataset, item)
-        tiles = [entry.tile for entry in shown if entry.tile]
-        thumbnails.draw([each for tile in tiles for each in (tile.picture, *tile.beside.values())], _DRAWING_SECONDS)
-        left_out = sum(bool(entry.problem) for entry in entries)
-        facts = {"count": len(self._items), "left_out": left_out, "page": page, "pages": pages}
-        text, is_edit = html("tiles", model=model, entries=shown, problems=problems, **facts), model.kind == "edit"
-        label = "After: the results, and their instructions" if is_edit else "Photos, clips, captions or a zip"
-        files = [gr.update(value=None, visible=is_edit), gr.update(value=None, label=label)]
-        return [text, model.kind, *files, gr.update(visible=not is_edit)]
-
-    def _survey(self) -> Survey | None:
-        with self._desk.lock:
-            self._items = {}
-            if not self._desk.collection.files(PICTURES):
-                return None
-            request = self._desk.request()
-            params = {key: value for key, value in request["params"].items() if key in _SHAPING}
-            found = survey(self._desk.client().services.settings, {"model": request["model"], "params": params})
-            self._items = {item.name: item for item in found.dataset.items}
-            return found
-
-    def _entries(self, found: Survey | None) -> list[_Entry]:
-        """Those with a problem first."""
-        if found is None:
-            root = self._desk.collection.folder
-            return [_Entry(str(Path(*path.relative_to(root).parts[1:]))) for path in self._desk.collection.files()]
-        redactor, dataset = Redactor(), found.dataset
-        entries = [
-            _Entry(each["file"], f"{each['reason'][:1].upper()}{each['reason'][1:]}.")
-            for each in dataset.skipped
-            if each["file"] not in dataset.missing_files
+    def show(self, problems: Sequence[str] = (), page: int = 0) -> list[Any]:
+        model = MODELS[self._state.saved.form.model]
+        is_edit = model.kind == "edit"
+        return [
+            self._render_grid(model, problems, page),
+            model.kind,
+            gr.update(value=None, visible=is_edit),
+            gr.update(value=None, label=_EDIT_UPLOAD_LABEL if is_edit else _UPLOAD_LABEL),
+            gr.update(visible=not is_edit),
         ]
-        for item in dataset.items:
-            caption = redactor.text(item.caption) if redactor.finds_secret(item.caption) else item.caption
-            entries.append(_Entry(item.name, caption=caption, notes=list(dataset.notes.get(item.name, ()))))
+
+    def _render_grid(self, model: Model, problems: Sequence[str], page: int) -> str:
+        try:
+            scan = self._scan()
+        except JobError as error:
+            scan = None
+            problems = [*problems, error_message(error)]
+        entries = _scanned_entries(scan) if scan else self._unscanned_entries()
+
+        page_count = math.ceil(len(entries) / MOST_TILES)
+        page = max(0, min(page, page_count - 1))
+        page_entries = entries[page * MOST_TILES : (page + 1) * MOST_TILES]
+        if scan:
+            self._add_tiles(page_entries, model, scan)
+        return html(
+            "tiles",
+            model=model,
+            entries=page_entries,
+            problems=problems,
+            count=len(self._items),
+            left_out=sum(1 for entry in entries if entry.problem),
+            page=page,
+            pages=page_count,
+        )
+
+    def _scan(self) -> ConsoleScan | None:
+        """Scan the dataset, and remember its items. Return None if it has no pictures."""
+        with self._state.lock:
+            self._items = {}
+            if not self._state.dataset.files(PICTURES):
+                return None
+            request = self._state.request()
+            params = {key: value for key, value in request["params"].items() if key in _SCAN_PARAMS}
+            settings = self._state.client().services.settings
+            scan = scan_first_dataset(settings, {"model": request["model"], "params": params})
+            self._items = {item.name: item for item in scan.dataset.items}
+            return scan
+
+    def _unscanned_entries(self) -> list[_GridEntry]:
+        """List the files by name alone, so that the user can still remove those of a dataset that cannot be scanned."""
+        dataset = self._state.dataset
+        entries = []
+        for path in dataset.files():
+            _part, *names = path.relative_to(dataset.folder).parts
+            entries.append(_GridEntry(str(Path(*names))))
         return entries
 
-    def _upload(self, files: list[str] | None, part: str) -> list[Any]:
-        loose = [file for file in files or [] if not is_packed(Path(file))]
-        drops = [*([loose] if loose else []), *([file] for file in files or [] if file not in loose)]
-        problems = tuple(filter(None, (self._add(drop, part) for drop in drops)))
-        for file in files or []:
-            Path(file).unlink(missing_ok=True)
+    def _add_tiles(self, entries: list[_GridEntry], model: Model, scan: ConsoleScan) -> None:
+        pictures = []
+        for entry in entries:
+            item = self._items.get(entry.name)
+            if item:
+                entry.tile = tile_of(model, scan.job.process, scan.dataset, item)
+                pictures += [entry.tile.picture, *entry.tile.beside.values()]
+        thumbnails.draw(pictures, _THUMBNAIL_SECONDS)
+
+    def _add_uploads(self, uploads: list[str] | None, part: str) -> list[Any]:
+        """Add the loose files together, and each archive by itself, so that a bad archive costs no other file."""
+        dataset = self._state.dataset
+        paths = [Path(upload) for upload in uploads or []]
+        archives = [path for path in paths if is_packed(path)]
+        loose_files = {Path(path.name): path for path in paths if path not in archives}
+
+        problems = []
+        if loose_files:
+            problems += self._try_adding(functools.partial(dataset.add_files, loose_files, part))
+        for archive in archives:
+            problems += self._try_adding(functools.partial(dataset.add, str(archive), part))
+        for path in paths:
+            path.unlink(missing_ok=True)
         return self.show(problems)
 
     def _add_link(self, link: str) -> list[Any]:
-        is_link_given = is_link(link := link.strip())
-        problem = (
-            self._add([link], PICTURES)
-            if is_link_given
-            else "That is no link: it must start with https://, s3:// or hf://."
-        )
-        return [*self.show((problem,) if problem else ()), gr.skip() if problem else ""]
+        dataset = self._state.dataset
+        link = link.strip()
+        if is_link(link):
+            is_whole_dataset = not dataset.files()
+            holds_secret = Redactor().text(link) != link
+            link_to_save = link if is_whole_dataset and not holds_secret else None
+            problems = self._try_adding(functools.partial(dataset.add, link, PICTURES), link_to_save)
+        else:
+            problems = ["That is no link: it must start with https://, s3:// or hf://."]
+        link_box_value = gr.skip() if problems else ""  # a link that has failed stays, to be corrected
+        return [*self.show(problems), link_box_value]
 
-    def _add(self, sources: list[str], part: str) -> str | None:
-        """The problem, if there is one."""
-        source = sources[0]
-        is_all = is_link(source) and not self._desk.collection.files()
+    def _try_adding(self, add: Callable[[], None], link_to_save: str | None = None) -> list[str]:
+        """Call a function that adds files to the dataset. Return its error message in a list, or an empty list."""
         try:
-            if is_link(source) or is_packed(Path(source)):
-                self._desk.collection.add(source, part)
-            else:
-                self._desk.collection.add_files({Path(Path(each).name): Path(each) for each in sources}, part)
+            add()
         except (JobError, OSError, shutil.Error) as error:
-            return cause(error)
-        with self._desk.editing() as kept:
-            kept.link = source if is_all and Redactor().text(source) == source else None
-        return None
+            return [error_message(error)]
+        with self._state.editing() as saved:
+            saved.link = link_to_save
+        return []
 
-    @telling_errors
-    def _set_caption(self, event: gr.EventData) -> None:
-        with self._desk.editing() as kept:
-            self._desk.collection.set_caption(self._item(event.file), event.caption)
-            kept.link = None
+    @show_errors
+    def _on_caption_edit(self, event: gr.EventData) -> None:
+        with self._state.editing() as saved:
+            self._state.dataset.set_caption(self._item_named(event.file), event.caption)
+            saved.link = None
 
-    @telling_errors
-    def _act(self, event: gr.EventData) -> list[Any]:
-        with self._desk.editing() as kept:
+    @show_errors
+    def _on_grid_button(self, event: gr.EventData) -> list[Any]:
+        with self._state.editing() as saved:
             if event.action == "clear":
-                self._desk.collection.clear()
+                self._state.dataset.clear()
             elif event.action == "remove":
-                self._desk.collection.remove(event.file, self._items.get(event.file))
-            kept.link = kept.link if event.action == "page" else None
+                self._state.dataset.remove(event.file, self._items.get(event.file))
+            if event.action != "page":
+                saved.link = None
         return self.show(page=int(event.page))
 
-    def _item(self, name: str) -> Item:
-        if name not in self._items:  # the page is older than this process
-            self._survey()
+    def _item_named(self, name: str) -> Item:
+        if name not in self._items:  # the console may have been restarted since the browser loaded the page
+            self._scan()
         if name not in self._items:
             raise JobError("dataset", f"{name} is no longer in the dataset: reload the page.")
         return self._items[name]
+
+
+def _scanned_entries(scan: ConsoleScan) -> list[_GridEntry]:
+    """List the files that cannot be trained, and then the items that can."""
+    dataset = scan.dataset
+    entries = []
+    for skipped in dataset.skipped:
+        if skipped["file"] not in dataset.missing_files:
+            reason = skipped["reason"]
+            entries.append(_GridEntry(skipped["file"], problem=f"{reason[:1].upper()}{reason[1:]}."))
+
+    redactor = Redactor()
+    for item in dataset.items:
+        caption = redactor.text(item.caption) if redactor.finds_secret(item.caption) else item.caption
+        entries.append(_GridEntry(item.name, caption=caption, notes=list(dataset.notes.get(item.name, ()))))
+    return entries

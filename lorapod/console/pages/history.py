@@ -1,29 +1,42 @@
-"""History: every job that this computer remembers."""
+"""The History tab, which lists every job that this computer remembers."""
 
 import time
 
+from lorapod.client import Status
 from lorapod.client.display import cost_in_words
 from lorapod.console.render import html, panel
 from lorapod.console.state import ConsoleState
 from lorapod.models import MODELS
 
+_LOCATIONS = {"local": "on this computer", "endpoint": "on an endpoint", "pod": "on a pod"}
+
 
 class HistoryPage:
-    def __init__(self, desk: ConsoleState) -> None:
-        self._desk, self.list = desk, panel(elem_id="history", js_on_load=html("history.js"))
-        self.outputs = [self.list]
+    def __init__(self, state: ConsoleState) -> None:
+        self._state = state
+        # The script fires the list's `select` event when one of its buttons is clicked.
+        self.job_list = panel(elem_id="history", js_on_load=html("history.js"))
+        self.outputs = [self.job_list]
 
     def show(self) -> str:
-        client, rows = self._desk.client(), []
-        client.statuses()
+        client = self._state.client()
+        client.statuses()  # this refreshes every job, and finds the pods that other computers started
+        rows = []
         for job in reversed(client.jobs()):
             status = job.status
-            facts = [
-                MODELS[status.model].title if status.model in MODELS else status.model,
-                {"local": "on this computer", "endpoint": "on an endpoint", "pod": "on a pod"}[status.where],
-                f"step {status.step:,}" + (f" of {status.steps_total:,}" if status.steps_total else ""),
-                *filter(None, [cost_in_words(status)]),
-                time.strftime("%b %d, %H:%M", time.localtime(status.created)),
-            ]
-            rows.append({"id": job.id, "status": status, "facts": facts, "may_reuse": self._desk.may_start_from(job)})
+            facts = _facts_about(status)
+            rows.append({"id": job.id, "status": status, "facts": facts, "may_reuse": self._state.can_reuse(job)})
         return html("history", rows=rows, trouble=client.trouble)
+
+
+def _facts_about(status: Status) -> list[str]:
+    model = MODELS[status.model].title if status.model in MODELS else status.model
+    step = f"step {status.step:,}"
+    if status.steps_total:
+        step += f" of {status.steps_total:,}"
+    facts = [model, _LOCATIONS[status.where], step]
+    cost = cost_in_words(status)
+    if cost:
+        facts.append(cost)
+    facts.append(time.strftime("%b %d, %H:%M", time.localtime(status.created)))
+    return facts

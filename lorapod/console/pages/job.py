@@ -1,124 +1,187 @@
-"""Job: one job as it runs, and when it is done."""
+"""The Job tab, which shows one job while it runs and after it has ended."""
 
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import gradio as gr
 
+from lorapod.client import Job, Status
 from lorapod.client.display import activity, figures, quote_in_words
 from lorapod.config.request import parse_request
 from lorapod.console.job_watcher import JobWatcher
-from lorapod.console.render import html, panel, telling_errors
+from lorapod.console.render import html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 from lorapod.formats.output_folder import preview_slot
+from lorapod.formats.records import StoredPreview
 from lorapod.hub.lookups import hub_url
 from lorapod.report.charts import charts_of
 from lorapod.report.sample_grid import spread
 
-_TICK_SECONDS, _MOST_COLUMNS = 1, 6
+_REFRESH_SECONDS = 1
+_MAX_PREVIEW_COLUMNS = 6
+_NO_JOB = "No job is open. Start one, or choose one in History."
+
+
+@dataclass(frozen=True)
+class _ShownJob:
+    """What one browser window shows on this tab."""
+
+    job_id: str | None
+    value_reprs: list[str]  # of the value that each component was last sent
 
 
 class JobPage:
-    def __init__(self, desk: ConsoleState) -> None:
-        self._desk, shown, state = desk, gr.State([]), panel(elem_id="state")
-        with gr.Group(visible=False) as going_on, gr.Row():
-            steps = gr.Textbox(
+    def __init__(self, state: ConsoleState) -> None:
+        self._state = state
+        shown = gr.State(None)  # a _ShownJob
+        summary = panel(elem_id="state")
+        with gr.Group(visible=False) as resume_options, gr.Row():
+            steps_box = gr.Textbox(
                 label="Steps in all", info="More go on from where it is", placeholder="as before", min_width=140
             )
-            cap = gr.Textbox(
+            cap_box = gr.Textbox(
                 label="Spending cap ($)", info="Over the whole job", placeholder="as before", min_width=140
             )
         with gr.Row():
-            stop = gr.Button("Stop and save", variant="stop", visible=False)
-            resume = gr.Button("Resume", variant="primary", visible=False)
-        previews, curves, log = (panel(elem_id=name) for name in ("previews", "curves", "log"))
-        self.outputs = [state, going_on, cap, stop, resume, previews, curves, log, shown]
+            stop_button = gr.Button("Stop and save", variant="stop", visible=False)
+            resume_button = gr.Button("Resume", variant="primary", visible=False)
+        previews = panel(elem_id="previews")
+        curves = panel(elem_id="curves")
+        log = panel(elem_id="log")
+        self.outputs = [summary, resume_options, cap_box, stop_button, resume_button, previews, curves, log, shown]
 
-        gr.Timer(_TICK_SECONDS).tick(self.show, [shown, steps], self.outputs, show_progress="hidden")
-        stop.click(self._stop, shown)
-        resume.click(self._resume, [shown, steps, cap], [steps, cap])
+        gr.Timer(_REFRESH_SECONDS).tick(self.show, [shown, steps_box], self.outputs, show_progress="hidden")
+        stop_button.click(self._stop, shown)
+        resume_button.click(self._resume, [shown, steps_box, cap_box], [steps_box, cap_box])
 
     def open(self, job_id: str) -> None:
-        self._desk.follow(self._desk.client().job(job_id))
-        with self._desk.editing() as kept:
-            kept.job, kept.tab = job_id, "job"
+        self._state.watch(self._state.client().job(job_id))
+        with self._state.editing() as saved:
+            saved.job = job_id
+            saved.tab = "job"
 
-    def show(self, shown: list[Any] | None = None, steps: str | None = "") -> list[Any]:
-        """Only what has changed is sent, so that nothing flickers or loses its place."""
+    def show(self, shown: _ShownJob | None = None, steps_text: str | None = "") -> list[Any]:
+        """Update only the components that have changed, so that nothing flickers or loses its scroll position."""
+        watcher = self._open_watcher()
+        if watcher:
+            job_id = watcher.job.id
+            values = _job_values(watcher, _parse_steps(steps_text))
+        else:
+            job_id = None
+            values = _empty_values()
+        now_shown = _ShownJob(job_id, [repr(value) for value in values])
+        if shown:
+            pairs = zip(values, shown.value_reprs, strict=True)
+            values = [gr.skip() if repr(value) == old_repr else value for value, old_repr in pairs]
+        return [*values, now_shown]
+
+    def _open_watcher(self) -> JobWatcher | None:
+        job_id = self._state.saved.job
+        if not job_id:
+            return None
         try:
-            follower = self._desk.follower(self._desk.kept.job) if self._desk.kept.job else None
-        except JobError:  # it has been forgotten
-            follower = None
-        parts = _parts(follower, (steps or "").strip()) if follower else _nothing()
-        now = [follower and follower.job.id, *map(repr, parts)]
-        before = shown[1:] if shown else [None] * len(parts)
-        return [*(gr.skip() if repr(part) == old else part for part, old in zip(parts, before, strict=True)), now]
+            return self._state.watcher(job_id)
+        except JobError:  # the job is no longer in the history
+            return None
 
-    @telling_errors
-    def _stop(self, shown: list[Any]) -> None:
-        self._desk.client().job(shown[0]).cancel()
+    @show_errors
+    def _stop(self, shown: _ShownJob | None) -> None:
+        self._job_of(shown).cancel()
 
-    @telling_errors
-    def _resume(self, shown: list[Any], steps: str | None, cap: str | None) -> list[str]:
-        typed = {"steps": (steps or "").strip() or None, "max_cost_usd": (cap or "").strip() or None}
-        job, params = self._desk.client().job(shown[0]), parse_request({"params": typed}, {}).params
+    @show_errors
+    def _resume(self, shown: _ShownJob | None, steps_text: str | None, cap_text: str | None) -> list[str]:
+        job = self._job_of(shown)
+        typed = {"steps": (steps_text or "").strip() or None, "max_cost_usd": (cap_text or "").strip() or None}
+        params = parse_request({"params": typed}, {}).params
         try:
             job.resume(steps=params.steps, max_cost_usd=params.max_cost_usd)
         finally:
-            self._desk.follow(job, goes_on=True)
+            self._state.watch(job, resume_paused=True)
         return ["", ""]
 
+    def _job_of(self, shown: _ShownJob | None) -> Job:
+        """Return the job that this window shows. Another window may have opened a different one since."""
+        if not (shown and shown.job_id):
+            raise JobError("invalid_request", _NO_JOB)
+        return self._state.client().job(shown.job_id)
 
-def _nothing() -> list[Any]:
+
+def _parse_steps(text: str | None) -> int | None:
+    """Return the number in the box for steps, or None while it holds anything else."""
+    text = (text or "").strip()
+    if text.isascii() and text.isdigit() and len(text) < 10:
+        return int(text)
+    return None
+
+
+def _empty_values() -> list[Any]:
     hidden = gr.update(visible=False)
-    return [html("foot", text="No job is open. Start one, or choose one in History."), *[hidden] * 4, "", "", ""]
+    return [html("foot", text=_NO_JOB), hidden, hidden, hidden, hidden, "", "", ""]
 
 
-def _parts(follower: JobWatcher, steps: str) -> list[Any]:
-    status, glimpse = follower.status, follower.glimpse
-    is_over = follower.is_done
-    is_waiting = status.state == "paused" and not follower.goes_on
-    more = int(steps) if steps.isascii() and steps.isdigit() and len(steps) < 10 else None
-    may_resume = bool(follower.job.request) and (is_over or is_waiting)
-    label = "Train further" if status.state == "finished" else "Resume"
-    if may_resume and (more or status.state != "finished"):
-        label += f": {quote_in_words(follower.job.quote_to_go_on(more))}"
-    facts = {"activity": activity(status), "figures": figures(status), "links": _links(follower), "is_over": is_over}
-    charts = charts_of(glimpse.curves, [], status.step, picked=False)
-    return [
-        html("state", status=status, result=follower.result, trouble=follower.trouble, **facts),
-        gr.update(visible=may_resume and is_over),
-        gr.update(visible=status.usd is not None or status.where != "local"),
-        gr.update(visible=not status.has_ended, interactive=status.state != "stopping"),
-        gr.update(visible=may_resume, value=label, variant="secondary" if status.state == "finished" else "primary"),
-        html("previews", rows=_rows(follower), folder=follower.folder, is_over=is_over),
-        html("curves", charts=charts),
-        html("log", text=follower.log),
-    ]
+def _job_values(watcher: JobWatcher, new_steps: int | None) -> list[Any]:
+    """Return a value for each component in JobPage.outputs but the last."""
+    status = watcher.status
+    is_done = watcher.is_done
+    is_finished = status.state == "finished"
+    waits_for_user = status.state == "paused" and not watcher.resumes_paused
+    has_request = bool(watcher.job.request)  # a pod that another computer started has none
+    can_resume = has_request and (is_done or waits_for_user)
+    resume_label = "Train further" if is_finished else "Resume"
+    if can_resume and (new_steps or not is_finished):
+        resume_label += f": {quote_in_words(watcher.job.quote_to_go_on(new_steps))}"
+
+    summary = html(
+        "state",
+        status=status,
+        result=watcher.result,
+        trouble=watcher.error,
+        activity=activity(status),
+        figures=figures(status),
+        links=_links(watcher),
+        is_over=is_done,
+    )
+    resume_options = gr.update(visible=can_resume and is_done)
+    cap_box = gr.update(visible=status.usd is not None or status.where != "local")
+    stop_button = gr.update(visible=not status.has_ended, interactive=status.state != "stopping")
+    resume_button = gr.update(visible=can_resume, value=resume_label, variant="secondary" if is_finished else "primary")
+    previews = html("previews", rows=_preview_rows(watcher.glimpse.previews), folder=watcher.folder, is_over=is_done)
+    curves = html("curves", charts=charts_of(watcher.glimpse.curves, [], status.step, picked=False))
+    log = html("log", text=watcher.log)
+    return [summary, resume_options, cap_box, stop_button, resume_button, previews, curves, log]
 
 
-def _rows(follower: JobWatcher) -> list[list[Any]]:
-    """For each prompt: the base model's, some on the way, and the newest."""
-
-    def index(preview: Any) -> int:
-        return (preview_slot(preview.file) or (0, 0))[1]
-
-    previews = sorted(follower.glimpse.previews, key=index)
-    return [spread(list(row), _MOST_COLUMNS) for _, row in itertools.groupby(previews, index)]
+def _preview_rows(previews: list[StoredPreview]) -> list[list[StoredPreview]]:
+    """Make a row for each prompt: the base model's preview, some from during training, and the newest."""
+    by_prompt = itertools.groupby(sorted(previews, key=_prompt_index), _prompt_index)
+    return [spread(list(row), _MAX_PREVIEW_COLUMNS) for _, row in by_prompt]
 
 
-def _links(follower: JobWatcher) -> dict[str, str]:
-    status, pushed = follower.status, str((follower.result or {}).get("pushed_to") or "").removeprefix("hf://")
-    owner, _, rest = status.store.removeprefix("hf://").partition("/")
-    repo, _, folder = rest.partition("/")
-    tree = "/".join(filter(None, [hub_url(), owner, repo, "tree/main", folder, status.name]))
-    links = {
-        "Model page on the Hub": pushed and f"{hub_url()}/{pushed}",
-        "Files on the Hub": status.store.startswith("hf://") and tree,
-        "Weights & Biases": status.tracking_url,
-        "RunPod": not status.has_ended and status.console_url,
-    }
-    return {
-        label: url for label, url in links.items() if isinstance(url, str) and url.startswith(("https://", hub_url()))
-    }
+def _prompt_index(preview: StoredPreview) -> int:
+    _step, index = preview_slot(preview.file) or (0, 0)
+    return index
+
+
+def _links(watcher: JobWatcher) -> dict[str, str]:
+    """Return the job's pages on other sites, by label."""
+    status = watcher.status
+    pushed_repo = str((watcher.result or {}).get("pushed_to") or "").removeprefix("hf://")
+    links = {}
+    if pushed_repo:
+        links["Model page on the Hub"] = f"{hub_url()}/{pushed_repo}"
+    if status.store.startswith("hf://"):
+        links["Files on the Hub"] = _hub_folder_url(status)
+    if status.tracking_url:
+        links["Weights & Biases"] = status.tracking_url
+    if status.console_url and not status.has_ended:
+        links["RunPod"] = status.console_url
+    # Some of these come from a worker, so anything but a web address is dropped.
+    return {label: url for label, url in links.items() if str(url).startswith(("https://", hub_url()))}
+
+
+def _hub_folder_url(status: Status) -> str:
+    owner, _, repo_and_folder = status.store.removeprefix("hf://").partition("/")
+    repo, _, folder = repo_and_folder.partition("/")
+    return "/".join(part for part in [hub_url(), owner, repo, "tree/main", folder, status.name] if part)

@@ -1,4 +1,4 @@
-"""Settings: a few up front, the rest folded away, and the same request as text."""
+"""The Settings tab: the main settings, the others in a folded section, and the request as text to copy."""
 
 import functools
 from typing import Any
@@ -6,121 +6,157 @@ from typing import Any
 import gradio as gr
 
 from lorapod.config.presets import preset_defaults
-from lorapod.console.form import Form, as_curl, as_yaml
-from lorapod.console.render import QUIETLY, cause, html, panel
+from lorapod.console.form import SettingsForm
+from lorapod.console.render import IN_BACKGROUND, error_message, html, panel
+from lorapod.console.request_text import as_curl, as_yaml
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.validation import as_list
 from lorapod.models import MODELS
 
-_PLACES = [("This computer", "local"), ("A rented pod", "pod"), ("A serverless endpoint", "endpoint")]
-_FIRST_CHOICES = {"image": "flux_dev", "video": "wan22_14b", "edit": "qwen_image_edit_2509"}
-_CLIPS = {"num_frames": "33", "resolution": "632"}  # the presets are for stills
-_SHOWN_AT = {"endpoint": ["endpoint"], "pod": ["pod"], "image": ["pod"], "store": ["endpoint", "pod"]}
-_FOLDED = {
-    "name": ("Name", "Of the LoRA's file"),
-    "resolution": ("Resolution", "In pixels: one, or several"),
-    "num_frames": ("Frames from each clip", "For Wan; 1 trains on stills"),
-    "lora_rank": ("Rank", "The LoRA's size"),
-    "learning_rate": ("Learning rate", "How far a step moves"),
-    "batch_size": ("Batch size", "Items in a step"),
-    "seed": ("Seed", "Decides order and noise"),
-}
+_WHERE_CHOICES = [("This computer", "local"), ("A rented pod", "pod"), ("A serverless endpoint", "endpoint")]
+_DEFAULT_MODELS = {"image": "flux_dev", "video": "wan22_14b", "edit": "qwen_image_edit_2509"}  # by kind
+_CLIP_SIZES = {"num_frames": "33", "resolution": "632"}  # filled in for video, because the presets are for stills
+# The fields that are visible only for some choices of "Run on".
+_VISIBLE_ON = {"endpoint": ["endpoint"], "pod": ["pod"], "image": ["pod"], "store": ["endpoint", "pod"]}
 
 
 class SettingsPage:
-    def __init__(self, desk: ConsoleState, switches: dict[str, gr.Checkbox]) -> None:
-        self._desk, fields = desk, dict[str, Any](switches)
-        fields["model"] = gr.Dropdown(
-            [(model.title, key) for key, model in MODELS.items()], label="Model", filterable=False
-        )
-        about = panel(elem_id="about-model")
-        with gr.Row():
-            fields["trigger_word"] = _text("Trigger word", "A rare word that calls it up", placeholder="such as ohwx")
-            fields["steps"] = _text("Steps", "More learn more, and cost more")
-            fields["max_cost_usd"] = _text(
-                "Spending cap ($)", "On a rented GPU: it saves and stops", placeholder="none"
-            )
-        fields["where"] = gr.Radio(_PLACES, label="Run on")
-        with gr.Row():
-            fields["endpoint"] = _text("Endpoint id", "From lorapod deploy, or RunPod's console")
-            fields["pod"] = _text("GPU", "auto is the cheapest that fits; or H100, A100")
-            fields["image"] = _text("Container image", "lorapod's, in a registry", placeholder="LORAPOD_IMAGE")
-            fields["store"] = _text("Store", "s3://… or hf://…, for the results", placeholder="the usual one")
+    def __init__(self, state: ConsoleState, checkboxes: dict[str, gr.Checkbox]) -> None:
+        """Create the tab. `checkboxes` are the fields of the form that the Data tab shows."""
+        self._state = state
+        fields: dict[str, Any] = dict(checkboxes)  # by their names in SettingsForm
+        model_choices = [(model.title, key) for key, model in MODELS.items()]
+        fields["model"] = gr.Dropdown(model_choices, label="Model", filterable=False)
+        about_model = panel(elem_id="about-model")
+        fields |= _main_fields()
         with gr.Accordion("More settings", open=False):
-            with gr.Row():
-                fields |= {name: _text(*words) for name, words in _FOLDED.items()}
-            fields["sample_prompts"] = _text(
-                "Preview prompts", "One a line", lines=2, placeholder="two of the captions"
-            )
-            fields["validation"] = gr.Checkbox(label="Hold some items out, and stop once it no longer improves on them")
-            fields["more"] = _text(
-                "Other params", "As YAML; a runpod: block too", lines=2, placeholder="save_every: 100"
-            )
+            fields |= _advanced_fields()
         with gr.Accordion("Copy as YAML or curl", open=False):
-            texts = [
-                gr.Textbox(label=label, lines=4, max_lines=30, buttons=["copy"], elem_classes="code", interactive=False)
-                for label in ("YAML", "curl")
-            ]
-        self.next = gr.Button("Next: check and quote", variant="primary")
+            yaml_box = _code_box("YAML")
+            curl_box = _code_box("curl")
+        self.next_button = gr.Button("Next: check and quote", variant="primary")
 
-        self._fields, self.inputs = fields, list(fields.values())
-        self.outputs = [about, *texts]
-        fields["model"].input(self._choose_model, fields["model"], [fields[name] for name in _CLIPS], **QUIETLY)
+        self._fields = fields
+        self.inputs = list(fields.values())
+        self.outputs = [about_model, yaml_box, curl_box]
+
+        clip_fields = [fields[name] for name in _CLIP_SIZES]
+        fields["model"].input(self._clear_clip_sizes, fields["model"], clip_fields, **IN_BACKGROUND)
         for name, field in fields.items():
-            field.change(functools.partial(self._keep, name), field, self.outputs, **QUIETLY)
-        for name in ("model", "where"):
-            fields[name].change(self._shape, [fields["model"], fields["where"]], self.inputs, **QUIETLY)
-
-    def keep_all(self, *values: Any) -> None:
-        """What this page shows is what is checked, whatever another has changed."""
-        self._update(dict(zip(self._fields, values, strict=True)))
-
-    def restore(self) -> list[Any]:
-        form, redactor = self._desk.kept.form, Redactor()
-        values = {name: redactor.text(v) if isinstance(v, str) and redactor.finds_secret(v) else v for name, v in form}
-        shapes = self._shape(form.model, form.where)
-        return [shape | {"value": values[name]} for name, shape in zip(self._fields, shapes, strict=True)]
-
-    def choose_kind(self, kind: str) -> list[Any]:
-        with self._desk.editing() as kept:
-            if MODELS[kept.form.model].kind != kind:
-                sizes = _CLIPS if kind == "video" else dict.fromkeys(_CLIPS, "")
-                kept.form = kept.form.model_copy(update={"model": _FIRST_CHOICES[kind], **sizes})
-        return self.restore()
+            field.change(functools.partial(self._on_field_change, name), field, self.outputs, **IN_BACKGROUND)
+        model_and_where = [fields["model"], fields["where"]]
+        for field in model_and_where:
+            field.change(self._field_updates, model_and_where, self.inputs, **IN_BACKGROUND)
 
     def show(self) -> list[str]:
-        form = self._desk.kept.form
+        form = self._state.saved.form
         try:
-            request, place = self._desk.request(), form.place() if form.endpoint or form.where != "endpoint" else {}
-            texts = [as_yaml(request, place), as_curl(request, form.endpoint, self._desk.kept.link)]
+            request = self._state.request()
+            lacks_endpoint_id = form.where == "endpoint" and not form.endpoint
+            target = {} if lacks_endpoint_id else form.target()
+            yaml_text = as_yaml(request, target)
+            curl_text = as_curl(request, form.endpoint, self._state.saved.link)
         except JobError as error:
-            texts = [f"# {cause(error)}"] * 2
-        return [html("model", model=MODELS[form.model]), *texts]
+            yaml_text = curl_text = f"# {error_message(error)}"
+        return [html("model", model=MODELS[form.model]), yaml_text, curl_text]
 
-    def _choose_model(self, key: str) -> list[Any]:
-        """The sizes for clips would be refused for stills, from where they are folded away."""
-        has_clips = MODELS[key].kind == "video"
-        typed = self._desk.kept.form.model_dump()
-        return [gr.skip() if has_clips or typed[name] != value else "" for name, value in _CLIPS.items()]
+    def save_all(self, *values: Any) -> None:
+        """Save the values of all `inputs`, so that the job gets what this window shows, whatever another has saved."""
+        self._save(dict(zip(self._fields, values, strict=True)))
 
-    def _keep(self, name: str, value: Any) -> list[str]:
-        self._update({name: value})
+    def restore(self) -> list[Any]:
+        """Return an update for each of `inputs` that sets it to its saved value."""
+        form = self._state.saved.form
+        redactor = Redactor()
+        updates = []
+        for name, update in zip(self._fields, self._field_updates(form.model, form.where), strict=True):
+            value = getattr(form, name)
+            if isinstance(value, str) and redactor.finds_secret(value):
+                value = redactor.text(value)
+            updates.append(update | {"value": value})
+        return updates
+
+    def choose_kind(self, kind: str) -> list[Any]:
+        """Switch to the default model for images, videos or edits, unless the model is already of that kind."""
+        with self._state.editing() as saved:
+            if MODELS[saved.form.model].kind != kind:
+                sizes = _CLIP_SIZES if kind == "video" else dict.fromkeys(_CLIP_SIZES, "")
+                saved.form = saved.form.model_copy(update={"model": _DEFAULT_MODELS[kind], **sizes})
+        return self.restore()
+
+    def _clear_clip_sizes(self, model_key: str) -> list[Any]:
+        """Empty the sizes that were filled in for video, once a model for stills is chosen.
+
+        That model would refuse them, and the user would not see them in the folded section.
+        """
+        is_video = MODELS[model_key].kind == "video"
+        form = self._state.saved.form
+        updates = []
+        for name, clip_size in _CLIP_SIZES.items():
+            should_clear = not is_video and getattr(form, name) == clip_size
+            updates.append("" if should_clear else gr.skip())
+        return updates
+
+    def _on_field_change(self, name: str, value: Any) -> list[str]:
+        self._save({name: value})
         return self.show()
 
-    def _update(self, typed: dict[str, Any]) -> None:
-        with self._desk.editing() as kept:
-            given = {name: value for name, value in typed.items() if value is not None}
-            kept.form = Form.model_validate(kept.form.model_dump() | given)
+    def _save(self, values: dict[str, Any]) -> None:
+        changes = {name: value for name, value in values.items() if value is not None}
+        with self._state.editing() as saved:
+            saved.form = SettingsForm.model_validate(saved.form.model_dump() | changes)
 
-    def _shape(self, model: str | None, where: str | None) -> list[dict[str, Any]]:
-        """What is left empty shows the preset's value."""
-        defaults = {"seed": 42} | preset_defaults(MODELS[model or self._desk.kept.form.model])
-        shapes = {name: {"placeholder": ", ".join(map(str, as_list(value)))} for name, value in defaults.items()}
-        places = {name: {"visible": where in shown} for name, shown in _SHOWN_AT.items()}
-        return [gr.update(**shapes.get(name, {}), **places.get(name, {})) for name in self._fields]
+    def _field_updates(self, model_key: str | None, where: str | None) -> list[dict[str, Any]]:
+        """Show the preset's values as placeholders, and hide the fields that do not apply where the job runs."""
+        model = MODELS[model_key or self._state.saved.form.model]
+        defaults = {"seed": 42} | preset_defaults(model)
+        updates = []
+        for name in self._fields:
+            changes: dict[str, Any] = {}
+            if name in defaults:
+                changes["placeholder"] = ", ".join(str(value) for value in as_list(defaults[name]))
+            if name in _VISIBLE_ON:
+                changes["visible"] = where in _VISIBLE_ON[name]
+            updates.append(gr.update(**changes))
+        return updates
 
 
-def _text(label: str, info: str, **options: Any) -> gr.Textbox:
+def _main_fields() -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    with gr.Row():
+        fields["trigger_word"] = _textbox("Trigger word", "A rare word that calls it up", placeholder="such as ohwx")
+        fields["steps"] = _textbox("Steps", "More learn more, and cost more")
+        fields["max_cost_usd"] = _textbox("Spending cap ($)", "On a rented GPU: it saves and stops", placeholder="none")
+    fields["where"] = gr.Radio(_WHERE_CHOICES, label="Run on")
+    with gr.Row():
+        fields["endpoint"] = _textbox("Endpoint id", "From lorapod deploy, or RunPod's console")
+        fields["pod"] = _textbox("GPU", "auto is the cheapest that fits; or H100, A100")
+        fields["image"] = _textbox("Container image", "lorapod's, in a registry", placeholder="LORAPOD_IMAGE")
+        fields["store"] = _textbox("Store", "s3://… or hf://…, for the results", placeholder="the usual one")
+    return fields
+
+
+def _advanced_fields() -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    with gr.Row():
+        fields["name"] = _textbox("Name", "Of the LoRA's file")
+        fields["resolution"] = _textbox("Resolution", "In pixels: one, or several")
+        fields["num_frames"] = _textbox("Frames from each clip", "For Wan; 1 trains on stills")
+        fields["lora_rank"] = _textbox("Rank", "The LoRA's size")
+        fields["learning_rate"] = _textbox("Learning rate", "How far a step moves")
+        fields["batch_size"] = _textbox("Batch size", "Items in a step")
+        fields["seed"] = _textbox("Seed", "Decides order and noise")
+    fields["sample_prompts"] = _textbox("Preview prompts", "One a line", lines=2, placeholder="two of the captions")
+    fields["validation"] = gr.Checkbox(label="Hold some items out, and stop once it no longer improves on them")
+    fields["more"] = _textbox("Other params", "As YAML; a runpod: block too", lines=2, placeholder="save_every: 100")
+    return fields
+
+
+def _textbox(label: str, info: str, **options: Any) -> gr.Textbox:
     return gr.Textbox(label=label, info=info, min_width=220, interactive=True, **options)
+
+
+def _code_box(label: str) -> gr.Textbox:
+    return gr.Textbox(label=label, lines=4, max_lines=30, buttons=["copy"], elem_classes="code", interactive=False)

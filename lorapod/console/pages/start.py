@@ -1,8 +1,9 @@
-"""Start: the checklist, the quote, and the only button that begins a job."""
+"""The Start tab: the checklist, the quote, and the only button that starts a new job."""
 
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import dotenv
@@ -13,91 +14,143 @@ from lorapod.client.display import offer_rows, quote_in_words
 from lorapod.client.doctor import Check
 from lorapod.client.home import home_folder, read_env_files
 from lorapod.console.dataset import PICTURES
-from lorapod.console.render import cause, html, panel, telling_errors
+from lorapod.console.render import error_message, html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 from lorapod.demo.request import write_demo
 
-DEMO = "demo"  # has this tab to itself, and leaves the user's own settings alone
-_KEYS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
+DEMO = "demo"  # the view in which this tab offers the demo, and leaves the user's own settings alone
+_KEY_LABELS = {"RUNPOD_API_KEY": "RunPod API key", "HF_TOKEN": "Hugging Face token"}
+
+
+@dataclass(frozen=True)
+class _JobInputs:
+    request: dict[str, Any]
+    options: dict[str, Any]  # the keyword arguments of Client.prepare
+
+
+@dataclass(frozen=True)
+class _ShownOffer:
+    """The offer that one browser window shows, which is what its Start button submits."""
+
+    offer: Offer
+    inputs: _JobInputs | None  # what the offer was made from, or None for the demo
 
 
 class StartPage:
-    def __init__(self, desk: ConsoleState, place: gr.State) -> None:
-        self._desk, offer, checklist = desk, gr.State(None), panel(elem_id="checklist")
+    def __init__(self, state: ConsoleState, view: gr.State) -> None:
+        self._state = state
+        shown_offer = gr.State(None)  # a _ShownOffer, while the job can be started
+        checklist = panel(elem_id="checklist")
         with gr.Row():
-            button = gr.Button("Start", variant="primary", interactive=False, scale=3, elem_id="start")
-            again = gr.Button("Check again", scale=1)
+            start_button = gr.Button("Start", variant="primary", interactive=False, scale=3, elem_id="start")
+            check_button = gr.Button("Check again", scale=1)
         with gr.Accordion("Set a key", open=False):
             panel(value=html("foot", text=f"It is kept in {home_folder() / '.env'}, and never shown again."))
             with gr.Row():
-                keys = [gr.Textbox(label=label, info=name, type="password") for name, label in _KEYS.items()]
-            save = gr.Button("Save and check again")
-        self.outputs, self.visits = [checklist, button, offer], gr.State(0)  # a change in it asks for a check
-        self.again = gr.on([again.click, save.click], self._keep_keys, keys, keys)
-        self.started = button.click(self._start, [offer, place], [button, offer])
+                key_boxes = [gr.Textbox(label=label, info=name, type="password") for name, label in _KEY_LABELS.items()]
+            save_button = gr.Button("Save and check again")
+        self.outputs = [checklist, start_button, shown_offer]
+        self.check_requests = gr.State(0)  # a counter; each change in it runs the checks again
 
-    def wait(self) -> list[Any]:
+        self.keys_saved = gr.on([check_button.click, save_button.click], self._save_keys, key_boxes, key_boxes)
+        self.job_started = start_button.click(self.start_job, [shown_offer, view], [start_button, shown_offer])
+
+    def clear_quote(self) -> list[Any]:
+        """Show that the checks are running, and disable the Start button."""
         return [html("checklist", checks=None), gr.update(interactive=False), None]
 
-    def check(self, place: str | None) -> Iterator[list[Any]]:
-        yield self.wait()
-        checks, offer, asked = list[Check](), None, None
-        try:
-            read_env_files()
-            request, where = self._demo() if place == DEMO else self._request()
-            asked = DEMO if place == DEMO else (request, where)
-            with ThreadPoolExecutor() as pool:
-                asking = pool.submit(self._desk.client().prepare, request, **where)
-                checks = self._desk.client().check(request, **where)
-                offer = asking.result()
-        except Exception as error:
-            if not any(check.state == "failed" and check.text == cause(error) for check in checks):
-                checks.append(Check("Data and settings", "failed", cause(error)))
-        is_ready = offer is not None and all(check.state != "failed" for check in checks)
-        rows = {
-            label: text
-            for label, text in (offer_rows(offer) if offer else {}).items()
-            if label not in ("Quote", "Output")
-        }
-        facts = {"offer": offer, "rows": rows, "quote": offer and quote_in_words(offer.quote), "is_ready": is_ready}
-        text = html("checklist", checks=checks, is_demo=place == DEMO, **facts)
-        yield [text, gr.update(interactive=is_ready), (offer, asked) if is_ready else None]
+    def check(self, view: str | None) -> Iterator[list[Any]]:
+        """Run the checks and get a quote. Enable the Start button only if there is a quote and no check fails."""
+        yield self.clear_quote()
+        is_demo = view == DEMO
+        checks, shown_offer = self._check_and_quote(is_demo)
+        is_ready = shown_offer is not None and all(check.state != "failed" for check in checks)
+        offer = shown_offer.offer if shown_offer else None
+        checklist = _render_checklist(checks, offer, is_demo=is_demo, is_ready=is_ready)
+        yield [checklist, gr.update(interactive=is_ready), shown_offer if is_ready else None]
 
-    def _request(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        if not self._desk.collection.files(PICTURES):
-            raise JobError("dataset", "There are no pictures yet: add some in Data.")
-        return self._desk.request(frozen=True), self._desk.kept.form.place() | {"out": self._desk.output}
+    @show_errors
+    def start_job(self, shown_offer: _ShownOffer | None, view: str | None) -> list[Any]:
+        """Submit the offer that the user has seen. A remote job is billed from here on.
 
-    def _demo(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        with self._desk.lock:
-            request = write_demo(self._desk.folder)
-        request["params"] |= dict.fromkeys(("output_path", "store"), str(self._desk.output))
-        return request, {"out": self._desk.output}
-
-    @telling_errors
-    def _start(self, quoted: tuple[Offer, Any] | None, place: str | None) -> list[Any]:
-        """A second click finds no offer, and one in another tab finds the job under way."""
-        if quoted or self._desk.kept.tab != "job":
-            if quoted is None or quoted[1] != (DEMO if place == DEMO else self._request()):
-                raise JobError(
-                    "invalid_request",
-                    "Something has changed since this quote: wait for the new one, or press Check again.",
-                )
-            job = self._desk.client().submit(quoted[0])
-            self._desk.follow(job)
-            with self._desk.editing() as kept:
-                kept.job, kept.tab = job.id, "job"
-                kept.form.name = kept.form.name if place == DEMO else ""  # it is taken now
+        No job is started twice. A second click finds no offer, and for a click in another window the client returns
+        the job that is already running.
+        """
+        is_second_click = shown_offer is None and self._state.saved.tab == "job"
+        if not is_second_click:
+            is_demo = view == DEMO
+            job = self._state.client().submit(self._require_current(shown_offer, is_demo))
+            self._state.watch(job)
+            with self._state.editing() as saved:
+                saved.job = job.id
+                saved.tab = "job"
+                if not is_demo:
+                    saved.form.name = ""  # the name is taken, so the next job needs another
         return [gr.update(interactive=False), None]
 
-    @telling_errors
-    def _keep_keys(self, *typed: str | None) -> list[str]:
-        for name, key in zip(_KEYS, ((text or "").strip() for text in typed), strict=True):
-            if key and not (key.isascii() and key.isprintable()):
-                raise JobError("invalid_request", f"That is no {_KEYS[name]}: paste it again.")
-            if key:
-                (file := home_folder() / ".env").touch(0o600)
-                dotenv.set_key(file, name, key)
-                os.environ[name] = key
-        return [""] * len(_KEYS)
+    def _require_current(self, shown_offer: _ShownOffer | None, is_demo: bool) -> Offer:
+        """Return the offer, or raise JobError if the settings or the dataset have changed since it was made."""
+        if shown_offer:
+            current_inputs = None if is_demo else self._user_inputs()
+            if shown_offer.inputs == current_inputs:
+                return shown_offer.offer
+        raise JobError(
+            "invalid_request", "Something has changed since this quote: wait for the new one, or press Check again."
+        )
+
+    def _check_and_quote(self, is_demo: bool) -> tuple[list[Check], _ShownOffer | None]:
+        """Run the checks and prepare the offer at the same time. An error becomes one more failed check."""
+        checks: list[Check] = []
+        try:
+            read_env_files()
+            inputs = self._demo_inputs() if is_demo else self._user_inputs()
+            with ThreadPoolExecutor() as pool:
+                pending_offer = pool.submit(self._state.client().prepare, inputs.request, **inputs.options)
+                checks = self._state.client().check(inputs.request, **inputs.options)
+                offer = pending_offer.result()
+        except Exception as error:
+            message = error_message(error)
+            is_listed = any(check.state == "failed" and check.text == message for check in checks)
+            if not is_listed:
+                checks.append(Check("Data and settings", "failed", message))
+            return checks, None
+        return checks, _ShownOffer(offer, None if is_demo else inputs)
+
+    def _user_inputs(self) -> _JobInputs:
+        if not self._state.dataset.files(PICTURES):
+            raise JobError("dataset", "There are no pictures yet: add some in Data.")
+        request = self._state.request(snapshot=True)
+        return _JobInputs(request, {**self._state.saved.form.target(), "out": self._state.output})
+
+    def _demo_inputs(self) -> _JobInputs:
+        with self._state.lock:
+            request = write_demo(self._state.folder)
+        request["params"]["output_path"] = str(self._state.output)
+        request["params"]["store"] = str(self._state.output)
+        return _JobInputs(request, {"out": self._state.output})
+
+    @show_errors
+    def _save_keys(self, *typed_keys: str | None) -> list[str]:
+        """Write the keys that were typed to the .env file and the environment, and empty their boxes."""
+        for (variable, label), typed_key in zip(_KEY_LABELS.items(), typed_keys, strict=True):
+            key = (typed_key or "").strip()
+            if not key:
+                continue
+            if not (key.isascii() and key.isprintable()):
+                raise JobError("invalid_request", f"That is no {label}: paste it again.")
+            env_file = home_folder() / ".env"
+            env_file.touch(0o600)
+            dotenv.set_key(env_file, variable, key)
+            os.environ[variable] = key
+        return ["" for _ in _KEY_LABELS]
+
+
+def _render_checklist(checks: list[Check], offer: Offer | None, *, is_demo: bool, is_ready: bool) -> str:
+    rows = {}
+    quote = None
+    if offer:
+        # The quote is shown as the heading, and the console chooses the output folder itself.
+        rows = {label: text for label, text in offer_rows(offer).items() if label not in ("Quote", "Output")}
+        quote = quote_in_words(offer.quote)
+    return html("checklist", checks=checks, offer=offer, rows=rows, quote=quote, is_demo=is_demo, is_ready=is_ready)
