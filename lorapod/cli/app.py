@@ -145,7 +145,7 @@ def doctor(
     out: OutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check your keys, model access, store, GPU and disk, and suggest fixes."""
+    """Check keys, model access, store, GPU and disk, and suggest fixes."""
     from lorapod.cli.commands.deploy import run_doctor
 
     _run(lambda terminal: run_doctor(terminal, flags, endpoint=endpoint, pod=pod, out=out), as_json=as_json)
@@ -255,7 +255,7 @@ def resume(
     logs: LogsFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Resume a stopped or failed job, or train a finished one for more steps."""
+    """Resume a stopped or failed job, or train a finished one further."""
     from lorapod.cli.commands.train import run_resume
 
     _run(
