@@ -1,16 +1,19 @@
-"""Telling sources apart, and naming them safely."""
+"""Helpers to tell links from paths, to keep a link's secrets out of messages, and to recognise private addresses."""
 
 import ipaddress
+import logging
 import re
 from urllib.parse import urlsplit
 
-_LINK = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]*)://")
+_SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]*)://")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
 
 def scheme_of(source: str) -> str | None:
-    return match[1].lower() if (match := _LINK.match(source)) else None
+    """Return a link's scheme in lower case, or None for a path."""
+    match = _SCHEME.match(source)
+    return match[1].lower() if match else None
 
 
 def is_link(source: str) -> bool:
@@ -18,26 +21,47 @@ def is_link(source: str) -> bool:
 
 
 def is_stored(source: str) -> bool:
-    """Whether it names a file that a client has put in the job's own store."""
+    """Return whether the source names a file that a client has put in the job's own store."""
     return scheme_of(source) == "store"
 
 
 def label(source: str) -> str:
-    """For messages. A link's login, query and folders can each hold its signature."""
-    if scheme_of(source) in (None, "s3", "hf", "store"):
-        return source.partition("?")[0] if is_link(source) else source
+    """Return a name for the source that is safe to show in a message.
+
+    A web link is named by its host alone, because its login, query and folders can each hold its signature.
+    """
+    scheme = scheme_of(source)
+    if scheme is None:
+        return source
+    if scheme in ("s3", "hf", "store"):
+        return source.partition("?")[0]
     try:
         return f"the link to {urlsplit(source.strip()).hostname}"
     except ValueError:
         return "the link"
 
 
+def silence_http_logs() -> None:
+    """Stop the HTTP libraries from logging each request. Call this before sending a request to a secret URL.
+
+    They log whole URLs and headers, and importing RunPod's SDK can make the root logger print them.
+    """
+    for library in ("httpx2", "httpcore2"):
+        logging.getLogger(library).setLevel(logging.WARNING)
+
+
 def is_public(address: str) -> bool:
-    """False for loopback, private, link-local and reserved addresses, also when wrapped in an IPv6 one."""
+    """Return False for a loopback, private, link-local or reserved address, even inside an IPv6 address."""
     ip = ipaddress.ip_address(address.partition("%")[0])
     if isinstance(ip, ipaddress.IPv6Address):
-        wrapped = ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour
-        if wrapped is None:
+        embedded = _embedded_ipv4(ip)
+        if embedded is None:
             return ip in _GLOBAL_UNICAST and ip.is_global
-        ip = wrapped
+        ip = embedded
     return ip.is_global and not ip.is_multicast
+
+
+def _embedded_ipv4(ip: ipaddress.IPv6Address) -> ipaddress.IPv4Address | None:
+    if ip in _NAT64:
+        return ipaddress.IPv4Address(ip.packed[-4:])
+    return ip.ipv4_mapped or ip.sixtofour

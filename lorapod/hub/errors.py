@@ -1,4 +1,4 @@
-"""huggingface_hub's exceptions, as messages that say what to do."""
+"""Translation of huggingface_hub's exceptions into messages that say what to do."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,29 +10,31 @@ from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.redact import hf_token
 from lorapod.hub.timeouts import limit_waits
 
-_TOKEN_GOES = "set HF_TOKEN in the worker's environment (on RunPod, the endpoint's environment variables)"
+_SET_TOKEN = "set HF_TOKEN in the worker's environment (on RunPod, the endpoint's environment variables)"
 
 
 @contextlib.contextmanager
 def hub_errors(repo: str, code: Literal["weights", "dataset"]) -> Iterator[None]:
-    limit_waits()
+    """Give the Hub calls in this block a timeout, and turn a failure to read `repo` into a JobError."""
     try:
+        limit_waits()
         yield
-    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
-        what = "branch, tag or commit" if isinstance(error, errors.RevisionNotFoundError) else "file"
-        raise JobError(code, f"{repo} has no such {what}: correct the link.") from None
+    except errors.RevisionNotFoundError:
+        raise JobError(code, f"{repo} has no such branch, tag or commit: correct the link.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise JobError(code, f"{repo} has no such file: correct the link.") from None
     except errors.GatedRepoError:
-        state = "the account behind this worker's token has no access" if hf_token() else "this worker has no token"
-        page = f"https://huggingface.co/{'datasets/' if code == 'dataset' else ''}{repo}"
+        problem = "the account behind this worker's token has no access" if hf_token() else "this worker has no token"
+        page = f"https://huggingface.co/datasets/{repo}" if code == "dataset" else f"https://huggingface.co/{repo}"
         raise JobError(
             code,
-            f"{repo} is gated and {state}: accept its terms at {page}, and {_TOKEN_GOES} to a token of that "
+            f"{repo} is gated and {problem}: accept its terms at {page}, and {_SET_TOKEN} to a token of that "
             "account that may read gated repos.",
         ) from None
     except errors.RepositoryNotFoundError:
-        local = " is not a folder on this machine, and" if code == "weights" else ":"
+        opening = f"{repo} is not a folder on this machine, and" if code == "weights" else f"{repo}:"
         raise JobError(
-            code, f"{repo}{local} the Hub has no such repo or it is private: correct the name, or {_TOKEN_GOES}."
+            code, f"{opening} the Hub has no such repo or it is private: correct the name, or {_SET_TOKEN}."
         ) from None
     except Exception as error:
         if isinstance(error, JobError) or is_disk_full(error):

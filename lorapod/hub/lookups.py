@@ -1,4 +1,4 @@
-"""What the user's Hugging Face token may do."""
+"""Checks of what the user's Hugging Face token may do. They use plain HTTP, as huggingface_hub is slow to import."""
 
 import os
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ TOKENS_PAGE = "https://huggingface.co/settings/tokens"
 
 
 @dataclass(frozen=True)
-class Account:
+class HubAccount:
     name: str
     may_write: bool
 
@@ -22,30 +22,37 @@ def hub_url() -> str:
 
 
 def authorization() -> dict[str, str]:
+    """Return the header that carries the user's token, or no header if there is no token."""
     token = (hf_token() or "").strip()
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
-def account() -> Account | None:
-    """None with no token, or one that the Hub does not know."""
-    if not authorization() or not (reply := _ask("GET", "api/whoami-v2")).is_success:
+def account() -> HubAccount | None:
+    """Return the account behind the token, or None if there is no token or the Hub does not know it."""
+    if not authorization():
+        return None
+    reply = _request("GET", "api/whoami-v2")
+    if not reply.is_success:
         return None
     user = reply.json()
     token = user.get("auth", {}).get("accessToken", {})
-    own = [s for s in token.get("fineGrained", {}).get("scoped", []) if s["entity"].get("name") == user["name"]]
-    return Account(user["name"], token.get("role") == "write" or any("repo.write" in s["permissions"] for s in own))
+    scopes = token.get("fineGrained", {}).get("scoped", [])
+    own_scopes = [scope for scope in scopes if scope["entity"].get("name") == user["name"]]
+    may_write = token.get("role") == "write" or any("repo.write" in scope["permissions"] for scope in own_scopes)
+    return HubAccount(user["name"], may_write)
 
 
 def may_download(repo: str) -> bool:
-    """A gated repo shows its list of files to anyone, so this asks for one of them."""
-    return _ask("HEAD", f"{repo}/resolve/main/model_index.json").status_code < 400
+    """Return whether the token may download a model. It asks for a file, as even a gated repo lists its files."""
+    return _request("HEAD", f"{repo}/resolve/main/model_index.json").status_code < 400
 
 
 def can_see(repo: str) -> bool:
-    return _ask("GET", f"api/models/{repo}").status_code < 400
+    return _request("GET", f"api/models/{repo}").status_code < 400
 
 
-def _ask(method: str, path: str) -> httpx2.Response:
+def _request(method: str, path: str) -> httpx2.Response:
+    """Return the Hub's reply, which may be a refusal. Raise if the Hub is busy or cannot be reached."""
     try:
         with httpx2.Client(timeout=15) as client:
             reply = client.request(method, f"{hub_url()}/{path}", headers=authorization())

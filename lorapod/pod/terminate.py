@@ -1,33 +1,45 @@
-"""A pod ending its own bill."""
+"""A pod's removal of itself, which ends its bill."""
 
 import logging
 import os
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
+from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.core.settings import runpod_api_url
 from lorapod.runpod_api.http import Api
 from lorapod.runpod_api.rest import Rest
 
 log = logging.getLogger(__name__)
-_PATIENCE_SECONDS = 60
-_FIRST_PAUSE, _LONGEST_PAUSE = 5, 60
+_RETRY_SECONDS = 60  # for each call to RunPod
+_DELETION_SECONDS = 5  # how long a deletion is given to end this process
+_UNTIL_KILLED = RetryPolicy(first_pause=5, longest_pause=60)
 
 
 def remove_this_pod(*, keep_disk: bool) -> NoReturn:
-    """Tries until it is killed. It is not known whether the key that RunPod gives a pod may delete it, so there
-    is the user's own key before it, and a stop, which ends the GPU's bill, after it."""
-    pod = os.environ.get("RUNPOD_POD_ID", "")
-    keys = [key for name in ("LORAPOD_POD_API_KEY", "RUNPOD_API_KEY") if (key := os.environ.get(name))]
-    ways = [Rest.stop_pod] if keep_disk else [Rest.delete_pod, Rest.stop_pod]
+    """Ask RunPod to delete this pod, or only to stop it if `keep_disk`, again and again until this process is killed.
+
+    It is not known whether the key that RunPod gives a pod may delete that pod. So the user's own key is tried first,
+    and a deletion that has no effect is followed by a stop, which at least ends the bill for the GPU.
+    """
     log.info("Stopping this pod, whose volume has files that the store lacks" if keep_disk else "Removing this pod")
-    pause = _FIRST_PAUSE
-    while True:
-        for way in ways:
-            for key in keys:
-                try:
-                    way(Rest(Api(runpod_api_url(), key, _PATIENCE_SECONDS)), pod)
-                except Exception as error:
-                    log.warning("%s", error)
-            time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def try_once() -> NoReturn:
+        if not keep_disk:
+            _call_with_each_key(Rest.delete_pod)
+            time.sleep(_DELETION_SECONDS)
+        _call_with_each_key(Rest.stop_pod)
+        raise TransientError(RuntimeError("The pod is still running."))
+
+    _UNTIL_KILLED.call(try_once)
+
+
+def _call_with_each_key(end_pod: Callable[[Rest, str], None]) -> None:
+    pod_id = os.environ.get("RUNPOD_POD_ID", "")
+    keys = [os.environ.get("LORAPOD_POD_API_KEY"), os.environ.get("RUNPOD_API_KEY")]
+    for key in filter(None, keys):
+        try:
+            end_pod(Rest(Api(runpod_api_url(), key, _RETRY_SECONDS)), pod_id)
+        except Exception as error:
+            log.warning("%s", error)

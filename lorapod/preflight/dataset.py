@@ -1,4 +1,4 @@
-"""From a request's sources to checked datasets on this machine."""
+"""Fetching a request's datasets and starting LoRAs to this machine, and scanning the datasets."""
 
 import asyncio
 import copy
@@ -22,91 +22,123 @@ from lorapod.preflight.validate import CheckedJob
 from lorapod.process.subtask import ask_child
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources import fetch_task, inline, lora
+from lorapod.sources.fetch_task import FetchResult, FetchTask
 from lorapod.sources.folder import Folder
 
-_FIELDS = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
+# The keys of a job file's dataset that hold sources, and the request's param for each.
+_PARAM_BY_KEY = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
 
 
 class SourceGoneError(JobError):
-    """A source is missing or could not be fetched, as opposed to holding something wrong."""
+    """A source is missing or could not be fetched, as opposed to holding bad data."""
 
 
 def sources_of(block: Block) -> Iterator[tuple[str, str]]:
-    """Each source, and the param that names it."""
+    """Yield each source of the job's datasets, with the param that names it."""
     for dataset in block["datasets"]:
-        for key, field in _FIELDS.items():
-            value = dataset.get(key) or []
-            yield from ((source, field) for source in as_list(value))
+        for key, param in _PARAM_BY_KEY.items():
+            for source in as_list(dataset.get(key) or []):
+                yield source, param
 
 
 def sources_digest(job: CheckedJob) -> str:
-    """Of how the request names what it learns from, whatever lies there now."""
+    """Return a digest of how the request names its datasets and starting LoRA. No source is read for it."""
     return digest([list(sources_of(job.block)), job.params.dataset_files, job.process.network.pretrained_lora_path])
 
 
 async def with_pretrained(block: Block, folder: Path, stop: asyncio.Event) -> Block:
-    """The block with a local file in place of each link to a LoRA to start from."""
-    paths = as_list(block["network"].get("pretrained_lora_path") or [])
-    if not (links := [path for path in paths if path and is_link(path)]):
-        return block
-    env = {lora.ORDER_VARIABLE: lora.LoraFetchTask(links=links, folder=folder).model_dump_json()}
-    found = await ask_child([lora.__name__], what="Fetching the LoRA", code="weights", stop=stop, env=env)
-    local = {link: str(found[str(index)]) for index, link in enumerate(links)}
+    """Download the LoRAs that the job starts from, and return the block with a local path in place of each link."""
     network = block["network"]
-    return block | {"network": network | {"pretrained_lora_path": _replaced(network["pretrained_lora_path"], local)}}
+    sources = network.get("pretrained_lora_path") or []
+    links = [source for source in as_list(sources) if source and is_link(source)]
+    if not links:
+        return block
+    env = {lora.TASK_VARIABLE: lora.LoraFetchTask(links=links, folder=folder).model_dump_json()}
+    paths = await ask_child([lora.__name__], what="Fetching the LoRA", code="weights", stop=stop, env=env)
+    local_paths = {link: str(paths[str(index)]) for index, link in enumerate(links)}
+    return block | {"network": network | {"pretrained_lora_path": _with_local_paths(sources, local_paths)}}
 
 
 async def fetch_and_scan(
     job: CheckedJob, folder: Path, settings: Settings, stop: asyncio.Event
 ) -> tuple[Block, list[ScannedDataset]]:
-    """The block with a local folder in place of each source, so that no link goes any further, and its datasets."""
-    block, own = copy.deepcopy(job.block), None
-    if (files := job.params.dataset_files) is not None:
-        own = Folder(folder / "inline", Budget(settings.limits))
-        await asyncio.to_thread(inline.write_files, files, own)
-        block["datasets"][0]["folder_path"] = str(own.root)
-    wanted = {
-        source: f"{field} ({label(source)})"
-        for source, field in sources_of(block)
-        if is_link(source) or os.path.isfile(source) or (own and source == str(own.root))  # noqa: PTH113
-    }
-    unfetched: dict[str, str] = {}
-    if wanted:
-        paths = await fetch_sources(wanted, folder, stop, own.root if own else None)
-        unfetched = {source: path.read_text(encoding="utf-8") for source, path in paths.items() if path.is_file()}
-        local = {source: str(path) for source, path in paths.items() if source not in unfetched}
-        for dataset in block["datasets"]:
-            dataset |= {key: _replaced(dataset[key], local) for key in _FIELDS if dataset.get(key)}
+    """Fetch the job's datasets into `folder` and scan them.
+
+    The returned block has a local folder in place of each source, so that no signed link is passed on.
+    """
+    block = copy.deepcopy(job.block)
+    inline_folder = None
+    if job.params.dataset_files is not None:
+        inline_folder = folder / "inline"
+        destination = Folder(inline_folder, Budget(settings.limits))
+        await asyncio.to_thread(inline.write_files, job.params.dataset_files, destination)
+        block["datasets"][0]["folder_path"] = str(inline_folder)
+
+    titles = _sources_to_fetch(block, inline_folder)
+    results = await _run_fetch_task(FetchTask(sources=titles, folder=folder, inline=inline_folder), stop)
+    local_paths = {source: result.folder for source, result in results.items() if result.folder}
+    problems = {source: result.problem for source, result in results.items() if result.problem}
+    for dataset in block["datasets"]:
+        for key in _PARAM_BY_KEY:
+            if dataset.get(key):
+                dataset[key] = _with_local_paths(dataset[key], local_paths)
+
     try:
-        return block, await _scan(job, block, unfetched, settings, stop)
+        return block, await _scan(job, block, problems, settings, stop)
     except JobError as error:
-        if unfetched or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
+        if problems or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
             raise SourceGoneError(error.code, str(error)) from None
         raise
 
 
-async def fetch_sources(
-    sources: dict[str, str], folder: Path, stop: asyncio.Event, inline: Path | None = None
-) -> dict[str, Path]:
-    """Each source's folder, or else a file that says what is wrong with it."""
-    env = {
-        fetch_task.ORDER_VARIABLE: fetch_task.FetchTask(sources=sources, folder=folder, inline=inline).model_dump_json()
-    }
-    found = await ask_child([fetch_task.__name__], what="Fetching the dataset", code="dataset", stop=stop, env=env)
-    return {source: found[str(index)] for index, source in enumerate(sources)}
+async def fetch_sources(titles: dict[str, str], folder: Path, stop: asyncio.Event) -> dict[str, Path]:
+    """Fetch and unpack sources into `folder`, and return the folder of each. Raise JobError if one of them fails.
+
+    `titles` maps each source to what messages call it.
+    """
+    results = await _run_fetch_task(FetchTask(sources=titles, folder=folder), stop)
+    folders = {}
+    for source, result in results.items():
+        if result.folder is None:
+            raise JobError("dataset", str(result.problem))
+        folders[source] = Path(result.folder)
+    return folders
 
 
-def _replaced(value: Any, local: dict[str, str]) -> Any:
-    return local.get(value, value) if isinstance(value, str) else [local.get(source, source) for source in value]
+def _sources_to_fetch(block: Block, inline_folder: Path | None) -> dict[str, str]:
+    """Return the sources that may have to be downloaded or unpacked, each with what messages call it."""
+    titles = {}
+    for source, param in sources_of(block):
+        is_inline = inline_folder is not None and source == str(inline_folder)
+        if is_inline or is_link(source) or os.path.isfile(source):  # noqa: PTH113
+            titles[source] = f"{param} ({label(source)})"
+    return titles
+
+
+async def _run_fetch_task(task: FetchTask, stop: asyncio.Event) -> dict[str, FetchResult]:
+    """Run the task in a child process, and return the result for each of its sources."""
+    if not task.sources:
+        return {}
+    env = {fetch_task.ORDER_VARIABLE: task.model_dump_json()}
+    reply = await ask_child([fetch_task.__name__], what="Fetching the dataset", code="dataset", stop=stop, env=env)
+    (results_file,) = reply.values()
+    return dict(zip(task.sources, FetchResult.read_all(results_file), strict=True))
+
+
+def _with_local_paths(sources: Any, local_paths: dict[str, str]) -> Any:
+    """Replace a source, or each source in a list, by its local path if it has one."""
+    if isinstance(sources, str):
+        return local_paths.get(sources, sources)
+    return [local_paths.get(source, source) for source in sources]
 
 
 async def _scan(
-    job: CheckedJob, block: Block, unfetched: dict[str, str], settings: Settings, stop: asyncio.Event
+    job: CheckedJob, block: Block, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
 ) -> list[ScannedDataset]:
-    """On a thread, which a stop or a cancel ends at the next file."""
+    """Scan the datasets on a thread. After a stop or a cancel, the thread ends at its next file."""
     abandoned = threading.Event()
     scan = asyncio.ensure_future(
-        asyncio.to_thread(scan_datasets, settings, job.model, parse_process(block), abandoned, unfetched)
+        asyncio.to_thread(scan_datasets, settings, job.model, parse_process(block), abandoned, fetch_problems)
     )
     stopping = asyncio.ensure_future(stop.wait())
     try:

@@ -1,4 +1,4 @@
-"""RunPod's GPU types as cards that a job can be planned for."""
+"""Look-ups in RunPod's GPU catalogue, and its GPU types as the specs that the planner uses."""
 
 import contextlib
 import re
@@ -10,39 +10,48 @@ from lorapod.hardware.gpu_table import GpuSpec, card_for, named_gpu
 from lorapod.runpod_api.rest import Endpoint, GpuType
 
 _UNUSABLE = re.compile(r"AMD|Tesla|V100|\bT4\b|\b20[678]0\b|Quadro")  # no CUDA, or no native bf16
+_ASSUMED_CAPABILITY = (8, 6)  # mid-range Ampere
+_GIB_PER_LISTED_GB = 0.92  # some GPUs are listed in decimal gigabytes
 
 
 def card_of(gpu: GpuType) -> GpuSpec | None:
-    """None for one that the trainer cannot use. One that the planner does not know is taken for a middling one."""
+    """Return the planner's spec for a GPU type, or None if the trainer cannot use it.
+
+    A GPU that the planner does not know is treated as a mid-range one.
+    """
     if _UNUSABLE.search(gpu.id):
         return None
     try:
-        card = named_gpu(gpu.id)
+        spec = named_gpu(gpu.id)
     except JobError:
-        card = replace(card_for(gpu.id, (8, 6)), vram_gib=0.92 * gpu.memory)  # some count in decimal gigabytes
-    return replace(card, name=gpu.id, vram_gib=min(card.vram_gib, gpu.memory or card.vram_gib))
+        spec = replace(card_for(gpu.id, _ASSUMED_CAPABILITY), vram_gib=_GIB_PER_LISTED_GB * gpu.memory)
+    return replace(spec, name=gpu.id, vram_gib=min(spec.vram_gib, gpu.memory or spec.vram_gib))
 
 
 def find_gpu(catalog: list[GpuType], name: str) -> GpuType:
-    """By RunPod's id or name for it, or by a short name such as "4090"."""
-    wanted = [name.strip().lower()]
+    """Return the usable GPU type with this RunPod id, RunPod name or short name, such as "4090"."""
+    spellings = [name.strip().lower()]
     with contextlib.suppress(JobError):
-        wanted.append(named_gpu(name).name.lower())
-    found = next((gpu for text in wanted for gpu in catalog if text in (gpu.id.lower(), gpu.name.lower())), None)
-    if found is None:
+        spellings.append(named_gpu(name).name.lower())
+    matches = [gpu for spelling in spellings for gpu in catalog if spelling in (gpu.id.lower(), gpu.name.lower())]
+    if not matches:
         names = ", ".join(gpu.name or gpu.id for gpu in catalog if card_of(gpu))
         raise JobError("invalid_request", f"RunPod has no GPU called {shown(name)}: use auto, or one of {names}.")
-    if card_of(found) is None:
-        raise JobError("invalid_request", f"The {found.id} cannot train in bf16: take an NVIDIA card from Ampere on.")
-    return found
+    gpu = matches[0]
+    if card_of(gpu) is None:
+        raise JobError("invalid_request", f"The {gpu.id} cannot train in bf16: take an NVIDIA card from Ampere on.")
+    return gpu
 
 
 def hourly(gpu: GpuType, market: str) -> float | None:
-    """Dollars a GPU-hour on "secure", "community" or "serverless"; None where it is not on offer."""
-    return (gpu.price.get(market) or None) if getattr(gpu, market, True) else None
+    """Return the dollars per GPU-hour on "secure", "community" or "serverless", or None if it is not offered there."""
+    is_offered = getattr(gpu, market, True)  # the catalogue has no flag for serverless
+    if not is_offered:
+        return None
+    return gpu.price.get(market) or None
 
 
 def gpus_of(catalog: list[GpuType], endpoint: Endpoint) -> list[GpuType]:
-    """Those that its workers may have, with the first pool's first."""
+    """Return the usable GPU types that the endpoint's workers may get, in the order of its pools."""
     usable = [gpu for gpu in catalog if gpu.id not in endpoint.gpu.excluded_types and card_of(gpu)]
     return [gpu for pool in endpoint.gpu.pools for gpu in usable if gpu.pool == pool]

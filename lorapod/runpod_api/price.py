@@ -1,25 +1,20 @@
-"""What this worker costs an hour. It is never taken from a table: prices move, and a cap rests on this."""
+"""What this worker costs an hour. RunPod is asked each time, because prices change and the cost limit relies on it."""
 
 import contextlib
-import functools
-import http.client
-import json
 import math
-import operator
 import os
-import time
-import urllib.error
-import urllib.request
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, Literal
 
-import lorapod
-from lorapod.core.retries import may_pass, retry_after
 from lorapod.core.settings import Settings
 from lorapod.hardware import nvml
 
-_TIMEOUT_SECONDS = 5
+if TYPE_CHECKING:
+    from lorapod.runpod_api.rest import Rest
+
+_SECONDS_PER_TRY = 5
+_NOT_IN_REPLY = "RunPod's answer holds none"
 
 
 @dataclass(frozen=True)
@@ -29,68 +24,66 @@ class Price:
 
 
 class NoPriceError(Exception):
-    """Its text says why."""
+    """The price is unknown. The error's text says why."""
 
 
-def find_price(settings: Settings, tries: int, told: float | None = None) -> Price:
-    """What the request has `told` counts only if the worker cannot find out."""
+def find_price(settings: Settings, tries: int, from_request: float | None = None) -> Price:
+    """Return this worker's price. A price given in the request is used only if the worker cannot find its own."""
     try:
         return _own_price(settings, tries)
     except NoPriceError:
-        if told is None:
+        if from_request is None:
             raise
-        return Price(told, "request")
+        return Price(from_request, "request")
+
+
+def catalog_price(settings: Settings, gpu_name: str, count: int | str, tries: int) -> Price:
+    """Return the serverless price of `count` GPUs. RunPod's id for a GPU is the name that its driver reports."""
+    per_gpu = _ask_runpod(settings, tries, lambda rest: rest.serverless_price(gpu_name))
+    return Price(per_gpu * _positive_number(count), "runpod_catalog")
 
 
 def _own_price(settings: Settings, tries: int) -> Price:
     if settings.usd_per_hour is not None:
         return Price(settings.usd_per_hour, "LORAPOD_USD_PER_HOUR")
-    pod = os.environ.get("RUNPOD_POD_ID")
-    if not (settings.serverless or pod):
+    if settings.serverless:
+        gpu = nvml.working_gpu()
+        if not gpu:
+            raise NoPriceError("it has no GPU to look up")
+        return catalog_price(settings, gpu.name, os.environ.get("RUNPOD_GPU_COUNT") or 1, tries)
+    pod_id = os.environ.get("RUNPOD_POD_ID")
+    if not pod_id:
         raise NoPriceError("it is not on RunPod")
-    if pod and not settings.serverless:
-        return Price(_amount_at(settings, f"pods/{quote(pod)}", ["cost"], tries), "runpod_pod")
-    if not (card := nvml.working_gpu()):
-        raise NoPriceError("it has no GPU to look up")
-    return catalog_price(settings, card.name, os.environ.get("RUNPOD_GPU_COUNT") or 1, tries)
+    return Price(_ask_runpod(settings, tries, lambda rest: rest.pod_price(pod_id)), "runpod_pod")
 
 
-def catalog_price(settings: Settings, card: str, count: int | str, tries: int) -> Price:
-    """RunPod's ids are the driver's names for the cards."""
-    each = _amount_at(settings, f"catalog/gpus/{quote(card)}", ["price", "serverless"], tries)
-    return Price(each * _amount(count), "runpod_catalog")
-
-
-def _amount_at(settings: Settings, path: str, fields: list[str], tries: int) -> float:
-    if not (key := os.environ.get("RUNPOD_API_KEY")):
+def _ask_runpod(settings: Settings, tries: int, read_price: Callable[["Rest"], Any]) -> float:
+    """Return the price that `read_price` gets from RunPod. Every failure becomes a NoPriceError."""
+    key = os.environ.get("RUNPOD_API_KEY")
+    if not key:
         raise NoPriceError("it has no RUNPOD_API_KEY to ask RunPod with")
+
+    # These are slow to import, and a job that is not on RunPod never gets here.
+    from lorapod.runpod_api.http import Api, RefusedError, UnreachableError
+    from lorapod.runpod_api.rest import Rest
+
     try:
-        return _amount(
-            functools.reduce(operator.getitem, fields, _get(f"{settings.runpod_api_url}/{path}", key, tries))
-        )
-    except (KeyError, TypeError, ValueError):
-        raise NoPriceError("RunPod's answer holds none") from None
+        api = Api(settings.runpod_api_url, key, tries * _SECONDS_PER_TRY, tries=tries, timeout=_SECONDS_PER_TRY)
+        with contextlib.closing(api):
+            price = read_price(Rest(api))
+    except (RefusedError, UnreachableError) as error:
+        if isinstance(error, UnreachableError) and error.status is None:
+            raise NoPriceError(f"RunPod did not answer ({error.cause})") from None
+        raise NoPriceError(f"RunPod answered HTTP {error.status}") from None
+    except (KeyError, TypeError):
+        raise NoPriceError(_NOT_IN_REPLY) from None
+    except Exception as error:  # a bad key, URL or proxy setting must not fail a job that has no cost limit
+        raise NoPriceError(f"RunPod did not answer ({type(error).__name__})") from None
+    return _positive_number(price)
 
 
-def _amount(value: Any) -> float:
+def _positive_number(value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if 0 < float(value) < math.inf:
             return float(value)
-    raise NoPriceError("RunPod's answer holds none")
-
-
-def _get(url: str, key: str, tries: int) -> Any:
-    request = urllib.request.Request(url, headers={"User-Agent": f"lorapod/{lorapod.__version__}"})
-    request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
-    while True:
-        try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
-                return json.load(reply)
-        except urllib.error.HTTPError as error:
-            cause = f"RunPod answered HTTP {error.code}"
-            pause = max(0.5, retry_after(dict(error.headers))) if may_pass(error.code) else math.inf
-        except (OSError, http.client.HTTPException) as error:
-            cause, pause = f"RunPod did not answer ({type(error).__name__})", 0.5
-        if (tries := tries - 1) == 0 or pause > _TIMEOUT_SECONDS:
-            raise NoPriceError(cause)
-        time.sleep(pause)
+    raise NoPriceError(_NOT_IN_REPLY)

@@ -1,4 +1,4 @@
-"""RunPod's REST v2: pods, endpoints, volumes and the catalogue. A pod's or an endpoint's `env` holds secrets."""
+"""RunPod's REST API, version 2: pods, endpoints, network volumes and the GPU catalogue."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,24 +14,28 @@ from lorapod.runpod_api.http import Api, RefusedError
 CONSOLE = "https://console.runpod.io"
 
 
-class _Reply(NullIsUnset, BaseModel):
+class _Resource(NullIsUnset, BaseModel):
+    """An object in a reply. The `env` of a pod or an endpoint holds secrets, so errors and reprs leave it out."""
+
     model_config = ConfigDict(alias_generator=to_camel, hide_input_in_errors=True)
 
 
-class Gpus(_Reply):
+class GpuSelection(_Resource):
+    """The GPUs of a pod (`id`) or of an endpoint's workers (`pools`)."""
+
     id: str = ""
     pools: list[str] = []
     excluded_types: list[str] = []
     count: int = 1
 
 
-class Pod(_Reply):
+class Pod(_Resource):
     id: str
     name: str = ""
     status: str = ""
-    cost: float = 0  # an hour; 0 once it has stopped
+    cost: float = 0  # dollars an hour; 0 once the pod has stopped
     created_at: datetime | None = None
-    gpu: Gpus = Gpus()
+    gpu: GpuSelection = GpuSelection()
     env: dict[str, str] = Field(default={}, repr=False)
     mounts: dict[str, Any] = {}
     runtime: dict[str, Any] = {}
@@ -43,28 +47,30 @@ class Pod(_Reply):
 
     @property
     def ssh_command(self) -> str | None:
-        return (self.ssh.get("direct") or self.ssh.get("proxy") or {}).get("command")
+        route = self.ssh.get("direct") or self.ssh.get("proxy") or {}
+        return route.get("command")
 
     @property
     def gpu_use(self) -> float | None:
-        """In percent."""
-        each = [gpu["util"] for gpu in self.runtime.get("gpus") or [] if gpu.get("util") is not None]
-        return sum(each) / len(each) if each else None
+        """Return the mean utilisation of the pod's GPUs in percent, or None if RunPod reports none."""
+        gpus = self.runtime.get("gpus") or []
+        percentages = [gpu["util"] for gpu in gpus if gpu.get("util") is not None]
+        return sum(percentages) / len(percentages) if percentages else None
 
 
-class Endpoint(_Reply):
+class Endpoint(_Resource):
     id: str
     name: str = ""
     image: str = ""
     disk: int = 0
-    gpu: Gpus = Gpus()
+    gpu: GpuSelection = GpuSelection()
     env: dict[str, str] = Field(default={}, repr=False)
     network_volumes: list[str] = []
     workers: dict[str, int] = {}
     timeout: int = 0
 
 
-class GpuType(_Reply):
+class GpuType(_Resource):
     id: str
     name: str = ""
     pool: str | None = None
@@ -79,64 +85,77 @@ class Rest:
         self._api = api
 
     def gpu_types(self) -> list[GpuType]:
-        return [GpuType.model_validate(each) for each in self._all("catalog/gpus", "gpus", "list its GPUs")]
+        return [GpuType.model_validate(gpu) for gpu in self._list("catalog/gpus", "gpus", "list its GPUs")]
+
+    def serverless_price(self, gpu_id: str) -> Any:
+        """Return a GPU type's dollars an hour on serverless, as RunPod wrote it. No other field is validated."""
+        gpu = self._api.call("GET", _path_of("catalog/gpus", gpu_id), f"show GPU {gpu_id}")
+        return gpu["price"]["serverless"]
+
+    def pod_price(self, pod_id: str) -> Any:
+        """Return a pod's dollars an hour, as RunPod wrote it. No other field is validated."""
+        pod = self._api.call("GET", _path_of("pods", pod_id), f"show pod {pod_id}")
+        return pod["cost"]
 
     def create_pod(self, body: dict[str, Any]) -> Pod:
         return Pod.model_validate(self._api.call("POST", "pods", "start a pod", body, once=True))
 
     def pod(self, pod_id: str) -> Pod | None:
-        found = self._api.find(_at("pods", pod_id), f"show pod {pod_id}")
-        return found and Pod.model_validate(found)
+        pod = self._api.find(_path_of("pods", pod_id), f"show pod {pod_id}")
+        return pod and Pod.model_validate(pod)
 
     def pods(self) -> list[Pod]:
-        return [Pod.model_validate(each) for each in self._all("pods", "pods", "list the pods")]
+        return [Pod.model_validate(pod) for pod in self._list("pods", "pods", "list the pods")]
 
     def delete_pod(self, pod_id: str) -> None:
+        """Delete the pod, unless it is already gone."""
         try:
-            self._api.call("DELETE", _at("pods", pod_id), f"remove pod {pod_id}")
+            self._api.call("DELETE", _path_of("pods", pod_id), f"remove pod {pod_id}")
         except RefusedError as error:
             if error.status != 404:
                 raise
 
     def stop_pod(self, pod_id: str) -> None:
-        self._api.call("POST", f"{_at('pods', pod_id)}/action", f"stop pod {pod_id}", {"action": "stop"})
+        self._api.call("POST", f"{_path_of('pods', pod_id)}/action", f"stop pod {pod_id}", {"action": "stop"})
 
     def pod_log(self, pod_id: str, since: str | None, seconds: float) -> Iterator[tuple[str, str]]:
-        """Each line's time and text. Those of the very time `since` may come again."""
+        """Yield the time and text of each log line for `seconds`. Lines whose time equals `since` may be repeated."""
         headers = {"Last-Event-ID": since} if since else {}
-        for event in self._api.events(f"{_at('pods', pod_id)}/logs", seconds, headers, tail=5000):
+        for event in self._api.events(f"{_path_of('pods', pod_id)}/logs", seconds, headers, tail=5000):
             if isinstance(event, dict):
                 yield str(event.get("ts") or ""), str(event.get("line") or "")
 
     def endpoint(self, endpoint_id: str) -> Endpoint | None:
-        found = self._api.find(_at("serverless", endpoint_id), f"show endpoint {endpoint_id}")
-        return found and Endpoint.model_validate(found)
+        endpoint = self._api.find(_path_of("serverless", endpoint_id), f"show endpoint {endpoint_id}")
+        return endpoint and Endpoint.model_validate(endpoint)
 
     def endpoints(self) -> list[Endpoint]:
-        return [Endpoint.model_validate(each) for each in self._all("serverless", "endpoints", "list the endpoints")]
+        endpoints = self._list("serverless", "endpoints", "list the endpoints")
+        return [Endpoint.model_validate(endpoint) for endpoint in endpoints]
 
     def create_endpoint(self, body: dict[str, Any]) -> Endpoint:
         return Endpoint.model_validate(self._api.call("POST", "serverless", "create the endpoint", body, once=True))
 
     def update_endpoint(self, endpoint_id: str, body: dict[str, Any]) -> Endpoint:
-        reply = self._api.call("PATCH", _at("serverless", endpoint_id), f"update endpoint {endpoint_id}", body)
+        reply = self._api.call("PATCH", _path_of("serverless", endpoint_id), f"update endpoint {endpoint_id}", body)
         return Endpoint.model_validate(reply)
 
     def data_center_of(self, volume: str) -> str | None:
-        """None if there is no such network volume."""
-        found = self._api.find(_at("network-volumes", volume), f"show network volume {volume}")
-        return found and found["dataCenter"]
+        """Return the data centre of a network volume, or None if there is no such volume."""
+        reply = self._api.find(_path_of("network-volumes", volume), f"show network volume {volume}")
+        return reply and reply["dataCenter"]
 
-    def _all(self, path: str, key: str, what: str) -> Iterator[Any]:
+    def _list(self, path: str, key: str, action: str) -> Iterator[Any]:
+        """Yield the items under `key` on every page of a listing."""
         query: dict[str, Any] = {}
         while True:
-            page = self._api.call("GET", path, what, **query)
+            page = self._api.call("GET", path, action, **query)
             yield from page.get(key) or []
-            more = page.get("pagination") or {}
-            if not more.get("hasNextPage") or query.get("cursor") == more["nextCursor"]:
+            pagination = page.get("pagination") or {}
+            if not pagination.get("hasNextPage") or query.get("cursor") == pagination["nextCursor"]:
                 return
-            query["cursor"] = more["nextCursor"]
+            query["cursor"] = pagination["nextCursor"]
 
 
-def _at(collection: str, key: str) -> str:
+def _path_of(collection: str, key: str) -> str:
     return f"{collection}/{quote(key, safe='')}"

@@ -1,1 +1,1 @@
-"""Bringing a dataset to a folder on this machine, from wherever it is."""
+"""Fetching a dataset or a LoRA into a local folder, from a link, S3, the Hub, an archive or the request itself."""

@@ -1,5 +1,11 @@
-"""Unpacking a zip or tar, known by its content."""
+"""Safe unpacking of a zip or tar, which is recognised by its content and not by its name.
 
+An archive may come from anyone, so the memory and disk that it takes are bounded, whatever its headers claim.
+"""
+
+import bz2
+import gzip
+import io
 import lzma
 import os
 import posixpath
@@ -10,21 +16,22 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, NamedTuple
 
-from lorapod.core.encodings import guess_encoding
 from lorapod.core.errors import is_disk_full
+from lorapod.core.limits import Budget
 from lorapod.core.validation import shown
-from lorapod.sources.folder import Folder, SourceError, parts_of
+from lorapod.sources.folder import CHUNK_BYTES, Folder, SourceError, split_name
 
-_ZIP = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08", b"PK00")
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\x00")
-_OTHER_ARCHIVES = {b"Rar!": "RAR", b"7z\xbc\xaf": "7z", b"\x28\xb5\x2f\xfd": "Zstandard"}
-_UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
-_UNICODE_PATH_FIELD = 0x7075
-_LARGEST_TAR_HEADER = 2**20
-_DIRECTORY_BYTES_A_FILE = 1024
-_DAMAGE = (
+_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08", b"PK00")
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+_UNSUPPORTED_FORMATS = {b"Rar!": "RAR", b"7z\xbc\xaf": "7z", b"\x28\xb5\x2f\xfd": "Zstandard"}
+# What the standard library raises for a damaged archive.
+_DAMAGE_ERRORS = (
     zipfile.BadZipFile,
     tarfile.TarError,
     zlib.error,
@@ -35,63 +42,108 @@ _DAMAGE = (
     ValueError,
     IndexError,
     OverflowError,
+    NotImplementedError,
+    RecursionError,
 )
-Links = list[tuple[str, str]]  # a link's name, and its target from the top of the archive
+
+_ZIP_ENCRYPTED_FLAG = 0x1
+_ZIP_UTF8_FLAG = 0x800
+_ZIP_DIRECTORY_ENTRY = b"PK\x01\x02"
+_ZIP_DIRECTORY_BYTES_PER_FILE = 1024
+_ZIP_END_BYTES = 64 * 1024  # zipfile searches this much for the end record
+# Without the UTF-8 flag, names are in UTF-8 (macOS) or in the code page of the Windows machine that wrote them.
+_ZIP_NAME_ENCODINGS = ("utf-8", "cp437", "cp850", "cp852", "cp866", "cp874", "cp932", "cp949", "gb18030", "big5hkscs")
+
+
+class _ArchiveLink(NamedTuple):
+    name: str
+    target: str  # relative to the top of the archive
 
 
 def is_archive(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(512)
-    return head.startswith((*_ZIP, *_COMPRESSED, *_OTHER_ARCHIVES)) or head[257:262] == b"ustar"
+    head = _head_of(path)
+    return head.startswith((*_ZIP_SIGNATURES, *_DECOMPRESSORS, *_UNSUPPORTED_FORMATS)) or _is_plain_tar(head)
 
 
 def unpack(path: Path, folder: Folder) -> None:
-    with path.open("rb") as file:
-        head = file.read(4)
-    if kind := _OTHER_ARCHIVES.get(head):
-        raise SourceError(f"is a {kind} archive: pack it as a zip or tar instead")
+    signature = _head_of(path)[:4]
+    if signature in _UNSUPPORTED_FORMATS:
+        raise SourceError(f"is a {_UNSUPPORTED_FORMATS[signature]} archive: pack it as a zip or tar instead")
     try:
-        links = _unpack_zip(path, folder) if head in _ZIP else _unpack_tar(path, folder)
-    except (*_DAMAGE, NotImplementedError, RecursionError) as error:
+        links = _unpack_zip(path, folder) if signature in _ZIP_SIGNATURES else _unpack_tar(path, folder)
+    except _DAMAGE_ERRORS as error:
         if is_disk_full(error):
             raise
         cause = str(error).partition("\n")[0][:100].rstrip(":")
         raise SourceError(f"is a damaged or incomplete archive ({cause}): pack and upload it again") from None
-    for name, target in links:  # a link becomes a copy, and only of a file in this archive
-        if not folder.place(name):
-            continue
-        inside = not target.startswith(("/", "../")) and target != ".."
-        original = folder.root.joinpath(*parts_of(target)) if inside else None
-        if original is None or not os.path.isfile(original):  # noqa: PTH113 (never raises)
-            raise SourceError(f"has a link, {shown(name)}, to something that is not a file in it: pack the file itself")
-        if original != folder.place(name):
-            with original.open("rb") as content:
-                folder.write(name, content)
+    for link in links:
+        _copy_link_target(link, folder)
 
 
-def _symlink(name: str, target: str) -> tuple[str, str]:
-    return name, posixpath.normpath(posixpath.join(*parts_of(name)[:-1], target))
+def _head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(tarfile.BLOCKSIZE)
 
 
-def _unpack_zip(path: Path, folder: Folder) -> Links:
-    _check_directory(path, folder)
+def _is_plain_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def _symlink(name: str, target: str) -> _ArchiveLink:
+    """Return the link for a symbolic link, whose target is relative to its own folder."""
+    folders = split_name(name)[:-1]
+    return _ArchiveLink(name, posixpath.normpath(posixpath.join(*folders, target)))
+
+
+def _copy_link_target(link: _ArchiveLink, folder: Folder) -> None:
+    """Write a copy in place of a link. The target must be a file in the same archive."""
+    path = folder.prepare_path(link.name)
+    if path is None:
+        return
+    leads_outside = link.target.startswith(("/", "../")) or link.target == ".."
+    target = None if leads_outside else folder.root.joinpath(*split_name(link.target))
+    if target is None or not os.path.isfile(target):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+        raise SourceError(
+            f"has a link, {shown(link.name)}, to something that is not a file in it: pack the file itself"
+        )
+    if target != path:
+        with target.open("rb") as content:
+            folder.write(link.name, content)
+
+
+class _BoundedZipDirectory(io.FileIO):
+    """A zip file from which zipfile can load the directory only if that fits the budget.
+
+    zipfile reads the whole directory at once and keeps every entry in it, whatever count the archive claims.
+    """
+
+    def __init__(self, path: Path, budget: Budget) -> None:
+        super().__init__(path)
+        self._budget = budget
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or size < 0:  # the search for the end record
+            return super().read()
+        self._budget.check(files=(size - _ZIP_END_BYTES) // _ZIP_DIRECTORY_BYTES_PER_FILE)
+        data = super().read(size)
+        self._budget.check(files=data.count(_ZIP_DIRECTORY_ENTRY))
+        return data
+
+
+def _unpack_zip(path: Path, folder: Folder) -> list[_ArchiveLink]:
+    """Write a zip's files, and return its links."""
+    if not zipfile.is_zipfile(path):
+        raise zipfile.BadZipFile("its end is missing")
+    with _BoundedZipDirectory(path, folder.budget) as file, zipfile.ZipFile(file) as archive:
+        folder.budget.check(size=sum(entry.file_size for entry in archive.infolist()))
+        encoding = _zip_name_encoding(archive.infolist())
     links = []
-    with zipfile.ZipFile(path) as archive:
-        entries = archive.infolist()
-        folder.budget.check(size=sum(entry.file_size for entry in entries))
-        name_of = _zip_names(entries)
-        for entry in entries:
-            name = name_of(entry)
+    with zipfile.ZipFile(path, metadata_encoding=encoding) as archive:
+        for entry in archive.infolist():
+            name = entry.orig_filename
             if name.endswith(("/", "\\")):
                 continue
-            if entry.flag_bits & _ENCRYPTED:
-                raise SourceError("is a zip with a password: pack it without one")
-            # For other methods, zipfile has no decoder or one whose memory it cannot bound.
-            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
-                raise SourceError(f"is a zip compressed with {method}: pack it with plain Deflate, or as a tar")
-            if (place := folder.place(name)) and os.path.lexists(place):  # in a tar, the later one is an update
-                raise SourceError(f"has two files named {shown(name)}: rename one")
+            _check_zip_entry(entry, folder)
             with archive.open(entry) as content:
                 if stat.S_ISLNK(entry.external_attr >> 16):
                     links.append(_symlink(name, content.read(4096).decode(errors="replace")))
@@ -100,86 +152,94 @@ def _unpack_zip(path: Path, folder: Folder) -> Links:
     return links
 
 
-def _check_directory(path: Path, folder: Folder) -> None:
-    """Count the entries without keeping them: zipfile loads them all, whatever count the archive claims."""
-    internals: Any = zipfile
-    with path.open("rb") as file:
-        if not (end := internals._EndRecData(file)):
-            raise zipfile.BadZipFile("its end is missing")
-        size = end[internals._ECD_SIZE]
-        folder.budget.check(files=size // (64 * 1024))
-        # The directory lies just before the end records, of which zip64 has two more.
-        start = end[internals._ECD_LOCATION] - size
-        for offset in (start, start - internals.sizeEndCentDir64 - internals.sizeEndCentDir64Locator):
-            file.seek(max(0, offset))
-            count = 0
-            while len(header := file.read(46)) == 46 and header.startswith(b"PK\x01\x02"):
-                count += 1
-                folder.budget.check(files=max(count, (file.tell() - offset) // _DIRECTORY_BYTES_A_FILE - 64))
-                file.seek(sum(struct.unpack_from("<3H", header, 28)), 1)
-            if count:
-                return
-        if size:
-            raise zipfile.BadZipFile("its directory is missing")
+def _zip_name_encoding(entries: list[zipfile.ZipInfo]) -> str | None:
+    """Return the encoding of the names that lack the UTF-8 flag, or None if they are all ASCII.
+
+    All names get the same encoding, so a picture and its caption keep the same name even if it is the wrong one.
+    """
+    unflagged = [entry.orig_filename for entry in entries if not entry.flag_bits & _ZIP_UTF8_FLAG]
+    raw_names = "\n".join(name for name in unflagged if not name.isascii()).encode("cp437")  # as zipfile decoded them
+    if not raw_names:
+        return None
+    import chardet  # slow to import, and most archives do not need it
+
+    guess = chardet.detect(
+        raw_names, max_bytes=len(raw_names), include_encodings=_ZIP_NAME_ENCODINGS, no_match_encoding="cp437"
+    )
+    return guess["encoding"]
 
 
-def _zip_names(entries: list[zipfile.ZipInfo]) -> Callable[[zipfile.ZipInfo], str]:
-    """Without the UTF-8 flag, names are in UTF-8 (macOS) or in a Windows machine's own code page."""
-    unflagged = [entry.orig_filename.encode("cp437") for entry in entries if not entry.flag_bits & _UTF8_NAMES]
-    encoding = guess_encoding(b"\n".join(name for name in unflagged if not name.isascii()), dos=True)
-
-    def name_of(entry: zipfile.ZipInfo) -> str:
-        if entry.flag_bits & _UTF8_NAMES:
-            return entry.orig_filename
-        extra = entry.extra
-        while len(extra) >= 4:
-            field, length = struct.unpack_from("<2H", extra)
-            if field == _UNICODE_PATH_FIELD:
-                return extra[9 : 4 + length].decode()
-            extra = extra[4 + length :]
-        return entry.orig_filename.encode("cp437").decode(encoding)
-
-    return name_of
+def _check_zip_entry(entry: zipfile.ZipInfo, folder: Folder) -> None:
+    if entry.flag_bits & _ZIP_ENCRYPTED_FLAG:
+        raise SourceError("is a zip with a password: pack it without one")
+    # For other methods, zipfile has no decoder or one whose memory it cannot bound.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
+        raise SourceError(f"is a zip compressed with {method}: pack it with plain Deflate, or as a tar")
+    # A tar may repeat a name, as its later entry is an update. In a zip, one of the two files would be lost.
+    path = folder.prepare_path(entry.orig_filename)
+    if path and os.path.lexists(path):
+        raise SourceError(f"has two files named {shown(entry.orig_filename)}: rename one")
 
 
-class _BoundedInfo(tarfile.TarInfo):
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        """After the first header, tarfile takes a damaged or missing one for the archive's end."""
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if archive.offset and type(error).__name__ != "EOFHeaderError":
-                raise ValueError(str(error)) from None
-            raise
+class _BoundedTarStream:
+    """A tar's decompressed bytes, of which tarfile can read at most one chunk at a time.
 
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """tarfile reads a long name or pax header into memory, at whatever size it claims."""
-        if self.size < 0:
+    tarfile reads a long name or a pax header into memory, at whatever size the archive claims.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.seek = file.seek
+        self.tell = file.tell
+        self.seekable = file.seekable
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if size < 0:
             raise ValueError("an entry has a negative size")
-        if self.type in b"LKxgX" and self.size > _LARGEST_TAR_HEADER:
+        if size > CHUNK_BYTES:
             raise ValueError("a header is too large")
-        return super()._proc_member(archive)  # type: ignore[misc]
+        self.last_read = self._file.read(size)
+        return self.last_read
 
 
-def _unpack_tar(path: Path, folder: Folder) -> Links:
+def _open_decompressed(path: Path) -> IO[bytes]:
+    head = _head_of(path)
+    for signature, open_compressed in _DECOMPRESSORS.items():
+        if head.startswith(signature) and not _is_plain_tar(head):
+            return open_compressed(path)
+    return path.open("rb")
+
+
+def _unpack_tar(path: Path, folder: Folder) -> list[_ArchiveLink]:
+    """Write a tar's files, and return its links."""
     links = []
-    with tarfile.open(path, tarinfo=_BoundedInfo, encoding="utf-8") as archive:
-        while entry := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
-            if entry.size < 0 or archive.offset < entry.offset_data:  # tarfile would go back, and round for ever
-                raise ValueError("an entry has a negative size")
-            raw = entry.name.encode(errors="surrogateescape")
-            name = raw.decode(guess_encoding(raw))
-            folder.budget.check(size=entry.size)
-            if entry.isfile() and folder.place(name) and (content := archive.extractfile(entry)):
-                folder.write(name, content)
-                continue
-            folder.budget.spend(files=1, size=entry.size)  # passing over it still means inflating it
-            if entry.issym():
-                links.append(_symlink(name, entry.linkname))
-            elif entry.islnk():
-                links.append((name, posixpath.normpath(entry.linkname)))
-        while padding := archive.fileobj.read(2**20):  # a compressed stream's checksum is at its very end
+    with _open_decompressed(path) as file:
+        stream: Any = _BoundedTarStream(file)
+        with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
+            for entry in iter(archive.next, None):
+                archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every entry
+                _unpack_tar_entry(archive, entry, folder)
+                if entry.issym():
+                    links.append(_symlink(entry.name, entry.linkname))
+                elif entry.islnk():
+                    links.append(_ArchiveLink(entry.name, posixpath.normpath(entry.linkname)))
+        # A tar ends with a block of zeros, but tarfile also stops without an error at a bad header.
+        if stream.last_read != bytes(tarfile.BLOCKSIZE):
+            raise ValueError("a header is damaged or missing")
+        while padding := file.read(CHUNK_BYTES):  # a compressed stream's checksum is at its very end
             folder.budget.spend(size=len(padding))
     return links
+
+
+def _unpack_tar_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, folder: Folder) -> None:
+    if entry.size < 0 or archive.offset < entry.offset_data:  # tarfile would seek backwards and loop for ever
+        raise ValueError("an entry has a negative size")
+    folder.budget.check(size=entry.size)
+    if entry.isfile() and folder.prepare_path(entry.name):
+        content = archive.extractfile(entry)
+        assert content is not None
+        folder.write(entry.name, content)
+    else:
+        folder.budget.spend(files=1, size=entry.size)  # an entry that is skipped must still be decompressed

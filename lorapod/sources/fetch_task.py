@@ -1,10 +1,13 @@
-"""Fetching and unpacking, as a process of its own that a cancel can kill."""
+"""The child process that fetches and unpacks a job's datasets. A cancel kills it."""
 
+import dataclasses
+import json
 import logging
 import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -18,70 +21,104 @@ from lorapod.data.images import is_picture
 from lorapod.data.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
 from lorapod.process.subtask import run_child
-from lorapod.sources import archives, web
+from lorapod.sources import archives
 from lorapod.sources.folder import Folder, SourceError
 
 log = logging.getLogger("lorapod")
-ORDER_VARIABLE = "LORAPOD_SOURCES"  # not an argument or a file, where a signed link could be seen
+ORDER_VARIABLE = "LORAPOD_SOURCES"  # carries the task; in an argument or a file, others could see a signed link
+_PARQUET_SIGNATURE = b"PAR1"
 
 
 class FetchTask(BaseModel):
     sources: dict[str, str]  # source -> what messages call it
     folder: Path
-    inline: Path | None = None  # a source that is a folder of ours, written from `dataset_files`
+    inline: Path | None = None  # the source, if any, that is the folder written from `dataset_files`
 
 
-def fetch_all(order: FetchTask, settings: Settings) -> dict[str, Path]:
-    """Each source's folder, or else a file that says what is wrong with it, so that the others are still checked."""
-    found = {}
-    for index, (source, title) in enumerate(order.sources.items()):
-        is_inline, work = Path(source) == order.inline, order.folder / str(index)
-        what = "dataset_files" if is_inline else title
+@dataclasses.dataclass(frozen=True)
+class FetchResult:
+    """The outcome for one source: either its local folder, or a sentence that says why it could not be fetched."""
+
+    folder: str | None = None
+    problem: str | None = None
+
+    @classmethod
+    def read_all(cls, path: Path) -> list[Self]:
+        return [cls(**fields) for fields in json.loads(path.read_bytes())]
+
+
+def fetch_all(task: FetchTask, settings: Settings) -> dict[str, Path]:
+    """Fetch every source, and return the process's reply: a file with one `FetchResult` for each source, in order.
+
+    A source that fails does not stop the others, so that the user learns of all problems at once.
+    """
+    results = []
+    for index, (source, title) in enumerate(task.sources.items()):
+        is_inline = Path(source) == task.inline
+        name = "dataset_files" if is_inline else title
+        log.info("Fetching %s", name)
         try:
-            log.info("Fetching %s", what)
-            found[source] = _fetch(source, work, settings, is_inline=is_inline)
-        except (SourceError, JobError) as error:
-            problem = f"{what} {error}." if isinstance(error, SourceError) else f"{what}: {error}"
-            found[source] = work / "problem.txt"
-            atomic_write(found[source], problem.encode(errors="replace"))
-    return found
+            folder = _fetch(source, task.folder / str(index), settings, is_inline=is_inline)
+        except SourceError as error:
+            results.append(FetchResult(problem=f"{name} {error}."))
+        except JobError as error:
+            results.append(FetchResult(problem=f"{name}: {error}"))
+        else:
+            results.append(FetchResult(folder=str(folder)))
+    path = task.folder / "results.json"
+    atomic_write(path, json.dumps([dataclasses.asdict(result) for result in results]).encode())
+    return {"results": path}
 
 
-def _fetch(source: str, work: Path, settings: Settings, *, is_inline: bool) -> Path:
+def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: bool) -> Path:
+    """Download the source if it is remote, unpack it if it is packed, and return the dataset's folder."""
     scheme = urls.scheme_of(source)
-    fetched = Folder(Path(source) if is_inline else work / "fetched", Budget(settings.limits))
-    if scheme in ("http", "https"):
-        web.download(source, fetched.root / "download.image", fetched.budget, allow_private=settings.allow_private_urls)
-    elif scheme == "s3":
-        from lorapod.sources import s3
+    is_local_file = not scheme and not is_inline
+    fetched = Folder(Path(source) if is_inline else work_folder / "fetched", Budget(settings.limits))
+    if scheme:
+        _download(source, scheme, fetched, settings)
+    files = [absolute(source)] if is_local_file else sorted(filter(Path.is_file, fetched.root.rglob("*")))
 
-        s3.download(source, fetched)
-    elif scheme == "hf":
-        from lorapod.sources import hub
-
-        hub.download(source, fetched)
-    elif scheme:
-        raise SourceError(f"starts with {scheme}://, which is not supported: use http(s)://, s3://, hf:// or a path")
-    is_local = not (scheme or is_inline)
-    files = [absolute(source)] if is_local else sorted(path for path in fetched.root.rglob("*") if path.is_file())
-    unpacked = Folder(work / "unpacked", Budget(settings.limits))
-    if _unpack([path for path in files if path.suffix.lower() != ".md"], unpacked):
+    unpacked = Folder(work_folder / "unpacked", Budget(settings.limits))
+    data_files = [path for path in files if path.suffix.lower() != ".md"]  # a README may lie beside the archives
+    if _unpack_if_packed(data_files, unpacked):
         shutil.rmtree(fetched.root)
         return _without_wrappers(unpacked.root)
     if scheme in ("http", "https") and not (is_picture(str(files[0])) or is_clip(files[0])):
         raise SourceError("gives a file that is no archive, picture or clip: link to a zip of the dataset")
-    if is_local:
+    if is_local_file:
         raise SourceError(f"is a file, but not a zip or tar: {Advice.GIVE_THE_FOLDER}")
     return _without_wrappers(fetched.root)
 
 
-def _unpack(files: list[Path], folder: Folder) -> bool:
-    """If the files are all archives, or all parquet tables."""
-    if files and all(map(archives.is_archive, files)):
+def _download(source: str, scheme: str, folder: Folder, settings: Settings) -> None:
+    """Download a remote source. Each scheme's library is slow to import, so only the one that is needed is imported."""
+    if scheme in ("http", "https"):
+        from lorapod.sources import web
+
+        web.download(source, folder.root / "download.image", folder.budget, allow_private=settings.allow_private_urls)
+    elif scheme == "s3":
+        from lorapod.sources import s3
+
+        s3.download(source, folder)
+    elif scheme == "hf":
+        from lorapod.sources import hub
+
+        hub.download(source, folder)
+    else:
+        raise SourceError(f"starts with {scheme}://, which is not supported: use http(s)://, s3://, hf:// or a path")
+
+
+def _unpack_if_packed(files: list[Path], folder: Folder) -> bool:
+    """Unpack the files if they are all archives or all parquet tables, and return whether they were."""
+    if not files:
+        return False
+    if all(map(archives.is_archive, files)):
         for path in files:
-            archives.unpack(path, folder if len(files) == 1 else Folder(folder.root / path.name, folder.budget))
+            destination = folder if len(files) == 1 else Folder(folder.root / path.name, folder.budget)
+            archives.unpack(path, destination)
         return True
-    if files and all(_starts_with(path, b"PAR1") for path in files):
+    if all(map(_is_parquet, files)):
         from lorapod.sources import parquet
 
         parquet.unpack(files, folder)
@@ -89,13 +126,13 @@ def _unpack(files: list[Path], folder: Folder) -> bool:
     return False
 
 
-def _starts_with(path: Path, magic: bytes) -> bool:
+def _is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(magic)) == magic
+        return file.read(len(_PARQUET_SIGNATURE)) == _PARQUET_SIGNATURE
 
 
 def _without_wrappers(folder: Path) -> Path:
-    """Go down through folders that hold nothing but one folder, unless its name means something."""
+    """Descend through folders that hold nothing but one folder. Stop above one whose name sets a repeat count."""
     while True:
         children = [child for child in folder.iterdir() if not is_litter(child.name)]
         if len(children) != 1 or not children[0].is_dir() or repeats_of(children[0].name):
@@ -104,8 +141,8 @@ def _without_wrappers(folder: Path) -> Path:
 
 
 def _main() -> dict[str, Path]:
-    found = fetch_all(FetchTask.model_validate_json(os.environ.pop(ORDER_VARIABLE)), Settings.from_env())
-    return {str(index): path for index, path in enumerate(found.values())}
+    task = FetchTask.model_validate_json(os.environ.pop(ORDER_VARIABLE))
+    return fetch_all(task, Settings.from_env())
 
 
 if __name__ == "__main__":

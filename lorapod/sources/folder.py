@@ -1,4 +1,4 @@
-"""Writing files whose names a caller chose."""
+"""Safe writing of files whose names a caller chose."""
 
 import contextlib
 import errno
@@ -12,50 +12,68 @@ from lorapod.core.limits import Budget
 from lorapod.core.validation import shown
 from lorapod.data.walk import is_litter
 
-_DEEPEST = 50
+CHUNK_BYTES = 2**20
+_MAX_DEPTH = 50
+_DRIVE_LETTER = re.compile(r"^[A-Za-z]:/")
 
 
-def parts_of(name: str) -> list[str]:
-    """A name's folders and file, with either separator. An absolute name counts from the top, as in unzip."""
-    name = re.sub(r"^[A-Za-z]:/", "", unicodedata.normalize("NFC", name).replace("\\", "/"))
+class SourceError(Exception):
+    """A source that cannot be used. The text completes "dataset_path <source> ...", with the cause and the fix."""
+
+
+def split_name(name: str) -> list[str]:
+    """Split an entry's name into its folders and its file name, at either kind of slash.
+
+    An absolute name is treated as a relative one, as unzip does.
+    """
+    name = unicodedata.normalize("NFC", name).replace("\\", "/")
+    name = _DRIVE_LETTER.sub("", name)
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if ".." in parts:
         raise SourceError(f"has an entry that leads out of its folder ({shown(name)}): pack the folder itself")
-    if "\0" in name or len(parts) > _DEEPEST:
+    if "\0" in name or len(parts) > _MAX_DEPTH:
         raise SourceError(f"has an entry whose name cannot be used ({shown(name)}): rename it")
     return parts
 
 
 class Folder:
-    """Holds only regular files and folders, so nothing written to it can land elsewhere."""
+    """A folder that is filled within a budget.
+
+    It holds only regular files and folders, never links, so nothing that is written to it can land outside it.
+    """
 
     def __init__(self, root: Path, budget: Budget) -> None:
-        self.root, self.budget = root, budget
+        self.root = root
+        self.budget = budget
         root.mkdir(parents=True, exist_ok=True)
 
-    def place(self, name: str) -> Path | None:
-        """Where a file goes, with its folders made; None for system litter."""
-        parts = parts_of(name)
+    def prepare_path(self, name: str) -> Path | None:
+        """Create a file's parent folders and return its path. Return None for system files such as .DS_Store."""
+        parts = split_name(name)
         if not parts or any(map(is_litter, parts)):
             return None
         path = self.root.joinpath(*parts)
-        with _usable(name):
-            self.budget.spend(files=sum(not parent.exists() for parent in path.parents[: len(parts) - 1]))
+        with _name_errors(name):
+            new_folders = [parent for parent in path.parents[: len(parts) - 1] if not parent.exists()]
+            self.budget.spend(files=len(new_folders))
             path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def write(self, name: str, content: IO[bytes]) -> None:
-        """Counts the bytes that really come, whatever a header said."""
+        """Write a file. The budget is charged for the bytes that really arrive, whatever a header claimed."""
         self.budget.spend(files=1)
-        if path := self.place(name):
-            with _usable(name), path.open("wb") as file:
-                while chunk := content.read(2**20):
-                    self.budget.spend(size=len(chunk))
-                    file.write(chunk)
+        path = self.prepare_path(name)
+        if path is None:
+            return
+        with _name_errors(name), path.open("wb") as file:
+            while chunk := content.read(CHUNK_BYTES):
+                self.budget.spend(size=len(chunk))
+                file.write(chunk)
 
 
 @contextlib.contextmanager
-def _usable(name: str) -> Iterator[None]:
+def _name_errors(name: str) -> Iterator[None]:
+    """Raise a SourceError if the name is too long, or is used for both a file and a folder."""
     try:
         yield
     except OSError as error:
@@ -64,7 +82,3 @@ def _usable(name: str) -> Iterator[None]:
         raise SourceError(
             f"has an entry whose name cannot be used ({shown(name)}: {error.strerror}): rename it"
         ) from None
-
-
-class SourceError(Exception):
-    """Its text finishes the sentence "dataset_path <source> ...", with the cause and the fix."""

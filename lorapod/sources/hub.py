@@ -1,57 +1,80 @@
-"""`hf://[datasets/]owner/repo[@revision][/path]`: a dataset repo on the Hugging Face Hub."""
+"""Downloading from a dataset repo on the Hugging Face Hub: `hf://[datasets/]owner/repo[@revision][/path]`."""
 
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
+from lorapod.core.limits import Budget
 from lorapod.hub.errors import hub_errors
 from lorapod.hub.timeouts import commit_of
 from lorapod.sources.folder import Folder, SourceError
 
-_SOURCE = re.compile(r"(?i:hf)://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
-_HELD_OUT = "test|val|valid|validation|dev|eval"
+_SOURCE = re.compile(r"(?i:hf)://(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
+_HELD_OUT_SPLITS = "test|val|valid|validation|dev|eval"
 _THREADS = 8
 
 
 def download(source: str, folder: Folder) -> None:
-    if not (match := _SOURCE.fullmatch(source.strip())):
+    match = _SOURCE.fullmatch(source.strip())
+    if not match:
         raise SourceError("is not a dataset repo: write it as hf://owner/repo, with a /folder or /file if need be")
-    repo, inner, api = match[1], PurePosixPath(match[3] or ""), HfApi()
+    repo = match["repo"]
+    top = PurePosixPath(match["path"] or "")  # a folder or a single file
     with hub_errors(repo, "dataset"):
-        commit = commit_of(repo, "dataset", unquote(match[2] or "main"))
-        sizes = {}
-        for entry in api.list_repo_tree(repo, repo_type="dataset", recursive=True, revision=commit):
-            if isinstance(entry, RepoFile) and PurePosixPath(entry.path).is_relative_to(inner):
-                sizes[PurePosixPath(entry.path)] = entry.size
-                folder.budget.check(files=len(sizes))
-    wanted = _training_files(list(sizes), inner)
-    if not wanted:
+        commit = commit_of(repo, "dataset", unquote(match["revision"] or "main"))
+        sizes = _file_sizes(repo, commit, top, folder.budget)
+    paths = _training_files(list(sizes), top)
+    if not paths:
         raise SourceError("has no such file or folder: check the path")
-    folder.budget.spend(files=len(wanted), size=sum(sizes[path] for path in wanted))
-    places = {path: folder.place(path.name if path == inner else str(path.relative_to(inner))) for path in wanted}
+    folder.budget.spend(files=len(paths), size=sum(sizes[path] for path in paths))
+
+    destinations = {}
+    for path in paths:
+        name = path.name if path == top else str(path.relative_to(top))
+        destination = folder.prepare_path(name)
+        if destination:
+            destinations[path] = destination
     staging = folder.root / ".staging"
 
-    def fetch(path: PurePosixPath) -> None:
-        if place := places[path]:
-            with hub_errors(repo, "dataset"):
-                fetched = hf_hub_download(repo, str(path), repo_type="dataset", revision=commit, local_dir=staging)
-            shutil.move(fetched, place)
+    def download_file(path: PurePosixPath, destination: Path) -> None:
+        with hub_errors(repo, "dataset"):
+            downloaded = hf_hub_download(repo, str(path), repo_type="dataset", revision=commit, local_dir=staging)
+        shutil.move(downloaded, destination)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(fetch, wanted))
+        list(pool.map(download_file, destinations.keys(), destinations.values()))
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _training_files(paths: list[PurePosixPath], inner: PurePosixPath) -> list[PurePosixPath]:
-    """The parquet files of pictures, if there are any; and of a repo with splits, not the held-out ones."""
+def _file_sizes(repo: str, commit: str, top: PurePosixPath, budget: Budget) -> dict[PurePosixPath, int]:
+    """Return the size of each file at or below `top`. Raise as soon as there are too many files."""
+    sizes = {}
+    for entry in HfApi().list_repo_tree(repo, repo_type="dataset", recursive=True, revision=commit):
+        path = PurePosixPath(entry.path)
+        if isinstance(entry, RepoFile) and path.is_relative_to(top):
+            sizes[path] = entry.size
+            budget.check(files=len(sizes))
+    return sizes
+
+
+def _training_files(paths: list[PurePosixPath], top: PurePosixPath) -> list[PurePosixPath]:
+    """Choose the files to download.
+
+    If the pictures are in parquet tables, only those are taken. Beside a train split, held-out splits are left out.
+    """
     tables = [path for path in paths if path.suffix == ".parquet" and path.stem != "metadata"]
-    names = {path: str(path.relative_to(inner)) for path in tables or paths}
-    ending = "[-_./]" if tables else "/"
-    if not any(re.search(f"(^|/)train{ending}", name) for name in names.values()):
-        return list(names)
-    return [path for path, name in names.items() if not re.search(f"(^|/)({_HELD_OUT}){ending}", name)]
+    candidates = tables or paths
+    # The split of a table is in its file name or its folder. The split of a picture is only ever in its folder.
+    after_split = "[-_./]" if tables else "/"
+
+    def is_in(splits: str, path: PurePosixPath) -> bool:
+        return re.search(f"(^|/)({splits}){after_split}", str(path.relative_to(top))) is not None
+
+    if not any(is_in("train", path) for path in candidates):
+        return candidates
+    return [path for path in candidates if not is_in(_HELD_OUT_SPLITS, path)]

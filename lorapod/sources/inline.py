@@ -1,7 +1,6 @@
-"""`dataset_files`: small datasets inside the request."""
+"""Small datasets that arrive inside the request, as `dataset_files`."""
 
 import base64
-import binascii
 import io
 import re
 from collections.abc import Mapping
@@ -10,18 +9,25 @@ from lorapod.core.errors import JobError, listed
 from lorapod.core.validation import shown
 from lorapod.sources.folder import Folder, SourceError
 
-_DATA_URL = re.compile(r"^data:[^,]{0,200};base64,")
+_DATA_URL_PREFIX = re.compile(r"^data:[^,]{0,200};base64,")
 
 
 def write_files(files: Mapping[str, str], folder: Folder) -> None:
+    """Decode the files into the folder. Raise one error that lists all bad files."""
     problems = []
     for name, text in files.items():
-        packed = "".join(_DATA_URL.sub("", text).split()).rstrip("=")
         try:
-            folder.write(name, io.BytesIO(base64.b64decode(packed + "=" * (-len(packed) % 4), b"-_", validate=True)))
+            folder.write(name, io.BytesIO(_decode(text)))
         except SourceError as error:
             problems.append(f"params.dataset_files {error}.")
-        except (binascii.Error, ValueError):
+        except ValueError:
             problems.append(f"params.dataset_files[{shown(name)}] is not base64: encode every file, captions too.")
     if problems:
         raise JobError("dataset", listed(problems))
+
+
+def _decode(text: str) -> bytes:
+    """Decode base64 in either alphabet, with or without padding, line breaks and a data URL's prefix."""
+    digits = "".join(_DATA_URL_PREFIX.sub("", text).split()).rstrip("=")
+    padding = "=" * (-len(digits) % 4)
+    return base64.b64decode(digits + padding, altchars=b"-_", validate=True)

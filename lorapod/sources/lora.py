@@ -1,4 +1,4 @@
-"""Fetching a LoRA to start from, as a process of its own that a cancel can kill."""
+"""The child process that downloads the LoRAs that a job starts from. A cancel kills it."""
 
 import os
 import re
@@ -13,11 +13,11 @@ from lorapod.core.errors import JobError
 from lorapod.core.limits import Budget
 from lorapod.core.settings import Settings
 from lorapod.process.subtask import run_child
-from lorapod.sources import web
 from lorapod.sources.folder import Folder, SourceError
 
-ORDER_VARIABLE = "LORAPOD_LORAS"  # not an argument or a file, where a signed link could be seen
-_HUB_FILE = re.compile(r"(?i:hf)://([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+)")
+TASK_VARIABLE = "LORAPOD_LORAS"  # carries the task; in an argument or a file, others could see a signed link
+_HUB_FILE = re.compile(r"(?i:hf)://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
+_FILE_NAME = re.compile(r"\w[\w.-]{0,200}\.safetensors$", re.ASCII)
 
 
 class LoraFetchTask(BaseModel):
@@ -25,39 +25,48 @@ class LoraFetchTask(BaseModel):
     folder: Path
 
 
-def _fetch(link: str, folder: Folder, settings: Settings) -> Path:
-    """The file keeps its name, which says which of Wan 2.2's experts it is for."""
+def _download(link: str, folder: Folder, settings: Settings) -> Path:
+    """Download one LoRA and return its path. It keeps its file name, which says which Wan 2.2 expert it is for.
+
+    Each scheme's library is slow to import, so only the one that is needed is imported.
+    """
     scheme = urls.scheme_of(link)
     if scheme in ("http", "https"):
-        name = re.search(r"(\w[\w.-]{0,200}\.safetensors)$", link.partition("?")[0].strip(), re.ASCII)
-        path = folder.root / (name[1] if name else "lora.safetensors")
+        from lorapod.sources import web
+
+        name = _FILE_NAME.search(link.partition("?")[0].strip())
+        path = folder.root / (name[0] if name else "lora.safetensors")
         web.download(link, path, folder.budget, allow_private=settings.allow_private_urls)
         return path
     if scheme == "s3":
         from lorapod.sources import s3
 
-        s3.download(link, folder, single=True)
+        s3.download(link, folder, single_object=True)
         return next(folder.root.iterdir())
-    if match := _HUB_FILE.fullmatch(link.strip()):
+    hub_file = _HUB_FILE.fullmatch(link.strip())
+    if hub_file:
         from huggingface_hub import hf_hub_download
 
         from lorapod.hub.errors import hub_errors
 
-        with hub_errors(match[1], "weights"):
-            return Path(
-                hf_hub_download(match[1], match[3], revision=unquote(match[2] or "main"), local_dir=folder.root)
-            )
+        revision = unquote(hub_file["revision"] or "main")
+        with hub_errors(hub_file["repo"], "weights"):
+            return Path(hf_hub_download(hub_file["repo"], hub_file["path"], revision=revision, local_dir=folder.root))
     raise SourceError("is not a LoRA's file: use a path, an http(s):// link, s3://bucket/key or hf://owner/repo/file")
 
 
 def _main() -> dict[str, Path]:
-    order, settings, found = LoraFetchTask.model_validate_json(os.environ.pop(ORDER_VARIABLE)), Settings.from_env(), {}
-    for index, link in enumerate(order.links):
+    """Return each LoRA's path under the index of its link, so that the reply holds no link."""
+    task = LoraFetchTask.model_validate_json(os.environ.pop(TASK_VARIABLE))
+    settings = Settings.from_env()
+    paths = {}
+    for index, link in enumerate(task.links):
+        folder = Folder(task.folder / str(index), Budget(settings.limits))
         try:
-            found[str(index)] = _fetch(link, Folder(order.folder / str(index), Budget(settings.limits)), settings)
+            paths[str(index)] = _download(link, folder, settings)
         except SourceError as error:
             raise JobError("weights", f"pretrained_lora_path ({urls.label(link)}) {error}.") from None
-    return found
+    return paths
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
-"""Turning parquet tables with an image column into files."""
+"""Unpacking of parquet tables that have an image column."""
 
 import io
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lorapod.core.errors import is_disk_full
+from lorapod.core.limits import Budget
 from lorapod.data.metadata import CAPTION_COLUMNS
 from lorapod.sources.folder import Folder, SourceError
 
@@ -16,44 +19,62 @@ _NOT_A_CAPTION = re.compile(r"file|name|path|url|hash|key|licen[cs]e|(^|_)u?u?id
 
 
 def unpack(tables: list[Path], folder: Folder) -> None:
-    """Pictures are named by row number, and their captions go to a metadata.jsonl."""
-    rows = 0
+    """Write each picture to a file that is named by its row number, and all captions to a metadata.jsonl."""
+    row_number = 0
     with (folder.root / "metadata.jsonl").open("w") as metadata:
         for path in tables:
             try:
-                table = pq.ParquetFile(path, buffer_size=2**20)
-                groups = (table.metadata.row_group(n) for n in range(table.num_row_groups))
-                folder.budget.check(files=table.metadata.num_rows, size=sum(g.total_byte_size for g in groups))
-                image, text = _columns(table.schema_arrow)
-                for batch in table.iter_batches(batch_size=8, columns=list(filter(None, (image, text)))):
-                    for row in batch.to_pylist():
-                        content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
-                        name, rows = f"{rows:06d}.image", rows + 1
-                        folder.write(name, io.BytesIO(content or b""))  # an empty cell is a bad file
-                        caption = row.get(text)
-                        caption = caption.decode(errors="replace") if isinstance(caption, bytes) else caption
-                        line = json.dumps({"file_name": name, "text": caption}, default=str) + "\n"
-                        folder.budget.spend(size=len(line))
-                        metadata.write(line)
+                for picture, caption in _read_rows(path, folder.budget):
+                    name = f"{row_number:06d}.image"
+                    row_number += 1
+                    folder.write(name, io.BytesIO(picture))
+                    line = json.dumps({"file_name": name, "text": caption}, default=str) + "\n"
+                    folder.budget.spend(size=len(line))
+                    metadata.write(line)
             except (pa.ArrowException, OSError) as error:
                 if is_disk_full(error):
                     raise
                 raise SourceError(f"has a damaged parquet file ({path.name}): upload it again") from None
 
 
-def _columns(schema: pa.Schema) -> tuple[str, str | None]:
-    def is_bytes(kind: pa.DataType) -> bool:
-        if pa.types.is_struct(kind):  # as the `datasets` library stores a picture
-            return kind.get_field_index("bytes") >= 0
-        return kind in (pa.binary(), pa.large_binary())
+def _read_rows(path: Path, budget: Budget) -> Iterator[tuple[bytes, Any]]:
+    """Yield each row's picture and caption. An empty cell gives an empty picture, which the scan reports as bad."""
+    table = pq.ParquetFile(path, buffer_size=2**20)
+    size = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+    budget.check(files=table.metadata.num_rows, size=size)
+    image_column, caption_column = _choose_columns(table.schema_arrow)
+    columns = [column for column in (image_column, caption_column) if column]
+    for batch in table.iter_batches(batch_size=8, columns=columns):
+        for row in batch.to_pylist():
+            picture = row[image_column]
+            if isinstance(picture, dict):
+                picture = picture["bytes"]
+            caption = row.get(caption_column)
+            if isinstance(caption, bytes):
+                caption = caption.decode(errors="replace")
+            yield picture or b"", caption
 
-    images = [field.name for field in schema if is_bytes(field.type) and field.name.lower() not in CAPTION_COLUMNS]
-    images = [name for name in images if name.lower() == "image"] or images
+
+def _choose_columns(schema: pa.Schema) -> tuple[str, str | None]:
+    """Return the names of the image column and of the caption column, if there is one. Raise if either is unclear."""
+    images = _image_columns(schema)
+    named_captions = [name for wanted in CAPTION_COLUMNS for name in schema.names if name.lower() == wanted]
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-    texts = [name for name in texts if not _NOT_A_CAPTION.search(name)]
-    named = [field.name for wanted in CAPTION_COLUMNS for field in schema if field.name.lower() == wanted]
-    if len(images) != 1 or (not named and len(texts) > 1):
+    captions = named_captions[:1] or [name for name in texts if not _NOT_A_CAPTION.search(name)]
+    if len(images) != 1 or len(captions) > 1:
         raise SourceError(
             f"has the columns {', '.join(schema.names[:20])}: name the pictures image and the captions text"
         )
-    return images[0], next(iter(named or texts), None)
+    return images[0], captions[0] if captions else None
+
+
+def _image_columns(schema: pa.Schema) -> list[str]:
+    """Return the columns that may hold the pictures. A column called "image" is preferred to all others."""
+    names = [field.name for field in schema if _holds_bytes(field.type) and field.name.lower() not in CAPTION_COLUMNS]
+    return [name for name in names if name.lower() == "image"] or names
+
+
+def _holds_bytes(column_type: pa.DataType) -> bool:
+    if pa.types.is_struct(column_type):  # this is how the `datasets` library stores a picture
+        return column_type.get_field_index("bytes") >= 0
+    return column_type in (pa.binary(), pa.large_binary())

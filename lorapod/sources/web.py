@@ -1,186 +1,228 @@
-"""Downloading an http(s) link, going on from where a dropped connection left off."""
+"""Downloading an http(s) link, with resumption after a dropped connection."""
 
-import base64
 import contextlib
-import http.client
 import logging
 import re
-import socket
+import ssl
 import string
-import time
-import urllib.error
-import urllib.request
 from pathlib import Path
-from typing import Any, BinaryIO
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from typing import BinaryIO
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit
+
+import httpx2
 
 import lorapod
-from lorapod.core import urls
 from lorapod.core.errors import is_disk_full
 from lorapod.core.limits import Budget
+from lorapod.core.retries import RetryPolicy, TransientError
+from lorapod.core.urls import silence_http_logs
 from lorapod.sources.folder import SourceError
+from lorapod.sources.public_transport import PublicOnlyTransport
+from lorapod.stores.base import causes
 
 log = logging.getLogger(__name__)
-RETRY_SECONDS = (0.2, 1, 3, 8)  # between attempts that get no further than an earlier one
+RETRIES = RetryPolicy(first_pause=0.8, longest_pause=8, tries=5)  # it starts afresh whenever a try makes progress
 _TIMEOUT_SECONDS = 60
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_MAX_REDIRECTS = 10
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _SHARE_IT = "share the file so that anyone with the link can download it, or make a new signed link"
-_PAGE = re.compile(rb"\s*(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<(!doctype html|html|head|body|script|meta)", re.I | re.S)
+_CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?:(?P<total>\d+)|\*)")
+_WEB_PAGE = re.compile(
+    rb"\s*(<\?xml[^>]*>\s*)?(?><!--.*?-->\s*)*<(!doctype html|html|head|body|script|meta)", re.IGNORECASE | re.DOTALL
+)
+_UTF8_MARK = b"\xef\xbb\xbf"
+
+
+class _InterruptedDownloadError(Exception):
+    """A try that failed for a temporary cause. The text names that cause, and never quotes the link."""
 
 
 def direct_link(url: str) -> str:
-    """A Dropbox or Google Drive share link shows a page; this is the link to its file."""
+    """Return the link to the file behind a Dropbox or Google Drive share link. Other links are returned unchanged."""
     parts = urlsplit(url)
-    host, query = (parts.hostname or "").removeprefix("www."), dict(parse_qsl(parts.query))
+    host = (parts.hostname or "").removeprefix("www.")
+    query = dict(parse_qsl(parts.query))
     if host == "dropbox.com":
         query.pop("raw", None)
         return parts._replace(query=urlencode(query | {"dl": "1"})).geturl()
     if host in ("drive.google.com", "docs.google.com"):
-        if "/folders/" in parts.path:
-            raise SourceError("is a Google Drive folder, which has no download link: share a zip of it instead")
-        if file := next(iter(re.findall(r"/d/([\w-]+)", parts.path)), query.get("id")):
-            # `confirm` passes the page that says that a large file was not scanned for viruses.
-            kept = {key: query[key] for key in ("resourcekey",) if key in query}
-            download = urlencode({"id": file, "export": "download", "confirm": "t", **kept})
-            return f"https://drive.usercontent.google.com/download?{download}"
+        return _drive_link(parts.path, query) or url
     return url
 
 
+def _drive_link(path: str, query: dict[str, str]) -> str | None:
+    if "/folders/" in path:
+        raise SourceError("is a Google Drive folder, which has no download link: share a zip of it instead")
+    id_in_path = re.search(r"/d/([\w-]+)", path)
+    file_id = id_in_path[1] if id_in_path else query.get("id")
+    if not file_id:
+        return None
+    # `confirm` skips the page which says that a large file was not scanned for viruses.
+    download_query = {"id": file_id, "export": "download", "confirm": "t"}
+    if "resourcekey" in query:
+        download_query["resourcekey"] = query["resourcekey"]
+    return f"https://drive.usercontent.google.com/download?{urlencode(download_query)}"
+
+
 def download(url: str, path: Path, budget: Budget, *, allow_private: bool) -> None:
-    opener = _opener(allow_private)
-    with path.open("w+b") as file:
-        transfer, furthest, waits = _Transfer(file, budget), 0, iter(RETRY_SECONDS)
-        while cause := _attempt(opener, url, transfer):
-            if file.tell() > furthest:
-                furthest, waits = file.tell(), iter(RETRY_SECONDS)
-            if (wait := next(waits, None)) is None:
-                raise SourceError(f"could not be downloaded ({cause}): check the link, and send the job again")
-            log.info("The download broke off at %d bytes (%s); trying again", file.tell(), cause)
-            time.sleep(wait)
+    """Download a link to `path`. Private addresses are refused, also after a redirect, unless `allow_private`."""
+    with _new_client(allow_private) as client, path.open("w+b") as file:
+        transfer = _Download(client, url, file, budget)
+        while not transfer.is_complete:
+            RETRIES.call(transfer.advance)
         file.seek(0)
-        if _PAGE.match(file.read(4096).removeprefix(b"\xef\xbb\xbf")):
+        if _WEB_PAGE.match(file.read(4096).removeprefix(_UTF8_MARK)):
             raise SourceError(f"gives a web page, such as a login page, and not a file: {_SHARE_IT}")
 
 
-class _Transfer:
-    def __init__(self, file: BinaryIO, budget: Budget) -> None:
-        self._file, self._budget = file, budget
-        self._version: str | None = None
+def _new_client(allow_private: bool) -> httpx2.Client:
+    silence_http_logs()
+    tls = ssl.create_default_context()
+    return httpx2.Client(
+        transport=httpx2.HTTPTransport(verify=tls) if allow_private else PublicOnlyTransport(tls),
+        trust_env=False,  # a proxy would get around the address check
+        timeout=_TIMEOUT_SECONDS,
+        # The budget and the Range header count the bytes of the file, so they must arrive uncompressed.
+        headers={"User-Agent": f"lorapod/{lorapod.__version__}", "Accept-Encoding": "identity", "Connection": "close"},
+    )
 
-    def headers(self) -> dict[str, str]:
-        """If the file has changed meanwhile, If-Range makes the server send all of the new one."""
-        if not self._file.tell():
-            return {}
-        return {"Range": f"bytes={self._file.tell()}-"} | ({"If-Range": self._version} if self._version else {})
 
-    def receive(self, reply: http.client.HTTPResponse) -> None:
-        part = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", reply.headers.get("Content-Range", ""))
-        if reply.status == http.client.PARTIAL_CONTENT and part and int(part[1]) <= self._file.tell():
-            start, total = int(part[1]), None if part[2] == "*" else int(part[2])
-        elif reply.status == http.client.OK:
-            start, total = 0, reply.length
-            tag = reply.headers.get("ETag", "W/")
-            self._version = reply.headers.get("Last-Modified") if tag.startswith("W/") else tag
+class _Download:
+    """The state of one download, which lasts over all its tries."""
+
+    def __init__(self, client: httpx2.Client, url: str, file: BinaryIO, budget: Budget) -> None:
+        self.is_complete = False
+        self._client = client
+        self._url = url
+        self._file = file
+        self._budget = budget
+        self._version: str | None = None  # the file's ETag or date
+        self._most_bytes = 0  # that any try has reached
+
+    def advance(self) -> None:
+        """Try once to get the rest of the file. Raise TransientError if it got no further than an earlier try."""
+        try:
+            self._request_rest()
+        except _InterruptedDownloadError as cause:
+            size = self._file.tell()
+            log.info("The download broke off at %d bytes (%s)", size, cause)
+            if size <= self._most_bytes:
+                failure = SourceError(f"could not be downloaded ({cause}): check the link, and send the job again")
+                raise TransientError(failure) from None
+            self._most_bytes = size
         else:
-            raise SourceError(f"answered HTTP {reply.status} and no file: check the link")
-        self._budget.check(size=total or 0)
+            self.is_complete = True
+
+    def _request_rest(self) -> None:
+        """Request and write the rest of the file. No library's message is passed on, as it may quote the link."""
+        try:
+            reply = _get(self._client, direct_link(self._url.strip()), self._range_headers())
+            with contextlib.closing(reply):
+                _check_status(reply)
+                self._write(reply)
+        except (OSError, httpx2.HTTPError) as error:
+            if is_disk_full(error):
+                raise
+            raise _InterruptedDownloadError(_cause_of(error)) from None
+        except (ValueError, OverflowError, httpx2.InvalidURL):
+            raise SourceError("is not a valid link: copy it again") from None
+
+    def _range_headers(self) -> dict[str, str]:
+        headers = {}
+        if self._file.tell():
+            headers["Range"] = f"bytes={self._file.tell()}-"
+            if self._version:
+                headers["If-Range"] = self._version  # if the file has changed, the server sends all of the new one
+        return headers
+
+    def _write(self, reply: httpx2.Response) -> None:
+        part = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+        if reply.status_code == httpx2.codes.PARTIAL_CONTENT and part and int(part["start"]) <= self._file.tell():
+            start = int(part["start"])
+            total = int(part["total"] or 0)
+        elif reply.status_code == httpx2.codes.OK:
+            start = 0
+            total = _announced_size(reply)
+            self._version = _version_of(reply)
+        else:
+            raise SourceError(f"answered HTTP {reply.status_code} and no file: check the link")
+        self._budget.check(size=total)
         self._file.seek(start)
         self._file.truncate()
-        while chunk := reply.read1(2**20):
+        for chunk in reply.iter_raw():
             self._file.write(chunk)
             self._budget.check(size=self._file.tell())
-        if reply.length or self._file.tell() < (total or 0):
-            raise http.client.IncompleteRead(b"")
+        if self._file.tell() < total:
+            raise _InterruptedDownloadError("IncompleteRead")
 
 
-def _attempt(opener: urllib.request.OpenerDirector, url: str, transfer: _Transfer) -> str | None:
-    """None once the file is whole, else a cause that may pass. No message of a library's is repeated, as
-    it may quote the link."""
-    try:
-        with opener.open(_request(url, transfer.headers()), timeout=_TIMEOUT_SECONDS) as reply:
-            transfer.receive(reply)
-    except urllib.error.HTTPError as error:
-        if error.code in _PASSING_STATUSES:
-            return f"HTTP {error.code}"
-        if error.code in (400, 401, 403):
-            raise SourceError(f"needs a login or has expired (HTTP {error.code}): {_SHARE_IT}") from None
-        raise SourceError(f"leads to no file (HTTP {error.code}): check the link") from None
-    except (ValueError, http.client.InvalidURL) as error:
-        if isinstance(error, OSError):
-            return type(error).__name__
-        raise SourceError("is not a valid link: copy it again") from None
-    except (OSError, http.client.HTTPException) as error:
-        if is_disk_full(error):
-            raise
-        reason = getattr(error, "reason", error)
-        if isinstance(reason, str):
-            raise SourceError("leads to an address that is not http or https: use a direct link") from None
-        return getattr(reason, "strerror", None) or type(reason).__name__
-    return None
+def _get(client: httpx2.Client, url: str, headers: dict[str, str]) -> httpx2.Response:
+    """Follow redirects and return the last reply, with its body unread.
+
+    httpx could follow them too, but it reads the body of each redirect into memory, however long that is.
+    """
+    reply = _send(client, url, headers)
+    for _ in range(_MAX_REDIRECTS):
+        if not reply.has_redirect_location:
+            break
+        reply.close()
+        location = _escaped(reply.headers["Location"], reply.headers.encoding)
+        url = urljoin(_without_login(url), location)
+        reply = _send(client, url, headers)
+    return reply
 
 
-def _request(url: str, headers: dict[str, str]) -> urllib.request.Request:
-    parts = urlsplit(direct_link(url.strip()))
-    # Only what cannot be sent is escaped, since a signature covers the exact text.
-    path, query = (quote(text, safe=string.punctuation) for text in (parts.path, parts.query))
-    plain = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, query=query, fragment="")
-    request = urllib.request.Request(
-        plain.geturl(), headers={"User-Agent": f"lorapod/{lorapod.__version__}", **headers}
-    )
-    if parts.username:
-        login = base64.b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {login}")
-    return request
+def _send(client: httpx2.Client, url: str, headers: dict[str, str]) -> httpx2.Response:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise SourceError("leads to an address that is not http or https: use a direct link")
+    # A signature covers the exact text of the path and the query. As a `target`, httpx sends them without changes.
+    target = _escaped(parts.path or "/")
+    if parts.query:
+        target += f"?{_escaped(parts.query)}"
+    request = client.build_request("GET", _without_login(url), headers=headers, extensions={"target": target.encode()})
+    login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+    return client.send(request, auth=login, stream=True)
 
 
-def _connect_to_public(address: tuple[str, int], timeout: float, source: object = None) -> socket.socket:
-    """Connects to the very addresses that were checked, so that a name cannot change in between."""
-    host, port = address
-    found = [str(info[4][0]) for info in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
-    if not all(map(urls.is_public, found)):
-        raise SourceError(
-            "leads to a loopback, private or link-local address: use a public link, or set the worker's "
-            "LORAPOD_ALLOW_PRIVATE_URLS=1"
-        )
-    for ip in found[:-1]:
-        with contextlib.suppress(OSError):
-            return socket.create_connection((ip, port), timeout)
-    return socket.create_connection((found[-1], port), timeout)
+def _escaped(text: str, encoding: str = "utf-8") -> str:
+    """Percent-encode only the characters that cannot be sent as they are."""
+    return quote(text, safe=string.punctuation, encoding=encoding)
 
 
-class _Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-    """Every hop of a redirect opens its connection here."""
-
-    def __init__(self, allow_private: bool) -> None:
-        urllib.request.HTTPSHandler.__init__(self)
-        self._allow_private = allow_private
-
-    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
-        def connection(*args: Any, **kwargs: Any) -> Any:
-            made = http_class(*args, **kwargs)
-            if not self._allow_private:
-                made._create_connection = _connect_to_public
-            return made
-
-        return super().do_open(connection, req, **options)
+def _without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, req: urllib.request.Request, fp: Any, *args: Any) -> urllib.request.Request | None:
-        fp.close()  # or urllib reads the redirect's body into memory, however long it is
-        return super().redirect_request(req, fp, *args)
+def _check_status(reply: httpx2.Response) -> None:
+    status = reply.status_code
+    if status in _TRANSIENT_STATUSES:
+        raise _InterruptedDownloadError(f"HTTP {status}")
+    if status in (400, 401, 403):
+        raise SourceError(f"needs a login or has expired (HTTP {status}): {_SHARE_IT}")
+    if not reply.is_success:
+        raise SourceError(f"leads to no file (HTTP {status}): check the link")
 
 
-def _opener(allow_private: bool) -> urllib.request.OpenerDirector:
-    """With no handler for files, FTP or proxies, each of which would get around the address check."""
-    opener = urllib.request.OpenerDirector()
-    for handler in (
-        _Handler(allow_private),
-        urllib.request.HTTPCookieProcessor(),
-        _Redirects(),
-        urllib.request.HTTPDefaultErrorHandler(),
-        urllib.request.HTTPErrorProcessor(),
-        urllib.request.UnknownHandler(),
-    ):
-        opener.add_handler(handler)
-    return opener
+def _announced_size(reply: httpx2.Response) -> int:
+    """Return the size of the reply's body, or 0 if the server does not tell it."""
+    if "Transfer-Encoding" in reply.headers:  # it overrides Content-Length
+        return 0
+    return int(reply.headers.get("Content-Length", 0))
+
+
+def _version_of(reply: httpx2.Response) -> str | None:
+    """Return what identifies the file in an If-Range header, which does not take a weak ETag."""
+    etag = reply.headers.get("ETag")
+    if etag is None or etag.startswith("W/"):
+        return reply.headers.get("Last-Modified")
+    return etag
+
+
+def _cause_of(error: Exception) -> str:
+    """Return the operating system's words for a network failure, or else the name of its class."""
+    for cause in causes(error):
+        if isinstance(cause, OSError) and cause.strerror:
+            return cause.strerror
+    return type(error).__name__

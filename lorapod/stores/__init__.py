@@ -1,1 +1,1 @@
-"""Where results and checkpoints outlive the worker: a folder, S3 or the Hugging Face Hub."""
+"""Stores, where results and checkpoints outlive the worker: a folder, an S3 bucket or the Hugging Face Hub."""

@@ -1,74 +1,88 @@
-"""What every store does. One store object holds the files of one job, by their paths below `<store>/<name>/`."""
+"""The interface that every store implements, and the types that describe a store and its failures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-THREADS = 8
-FULL = "free some space there, or choose another store"
-WORKERS = "the worker's"
-Files = Mapping[str, Path | bytes]
+THREADS = 8  # how many files a store transfers at once
+Files = Mapping[str, Path | bytes]  # key -> a local file, or the content itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class S3Account:
-    """A job's own keys, in place of the worker's AWS_* settings."""
+    """A job's own S3 keys, which replace the worker's AWS_* settings."""
 
     key_id: str = field(repr=False)
     secret: str = field(repr=False)
-    endpoint: str | None
-    public_only: bool
+    endpoint: str | None  # None for AWS
+    public_only: bool  # refuse to connect to private addresses
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoreLocation:
     kind: Literal["folder", "s3", "hf"]
     root: str  # a folder, a bucket or a repo
-    prefix: str = ""  # below a bucket or a repo: empty, or ending in "/"
+    prefix: str = ""  # the folder inside a bucket or a repo: empty, or ending in "/"
     account: S3Account | None = None
-    private: bool = True  # for a repo that has yet to be made
+    private: bool = True  # the visibility of a repo that has to be created
     is_seen_from_client: bool = False  # errors then name this computer's keys, not the worker's
 
     def __str__(self) -> str:
-        return self.root if self.kind == "folder" else f"{self.kind}://{self.root}/{self.prefix}".rstrip("/")
+        if self.kind == "folder":
+            return self.root
+        return f"{self.kind}://{self.root}/{self.prefix}".rstrip("/")
 
 
 class StoreError(Exception):
-    """`cause` and `fix` are parts of a sentence. With no fix, the trouble may pass by itself."""
+    """A failed store call. `cause` and `fix` are parts of a sentence. A failure with no fix is temporary."""
 
     def __init__(self, cause: str, fix: str | None = None, retry_after: float = 0) -> None:
-        super().__init__(cause, fix, retry_after)
-        self.cause, self.fix, self.retry_after = " ".join(cause.split())[:300], fix, retry_after
+        super().__init__(cause, fix, retry_after)  # pickle rebuilds an exception from these
+        self.cause = " ".join(cause.split())[:300]
+        self.fix = fix
+        self.retry_after = retry_after
+
+
+class StoreFullError(StoreError):
+    """The store has no space left."""
 
 
 class Store(Protocol):
-    """Every call may be repeated. It raises StoreError, or OSError for a fault of this machine's own disk."""
+    """The files of one job. A file's key is its path below `<store>/<name>/`.
+
+    Every call is safe to repeat. It raises StoreError, or OSError for a fault of this machine's own disk.
+    """
 
     def prepare(self) -> list[str]:
-        """Make what must exist before the first `put`. Returns warnings."""
+        """Create whatever must exist before the first `put`, and return warnings."""
 
     def keys(self, folder: str, deep: bool = False) -> list[str]:
-        """The files directly in `folder`, or at any depth; "" is the top."""
+        """List the files directly in `folder`, or at any depth below it if `deep`. The top folder is ""."""
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
-        """Small files. Those that do not exist are left out."""
+        """Return the contents of small files. Files that do not exist are left out."""
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
-        """Download each to its path, whole or not at all. Returns the keys that exist."""
+        """Download each file to its path, whole or not at all, and return the keys that exist."""
 
     def put(self, files: Files, outdated: Sequence[str]) -> None:
-        """A reader sees each file whole or not at all. `outdated` is pruned once all have arrived."""
+        """Upload the files, then delete the `outdated` keys. A reader sees each file whole or not at all."""
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
-        """Empty where the store cannot make any."""
+        """Return a download link for each key, or nothing if the store cannot make links."""
 
     def tidy(self) -> None:
-        """Free what unfinished uploads have left."""
+        """Delete what unfinished uploads have left behind."""
+
+
+def settings_owner(on_client: bool) -> str:
+    """Return the words that tell, in an error message, whose settings to check."""
+    return "this computer's" if on_client else "the worker's"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that a library has wrapped in it."""
+    """Yield an error, and then each error that a library has wrapped in it."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

@@ -1,31 +1,49 @@
-"""A store as the worker uses it: every call can be cancelled, has a time limit, and is tried again."""
+"""Asynchronous access to a store, in which every call can be cancelled, has a time limit and is retried.
+
+The calls run in child processes: see `stores/server.py`.
+"""
 
 import asyncio
 import contextlib
 import logging
 import pickle
-import random
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lorapod.core.errors import DISK_FULL, JobError
 from lorapod.core.redact import Link, Redactor
+from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.process.subtask import tune_hub
-from lorapod.stores.base import FULL, Files, StoreError, StoreLocation
+from lorapod.stores.base import Files, StoreError, StoreFullError, StoreLocation
 
 log = logging.getLogger(__name__)
-CALL_SECONDS = 60.0
-_SLOWEST_BYTES_PER_SECOND = 1e6  # a transfer that is slower counts as hung
-_LARGEST = {".checkpoint": 4e9, ".safetensors": 1e9, ".zip": 2e10}  # allowed for in a download, whose size is not known
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 20.0
+CALL_SECONDS = 60.0  # the time limit of a call, to which the time for its transfer is added
+_SLOWEST_BYTES_PER_SECOND = 1e6  # a slower transfer counts as hung
+# The size of a download is not known in advance, so its time limit allows for the largest file of its kind.
+_LARGEST_BYTES_BY_SUFFIX = {".checkpoint": 4e9, ".safetensors": 1e9, ".zip": 2e10}
+_LARGEST_OTHER_BYTES = 1e6
+_OVERHEAD_BYTES_PER_UPLOAD = 1e5
+_RETRIES = RetryPolicy(first_pause=0.5, longest_pause=20)
+
+
+@dataclass
+class _StoreCall:
+    method: str
+    arguments: tuple[Any, ...]
+    transfer_bytes: Callable[[], float]
+    deadline: float | None = None  # when to stop retrying; it is set at the first failure
 
 
 class StoreClient:
-    """The methods are those of `Store`. They raise JobError once a failure has lasted for `patience` seconds."""
+    """The methods of `Store`, as coroutines. They raise JobError once a failure has lasted for `patience` seconds.
+
+    Set `own_disk` when the job has no store and its output folder stands in for one.
+    """
 
     def __init__(
         self,
@@ -36,18 +54,21 @@ class StoreClient:
         *,
         own_disk: bool = False,
     ) -> None:
-        """`own_disk` is for an output folder that stands in for a store."""
-        self.place, self.patience = place, patience
-        self._redactor, self._own_disk = redactor or Redactor(), own_disk
+        self.place = place
+        self.location = f"{place}/{name}".rstrip("/")
+        self.patience = patience
         self.slowest = _SLOWEST_BYTES_PER_SECOND
         self.interrupted = False  # a call was cut short, and may have left something to tidy
-        self.location = f"{place}/{name}".rstrip("/")
-        self.failure: StoreError | None = None  # of the latest try, if it failed
-        self.on_outage: Callable[[str], None] | None = None  # is told of the next failure, once
+        self.failure: StoreError | None = None  # set while the latest try has failed
+        self.on_outage: Callable[[str], None] | None = None  # called once, with the cause of the next failure
         self._name = name
-        self._idle: list[Process] = []
-        self._started: list[Process] = []
-        self._not_before, self._busy = 0.0, StoreError("")  # one reply's Retry-After holds for every call
+        self._redactor = redactor or Redactor()
+        self._own_disk = own_disk
+        self._processes: list[Process] = []
+        self._idle_processes: list[Process] = []
+        # The Retry-After of one reply holds for every call.
+        self._rate_limited_until = 0.0
+        self._rate_limit_failure = StoreError("")
 
     async def prepare(self) -> list[str]:
         return await self._call("prepare")
@@ -56,32 +77,34 @@ class StoreClient:
         return await self._call("keys", folder, deep)
 
     async def read(self, keys: Sequence[str]) -> dict[str, bytes]:
-        return await self._call("read", keys) if keys else {}
+        if not keys:
+            return {}
+        return await self._call("read", keys)
 
     async def get(self, files: Mapping[str, Path]) -> list[str]:
-        return (
-            await self._call("get", files, size=lambda: sum(_LARGEST.get(Path(key).suffix, 1e6) for key in files))
-            if files
-            else []
-        )
+        if not files:
+            return []
+        return await self._call("get", files, transfer_bytes=lambda: _download_bytes(files))
 
     async def put(self, files: Files, outdated: Sequence[str] = ()) -> None:
-        await self._call("put", files, outdated, size=lambda: _size_of(files) + len(files) * 1e5)
+        await self._call("put", files, outdated, transfer_bytes=lambda: _upload_bytes(files))
 
     async def links(self, keys: Sequence[str]) -> dict[str, str]:
-        return {key: Link(url) for key, url in (await self._call("links", keys)).items()}
+        urls = await self._call("links", keys)
+        return {key: Link(url) for key, url in urls.items()}
 
     async def tidy(self) -> None:
         await self._call("tidy")
 
     async def close(self) -> None:
-        for process in self._started:
+        for process in self._processes:
             _kill(process)
         with contextlib.suppress(TimeoutError):  # a process on a hung volume cannot die
-            await asyncio.wait_for(asyncio.gather(*(process.wait() for process in self._started)), 0.5)
+            await asyncio.wait_for(asyncio.gather(*(process.wait() for process in self._processes)), 0.5)
 
     def error(self, failure: StoreError) -> JobError:
-        if self._own_disk and failure.fix == FULL:
+        """Return the error that the user sees for a failed call."""
+        if self._own_disk and isinstance(failure, StoreFullError):
             return JobError("disk_full", DISK_FULL)
         if self._own_disk:
             return JobError(
@@ -90,72 +113,100 @@ class StoreClient:
         fix = failure.fix or "check that it can be reached, and send the job again"
         return JobError("store", f"The store {self.place} cannot be used ({failure.cause}): {fix}.")
 
-    async def _call(self, method: str, *arguments: Any, size: Callable[[], float] = lambda: 0) -> Any:
-        pause, give_up = _FIRST_PAUSE, None
-        while True:
-            while method != "links" and (wait := self._not_before - time.monotonic()) > 0:  # links are made here
-                if self._not_before > (give_up or time.monotonic() + self.patience):
-                    raise self.error(self._busy)
-                await asyncio.sleep(wait)
-            started, seconds = time.monotonic(), CALL_SECONDS + size() / self.slowest
-            reply = await self._try((method, arguments), seconds)
-            if isinstance(reply, JobError):
-                raise reply
-            if not isinstance(reply, StoreError):
-                self.failure = None
-                return reply
-            reply.cause = self._redactor.text(reply.cause)
-            self.failure, now = reply, time.monotonic()
-            log.info("The store failed (%s)", reply.cause)
-            if report := self.on_outage:
-                self.on_outage = None
-                report(reply.cause)
-            give_up = give_up or (started if now - started >= seconds else now) + self.patience
-            if now + reply.retry_after > self._not_before:
-                self._not_before, self._busy = now + reply.retry_after, reply
-            if reply.fix or now >= give_up:
-                raise self.error(reply)
-            await asyncio.sleep(min(pause * random.uniform(0.75, 1.25), give_up - now))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    async def _call(self, method: str, *arguments: Any, transfer_bytes: Callable[[], float] = lambda: 0) -> Any:
+        call = _StoreCall(method, arguments, transfer_bytes)
+        return await _RETRIES.call_async(lambda: self._try_once(call))
 
-    async def _try(self, call: tuple[str, Any], seconds: float) -> Any:
-        """Calls that overlap each get a process, so that a small one never waits behind an upload."""
-        process = self._idle.pop() if self._idle else await self._start()
+    async def _try_once(self, call: _StoreCall) -> Any:
+        if call.method != "links":  # links are signed locally, so the rate limit does not apply
+            await self._wait_for_rate_limit(call)
+        started = time.monotonic()
+        time_limit = CALL_SECONDS + call.transfer_bytes() / self.slowest
+        reply = await self._send(call, time_limit)
+        if isinstance(reply, JobError):
+            raise reply
+        if not isinstance(reply, StoreError):
+            self.failure = None
+            return reply
+
+        self._record_failure(reply)
+        if reply.fix:
+            raise self.error(reply)
+        if call.deadline is None:
+            now = time.monotonic()
+            has_hung = now - started >= time_limit
+            failing_since = started if has_hung else now
+            call.deadline = failing_since + self.patience
+        raise TransientError(self.error(reply), retry_after=reply.retry_after, deadline=call.deadline)
+
+    async def _wait_for_rate_limit(self, call: _StoreCall) -> None:
+        """Wait until the store takes calls again. Raise at once if that is after the call's deadline."""
+        while time.monotonic() < self._rate_limited_until:
+            deadline = call.deadline or time.monotonic() + self.patience
+            if self._rate_limited_until > deadline:
+                raise self.error(self._rate_limit_failure)
+            await asyncio.sleep(self._rate_limited_until - time.monotonic())
+
+    def _record_failure(self, failure: StoreError) -> None:
+        failure.cause = self._redactor.text(failure.cause)
+        self.failure = failure
+        log.info("The store failed (%s)", failure.cause)
+        report_outage = self.on_outage
+        if report_outage:
+            self.on_outage = None
+            report_outage(failure.cause)
+        retry_at = time.monotonic() + failure.retry_after
+        if retry_at > self._rate_limited_until:
+            self._rate_limited_until = retry_at
+            self._rate_limit_failure = failure
+
+    async def _send(self, call: _StoreCall, time_limit: float) -> Any:
+        """Run a call in a child process, and return either its result or its error.
+
+        Calls that overlap each get a process, so that a small one never waits behind an upload.
+        """
+        process = self._idle_processes.pop() if self._idle_processes else await self._start_process()
         assert process.stdin is not None and process.stdout is not None
         try:
-            async with asyncio.timeout(seconds):
-                process.stdin.write(pickle.dumps(call))
+            async with asyncio.timeout(time_limit):
+                process.stdin.write(pickle.dumps((call.method, call.arguments)))
                 length = int.from_bytes(await process.stdout.readexactly(8))
                 reply = pickle.loads(await process.stdout.readexactly(length))
         except BaseException as error:
             _kill(process)
             self.interrupted = True
             if isinstance(error, TimeoutError):
-                return StoreError(f"no answer in {seconds:.0f} seconds")
+                return StoreError(f"no answer in {time_limit:.0f} seconds")
             if isinstance(error, asyncio.IncompleteReadError):
                 return StoreError("the process that talks to it died")
             raise
-        self._idle.append(process)
+        self._idle_processes.append(process)
         return reply
 
-    async def _start(self) -> Process:
+    async def _start_process(self) -> Process:
         tune_hub()
-        # The libraries' own output can hold signed links.
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "lorapod.stores.server"),
+            sys.executable,
+            "-m",
+            "lorapod.stores.server",
             stdin=PIPE,
             stdout=PIPE,
-            stderr=DEVNULL,
+            stderr=DEVNULL,  # what the libraries print can hold signed links
         )
-        self._started.append(process)
+        self._processes.append(process)
         assert process.stdin is not None
         process.stdin.write(pickle.dumps((self.place, self._name)))
         return process
 
 
-def _size_of(files: Files) -> int:
-    """Raises for a file that has gone, which no retry would mend."""
-    return sum(len(content) if isinstance(content, bytes) else content.stat().st_size for content in files.values())
+def _download_bytes(files: Mapping[str, Path]) -> float:
+    return sum(_LARGEST_BYTES_BY_SUFFIX.get(Path(key).suffix, _LARGEST_OTHER_BYTES) for key in files)
+
+
+def _upload_bytes(files: Files) -> float:
+    """Return the size of an upload. Raise OSError for a file that is gone, which no retry would fix."""
+    sizes = [len(content) if isinstance(content, bytes) else content.stat().st_size for content in files.values()]
+    return sum(sizes) + len(files) * _OVERHEAD_BYTES_PER_UPLOAD
 
 
 def _kill(process: Process) -> None:

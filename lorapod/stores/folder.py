@@ -1,4 +1,4 @@
-"""A store in a folder, as on a network volume."""
+"""A store in a folder, such as one on a network volume."""
 
 import contextlib
 import errno
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from lorapod.core.errors import is_disk_full
 from lorapod.core.files import remove_partials, replacing
-from lorapod.stores.base import FULL, Files, StoreError
+from lorapod.stores.base import Files, StoreError, StoreFullError
 
-_FOR_GOOD = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG)
+_PERMANENT = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG)
 
 
 class FolderStore:
@@ -24,28 +24,29 @@ class FolderStore:
         return []
 
     def keys(self, folder: str, deep: bool = False) -> list[str]:
-        if deep:
-            with _store_errors():
-                return [str(p.relative_to(self._folder)) for p in (self._folder / folder).rglob("*") if p.is_file()]
-        with _store_errors(), contextlib.suppress(FileNotFoundError), os.scandir(self._folder / folder) as entries:
-            return [f"{folder}/{entry.name}".lstrip("/") for entry in entries if entry.is_file()]
+        top = self._folder / folder
+        with _store_errors():
+            if deep:
+                return [str(path.relative_to(self._folder)) for path in top.rglob("*") if path.is_file()]
+            with contextlib.suppress(FileNotFoundError), os.scandir(top) as entries:
+                return [f"{folder}/{entry.name}".lstrip("/") for entry in entries if entry.is_file()]
         return []
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
-        found = {}
+        contents = {}
         for key in keys:
             with _store_errors(), contextlib.suppress(FileNotFoundError):
-                found[key] = (self._folder / key).read_bytes()
-        return found
+                contents[key] = (self._folder / key).read_bytes()
+        return contents
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
-        found = []
+        existing = []
         for key, path in files.items():
-            with _store_errors(writing=False):
+            with _store_errors(is_download=True):
                 if (self._folder / key).is_file():
                     _copy(self._folder / key, path)
-                    found.append(key)
-        return found
+                    existing.append(key)
+        return existing
 
     def put(self, files: Files, outdated: Sequence[str]) -> None:
         with _store_errors():
@@ -53,8 +54,9 @@ class FolderStore:
                 _copy(content, self._folder / key)
             for key in outdated:
                 (self._folder / key).unlink(missing_ok=True)
-        for folder in {(self._folder / key).parent for key in outdated} - {self._folder}:
-            with contextlib.suppress(OSError):  # only if nothing else is left
+        pruned_folders = {(self._folder / key).parent for key in outdated} - {self._folder}
+        for folder in pruned_folders:
+            with contextlib.suppress(OSError):  # a folder that still holds something stays
                 folder.rmdir()
                 self._folder.rmdir()
 
@@ -66,10 +68,10 @@ class FolderStore:
             remove_partials(self._folder)
 
 
-def _copy(content: Path | bytes, path: Path) -> None:
-    if isinstance(content, Path) and content.resolve() == path.resolve():  # the output folder is the store
+def _copy(content: Path | bytes, target: Path) -> None:
+    if isinstance(content, Path) and content.resolve() == target.resolve():  # the output folder is the store
         return
-    with replacing(path, durable=True) as partial:
+    with replacing(target, durable=True) as partial:
         if isinstance(content, Path):
             shutil.copyfile(content, partial)
         else:
@@ -77,11 +79,16 @@ def _copy(content: Path | bytes, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _store_errors(*, writing: bool = True) -> Iterator[None]:
+def _store_errors(*, is_download: bool = False) -> Iterator[None]:
+    """Turn an OSError into a StoreError. A full disk during a download is not the store's, and is raised unchanged."""
     try:
         yield
     except OSError as error:
-        if is_disk_full(error) and not writing:
+        cause = error.strerror or str(error)
+        if is_disk_full(error) and is_download:
             raise
-        fix = "check the folder and its permissions" if error.errno in _FOR_GOOD else None
-        raise StoreError(error.strerror or str(error), FULL if is_disk_full(error) else fix) from None
+        if is_disk_full(error):
+            raise StoreFullError(cause, "free some space there, or choose another store") from None
+        if error.errno in _PERMANENT:
+            raise StoreError(cause, "check the folder and its permissions") from None
+        raise StoreError(cause) from None

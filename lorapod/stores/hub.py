@@ -1,7 +1,8 @@
 """A store on the Hugging Face Hub.
 
-Deleted files count against a user's quota until the history is rewritten, which must never happen to a repo of
-theirs. So that repo is only added to, and a job's `resume/` lies in a scratch repo that is ours to squash.
+Deleted files count against a user's quota until the repo's history is rewritten, which must never happen to a repo
+that the user owns. So files are only ever added to the user's repo. A job's `resume/` folder, whose checkpoints are
+replaced, is kept in a scratch repo that lorapod creates and may squash.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx2
 from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
@@ -25,33 +27,40 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # t
 
 from lorapod.core.errors import is_disk_full
 from lorapod.core.files import replacing
-from lorapod.core.retries import may_pass, retry_after
+from lorapod.core.retries import is_transient, retry_after
 from lorapod.formats.records import RESUME
 from lorapod.hub.timeouts import limit_waits
-from lorapod.stores.base import THREADS, WORKERS, Files, StoreError, causes
+from lorapod.stores.base import THREADS, Files, StoreError, causes, settings_owner
 
-MARKER = "lorapod-scratch.txt"
+MARKER = "lorapod-scratch.txt"  # the file that shows a scratch repo to be lorapod's
 _MARKER_TEXT = b"lorapod keeps one job's checkpoints here, and rewrites this repo's history. Store nothing in it.\n"
-_MISSING = (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
-_FIX = "set {whose} HF_TOKEN to a token that may create and write to that owner's repos, and check their quota"
+_NOT_FOUND = (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 
 
 def scratch_repo(repo: str, prefix: str) -> str:
+    """Return the name of the scratch repo for the job whose files are under `prefix` in `repo`."""
     owner, name = repo.split("/")
-    job = hashlib.sha256(f"{repo.lower()}/{prefix}".encode()).hexdigest()[:12]
-    return f"{owner}/{name[:40].rstrip('.-')}-resume-{job}"
+    job_digest = hashlib.sha256(f"{repo.lower()}/{prefix}".encode()).hexdigest()[:12]
+    return f"{owner}/{name[:40].rstrip('.-')}-resume-{job_digest}"
 
 
 class HubStore:
-    def __init__(self, repo: str, prefix: str, *, private: bool, whose: str = WORKERS) -> None:
-        self._fix = _FIX.format(whose=whose)
-        self._api, self._repo, self._prefix, self._private = HfApi(), repo, prefix, private
-        self._scratch, self._scratch_is_ours = scratch_repo(repo, prefix), False
+    def __init__(self, repo: str, prefix: str, *, private: bool, on_client: bool = False) -> None:
+        self._api = HfApi()
+        self._repo = repo
+        self._prefix = prefix
+        self._private = private
+        self._scratch = scratch_repo(repo, prefix)
+        self._scratch_is_claimed = False
+        self._access_fix = (
+            f"set {settings_owner(on_client)} HF_TOKEN to a token that may create and write to that owner's repos, "
+            "and check their quota"
+        )
 
     def prepare(self) -> list[str]:
-        with _errors(self._fix):
+        with self._store_errors():
             self._api.create_repo(self._repo, private=self._private, exist_ok=True)
-            # Needs the right to write, and unlike a commit leaves nothing in the history.
+            # This tests the right to write. Unlike a commit, it leaves nothing in the history.
             probe = CommitOperationAdd(f"{self._prefix}probe.safetensors", b"lorapod")
             self._api.preupload_lfs_files(self._repo, [probe])
             if self._private and self._api.repo_info(self._repo).private is False:
@@ -59,105 +68,125 @@ class HubStore:
         return []
 
     def keys(self, folder: str, deep: bool = False) -> list[str]:
-        repo, path = self._at(f"{folder}/" if folder else "")
-        with _errors(self._fix):
-            return [name.removeprefix(self._prefix) for name in self._files(repo, path, recursive=deep)]
+        repo, repo_folder = self._locate(f"{folder}/" if folder else "")
+        with self._store_errors():
+            return [path.removeprefix(self._prefix) for path in self._list_files(repo, repo_folder, recursive=deep)]
 
     def read(self, keys: Sequence[str]) -> dict[str, bytes]:
-        def content(key: str) -> bytes | None:
-            with contextlib.suppress(*_MISSING):
-                reply = get_session().get(hf_hub_url(*self._at(key)), headers=build_hf_headers())
+        def read_one(key: str) -> bytes | None:
+            with contextlib.suppress(*_NOT_FOUND):
+                reply = get_session().get(hf_hub_url(*self._locate(key)), headers=build_hf_headers())
                 hf_raise_for_status(reply)
                 return reply.content
             return None
 
-        with _errors(self._fix), ThreadPoolExecutor(THREADS) as pool:
-            return {key: data for key, data in zip(keys, pool.map(content, keys), strict=True) if data is not None}
+        with self._store_errors(), ThreadPoolExecutor(THREADS) as pool:
+            contents = pool.map(read_one, keys)
+            return {key: content for key, content in zip(keys, contents, strict=True) if content is not None}
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
         def download(key: str) -> str | None:
-            with contextlib.suppress(*_MISSING), replacing(files[key]) as partial:
-                Path(self._api.hf_hub_download(*self._at(key), local_dir=partial.parent / "hub")).rename(partial)
+            with contextlib.suppress(*_NOT_FOUND), replacing(files[key]) as partial:
+                downloaded = self._api.hf_hub_download(*self._locate(key), local_dir=partial.parent / "hub")
+                Path(downloaded).rename(partial)
                 return key
             return None
 
-        with _errors(self._fix), ThreadPoolExecutor(THREADS) as pool:
-            return list(filter(None, pool.map(download, files)))
+        with self._store_errors(), ThreadPoolExecutor(THREADS) as pool:
+            return [key for key in pool.map(download, files) if key]
 
     def put(self, files: Files, outdated: Sequence[str]) -> None:
-        """One commit for each repo that it touches."""
-        with _errors(self._fix):
-            added: dict[str, list[Any]] = {self._repo: [], self._scratch: []}
+        """Make one commit in each repo that changes. Outdated files are deleted from the scratch repo only."""
+        with self._store_errors():
+            additions: dict[str, list[Any]] = {self._repo: [], self._scratch: []}
             for key, content in files.items():
-                repo, path = self._at(key)
-                added[repo].append(CommitOperationAdd(path, content))
-            self._commit(self._repo, added[self._repo])
-            old = [path for repo, path in map(self._at, outdated) if repo == self._scratch]
-            if added[self._scratch] or old:
-                self._own_scratch()
-                # Deleting a file that is gone, as on a second try, would fail the whole commit.
-                existing = self._files(self._scratch, f"{self._prefix}{RESUME}") if old else []
-                deleted = [CommitOperationDelete(path) for path in old if path in existing]
-                self._commit(self._scratch, added[self._scratch] + deleted)
-                if any(path.endswith(".checkpoint") for path in old):
-                    with contextlib.suppress(StoreError), _errors(self._fix):  # the next one makes up for it
-                        self._api.super_squash_history(self._scratch)
+                repo, path = self._locate(key)
+                additions[repo].append(CommitOperationAdd(path, content))
+            self._commit(self._repo, additions[self._repo])
+            outdated_paths = [path for repo, path in map(self._locate, outdated) if repo == self._scratch]
+            if additions[self._scratch] or outdated_paths:
+                self._update_scratch(additions[self._scratch], outdated_paths)
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
-        return {key: hf_hub_url(*self._at(key)) for key in keys}
+        return {key: hf_hub_url(*self._locate(key)) for key in keys}
 
     def tidy(self) -> None:
-        """An upload that no commit names is the Hub's to collect."""
+        """Do nothing, as it is up to the Hub to remove uploads that no commit refers to."""
 
-    def _at(self, key: str) -> tuple[str, str]:
-        return self._scratch if key.startswith(f"{RESUME}/") else self._repo, self._prefix + key
+    def _locate(self, key: str) -> tuple[str, str]:
+        """Return the repo that holds a key, and its path in that repo."""
+        repo = self._scratch if key.startswith(f"{RESUME}/") else self._repo
+        return repo, self._prefix + key
 
-    def _files(self, repo: str, folder: str, *, recursive: bool = False) -> list[str]:
-        with contextlib.suppress(*_MISSING):
+    def _list_files(self, repo: str, folder: str, *, recursive: bool = False) -> list[str]:
+        with contextlib.suppress(*_NOT_FOUND):
             tree = self._api.list_repo_tree(repo, folder.rstrip("/") or None, recursive=recursive)
             return [entry.path for entry in tree if isinstance(entry, RepoFile)]
         return []
 
     def _commit(self, repo: str, operations: list[Any]) -> None:
-        if operations:
-            what = operations[0].path_in_repo + (f" and {len(operations) - 1} more" if operations[1:] else "")
-            self._api.create_commit(repo, operations, commit_message=f"lorapod: {what}")
+        if not operations:
+            return
+        message = f"lorapod: {operations[0].path_in_repo}"
+        if len(operations) > 1:
+            message += f" and {len(operations) - 1} more"
+        self._api.create_commit(repo, operations, commit_message=message)
 
-    def _own_scratch(self) -> None:
-        if not self._scratch_is_ours and MARKER not in self._files(self._scratch, ""):
+    def _update_scratch(self, additions: list[Any], outdated_paths: list[str]) -> None:
+        self._claim_scratch()
+        # Deleting a file that is already gone, as on a second try, would fail the whole commit.
+        existing = self._list_files(self._scratch, f"{self._prefix}{RESUME}") if outdated_paths else []
+        deletions = [CommitOperationDelete(path) for path in outdated_paths if path in existing]
+        self._commit(self._scratch, additions + deletions)
+        if any(path.endswith(".checkpoint") for path in outdated_paths):
+            with contextlib.suppress(StoreError), self._store_errors():  # the next squash makes up for a failed one
+                self._api.super_squash_history(self._scratch)
+
+    def _claim_scratch(self) -> None:
+        """Create the scratch repo and mark it as lorapod's. Refuse a repo of that name that holds other files."""
+        if not self._scratch_is_claimed and MARKER not in self._list_files(self._scratch, ""):
             self._api.create_repo(self._scratch, private=True, exist_ok=True)
-            files = set(self._files(self._scratch, "", recursive=True))
+            files = set(self._list_files(self._scratch, "", recursive=True))
             if MARKER not in files and files - {".gitattributes"}:
                 raise StoreError(f"{self._scratch} was not made by lorapod", "rename that repo, or choose another name")
             self._commit(self._scratch, [CommitOperationAdd(MARKER, _MARKER_TEXT)])
-        self._scratch_is_ours = True
+        self._scratch_is_claimed = True
 
+    @contextlib.contextmanager
+    def _store_errors(self) -> Iterator[None]:
+        """Give the Hub calls in this block a timeout, and turn any failure but a full disk into a StoreError."""
+        try:
+            limit_waits(_raise_if_busy)
+            yield
+        except Exception as error:
+            if is_disk_full(error):
+                raise
+            raise self._as_store_error(error) from None
 
-def _refuse_busy(reply: Any) -> None:
-    """The library would sleep on some of these, for as long as the Hub says, and fail at once on others."""
-    if reply.status_code == 429 or reply.status_code >= 500:
-        limit = parse_ratelimit_headers(reply.headers)
-        reset = limit.reset_in_seconds if limit and limit.remaining == 0 else 0
-        raise StoreError(f"HTTP {reply.status_code}", None, max(reset, retry_after(reply.headers)))
-
-
-@contextlib.contextmanager
-def _errors(fix: str) -> Iterator[None]:
-    limit_waits(_refuse_busy)
-    try:
-        yield
-    except Exception as error:
-        if is_disk_full(error):
-            raise
+    def _as_store_error(self, error: Exception) -> StoreError:
         for cause in causes(error):
             if isinstance(cause, StoreError):
-                raise cause from None
+                return cause
             if isinstance(cause, errors.HfHubHTTPError):
                 status = cause.response.status_code
-                text = f"HTTP {status} {cause.server_message or ''}"
-                raise StoreError(text, None if may_pass(status) else fix) from None
+                fix = None if is_transient(status) else self._access_fix
+                return StoreError(f"HTTP {status} {cause.server_message or ''}", fix)
             if isinstance(cause, errors.OfflineModeIsEnabled):
-                raise StoreError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set", "unset it") from None
+                return StoreError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set", "unset it")
             if isinstance(cause, errors.HFValidationError):
-                raise StoreError(str(cause), "correct the repo's name") from None
-        raise StoreError(f"{type(error).__name__}: {error}") from None
+                return StoreError(str(cause), "correct the repo's name")
+        return StoreError(f"{type(error).__name__}: {error}")
+
+
+def _raise_if_busy(reply: httpx2.Response) -> None:
+    """Raise at a 429 or 5xx, so that lorapod's retry policy handles it.
+
+    huggingface_hub would fail at once in some calls, and in others sleep for as long as the Hub says.
+    """
+    if reply.status_code != 429 and reply.status_code < 500:
+        return
+    pause = retry_after(reply.headers)
+    rate_limit = parse_ratelimit_headers(reply.headers)
+    if rate_limit and rate_limit.remaining == 0:
+        pause = max(pause, rate_limit.reset_in_seconds)
+    raise StoreError(f"HTTP {reply.status_code}", retry_after=pause)

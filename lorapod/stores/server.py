@@ -1,7 +1,11 @@
-"""A store's calls, run in a process of their own.
+"""The child process that runs a `StoreClient`'s calls.
 
-An upload there takes no time from the worker's event loop, and can be ended at any moment, which neither
-boto3 nor huggingface_hub nor a hung network volume allows within a process.
+An upload here takes no time from the worker's event loop. It can also be ended at any moment by killing the process,
+whereas boto3, huggingface_hub and a hung network volume cannot be interrupted from inside one.
+
+The process reads pickles from standard input: first the store's location and the job's name, then one call at a time.
+It writes each result or error to standard output, as a pickle after its length in 8 bytes. Only the worker that
+started the process can write to its pipe, so pickles are safe here.
 """
 
 import functools
@@ -16,49 +20,77 @@ from typing import Any
 
 from lorapod.core.errors import as_job_error
 from lorapod.core.urls import is_public
-from lorapod.stores.base import WORKERS, Store, StoreError, StoreLocation
+from lorapod.stores.base import Store, StoreError, StoreLocation
+
+_UPLOAD_NICENESS = 10
+
+
+def open_store(location: StoreLocation, name: str) -> Store:
+    """Open the folder of the job `name`, or the location itself if `name` is empty.
+
+    Each kind of store is imported only when it is needed, as its library is slow to import.
+    """
+    folder = f"{name}/" if name else ""
+    prefix = location.prefix + folder
+    if location.kind == "s3":
+        from lorapod.stores.s3 import S3Store
+
+        return S3Store(location.root, prefix, location.account, on_client=location.is_seen_from_client)
+    if location.kind == "hf":
+        from lorapod.stores.hub import HubStore
+
+        return HubStore(location.root, prefix, private=location.private, on_client=location.is_seen_from_client)
+    from lorapod.stores.folder import FolderStore
+
+    return FolderStore(Path(location.root, folder))
 
 
 def _serve() -> None:
-    """Only the worker that started this process can write to its pipe, so pickles are safe here."""
-    # So that Ctrl-C leaves it to store the last save. In a session of its own, Linux would ignore its niceness.
+    # Ctrl-C does not reach another process group, so the last save can still be stored. A session of its own would do
+    # that too, but Linux would then ignore the niceness below.
     os.setpgid(0, 0)
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(calls,), daemon=True).start()
+    os.dup2(2, 1)  # whatever a library prints must not get among the replies
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    # Uploads yield the CPU to the trainer. On Linux, niceness applies to this thread and those that it starts.
+    upload_thread = ThreadPoolExecutor(1, initializer=os.nice, initargs=(_UPLOAD_NICENESS,))
+
+    location, name = requests.get()
+    if location.account and location.account.public_only:
+        sys.addaudithook(_refuse_private_addresses)
     store: Store | None = None
-    # Uploads yield the CPU to the trainer. On Linux, this holds for that thread and those that it starts.
-    background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,))
-    place, name = calls.get()
-    if place.account and place.account.public_only:
-        sys.addaudithook(_public_only)
     while True:
-        method, arguments = calls.get()
+        method, arguments = requests.get()
         try:
-            store = store or open_store(place, name)
+            store = store or open_store(location, name)
             call = functools.partial(getattr(store, method), *arguments)
-            is_upload = method == "put" and any(isinstance(content, Path) for content in arguments[0].values())
-            reply = background.submit(call).result() if is_upload else call()
+            uploads_files = method == "put" and any(isinstance(content, Path) for content in arguments[0].values())
+            reply = upload_thread.submit(call).result() if uploads_files else call()
+        except StoreError as error:
+            reply = error
         except Exception as error:
-            reply = error if isinstance(error, StoreError) else as_job_error(error, "store")
+            reply = as_job_error(error, "store")
         data = pickle.dumps(reply)
         replies.write(len(data).to_bytes(8) + data)
         replies.flush()
 
 
-def _listen(calls: "queue.SimpleQueue[Any]") -> None:
-    """However the worker dies, the pipe closes, and this process goes too."""
+def _read_requests(requests: "queue.SimpleQueue[Any]") -> None:
+    """Queue what arrives on standard input, and exit when it closes. It closes however the worker dies."""
     try:
         while True:
-            calls.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(sys.stdin.buffer))
     finally:
         os._exit(0)
 
 
-def _public_only(event: str, arguments: tuple[Any, ...]) -> None:
-    """Checks the very address that is connected to, whatever name or redirect led there."""
-    if event == "socket.connect" and isinstance(arguments[1], tuple) and not is_public(arguments[1][0]):
+def _refuse_private_addresses(event: str, arguments: tuple[Any, ...]) -> None:
+    """Check, as an audit hook, the address that a socket really connects to, whatever name or redirect led there."""
+    if event != "socket.connect":
+        return
+    address = arguments[1]
+    if isinstance(address, tuple) and not is_public(address[0]):
         raise StoreError(
             "s3Config.endpointUrl leads to a loopback, private or link-local address",
             "use a public one, or set the worker's LORAPOD_ALLOW_PRIVATE_URLS=1",
@@ -67,20 +99,3 @@ def _public_only(event: str, arguments: tuple[Any, ...]) -> None:
 
 if __name__ == "__main__":
     _serve()
-
-
-def open_store(place: StoreLocation, name: str) -> Store:
-    """With no name, the files lie directly in the place. Each back end's library is imported only if needed."""
-    folder = f"{name}/" if name else ""
-    whose = "this computer's" if place.is_seen_from_client else WORKERS
-    if place.kind == "s3":
-        from lorapod.stores.s3 import S3Store
-
-        return S3Store(place.root, place.prefix + folder, place.account, whose)
-    if place.kind == "hf":
-        from lorapod.stores.hub import HubStore
-
-        return HubStore(place.root, place.prefix + folder, private=place.private, whose=whose)
-    from lorapod.stores.folder import FolderStore
-
-    return FolderStore(Path(place.root, folder))

@@ -1,4 +1,4 @@
-"""Which store a job uses."""
+"""The choice of a job's store, and the parsing of store URLs and of a request's `s3Config`."""
 
 import re
 from typing import Any
@@ -11,64 +11,88 @@ from lorapod.core.urls import label, scheme_of
 from lorapod.core.validation import shown
 from lorapod.stores.base import S3Account, StoreLocation
 
-_WORD = r"[A-Za-z0-9_][\w.-]*"
-_LINKS = {
-    "s3": re.compile(rf"({_WORD})((?:/[^?#\\]*)?)", re.ASCII),
-    "hf": re.compile(rf"(?:models/)?(?!(?:datasets|spaces)/)({_WORD}/{_WORD})((?:/[^?#\\]*)?)", re.ASCII),
+_NAME = r"[A-Za-z0-9_][\w.-]*"
+_PATH = r"(?P<path>(?:/[^?#\\]*)?)"
+_AFTER_SCHEME = {
+    "s3": re.compile(rf"(?P<root>{_NAME}){_PATH}", re.ASCII),
+    "hf": re.compile(rf"(?:models/)?(?!(?:datasets|spaces)/)(?P<root>{_NAME}/{_NAME}){_PATH}", re.ASCII),
 }
-_FORMS = "s3://bucket/prefix, hf://owner/repo (a model repo) or the path of a folder"
+_MISTYPED_LINK = re.compile(r"(s3|hf|https?):", re.IGNORECASE)  # such as s3:/bucket, which is not meant as a folder
+_VALID_FORMS = "s3://bucket/prefix, hf://owner/repo (a model repo) or the path of a folder"
 
 
-def choose_store(settings: Settings, name: str, asked: str | None, s3_config: Any) -> StoreLocation | None:
-    """`params.store`, else the job's `s3Config`, else the worker's. An s3:// store of the job's uses its keys."""
-    forced = "store" in settings.forced_params
-    if s3_config and not forced and (asked is None or scheme_of(asked) == "s3"):
-        bucket, account = _s3_config(settings, s3_config)
-        place = parse_store_url(asked or f"s3://{bucket}", "params.store" if asked else "s3Config.bucketName")
-        return StoreLocation(kind="s3", root=place.root, prefix=place.prefix, account=account)
-    if asked is not None:
-        place = parse_store_url(asked, "params.store")
-        if place.kind == "folder" and not forced:
-            allowed_paths.require_allowed(settings, {"store": f"{place.root}/{name}"})
-        return place
-    return parse_store_url(settings.store, "The worker's LORAPOD_STORE") if settings.store else None
+def choose_store(settings: Settings, name: str, requested: str | None, s3_config: Any) -> StoreLocation | None:
+    """Return the store of the job `name`: `params.store`, or else its `s3Config`, or else the worker's store.
+
+    If `params.store` is on S3 and the job has an `s3Config`, that store is used with the config's keys.
+    """
+    is_forced = "store" in settings.forced_params
+    if s3_config and not is_forced and (requested is None or scheme_of(requested) == "s3"):
+        bucket, account = _parse_s3_config(settings, s3_config)
+        if requested:
+            location = parse_store_url(requested, "params.store")
+        else:
+            location = parse_store_url(f"s3://{bucket}", "s3Config.bucketName")
+        return StoreLocation(kind="s3", root=location.root, prefix=location.prefix, account=account)
+    if requested is not None:
+        location = parse_store_url(requested, "params.store")
+        if location.kind == "folder" and not is_forced:
+            allowed_paths.require_allowed(settings, {"store": f"{location.root}/{name}"})
+        return location
+    if settings.store:
+        return parse_store_url(settings.store, "The worker's LORAPOD_STORE")
+    return None
 
 
 def parse_store_url(text: str, field: str) -> StoreLocation:
+    """Parse an s3:// or hf:// URL, or the path of a folder. An error names the text's origin as `field`."""
     text = text.strip()
-    scheme, rest = scheme_of(text), text.partition("://")[2]
-    if text and not scheme and not re.match(r"(s3|hf|https?):", text, re.IGNORECASE):
+    scheme = scheme_of(text)
+    if text and not scheme and not _MISTYPED_LINK.match(text):
         return StoreLocation(kind="folder", root=str(absolute(text)))
-    match = _LINKS[scheme].fullmatch(rest) if scheme in _LINKS else None
-    parts = [part for part in match[2].split("/") if part] if match else []
-    if not match or {".", ".."} & set(parts):
-        raise JobError("invalid_request", f"{field} must be {_FORMS}, not {shown(label(text))}.")
-    return StoreLocation(
-        kind="s3" if scheme == "s3" else "hf", root=match[1], prefix="".join(f"{part}/" for part in parts)
-    )
+    if scheme in _AFTER_SCHEME and (match := _AFTER_SCHEME[scheme].fullmatch(text.partition("://")[2])):
+        folders = [folder for folder in match["path"].split("/") if folder]
+        if "." not in folders and ".." not in folders:
+            prefix = "".join(f"{folder}/" for folder in folders)
+            return StoreLocation(kind="s3" if scheme == "s3" else "hf", root=match["root"], prefix=prefix)
+    raise JobError("invalid_request", f"{field} must be {_VALID_FORMS}, not {shown(label(text))}.")
 
 
-def _s3_config(settings: Settings, config: Any) -> tuple[str, S3Account]:
+def _parse_s3_config(settings: Settings, config: Any) -> tuple[str, S3Account]:
+    """Return the bucket and the account of a request's `s3Config`."""
     values = config if isinstance(config, dict) else {}
     texts = {key: value.strip() for key, value in values.items() if isinstance(value, str)}
-    if missing := [key for key in ("accessId", "accessSecret", "bucketName") if not texts.get(key)]:
+    missing = [key for key in ("accessId", "accessSecret", "bucketName") if not texts.get(key)]
+    if missing:
         raise JobError("invalid_request", f"s3Config lacks {' and '.join(missing)}: give each as text.")
-    bucket, endpoint = texts["bucketName"], texts.get("endpointUrl")
-    if endpoint:
-        try:
-            parts = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
-        except ValueError:
-            parts = urlsplit("")
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
-            raise JobError("invalid_request", "s3Config.endpointUrl must be a link such as https://s3.example.com.")
-        # Consoles show the endpoint with the bucket before or after it.
-        host = parts.netloc.removeprefix(f"{bucket}.") if parts.netloc.count(".") > 2 else parts.netloc
-        endpoint = f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix(f'/{bucket}')}"
-        endpoint = None if parts.hostname.endswith(".amazonaws.com") else endpoint
+    bucket = texts["bucketName"]
+    endpoint = _parse_endpoint(texts.get("endpointUrl"), bucket)
     account = S3Account(
         key_id=texts["accessId"],
         secret=texts["accessSecret"],
-        endpoint=endpoint or None,
-        public_only=bool(endpoint) and not settings.allow_private_urls,
+        endpoint=endpoint,
+        public_only=endpoint is not None and not settings.allow_private_urls,
     )
     return bucket, account
+
+
+def _parse_endpoint(text: str | None, bucket: str) -> str | None:
+    """Return the endpoint's URL without the bucket's name, or None for AWS.
+
+    Providers' consoles show the endpoint with the bucket before or after it.
+    """
+    if not text:
+        return None
+    try:
+        url = urlsplit(text if "://" in text else f"https://{text}")
+    except ValueError:
+        url = urlsplit("")
+    if url.scheme not in ("http", "https") or not url.hostname or "@" in url.netloc:
+        raise JobError("invalid_request", "s3Config.endpointUrl must be a link such as https://s3.example.com.")
+    if url.hostname.endswith(".amazonaws.com"):
+        return None
+    host = url.netloc
+    if host.count(".") > 2:  # in a shorter name, the first part belongs to the server
+        host = host.removeprefix(f"{bucket}.")
+    path = url.path.rstrip("/").removesuffix(f"/{bucket}")
+    return f"{url.scheme}://{host}{path}"

@@ -21,7 +21,7 @@ from tests.support.intake import clean_files, clean_twin, error_of, tarred, trai
 LIMITS = Limits(dataset_bytes=10**6, files=100, pixels=0, caption_bytes=0)
 
 
-def unpacked(content):
+def unpack_bytes(content):
     unpack(Path(write_file(content)), Folder(Path("a/b/out"), Budget(LIMITS)))
 
 
@@ -30,7 +30,8 @@ def link(target, kind=tarfile.SYMTYPE):
 
 
 def zip_link(target):
-    data, info = io.BytesIO(), zipfile.ZipInfo("a.png")
+    data = io.BytesIO()
+    info = zipfile.ZipInfo("a.png")
     info.external_attr = (stat.S_IFLNK | 0o777) << 16
     with zipfile.ZipFile(data, "w") as archive:
         archive.writestr(info, target)
@@ -38,13 +39,13 @@ def zip_link(target):
 
 
 def patched(content, offset, value):
-    """A field of a zip's first directory entry."""
+    """Overwrite a field of a zip's first directory entry."""
     start = content.index(b"PK\x01\x02") + offset
     return content[:start] + value + content[start + len(value) :]
 
 
 @pytest.mark.parametrize(
-    ("content", "says"),
+    ("content", "message"),
     [
         (zipped({"../x": b"x"}), "leads out of its folder"),
         (zipped({"a\\..\\..\\x": b"x"}), "leads out of its folder"),
@@ -70,17 +71,16 @@ def patched(content, offset, value):
     ],
     ids=range(21),
 )
-def test_a_bad_archive_is_explained_and_nothing_leaves_its_folder(content, says):
-    with pytest.raises(SourceError, match=says):
-        unpacked(content)
-    assert [path for path in Path().rglob("*") if not path.is_dir() and not path.is_relative_to("a/b/out")] == [
-        Path("upload")
-    ]
+def test_a_bad_archive_is_explained_and_nothing_leaves_its_folder(content, message):
+    with pytest.raises(SourceError, match=message):
+        unpack_bytes(content)
+    files_outside = [path for path in Path().rglob("*") if not path.is_dir() and not path.is_relative_to("a/b/out")]
+    assert files_outside == [Path("upload")]
     assert not any(path.is_symlink() for path in Path().rglob("*"))
 
 
 def test_a_link_within_the_archive_becomes_a_copy():
-    unpacked(tarred({"d/a.png": link("../b.png"), "b.png": b"x", "pipe": {"type": tarfile.FIFOTYPE}}))
+    unpack_bytes(tarred({"d/a.png": link("../b.png"), "b.png": b"x", "pipe": {"type": tarfile.FIFOTYPE}}))
     assert {str(p): p.read_bytes() for p in Path("a/b/out").rglob("*.*")} == {
         "a/b/out/d/a.png": b"x",
         "a/b/out/b.png": b"x",
@@ -89,7 +89,7 @@ def test_a_link_within_the_archive_becomes_a_copy():
 
 
 def many_entries():
-    """It claims to hold one."""
+    """Return a zip that holds 50,000 entries and claims to hold one."""
     content = zipped({f"{n}": b"" for n in range(50_000)})
     return content[:-14] + struct.pack("<2H", 1, 1) + content[-10:]
 
@@ -102,26 +102,28 @@ def tar_header(**fields):
 
 
 @pytest.mark.parametrize(
-    ("make", "says"),
+    ("make", "message"),
     [
         (lambda: zipped({"a": bytes(10**8)}), "larger than 0.001 GB"),
         (lambda: patched(zipped({"a": bytes(10**8)}), 24, struct.pack("<I", 10)), "damaged"),
         (lambda: zipped({f"{n}/a/b/c/d/e/f": b"" for n in range(50)}), "more than 100 files"),
         (many_entries, "more than 100 files"),
+        (lambda: zipped({f"{n}/": b"" for n in range(1000)}), "more than 100 files"),
         (lambda: tarred({f"{n}": b"" for n in range(5000)}, "gz"), "more than 100 files"),
         (lambda: tarred({f".{n}": bytes(10**5) for n in range(50)}, "xz", preset=0), "larger than"),
         (lambda: tar_header(size=10**12), "larger than"),
         (lambda: tar_header(size=10**12, type=tarfile.XHDTYPE), "a header is too large"),
+        (lambda: tar_header(size=10**12, type=tarfile.GNUTYPE_LONGNAME), "a header is too large"),
         (lambda: tarred({"a": bytes(10**5)} | {f"{n}": link("a") for n in range(50)}), "larger than"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
-def test_past_a_limit_little_is_read_or_written_whatever_the_headers_claim(make, says):
+def test_past_a_limit_little_is_read_or_written_whatever_the_headers_claim(make, message):
     content = make()
     tracemalloc.start()
     try:
-        with pytest.raises((JobError, SourceError), match=says):
-            unpacked(content)
+        with pytest.raises((JobError, SourceError), match=message):
+            unpack_bytes(content)
         assert tracemalloc.get_traced_memory()[1] < 5 * 2**20
     finally:
         tracemalloc.stop()
@@ -130,15 +132,17 @@ def test_past_a_limit_little_is_read_or_written_whatever_the_headers_claim(make,
 
 @pytest.mark.parametrize("seed", range(4))
 def test_an_archive_damaged_anywhere_gives_a_message_or_files_in_its_folder(seed):
-    rng, files = random.Random(seed), {"d/é.txt": b"x" * 600, "b.png": bytes(range(256))}
-    original, refused = [zipped(files), zipped(files, "cp850"), tarred(files)[:4096], tarred(files, "gz")][seed], 0
+    rng = random.Random(seed)
+    files = {"d/é.txt": b"x" * 600, "b.png": bytes(range(256))}
+    original = [zipped(files), zipped(files, "cp850"), tarred(files)[:4096], tarred(files, "gz")][seed]
+    refused = 0
     for _ in range(300):
         content = bytearray(original)
         for _ in range(rng.randint(1, 4)):
             content[rng.randrange(4, len(content))] = rng.randrange(256)
         shutil.rmtree("a/b/out", ignore_errors=True)
         try:
-            unpacked(bytes(content))
+            unpack_bytes(bytes(content))
         except (JobError, SourceError):
             refused += 1
     assert refused > 30
@@ -147,8 +151,31 @@ def test_an_archive_damaged_anywhere_gives_a_message_or_files_in_its_folder(seed
 
 def test_a_zip64_archive(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 1)
-    unpacked(zipped({"a": b"1", "b": b"2"}))
+    unpack_bytes(zipped({"a": b"1", "b": b"2"}))
     assert Path("a/b/out/b").read_bytes() == b"2"
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_a_tar_with_a_file_of_several_chunks(compression):
+    content = random.Random(0).randbytes(3 * 2**20 + 1)
+    limits = Limits(dataset_bytes=10**7, files=100, pixels=0, caption_bytes=0)
+    unpack(Path(write_file(tarred({"BZh.png": content}, compression))), Folder(Path("out"), Budget(limits)))
+    assert Path("out/BZh.png").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("encoding", "stem"),
+    [("utf-8", "cafe\u0301"), ("cp850", "søster"), ("cp852", "łąka"), ("cp866", "я"), ("cp932", "表"), ("gbk", "猫")],
+)
+def test_a_picture_keeps_its_caption_in_a_zip_without_the_utf8_flag(encoding, stem):
+    files = {f"{stem}.png": clean_files()["a.png"], f"{stem}.txt": b"a cat"}
+    assert [caption for _, caption, _ in trained(dataset_path=write_file(zipped(files, encoding)))] == ["a cat"]
+
+
+def test_a_picture_keeps_its_caption_in_a_tar_whose_names_are_not_utf8():
+    files = {"año/café.png": clean_files()["a.png"], "año/café.txt": b"a cat"}
+    archive = tarred(files, format=tarfile.GNU_FORMAT, encoding="cp1252")
+    assert [caption for _, caption, _ in trained(dataset_path=write_file(archive))] == ["a cat"]
 
 
 def encoded(files):
@@ -177,9 +204,9 @@ def test_every_source_that_fails_is_named():
 @pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_a_negative_size_cannot_lead_back_to_an_earlier_entry(form):
     with pytest.raises(SourceError, match="negative size"):
-        unpacked(tarred({"a.txt": b"a", "b.txt": {"size": -1024}}, "gz", format=form))
+        unpack_bytes(tarred({"a.txt": b"a", "b.txt": {"size": -1024}}, "gz", format=form))
 
 
 def test_a_link_to_a_name_that_is_too_long():
     with pytest.raises(SourceError, match="to something that is not a file"):
-        unpacked(tarred({"a.png": link("x" * 300)}))
+        unpack_bytes(tarred({"a.png": link("x" * 300)}))

@@ -12,6 +12,7 @@ from lorapod.core.limits import Budget
 from lorapod.core.settings import Settings
 from lorapod.sources import s3 as from_s3
 from lorapod.sources.folder import Folder, SourceError
+from lorapod.stores.s3_clients import S3ClientFactory
 from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
 from tests.support.proxy import DROP_REPLY, Proxy
 
@@ -56,17 +57,13 @@ def test_s3_failures_that_are_not_botocores(s3, s3_server, monkeypatch):
 
 
 def test_a_runpod_volume_is_asked_in_its_own_region(s3, monkeypatch):
-    def refuse(client, *_):
-        raise SourceError(client.meta.region_name)
-
-    monkeypatch.setattr(from_s3, "_objects", refuse)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3api-eu-ro-1.runpod.io")
-    with pytest.raises(SourceError, match="EU-RO-1"):
-        from_s3.download("s3://bucket/all", Folder(Path("out"), Budget(Settings.from_env().limits)))
+    assert S3ClientFactory().client(tries=1).meta.region_name == "EU-RO-1"
 
 
 def test_a_hub_image_folder(hub):
-    rows = "\n".join(json.dumps({"file_name": n, "text": c}) for n, c in zip(PICTURES, CAPTIONS, strict=True))
+    captions = zip(PICTURES, CAPTIONS, strict=True)
+    rows = "\n".join(json.dumps({"file_name": name, "text": text}) for name, text in captions)
     files = {f"data/train/{name}": content for name, content in (PICTURES | {"metadata.jsonl": rows.encode()}).items()}
     write_folder(hub.repo("datasets/me/set"), files | {"data/test/x.png": CLEAN["a.png"], "README.md": b"#"})
     write_folder(hub.repo("datasets/me/zip"), {"a.zip": zipped(CLEAN), "README.md": b"#", ".gitattributes": b"*"})
@@ -95,10 +92,8 @@ def write_table(path, **columns):
 
 
 def test_hub_parquet(hub):
-    pictures, repo = (
-        [{"bytes": content, "path": "../same.png"} for content in PICTURES.values()],
-        hub.repo("datasets/me/set"),
-    )
+    pictures = [{"bytes": content, "path": "../same.png"} for content in PICTURES.values()]
+    repo = hub.repo("datasets/me/set")
     for shard, rows in enumerate((slice(2), slice(2, 3))):
         path = repo / "data" / f"train-0000{shard}-of-00002.parquet"
         write_table(path, id=["x"] * len(CAPTIONS[rows]), image=pictures[rows], text=CAPTIONS[rows])

@@ -1,5 +1,8 @@
 import asyncio
 import logging
+import socket
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -11,6 +14,7 @@ import rp_handler
 from lorapod.core import urls
 from lorapod.core.errors import JobError
 from lorapod.core.limits import Budget, Limits
+from lorapod.core.retries import RetryPolicy
 from lorapod.sources import web
 from lorapod.sources.folder import SourceError
 from tests.support.handler import train
@@ -22,21 +26,19 @@ SIGNED = "?X-Amz-Credential=AKIA" + "A" * 16 + "%2F2026&X-Amz-Signature=s3cr3t%2
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """Each request takes the next of the server's `replies`, and the last one stays."""
+    """A file server. Each request gets the next of the server's `replies`, and the last one is repeated."""
 
     def do_GET(self):
         server = self.server
         server.seen.append((self.path, self.headers))
         reply = server.replies.pop(0) if server.replies[1:] else server.replies[0]
-        body, start = reply.get("body", ARCHIVE), 0
-        if (
-            "Range" in self.headers
-            and reply.get("ranges", True)
-            and self.headers["If-Range"] == reply.get("tag", '"1"')
-        ):
+        body = reply.get("body", ARCHIVE)
+        etag = reply.get("tag", '"1"')
+        start = 0
+        if "Range" in self.headers and reply.get("ranges", True) and self.headers["If-Range"] == etag:
             start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
         self.send_response(reply.get("status", 206 if start else 200))
-        headers = {"ETag": reply.get("tag", '"1"'), "Content-Length": len(body) - start}
+        headers = {"ETag": etag, "Content-Length": len(body) - start}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
         for name, value in (headers | reply.get("headers", {})).items():
@@ -52,17 +54,45 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class FileServer(Server):
+    def __init__(self, host="127.0.0.1", tls=None):
+        self.seen = []
+        self.replies = [{}]
+        self._tls = tls
+        super().__init__(_Handler, host)
+
+    def get_request(self):
+        connection, address = super().get_request()
+        if self._tls:
+            connection = self._tls.wrap_socket(connection, server_side=True)
+        return connection, address
+
+
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
-    monkeypatch.setattr(web, "RETRY_SECONDS", (0, 0))
-    with Server(_Handler) as server:
-        server.seen, server.replies = [], [{}]
+    monkeypatch.setattr(web, "RETRIES", RetryPolicy(first_pause=0, longest_pause=0, tries=2))
+    with FileServer() as server:
         yield server
 
 
-def download(url, most=10**6, allow_private=True):
-    budget = Budget(Limits(dataset_bytes=most, files=9, pixels=0, caption_bytes=0))
+@pytest.fixture
+def dns(monkeypatch):
+    """Map made-up host names to a list of answers, one for each look-up. Only 127.0.0.1 counts as public."""
+    answers = {}
+    real_lookup = socket.getaddrinfo
+
+    def lookup(host, *args, **kwargs):
+        addresses = answers[host].pop(0) if host.endswith(".test") else [host]
+        return [record for address in addresses for record in real_lookup(address, *args, **kwargs)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    monkeypatch.setattr(urls, "is_public", lambda address: address == "127.0.0.1")
+    return answers
+
+
+def download(url, max_bytes=10**6, allow_private=True):
+    budget = Budget(Limits(dataset_bytes=max_bytes, files=9, pixels=0, caption_bytes=0))
     web.download(url, Path("file"), budget, allow_private=allow_private)
     return Path("file").read_bytes()
 
@@ -93,7 +123,7 @@ def test_a_broken_download_still_ends_with_the_whole_file(server, replies):
     assert download(server.url) == ARCHIVE
 
 
-def test_it_gives_up_when_it_gets_no_further(server):
+def test_a_download_gives_up_when_it_gets_no_further(server):
     server.replies = [{"drop_after": 1000, "ranges": False}]
     with pytest.raises(SourceError, match="could not be downloaded"):
         download(server.url)
@@ -104,7 +134,7 @@ def test_it_gives_up_when_it_gets_no_further(server):
 def test_a_download_stops_at_the_limit(server, length):
     server.replies = [{"headers": {"Content-Length": length}}]
     with pytest.raises(JobError, match="LORAPOD_MAX_DATASET_GB"):
-        download(server.url, most=1000)
+        download(server.url, max_bytes=1000)
 
 
 def test_a_redirects_body_is_not_read_and_comments_do_not_hang_the_page_check(server):
@@ -113,7 +143,7 @@ def test_a_redirects_body_is_not_read_and_comments_do_not_hang_the_page_check(se
     assert download(server.url).endswith(b"<div>")
 
 
-def test_a_link_that_is_taken_for_a_path_keeps_its_signature_too():
+def test_a_link_that_is_taken_for_a_path_does_not_show_its_signature():
     assert "s3cr3t" not in error_of(dataset_path=f"host/a.zip{SIGNED}")
     prompts = [{"prompt": "a", "ctrl_img": f"https://host/a.png{SIGNED}"}]
     assert "ctrl_img is a link" in error_of("qwen_image_edit", "invalid_request", sample_prompts=prompts)
@@ -131,7 +161,7 @@ def test_a_link_to_one_picture(server):
 
 
 @pytest.mark.parametrize(
-    ("reply", "says"),
+    ("reply", "message"),
     [
         ({"body": b"\n<!DOCTYPE html><title>Sign in</title>"}, "gives a web page, such as a login page"),
         ({"status": 403}, "needs a login or has expired (HTTP 403)"),
@@ -142,12 +172,12 @@ def test_a_link_to_one_picture(server):
         ({"body": ARCHIVE[:500]}, "damaged or incomplete"),
     ],
 )
-def test_a_bad_link_is_explained_without_its_signature(server, caplog, reply, says):
+def test_a_bad_link_is_explained_without_its_signature(server, caplog, reply, message):
     server.replies = [reply]
     with caplog.at_level(logging.INFO, "lorapod"):
         error = error_of(dataset_path=f"{server.url}/s3cr3t/a.zip{SIGNED}")
     assert error.startswith("dataset_path (the link to 127.0.0.1)")
-    assert says in error
+    assert message in error
     assert "Fetching" in caplog.text
     assert "s3cr3t" not in error + caplog.text
 
@@ -157,13 +187,16 @@ def test_a_job_trains_from_a_link_and_keeps_nothing_of_it(server, tiny, tmp_path
     small = {"steps": 2, "resolution": 64, "sample_prompts": [], "model_path": str(tiny("flux_dev"))}
     server.replies = [{"body": zipped(clean_files() | {"bad.jpg": b""})}]
     result = train(dataset_path=f"{server.url}/{SIGNED}", skip_bad_files=True, **small)
-    assert (result["finished"], result["dataset"]["count"], "items" in result["dataset"]) == (True, 3, False)
+    assert result["finished"] is True
+    assert result["dataset"]["count"] == 3
+    assert "items" not in result["dataset"]
     files = [path for path in (tmp_path / "workspace").rglob("*") if path.is_file()]
     assert not any(path.suffix == ".png" or b"s3cr3t" in path.read_bytes() for path in files)
 
 
 def test_with_no_gpu_the_dataset_is_not_downloaded_for_stock_weights(server):
-    assert (train(dataset_path=server.url)["code"], server.seen) == ("gpu", [])
+    assert train(dataset_path=server.url)["code"] == "gpu"
+    assert server.seen == []
 
 
 def test_a_cancel_ends_the_download(server, tmp_path):
@@ -190,15 +223,72 @@ def test_a_private_address_is_refused_before_connecting(server, monkeypatch, hos
     assert server.seen == []
 
 
-def test_so_is_a_redirect_to_one(server, monkeypatch):
+def test_a_redirect_to_a_private_address_is_refused(server, monkeypatch):
     """One of our two loopback servers plays the public host."""
     monkeypatch.setattr(urls, "is_public", lambda address: address == "127.0.0.1")
     assert download(server.url, allow_private=False) == ARCHIVE
-    with Server(_Handler, "127.0.0.2") as private:
-        private.seen, private.replies, server.replies = [], [{}], [redirect(private.url)]
+    with FileServer("127.0.0.2") as private:
+        server.replies = [redirect(private.url)]
         with pytest.raises(SourceError, match="private or link-local"):
             download(server.url, allow_private=False)
         assert private.seen == []
+
+
+def test_a_name_cannot_change_its_address_after_the_check(server, dns):
+    dns["files.test"] = [["127.0.0.1"], ["127.0.0.2"]]
+    assert download(f"http://files.test:{server.server_port}/a", allow_private=False) == ARCHIVE
+    assert dns["files.test"] == [["127.0.0.2"]]
+    assert server.seen[0][1]["Host"] == f"files.test:{server.server_port}"
+
+
+def test_a_name_with_one_private_address_is_refused(server, dns):
+    dns["files.test"] = [["127.0.0.1", "127.0.0.2"]]
+    with pytest.raises(SourceError, match="private or link-local"):
+        download(f"http://files.test:{server.server_port}/a", allow_private=False)
+    assert server.seen == []
+
+
+@pytest.mark.usefixtures("server")
+def test_a_certificate_is_checked_against_the_name_of_each_host(dns, monkeypatch):
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    subprocess.run([*command.split(), "-subj", "/CN=a", "-addext", "subjectAltName=DNS:files.test"], check=True)
+    monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert.pem", "key.pem")
+    dns["files.test"] = [["127.0.0.1"]] * 3
+    dns["other.test"] = [["127.0.0.1"]] * 2
+    with FileServer(tls=tls) as secure:
+        url = f"https://files.test:{secure.server_port}/a"
+        assert download(url, allow_private=False) == ARCHIVE
+        secure.replies = [redirect(url.replace("files", "other"))]
+        with pytest.raises(SourceError, match="CERTIFICATE_VERIFY_FAILED"):
+            download(url, allow_private=False)
+
+
+@pytest.mark.usefixtures("dns")
+@pytest.mark.parametrize("allow_private", [True, False])
+def test_no_proxy_is_used(server, monkeypatch, allow_private):
+    with FileServer() as proxy:
+        for name in ("http_proxy", "all_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert download(server.url, allow_private=allow_private) == ARCHIVE
+        assert proxy.seen == []
+
+
+def test_a_signed_link_is_sent_as_it_is_written_and_no_library_logs_it(server, caplog):
+    target = f"/a/../{{b}}/%7e{SIGNED}"
+    server.replies = [redirect(server.url + target) | {"status": 307}, {}]
+    with caplog.at_level(logging.DEBUG):
+        download(server.url + target)
+    assert [path for path, _ in server.seen] == [target, target]
+    assert "s3cr3t" not in caplog.text
+
+
+def test_a_cookie_that_a_redirect_sets_is_sent_back(server):
+    server.replies = [{"status": 302, "body": b"", "headers": {"Location": "/file", "Set-Cookie": "pass=1"}}, {}]
+    download(server.url)
+    assert server.seen[1][1]["Cookie"] == "pass=1"
 
 
 def test_the_address_check():

@@ -19,9 +19,11 @@ from tests.support.proxy import DROP, DROP_REPLY, HANG
 BIG = os.urandom(300_000)
 
 
-def using(store, work, name="n", patience=30):
+def using(store, work, name="n", retry_seconds=30):
+    """Open a StoreClient, and return the result of the coroutine function `work` on it."""
+
     async def run():
-        opened = StoreClient(parse_store_url(store.url, "store"), name, patience)
+        opened = StoreClient(parse_store_url(store.url, "store"), name, retry_seconds)
         try:
             return await work(opened)
         finally:
@@ -31,7 +33,7 @@ def using(store, work, name="n", patience=30):
 
 
 @pytest.fixture(params=["s3", "hf"])
-def far_store(request, make_store):
+def remote_store(request, make_store):
     return make_store(request.param)
 
 
@@ -48,7 +50,9 @@ async def round_trip(store):
 
 def test_the_contract(any_store):
     async def work(store):
-        assert (await store.keys(""), await store.keys("resume"), await store.read(["log.txt"])) == ([], [], {})
+        assert await store.keys("") == []
+        assert await store.keys("resume") == []
+        assert await store.read(["log.txt"]) == {}
         await round_trip(store)
         odd = "captions/café 100% #1+2.txt"
         await store.put({"log.txt": b"old", "empty": b"", odd: b"x"})
@@ -80,77 +84,80 @@ def test_a_store_that_may_not_be_written_fails_at_once_with_the_fix(any_store):
         any_store.folder.touch()
     fix = {"folder": "its permissions", "s3": "the worker's AWS_. settings may", "hf": "HF_TOKEN"}[any_store.kind]
     with pytest.raises(JobError, match=fix) as raised:
-        using(any_store, round_trip, patience=10**6)
+        using(any_store, round_trip, retry_seconds=10**6)
     assert raised.value.code == "store"
 
 
 @pytest.mark.long_but("s3-503")
 @pytest.mark.parametrize("fault", [503, DROP, DROP_REPLY])
-def test_every_request_may_fail_once(far_store, fault):
+def test_every_request_may_fail_once(remote_store, fault):
     failed = set()
 
-    def once(request):
-        kind = request.method, "/".join(part[:3] for part in request.path.partition("?")[0].split("/")[-2:])
-        kind = (request.method, "lfs") if "/lfs/" in request.path else kind
-        return None if kind in failed else (failed.add(kind), fault)[1]
+    def fail_first_of_its_kind(request):
+        last_parts = request.path.partition("?")[0].split("/")[-2:]
+        route = "lfs" if "/lfs/" in request.path else "/".join(part[:3] for part in last_parts)
+        if (request.method, route) in failed:
+            return None
+        failed.add((request.method, route))
+        return fault
 
-    far_store.proxy.fault = once
-    using(far_store, round_trip, patience=120)
+    remote_store.proxy.fault = fail_first_of_its_kind
+    using(remote_store, round_trip, retry_seconds=120)
     assert {method for method, _ in failed} >= {"GET", "PUT"}
 
 
 @pytest.mark.long_but("hf-headers0")
 @pytest.mark.parametrize("headers", [{"Retry-After": "2"}, "date"])
-def test_retry_after_is_honoured(far_store, headers):
+def test_retry_after_is_honoured(remote_store, headers):
     def busy(request):
-        if len(far_store.proxy.seen) > 1:
+        if len(remote_store.proxy.seen) > 1:
             return None
         date = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(time.time() + 3.1))
         return 429, {"Retry-After": date} if headers == "date" else headers
 
-    far_store.proxy.fault = busy
-    using(far_store, lambda store: store.keys(""))
-    first, second = far_store.proxy.seen
+    remote_store.proxy.fault = busy
+    using(remote_store, lambda store: store.keys(""))
+    first, second = remote_store.proxy.seen
     assert second.time - first.time >= 2
 
 
-def test_a_wait_that_is_too_long_is_neither_sat_out_nor_cut_short(far_store):
+def test_a_wait_that_is_too_long_fails_every_call_without_another_request(remote_store):
     async def work(store):
         for _ in range(2):
             with pytest.raises(JobError, match="HTTP 429"):
                 await store.keys("")
             assert await store.links(["a"])
 
-    far_store.proxy.fault = lambda request: (429, {"Retry-After": "3600"})
-    using(far_store, work)
-    assert len(far_store.proxy.seen) == 1
+    remote_store.proxy.fault = lambda request: (429, {"Retry-After": "3600"})
+    using(remote_store, work)
+    assert len(remote_store.proxy.seen) == 1
 
 
-def test_pauses_grow_until_patience_ends(make_store):
+def test_pauses_grow_until_the_retry_time_is_over(make_store):
     store = make_store("hf")
     store.proxy.fault = lambda request: 500
     with pytest.raises(JobError, match=r"HTTP 500.*send the job again"):
-        using(store, lambda opened: opened.keys(""), patience=4)
+        using(store, lambda opened: opened.keys(""), retry_seconds=4)
     times = [request.time for request in store.proxy.seen]
     assert len(times) <= 6
     assert times[2] - times[1] >= 0.75
 
 
-def test_a_call_that_hangs_is_ended_and_tried_again(far_store, monkeypatch):
+def test_a_call_that_hangs_is_ended_and_tried_again(remote_store, monkeypatch):
     async def work(store):
         await store.keys("")
         monkeypatch.setattr(client, "CALL_SECONDS", 1)
-        far_store.proxy.fault = lambda request: HANG if len(far_store.proxy.seen) == 2 else None
+        remote_store.proxy.fault = lambda request: HANG if len(remote_store.proxy.seen) == 2 else None
         call = asyncio.create_task(store.keys(""))
-        await asyncio.to_thread(eventually, lambda: len(far_store.proxy.seen) == 2)
+        await asyncio.to_thread(eventually, lambda: len(remote_store.proxy.seen) == 2)
         monkeypatch.setattr(client, "CALL_SECONDS", 60)
         return await call, store.interrupted
 
-    assert using(far_store, work) == ([], True)
+    assert using(remote_store, work) == ([], True)
 
 
 def test_an_upload_that_is_cut_off_shows_nothing_and_is_tidied(any_store):
-    """Over the size at which S3 takes a file in parts."""
+    """The file is large enough for S3 to take it in parts."""
 
     async def work(store):
         await store.prepare()
@@ -158,7 +165,8 @@ def test_an_upload_that_is_cut_off_shows_nothing_and_is_tidied(any_store):
         await asyncio.to_thread(eventually, leftovers if any_store.kind != "hf" else put_seen)
         upload.cancel()
         await asyncio.wait([upload])
-        assert (await store.keys(""), bool(leftovers())) == ([], any_store.kind != "hf")
+        assert await store.keys("") == []
+        assert bool(leftovers()) == (any_store.kind != "hf")
         await store.tidy()
 
     def put_seen():

@@ -17,6 +17,8 @@ KEYS = {"accessId": "id", "accessSecret": "secret", "bucketName": "mine"}
 
 
 def call(store, *calls):
+    """Make each call, given as a method's name and its arguments, with no retries. Return their results."""
+
     async def run():
         opened = StoreClient(parse_store_url(store.url, "store"), "n", 0)
         try:
@@ -27,13 +29,14 @@ def call(store, *calls):
     return asyncio.run(run())
 
 
-def chosen(asked=None, s3_config=None):
-    return choose_store(Settings.from_env(), "n", asked, s3_config)
+def chosen(requested=None, s3_config=None):
+    return choose_store(Settings.from_env(), "n", requested, s3_config)
 
 
 def test_s3_uses_nothing_that_runpods_lacks(make_store):
     store = make_store("s3")
-    Path("huge").write_bytes(data := bytes(range(256)) * (s3.PART_BYTES // 256 + 1))
+    data = bytes(range(256)) * (s3.PART_BYTES // 256 + 1)
+    Path("huge").write_bytes(data)
     call(store, ("prepare",), ("put", {"a": Path("huge"), "b": b"", "c": b""}), ("put", {}, ["b", "c"]))
     assert store.files() == {"a": data}
     assert max(request.size for request in store.proxy.seen) == s3.PART_BYTES < 500e6
@@ -58,9 +61,10 @@ def test_keys_that_may_not_delete_still_store(make_store):
 )
 def test_an_endpoint_decides_the_region_and_the_links(endpoint, region, linked):
     store = s3.S3Store("mine", "n/", S3Account(key_id="id", secret="secret", endpoint=endpoint, public_only=False))
-    assert store._client.meta.region_name == region
+    assert store.client.meta.region_name == region
     link = store.links(["a"]).get("a", "")
-    assert (link.startswith(f"{endpoint}/mine/n/a?"), f"%2F{region}%2Fs3" in link) == (linked, linked)
+    assert link.startswith(f"{endpoint}/mine/n/a?") == linked
+    assert (f"%2F{region}%2Fs3" in link) == linked
 
 
 def test_aws_links_are_signed_for_the_buckets_region_and_never_hold_a_token(monkeypatch):
@@ -68,7 +72,7 @@ def test_aws_links_are_signed_for_the_buckets_region_and_never_hold_a_token(monk
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
     store = s3.S3Store("mine", "n/", None)
     reply = {"ResponseMetadata": {"HTTPHeaders": {"x-amz-bucket-region": "eu-west-2"}}}
-    monkeypatch.setattr(store._client, "head_bucket", lambda Bucket: reply)
+    monkeypatch.setattr(store.client, "head_bucket", lambda Bucket: reply)
     assert store.links(["a"])["a"].startswith("https://mine.s3.eu-west-2.amazonaws.com/n/a?X-Amz-Algorithm")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "token")
     assert s3.S3Store("mine", "n/", None).links(["a"]) == {}
@@ -85,20 +89,24 @@ def test_s3_without_keys_or_bucket(make_store, monkeypatch):
 
 
 def test_the_hub_squashes_only_its_own_scratch_repo(make_store):
-    store, scratch = make_store("hf"), scratch_repo("me/loras", "n/")
-    one, two = ({"n_1.safetensors": b"1", "resume/1.checkpoint": b"1"}, {"resume/2.checkpoint": b"2"})
-    call(store, ("prepare",), ("put", one), ("put", two, list(one)))
+    store = make_store("hf")
+    scratch = scratch_repo("me/loras", "n/")
+    first = {"n_1.safetensors": b"1", "resume/1.checkpoint": b"1"}
+    second = {"resume/2.checkpoint": b"2"}
+    call(store, ("prepare",), ("put", first), ("put", second, list(first)))
     hub = store.hub
     assert hub.private == {"me/loras", scratch}
     assert hub.commits["me/loras"] == [["n/n_1.safetensors"]]
     assert hub.commits[scratch] == [[MARKER], ["n/resume/1.checkpoint"], ["n/resume/2.checkpoint"]]
-    assert (hub.squashes, hub.deleted) == ({scratch: 1}, {"me/loras": [], scratch: ["n/resume/1.checkpoint"]})
+    assert hub.squashes == {scratch: 1}
+    assert hub.deleted == {"me/loras": [], scratch: ["n/resume/1.checkpoint"]}
 
 
 def test_a_users_repo_with_the_scratch_repos_name_is_left_alone(make_store):
     store = make_store("hf")
-    (theirs := store.hub.repo(scratch_repo("me/loras", "n/"))).mkdir(parents=True)
-    (theirs / "notes.md").touch()
+    users_repo = store.hub.repo(scratch_repo("me/loras", "n/"))
+    users_repo.mkdir(parents=True)
+    (users_repo / "notes.md").touch()
     with pytest.raises(JobError, match="was not made by lorapod"):
         call(store, ("put", {"resume/2.checkpoint": b"2"}, ["resume/1.checkpoint"]))
     assert not store.hub.commits and not store.hub.squashes
@@ -153,9 +161,12 @@ def test_what_is_no_store(text):
 
 def test_the_jobs_own_choice_comes_first(monkeypatch):
     monkeypatch.setenv("LORAPOD_STORE", "s3://operator")
-    assert (str(chosen()), chosen().account) == ("s3://operator", None)
-    assert (str(chosen(None, KEYS)), chosen(None, KEYS).account.key_id) == ("s3://mine", "id")
-    assert (str(chosen("s3://other/x", KEYS)), chosen("s3://other/x", KEYS).account.key_id) == ("s3://other/x", "id")
+    assert str(chosen()) == "s3://operator"
+    assert chosen().account is None
+    assert str(chosen(None, KEYS)) == "s3://mine"
+    assert chosen(None, KEYS).account.key_id == "id"
+    assert str(chosen("s3://other/x", KEYS)) == "s3://other/x"
+    assert chosen("s3://other/x", KEYS).account.key_id == "id"
     assert str(chosen("hf://me/x", KEYS)) == "hf://me/x"
     assert "secret" not in repr(chosen(None, KEYS))
     monkeypatch.setenv("LORAPOD_PARAM_STORE", "s3://forced")
@@ -187,9 +198,10 @@ def test_a_bad_s3_config(config):
 def test_a_callers_folder_must_be_allowed_and_the_operators_need_not(monkeypatch, tmp_path):
     monkeypatch.setenv("LORAPOD_ALLOWED_ROOTS", str(tmp_path / "in"))
     monkeypatch.setenv("LORAPOD_STORE", str(tmp_path / "out"))
-    assert (chosen().root, chosen("in/x").root) == (str(tmp_path / "out"), str(tmp_path / "in" / "x"))
+    assert chosen().root == str(tmp_path / "out")
+    assert chosen("in/x").root == str(tmp_path / "in" / "x")
     Path("in").mkdir()
     Path("in/n").symlink_to(tmp_path)
-    for asked in ("out", "in"):
+    for requested in ("out", "in"):
         with pytest.raises(JobError, match="outside the folders"):
-            chosen(asked)
+            chosen(requested)

@@ -1,4 +1,4 @@
-"""One Discord webhook on loopback, with the documented limits. What breaks one is refused, and listed in `faults`."""
+"""A Discord webhook on loopback. A request that breaks a documented limit is refused, and listed in `faults`."""
 
 import email
 import json
@@ -25,14 +25,22 @@ class Discord(Server):
     def __init__(self):
         super().__init__(_Handler)
         self.webhook = self.url + _PATH
-        self.messages, self.deleted, self.faults, self.statuses = [], set(), [], []
-        self.calls, self.seconds = 50, 2.0  # the rate limit
-        self.tells_limit = True  # in headers; one that is shared with other senders shows only as a 429
+        self.messages = []
+        self.deleted = set()  # the numbers of messages that someone has deleted
+        self.faults = []
+        self.statuses = []
+        # The rate limit allows this many calls in this many seconds.
+        self.calls = 50
+        self.seconds = 2.0
+        self.tells_limit = True  # in headers; a limit that is shared with other senders shows only as a 429
         self.largest_file = 10 * 2**20
         self.broken = None  # a status, which every call then gets
-        self.answering, self._lock = threading.Event(), threading.Lock()  # clear it, and calls act but get no reply
+        self.answering = threading.Event()  # while it is cleared, calls take effect but get no reply
         self.answering.set()
-        self._left, self._reset, self._told_to_wait = 0, 0.0, False
+        self._lock = threading.Lock()
+        self._calls_left = 0
+        self._reset_at = 0.0
+        self._told_to_wait = False
 
     def __exit__(self, *args):
         self.answering.set()
@@ -41,30 +49,39 @@ class Discord(Server):
     def answer(self, *request):
         with self._lock:
             now = time.monotonic()
-            if now >= self._reset:
-                self._left, self._reset, self._told_to_wait = self.calls, now + self.seconds, False
-            self._left, wait = self._left - 1, round(self._reset - now + 0.001, 3)
-            if self._left < 0:
-                self.faults += ["It did not wait."] if self._told_to_wait else []
-                status, reply = 429, {"message": "You are being rate limited.", "retry_after": wait, "global": False}
-            else:
-                status, reply = (self.broken, {"code": 10015}) if self.broken else self._act(*request)
-            self._told_to_wait = status == 429 or (self.tells_limit and self._left == 0)
+            if now >= self._reset_at:
+                self._calls_left = self.calls
+                self._reset_at = now + self.seconds
+                self._told_to_wait = False
+            self._calls_left -= 1
+            wait = round(self._reset_at - now + 0.001, 3)
+            status, reply = self._rate_limited(wait) if self._calls_left < 0 else self._act(*request)
+            self._told_to_wait = status == 429 or (self.tells_limit and self._calls_left == 0)
             self.statuses.append(status)
-            limits = {"X-RateLimit-Remaining": max(0, self._left), "X-RateLimit-Reset-After": wait}
+            limits = {"X-RateLimit-Remaining": max(0, self._calls_left), "X-RateLimit-Reset-After": wait}
             return status, reply, limits if self.tells_limit else {}
 
+    def _rate_limited(self, wait):
+        if self._told_to_wait:
+            self.faults.append("It did not wait.")
+        return 429, {"message": "You are being rate limited.", "retry_after": wait, "global": False}
+
     def _act(self, method, target, headers, body):
-        url, (payload, files) = urlsplit(target), _parts(headers["Content-Type"], body)
-        query, text = parse_qs(url.query), payload.get("content", "")
+        if self.broken:
+            return self.broken, {"code": 10015}
+        url = urlsplit(target)
+        query = parse_qs(url.query)
+        payload, files = _parse_body(headers["Content-Type"], body)
+        text = payload.get("content", "")
         rules = {
             "It names no User-Agent of its own.": "python" not in headers.get("User-Agent", "python").lower(),
             "Its content is empty or too long.": 0 < len(text.encode("utf-16-le")) // 2 <= 2000,
             "It allows mentions.": payload.get("allowed_mentions") == {"parse": []},
             "It has an unknown field.": payload.keys() <= {"content", "allowed_mentions", "flags"},
         }
-        if broken := [rule for rule, is_kept in rules.items() if not is_kept]:
-            self.faults += broken
+        broken_rules = [rule for rule, is_kept in rules.items() if not is_kept]
+        if broken_rules:
+            self.faults += broken_rules
             return 400, {"code": 50035}
         if any(len(content) > self.largest_file for content in files.values()):
             return 413, {"code": 40005}
@@ -80,13 +97,15 @@ class Discord(Server):
         return 404, {"code": 10008 if url.path.startswith(f"{_PATH}/messages/") else 10015}
 
 
-def _parts(kind, body):
-    if kind == "application/json":
+def _parse_body(content_type, body):
+    """Return the JSON payload and the attached files of a request."""
+    if content_type == "application/json":
         return json.loads(body), {}
-    form = email.message_from_bytes(f"Content-Type: {kind}\r\n\r\n".encode() + body).get_payload()
+    form = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + body).get_payload()
     parts = {part.get_param("name", header="Content-Disposition"): part for part in form}
     payload = json.loads(parts.pop("payload_json").get_payload(decode=True))
-    return payload, {p.get_filename(): p.get_payload(decode=True) for n, p in parts.items() if n.startswith("files[")}
+    attachments = [part for name, part in parts.items() if name.startswith("files[")]
+    return payload, {part.get_filename(): part.get_payload(decode=True) for part in attachments}
 
 
 class _Handler(BaseHTTPRequestHandler):

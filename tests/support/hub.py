@@ -14,7 +14,8 @@ import yaml
 from tests.support.server import Server
 from tests.support.weights import COMMIT
 
-WRITE_TOKEN, READ_TOKEN = "the-write-token", "the-read-token"
+WRITE_TOKEN = "the-write-token"
+READ_TOKEN = "the-read-token"
 
 
 class Hub(Server):
@@ -28,11 +29,14 @@ class Hub(Server):
         self.downloads = []
         self.commits = collections.defaultdict(list)  # repo -> the paths that each one added
         self.deleted = collections.defaultdict(list)
-        self.validated, self.takes_cards = [], True
+        self.validated = []  # the model cards that were sent for validation
+        self.takes_cards = True
         self.squashes = collections.Counter()
-        self.blobs, self.lock = {}, threading.RLock()  # a commit shows all at once
+        self.blobs = {}  # SHA-256 -> the content of an LFS file
+        self.lock = threading.RLock()  # makes all files of a commit appear at once
         self.stall_on = None  # a file name whose body stops halfway until `resume` is set
-        self.stalled, self.resume = threading.Event(), threading.Event()
+        self.stalled = threading.Event()
+        self.resume = threading.Event()
         super().__init__(_Handler)
 
     def repo(self, name):
@@ -47,24 +51,34 @@ class _Handler(BaseHTTPRequestHandler):
         return is_valid
 
     def do_GET(self):
-        hub, parts = self.server, unquote(urlsplit(self.path).path).strip("/").split("/")
+        hub = self.server
+        parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         if parts == ["api", "whoami-v2"]:
             return self._whoami()
         is_api = parts[0] == "api"
-        kind = "datasets/" if parts[is_api] == "datasets" else ""
-        parts = parts[1:] if kind and not is_api else parts
-        repo = "/".join(parts[2:4] if is_api else parts[:2])
-        root = hub.repo(kind + repo)
+        if is_api:  # api/models/owner/repo/... or api/datasets/owner/repo/...
+            is_dataset = parts[1] == "datasets"
+            parts = parts[2:]
+        else:  # owner/repo/resolve/revision/file, with datasets/ before it for a dataset
+            is_dataset = parts[0] == "datasets"
+            parts = parts[1:] if is_dataset else parts
+        repo = "/".join(parts[:2])
+        root = hub.repo(f"datasets/{repo}" if is_dataset else repo)
         if not repo or not root.is_dir() or (repo in hub.private and "Authorization" not in self.headers):
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        if is_api and parts[4:5] == ["tree"]:
-            return self._tree(root, root.joinpath(*parts[6:]))
+        if is_api and parts[2:3] == ["tree"]:
+            return self._tree(root, root.joinpath(*parts[4:]))
         if is_api:
             return self._json({"id": repo, "sha": COMMIT, "private": repo in hub.private})
+        return self._file(repo, root, "/".join(parts[4:]))
+
+    do_HEAD = do_GET
+
+    def _file(self, repo, root, name):
+        hub = self.server
         # As on the Hub, a gated repo lists its files but does not serve them.
         if repo in hub.gated and self.headers.get("Authorization") != f"Bearer {hub.gated[repo]}":
             return self._reply(403 if "Authorization" in self.headers else 401, headers={"X-Error-Code": "GatedRepo"})
-        name = "/".join(parts[4:])
         with hub.lock:
             body = (root / name).read_bytes() if (root / name).is_file() else None
         if body is None:
@@ -74,17 +88,18 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
         return self._reply(200, body, headers, stall=name == hub.stall_on)
 
-    do_HEAD = do_GET
-
     def do_PUT(self):
         body = self._body()
-        if hashlib.sha256(body).hexdigest() != (oid := self.path.rpartition("/")[2]):
+        oid = self.path.rpartition("/")[2]
+        if hashlib.sha256(body).hexdigest() != oid:
             return self._reply(400)
         self.server.blobs[oid] = body
         return self._reply(200)
 
     def do_POST(self):
-        hub, path, body = self.server, unquote(urlsplit(self.path).path), self._body()
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
+        body = self._body()
         if self.headers.get("Authorization") != f"Bearer {WRITE_TOKEN}":
             status = 403 if "Authorization" in self.headers else 401
             return self._reply(status, headers={"X-Error-Message": "You may not write here"})
@@ -95,18 +110,11 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith(".git/info/lfs/objects/batch"):
             return self._json({"objects": [self._upload_of(entry) for entry in json.loads(body)["objects"]]})
         owner, name, action = path.split("/")[3:6]
-        if not hub.repo(repo := f"{owner}/{name}").is_dir():
+        repo = f"{owner}/{name}"
+        if not hub.repo(repo).is_dir():
             return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
         if action == "preupload":
-            modes = {
-                f["path"]: "lfs"
-                if b"\0" in base64.b64decode(f["sample"]) or f["path"].endswith(".safetensors")
-                else "regular"
-                for f in json.loads(body)["files"]
-            }
-            return self._json(
-                {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
-            )
+            return self._json({"files": [_upload_mode(file) for file in json.loads(body)["files"]]})
         if action == "super-squash":
             hub.squashes[repo] += 1
             return self._json({})
@@ -123,15 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
             if not folder.is_dir():
                 return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
             paths = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.iterdir()
-            tree = [
-                {
-                    "type": "file" if p.is_file() else "directory",
-                    "path": str(p.relative_to(root)),
-                    "size": p.stat().st_size,
-                    "oid": "0",
-                }
-                for p in paths
-            ]
+            tree = [_tree_entry(path, root) for path in paths]
         return self._json(tree)
 
     def _create(self, request):
@@ -140,7 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             if self.server.repo(repo).is_dir():
                 return self._json(url, 409)
-            self.server.private |= {repo} if request.get("visibility") == "private" else set()
+            if request.get("visibility") == "private":
+                self.server.private.add(repo)
             self.server.repo(repo).mkdir(parents=True)
             (self.server.repo(repo) / ".gitattributes").touch()
         return self._json(url)
@@ -148,15 +149,18 @@ class _Handler(BaseHTTPRequestHandler):
     def _validate(self, card):
         self.server.validated.append(card)
         data = yaml.safe_load(card.split("\n---\n")[0])
-        sound = self.server.takes_cards and re.fullmatch(r"[\w.-]+/[\w.-]+", data["base_model"])
-        return self._json({"errors": [] if sound else [{"message": "not a valid card"}]}, 200 if sound else 400)
+        is_valid = self.server.takes_cards and re.fullmatch(r"[\w.-]+/[\w.-]+", data["base_model"])
+        if not is_valid:
+            return self._json({"errors": [{"message": "not a valid card"}]}, 400)
+        return self._json({"errors": []})
 
     def _upload_of(self, entry):
         upload = {"upload": {"href": f"http://{self.headers['Host']}/lfs/{entry['oid']}"}}
         return entry if entry["oid"] in self.server.blobs else entry | {"actions": upload}
 
     def _commit(self, repo, lines):
-        hub, root = self.server, self.server.repo(repo)
+        hub = self.server
+        root = hub.repo(repo)
         deleted = [line["value"]["path"] for line in lines if line["key"] == "deletedFile"]
         added = {
             value["path"]: hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
@@ -174,7 +178,8 @@ class _Handler(BaseHTTPRequestHandler):
         return self._json({"commitUrl": f"http://{self.headers['Host']}/{repo}/commit/{COMMIT}", "commitOid": COMMIT})
 
     def _body(self):
-        body = self.rfile.read(size := int(self.headers["Content-Length"]))
+        size = int(self.headers["Content-Length"])
+        body = self.rfile.read(size)
         if len(body) < size:
             raise ConnectionError
         return body
@@ -196,3 +201,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+def _upload_mode(file):
+    is_binary = b"\0" in base64.b64decode(file["sample"]) or file["path"].endswith(".safetensors")
+    return {"path": file["path"], "uploadMode": "lfs" if is_binary else "regular", "shouldIgnore": False}
+
+
+def _tree_entry(path, root):
+    kind = "file" if path.is_file() else "directory"
+    return {"type": kind, "path": str(path.relative_to(root)), "size": path.stat().st_size, "oid": "0"}

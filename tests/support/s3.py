@@ -1,4 +1,4 @@
-"""An S3 server on loopback: moto's, or with MINIO set to its program, MinIO, which also checks signatures."""
+"""An S3 server on loopback. It is moto, or MinIO, which also checks signatures, if MINIO names that program."""
 
 import logging
 import socket
@@ -10,13 +10,15 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.support import OWN_ENVIRONMENT, eventually
 
-KEY_ID, SECRET = "the-key-id", "the-secret-key"
+KEY_ID = "the-key-id"
+SECRET = "the-secret-key"
 
 
 class S3Server:
     def __enter__(self):
         self.name = "MinIO" if OWN_ENVIRONMENT.get("MINIO") else "moto"
-        self.url = f"http://127.0.0.1:{self._minio() if self.name == 'MinIO' else self._moto()}"
+        port = self._start_minio() if self.name == "MinIO" else self._start_moto()
+        self.url = f"http://127.0.0.1:{port}"
         self.env = {"AWS_ENDPOINT_URL": self.url, "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
         self.client = boto3.Session(KEY_ID, SECRET, region_name="us-east-1").client("s3", endpoint_url=self.url)
         eventually(self._answers)
@@ -31,7 +33,7 @@ class S3Server:
         except (BotoCoreError, ClientError):
             return None
 
-    def _moto(self):
+    def _start_moto(self):
         from moto.server import ThreadedMotoServer
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -40,7 +42,7 @@ class S3Server:
         self._stop = server.stop
         return server.get_host_and_port()[1]
 
-    def _minio(self):
+    def _start_minio(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         folder = tempfile.TemporaryDirectory()
@@ -51,5 +53,11 @@ class S3Server:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-        self._stop = lambda: (process.kill(), process.wait(), folder.cleanup())
+
+        def stop():
+            process.kill()
+            process.wait()
+            folder.cleanup()
+
+        self._stop = stop
         return port

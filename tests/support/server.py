@@ -1,10 +1,12 @@
+"""The base of the tests' HTTP servers."""
+
 import sys
 import threading
 from http.server import ThreadingHTTPServer
 
 
 class Server(ThreadingHTTPServer):
-    """On a free loopback port, until the `with` block ends."""
+    """A server that runs on a free loopback port until its `with` block ends."""
 
     def __init__(self, handler, host="127.0.0.1"):
         super().__init__((host, 0), handler)

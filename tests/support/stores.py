@@ -13,7 +13,7 @@ KINDS = ("folder", "s3", "hf")
 
 @contextlib.contextmanager
 def empty_store(kind, folder, s3_server=None):
-    """The worker reaches S3 and the Hub through the store's `proxy`."""
+    """Yield a view of an empty store. The worker reaches S3 and the Hub through the view's `proxy`."""
     with contextlib.ExitStack() as stack:
         if kind == "folder":
             yield _Folder(folder)
@@ -25,7 +25,7 @@ def empty_store(kind, folder, s3_server=None):
 
 
 class _View:
-    """Keys are paths below `<store>/<name>/`."""
+    """Direct access to a store's files. A key is a path below `<store>/<name>/`."""
 
     def files(self, name="n"):
         return {key: self.read(key, name) for key in self.versions(name)}
@@ -35,22 +35,26 @@ class _View:
 
 
 class _Folder(_View):
-    kind, proxy = "folder", None
+    kind = "folder"
+    proxy = None
 
     def __init__(self, folder):
-        self.folder, self.url, self.env = folder, str(folder), {}
+        self.folder = folder
+        self.url = str(folder)
+        self.env = {}
 
     def versions(self, name="n"):
-        """Each file's key, and something that changes with its content."""
-        found = {}
+        """Return each file's key, with a value that changes when its content does."""
+        versions = {}
         for root in self._roots(name):
             for pattern in ("[!.]*", "[!.]*/[!.]*"):
                 with contextlib.suppress(FileNotFoundError):
                     for path in root.glob(pattern):
                         with contextlib.suppress(FileNotFoundError):
                             if path.is_file():
-                                found[str(path.relative_to(root))] = (path.stat().st_mtime_ns, path.stat().st_size)
-        return found
+                                stat = path.stat()
+                                versions[str(path.relative_to(root))] = (stat.st_mtime_ns, stat.st_size)
+        return versions
 
     def read(self, key, name="n"):
         for root in self._roots(name):
@@ -59,21 +63,26 @@ class _Folder(_View):
         return None
 
     def write(self, key, data, name="n"):
-        """None deletes it."""
+        """Write a file, or delete it if `data` is None."""
         roots = self._roots(name)
         path = next((root / key for root in roots if (root / key).exists()), roots[0] / key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink() if data is None else path.write_bytes(data)
+        if data is None:
+            path.unlink()
+        else:
+            path.write_bytes(data)
 
     def _roots(self, name):
         return [self.folder / name]
 
 
 class _Repos(_Folder):
-    kind, url = "hf", "hf://me/loras"
+    kind = "hf"
+    url = "hf://me/loras"
 
     def __init__(self, hub, proxy):
-        self.hub, self.proxy = hub, proxy
+        self.hub = hub
+        self.proxy = proxy
         self.env = {"HF_ENDPOINT": proxy.url, "HF_TOKEN": WRITE_TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0"}
 
     def versions(self, name="n"):
@@ -92,13 +101,16 @@ class _Bucket(_View):
     kind = "s3"
 
     def __init__(self, server, proxy):
-        self.client, self.proxy, self.bucket = server.client, proxy, f"b{uuid.uuid4().hex[:12]}"
-        self.url, self.env = f"s3://{self.bucket}/my loras", server.env | {"AWS_ENDPOINT_URL": proxy.url}
+        self.client = server.client
+        self.proxy = proxy
+        self.bucket = f"b{uuid.uuid4().hex[:12]}"
+        self.url = f"s3://{self.bucket}/my loras"
+        self.env = server.env | {"AWS_ENDPOINT_URL": proxy.url}
         self.client.create_bucket(Bucket=self.bucket)
 
     def versions(self, name="n"):
-        found = self.client.list_objects_v2(Bucket=self.bucket, Prefix=f"my loras/{name}/").get("Contents", [])
-        return {entry["Key"].removeprefix(f"my loras/{name}/"): entry["ETag"] for entry in found}
+        entries = self.client.list_objects_v2(Bucket=self.bucket, Prefix=f"my loras/{name}/").get("Contents", [])
+        return {entry["Key"].removeprefix(f"my loras/{name}/"): entry["ETag"] for entry in entries}
 
     def read(self, key, name="n"):
         with contextlib.suppress(ClientError):
@@ -106,5 +118,8 @@ class _Bucket(_View):
         return None
 
     def write(self, key, data, name="n"):
-        place = {"Bucket": self.bucket, "Key": f"my loras/{name}/{key}"}
-        self.client.delete_object(**place) if data is None else self.client.put_object(**place, Body=data)
+        location = {"Bucket": self.bucket, "Key": f"my loras/{name}/{key}"}
+        if data is None:
+            self.client.delete_object(**location)
+        else:
+            self.client.put_object(**location, Body=data)
