@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ from lorapod.sources.folder import Folder, SourceError
 log = logging.getLogger("lorapod")
 ORDER_VARIABLE = "LORAPOD_SOURCES"  # carries the task; in an argument or a file, others could see a signed link
 _PARQUET_SIGNATURE = b"PAR1"
+_UNDECODED_BYTE = re.compile(r"[\udc80-\udcff]")  # how Python holds a byte of a file name that is not UTF-8
 
 
 class FetchTask(BaseModel):
@@ -132,12 +134,18 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _without_wrappers(folder: Path) -> Path:
-    """Descend through folders that hold nothing but one folder. Stop above one whose name sets a repeat count."""
+    """Descend through folders that hold nothing but one folder.
+
+    Stop above a folder whose name sets a repeat count, or is not UTF-8 and so cannot be written in a job file.
+    """
     while True:
         children = [child for child in folder.iterdir() if not is_litter(child.name)]
-        if len(children) != 1 or not children[0].is_dir() or repeats_of(children[0].name):
+        if len(children) != 1:
             return folder
-        folder = children[0]
+        (child,) = children
+        if not child.is_dir() or repeats_of(child.name) or _UNDECODED_BYTE.search(child.name):
+            return folder
+        folder = child
 
 
 def _main() -> dict[str, Path]:

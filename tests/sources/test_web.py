@@ -35,7 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = reply.get("body", ARCHIVE)
         etag = reply.get("tag", '"1"')
         start = 0
-        if "Range" in self.headers and reply.get("ranges", True) and self.headers["If-Range"] == etag:
+        takes_ranges = "status" not in reply and reply.get("ranges", True)
+        if takes_ranges and "Range" in self.headers and self.headers["If-Range"] == etag:
             start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
         self.send_response(reply.get("status", 206 if start else 200))
         headers = {"ETag": etag, "Content-Length": len(body) - start}
@@ -71,7 +72,7 @@ class FileServer(Server):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
-    monkeypatch.setattr(web, "RETRIES", RetryPolicy(first_pause=0, longest_pause=0, tries=2))
+    monkeypatch.setattr(web, "RETRIES", RetryPolicy(first_pause=0, longest_pause=0, tries=3))
     with FileServer() as server:
         yield server
 
@@ -127,7 +128,7 @@ def test_a_download_gives_up_when_it_gets_no_further(server):
     server.replies = [{"drop_after": 1000, "ranges": False}]
     with pytest.raises(SourceError, match="could not be downloaded"):
         download(server.url)
-    assert len(server.seen) == 3
+    assert len(server.seen) == 1 + web.RETRIES.tries  # only the first request makes progress
 
 
 @pytest.mark.parametrize("length", [10**12, None])
@@ -255,8 +256,8 @@ def test_a_certificate_is_checked_against_the_name_of_each_host(dns, monkeypatch
     monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("cert.pem", "key.pem")
-    dns["files.test"] = [["127.0.0.1"]] * 3
-    dns["other.test"] = [["127.0.0.1"]] * 2
+    dns["files.test"] = [["127.0.0.1"]] * (1 + web.RETRIES.tries)
+    dns["other.test"] = [["127.0.0.1"]] * web.RETRIES.tries
     with FileServer(tls=tls) as secure:
         url = f"https://files.test:{secure.server_port}/a"
         assert download(url, allow_private=False) == ARCHIVE
