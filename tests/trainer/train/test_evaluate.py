@@ -9,7 +9,7 @@ import torch
 
 from lorapod.config.checks import check_fit
 from lorapod.core.errors import JobError
-from lorapod.formats import events, metrics
+from lorapod.formats import events
 from lorapod.formats.checkpoint import read_checkpoint
 from lorapod.formats.lora_file import step_of
 from lorapod.formats.metrics import read_metrics
@@ -25,7 +25,7 @@ EMA = {"ema_config": {"use_ema": True, "ema_decay": 0.5}, "switch_boundary_every
 def script(monkeypatch):
     """Sets the validation losses, by step and expert, in place of the measured ones."""
     monkeypatch.setattr(loss_meter, "READ_SECONDS", 0)
-    monkeypatch.setattr(lorapod.formats.metrics, "VALIDATION_PASSES", 1)
+    monkeypatch.setattr("lorapod.formats.metrics.VALIDATION_PASSES", 1)
     measure = Evaluator._mean_loss
 
     def set_losses(**by_component):
@@ -57,7 +57,7 @@ def files(done):
 def test_the_probe_leaves_training_alone_and_gives_the_first_and_last_loss(run, monkeypatch):
     options = {"name": "n", "steps": 5, "train": EMA, **BUSY}
     rare = run(output_path="rare", **options)
-    monkeypatch.setattr(lorapod.formats.metrics, "PROBE_EVERY", 2)
+    monkeypatch.setattr("lorapod.formats.metrics.PROBE_EVERY", 2)
     often = run(output_path="often", **options)
     assert files(often) == files(rare)
     probes = dict(metrics(often)["probe_loss"])
@@ -79,7 +79,7 @@ def test_the_first_probe_waits_for_the_first_step_and_is_still_the_untrained_mod
 
 
 def test_the_probe_is_fixed_so_that_it_moves_only_when_the_lora_does(run, monkeypatch):
-    monkeypatch.setattr(lorapod.formats.metrics, "PROBE_EVERY", 1)
+    monkeypatch.setattr("lorapod.formats.metrics.PROBE_EVERY", 1)
     still = [metrics(run(learning_rate=1e-12, seed=seed, network={"dropout": 0.5})) for seed in (1, 2)]
     probes = [loss for each in still for _, loss in each["probe_loss"]]
     assert probes == pytest.approx([probes[0]] * 10, rel=1e-6)
