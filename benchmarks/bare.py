@@ -10,6 +10,7 @@ from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 
 from lorapod_trainer.batch import Batch
+from lorapod_trainer.model.adapters.lora import Lora
 from lorapod_trainer.model.load import empty_transformer
 from lorapod_trainer.train.step import Stepper
 
@@ -24,7 +25,9 @@ class BareLoop:
 
     def __init__(self, stepper: Stepper, batch: Batch, rank: int) -> None:
         self._family = stepper.denoiser.family
-        ours, lora = stepper.denoiser.transformers[batch.expert], stepper.denoiser.loras[batch.expert]
+        ours = stepper.denoiser.transformers[batch.expert]
+        lora = stepper.denoiser.adapters[batch.expert]
+        assert isinstance(lora, Lora)
         self.model = empty_transformer(self._family, ours.config)
         frozen = {
             key.replace(".base_layer", ""): value for key, value in ours.state_dict().items() if "lora_" not in key

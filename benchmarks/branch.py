@@ -12,7 +12,8 @@ from torch import nn
 from benchmarks.tracing import Trace
 from lorapod.config.schema import NetworkConfig
 from lorapod_trainer.layers.linear import FrozenLinear
-from lorapod_trainer.layers.lora import Layout, Lora
+from lorapod_trainer.layers.lora import Layout
+from lorapod_trainer.model.adapters.lora import Lora
 
 TOKENS, WIDTH, RANK = 4608, 3072, 16
 
@@ -30,7 +31,7 @@ def _layer() -> nn.Linear:
 
 def _ours() -> nn.Module:
     model = nn.Sequential(FrozenLinear(_layer()))
-    Lora(model, Layout(blocks=("0",)), NetworkConfig(linear=RANK), torch.bfloat16, torch.Generator())
+    Lora(model, Layout(blocks=("0",)), NetworkConfig(linear=RANK), torch.bfloat16, torch.Generator(), file_stem=str)
     return model
 
 

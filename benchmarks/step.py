@@ -20,7 +20,7 @@ from benchmarks.small_flux import write_small_flux
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.core.settings import Settings
 from lorapod_trainer.job import TrainerJob, obtain_weights, plan_job, resolve_job
-from lorapod_trainer.run.build import assembled
+from lorapod_trainer.run.build import build_parts
 from lorapod_trainer.run.main import find_start
 from lorapod_trainer.runtime.reporter import Reporter
 
@@ -50,7 +50,7 @@ def measure(args: argparse.Namespace) -> list[list[float]]:
         settings = replace(Settings.from_env(), workspace=folder)
         job = obtain_weights(settings, job)
         parts = stack.enter_context(
-            assembled(settings, job, find_start(job, plan_job(settings, job), reporter), reporter)
+            build_parts(settings, job, find_start(job, plan_job(settings, job), reporter), reporter)
         )
         stream = stack.enter_context(contextlib.closing(parts.batches.stream()))
         (transformer,) = parts.stepper.denoiser.transformers.values()

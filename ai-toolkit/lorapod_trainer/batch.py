@@ -16,22 +16,26 @@ class Conditioning:
     controls: list[Tensor]  # latents, one batch for each control slot
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
-        return Conditioning({name: change(t) for name, t in self.text.items()}, [change(t) for t in self.controls])
+        """Return a copy in which `change` has been applied to each tensor."""
+        text = {name: change(tensor) for name, tensor in self.text.items()}
+        return Conditioning(text, [change(latents) for latents in self.controls])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     latents: Tensor  # (batch, channels, frames, height, width), fp32
-    noise: Tensor  # the same
-    levels: Tensor  # (batch,)
+    noise: Tensor  # shaped like the latents
+    levels: Tensor  # the noise levels: (batch,)
     weights: Tensor  # of the loss: (batch, 1, 1, 1, 1), or with masks (batch, 1, 1, height, width)
     conditioning: Conditioning
     expert: Expert
-    strength: float
+    strength: float  # of the adapter
     dropout_seed: int = 0
-    preserved: "Batch | None" = None  # the same under its class's prompts, to be predicted as the base model does
+    # For output preservation: this batch with the class word in its prompts. The target is the base model's prediction.
+    preserved: "Batch | None" = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return a copy in which `change` has been applied to each tensor."""
         return replace(
             self,
             latents=change(self.latents),
@@ -43,5 +47,6 @@ class Batch:
         )
 
     def tensors(self) -> list[Tensor]:
-        given = self.conditioning
-        return [self.latents, self.noise, self.levels, self.weights, *given.text.values(), *given.controls]
+        """Return the batch's tensors in a fixed order, without those of `preserved`."""
+        text = self.conditioning.text.values()
+        return [self.latents, self.noise, self.levels, self.weights, *text, *self.conditioning.controls]

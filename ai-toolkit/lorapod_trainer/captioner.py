@@ -1,12 +1,13 @@
-"""Writing captions with a vision-language model: `python -m lorapod_trainer.captioner ORDER.json`.
+"""Writing captions with a vision-language model: `python -m lorapod_trainer.captioner TASK.json`.
 
-It is a process of its own, so that all of its memory is free before training starts.
+It runs in a process of its own, so that all of its memory is free before training starts.
 """
 
 import json
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image, ImageOps
@@ -22,62 +23,75 @@ from lorapod_trainer.runtime import devices
 
 log = logging.getLogger("lorapod")
 _LONGEST_SIDE = 768
-_MOST_TOKENS = 120
-_BATCH = {"cuda": 8, "cpu": 2}
+_SHORTEST_SIDE = 32  # Qwen's processors refuse a narrower picture
+_MAX_TOKENS = 120
+_BATCH_SIZES = {"cuda": 8, "cpu": 2}
 
 
 @torch.no_grad()
-def write_captions(order: CaptionTask) -> None:
-    dtype = torch.float32 if order.device == "cpu" else torch.bfloat16
-    device = devices.open_device(order.device, dtype)
-    try:
-        processor = AutoProcessor.from_pretrained(order.model, trust_remote_code=False)
-        model = AutoModelForImageTextToText.from_pretrained(
-            order.model, dtype=dtype, device_map={"": device}, trust_remote_code=False
-        )
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]}
-        prompt = processor.apply_chat_template([turn], add_generation_prompt=True)
-    except (ValueError, AttributeError, TypeError, ImportError) as error:
-        raise JobError(
-            "weights",
-            f"{order.model} is not a vision-language chat model that transformers can load without custom code: "
-            "correct LORAPOD_CAPTION_MODEL.",
-        ) from error
+def write_captions(task: CaptionTask) -> None:
+    """Caption the task's pictures in batches, and write each caption to its file."""
+    dtype = torch.float32 if task.device == "cpu" else torch.bfloat16
+    device = devices.open_device(task.device, dtype)
+    model, processor, prompt = _load_model(task, device, dtype)
     processor.tokenizer.padding_side = "left"  # every answer starts at the batch's last column
-    size = _BATCH[device.type]
-    pictures = prefetched(_read, order.pictures, ahead=size, threads=2)
-    for start in range(0, len(order.pictures), size):
-        batch = order.pictures[start : start + size]
+    batch_size = _BATCH_SIZES[device.type]
+    pictures = prefetched(_read_picture, task.pictures, ahead=batch_size, threads=2)
+    for start in range(0, len(task.pictures), batch_size):
+        batch = task.pictures[start : start + batch_size]
         inputs = processor(
             text=[prompt] * len(batch), images=[[next(pictures)] for _ in batch], padding=True, return_tensors="pt"
         ).to(device, dtype)
-        # Greedy, so that a picture always gets the same caption.
-        tokens = model.generate(**inputs, max_new_tokens=_MOST_TOKENS, do_sample=False)
-        answers = processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        # Decoding is greedy, so that a picture always gets the same caption.
+        tokens = model.generate(**inputs, max_new_tokens=_MAX_TOKENS, do_sample=False)
+        prompt_length = inputs["input_ids"].shape[1]
+        answers = processor.batch_decode(tokens[:, prompt_length:], skip_special_tokens=True)
         for picture, answer in zip(batch, answers, strict=True):
             atomic_write(picture.caption_file, whole_sentences(answer).encode(), durable=True)
-        log.info("Captioned %d of %d", start + len(batch), len(order.pictures))
+        log.info("Captioned %d of %d", start + len(batch), len(task.pictures))
+
+
+def _load_model(task: CaptionTask, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any, str]:
+    """Return the model, its processor, and the instruction in the model's chat format."""
+    try:
+        processor = AutoProcessor.from_pretrained(task.model, trust_remote_code=False)
+        model = AutoModelForImageTextToText.from_pretrained(
+            task.model, dtype=dtype, device_map={"": device}, trust_remote_code=False
+        )
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": INSTRUCTION}]}
+        prompt = processor.apply_chat_template([message], add_generation_prompt=True)
+    except (ValueError, AttributeError, TypeError, ImportError) as error:
+        raise JobError(
+            "weights",
+            f"{task.model} is not a vision-language chat model that transformers can load without custom code: "
+            "correct LORAPOD_CAPTION_MODEL.",
+        ) from error
+    return model, processor, prompt
 
 
 def whole_sentences(answer: str) -> str:
-    """One line, without a last sentence that the token limit cut off."""
+    """Return the answer on one line. If the token limit cut off its last sentence, drop that sentence."""
     text = " ".join(answer.split())
-    return text if text.endswith((".", "!", '"')) or ". " not in text else text.rpartition(". ")[0] + "."
+    if text.endswith((".", "!", '"')) or ". " not in text:
+        return text
+    return text.rpartition(". ")[0] + "."
 
 
-def _read(picture: PictureToCaption) -> Image.Image:
+def _read_picture(picture: PictureToCaption) -> Image.Image:
     if picture.frame is None:
         image = images.read_image(picture.path)
     else:
         image = next(video.read_frames(picture.path, [picture.frame]))
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    # Qwen's processors refuse a sliver.
-    return ImageOps.pad(image, (max(image.width, 32), max(image.height, 32))) if min(image.size) < 32 else image
+    if min(image.size) < _SHORTEST_SIDE:
+        return ImageOps.pad(image, (max(image.width, _SHORTEST_SIDE), max(image.height, _SHORTEST_SIDE)))
+    return image
 
 
 def _main() -> dict[str, Path]:
     with devices.naming_memory_errors():
-        write_captions(CaptionTask.model_validate(json.loads(Path(sys.argv[1]).read_bytes())))
+        task_fields = json.loads(Path(sys.argv[1]).read_bytes())
+        write_captions(CaptionTask.model_validate(task_fields))
     return {}
 
 

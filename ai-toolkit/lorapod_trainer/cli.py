@@ -1,4 +1,4 @@
-"""The command line. A job is checked before torch is imported, so mistakes show at once."""
+"""The trainer's command line. A job is checked before torch is imported, so mistakes show at once."""
 
 import argparse
 import asyncio
@@ -26,11 +26,12 @@ from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.runtime.startup import import_ahead, import_training, tune_libraries
 
 log = logging.getLogger(__name__)
-STOPPED = 130
-_MOST_PRECOMPILE_SECONDS = 900
+STOPPED = 130  # the exit code after a signal
+_MAX_PRECOMPILE_SECONDS = 900
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the jobs that the arguments name, and return the exit code."""
     tune_libraries()
     if list(argv[:1]) == [precompile.RUN_FLAG]:
         _precompile_and_exit(Path(argv[1]), int(argv[2]))
@@ -38,22 +39,31 @@ def main(argv: Sequence[str]) -> int:
         if not import_ahead():
             return 0
         argv = standby.await_order()
+    parser = _argument_parser()
+    args = parser.parse_args(argv)
+    try:
+        logs.configure("lorapod_trainer", file=args.log, quiet=Ranks.from_env().rank > 0)
+    except OSError as error:
+        parser.error(f"--log {args.log} cannot be written: {error.strerror}")
+    return _run_job_files(args, Reporter(events.emitter()))
+
+
+def _argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="run.py", description="Train the LoRAs that job files describe.")
     parser.add_argument("configs", nargs="+", metavar="CONFIG", help="a job file, or the name of one in config/")
     parser.add_argument("-r", "--recover", action="store_true", help="go on to the next job after a failure")
     parser.add_argument("-n", "--name", help="the job's name, in place of config.name")
     parser.add_argument("-l", "--log", type=Path, metavar="FILE", help="append the log to this file too")
     parser.add_argument(precompile.FOLDER_FLAG, type=Path, help=argparse.SUPPRESS)
-    args = parser.parse_args(argv)
-    try:
-        logs.configure("lorapod_trainer", file=args.log, quiet=Ranks.from_env().rank > 0)
-    except OSError as error:
-        parser.error(f"--log {args.log} cannot be written: {error.strerror}")
-    reporter = Reporter(events.emitter())
-    failed = False
+    return parser
+
+
+def _run_job_files(args: argparse.Namespace, reporter: Reporter) -> int:
+    exit_code = 0
     for config in args.configs:
         try:
-            if not _run(_find(config), args.name, args.precompile_folder, reporter):
+            is_finished = _run_job_file(_find_job_file(config), args.name, args.precompile_folder, reporter)
+            if not is_finished:
                 return STOPPED
         except KeyboardInterrupt:
             return STOPPED
@@ -61,15 +71,18 @@ def main(argv: Sequence[str]) -> int:
             if not isinstance(error, JobError) or error.__cause__:
                 log.exception("%s failed", config)
             reporter.fail(as_job_error(error))
-            failed = True
+            exit_code = 1
             if not args.recover:
                 break
-    return int(failed)
+    return exit_code
 
 
 def _precompile_and_exit(folder: Path, share: int) -> NoReturn:
-    """The trainer waits for this process to end, so it does not wait for Inductor's workers to shut down."""
-    signal.alarm(_MOST_PRECOMPILE_SECONDS)  # ends it if it hangs
+    """Compile one share of a job's blocks, and exit at once.
+
+    The trainer waits for this process to end, and an orderly exit would first wait for Inductor's workers.
+    """
+    signal.alarm(_MAX_PRECOMPILE_SECONDS)  # ends this process if it hangs
     try:
         import_training()
         from lorapod_trainer.run.precompile import compile_ahead
@@ -81,28 +94,28 @@ def _precompile_and_exit(folder: Path, share: int) -> NoReturn:
     os._exit(0)
 
 
-def _find(config: str) -> Path:
-    folders = (Path(), Path("config"), Path(__file__).parent.parent / "config")
-    candidates = (folder / f"{config}{suffix}" for folder in folders for suffix in ("", *SUFFIXES))
-    if found := next((path for path in candidates if path.is_file()), None):
-        return found
+def _find_job_file(config: str) -> Path:
+    for folder in (Path(), Path("config"), Path(__file__).parent.parent / "config"):
+        for suffix in ("", *SUFFIXES):
+            path = folder / f"{config}{suffix}"
+            if path.is_file():
+                return path
     raise JobError("invalid_request", f"There is no job file {config}: give its path, or its name in config/.")
 
 
-def _run(path: Path, name: str | None, precompile_folder: Path | None, reporter: Reporter) -> bool:
-    """False if a signal stopped it."""
+def _run_job_file(path: Path, name: str | None, precompile_folder: Path | None, reporter: Reporter) -> bool:
+    """Train each process block of a job file, and push it if asked. Return False if a signal stopped it."""
     settings = Settings.from_env()
     file = load_job(path, name)
     for process in file.processes:
         job = replace(resolve_job(settings, file, process), precompile_folder=precompile_folder)
-        if hub := push_location(process.save) if Ranks.from_env().rank == 0 else None:
-            for warning in asyncio.run(try_push(settings, hub)):
-                reporter.warn(warning)
+        hub = push_location(process.save) if Ranks.from_env().rank == 0 else None
+        if hub:
+            reporter.warn_all(asyncio.run(try_push(settings, hub)))
         if not import_training(job.model.family).run_job(settings, job, reporter):
             return False
         if hub:
-            trained = TrainingSummary.in_folder(job.model, process, job.outputs)
-            for warning in asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), trained)):
-                reporter.warn(warning)
+            summary = TrainingSummary.in_folder(job.model, process, job.outputs)
+            reporter.warn_all(asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), summary)))
             log.info("Pushed to %s", hub)
     return True

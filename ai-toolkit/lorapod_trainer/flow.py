@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lorapod.config.schema import TrainConfig
 
-_SMALLEST = 0.001
+_LOWEST_LEVEL = 0.001
 # ostris/ai-toolkit's empirical `weighted` curve, within 0.05: (1000 s, weight)
-_WEIGHTED = (
+_WEIGHTED_CURVE = (
     (1, 0.45), (50, 0.58), (100, 0.72), (200, 0.72), (300, 0.73), (400, 0.80), (500, 0.93),
     (600, 1.08), (700, 1.26), (800, 1.44), (900, 1.51), (950, 1.37), (975, 1.22), (1000, 0.91),
 )  # fmt: skip
@@ -23,7 +23,10 @@ _WEIGHTED = (
 
 @dataclass(frozen=True)
 class Shift:
-    """Moves levels towards noise by a factor; `terminal` then stretches them to end on that level."""
+    """A timestep shift, which moves levels towards noise by `factor`.
+
+    With `terminal`, the levels are then stretched so that the schedule ends on that level.
+    """
 
     factor: float
     terminal: float | None = None
@@ -32,29 +35,36 @@ class Shift:
     def by_tokens(
         cls, tokens: int, low: tuple[int, float], high: tuple[int, float], terminal: float | None = None
     ) -> "Shift":
-        """The factor's log is linear in the token count, through two (tokens, log factor) points."""
-        slope = (high[1] - low[1]) / (high[0] - low[0])
-        return cls(math.exp(low[1] + slope * (tokens - low[0])), terminal)
+        """Return a shift whose log factor is linear in the token count, through two (tokens, log factor) points."""
+        low_tokens, low_log = low
+        high_tokens, high_log = high
+        slope = (high_log - low_log) / (high_tokens - low_tokens)
+        return cls(math.exp(low_log + slope * (tokens - low_tokens)), terminal)
 
     def level(self, u: float, smallest: float) -> float:
-        """`smallest` is the lowest u of the schedule."""
-        shifted, last = (self.factor * x / (1 + (self.factor - 1) * x) for x in (u, smallest))
+        """Shift the level `u`. `smallest` is the schedule's lowest level before the shift."""
+        shifted = self._shifted(u)
+        last = self._shifted(smallest)
         if self.terminal is None or last == 1:
             return shifted
         return 1 - (1 - shifted) * (1 - self.terminal) / (1 - last)
 
     def schedule(self, steps: int) -> list[float]:
-        """The levels that a sampler visits, from 1 down, and then 0."""
+        """Return the levels that a sampler visits: from 1 downwards, and then 0."""
         return [self.level((steps - step) / steps, 1 / steps) for step in range(steps)] + [0.0]
+
+    def _shifted(self, u: float) -> float:
+        return self.factor * u / (1 + (self.factor - 1) * u)
 
 
 def draw_level(rng: random.Random, train: TrainConfig, shift: Shift, within: tuple[float, float]) -> float:
-    """From the job's distribution, restricted to (low, high]."""
+    """Draw a noise level from the job's distribution, restricted to the range (low, high]."""
+    low, high = within
     while True:
         u = rng.random()
         quantile = {"balanced": u, "content": 1 - u**3, "style": u**3}[train.content_or_style]
         level = _level_at(min(max(quantile, 1e-9), 1 - 1e-9), train, shift)
-        if within[0] < level <= within[1]:
+        if low < level <= high:
             return level
 
 
@@ -63,7 +73,7 @@ def _level_at(quantile: float, train: TrainConfig, shift: Shift) -> float:
         return (2 + int(quantile * 999)) / 1000
     if train.timestep_type == "sigmoid":
         return 1 / (1 + math.exp(-NormalDist().inv_cdf(quantile)))
-    return shift.level(_SMALLEST + (1 - _SMALLEST) * quantile, _SMALLEST)
+    return shift.level(_LOWEST_LEVEL + (1 - _LOWEST_LEVEL) * quantile, _LOWEST_LEVEL)
 
 
 def _bell(level: float) -> float:
@@ -74,25 +84,27 @@ _BELL_MEAN = fmean(_bell(step / 1000) for step in range(1, 1001))
 
 
 def loss_weight(level: float, train: TrainConfig) -> float:
+    """Return the factor on the loss at this noise level."""
     if train.linear_timesteps:
         return _bell(level) / _BELL_MEAN
     if train.timestep_type == "weighted":
-        return float(np.interp(level * 1000, [point[0] for point in _WEIGHTED], [point[1] for point in _WEIGHTED]))
+        timesteps, weights = zip(*_WEIGHTED_CURVE, strict=True)
+        return float(np.interp(level * 1000, timesteps, weights))
     return 1.0
 
 
 def add_noise(latents: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
-    """latents, noise: (batch, channels, frames, height, width). levels: (batch,)."""
+    """Mix latents with noise. Both are (batch, channels, frames, height, width), and `levels` is (batch,)."""
     return latents.lerp(noise, levels.view(-1, 1, 1, 1, 1))
 
 
-def ends_of(noisy: Tensor, velocity: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
-    """The latents and the noise for which `noisy` is the input and `velocity` the right prediction."""
+def latents_and_noise(noisy: Tensor, velocity: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the latents and the noise for which `noisy` is the input and `velocity` the right prediction."""
     latents = noisy - levels.view(-1, 1, 1, 1, 1) * velocity
     return latents, latents + velocity
 
 
 def flow_loss(prediction: Tensor, latents: Tensor, noise: Tensor, weights: Tensor, kind: str) -> Tensor:
-    """The model predicts the velocity from the picture to the noise."""
+    """Return the weighted mean error. The right prediction is the velocity from the latents to the noise."""
     error = prediction.float() - (noise - latents)
     return ((error.square() if kind == "mse" else error.abs()) * weights).mean()

@@ -1,4 +1,4 @@
-"""One process of a job file, checked, with its dataset scanned. Needs no torch."""
+"""One process block of a job file, checked, and with its datasets scanned. This module needs no torch."""
 
 import logging
 from collections.abc import Mapping
@@ -40,25 +40,27 @@ class TrainerJob:
     previews: list[PreviewRequest]
     device: str
     seed: int
-    most_pixels: int
-    weights: Mapping[str, Path] = field(default_factory=dict)  # once they have been obtained
-    precompile_folder: Path | None = None  # of the process that compiles ahead
+    max_pixels: int  # of an image that is decoded
+    weights: Mapping[str, Path] = field(default_factory=dict)  # by component; `obtain_weights` fills it
+    precompile_folder: Path | None = None  # shared with the processes that compile ahead
 
 
 def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> TrainerJob:
+    """Check a process block, scan its datasets and choose its device. Nothing is downloaded."""
     warnings = check_support(process, strict=False)
     model = model_of(process)
     warnings += check_fit(model, process)
     previews = previews_of(model, process)
-    datasets = _datasets(settings, model, process)
-    device, on_cpu = choose_device(model, process)
+    datasets = _read_datasets(settings, model, process)
+    device, device_warnings = choose_device(model, process)
     outputs = OutputFolder.of(file.name, process)
     outputs.require_writable()
     if not outputs.checkpoints():
         outputs.require_unfinished(outputs.keys(), outputs.folder)
     pretrained_files(model, process)  # raises if one is missing
-    # Only logged: a worker has made the same checks, and has these for its result already.
-    for warning in (*warnings, *(w for dataset in datasets for w in dataset.warnings), *on_cpu):
+    dataset_warnings = [warning for dataset in datasets for warning in dataset.warnings]
+    # These are only logged: a worker makes the same checks, and already has the warnings for its result.
+    for warning in (*warnings, *dataset_warnings, *device_warnings):
         log.warning("%s", warning)
     return TrainerJob(
         model=model,
@@ -69,12 +71,13 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
         previews=previews,
         device=device,
         seed=seed_of(process),
-        most_pixels=settings.limits.pixels,
+        max_pixels=settings.limits.pixels,
     )
 
 
 def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
-    paths = _obtain(settings, parts_of(settings, job.model, job.process.model))
+    """Return the job with the paths of its weights. Any that are missing are downloaded."""
+    paths = _find_or_download(settings, parts_of(settings, job.model, job.process.model))
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
     return replace(job, weights=paths)
@@ -86,22 +89,25 @@ def plan_job(settings: Settings, job: TrainerJob) -> PlanResult:
 
 
 def with_recovery(settings: Settings, job: TrainerJob, plan: Plan) -> TrainerJob:
-    """With the plan's recovery adapter among its weights."""
+    """Return the job with the plan's recovery adapter among its weights, if the plan has one."""
     if not plan.recovery_adapter or RECOVERY in job.weights:
         return job
     source = job.process.model.model_paths.get(RECOVERY, plan.recovery_adapter)
-    return replace(job, weights={**job.weights, **_obtain(settings, [recovery_part(settings, source)])})
+    recovery_paths = _find_or_download(settings, [recovery_part(settings, source)])
+    return replace(job, weights={**job.weights, **recovery_paths})
 
 
-def _obtain(settings: Settings, parts: list[Part]) -> dict[str, Path]:
-    if (paths := local_paths(parts)) is None:
+def _find_or_download(settings: Settings, parts: list[Part]) -> dict[str, Path]:
+    paths = local_paths(parts)
+    if paths is None:
         from lorapod.weights.download import download_missing
 
         paths = download_missing(settings, parts)
     return paths
 
 
-def _datasets(settings: Settings, model: Model, process: ProcessConfig) -> list[ScannedDataset]:
+def _read_datasets(settings: Settings, model: Model, process: ProcessConfig) -> list[ScannedDataset]:
+    """Scan the datasets, unless a worker has already listed the items of each in a manifest."""
     if not all(dataset.manifest for dataset in process.datasets):
         return scan_datasets(settings, model, process)
     return [

@@ -1,5 +1,6 @@
-"""A view: one file's pixels at one size, as an encoder gets them."""
+"""The inputs of the encoders: pictures for the VAE, and prompts for the text encoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,30 +14,40 @@ from lorapod.models.sizes import Size
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class View:
+    """One file's pixels at one size and flip."""
+
     path: Path
     size: Size
     flip: tuple[bool, bool] = (False, False)  # left-right, top-bottom
-    frames: tuple[int, ...] = ()  # of a clip
+    frames: tuple[int, ...] = ()  # the indexes of a clip's frames
     kind: Literal["target", "control", "mask", "alpha"] = "target"  # alpha: a mask from the alpha channel
-    cropped: bool = True  # or else stretched, as the stock edit pipelines resize
+    cropped: bool = True  # False stretches the picture instead, as the stock edit pipelines do
 
     @property
     def is_mask(self) -> bool:
         return self.kind in ("mask", "alpha")
 
     def read(self) -> list[Image.Image]:
+        """Decode the frames, at the view's size and flip. A picture has one frame."""
         try:
-            if self.frames:
-                return [self._fit(frame) for frame in video.read_frames(self.path, self.frames)]
-            if self.is_mask:
-                return [self._fit(images.read_mask(self.path, from_alpha=self.kind == "alpha"))]
-            return [self._fit((images.read_control if self.kind == "control" else images.read_image)(self.path))]
+            return [self._resize_and_flip(frame) for frame in self._decode()]
         except images.ERRORS as error:
             raise JobError("dataset", f"{self.path} cannot be decoded ({error}): replace or remove it.") from None
 
-    def _fit(self, image: Image.Image) -> Image.Image:
-        sized = images.cover(image, self.size) if self.cropped else image.resize(self.size, Image.Resampling.LANCZOS)
-        return images.flipped(sized, *self.flip)
+    def _decode(self) -> Iterable[Image.Image]:
+        if self.frames:
+            return video.read_frames(self.path, self.frames)
+        if self.is_mask:
+            return [images.read_mask(self.path, from_alpha=self.kind == "alpha")]
+        if self.kind == "control":
+            return [images.read_control(self.path)]
+        return [images.read_image(self.path)]
+
+    def _resize_and_flip(self, image: Image.Image) -> Image.Image:
+        if self.cropped:
+            return images.flipped(images.cover(image, self.size), *self.flip)
+        stretched = image.resize(self.size, Image.Resampling.LANCZOS)
+        return images.flipped(stretched, *self.flip)
 
 
 @dataclass(frozen=True)

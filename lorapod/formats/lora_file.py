@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from lorapod.models import Expert, Model
 
 # dtype -> the unsigned type of its width, and its exponent bits, which are all set in inf and NaN
 _FLOATS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0x7F800000)}
+_DOWN_MATRICES = (".lora_A.weight", ".lora_down.weight")
 _UP_MATRICES = (".lora_B.weight", ".lora_up.weight")
+_EXPERT_SUFFIX = re.compile(r"_(high|low)_noise(?=\.safetensors$)")
 
 
 def step_of(path: Path) -> int:
-    """The step in a LoRA's metadata, or 0."""
+    """Return the step in a LoRA's metadata, or 0 if it cannot be read."""
     try:
         with safetensors.safe_open(path, "np") as file:
             return int(json.loads(file.metadata()["training_info"])["step"])
@@ -32,28 +35,37 @@ def step_of(path: Path) -> int:
 
 
 def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]:
-    """The file that each trained expert starts from. One of a Wan 2.2 pair stands for both."""
-    given, experts = (
-        [absolute(path) for path in process.network.pretrained_lora_path if path],
-        trained_experts(model, process),
-    )
-    if len(given) > len(model.experts):
+    """Return the file that each trained expert starts from. Raise if one is missing or damaged.
+
+    If only one file of a Wan 2.2 pair is given, the other is found by its name.
+    """
+    paths = [absolute(path) for path in process.network.pretrained_lora_path if path]
+    experts = trained_experts(model, process)
+    if not paths:
+        return {}
+    if len(paths) > len(model.experts):
         raise JobError("invalid_request", f"pretrained_lora_path lists two files, but {model.key} takes one.")
     files = {}
-    for expert in experts if given else ():
-        path = given[model.experts.index(expert)] if given[1:] else given[0]
-        if expert.name and not given[1:]:
-            path = path.with_name(re.sub(r"_(high|low)_noise(?=\.safetensors$)", f"_{expert.name}", path.name))
+    for expert in experts:
+        if len(paths) > 1:
+            path = paths[model.experts.index(expert)]
+        elif expert.name:
+            path = paths[0].with_name(_EXPERT_SUFFIX.sub(f"_{expert.name}", paths[0].name))
+        else:
+            path = paths[0]
         if not is_whole_safetensors(path):
             problem = "is not a whole safetensors file" if os.path.lexists(path) else "does not exist"
-            pair = ", or list both experts' files, high noise first" if expert.name else ""
-            raise JobError("weights", f"pretrained_lora_path {path} {problem}: give a LoRA's file{pair}.")
+            pair_advice = ", or list both experts' files, high noise first" if expert.name else ""
+            raise JobError("weights", f"pretrained_lora_path {path} {problem}: give a LoRA's file{pair_advice}.")
         files[expert] = path
     return files
 
 
 def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | None = None) -> dict[str, Any]:
-    """Its checksum and size. Raises unless it loads, is finite and has learned something. A `copy` is read instead."""
+    """Check that a file loads, is finite and has learned something, and return its checksum and size.
+
+    If `copy` is given, that file is read instead. Errors still name `path`.
+    """
     try:
         data = (copy or path).read_bytes()
         tensors = safetensors.deserialize(data)
@@ -63,7 +75,7 @@ def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | No
         ) from None
     except safetensors.SafetensorError as error:
         raise JobError("trainer", f"{path} does not load ({error}): check the disk, and send the job again.") from None
-    learned = False
+    is_nonzero = {}
     for name, tensor in tensors:
         if tensor["dtype"] not in _FLOATS:
             continue
@@ -71,9 +83,21 @@ def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | No
         bits = np.frombuffer(tensor["data"], unsigned)
         if ((bits & exponent) == exponent).any():
             raise JobError("diverged", f"{path} holds NaN or infinite weights ({name}): lower learning_rate.")
-        learned = learned or (name.endswith(_UP_MATRICES) and bool((bits << 1).any()))  # shifts out the sign
-    if must_have_learned and not learned:
+        is_nonzero[name] = bool((bits << 1).any())  # the shift drops the sign, so -0.0 counts as zero
+    if must_have_learned and not _has_learned(is_nonzero):
         raise JobError(
             "trainer", f"{path} has learned nothing, as every B matrix is zero: raise steps or learning_rate."
         )
     return {"sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
+
+
+def _has_learned(is_nonzero: Mapping[str, bool]) -> bool:
+    """Return whether an adapter can have any effect, given which of its tensors are not all zeros.
+
+    A LoRA has none until a B matrix leaves zero. Another kind of adapter passes unless it is all zeros: the job has
+    been paid for, and must not fail only because its keys are unknown here.
+    """
+    is_lora = any(name.endswith(_DOWN_MATRICES + _UP_MATRICES) for name in is_nonzero)
+    if is_lora:
+        return any(is_nonzero[name] for name in is_nonzero if name.endswith(_UP_MATRICES))
+    return any(is_nonzero.values())

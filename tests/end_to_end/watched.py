@@ -86,7 +86,9 @@ compiling.BACKEND = aot_autograd(  # traced and split as for Inductor, but no co
 )
 multi_gpu.LaunchConfig = functools.partial(multi_gpu.LaunchConfig, start_method="fork")
 offloading.STREAM_SLOTS = 1  # or each of a tiny model's two blocks would keep a slot to itself
-offloading.Offloading._fill = counted("streamed", offloading.Offloading._fill, lambda _, tenant: not tenant.is_in)
+offloading.Offloading._copy_to_device = counted(
+    "streamed", offloading.Offloading._copy_to_device, lambda _, block: not block.is_on_device
+)
 
 with socket.socket(fileno=int(sys.argv[1])) as listener:
     while True:

@@ -13,7 +13,7 @@ import torch  # noqa: E402
 
 from lorapod_trainer.train.forward_backward import ForwardBackward  # noqa: E402
 
-rank, run_pass = os.environ["RANK"], ForwardBackward._pass
+rank, run_pass = os.environ["RANK"], ForwardBackward.run_pass
 
 
 def failing(self, batch):
@@ -26,7 +26,7 @@ def failing(self, batch):
     return run_pass(self, batch)
 
 
-ForwardBackward._pass = failing
+ForwardBackward.run_pass = failing
 for job in sys.argv[1:]:
     passes = itertools.count(1)
     if code := cli.main([job]):

@@ -11,7 +11,7 @@ from lorapod.core.settings import Settings
 from lorapod.formats import events
 from lorapod.models import MODELS
 from lorapod_trainer.job import obtain_weights, plan_job, resolve_job, with_recovery
-from lorapod_trainer.run.build import assembled
+from lorapod_trainer.run.build import build_parts
 from lorapod_trainer.run.main import find_start, run_job
 from lorapod_trainer.runtime.reporter import Reporter
 from tests.support.intake import prepared
@@ -57,7 +57,7 @@ def load(make_job):
             job = obtain_weights(settings, job)
             fit = plan_job(settings, job)
             job = with_recovery(settings, job, fit.plan)
-            parts = stack.enter_context(assembled(settings, job, find_start(job, fit, reporter), reporter))
+            parts = stack.enter_context(build_parts(settings, job, find_start(job, fit, reporter), reporter))
             denoiser = parts.stepper.denoiser
             return SimpleNamespace(job=job, denoiser=denoiser, family=denoiser.family, events=seen, **vars(parts))
 

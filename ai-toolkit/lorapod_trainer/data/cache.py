@@ -1,4 +1,4 @@
-"""Encoded latents and embeddings on disk, named by what they were made from."""
+"""Latents and text embeddings on disk. An entry's name is a hash of everything that it was made from."""
 
 import dataclasses
 import functools
@@ -26,28 +26,30 @@ Key = TypeVar("Key", View, Prompt)
 class EncoderCache:
     def __init__(self, folder: Path, family: Family, qtype_te: str | None = None) -> None:
         self._folder = folder
-        self._content = functools.cache(sha256)
+        self._file_hash = functools.cache(sha256)
         self._path = functools.cache(self._entry_path)
         common = [FORMAT, family.model.arch, str(family.dtype), family.device.type]
-        self._vae = [*common, files_identity([family.paths["vae"]])]
-        self._text = [*common, files_identity(family.paths[name] for name in family.text_components)]
-        self._text += [qtype_te] if qtype_te else []
+        self._vae_identity = [*common, files_identity([family.paths["vae"]])]
+        self._text_identity = [*common, files_identity(family.paths[name] for name in family.text_components)]
+        if qtype_te:
+            self._text_identity.append(qtype_te)
 
     def missing(self, keys: Iterable[Key], ranks: Ranks) -> list[Key]:
-        """Of this process's share, those that have no whole entry, one for each distinct content."""
+        """Return the keys in this process's share that have no intact entry. Keys with equal content count once."""
         distinct = list({self._path(key): key for key in keys}.items())
-        return [key for path, key in distinct[ranks.local_rank :: ranks.local_size] if not _claim(path)]
+        share = distinct[ranks.local_rank :: ranks.local_size]
+        return [key for path, key in share if not _check_and_touch(path)]
 
     def put(self, key: View | Prompt, tensors: Tensors) -> None:
-        # Cloned, as a slice would drag its whole batch along.
-        own = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-        atomic_write(self._path(key), safetensors.torch.save(own, {"crc32": _checksum(own)}))
+        # The tensors are cloned, because a slice shares the memory of its whole batch.
+        copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        atomic_write(self._path(key), safetensors.torch.save(copies, {"crc32": _checksum(copies)}))
 
     def get(self, key: View | Prompt) -> Tensors:
         return safetensors.torch.load_file(self._path(key))
 
     def latents(self, view: View) -> torch.Tensor:
-        """(channels, frames, height, width). A mask has one channel and one frame."""
+        """Return a view's latents: (channels, frames, height, width). A mask has one channel and one frame."""
         return self.get(view)["latents"]
 
     def longest_text(self, prompts: Iterable[Prompt]) -> int:
@@ -60,26 +62,31 @@ class EncoderCache:
 
     def _entry_path(self, key: View | Prompt) -> Path:
         if isinstance(key, View):
-            made_from = [self._vae, self._describe(key)]
+            made_from = [self._vae_identity, self._describe(key)]
         else:
-            made_from = [self._text, key.text, [self._describe(view) for view in key.pictures]]
+            made_from = [self._text_identity, key.text, [self._describe(view) for view in key.pictures]]
         return self._folder / f"{hashlib.sha256(json.dumps(made_from).encode()).hexdigest()}.safetensors"
 
     def _describe(self, view: View) -> dict[str, object]:
-        return dataclasses.asdict(view) | {"path": self._content(view.path)}
+        return dataclasses.asdict(view) | {"path": self._file_hash(view.path)}
 
 
 def _checksum(tensors: Tensors) -> str:
-    return " ".join(str(zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data)) for name in sorted(tensors))
+    contents = (tensors[name].flatten().view(torch.uint8).numpy().data for name in sorted(tensors))
+    return " ".join(str(zlib.crc32(content)) for content in contents)
 
 
-def _claim(path: Path) -> bool:
-    """Whether the entry is whole; it then counts as just used. A crash can leave a file of the right length
-    whose data never reached the disk."""
+def _check_and_touch(path: Path) -> bool:
+    """Return whether an entry is intact, and mark it as just used.
+
+    The checksum is needed because a crash can leave a file of the right length whose data never reached the disk.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
-            whole = file.metadata()["crc32"] == _checksum({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            stored_checksum = file.metadata()["crc32"]
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            is_intact = stored_checksum == _checksum(tensors)
         os.utime(path)
     except (OSError, safetensors.SafetensorError, KeyError, TypeError):
         return False
-    return whole
+    return is_intact

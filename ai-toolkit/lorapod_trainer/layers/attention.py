@@ -29,7 +29,10 @@ class Padding:
 
     @classmethod
     def of(cls, text_mask: Tensor, image_tokens: int, dtype: torch.dtype) -> "Padding":
-        """`text_mask` is (batch, text tokens). The text follows the image. Nothing is read back from the GPU."""
+        """Describe the padding of a text that follows the image. `text_mask` is (batch, text tokens).
+
+        Nothing is read back from the GPU.
+        """
         is_real = F.pad(text_mask.bool(), (image_tokens, 0), value=True)
         bias = torch.zeros_like(is_real, dtype=dtype).masked_fill_(~is_real, -torch.inf)
         lengths = torch.stack([is_real.sum(1), (~is_real).sum(1)], dim=1).flatten()
@@ -37,13 +40,13 @@ class Padding:
 
 
 class Attention:
-    """One instance serves all blocks, so that its backend can be changed in one place."""
+    """Attention through one backend. All blocks share an instance, so the backend can be changed in one place."""
 
     def __init__(self, backend: AttentionBackend | None = None) -> None:
         self.backend = backend  # None leaves the choice to torch
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding | None = None) -> Tensor:
-        """All are (batch, tokens, heads, head width). No real token attends to padding."""
+        """Compute attention on tensors of (batch, tokens, heads, head width). No real token attends to padding."""
         return with_kept_attention(self._attend, query, key, value, padding)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding | None) -> Tensor:

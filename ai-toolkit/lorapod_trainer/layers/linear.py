@@ -27,17 +27,21 @@ class Branch(nn.Module):
 
 
 class FrozenLinear(nn.Linear):
+    """A Linear layer that takes over another's weight, and adds its frozen branches to the output."""
+
     is_quantised = False
 
     def __init__(self, layer: nn.Linear) -> None:
-        nn.Module.__init__(self)  # nn.Linear's own would make another weight
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.weight, self.bias = layer.weight, layer.bias
+        nn.Module.__init__(self)  # nn.Linear's constructor would allocate another weight
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
+        self.weight = layer.weight
+        self.bias = layer.bias
         self.branches = nn.ModuleList()
 
     @property
     def packed(self) -> tuple[Tensor, ...]:
-        """The tensors that hold the weight."""
+        """Return the tensors that hold the weight."""
         return (self.weight,)
 
     @property
@@ -46,16 +50,17 @@ class FrozenLinear(nn.Linear):
         return [branch for branch in branches if not (self.training and branch.only_in_previews)]
 
     def own_product(self, rows: Tensor) -> Tensor:
+        """Apply the weight and the bias, without the branches."""
         return F.linear(rows, self.weight, self.bias)
 
     def add_branches(self, output: Tensor, rows: Tensor) -> Tensor:
-        """Add them to `output` in place, as a sum would write and read the whole output twice more."""
+        """Add the branches to `output` in place. A sum would write and read the whole output twice more."""
         for branch in self.active_branches:
             output.addmm_(F.linear(rows, branch.down), branch.up.t())
         return output
 
     def product(self, rows: Tensor) -> Tensor:
-        """(rows, in_features) -> (rows, out_features), in memory of its own."""
+        """Apply the layer and its branches to (rows, in_features). The result has memory of its own."""
         return self.add_branches(self.own_product(rows), rows)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,7 +68,7 @@ class FrozenLinear(nn.Linear):
 
 
 class JoinedLinears:
-    """The weights and biases of layers of one shape, stacked. The layers' own become slices of these."""
+    """The stacked weights and biases of layers of one shape. Each layer's parameters become slices of these."""
 
     def __init__(self, layers: Sequence[FrozenLinear]) -> None:
         self.weight = _join([layer.weight for layer in layers])

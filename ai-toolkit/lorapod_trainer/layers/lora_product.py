@@ -27,6 +27,7 @@ def lora_product(rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor
 def _forward(
     rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int
 ) -> tuple[Tensor, Tensor]:
+    """Return the output, and the low-rank activations that the backward pass needs."""
     output = F.linear(rows, weight, bias)
     low_rank = F.linear(rows, down)
     if layers == 1:
@@ -90,7 +91,8 @@ def _backward_shapes(
     return rows.new_empty(rows.shape if needs_rows else 0), down.new_empty(down.shape), up.new_empty(up.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:  # torch passes these by name
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    """Keep what the backward pass needs. torch passes these arguments by name."""
     rows, weight, _bias, down, up, ctx.layers = inputs
     ctx.needs_rows = rows.requires_grad
     ctx.mark_non_differentiable(output[1])
@@ -99,13 +101,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _input_gradients(backward: Any, context: Any, gradient: Tensor | None, _unused: None) -> tuple[Tensor | None, ...]:
+    """Call `backward`, and return one gradient or None for each argument of `_forward`."""
     if gradient is None:
         return (None,) * 6
     rows, down, up = backward(gradient, *context.saved_tensors, context.layers, context.needs_rows)
     return rows if context.needs_rows else None, None, None, down, up, None
 
 
-_opaque_forward.register_autograd(functools.partial(_input_gradients, _opaque_backward), setup_context=_save)
+_opaque_forward.register_autograd(
+    functools.partial(_input_gradients, _opaque_backward), setup_context=_save_for_backward
+)
 
 
 class _EagerProduct(torch.autograd.Function):
@@ -114,7 +119,7 @@ class _EagerProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         output = selective.with_kept_mlp(inputs[1], _forward, *inputs)
-        _save(context, inputs, output)
+        _save_for_backward(context, inputs, output)
         return output
 
     @staticmethod

@@ -68,11 +68,12 @@ def with_kept_mlp(weight: Tensor, product: Callable[..., _Result], *args: Any) -
 
 
 def _ends_mlp(weight: Tensor) -> bool:
-    """In a block, only the MLP's last layer has an output that is narrower than its input."""
+    """Return whether this is an MLP's last weight. No other layer of a block has fewer outputs than inputs."""
     return weight.shape[0] < weight.shape[1]
 
 
 def _eager_contexts(keeps_mlp: bool) -> tuple[Any, Any]:
+    """Return the contexts of a block's two runs. The first records the kept results, and the second replays them."""
     results: collections.deque[Any] = collections.deque()
 
     def record(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +97,10 @@ def _running(run: _BlockRun) -> Iterator[None]:
 
 
 class _KeepAttention(TorchDispatchMode):
-    """Works below autograd, which then still saves the query, key and value of the second run."""
+    """A mode that records or replays attention kernels.
+
+    It works below autograd, which therefore still saves the query, key and value of the second run.
+    """
 
     def __init__(self, run: _BlockRun) -> None:
         super().__init__()
@@ -119,9 +123,10 @@ def _keep_attention_and_mlp(context: Any, operator: Any, *args: Any, **_: Any) -
 
 
 def _compiled_contexts(policy: Callable[..., CheckpointPolicy]) -> Any:
-    made: Any = functools.partial(create_selective_checkpoint_contexts, policy)
-    made.cache_hash = " ".join([policy.__name__, *map(str, _ATTENTION_OPERATORS)])  # torch caches no trace without it
-    return made
+    context_fn: Any = functools.partial(create_selective_checkpoint_contexts, policy)
+    # torch caches no trace without this hash.
+    context_fn.cache_hash = " ".join([policy.__name__, *map(str, _ATTENTION_OPERATORS)])
+    return context_fn
 
 
 _COMPILED = _compiled_contexts(_keep_attention)

@@ -38,13 +38,13 @@ class _CastAndStack(torch.autograd.Function):
         context.dtype = matrices[0].dtype
         context.set_materialize_grads(False)  # a layer that feeds nothing keeps no gradient
         stacks: list[Tensor] = []
-        places: list[Tensor] = []
+        destinations: list[Tensor] = []
         for stack_heights in heights:
-            first = matrices[len(places)]
+            first = matrices[len(destinations)]
             stack = first.new_empty(sum(stack_heights), first.shape[1], dtype=dtype)
             stacks.append(stack)
-            places += _split(stack, stack_heights)
-        torch._foreach_copy_(places, matrices if scale == 1 else torch._foreach_mul(matrices, scale))
+            destinations += _split(stack, stack_heights)
+        torch._foreach_copy_(destinations, matrices if scale == 1 else torch._foreach_mul(matrices, scale))
         return tuple(stacks)
 
     @staticmethod

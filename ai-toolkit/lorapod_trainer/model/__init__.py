@@ -1,1 +1,1 @@
-"""Loading the frozen transformers, and putting adapters on them."""
+"""Loading the frozen transformers, putting adapters on them, and running the VAE."""

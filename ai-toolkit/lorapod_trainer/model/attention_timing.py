@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from lorapod.formats.plan import AttentionBackend, Plan, padded_length
-from lorapod.planning.workload import Workload
+from lorapod.planning.workload import Bucket, Workload
 from lorapod_trainer.layers.attention import Attention, Padding
 from lorapod_trainer.runtime import devices
+from lorapod_trainer.runtime.reporter import one_line
 
 log = logging.getLogger(__name__)
 Timings = dict[AttentionBackend, float]  # seconds for a forward and a backward pass
 
-# An earlier one is kept unless a later one is clearly faster. So noise seldom changes the choice, and with it the
-# compiled code that the next job could reuse.
+# An earlier backend is kept unless a later one is clearly faster. So timing noise seldom changes the choice, and the
+# next job can reuse the compiled code.
 _BACKENDS: tuple[AttentionBackend, ...] = ("cudnn", "flash", "efficient")
 _PADDED_BACKENDS: tuple[AttentionBackend, ...] = ("varlen", "cudnn", "efficient")
 _CLEARLY_FASTER = 0.95
@@ -32,7 +33,9 @@ _PADDING_VALUE = 100  # so that a backend that attends to padding is far off
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class AttentionShape:
+    """The size of one call of attention."""
+
     items: int
     image_tokens: int
     text_tokens: int  # that attend with the image
@@ -43,30 +46,35 @@ class Shape:
 
 def time_backends(workload: Workload, plan: Plan, device: torch.device) -> Timings:
     """Time the smallest and the largest bucket. A backend that fails, or gives a wrong result, is left out."""
-    sizes = workload.sizes()
-    architecture = workload.architecture
-    shapes = []
-    for bucket in dict.fromkeys((sizes[0], sizes[-1])):
-        text = bucket.text_tokens if architecture.blocks[0][1].joint else 0
-        shapes.append(
-            Shape(
-                items=math.ceil(workload.process.train.batch_size / plan.processes),
-                image_tokens=bucket.tokens,
-                text_tokens=text,
-                padding_tokens=padded_length(bucket.tokens, text) - text if plan.padded_text else 0,
-                heads=architecture.heads,
-                head_width=architecture.width // architecture.heads,
-            )
-        )
+    buckets = workload.sizes()
+    shapes = [_shape_of(bucket, workload, plan) for bucket in dict.fromkeys((buckets[0], buckets[-1]))]
+    backends = _PADDED_BACKENDS if plan.padded_text else _BACKENDS
     timings: Timings = {}
-    for backend in _PADDED_BACKENDS if plan.padded_text else _BACKENDS:
+    for backend in backends:
         try:
             with warnings.catch_warnings(action="ignore"):  # torch lists why it cannot use each of the others
                 timings[backend] = sum(_time(Attention(backend), shape, plan, device) for shape in shapes)
         except (RuntimeError, ArithmeticError) as error:
-            log.info("The %s attention backend is not used: %s", backend, " ".join(str(error).split())[:200])
+            log.info("The %s attention backend is not used: %s", backend, one_line(error, 200))
     devices.release_memory(device)
     return timings
+
+
+def _shape_of(bucket: Bucket, workload: Workload, plan: Plan) -> AttentionShape:
+    architecture = workload.architecture
+    _, first_block = architecture.blocks[0]
+    text_tokens = bucket.text_tokens if first_block.joint else 0
+    padding_tokens = 0
+    if plan.padded_text:
+        padding_tokens = padded_length(bucket.tokens, text_tokens) - text_tokens
+    return AttentionShape(
+        items=math.ceil(workload.process.train.batch_size / plan.processes),
+        image_tokens=bucket.tokens,
+        text_tokens=text_tokens,
+        padding_tokens=padding_tokens,
+        heads=architecture.heads,
+        head_width=architecture.width // architecture.heads,
+    )
 
 
 def with_fastest(plan: Plan, timings: Timings) -> Plan:
@@ -83,41 +91,43 @@ def with_fastest(plan: Plan, timings: Timings) -> Plan:
     return plan.model_copy(update={"attention": best, "spare_attention": spare, "reasons": [*plan.reasons, reason]})
 
 
-def relative_error(attention: Attention, shape: Shape, dtype: torch.dtype, device: torch.device) -> float:
+def relative_error(attention: Attention, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> float:
     """Compare the output and the three gradients with the definition of attention in fp32.
 
     The loss depends on only a few queries, so the reference needs no matrix of all pairs of tokens.
     """
     inputs, padding = _random_inputs(shape, dtype, device)
-    real = shape.image_tokens + shape.text_tokens
-    queries = slice(0, real, max(1, real // _CHECKED_QUERIES))
+    real_tokens = shape.image_tokens + shape.text_tokens
+    queries = slice(0, real_tokens, max(1, real_tokens // _CHECKED_QUERIES))
     output = attention(inputs[0], inputs[1], inputs[2], padding)
     gradient = torch.zeros_like(output)
     gradient[:, queries] = torch.randn_like(gradient[:, queries])
     gradients = torch.autograd.grad(output, inputs, gradient)
 
-    checked = (slice(None), slice(real), slice(_CHECKED_HEADS))
+    checked = (slice(None), slice(real_tokens), slice(_CHECKED_HEADS))
     query, key, value = (tensor.detach()[checked].float().requires_grad_() for tensor in inputs)
     scores = torch.einsum("bqhw,bkhw->bhqk", query[:, queries], key) / math.sqrt(shape.head_width)
     expected = torch.einsum("bhqk,bkhw->bqhw", scores.softmax(-1), value)
     expected_gradients = torch.autograd.grad(expected, (query, key, value), gradient[checked][:, queries].float())
 
-    found = [output[checked][:, queries], *(tensor[checked] for tensor in gradients)]
-    pairs = zip(found, (expected, *expected_gradients), strict=True)
-    errors = [(ours.float() - right).norm() / right.norm() for ours, right in pairs]
+    results = [output[checked][:, queries], *(tensor[checked] for tensor in gradients)]
+    pairs = zip(results, (expected, *expected_gradients), strict=True)
+    errors = [(result.float() - reference).norm() / reference.norm() for result, reference in pairs]
     errors += [0 * tensor.sum(dtype=torch.float32) for tensor in (output, *gradients)]  # NaN if any element is
     return torch.stack(errors).max().item()
 
 
-def _time(attention: Attention, shape: Shape, plan: Plan, device: torch.device) -> float:
+def _time(attention: Attention, shape: AttentionShape, plan: Plan, device: torch.device) -> float:
+    """Return the seconds of one forward and backward pass. Raise if the result is wrong."""
     dtype = devices.DTYPES[plan.dtype]
     error = relative_error(attention, shape, dtype, device)  # this also warms the backend up
     if not error < _TOLERANCE:
         raise ArithmeticError(f"its result is off by {error:.2g}")
     inputs, padding = _random_inputs(shape, dtype, device)
     gradient = torch.randn_like(inputs[0])
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Training hides the host's launches behind the GPU's work. So does a queue that is never empty here.
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    # In training, the GPU's work hides the time of the host's launches. An untimed first pass does the same here.
     for repeat in range(1 + _REPEATS):
         if repeat == 1:
             start.record()
@@ -127,12 +137,14 @@ def _time(attention: Attention, shape: Shape, plan: Plan, device: torch.device) 
     return start.elapsed_time(end) / 1000 / _REPEATS
 
 
-def _random_inputs(shape: Shape, dtype: torch.dtype, device: torch.device) -> tuple[Sequence[Tensor], Padding | None]:
+def _random_inputs(
+    shape: AttentionShape, dtype: torch.dtype, device: torch.device
+) -> tuple[Sequence[Tensor], Padding | None]:
     """Return a query, a key and a value, and their padding."""
-    real = shape.image_tokens + shape.text_tokens
-    size = (shape.items, real + shape.padding_tokens, shape.heads, shape.head_width)
+    real_tokens = shape.image_tokens + shape.text_tokens
+    size = (shape.items, real_tokens + shape.padding_tokens, shape.heads, shape.head_width)
     query, key, value = (torch.randn(size, dtype=dtype, device=device) for _ in range(3))
-    value[:, real:] = _PADDING_VALUE
+    value[:, real_tokens:] = _PADDING_VALUE
     padding = None
     if shape.padding_tokens:
         text_mask = torch.arange(shape.text_tokens + shape.padding_tokens, device=device) < shape.text_tokens

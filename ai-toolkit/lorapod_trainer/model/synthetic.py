@@ -19,7 +19,10 @@ _LATENT_CHANNELS = 16
 
 @dataclass
 class RandomWeights:
-    """Weights that keep the activations near 1. Each tensor follows from its name and its expert."""
+    """Random weights that keep the activations near 1.
+
+    A tensor is seeded by its name and by how often it has been read, so each expert gets other values.
+    """
 
     config: Mapping[str, Any]
     device: torch.device
@@ -27,11 +30,13 @@ class RandomWeights:
 
     def read(self, name: str, like: Tensor) -> Tensor:
         self._reads[name] += 1
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode(), self._reads[name]))
+        seed = zlib.crc32(name.encode(), self._reads[name])
+        generator = torch.Generator(self.device).manual_seed(seed)
         values = torch.randn(like.shape, dtype=like.dtype, device=self.device, generator=generator)
         if like.ndim > 1:
             return values.mul_(like[0].numel() ** -0.5)
-        return values.mul_(0.02).add_(float(name.endswith("weight")))
+        mean = 1.0 if name.endswith("weight") else 0.0  # a norm's weight, or a bias
+        return values.mul_(0.02).add_(mean)
 
 
 def random_batch(denoiser: Denoiser, expert: Expert, bucket: Bucket, items: int = 1) -> Batch:

@@ -1,4 +1,4 @@
-"""Putting together what the loop needs: the encoded data, the model and the state to go on from."""
+"""Building what the loop needs: the encoded data, the model, and the state to resume from."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from lorapod.config.checks import expert_turns
 from lorapod.core.settings import Settings
 from lorapod.formats import events
 from lorapod.formats.checkpoint import Checkpoint, Fingerprint
+from lorapod.formats.lora_file import pretrained_files
 from lorapod.formats.metrics import TrainingHistory
 from lorapod.planning import precompile
 from lorapod.planning.planner import PlanResult
@@ -23,10 +24,9 @@ from lorapod.weights.cache_dirs import in_use
 from lorapod_trainer.data.batches import Batches
 from lorapod_trainer.data.cache import EncoderCache
 from lorapod_trainer.data.encode import fill_cache
-from lorapod_trainer.data.examples import examples_of
+from lorapod_trainer.data.examples import Example, examples_of
 from lorapod_trainer.families import Family, family_of
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.model.adapters.load import load_pretrained
 from lorapod_trainer.model.denoiser import Denoiser
 from lorapod_trainer.model.load import load_transformers
 from lorapod_trainer.runtime import devices
@@ -37,95 +37,143 @@ from lorapod_trainer.train.best_weights import BestWeights
 from lorapod_trainer.train.evaluate import Evaluator
 from lorapod_trainer.train.forward_backward import ForwardBackward
 from lorapod_trainer.train.loss_meter import LossMeter
-from lorapod_trainer.train.previews import Previewer, plan_shots
+from lorapod_trainer.train.previews import Previewer, PreviewShot, plan_shots
 from lorapod_trainer.train.saver import Saver
 from lorapod_trainer.train.skipped_steps import SkippedSteps
 from lorapod_trainer.train.step import Stepper
+from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class StartingPoint:
     """What a job begins with, before any model is loaded."""
 
     device: torch.device
     group: ProcessGroup
-    fit: PlanResult
+    planned: PlanResult
     fingerprint: Fingerprint
-    checkpoint: Checkpoint | None  # its file may be on the first process's disk alone
+    checkpoint: Checkpoint | None  # only the first process may be able to read its file
     history: TrainingHistory
 
 
 @contextlib.contextmanager
-def assembled(settings: Settings, job: TrainerJob, start: Start, reporter: Reporter) -> Iterator[loop.Parts]:
-    """Everything that the loop needs, ready for its next step."""
-    dtype, plan = devices.DTYPES[job.process.train.dtype], start.fit.plan
+def build_parts(
+    settings: Settings, job: TrainerJob, start: StartingPoint, reporter: Reporter
+) -> Iterator[loop.LoopParts]:
+    """Yield everything that the loop needs, ready for its next step."""
+    plan = start.planned.plan
+    dtype = devices.DTYPES[job.process.train.dtype]
     family = family_of(job.model)(job.model, job.weights, job.process.model.model_kwargs, start.device, dtype)
-    compiled = compile_cache(settings, start.fit.workload, plan) if plan.compile else None
+    compile_cache_path = compile_cache(settings, start.planned.workload, plan) if plan.compile else None
     try:
         with in_use(settings, job.weights.values()), scratch.encoder_cache(settings) as folder:
-            yield _load(job, start, family, EncoderCache(folder, family, plan.qtype_te), compiled, reporter)
+            cache = EncoderCache(folder, family, plan.qtype_te)
+            yield _build(job, start, family, cache, compile_cache_path, reporter)
     finally:
         log.info("Peak memory: %.2f GiB", devices.peak_memory(start.device) / 2**30)
 
 
-def _load(
-    job: TrainerJob, start: Start, family: Family, cache: EncoderCache, compiled: Path | None, reporter: Reporter
-) -> loop.Parts:
-    process, plan, group, checkpoint = job.process, start.fit.plan, start.group, start.checkpoint
-    devices.release_memory(family.device)  # of an earlier plan, or an earlier job on the same command line
+def _build(
+    job: TrainerJob,
+    start: StartingPoint,
+    family: Family,
+    cache: EncoderCache,
+    compile_cache_path: Path | None,
+    reporter: Reporter,
+) -> loop.LoopParts:
+    train = job.process.train
+    plan = start.planned.plan
+    group = start.group
+    checkpoint = start.checkpoint
+    devices.release_memory(family.device)  # an earlier plan, or an earlier job in this process, may have left some
 
     reporter.phase("encoding")
-    examples, shots = examples_of(job, family), plan_shots(job, family, reporter)
-    views = itertools.chain(*((e.target, e.mask, *e.controls) for e in examples), *(shot.controls for shot in shots))
-    captions = [prompt for each in examples for prompt in (*each.prompts, *each.preserved, each.dropped) if prompt]
+    examples = examples_of(job, family)
+    shots = plan_shots(job, family, reporter)
+    captions = _captions_of(examples)
     prompts = itertools.chain(captions, *(shot.prompts for shot in shots))
+    views = _views_of(examples, shots)
     precompile.make_room(job.precompile_folder, plan.estimated_peak_bytes["encoding"])
-    group.together("encoding", lambda: fill_cache(family, cache, filter(None, views), prompts, plan, group.ranks))
+    group.together("encoding", lambda: fill_cache(family, cache, views, prompts, plan, group.ranks))
 
     reporter.phase("loading")
     precompile.make_room(job.precompile_folder, plan.peak_before_training)
-    turns = expert_turns(job.model, process)
-    saved = group.from_first(lambda: checkpoint_state.read(checkpoint)) if checkpoint else None
+    turns = expert_turns(job.model, job.process)
+    saved_state = group.from_first(lambda: checkpoint_state.read(checkpoint)) if checkpoint else None
 
-    def load() -> Stepper:
-        transformers = load_transformers(family, job.model.experts if shots else turns.experts, plan)
-        denoiser = Denoiser(family, transformers, process, job.seed, plan)
+    def load_stepper() -> Stepper:
+        experts = job.model.experts if shots else turns.experts  # a preview also needs those that are not trained
+        denoiser = Denoiser(family, load_transformers(family, experts, plan), job.process, job.seed, plan)
         if plan.padded_text:
             denoiser.longest_text = cache.longest_text(captions)
-        for warning in () if checkpoint else load_pretrained(job, denoiser):
-            reporter.warn(warning)
-        stepper = Stepper(ForwardBackward(denoiser, process.train, reporter, compiled), process.train, group)
-        if saved:
-            stepper.load_state(saved)
+        if not checkpoint:
+            reporter.warn_all(_load_pretrained(job, denoiser))
+        stepper = Stepper(ForwardBackward(denoiser, train, reporter, compile_cache_path), train, group)
+        if saved_state:
+            stepper.load_state(saved_state)
         return stepper
 
-    stepper = group.together("loading", load)
+    stepper = group.together("loading", load_stepper)
     trainable = sum(parameter.numel() for parameter in stepper.denoiser.parameters())
     log.info("Training %s parameters on %d examples, on %s", f"{trainable:,}", len(examples), family.device)
     reporter.emit(events.Ready(trainable_parameters=trainable))
 
-    batches = Batches(examples, cache, family, process.train, turns, job.seed, group.ranks)
-    history, picks = (
-        start.history,
-        BestWeights(stepper.denoiser, saved["picks"] if saved else {}, writes=group.is_first),
-    )
-    first_batch = stepper.steps_done * process.train.gradient_accumulation
+    batches = Batches(examples, cache, family, train, turns, job.seed, group.ranks)
+    first_batch = stepper.steps_done * train.gradient_accumulation
     stepper.passes.expect(functools.partial(batches.one_of_each_shape, first_batch), job.precompile_folder)
-    skips = SkippedSteps(stepper.passes, plan.spare_attention, process.train.gradient_accumulation_steps, reporter)
-    per_epoch = batches.ordering.per_epoch
-    return loop.Parts(
+    history = start.history
+    writes = group.is_first
+    best_weights = BestWeights(stepper.denoiser, saved_state["picks"] if saved_state else {}, writes=writes)
+    skips = SkippedSteps(stepper.passes, plan.spare_attention, train.gradient_accumulation_steps, reporter)
+    return loop.LoopParts(
         stepper=stepper,
         batches=batches,
-        picks=picks,
-        previewer=Previewer(job, shots, cache, stepper.denoiser, reporter, writes=group.is_first),
+        best_weights=best_weights,
+        previewer=Previewer(job, shots, cache, stepper.denoiser, reporter, writes=writes),
         evaluator=Evaluator(
-            process, examples, batches, stepper, group, history=history, picks=picks, reporter=reporter
+            job.process,
+            examples,
+            batches,
+            stepper,
+            group,
+            history=history,
+            best_weights=best_weights,
+            reporter=reporter,
         ),
         history=history,
-        meter=LossMeter(process, history.losses, skips, reporter.emit),
+        meter=LossMeter(job.process, history.losses, skips, reporter.emit),
         skips=skips,
-        saver=Saver(job, start.fingerprint, stepper, picks, per_epoch, reporter, writes=group.is_first),
+        saver=Saver(job, start.fingerprint, stepper, best_weights, batches.ordering.per_epoch, reporter, writes=writes),
         group=group,
     )
+
+
+def _captions_of(examples: list[Example]) -> list[Prompt]:
+    """Return every prompt that training can use."""
+    captions: list[Prompt] = []
+    for example in examples:
+        captions += [*example.prompts, *example.preserved]
+        if example.dropped:
+            captions.append(example.dropped)
+    return captions
+
+
+def _views_of(examples: list[Example], shots: list[PreviewShot]) -> Iterator[View]:
+    """Yield every view that training and the previews need."""
+    for example in examples:
+        yield example.target
+        if example.mask:
+            yield example.mask
+        yield from example.controls
+    for shot in shots:
+        yield from shot.controls
+
+
+def _load_pretrained(job: TrainerJob, denoiser: Denoiser) -> list[str]:
+    """Start the adapters from `network.pretrained_lora_path`, if it is set. Return warnings."""
+    warnings = []
+    for expert, path in pretrained_files(job.model, job.process).items():
+        warnings += denoiser.adapters[expert].load_file(path, job.model, expert)
+    return warnings

@@ -1,4 +1,7 @@
-"""One job from start to end: plan, device, checkpoint, and then the loop, again with a leaner plan if need be."""
+"""One job from start to end: plan it, open the device, find its checkpoint, and train.
+
+If memory runs out, the job continues from its last checkpoint with a plan that needs less.
+"""
 
 import contextlib
 import logging
@@ -17,17 +20,17 @@ from lorapod.planning.planner import PlanResult, step_down
 from lorapod.planning.precompile import PrecompileTask, precompiling
 from lorapod_trainer.job import TrainerJob, obtain_weights, plan_job, with_recovery
 from lorapod_trainer.run import resume
-from lorapod_trainer.run.build import Start, assembled
+from lorapod_trainer.run.build import StartingPoint, build_parts
 from lorapod_trainer.run.precompile import with_attention
 from lorapod_trainer.runtime import devices
-from lorapod_trainer.runtime.distributed import NoRoomError, join
+from lorapod_trainer.runtime.distributed import NoRoomError, join_group
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.tracking import tracked
 from lorapod_trainer.train import checkpoint_state, loop
 from lorapod_trainer.train.optimizers import check_options
 
 log = logging.getLogger(__name__)
-_FROM_THE_WORKER: dict[str, Any] = {
+_KEYS_SET_BY_WORKER: dict[str, Any] = {
     "fingerprint": True,
     "seconds_left": True,
     "save": {"save_early"},
@@ -36,79 +39,99 @@ _FROM_THE_WORKER: dict[str, Any] = {
 
 
 def run_job(settings: Settings, job: TrainerJob, reporter: Reporter) -> bool:
-    """False if a signal stopped it early."""
-    for warning in check_options(job.process.train):
-        reporter.warn(warning)
+    """Train a job, in this process or in one for each GPU. Return False if a signal stopped it early."""
+    reporter.warn_all(check_options(job.process.train))
     job = obtain_weights(settings, job)
-    fit = plan_job(settings, job)
+    planned = plan_job(settings, job)
     with contextlib.ExitStack() as stack:
-        is_started_alone = fit.machine.ranks.size == 1
-        if job.precompile_folder is None and is_started_alone and fit.workload.steps_left:
-            order = PrecompileTask(fit, transformer_config(job.model, job.weights))
-            if running := stack.enter_context(precompiling(settings, order)):
-                job = replace(job, precompile_folder=running.folder)
-        if fit.plan.processes > 1 and is_started_alone:
+        is_started_alone = planned.machine.ranks.size == 1
+        if job.precompile_folder is None and is_started_alone and planned.workload.steps_left:
+            task = PrecompileTask(planned, transformer_config(job.model, job.weights))
+            compilers = stack.enter_context(precompiling(settings, task))
+            if compilers:
+                job = replace(job, precompile_folder=compilers.folder)
+        if planned.plan.processes > 1 and is_started_alone:
             from lorapod_trainer.run.multi_gpu import launch
 
-            return launch(settings, job, fit, reporter)
-        return run_planned(settings, job, fit, reporter)
+            return launch(settings, job, planned, reporter)
+        return run_planned(settings, job, planned, reporter)
 
 
-def run_planned(settings: Settings, job: TrainerJob, fit: PlanResult, reporter: Reporter) -> bool:
-    """In this process, as one of several if torchrun has started it."""
+def run_planned(settings: Settings, job: TrainerJob, planned: PlanResult, reporter: Reporter) -> bool:
+    """Train in this process, which may be one of several. Return False if a signal stopped it early."""
     plans: list[Plan] = []
 
-    def note_plan(event: events.Event) -> None:
+    def record_plan(event: events.Event) -> None:
         if isinstance(event, events.Planned):
             plans.append(event.plan)
 
-    with devices.naming_memory_errors(), reporter.listening(note_plan):
+    with devices.naming_memory_errors(), reporter.listening(record_plan):
         while True:
-            start = find_start(job, fit, reporter)
+            start = find_start(job, planned, reporter)
             try:
-                return _train(settings, with_recovery(settings, job, start.fit.plan), start, reporter)
+                return _train(settings, with_recovery(settings, job, start.planned.plan), start, reporter)
             except NoRoomError as error:
                 phase = error.phase
             except Exception as error:
                 if start.group.size > 1 or not devices.memory_error(error, only=start.device):
                     raise
-                phase = "training"  # in the middle of an update, so the last checkpoint is what stands
+                phase = "training"  # an update may be half done, so training resumes from the last checkpoint
             step = start.group.from_first(lambda: newest_precision(job.outputs.checkpoints())[0])
-            fit = step_down(start.fit, phase, step)
-            # The backend is not timed again on a GPU that is still full, and a change of it holds.
+            planned = step_down(start.planned, phase, step)
+            # Keep the latest attention backend. The GPU is too full to time them again, and a change must last.
             attention = plans[-1].model_dump(include={"attention", "spare_attention"})
-            fit = replace(fit, plan=fit.plan.model_copy(update=attention))
+            planned = replace(planned, plan=planned.plan.model_copy(update=attention))
 
 
-def find_start(job: TrainerJob, fit: PlanResult, reporter: Reporter) -> Start:
-    device, group = join(fit)
-    fit = group.from_first(lambda: replace(fit, plan=with_attention(fit, device, job.precompile_folder)))
+def find_start(job: TrainerJob, planned: PlanResult, reporter: Reporter) -> StartingPoint:
+    """Open the device, choose the attention backend, and find the checkpoint to resume from."""
+    device, group = join_group(planned)
+    planned = group.from_first(lambda: replace(planned, plan=with_attention(planned, device, job.precompile_folder)))
     fingerprint = group.from_first(lambda: resume.fingerprint_of(job))
-    if checkpoint := group.from_first(lambda: resume.find_start(job, fingerprint, reporter)):
+    checkpoint = group.from_first(lambda: resume.find_checkpoint(job, fingerprint, reporter))
+    if checkpoint:
         log.info("Going on from step %d", checkpoint.step)
-        if checkpoint.step > (steps := job.process.train.steps):
+        steps = job.process.train.steps
+        if checkpoint.step > steps:
             reporter.warn(f"steps is {steps}, but the job had reached step {checkpoint.step} already, and ends there.")
     reporter.emit(events.Resumed(step=checkpoint.step if checkpoint else 0))
-    reporter.emit(events.Planned(plan=fit.plan))
-    history = group.from_first(lambda: checkpoint_state.history_in(checkpoint))
-    return Start(device=device, group=group, fit=fit, fingerprint=fingerprint, checkpoint=checkpoint, history=history)
+    reporter.emit(events.Planned(plan=planned.plan))
+    history = group.from_first(lambda: checkpoint_state.read_history(checkpoint))
+    return StartingPoint(
+        device=device, group=group, planned=planned, fingerprint=fingerprint, checkpoint=checkpoint, history=history
+    )
 
 
-def _train(settings: Settings, job: TrainerJob, start: Start, reporter: Reporter) -> bool:
-    checkpoint, group = start.checkpoint, start.group
-    if checkpoint and (saved := group.from_first(lambda: resume.finished_save(job, checkpoint.step, start.history))):
-        more = "validation.patience" if start.history.has_stalled(job.process) else "steps"
-        log.info("%s is finished, with %d steps: raise %s to go on", job.outputs.name, checkpoint.step, more)
-        reporter.emit(saved)
+def _train(settings: Settings, job: TrainerJob, start: StartingPoint, reporter: Reporter) -> bool:
+    if _report_if_finished(job, start, reporter):
         return True
-    log.info("%s", " ".join(start.fit.plan.reasons))
-    for warning in start.fit.warnings:
-        reporter.warn(warning)
-    with assembled(settings, job, start, reporter) as parts, contextlib.ExitStack() as stack:
-        if group.is_first:
-            resume.clear_folder(job, checkpoint, reporter)
-            redactor = Redactor()
-            process = redactor.data(job.process.model_dump(exclude_unset=True, exclude=_FROM_THE_WORKER))
-            atomic_write(job.outputs.job_file, dump_job(job.outputs.name, process, redactor.data(job.meta)).encode())
+    log.info("%s", " ".join(start.planned.plan.reasons))
+    reporter.warn_all(start.planned.warnings)
+    with build_parts(settings, job, start, reporter) as parts, contextlib.ExitStack() as stack:
+        if start.group.is_first:
+            resume.clear_folder(job, start.checkpoint, reporter)
+            _write_job_file(job)
             stack.enter_context(tracked(job, start.history.run_id, parts.stepper.steps_done, reporter))
         return loop.train(job, parts, reporter)
+
+
+def _report_if_finished(job: TrainerJob, start: StartingPoint, reporter: Reporter) -> bool:
+    """If an earlier run has finished the job, report its final save again and return True."""
+    checkpoint = start.checkpoint
+    if checkpoint is None:
+        return False
+    saved = start.group.from_first(lambda: resume.finished_save(job, checkpoint.step, start.history))
+    if saved is None:
+        return False
+    limit = "validation.patience" if start.history.has_stalled(job.process) else "steps"
+    log.info("%s is finished, with %d steps: raise %s to go on", job.outputs.name, checkpoint.step, limit)
+    reporter.emit(saved)
+    return True
+
+
+def _write_job_file(job: TrainerJob) -> None:
+    """Write the job's settings beside its outputs, with secrets masked."""
+    redactor = Redactor()
+    process = job.process.model_dump(exclude_unset=True, exclude=_KEYS_SET_BY_WORKER)
+    text = dump_job(job.outputs.name, redactor.data(process), redactor.data(job.meta))
+    atomic_write(job.outputs.job_file, text.encode())

@@ -1,7 +1,7 @@
-"""Starting one process for each card, through torchrun's own launcher.
+"""Starting one process for each GPU, through torchrun's own launcher.
 
-It is called as a function, not as the command, which would put the processes in sessions of their own: beyond
-the reach of the worker's kill, and without its events.
+The launcher is called as a function. The `torchrun` command would put the processes in sessions of their own, where
+the worker could neither kill them nor receive their events.
 """
 
 import logging
@@ -34,90 +34,113 @@ from lorapod_trainer.runtime.startup import import_training
 log = logging.getLogger(__name__)
 
 
-def launch(settings: Settings, job: TrainerJob, fit: PlanResult, reporter: Reporter) -> bool:
-    """False if a signal stopped it early. Sharded processes cannot agree to step down, so that is done here."""
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "180")  # seconds to end a step and save, at a stop
+def launch(settings: Settings, job: TrainerJob, planned: PlanResult, reporter: Reporter) -> bool:
+    """Train in several processes. Return False if a signal stopped them early.
+
+    Sharded processes cannot agree on a smaller plan when one runs out of memory, so here they are all started again.
+    """
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "180")  # seconds to finish a step and save after a stop
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a container's host name may not resolve
     while True:
         try:
-            return _launch_once(settings, with_recovery(settings, job, fit.plan), fit, reporter)
+            return _launch_once(settings, with_recovery(settings, job, planned.plan), planned, reporter)
         except JobError as error:
-            if error.reason is not errors.Reason.GPU_OUT_OF_MEMORY or not fit.plan.sharded:
+            if error.reason is not errors.Reason.GPU_OUT_OF_MEMORY or not planned.plan.sharded:
                 raise
-        fit = step_down(fit, "training", newest_precision(job.outputs.checkpoints())[0])
+        saved_step = newest_precision(job.outputs.checkpoints())[0]
+        planned = step_down(planned, "training", saved_step)
 
 
-def _launch_once(settings: Settings, job: TrainerJob, fit: PlanResult, reporter: Reporter) -> bool:
-    outlets, inlets = zip(*(multiprocessing.Pipe(duplex=False) for _ in range(fit.plan.processes)), strict=True)
+def _launch_once(settings: Settings, job: TrainerJob, planned: PlanResult, reporter: Reporter) -> bool:
+    pipes = [multiprocessing.Pipe(duplex=False) for _ in range(planned.plan.processes)]
+    receivers = [receiver for receiver, _ in pipes]
+    senders = [sender for _, sender in pipes]
     failures: list[events.Failed] = []
-    relay = threading.Thread(target=_relay, args=(list(outlets), reporter, failures), daemon=True)
+    relay = threading.Thread(target=_relay_events, args=(receivers, reporter, failures), daemon=True)
     relay.start()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            config = LaunchConfig(
-                min_nodes=1,
-                max_nodes=1,
-                nproc_per_node=fit.plan.processes,
-                logs_specs=DefaultLogsSpecs(log_dir=folder),
-                run_id=uuid.uuid4().hex,
-                rdzv_backend="c10d",
-                rdzv_endpoint="127.0.0.1:0",
-                local_addr="127.0.0.1",
-                max_restarts=0,
-            )
-            return all(elastic_launch(config, _run_rank)(settings, job, fit, inlets).values())
+        with tempfile.TemporaryDirectory() as log_folder:
+            launcher = elastic_launch(_launch_config(planned.plan.processes, log_folder), _run_rank)
+            is_finished_by_rank = launcher(settings, job, planned, senders)
+            return all(is_finished_by_rank.values())
     except SignalException:
         return False
     except ChildFailedError as error:
-        codes = [failure.exitcode for failure in error.failures.values()]
+        exit_codes = [failure.exitcode for failure in error.failures.values()]
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for inlet in inlets:
-            inlet.close()
+        for sender in senders:
+            sender.close()
         relay.join(10)
-    if -signal.SIGKILL in codes:
-        raise JobError("out_of_memory", f"A card's process was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
-    # The others then fail for its sake, with no known cause.
-    if failure := min(failures, key=lambda each: each.code == "trainer", default=None):
-        raise failure.as_error()
-    raise JobError("trainer", f"A card's process exited with code {codes[0]}; the worker's log has the rest.")
+    raise _root_cause(exit_codes, failures)
 
 
-def _relay(outlets: list[Any], reporter: Reporter, failures: list[events.Failed]) -> None:
-    outlet: Any
-    while outlets:
-        for outlet in wait(outlets):
+def _launch_config(processes: int, log_folder: str) -> LaunchConfig:
+    return LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=processes,
+        logs_specs=DefaultLogsSpecs(log_dir=log_folder),
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+    )
+
+
+def _root_cause(exit_codes: list[int], failures: list[events.Failed]) -> JobError:
+    if -signal.SIGKILL in exit_codes:
+        return JobError("out_of_memory", f"A card's process was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
+    if failures:
+        # When one process fails, the others follow with the general code "trainer". Prefer any other code.
+        return min(failures, key=lambda failure: failure.code == "trainer").as_error()
+    return JobError("trainer", f"A card's process exited with code {exit_codes[0]}; the worker's log has the rest.")
+
+
+def _relay_events(receivers: list[Any], reporter: Reporter, failures: list[events.Failed]) -> None:
+    """Pass the processes' events on until their pipes close. Failures are collected instead."""
+    receiver: Any
+    while receivers:
+        for receiver in wait(receivers):
             try:
-                event = outlet.recv()
+                event = receiver.recv()
             except (EOFError, OSError):
-                outlets.remove(outlet)
+                receivers.remove(receiver)
+                continue
+            if isinstance(event, events.Failed):
+                failures.append(event)
             else:
-                failures.append(event) if isinstance(event, events.Failed) else reporter.emit(event)
+                reporter.emit(event)
 
 
-def _run_rank(settings: Settings, job: TrainerJob, fit: PlanResult, inlets: tuple[Connection, ...]) -> bool:
-    rank, lock = int(os.environ["RANK"]), threading.Lock()
+def _run_rank(settings: Settings, job: TrainerJob, planned: PlanResult, senders: list[Connection]) -> bool:
+    """Run the job in one of the launched processes. Only the first reports its progress, but each its failure."""
+    rank = int(os.environ["RANK"])
+    lock = threading.Lock()
 
     def emit(event: events.Event) -> None:
         if rank == 0 or isinstance(event, events.Failed):
             with lock:  # saves are reported from a thread
-                inlets[rank].send(event)
+                senders[rank].send(event)
 
     logs.configure("lorapod_trainer", quiet=rank > 0)
-    signals, noting = socket.socketpair()
-    noting.setblocking(False)
-    signal.set_wakeup_fd(noting.fileno())
+    # Python writes a byte to this socket for each signal, whichever handler is installed.
+    signal_reader, signal_writer = socket.socketpair()
+    signal_writer.setblocking(False)
+    signal.set_wakeup_fd(signal_writer.fileno())
     try:
-        finished = import_training().run_planned(settings, job, fit, Reporter(emit))
+        finished = import_training().run_planned(settings, job, planned, Reporter(emit))
     except Exception as error:
         if not isinstance(error, JobError) or error.__cause__:
             log.exception("Process %d failed", rank)
         emit(events.Failed.of(as_job_error(error)))
         os._exit(1)  # an orderly exit would wait for the others
     signal.set_wakeup_fd(-1)
-    if wait([signals], 0):  # torch would have it wait for a launcher that, once stopped, only waits for its exit
+    if wait([signal_reader], 0):
+        # A normal return would wait for the launcher, which after a signal only waits for this process to exit.
         os._exit(128 + signal.SIGTERM)
     return finished

@@ -1,6 +1,6 @@
 """A process that compiles a job's blocks ahead of the trainer. `lorapod.planning.precompile` starts it.
 
-It makes a pass through single blocks, on random values. The compiled code lands in Inductor's cache on disk, where the
+It makes a pass through single blocks, on random values. The compiled code goes to Inductor's cache on disk, where the
 trainer finds it.
 """
 
@@ -24,45 +24,48 @@ from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.train.forward_backward import ForwardBackward
 
 
-def with_attention(fit: PlanResult, device: torch.device, folder: Path | None) -> Plan:
+def with_attention(planned: PlanResult, device: torch.device, folder: Path | None) -> Plan:
     """Return the plan with its attention backend. With a precompile's `folder`, all processes get the same one."""
-    if fit.plan.attention:
-        return fit.plan
+    if planned.plan.attention:
+        return planned.plan
     if device.type != "cuda":
-        return fit.plan.model_copy(update={"spare_attention": "math"})
+        return planned.plan.model_copy(update={"spare_attention": "math"})
     if folder is None:
-        return with_fastest(fit.plan, time_backends(fit.workload, fit.plan, device))
+        return with_fastest(planned.plan, time_backends(planned.workload, planned.plan, device))
     path = folder / "attention.json"
     with (folder / "attention.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the others wait, so they cannot disturb the timings either
         if not path.exists():
-            path.write_text(json.dumps(time_backends(fit.workload, fit.plan, device)))
+            path.write_text(json.dumps(time_backends(planned.workload, planned.plan, device)))
         timings: Timings = json.loads(path.read_text())
-    return with_fastest(fit.plan, timings)
+    return with_fastest(planned.plan, timings)
 
 
 def compile_ahead(folder: Path, share: int) -> None:
-    """Carry out one process's share of the order in the folder."""
-    order = read_order(folder)
-    device = devices.open_device(order.fit.plan.device, devices.DTYPES[order.fit.plan.dtype])
-    plan = with_attention(order.fit, device, folder)
-    for variant in order.shares()[share]:
-        _compile(order, plan, variant, device)
+    """Compile this process's share of the task that is in the folder."""
+    task = read_order(folder)
+    device = devices.open_device(task.fit.plan.device, devices.DTYPES[task.fit.plan.dtype])
+    plan = with_attention(task.fit, device, folder)
+    for variant in task.shares()[share]:
+        _compile(task, plan, variant, device)
         devices.release_memory(device)
 
 
-def _compile(order: PrecompileTask, plan: Plan, variant: Variant, device: torch.device) -> None:
+def _compile(task: PrecompileTask, plan: Plan, variant: Variant, device: torch.device) -> None:
     """Make a pass through a transformer of one block."""
-    workload = order.fit.workload
-    model, process, expert = workload.model, workload.process, workload.trained[0]
+    workload = task.fit.workload
+    model = workload.model
+    process = workload.process
+    expert = workload.trained[0]
     family = family_of(model)(model, {}, process.model.model_kwargs, device, devices.DTYPES[plan.dtype])
     depths = {key: int(kind == variant.kind) for kind, key in enumerate(family.depth_keys)}
-    resident = plan.model_copy(update={"blocks": 1, "offloaded_blocks": 0, "idle_expert": None})
-    transformers = load_transformers(family, [expert], resident, RandomWeights({**order.config, **depths}, device))
+    loading_plan = plan.model_copy(update={"blocks": 1, "offloaded_blocks": 0, "idle_expert": None})
+    weights = RandomWeights({**task.config, **depths}, device)
+    transformers = load_transformers(family, [expert], loading_plan, weights)
 
     changes = {"checkpointed_blocks": 0, "selective_blocks": int(variant.is_selective), "cuda_graph": False}
-    one_bucket = plan.model_copy(update={"buckets": [plan.buckets[0].model_copy(update=changes)]})
-    denoiser = Denoiser(family, transformers, process, 0, one_bucket)
+    pass_plan = plan.model_copy(update={"buckets": [plan.buckets[0].model_copy(update=changes)]})
+    denoiser = Denoiser(family, transformers, process, 0, pass_plan)
     items = math.ceil(process.train.batch_size / plan.processes)
     batch = random_batch(denoiser, expert, workload.sizes()[0], items)
     ForwardBackward(denoiser, process.train, Reporter(lambda event: None)).run([batch])

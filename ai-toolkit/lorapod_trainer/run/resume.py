@@ -1,4 +1,4 @@
-"""Which checkpoint a job goes on from. Needs no torch."""
+"""Finding the checkpoint that a job resumes from. This module needs no torch."""
 
 from lorapod.config.checks import trained_experts
 from lorapod.core.files import remove_partials
@@ -12,49 +12,65 @@ from lorapod_trainer.runtime.reporter import Reporter
 
 
 def fingerprint_of(job: TrainerJob) -> Fingerprint:
-    """A worker passes its own, as only it knows whether the folders that it found hold the stock weights."""
-    process, pretrained = job.process, pretrained_files(job.model, job.process).values()
-    return process.fingerprint or (
+    """Return the job's fingerprint.
+
+    A worker passes its own, because only the worker knows whether the folders that it found hold the stock weights.
+    """
+    process = job.process
+    pretrained = pretrained_files(job.model, process).values()
+    if process.fingerprint:
+        return process.fingerprint
+    return (
         fingerprint.of_settings(job.model, process)
         | fingerprint.of_data(process, job.datasets, fingerprint.file_digests(job.datasets), pretrained)
         | fingerprint.of_weights(job.model, process.model, job.weights)
     )
 
 
-def find_start(job: TrainerJob, own: Fingerprint, reporter: Reporter) -> Checkpoint | None:
-    """The newest whole checkpoint. Raises if the folder belongs to another job."""
-    outputs, start, damaged = job.outputs, None, []
+def find_checkpoint(job: TrainerJob, job_fingerprint: Fingerprint, reporter: Reporter) -> Checkpoint | None:
+    """Return the newest intact checkpoint, and delete newer damaged ones. Raise if the folder is another job's."""
+    outputs = job.outputs
+    checkpoint = None
+    damaged = []
     for path in reversed(outputs.checkpoints().values()):
-        if start := read_checkpoint(path):
-            fingerprint.require_same(start.fingerprint, own, outputs.folder)
+        checkpoint = read_checkpoint(path)
+        if checkpoint:
             break
         damaged.append(path)
+    if checkpoint:
+        fingerprint.require_same(checkpoint.fingerprint, job_fingerprint, outputs.folder)
     else:
         outputs.require_unfinished(outputs.keys(), outputs.folder)
     for path in damaged:
         reporter.warn(f"The checkpoint {path.name} is damaged, and was passed over.")
         path.unlink(missing_ok=True)
-    return start
+    return checkpoint
 
 
 def finished_save(job: TrainerJob, step: int, history: TrainingHistory) -> events.Saved | None:
-    """If the job ended with its checkpoint of `step`, and its files are all there."""
-    saved, experts = events.Saved.of(step, history, final=True), trained_experts(job.model, job.process)
-    files = {job.outputs.lora(expert): step for expert in experts}
-    files |= {job.outputs.pick(expert, saved): saved.picks.get(expert.name or "", step) for expert in experts}
+    """Return the final save's event if the job ended at `step`, and all its LoRA files are there."""
     has_ended = step >= job.process.train.steps or history.has_stalled(job.process)
-    return saved if has_ended and all(step_of(path) == at for path, at in files.items()) else None
+    if not has_ended:
+        return None
+    saved = events.Saved.of(step, history, final=True)
+    experts = trained_experts(job.model, job.process)
+    expected_steps = {job.outputs.lora(expert): step for expert in experts}
+    for expert in experts:
+        expected_steps[job.outputs.pick(expert, saved)] = saved.picks.get(expert.name or "", step)
+    if any(step_of(path) != expected for path, expected in expected_steps.items()):
+        return None
+    return saved
 
 
-def clear_folder(job: TrainerJob, start: Checkpoint | None, reporter: Reporter) -> None:
-    """Of whatever an earlier run left beyond `start`."""
+def clear_folder(job: TrainerJob, checkpoint: Checkpoint | None, reporter: Reporter) -> None:
+    """Remove what an earlier run left after the checkpoint. Without a checkpoint, its saves are moved aside."""
     outputs = job.outputs
     remove_partials(outputs.folder)
-    if start is None and outputs.saves():
-        aside = outputs.set_aside()
+    if checkpoint is None and outputs.saves():
+        moved_to = outputs.set_aside()
         reporter.warn(
-            f"A run with no checkpoint had this name: its files are now in {aside}; this one starts at step 0."
+            f"A run with no checkpoint had this name: its files are now in {moved_to}; this one starts at step 0."
         )
     for step, _, path in outputs.samples():
-        if start is None or step > start.step:
+        if checkpoint is None or step > checkpoint.step:
             path.unlink(missing_ok=True)

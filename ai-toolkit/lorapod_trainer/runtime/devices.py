@@ -1,4 +1,4 @@
-"""The device as torch sees it."""
+"""Opening a device, measuring its memory, and recognising errors that mean that memory ran out."""
 
 import contextlib
 import gc
@@ -13,9 +13,10 @@ import torch
 from lorapod.core import errors
 from lorapod.core.errors import JobError
 from lorapod.hardware import nvml
+from lorapod_trainer.runtime.reporter import one_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_GPU_FULL = (
+_GPU_OUT_OF_MEMORY_TEXTS = (
     "CUDA out of memory",
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
@@ -25,7 +26,7 @@ _GPU_FULL = (
 
 
 def open_device(name: str, dtype: torch.dtype) -> torch.device:
-    """Prove that the device computes. A GPU that does not is an error, never a reason to use the CPU."""
+    """Return the device after checking that it computes. A broken GPU is an error, never a reason to use the CPU."""
     device = torch.device(name)
     if device.type != "cuda":
         return device
@@ -38,9 +39,11 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
                 nvml.require_bf16(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
             torch.ones(8, device=device, dtype=dtype).sum().item()
         except (RuntimeError, AssertionError, AttributeError) as error:  # the last two from a build without CUDA
-            if full := memory_error(error):
-                raise full from error
-            cause = " ".join(" ".join(map(str, [error, *(w.message for w in caught)])).split())[:600]
+            out_of_memory = memory_error(error)
+            if out_of_memory:
+                raise out_of_memory from error
+            reasons = [str(error), *(str(warning.message) for warning in caught)]
+            cause = one_line(" ".join(reasons), 600)
             raise JobError(
                 "gpu",
                 f"torch {torch.__version__} cannot use {name} ({cause}): use a host whose driver runs CUDA "
@@ -50,20 +53,23 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
     return device
 
 
-def use_cores(most: int) -> None:
-    """For this thread's operations. Threads that start later, to read ahead or to save, get one core each.
+def use_cores(limit: int) -> None:
+    """Let this thread's operations use at most `limit` cores, and those of later threads only one.
 
-    Each would otherwise start a team of its own. With more threads than cores, OpenMP sleeps between operations
-    instead of spinning, and waking up can nearly double a step on the CPU.
+    A thread that reads ahead or saves would otherwise start an OpenMP pool of its own. With more threads than cores,
+    OpenMP sleeps between operations instead of spinning, and waking up can nearly double a step on the CPU.
     """
-    torch.set_num_threads(min(torch.get_num_threads(), most))
+    torch.set_num_threads(min(torch.get_num_threads(), limit))
     with ThreadPoolExecutor(1) as other:  # torch keeps a count for each thread, and the last one set for new ones
         other.submit(torch.set_num_threads, 1).result()
 
 
 def memory_error(error: BaseException, only: torch.device | None = None) -> JobError | None:
-    """With `only`, if it is that device's memory that ran out."""
-    if isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _GPU_FULL):
+    """Return a JobError if `error` means that memory ran out, and otherwise None.
+
+    If `only` is a GPU, running out of host RAM does not count.
+    """
+    if isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _GPU_OUT_OF_MEMORY_TEXTS):
         return errors.gpu_out_of_memory()
     if only is not None and only.type != "cpu":
         return None
@@ -74,11 +80,13 @@ def memory_error(error: BaseException, only: torch.device | None = None) -> JobE
 
 @contextlib.contextmanager
 def naming_memory_errors() -> Iterator[None]:
+    """Turn an error that means that memory ran out into a JobError that says so."""
     try:
         yield
     except Exception as error:
-        if full := memory_error(error):
-            raise full from error
+        out_of_memory = memory_error(error)
+        if out_of_memory:
+            raise out_of_memory from error
         raise
 
 
@@ -89,7 +97,8 @@ def release_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes: the most VRAM that torch reserved, or on the CPU the process's largest resident size."""
+    """Return the most bytes of VRAM that torch has reserved, or on the CPU the process's largest resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit

@@ -1,4 +1,4 @@
-"""The processes of one job, as torchrun's variables describe them. Alone, a process is a group of one."""
+"""The processes of one job, as torchrun's variables describe them. A single process is a group of one."""
 
 import atexit
 import datetime
@@ -15,11 +15,11 @@ from lorapod.planning.planner import PlanResult
 from lorapod_trainer.runtime.devices import DTYPES, memory_error, open_device, use_cores
 
 _T = TypeVar("_T")
-_PATIENCE = datetime.timedelta(hours=6)  # the others wait while the first draws previews of long clips
+_TIMEOUT = datetime.timedelta(hours=6)  # the others wait while the first generates previews of long clips
 
 
 class NoRoomError(Exception):
-    """Some process's device was full. All raise this at the same place, with their state as it was before."""
+    """A process ran out of device memory. All processes raise this at the same place, with their state unchanged."""
 
     def __init__(self, phase: str) -> None:
         super().__init__(phase)
@@ -37,11 +37,11 @@ class ProcessGroup:
 
     @property
     def is_first(self) -> bool:
-        """It alone saves, previews and reports."""
+        """Return whether this is the process that saves, writes previews and reports."""
         return self.ranks.rank == 0
 
     def any(self, *flags: bool) -> list[bool]:
-        """Whether each is set in any process. On the host, so that no device is waited for."""
+        """Return for each flag whether it is set in any process. This runs on the host, and waits for no device."""
         if self.size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.int32)
@@ -49,41 +49,49 @@ class ProcessGroup:
         return [bool(count) for count in votes.tolist()]
 
     def from_first(self, make: Callable[[], _T]) -> _T:
-        """Other nodes may not see the first one's disk."""
+        """Call `make` in the first process, and return its result in all. Other machines may not see its disk."""
         values = [make() if self.is_first else None]
         if self.size > 1:
             dist.broadcast_object_list(values, device=torch.device("cpu"))
         return values[0]  # type: ignore[return-value]
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """In place, with one all-reduce."""
-        if self.size > 1:
-            flat = torch.cat([tensor.view(-1) for tensor in tensors])
-            dist.all_reduce(flat)
-            pieces = flat.div_(self.size).split([tensor.numel() for tensor in tensors])
-            torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(pieces))
+        """Replace each tensor, in place, by its mean over the processes. It takes one all-reduce."""
+        if self.size == 1:
+            return
+        flat = torch.cat([tensor.view(-1) for tensor in tensors])
+        dist.all_reduce(flat)
+        pieces = flat.div_(self.size).split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(pieces))
 
     def together(self, phase: str, work: Callable[[], _T]) -> _T:
-        """Waits for all to finish `work`, which must not talk to the others."""
+        """Run `work` and wait for all processes. If any ran out of memory, all raise NoRoomError.
+
+        `work` must not communicate with the other processes.
+        """
         results = []
         try:
             results.append(work())
         except Exception as error:
             if not memory_error(error, only=self.device):
                 raise
-        # Out here the failed work's tensors are free, which its traceback held.
-        if self.any(not results)[0]:
+        # This is outside the `except` block, whose traceback keeps the failed work's tensors alive.
+        (has_any_failed,) = self.any(not results)
+        if has_any_failed:
             raise NoRoomError(phase)
         return results[0]
 
 
-def join(fit: PlanResult) -> tuple[torch.device, ProcessGroup]:
-    """Open this process's device, and meet the others if there are any."""
-    ranks, name = Ranks.from_env(), fit.plan.device
-    name = f"cuda:{ranks.local_rank}" if ranks.size > 1 and name != "cpu" else name
-    device = open_device(name, DTYPES[fit.plan.dtype])
+def join_group(planned: PlanResult) -> tuple[torch.device, ProcessGroup]:
+    """Open this process's device, and connect to the other processes if there are any."""
+    ranks = Ranks.from_env()
+    name = planned.plan.device
+    if ranks.size > 1 and name != "cpu":
+        name = f"cuda:{ranks.local_rank}"
+    device = open_device(name, DTYPES[planned.plan.dtype])
     use_cores(max(1, usable_cores() // ranks.local_size))
     if ranks.size > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo" if name == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE)
+        backend = "gloo" if name == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, timeout=_TIMEOUT)
         atexit.register(dist.destroy_process_group)
     return device, ProcessGroup(ranks, device)

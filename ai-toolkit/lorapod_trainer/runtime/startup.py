@@ -17,13 +17,15 @@ _COMPILER_OFF = "TORCHDYNAMO_DISABLE"  # torch reads it on each call of torch.co
 
 
 def tune_libraries() -> None:
-    """Each of these is read once, when its library is imported."""
+    """Set the libraries' environment variables. Call this before their import, which reads each one once."""
     tune_hub()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Buckets of many sizes would fragment fixed segments.
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number the GPUs as NVML does
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(16, usable_cores())))  # it counts the host's
+    os.environ.setdefault(
+        "TORCHINDUCTOR_COMPILE_THREADS", str(min(16, usable_cores()))
+    )  # torch would count all host cores
 
 
 def hide_unused_libraries() -> None:
@@ -35,7 +37,8 @@ def hide_unused_libraries() -> None:
 
 
 def import_training(family: str | None = None) -> Any:
-    with _lasting_objects():
+    """Import the training code, and a family's module if one is named. Return the module `run.main`."""
+    with _without_garbage_collection():
         _import_bitsandbytes()
         training = importlib.import_module("lorapod_trainer.run.main")
         if family:
@@ -44,26 +47,34 @@ def import_training(family: str | None = None) -> Any:
 
 
 def import_ahead() -> bool:
-    """For a trainer on standby: all that any job needs, until its job comes. False if it must not wait."""
+    """Import all that any job may need, until a standby trainer's job arrives. Return False if it must not wait."""
     for family in sorted({model.family for model in MODELS.values()}):
         if has_order():
             return True
         import_training(family)
+    # If a library's import has opened a CUDA context, waiting would hold its VRAM.
+    return has_order() or not _has_cuda_context()
+
+
+def _has_cuda_context() -> bool:
     torch: Any = sys.modules["torch"]
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    # Should a library's import ever open a context, waiting would hold its VRAM.
-    return has_order() or not any(torch._C._cuda_hasPrimaryContext(index) for index in gpus)
+    if not torch.cuda.is_initialized():
+        return False
+    return any(torch._C._cuda_hasPrimaryContext(index) for index in range(torch.cuda.device_count()))
 
 
 @contextlib.contextmanager
-def _lasting_objects() -> Iterator[None]:
-    """The libraries make millions, which the collector would walk again and again, and once more at exit."""
-    before = len(sys.modules)
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, and then hide the objects of any large import from it.
+
+    The libraries create millions of objects, which the collector would walk again and again, and once more at exit.
+    """
+    modules_before = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > before + 10:
+        if len(sys.modules) > modules_before + 10:
             gc.freeze()
         gc.enable()
 

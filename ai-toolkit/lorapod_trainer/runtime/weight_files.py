@@ -12,21 +12,28 @@ from torch import Tensor
 from lorapod.core.errors import JobError
 from lorapod.formats.diffusers_folder import needed_files, read_config
 from lorapod_trainer.runtime.devices import memory_error
+from lorapod_trainer.runtime.reporter import one_line
 
 
 class Weights(Protocol):
+    """A source of a transformer's config and tensors."""
+
     config: Mapping[str, Any]
 
     def read(self, name: str, like: Tensor) -> Tensor:
-        """With the shape and dtype of `like`, on any device. Several threads call it at once."""
+        """Return a tensor with the shape and dtype of `like`, on any device. Several threads call this at once."""
 
 
 class Shards:
+    """The safetensors files in a diffusers folder."""
+
     def __init__(self, folder: Path) -> None:
         self.config: Mapping[str, Any] = read_config(folder)
         names = needed_files("transformer", (path.name for path in folder.iterdir()))
-        if indexes := [name for name in names if name.endswith(".index.json")]:
-            names = sorted(set(json.loads((folder / indexes[0]).read_bytes())["weight_map"].values()))
+        indexes = [name for name in names if name.endswith(".index.json")]
+        if indexes:
+            index = json.loads((folder / indexes[0]).read_bytes())
+            names = sorted(set(index["weight_map"].values()))
         self._paths = {
             key: folder / name
             for name in names
@@ -37,7 +44,7 @@ class Shards:
     def read(self, name: str, like: Tensor) -> Tensor:
         if name not in self._paths:
             raise LookupError(f"it lacks {name}")
-        # Mapped for this tensor alone, so that its pages are let go. The copy runs without Python's lock.
+        # The file is mapped for this tensor alone, so that its pages are released. The copy runs without the GIL.
         tensor = safetensors.safe_open(self._paths[name], "pt").get_tensor(name)
         if tensor.shape != like.shape:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(like.shape)}")
@@ -46,12 +53,13 @@ class Shards:
 
 @contextlib.contextmanager
 def naming_bad_weights(folder: Path, model_class: type) -> Iterator[None]:
+    """Turn an error while loading into a JobError that names the folder, unless memory ran out."""
     try:
         yield
     except Exception as error:
         if isinstance(error, JobError) or memory_error(error):
             raise
-        cause = "some tensors are missing" if "meta tensor" in str(error) else " ".join(str(error).split())[:300]
+        cause = "some tensors are missing" if "meta tensor" in str(error) else one_line(error, 300)
         raise JobError(
             "weights", f"{folder} does not load as a {model_class.__name__} ({cause}): use other weights."
         ) from error

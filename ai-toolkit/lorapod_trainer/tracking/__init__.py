@@ -1,4 +1,8 @@
-"""Weights & Biases and TensorBoard, each in a process of its own, where it can neither slow nor fail the job."""
+"""Sending losses and previews to Weights & Biases and TensorBoard.
+
+Each tracker runs in a process of its own, where it can neither slow nor fail the job. A thread would not do: a hung
+one cannot be killed, and a library's imports, crashes, log output and environment would all be the trainer's too.
+"""
 
 import contextlib
 import os
@@ -10,65 +14,85 @@ from lorapod.core.settings import absolute
 from lorapod.core.urls import is_link
 from lorapod.formats import events
 from lorapod_trainer.runtime.reporter import Reporter
-from lorapod_trainer.tracking.feed import Feed
-from lorapod_trainer.tracking.protocol import End, TrackerTask
+from lorapod_trainer.tracking.process import TrackerProcess
+from lorapod_trainer.tracking.protocol import EndOfRun, TrackerTask
 
 if TYPE_CHECKING:  # the trackers' processes import this package too
     from lorapod_trainer.job import TrainerJob
 
-END_SECONDS = 15.0
-STOP_SECONDS = 2.0  # the last upload to the store, or the next try, is waiting
-_NOT_SETTINGS: dict[str, Any] = {"fingerprint": True, "seconds_left": True, "datasets": {"__all__": {"manifest"}}}
+END_SECONDS = 15.0  # how long the trackers get to finish after training
+STOP_SECONDS = 2.0  # the same after a stop or a failure, when the last upload or the next attempt is waiting
+_KEYS_SET_BY_WORKER: dict[str, Any] = {"fingerprint": True, "seconds_left": True, "datasets": {"__all__": {"manifest"}}}
 
 
 @contextlib.contextmanager
 def tracked(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> Iterator[None]:
-    """The block's losses and previews go to the trackers that the job asks for."""
-    feeds: list[Feed] = []
-    complete, failed = False, True
+    """Send the losses and previews that are reported inside the block to the trackers that the job asks for."""
+    trackers: list[TrackerProcess] = []
+    is_complete = False
+    has_failed = True
 
-    def listen(event: events.Event) -> None:
-        nonlocal complete
+    def forward_event(event: events.Event) -> None:
+        nonlocal is_complete
         if isinstance(event, events.Saved):
-            complete = event.final
+            is_complete = event.final
         elif isinstance(event, events.Step | events.Evaluated | events.Sample):
-            for feed in feeds:
-                feed.send(event)
+            for tracker in trackers:
+                tracker.send(event)
 
     with contextlib.ExitStack() as stack:
-        for order in _orders(job, run_id, start_step, reporter):
-            feeds.append(stack.enter_context(Feed(order, reporter)))
+        for make_task in (_wandb_task, _tensorboard_task):
+            task = make_task(job, run_id, start_step, reporter)
+            if task:
+                trackers.append(stack.enter_context(TrackerProcess(task, reporter)))
         try:
-            with reporter.listening(listen):
+            with reporter.listening(forward_event):
                 yield
-            failed = False
+            has_failed = False
         finally:
-            hurry = failed or not complete or any(feed.saw_stop for feed in feeds)
-            for feed in feeds:  # all are told before any is waited for
-                feed.end(End(failed=failed), STOP_SECONDS if hurry else END_SECONDS)
+            is_urgent = has_failed or not is_complete or any(tracker.saw_stop for tracker in trackers)
+            seconds = STOP_SECONDS if is_urgent else END_SECONDS
+            for tracker in trackers:  # all are told before any is waited for
+                tracker.end(EndOfRun(failed=has_failed), seconds)
 
 
-def _orders(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> Iterator[TrackerTask]:
-    process, options, redactor = job.process, job.process.logging, Redactor()
-    common: dict[str, Any] = {"run_id": run_id, "start_step": start_step}
-    mode, has_key = os.environ.get("WANDB_MODE"), bool(os.environ.get("WANDB_API_KEY", "").strip())
-    offline = mode in ("offline", "dryrun")
-    if options.use_wandb and not (has_key or offline or mode == "disabled"):
+def _wandb_task(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> TrackerTask | None:
+    options = job.process.logging
+    mode = os.environ.get("WANDB_MODE")
+    has_key = bool(os.environ.get("WANDB_API_KEY", "").strip())
+    is_offline = mode in ("offline", "dryrun")
+    is_wanted = has_key if options.use_wandb is None else options.use_wandb
+    if mode == "disabled" or not is_wanted:
+        return None
+    if not (has_key or is_offline):
         reporter.warn("logging.use_wandb is true, but WANDB_API_KEY is not set: set it, or WANDB_MODE=offline.")
-    elif mode != "disabled" and (has_key if options.use_wandb is None else options.use_wandb):
-        named = "project_name" in options.model_fields_set
-        project = options.project_name if named else os.environ.get("WANDB_PROJECT") or options.project_name
-        settings = {"model_key": job.model.key, **process.model_dump(mode="json", exclude=_NOT_SETTINGS)}
-        yield TrackerTask(
-            tracker="wandb",
-            folder=str(absolute(os.environ.get("WANDB_DIR") or job.outputs.folder)) if offline else None,
-            project=redactor.text(project),
-            name=redactor.text(options.run_name or job.outputs.name),
-            settings=redactor.data(settings),
-            **common,
-        )
-    if process.log_dir and is_link(process.log_dir):
+        return None
+
+    project = options.project_name
+    if "project_name" not in options.model_fields_set:
+        project = os.environ.get("WANDB_PROJECT") or project
+    folder = None
+    if is_offline:
+        folder = str(absolute(os.environ.get("WANDB_DIR") or job.outputs.folder))
+    settings = {"model_key": job.model.key, **job.process.model_dump(mode="json", exclude=_KEYS_SET_BY_WORKER)}
+    redactor = Redactor()
+    return TrackerTask(
+        tracker="wandb",
+        run_id=run_id,
+        start_step=start_step,
+        folder=folder,
+        project=redactor.text(project),
+        name=redactor.text(options.run_name or job.outputs.name),
+        settings=redactor.data(settings),
+    )
+
+
+def _tensorboard_task(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter) -> TrackerTask | None:
+    log_dir = job.process.log_dir
+    if not log_dir:
+        return None
+    if is_link(log_dir):
         reporter.warn("log_dir is a link, which TensorBoard is not written to: give a folder.")
-    elif process.log_dir:
-        folder = absolute(process.log_dir) / f"{job.outputs.name}_{run_id[:8]}"
-        yield TrackerTask(tracker="tensorboard", folder=str(folder), **common)
+        return None
+    folder = absolute(log_dir) / f"{job.outputs.name}_{run_id[:8]}"
+    return TrackerTask(tracker="tensorboard", run_id=run_id, start_step=start_step, folder=str(folder))

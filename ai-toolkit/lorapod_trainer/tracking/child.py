@@ -1,7 +1,6 @@
-"""A tracker's process, which hands it the trainer's events. It ends at once when its input closes."""
+"""A tracker's process. It passes the trainer's events to the library, and exits at once when its input closes."""
 
 import contextlib
-import importlib
 import os
 import pickle
 import queue
@@ -13,17 +12,16 @@ from pathlib import Path
 from lorapod.core.redact import Redactor
 from lorapod.formats import events
 from lorapod.formats.output_folder import preview_slot
-from lorapod_trainer.tracking.protocol import End, Point, Reply, Tracker, TrackerTask
+from lorapod_trainer.tracking.protocol import EndOfRun, TrackedEvent, Tracker, TrackerReply, TrackerTask
 
-Inbox = queue.SimpleQueue[Point | End | Exception]
-_MODULES = {"wandb": "wandb_run", "tensorboard": "tensorboard_run"}
+Inbox = queue.SimpleQueue[TrackedEvent | EndOfRun | Exception]
 
 
 def main() -> int:
-    for number in (signal.SIGTERM, signal.SIGINT):  # the trainer has yet to report its last steps
-        signal.signal(number, lambda *_: _reply(Reply(kind="signal")))
+    for number in (signal.SIGTERM, signal.SIGINT):  # keep running, as the trainer will still send its last steps
+        signal.signal(number, lambda *_: _reply(TrackerReply(kind="signal")))
     pipe = os.fdopen(os.dup(0), "rb")  # a thread that waits on sys.stdin would abort the interpreter's exit
-    order: TrackerTask = pickle.load(pipe)
+    task: TrackerTask = pickle.load(pipe)
     inbox: Inbox = queue.SimpleQueue()
 
     def receive() -> None:
@@ -35,20 +33,33 @@ def main() -> int:
 
     threading.Thread(target=receive, daemon=True).start()
     try:
-        _track(order, inbox)
+        _track(task, inbox)
     except Exception as error:
         kind = "missing" if isinstance(error, ImportError) else "failure"
-        _reply(Reply(kind=kind, text=Redactor().text(str(error) or type(error).__name__)[:500]))
+        cause = Redactor().text(str(error) or type(error).__name__)
+        _reply(TrackerReply(kind=kind, text=cause[:500]))
         return 1
     return 0
 
 
-def _track(order: TrackerTask, inbox: Inbox) -> None:
-    tracker: Tracker = importlib.import_module(f"{__package__}.{_MODULES[order.tracker]}").Run(order, inbox.put)
+def _open_tracker(task: TrackerTask, inbox: Inbox) -> Tracker:
+    """Start the run. Only the tracker that is asked for is imported, as the other's library may not be installed."""
+    if task.tracker == "wandb":
+        from lorapod_trainer.tracking.wandb_tracker import WandbTracker
+
+        return WandbTracker(task, on_error=inbox.put)
+    from lorapod_trainer.tracking.tensorboard_tracker import TensorBoardTracker
+
+    return TensorBoardTracker(task)
+
+
+def _track(task: TrackerTask, inbox: Inbox) -> None:
+    tracker = _open_tracker(task, inbox)
     redactor = Redactor()
-    _reply(Reply(kind="place", text=redactor.text(tracker.place)))
+    _reply(TrackerReply(kind="location", text=redactor.text(tracker.location)))
     while True:
-        match message := inbox.get():
+        message = inbox.get()
+        match message:
             case events.Step(step=step, loss=loss, seconds_per_step=seconds):
                 tracker.add_numbers(step, {"loss": loss, "seconds_per_step": seconds})
             case events.Evaluated(evaluation=evaluation):
@@ -57,14 +68,14 @@ def _track(order: TrackerTask, inbox: Inbox) -> None:
                 _, index = preview_slot(Path(path).name) or (step, 0)
                 with contextlib.suppress(FileNotFoundError):  # a newer one has replaced it
                     tracker.add_preview(step, f"previews/{index}", Path(path), redactor.text(prompt))
-            case End(failed=failed):
+            case EndOfRun(failed=failed):
                 return tracker.finish(failed=failed)
             case Exception():
                 raise message
 
 
-def _reply(reply: Reply) -> None:
-    """In one write and on a line of its own, as the libraries print to the same pipe."""
+def _reply(reply: TrackerReply) -> None:
+    """Send a reply in one write and on a line of its own, because the libraries print to the same pipe."""
     os.write(1, f"\n{reply.model_dump_json()}\n".encode())
 
 

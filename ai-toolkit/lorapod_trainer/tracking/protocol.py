@@ -1,6 +1,6 @@
-"""What the trainer and a tracker's process say to each other: pickles go in, and JSON lines come out."""
+"""The messages between the trainer and a tracker's process. Pickles go in, and JSON lines come out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -9,15 +9,15 @@ from pydantic import BaseModel
 
 from lorapod.formats import events
 
-Name = Literal["wandb", "tensorboard"]  # also of its library and its extra
-Point = events.Step | events.Evaluated | events.Sample
+TrackerName = Literal["wandb", "tensorboard"]  # also the name of its library and of its extra
+TrackedEvent = events.Step | events.Evaluated | events.Sample
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackerTask:
-    """The first message. Points follow it."""
+    """The first message to the process. The trainer's events follow it."""
 
-    tracker: Name
+    tracker: TrackerName
     run_id: str
     start_step: int
     folder: str | None  # for files that are to be kept
@@ -27,22 +27,23 @@ class TrackerTask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class End:
-    """The last message."""
+class EndOfRun:
+    """The last message to the process."""
 
     failed: bool
 
 
-class Reply(BaseModel):
-    kind: Literal["place", "signal", "missing", "failure"]
+class TrackerReply(BaseModel):
+    """A message from the process: where its run is, that it got a signal, or why it has stopped."""
+
+    kind: Literal["location", "signal", "missing", "failure"]
     text: str = ""
 
 
 class Tracker(Protocol):
-    place: str  # a link or a folder
+    """One run in a tracking library."""
 
-    def __init__(self, order: TrackerTask, fail: Callable[[Exception], None]) -> None:
-        """`fail` is for what goes wrong between calls."""
+    location: str  # a link or a folder
 
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None: ...
 

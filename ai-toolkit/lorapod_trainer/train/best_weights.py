@@ -1,38 +1,40 @@
-"""Each expert's LoRA as it was at its lowest held-out loss. Checkpoints carry it, so it outlives its file."""
+"""Each expert's adapter as it was at its lowest validation loss."""
 
 import contextlib
 from collections.abc import Collection, Iterator
 
-import torch
-from torch import Tensor
-
-from lorapod_trainer.model.adapters.save import lora_key, lora_tensors
+from lorapod_trainer.batch import Tensors
 from lorapod_trainer.model.denoiser import Denoiser
-from lorapod_trainer.runtime.host_buffers import HostCopies
 
 
 class BestWeights:
-    def __init__(self, denoiser: Denoiser, saved: dict[str, dict[str, Tensor]], *, writes: bool) -> None:
-        self._denoiser, self._writes = denoiser, writes
-        self.tensors = saved if writes else {}  # by the expert's component, in fp32, under their names in a file
+    """A copy of the best weights on the host. Checkpoints include it, so its file can be written again."""
 
-    def keep(self, experts: Collection[str]) -> None:
-        """In new memory, as a save may be reading the old."""
-        for expert in self._denoiser.loras:
-            if self._writes and (expert.name or "") in experts:
-                self.tensors[expert.component] = lora_tensors(self._denoiser, expert, HostCopies(), torch.float32)
+    def __init__(self, denoiser: Denoiser, saved: dict[str, Tensors], *, writes: bool) -> None:
+        """Start from the weights that a checkpoint `saved`. A process that writes no files keeps none."""
+        self._denoiser = denoiser
+        self._writes = writes
+        self.tensors = saved if writes else {}  # each expert's file tensors in fp32, by the expert's component
+
+    def keep(self, expert_names: Collection[str]) -> None:
+        """Take these experts' current weights as their best. The copy is new memory, as a save may read the old."""
+        if not self._writes:
+            return
+        for expert, adapter in self._denoiser.adapters.items():
+            if (expert.name or "") in expert_names:
+                self.tensors[expert.component] = {
+                    key: tensor.to("cpu", copy=True) for key, tensor in adapter.file_tensors().items()
+                }
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block, the LoRA holds the picks. In a process that writes nothing, it stays as it is."""
-        denoiser = self._denoiser
-        before = {weight: weight.detach().to("cpu", copy=True) for weight in denoiser.parameters()}
+        """Give the adapters their best weights inside the block. In a process that writes nothing, none change."""
+        current = {weight: weight.detach().to("cpu", copy=True) for weight in self._denoiser.parameters()}
         try:
-            for expert, lora in denoiser.loras.items():
-                if tensors := self.tensors.get(expert.component):
-                    for name in lora.layers:
-                        lora.load(name, *(tensors[lora_key(denoiser, name, letter)] for letter in "AB"))
+            for expert, adapter in self._denoiser.adapters.items():
+                if self.tensors.get(expert.component):
+                    adapter.load_file_tensors(self.tensors[expert.component])
             yield
         finally:
-            for weight, value in before.items():
+            for weight, value in current.items():
                 weight.data.copy_(value)

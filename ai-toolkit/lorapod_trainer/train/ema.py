@@ -1,4 +1,4 @@
-"""An exponential moving average of the LoRA, which saves and previews use."""
+"""An exponential moving average of the trained weights. Saves, evaluations and previews use it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,7 @@ class Ema:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        """Give the parameters their averages inside the block."""
         self._swap()
         try:
             yield
@@ -33,4 +34,5 @@ class Ema:
 
     def _swap(self) -> None:
         for parameter, average in self.averages.items():
-            self.averages[parameter], parameter.data = parameter.data, average
+            self.averages[parameter] = parameter.data
+            parameter.data = average

@@ -1,6 +1,6 @@
-"""A step's forward and backward passes: eager, compiled or replayed.
+"""A step's forward and backward passes: eager, compiled, or replayed from a CUDA graph.
 
-They change no state, so one that fails can be run again in a plainer way.
+They change no training state, so a pass that fails can be run again in a simpler way.
 """
 
 import time
@@ -18,9 +18,10 @@ from lorapod.formats.plan import AttentionBackend, BucketPlan
 from lorapod.planning import precompile
 from lorapod_trainer import flow
 from lorapod_trainer.batch import Batch
-from lorapod_trainer.model.denoiser import Denoiser, image_tokens
+from lorapod_trainer.model.denoiser import Denoiser
+from lorapod_trainer.model.diffusion_model import image_tokens
 from lorapod_trainer.runtime.devices import memory_error, release_memory
-from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.runtime.reporter import Reporter, one_line
 from lorapod_trainer.transforms import compiling, graphs
 from lorapod_trainer.transforms.graphs import Gradients
 
@@ -46,14 +47,15 @@ class ForwardBackward:
                 compiling.load_cache(compile_cache)
 
     def expect(self, batches: Callable[[], Sequence[Batch]], precompile_folder: Path | None = None) -> None:
-        """Name one batch of each shape that is to come. The warm-up compiles for them and captures them."""
+        """Set the source of one batch of each coming shape. The warm-up compiles and captures for them."""
         self._expected = batches
         self._precompile_folder = precompile_folder
 
     def run(self, batches: Sequence[Batch]) -> tuple[Tensor, Gradients]:
         """Return the mean loss, and the summed gradients of the weights that had a part in it."""
         if not self._is_warm:
-            if result := self._run_beside_compiler(batches):
+            result = self._run_beside_compiler(batches)
+            if result is not None:
                 return result
             self._warm_up(batches)
         return self._run(batches)
@@ -78,10 +80,13 @@ class ForwardBackward:
         total: Gradients = {}
         for batch in batches:
             for part in self._parts(batch):
-                loss, gradients = self._as_planned(part)
+                loss, gradients = self._replay_or_run(part)
                 losses.append(loss)
-                if again := [weight for weight in gradients if weight in total]:
-                    torch._foreach_add_([total[each] for each in again], [gradients.pop(each) for each in again])
+                repeated = [weight for weight in gradients if weight in total]
+                if repeated:
+                    torch._foreach_add_(
+                        [total[weight] for weight in repeated], [gradients.pop(weight) for weight in repeated]
+                    )
                 total |= gradients
         if len(losses) == 1:
             return losses[0], total
@@ -130,11 +135,11 @@ class ForwardBackward:
 
     def _compile(self, parts: Sequence[Batch]) -> None:
         """Run one pass in each of the plan's buckets, as each may checkpoint in its own way."""
-        met: set[BucketPlan] = set()
+        compiled_buckets: set[BucketPlan] = set()
         for part in parts:
-            if self._bucket_of(part) not in met:
-                met.add(self._bucket_of(part))
-                self._with_fallback(self._pass, part)
+            if self._bucket_of(part) not in compiled_buckets:
+                compiled_buckets.add(self._bucket_of(part))
+                self._with_fallback(self.run_pass, part)
         compiling.log_cache_use()
         if self._compile_cache and self.denoiser.plan.compile:
             compiling.save_cache(self._compile_cache)
@@ -143,37 +148,41 @@ class ForwardBackward:
         if not parts:
             return
         inputs = [part.map(Tensor.clone) for part in parts]
-        release_memory(self.denoiser.family.device)  # what one stream has cached, another cannot use
+        release_memory(self.denoiser.family.device)  # one stream cannot use the memory that another has cached
         try:
-            self._graphs = self._with_fallback(graphs.Graphs, self._pass, inputs)
+            self._graphs = self._with_fallback(graphs.Graphs, self.run_pass, inputs)
         except graphs.CaptureError as error:
-            buckets = [each.model_copy(update={"cuda_graph": False}) for each in self.denoiser.plan.buckets]
+            buckets = [bucket.model_copy(update={"cuda_graph": False}) for bucket in self.denoiser.plan.buckets]
             self._fall_back("A CUDA graph could not be made", error, buckets=buckets)
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
-        """Yield what to make a pass on. There is one pass at a time, so that only one holds activations."""
+        """Yield the prepared batches to make a pass on. They come one at a time, so only one holds activations."""
         yield self.prepare(replace(batch, preserved=None))
         if batch.preserved:
-            twin = self.prepare(batch.preserved)
+            # Its target is the base model's own prediction.
+            preserved = self.prepare(batch.preserved)
             with torch.no_grad():
-                velocity = self._predict(twin, strength=0).float()
-            latents, noise = flow.ends_of(flow.add_noise(twin.latents, twin.noise, twin.levels), velocity, twin.levels)
-            yield replace(twin, latents=latents, noise=noise)
+                velocity = self._predict(preserved, strength=0).float()
+            latents, noise = flow.latents_and_noise(
+                flow.add_noise(preserved.latents, preserved.noise, preserved.levels), velocity, preserved.levels
+            )
+            yield replace(preserved, latents=latents, noise=noise)
 
     def _bucket_of(self, batch: Batch) -> BucketPlan:
         return self.denoiser.bucket_plan(batch.latents, batch.conditioning)
 
-    def _as_planned(self, batch: Batch) -> tuple[Tensor, Gradients]:
+    def _replay_or_run(self, batch: Batch) -> tuple[Tensor, Gradients]:
         if self._graphs and batch in self._graphs:
             return self._graphs.replay(batch)
-        return self._with_fallback(self._pass, batch)
+        return self._with_fallback(self.run_pass, batch)
 
-    def _pass(self, batch: Batch) -> tuple[Tensor, Gradients]:
+    def run_pass(self, batch: Batch) -> tuple[Tensor, Gradients]:
+        """Run one forward and one backward pass on a prepared batch, without a CUDA graph."""
         self.denoiser.seed_dropout(batch.dropout_seed)
         loss = self.loss(batch)
-        weights = self.denoiser.loras[batch.expert].parameters()
-        found = zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True)
-        return loss.detach(), {weight: gradient for weight, gradient in found if gradient is not None}
+        weights = self.denoiser.adapters[batch.expert].parameters()
+        pairs = zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True)
+        return loss.detach(), {weight: gradient for weight, gradient in pairs if gradient is not None}
 
     def _predict(self, batch: Batch, strength: float) -> Tensor:
         noisy = flow.add_noise(batch.latents, batch.noise, batch.levels)
@@ -197,10 +206,12 @@ class ForwardBackward:
             self.denoiser.checkpointing.set_compiler(None)
             self._fall_back("Compiling failed", error, compile=False)
 
-    def _fall_back(self, what: str, error: Exception, **changes: object) -> None:
-        cause = " ".join(str(error).split())[:200]
-        self._reporter.warn(f"{what} ({type(error).__name__}: {cause}), so training continues without it, more slowly.")
-        self._change_plan(f"{what}.", **changes)
+    def _fall_back(self, problem: str, error: Exception, **changes: object) -> None:
+        cause = one_line(error, 200)
+        self._reporter.warn(
+            f"{problem} ({type(error).__name__}: {cause}), so training continues without it, more slowly."
+        )
+        self._change_plan(f"{problem}.", **changes)
 
     def _change_plan(self, reason: str, **changes: object) -> None:
         plan = self.denoiser.plan

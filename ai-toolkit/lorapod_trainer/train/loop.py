@@ -1,4 +1,4 @@
-"""The training loop. It names no model family."""
+"""The training loop. It knows no model family and no kind of adapter."""
 
 import contextlib
 import itertools
@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lorapod.config.checks import expert_turns
@@ -29,25 +29,30 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parts:
+class LoopParts:
+    """Everything that the loop works with. `run.build` puts it together."""
+
     stepper: Stepper
     batches: Batches
     previewer: Previewer
     evaluator: Evaluator
     history: TrainingHistory
-    picks: BestWeights
+    best_weights: BestWeights
     meter: LossMeter
     skips: SkippedSteps
     saver: Saver
     group: ProcessGroup
 
 
-def train(job: TrainerJob, parts: Parts, reporter: Reporter) -> bool:
-    """False if a signal stopped it early, in which case the steps so far are saved, as they are at NoRoomError."""
-    process, step = job.process, parts.stepper.steps_done
+def train(job: TrainerJob, parts: LoopParts, reporter: Reporter) -> bool:
+    """Train to the job's end. Return False if a signal stopped it early.
+
+    The steps so far are saved after a signal, and also before NoRoomError is raised.
+    """
+    first_batch = parts.stepper.steps_done * job.process.train.gradient_accumulation
     with (
         _stop_requests() as stop,
-        contextlib.closing(parts.batches.stream(step * process.train.gradient_accumulation)) as stream,
+        contextlib.closing(parts.batches.stream(first_batch)) as stream,
         contextlib.closing(parts.saver),
     ):
         try:
@@ -58,146 +63,186 @@ def train(job: TrainerJob, parts: Parts, reporter: Reporter) -> bool:
 
 class _Loop:
     def __init__(
-        self, job: TrainerJob, parts: Parts, reporter: Reporter, stop: threading.Event, stream: Iterator[Batch]
+        self, job: TrainerJob, parts: LoopParts, reporter: Reporter, stop: threading.Event, stream: Iterator[Batch]
     ) -> None:
-        self._process, self._parts, self._reporter = job.process, parts, reporter
-        self._stop, self._stream = stop, stream
-        self._saves = _SaveTimes(job, self._step)
+        self._process = job.process
+        self._parts = parts
+        self._reporter = reporter
+        self._stop = stop
+        self._stream = stream
+        self._save_schedule = _SaveSchedule(job, self._step)
         self._is_saved = True
 
     def run(self) -> bool:
-        parts, no_room = self._parts, False
-        if self._step:  # the last run may have died between its checkpoint and its LoRAs
+        parts = self._parts
+        if self._step > 0:  # the last run may have died between writing its checkpoint and its LoRAs
             parts.saver.save(parts.history, with_checkpoint=False)
+        is_out_of_memory = False
         try:
-            if not parts.evaluator.can_wait():
-                self._evaluate()
-            self._is_saved |= not self._step  # nothing has been learned
-            if parts.group.from_first(lambda: parts.previewer.due_at_start(self._step, is_last=self._has_ended())):
-                self._preview()
-            while not (self._has_ended() or self._stopping()):
-                save_due = self._take_steps()
-                if self._step == self._process.train.steps and parts.skips.count == self._updates:
-                    raise parts.skips.diverged()
-                self._evaluate()
-                if save_due or self._has_ended():
-                    self._save()
-                if parts.previewer.due(self._step, is_last=self._has_ended()):
-                    self._preview()
+            self._before_first_step()
+            while not (self._has_ended() or self._should_stop()):
+                self._train_until_pause()
         except NoRoomError:
-            no_room = True
+            is_out_of_memory = True
             parts.meter.read()
         self._save()
         self._reporter.phase("saving")
         parts.saver.wait()
-        if no_room and not self._stopping():
+        if is_out_of_memory and not self._should_stop():
             raise NoRoomError("training")
-        if parts.history.has_stalled(self._process):
-            log.info("Stopping at step %d, as the held-out loss no longer falls", self._step)
-        for expert in parts.history.unimproved() if self._has_ended() else ():
-            self._reporter.warn(
-                f"The held-out loss{f' of {expert}' * bool(expert)} never fell below where it started: lower "
-                "learning_rate or validation.every, or add pictures."
-            )
+        self._report_validation()
         return self._has_ended()
 
     @property
     def _step(self) -> int:
         return self._parts.stepper.steps_done
 
-    @property
-    def _updates(self) -> int:
-        return math.ceil(self._step / self._process.train.gradient_accumulation_steps)
-
     def _has_ended(self) -> bool:
-        return self._parts.history.has_ended(self._step, self._process, len(self._parts.stepper.denoiser.loras))
+        return self._parts.history.has_ended(self._step, self._process, len(self._parts.stepper.denoiser.adapters))
 
-    def _stopping(self) -> bool:
-        """Processes hear of a stop at different moments, and must act on it at the same one."""
+    def _should_stop(self) -> bool:
+        """Return whether any process was told to stop. They get signals at different times, but must stop together."""
         return self._parts.group.any(self._stop.is_set())[0]
 
+    def _before_first_step(self) -> None:
+        parts = self._parts
+        if not parts.evaluator.can_wait():
+            self._evaluate()
+        if self._step == 0:
+            self._is_saved = True  # nothing has been learned, so there is nothing to save
+        if parts.group.from_first(lambda: parts.previewer.due_at_start(self._step, is_last=self._has_ended())):
+            self._preview()
+
+    def _train_until_pause(self) -> None:
+        """Take steps until something else is due. Then evaluate, save and preview, each if it is due."""
+        parts = self._parts
+        train = self._process.train
+        is_save_due = self._take_steps()
+        updates = math.ceil(self._step / train.gradient_accumulation_steps)
+        if self._step == train.steps and parts.skips.count == updates:
+            raise parts.skips.diverged()
+        self._evaluate()
+        if is_save_due or self._has_ended():
+            self._save()
+        if parts.previewer.due(self._step, is_last=self._has_ended()):
+            self._preview()
+
     def _take_steps(self) -> bool:
-        """Until anything else is due. Returns whether a save is."""
-        parts, meter = self._parts, self._parts.meter
+        """Take steps until a save, an evaluation, a preview or a stop is due. Return whether a save is due."""
+        parts = self._parts
+        stepper = parts.stepper
+        meter = parts.meter
         self._reporter.phase("training")
         meter.restart_clock()
         while True:
-            loss = parts.stepper.step(list(itertools.islice(self._stream, self._process.train.gradient_accumulation)))
+            loss = stepper.step(list(itertools.islice(self._stream, self._process.train.gradient_accumulation)))
             self._is_saved = False
-            meter.add(loss, parts.stepper.skipped, unusual_seconds=parts.stepper.passes.take_setup_seconds())
+            meter.add(loss, stepper.skipped, setup_seconds=stepper.passes.take_setup_seconds())
             parts.saver.check()
-            pause = bool(parts.evaluator.due()) or parts.previewer.due(self._step)
-            save_due = self._saves.due(self._step, meter.seconds_per_step, before_pause=pause)
-            save_due, stopped = parts.group.any(save_due, self._stop.is_set())
-            if save_due or pause or stopped:
+            is_pause_due = bool(parts.evaluator.due()) or parts.previewer.due(self._step)
+            is_save_due = self._save_schedule.due(self._step, meter.seconds_per_step, before_pause=is_pause_due)
+            is_save_due, is_stopped = parts.group.any(is_save_due, self._stop.is_set())
+            if is_save_due or is_pause_due or is_stopped:
                 meter.read()
-                return save_due
+                return is_save_due
 
     def _evaluate(self) -> None:
-        history, started = self._parts.history, time.monotonic()
-        if self._parts.evaluator.due():
-            before = len(history.evaluations)
-            self._parts.evaluator.evaluate(self._stopping)
-            self._is_saved &= len(history.evaluations) == before
-            self._saves.evaluation_seconds = max(self._saves.evaluation_seconds, time.monotonic() - started)
+        parts = self._parts
+        if not parts.evaluator.due():
+            return
+        started = time.monotonic()
+        count_before = len(parts.history.evaluations)
+        parts.evaluator.evaluate(self._should_stop)
+        if len(parts.history.evaluations) != count_before:
+            self._is_saved = False
+        schedule = self._save_schedule
+        schedule.evaluation_seconds = max(schedule.evaluation_seconds, time.monotonic() - started)
 
     def _save(self) -> None:
-        # Weights that give nothing but NaN must not push the last good save out.
+        # Weights that give nothing but NaN must not replace the last good save.
         is_broken = self._parts.meter.bad_losses_in_a_row > 1 and not self._has_ended()
-        if not (self._is_saved or is_broken):
-            self._parts.saver.save(self._parts.history)
-            self._saves.note()
-            self._is_saved = True
+        if self._is_saved or is_broken:
+            return
+        self._parts.saver.save(self._parts.history)
+        self._save_schedule.record_save()
+        self._is_saved = True
 
     def _preview(self) -> None:
-        stepper = self._parts.stepper
-        if self._has_ended():  # a preview could still fail hard
+        parts = self._parts
+        if self._has_ended():  # write the result first, as a preview could still crash the process
             self._save()
-            self._parts.saver.wait()
-        if not self._stopping():
-            self._reporter.phase("previews")
-            started, stopping = time.monotonic(), self._stopping if stepper.denoiser.plan.sharded else self._stop.is_set
-            picked = max((best.step for best in self._parts.history.best().values()), default=self._step)
-            if (
-                picked < self._step
-                and self._has_ended()
-                and self._parts.group.from_first(lambda: self._parts.previewer.lacks(picked))
-            ):
-                with self._parts.picks.applied():
-                    self._parts.previewer.draw(picked, stopping)
-            with stepper.released_weights():
-                self._parts.previewer.draw(self._step, stopping)
-            self._saves.preview_seconds = time.monotonic() - started
+            parts.saver.wait()
+        if self._should_stop():
+            return
+        self._reporter.phase("previews")
+        started = time.monotonic()
+        # Without sharding only the first process generates, so it cannot ask the others.
+        should_stop = self._should_stop if parts.stepper.denoiser.plan.sharded else self._stop.is_set
+        self._preview_best_weights(should_stop)
+        with parts.stepper.released_weights():
+            parts.previewer.generate(self._step, should_stop)
+        self._save_schedule.preview_seconds = time.monotonic() - started
+
+    def _preview_best_weights(self, should_stop: Callable[[], bool]) -> None:
+        """At the job's end, generate the previews of the best checkpoint if it is an earlier one that has none."""
+        parts = self._parts
+        best_step = max((best.step for best in parts.history.best().values()), default=self._step)
+        if best_step >= self._step or not self._has_ended():
+            return
+        if parts.group.from_first(lambda: parts.previewer.is_missing(best_step)):
+            with parts.best_weights.applied():
+                parts.previewer.generate(best_step, should_stop)
+
+    def _report_validation(self) -> None:
+        history = self._parts.history
+        if history.has_stalled(self._process):
+            log.info("Stopping at step %d, as the held-out loss no longer falls", self._step)
+        if not self._has_ended():
+            return
+        for expert_name in history.unimproved():
+            subject = f"The held-out loss of {expert_name}" if expert_name else "The held-out loss"
+            self._reporter.warn(
+                f"{subject} never fell below where it started: lower "
+                "learning_rate or validation.every, or add pictures."
+            )
 
 
-class _SaveTimes:
-    """Every `save_every` steps, and before `save_every_seconds` of work would be unsaved."""
+class _SaveSchedule:
+    """When to save: every `save_every` steps, and before more than `save_every_seconds` of work would be unsaved."""
 
-    def __init__(self, job: TrainerJob, start: int) -> None:
-        train, turns = job.process.train, expert_turns(job.model, job.process)
+    def __init__(self, job: TrainerJob, start_step: int) -> None:
         self._options = job.process.save
-        # Only once each expert has had an update is a checkpoint of its full size.
-        full_size = math.ceil(turns.length * (len(turns.experts) - 1) / train.gradient_accumulation)
-        self._early = (
-            max(start + 1, full_size + train.gradient_accumulation_steps) if self._options.save_early else None
-        )
-        self.preview_seconds = self.evaluation_seconds = 0.0
-        self.note()
+        self._early_step: int | None = None
+        if self._options.save_early:
+            self._early_step = max(start_step + 1, _first_full_size_step(job))
+        self._last_save_time = time.monotonic()
+        self.preview_seconds = 0.0
+        self.evaluation_seconds = 0.0
 
-    def note(self) -> None:
-        self._last_time = time.monotonic()
+    def record_save(self) -> None:
+        self._last_save_time = time.monotonic()
 
     def due(self, step: int, seconds_per_step: float, *, before_pause: bool) -> bool:
         every = self._options.save_every
-        pause = self.evaluation_seconds + (self.preview_seconds if before_pause else 0)
-        next_chance = time.monotonic() + seconds_per_step + pause
-        overdue = next_chance - self._last_time >= self._options.save_every_seconds
-        return step == self._early or (every > 0 and step % every == 0) or overdue
+        pause_seconds = self.evaluation_seconds
+        if before_pause:
+            pause_seconds += self.preview_seconds
+        next_chance = time.monotonic() + seconds_per_step + pause_seconds
+        is_overdue = next_chance - self._last_save_time >= self._options.save_every_seconds
+        return step == self._early_step or (every > 0 and step % every == 0) or is_overdue
+
+
+def _first_full_size_step(job: TrainerJob) -> int:
+    """Return the step by which each expert has had an update. Only then does a checkpoint have its full size."""
+    train = job.process.train
+    turns = expert_turns(job.model, job.process)
+    batches_before_last_expert = turns.length * (len(turns.experts) - 1)
+    return math.ceil(batches_before_last_expert / train.gradient_accumulation) + train.gradient_accumulation_steps
 
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C only set a flag, so that no update is cut in half."""
+    """Make SIGTERM and Ctrl-C only set a flag, so that no update is interrupted halfway."""
     stop = threading.Event()
     previous = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGTERM, signal.SIGINT)}
     try:

@@ -27,13 +27,14 @@ def make_optimizer(parameters: Sequence[nn.Parameter], train: TrainConfig) -> Op
     elif train.optimizer == "adafactor":
         from transformers.optimization import Adafactor
 
-        build, options = Adafactor, {"lr": train.lr, "relative_step": False, "scale_parameter": False}
+        build = Adafactor
+        options = {"lr": train.lr, "relative_step": False, "scale_parameter": False}
     else:
         from prodigyopt import Prodigy
 
         build = Prodigy
         options["lr"] = train.lr if train.lr >= _LOWEST_PRODIGY_LR else 1.0
-    options |= {key: _numbers(value) for key, value in train.optimizer_params.items()}
+    options |= {key: _parse_option(value) for key, value in train.optimizer_params.items()}
     if options.get("relative_step"):
         raise ValueError("relative_step would replace lr and lr_scheduler")
     return build(parameters, **options)
@@ -49,18 +50,21 @@ def make_schedule(optimizer: Optimizer, train: TrainConfig) -> lr_scheduler.LRSc
         "step": (lr_scheduler.StepLR, {}),
     }
     build, options = schedules[train.lr_scheduler]
-    return build(optimizer, **options | {key: _numbers(value) for key, value in train.lr_scheduler_params.items()})
+    options |= {key: _parse_option(value) for key, value in train.lr_scheduler_params.items()}
+    return build(optimizer, **options)
 
 
 def check_options(train: TrainConfig) -> list[str]:
-    """Take a step on a dummy weight, so that a wrong option fails before a model is loaded. Returns warnings."""
+    """Take a step on a dummy weight, so that a wrong option fails before a model is loaded. Return warnings."""
     weight = nn.Parameter(torch.ones(2, 2))
     weight.grad = torch.ones(2, 2)
-    field, name = "optimizer_params", train.optimizer
+    field = "optimizer_params"
+    name = train.optimizer
     try:
         optimizer = make_optimizer([weight], train)
         optimizer.step()
-        field, name = "lr_scheduler_params", train.lr_scheduler
+        field = "lr_scheduler_params"
+        name = train.lr_scheduler
         schedule = make_schedule(optimizer, train)
         optimizer.step()
         schedule.step()
@@ -81,10 +85,10 @@ def _warmup(optimizer: Optimizer, num_warmup_steps: int) -> lr_scheduler.LRSched
     return lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / max(1, num_warmup_steps)))
 
 
-def _numbers(value: Any) -> Any:
-    """Numbers may come as strings, such as "1e-4"."""
+def _parse_option(value: Any) -> Any:
+    """Turn strings such as "1e-4" into numbers, and lists into tuples."""
     if isinstance(value, list):
-        return tuple(_numbers(item) for item in value)
+        return tuple(_parse_option(item) for item in value)
     if isinstance(value, str):
         return int(value) if value.isdecimal() else float(value)
     return value

@@ -1,7 +1,9 @@
-"""Previews. One that fails is a warning, and training goes on, unless other processes would be left waiting."""
+"""Previews: the pictures and clips that are generated during training.
+
+A preview that fails is only a warning, unless other processes would be left waiting.
+"""
 
 import functools
-import io
 import logging
 import time
 from collections.abc import Callable
@@ -11,20 +13,18 @@ from typing import Any
 import torch
 from PIL import Image
 
-from lorapod.config.samples import PreviewRequest, control_problem
-from lorapod.core.errors import JobError
+from lorapod.config.samples import PreviewRequest
 from lorapod.core.files import atomic_write
-from lorapod.data.images import look_at
-from lorapod.data.items import Picture
 from lorapod.formats import events
 from lorapod_trainer.data.batches import load_conditioning
 from lorapod_trainer.data.cache import EncoderCache
 from lorapod_trainer.families import Family
-from lorapod_trainer.inference.sample import denoise
+from lorapod_trainer.inference.generate import encoder_inputs, image_file, load_vae, sample_latents
 from lorapod_trainer.job import TrainerJob
 from lorapod_trainer.model.denoiser import Denoiser
+from lorapod_trainer.model.pixels import to_frames
 from lorapod_trainer.runtime.devices import memory_error, release_memory
-from lorapod_trainer.runtime.reporter import Reporter
+from lorapod_trainer.runtime.reporter import Reporter, one_line
 from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PreviewShot:
-    """A preview, and what must be in the encoder cache to draw it."""
+    """One of the job's previews, and the inputs that must be in the encoder cache to generate it."""
 
     index: int
     preview: PreviewRequest
@@ -41,26 +41,27 @@ class PreviewShot:
 
 
 def plan_shots(job: TrainerJob, family: Family, reporter: Reporter) -> list[PreviewShot]:
+    """Return the job's previews. One whose control images are missing or damaged is left out, with a warning.
+
+    They are checked here, so that a damaged image cannot fail the encoding of the dataset.
+    """
     shots = []
     for index, preview in enumerate(job.previews):
         try:
-            if problem := control_problem(job.model, preview):
-                raise JobError("invalid_request", problem)
-            # Decoded now, so that a damaged picture cannot fail the dataset's encoding.
-            pictures = [Picture(path, look_at(path, job.most_pixels).size) for path in preview.controls]
-            controls = family.control_views(pictures, (preview.width, preview.height), (False, False))
+            prompts, controls = encoder_inputs(family, preview, job.max_pixels)
         except Exception as error:
             reporter.warn(f"Preview {index + 1} is left out: {str(error).rstrip('.')}.")
-            continue
-        guided = family.classifier_free_guidance and preview.guidance > 1
-        texts = (preview.prompt, preview.negative) if guided else (preview.prompt,)
-        shots.append(
-            PreviewShot(index, preview, tuple(Prompt(text, controls.for_text) for text in texts), controls.for_vae)
-        )
+        else:
+            shots.append(PreviewShot(index, preview, prompts, controls))
     return shots
 
 
 class Previewer:
+    """Decides when previews are due, and writes them to the job's folder.
+
+    Only one process `writes`. The others take part only if it needs their shards of the weights.
+    """
+
     def __init__(
         self,
         job: TrainerJob,
@@ -71,85 +72,74 @@ class Previewer:
         *,
         writes: bool,
     ) -> None:
-        """A process that `writes` nothing takes part only if the first needs its slices of the weights."""
+        self._job = job
+        self._shots = shots
+        self._cache = cache
+        self._denoiser = denoiser
+        self._reporter = reporter
         self._writes = writes
-        self._job, self._shots, self._cache, self._denoiser, self._reporter = job, shots, cache, denoiser, reporter
 
     def due(self, step: int, *, is_last: bool = False) -> bool:
-        """Before training, after it, and periodically between."""
-        sample, train = self._job.process.sample, self._job.process.train
+        """Return whether previews are due. They come before training, after it, and at intervals in between."""
         if not self._shots:
             return False
         if step == 0:
-            return not train.skip_first_sample
-        periodic = sample.sample_every > 0 and step % sample.sample_every == 0 and step >= sample.sample_start_step
-        return periodic or is_last
+            return not self._job.process.train.skip_first_sample
+        sample = self._job.process.sample
+        is_periodic = sample.sample_every > 0 and step % sample.sample_every == 0 and step >= sample.sample_start_step
+        return is_periodic or is_last
 
     def due_at_start(self, step: int, *, is_last: bool) -> bool:
-        """A resumed run draws the round that its last run did not finish."""
+        """Return whether a run begins with previews. A resumed run repeats a round that was left unfinished."""
         if self._job.process.train.force_first_sample:
             return bool(self._shots)
-        return self.due(step, is_last=is_last) and self.lacks(step)
+        return self.due(step, is_last=is_last) and self.is_missing(step)
 
-    def lacks(self, step: int) -> bool:
-        drawn = {index for at, index, _ in self._job.outputs.samples() if at == step}
-        return not all(shot.index in drawn for shot in self._shots)
+    def is_missing(self, step: int) -> bool:
+        """Return whether any preview of this step has no file."""
+        written = {index for file_step, index, _ in self._job.outputs.samples() if file_step == step}
+        return any(shot.index not in written for shot in self._shots)
 
-    def draw(self, step: int, stopping: Callable[[], bool]) -> None:
+    def generate(self, step: int, should_stop: Callable[[], bool]) -> None:
+        """Generate one round of previews with the current weights, and label it with `step`."""
         if not (self._writes or self._denoiser.plan.sharded):
             return
-        vae = functools.cache(self._load_vae)  # held for this round only
+        vae = functools.cache(lambda: load_vae(self._denoiser))  # loaded at its first use, for this round only
         with torch.no_grad(), self._denoiser.as_released():
             for shot in self._shots:
-                latents = None
-                try:
-                    if (latents := self._denoised(shot, stopping)) is not None and self._writes:
-                        self._write(shot, step, vae(), latents)
-                except Exception as error:
-                    # Any other error meets all at the same place. After this one, the rest still wait for weights.
-                    if latents is None and self._denoiser.plan.sharded and memory_error(error):
-                        raise
-                    cause = " ".join(str(error).split())[:200]
-                    self._reporter.warn(
-                        f"Preview {shot.index + 1} at step {step} failed ({type(error).__name__}: {cause})."
-                    )
+                self._generate_one(shot, step, vae, should_stop)
         del vae
         release_memory(self._denoiser.family.device)
 
-    def _load_vae(self) -> Any:
-        vae = self._denoiser.family.load_vae()
-        if self._denoiser.plan.tiled_previews:
-            self._denoiser.family.tile(vae)
-        return vae
-
-    def _denoised(self, shot: PreviewShot, stopping: Callable[[], bool]) -> torch.Tensor | None:
+    def _generate_one(
+        self, shot: PreviewShot, step: int, vae: Callable[[], Any], should_stop: Callable[[], bool]
+    ) -> None:
         family = self._denoiser.family
-        positive, *negative = (
-            load_conditioning(family, self._cache, [prompt], [shot.controls]).map(lambda t: t.to(family.device))
-            for prompt in shot.prompts
-        )
-        for latents in denoise(self._denoiser, shot.preview, positive, next(iter(negative), None)):  # noqa: B007
-            if stopping():
-                return None
-        return latents
+        latents = None
+        try:
+            conditionings = [
+                load_conditioning(family, self._cache, [prompt], [shot.controls]) for prompt in shot.prompts
+            ]
+            latents = sample_latents(self._denoiser, shot.preview, conditionings, should_stop)
+            if latents is not None and self._writes:
+                self._write(shot, step, to_frames(family, vae(), latents))
+        except Exception as error:
+            # Sharded processes all meet any other error at the same place. But if one runs out of memory while it
+            # samples, the others still wait for its weights.
+            if latents is None and self._denoiser.plan.sharded and memory_error(error):
+                raise
+            cause = one_line(error, 200)
+            self._reporter.warn(f"Preview {shot.index + 1} at step {step} failed ({type(error).__name__}: {cause}).")
 
-    def _write(self, shot: PreviewShot, step: int, vae: Any, latents: torch.Tensor) -> None:
-        pixels = self._denoiser.family.decode_latents(vae, latents)[0].float()  # (rgb, frames, height, width)
-        if not pixels.isfinite().all():
-            raise ArithmeticError("the picture is not finite")
-        array = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()
-        suffix = "webp" if len(array) > 1 else self._job.process.sample.format
-        path = self._job.outputs.sample(time.time_ns() // 10**6, step, shot.index, suffix)
-        atomic_write(path, _file([Image.fromarray(frame) for frame in array], suffix, shot.preview.fps))
-        for at, index, earlier in self._job.outputs.samples():
-            if (at, index) == (step, shot.index) and earlier != path:
-                earlier.unlink(missing_ok=True)
+    def _write(self, shot: PreviewShot, step: int, frames: list[Image.Image]) -> None:
+        """Write a preview, and delete any earlier file for the same step and prompt."""
+        outputs = self._job.outputs
+        suffix = "webp" if len(frames) > 1 else self._job.process.sample.format
+        milliseconds = time.time_ns() // 10**6
+        path = outputs.sample(milliseconds, step, shot.index, suffix)
+        atomic_write(path, image_file(frames, suffix, shot.preview.fps))
+        for file_step, index, other_path in outputs.samples():
+            if file_step == step and index == shot.index and other_path != path:
+                other_path.unlink(missing_ok=True)
         log.info("Preview %s", path)
         self._reporter.emit(events.Sample(path=str(path), step=step, prompt=shot.preview.prompt))
-
-
-def _file(frames: list[Image.Image], suffix: str, fps: float) -> bytes:
-    animation = {"save_all": True, "append_images": frames[1:], "duration": round(1000 / fps)} if frames[1:] else {}
-    file = io.BytesIO()
-    frames[0].save(file, "jpeg" if suffix == "jpg" else suffix, quality=90, **animation)
-    return file.getvalue()

@@ -1,9 +1,9 @@
-"""Saving a checkpoint and its LoRAs. Training waits only for a copy to the host; a thread writes the files."""
+"""Saving a checkpoint and its adapter files. Training waits only for a copy to the host; a thread writes them."""
 
-import itertools
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,10 @@ from lorapod.core.files import atomic_write, replacing
 from lorapod.formats import checkpoint, events
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.metrics import TrainingHistory
+from lorapod.models import Expert
+from lorapod_trainer.batch import Tensors
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.model.adapters.save import lora_metadata, lora_tensors, write_lora
+from lorapod_trainer.model.adapters.save import file_metadata, write_adapter_file
 from lorapod_trainer.runtime.devices import DTYPES, peak_memory
 from lorapod_trainer.runtime.host_buffers import HostCopies
 from lorapod_trainer.runtime.reporter import Reporter
@@ -28,91 +30,148 @@ from lorapod_trainer.train.step import Stepper
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _AdapterFile:
+    step: int
+    tensors: Tensors  # on the host
+
+
 class Saver:
+    """Saves in the background. All processes hold the same state, so only one of them `writes`."""
+
     def __init__(
         self,
         job: TrainerJob,
         fingerprint: Fingerprint,
         stepper: Stepper,
-        picks: BestWeights,
-        per_epoch: int,
+        best_weights: BestWeights,
+        batches_per_epoch: int,
         reporter: Reporter,
         *,
         writes: bool,
     ) -> None:
-        """Of several processes, which all hold the same state, one `writes`."""
+        self._job = job
+        self._fingerprint = fingerprint
+        self._stepper = stepper
+        self._best_weights = best_weights
+        self._batches_per_epoch = batches_per_epoch
+        self._reporter = reporter
         self._writes = writes
-        self._job, self._fingerprint, self._stepper, self._reporter = job, fingerprint, stepper, reporter
-        self._per_epoch, self._copies = per_epoch, HostCopies()
-        self._picks, self._dtype = picks, DTYPES[job.process.save.dtype]
+        self._dtype = DTYPES[job.process.save.dtype]
+        self._copies = HostCopies()
         self._written: set[Path] = set()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, history: TrainingHistory, *, with_checkpoint: bool = True) -> None:
+        """Copy the current state to the host, and start writing it."""
         if not self._writes:
             return
         self._reporter.phase("saving")
         self.wait()  # the last save is written from the same memory
-        started, stepper = time.monotonic(), self._stepper
-        snapshot = checkpoint_state.capture(stepper, history, self._picks, self._copies) if with_checkpoint else None
-        with stepper.released_weights():
-            loras = {e: lora_tensors(stepper.denoiser, e, self._copies, self._dtype) for e in stepper.denoiser.loras}
-        step, outputs = stepper.steps_done, self._job.outputs
-        saved = events.Saved.of(step, history, final=history.has_ended(step, self._job.process, len(loras)))
+        started = time.monotonic()
+        stepper = self._stepper
+        step = stepper.steps_done
+        snapshot = None
+        if with_checkpoint:
+            snapshot = checkpoint_state.capture(stepper, history, self._best_weights, self._copies)
+        adapters = self._copy_adapters()
+
+        saved = events.Saved.of(step, history, final=history.has_ended(step, self._job.process, len(adapters)))
         saved = saved.model_copy(update={"peak_memory_bytes": peak_memory(stepper.denoiser.family.device)})
-        files = {outputs.newest(expert, saved): (step, tensors) for expert, tensors in loras.items()}
-        for expert in loras:
-            if (path := outputs.pick(expert, saved)) not in files and path not in self._written:
-                files[path] = (saved.picks[expert.name or ""], self._picks.tensors[expert.component])
+        files = self._files_to_write(saved, adapters)
         self._written |= files.keys()
+        # Training appends to the history while the thread reads it.
         history = history.model_copy(update={"losses": [*history.losses], "evaluations": [*history.evaluations]})
         self._writing = self._thread.submit(self._write, saved, snapshot, files, history, started)
 
     def check(self) -> None:
-        """Raises if the last save has failed."""
+        """Raise if the last save has failed. This does not wait."""
         if self._writing and self._writing.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        """Wait for the last save, and raise if it has failed."""
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 
     def close(self) -> None:
-        """Lets a save finish even when training has failed."""
+        """Let a running save finish, even if training has failed."""
         self._thread.shutdown()
+
+    def _copy_adapters(self) -> dict[Expert, Tensors]:
+        """Copy the tensors of each expert's file to the host."""
+        adapters = {}
+        with self._stepper.released_weights():
+            for expert, adapter in self._stepper.denoiser.adapters.items():
+                adapters[expert] = {
+                    key: self._copies.copy(f"adapter/{expert.name}/{key}", tensor, self._dtype)
+                    for key, tensor in adapter.file_tensors().items()
+                }
+        return adapters
+
+    def _files_to_write(self, saved: events.Saved, adapters: dict[Expert, Tensors]) -> dict[Path, _AdapterFile]:
+        """Return each expert's newest file, and the file of its best checkpoint unless this run has written it."""
+        outputs = self._job.outputs
+        files = {
+            outputs.newest(expert, saved): _AdapterFile(saved.step, tensors) for expert, tensors in adapters.items()
+        }
+        for expert in adapters:
+            best_path = outputs.pick(expert, saved)
+            if best_path not in files and best_path not in self._written:
+                best_step = saved.picks[expert.name or ""]
+                files[best_path] = _AdapterFile(best_step, self._best_weights.tensors[expert.component])
+        return files
 
     def _write(
         self,
         saved: events.Saved,
         snapshot: checkpoint_state.Snapshot | None,
-        files: dict[Path, tuple[int, dict[str, Tensor]]],
+        files: dict[Path, _AdapterFile],
         history: TrainingHistory,
         started: float,
     ) -> None:
-        """The checkpoint comes first, since the LoRAs can be made again from it."""
-        outputs, step = self._job.outputs, saved.step
-        raw = [tensor for name, tensor in snapshot.tensors.items() if name.startswith("weights/")] if snapshot else []
-        if not all(map(_is_finite, itertools.chain(raw, *(tensors.values() for _, tensors in files.values())))):
-            raise JobError("diverged", f"The LoRA's weights are not finite at step {step}: lower learning_rate.")
+        """Write one save, report it, and delete outdated files.
+
+        The checkpoint comes first, because the adapter files can be made again from it.
+        """
+        outputs = self._job.outputs
+        _require_finite(saved.step, snapshot, files)
         if snapshot:
-            arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
-            metadata = checkpoint.metadata_of(step, self._fingerprint, snapshot.state, arrays)
-            with replacing(outputs.checkpoint(step), durable=True) as partial:
-                safetensors.torch.save_file(snapshot.tensors, partial, metadata)
+            self._write_checkpoint(saved.step, snapshot)
         atomic_write(outputs.metrics, history.dump_metrics())
-        for path, (at, tensors) in files.items():
-            epoch = at * self._job.process.train.gradient_accumulation // self._per_epoch
-            write_lora(
-                path, {key: each.to(self._dtype) for key, each in tensors.items()}, lora_metadata(self._job, at, epoch)
-            )
-            log.info("Saved %s", path)
-        self._reporter.emit(saved.model_copy(update={"seconds": time.monotonic() - started if snapshot else None}))
+        for path, file in files.items():
+            self._write_adapter(path, file)
+        seconds = time.monotonic() - started if snapshot else None
+        self._reporter.emit(saved.model_copy(update={"seconds": seconds}))
         for key in outputs.outdated(outputs.keys(), saved, self._job.process.save.max_step_saves_to_keep):
             (outputs.folder / key).unlink(missing_ok=True)
 
+    def _write_checkpoint(self, step: int, snapshot: checkpoint_state.Snapshot) -> None:
+        arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
+        metadata = checkpoint.metadata_of(step, self._fingerprint, snapshot.state, arrays)
+        with replacing(self._job.outputs.checkpoint(step), durable=True) as partial:
+            safetensors.torch.save_file(snapshot.tensors, partial, metadata)
+
+    def _write_adapter(self, path: Path, file: _AdapterFile) -> None:
+        epoch = file.step * self._job.process.train.gradient_accumulation // self._batches_per_epoch
+        tensors = {key: tensor.to(self._dtype) for key, tensor in file.tensors.items()}
+        write_adapter_file(path, tensors, file_metadata(self._job, file.step, epoch))
+        log.info("Saved %s", path)
+
+
+def _require_finite(step: int, snapshot: checkpoint_state.Snapshot | None, files: dict[Path, _AdapterFile]) -> None:
+    weights = [tensor for file in files.values() for tensor in file.tensors.values()]
+    if snapshot:
+        weights += [tensor for name, tensor in snapshot.tensors.items() if name.startswith("weights/")]
+    if not all(_is_finite(tensor) for tensor in weights):
+        raise JobError("diverged", f"The LoRA's weights are not finite at step {step}: lower learning_rate.")
+
 
 def _is_finite(tensor: Tensor) -> bool:
-    """In NumPy where it has the type: torch would start a second team of threads beside training's."""
-    return bool(np.isfinite((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()).all())
+    """Check the tensor in NumPy, because torch would start a second pool of threads beside training's."""
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.float()
+    return bool(np.isfinite(tensor.numpy()).all())

@@ -1,7 +1,7 @@
 """What a job does about steps that were skipped because a gradient was not finite.
 
 A rare skip costs nothing. Repeated ones may be the attention kernel's fault, so the backend is changed once. If they
-go on after that, the job has diverged.
+continue after that, the job has diverged.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lorapod.formats.plan import AttentionBackend
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.train.forward_backward import ForwardBackward
 
-# Each is a number of skips, within a number of updates.
+# Each limit is a number of skips, and the number of updates within which they must come.
 _CHANGE_BACKEND = (3, 100)
 _GIVE_UP = (10, 20)
 
@@ -28,7 +28,7 @@ class SkippedSteps:
         self._since_change: list[int] = []
 
     def add(self, steps: Sequence[int]) -> None:
-        """Take note of skipped steps that have just been read back. Raises if the job has diverged."""
+        """Record skipped steps that have just been read from the device. Raise if the job has diverged."""
         self._steps += steps
         for step in steps:
             self._since_change.append(step)
@@ -39,6 +39,7 @@ class SkippedSteps:
                 raise self.diverged()
 
     def diverged(self) -> JobError:
+        """Return the error for a job that has skipped too many steps."""
         return JobError(
             "diverged",
             f"The gradients were NaN or infinite in {len(self._steps)} steps, from step {self._steps[0]} to step "
@@ -59,6 +60,7 @@ class SkippedSteps:
             )
 
     def _reaches(self, skips: int, within: int) -> bool:
+        """Return whether, with the current backend, the last `skips` skips came `within` this many updates."""
         recent = self._since_change[-skips:]
         return len(recent) == skips and recent[-1] - recent[0] < within * self._steps_per_update
 

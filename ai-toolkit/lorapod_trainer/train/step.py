@@ -17,12 +17,17 @@ from lorapod_trainer.train.forward_backward import ForwardBackward
 from lorapod_trainer.train.optimizers import make_optimizer, make_schedule
 from lorapod_trainer.train.update import clip_and_update
 
-_OWN_OPTIONS = ("lr", "initial_lr", "fused", "foreach")  # of this run's schedule and device
+# These optimiser options follow from this run's schedule and device, so they are not taken from a checkpoint.
+_UNRESTORED_OPTIONS = ("lr", "initial_lr", "fused", "foreach")
 
 
 class Stepper:
+    """Takes training steps, and holds the optimiser, the learning-rate schedule and the moving average."""
+
     def __init__(self, passes: ForwardBackward, train: TrainConfig, group: ProcessGroup) -> None:
-        self.passes, self.denoiser, self._group = passes, passes.denoiser, group
+        self.passes = passes
+        self.denoiser = passes.denoiser
+        self._group = group
         self.steps_done = 0
         self._not_skipped = torch.zeros((), device=self.denoiser.family.device)
         self.skipped = self._not_skipped  # on the device: 1 if the last step's gradients were not finite
@@ -30,20 +35,25 @@ class Stepper:
         self._parameters = self.denoiser.parameters()
         self.optimizer = make_optimizer(self._parameters, train)
         self._schedule = make_schedule(self.optimizer, train)
-        self._scheduled = 0
+        self._schedule_step = 0
         self._ema = Ema(self._parameters, train.ema_config.ema_decay) if train.ema_config.use_ema else None
 
     def step(self, batches: Sequence[Batch]) -> Tensor:
-        """The micro-batches' mean loss, on the device. Their gradients are summed, as the format defines.
+        """Take one step, and return the micro-batches' mean loss on the device.
 
-        After NoRoomError nothing has changed, and the step can be taken again.
+        Their gradients are summed, as the job format defines. After NoRoomError nothing has changed, and the step can
+        be taken again.
         """
-        passes = functools.partial(self.passes.run, batches)
-        # Sharded passes talk to each other, so one that fails cannot be waited out.
-        loss, gradients = passes() if self.denoiser.plan.sharded else self._group.together("training", passes)
+        if self.denoiser.plan.sharded:  # the passes communicate, so the others cannot wait for one that fails
+            loss, gradients = self.passes.run(batches)
+        else:
+            loss, gradients = self._group.together("training", functools.partial(self.passes.run, batches))
         self._group.average([loss, *gradients.values()])
         for weight, gradient in gradients.items():
-            weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+            if weight.grad is None:
+                weight.grad = gradient
+            else:
+                weight.grad.add_(gradient)
         self.steps_done += 1
         self.skipped = self._not_skipped
         if self.steps_done % self._train.gradient_accumulation_steps == 0 or self.steps_done == self._train.steps:
@@ -54,38 +64,42 @@ class Stepper:
         return self.passes.loss(self.passes.prepare(batch))
 
     def released_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Inside the block, the LoRA holds the weights to save and to preview."""
+        """Give the adapters the weights that users get, inside the block: the moving average, if any."""
         return self._ema.applied() if self._ema else contextlib.nullcontext()
 
     def state(self) -> dict[str, Any]:
-        """The live tensors, under the names of their layers."""
-        named, optimizer = self.denoiser.named_parameters(), self.optimizer.state_dict()
-        names = list(named)
+        """Return the state for a checkpoint. Its tensors are the live ones, under their parameters' names."""
+        weights = self.denoiser.named_parameters()
+        names = list(weights)
+        optimizer = self.optimizer.state_dict()
+        averages = {}
+        if self._ema:
+            averages = {name: self._ema.averages[weight] for name, weight in weights.items()}
         return {
             "step": self.steps_done,
-            "weights": named,
-            "gradients": {name: weight.grad for name, weight in named.items() if weight.grad is not None},
-            "ema": {name: self._ema.averages[weight] for name, weight in named.items()} if self._ema else {},
+            "weights": weights,
+            "gradients": {name: weight.grad for name, weight in weights.items() if weight.grad is not None},
+            "ema": averages,
             "optimizer": {names[index]: values for index, values in optimizer["state"].items()},
             "optimizer_group": {key: value for key, value in optimizer["param_groups"][0].items() if key != "params"},
-            "schedule": self._scheduled,
+            "schedule": self._schedule_step,
         }
 
     @torch.no_grad()
     def load_state(self, state: dict[str, Any]) -> None:
-        """Into a stepper that has taken no step."""
-        named = self.denoiser.named_parameters()
-        for name, weight in named.items():
+        """Restore a checkpoint's state. The stepper must not have taken a step."""
+        weights = self.denoiser.named_parameters()
+        for name, weight in weights.items():
             weight.copy_(state["weights"][name])
             weight.grad = state["gradients"][name].to(weight.device) if name in state["gradients"] else None
             if self._ema:
                 self._ema.averages[weight].copy_(state["ema"][name])
-        # The schedule is walked again, so that a job that was given more steps follows its new curve.
-        with warnings.catch_warnings(action="ignore"):  # that no update came first
+        # The schedule is replayed, so that a job that was given more steps follows its new curve.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that no optimiser step came first
             self._advance_schedule(state["schedule"])
         group = self.optimizer.state_dict()["param_groups"][0]
-        group |= {key: value for key, value in state["optimizer_group"].items() if key not in _OWN_OPTIONS}
-        moments = {index: state["optimizer"][name] for index, name in enumerate(named) if name in state["optimizer"]}
+        group |= {key: value for key, value in state["optimizer_group"].items() if key not in _UNRESTORED_OPTIONS}
+        moments = {index: state["optimizer"][name] for index, name in enumerate(weights) if name in state["optimizer"]}
         self.optimizer.load_state_dict({"state": moments, "param_groups": [group]})
         self.steps_done = state["step"]
 
@@ -99,6 +113,6 @@ class Stepper:
         self._advance_schedule(self.steps_done)
 
     def _advance_schedule(self, step: int) -> None:
-        while self._scheduled < step:  # the schedule counts steps, not updates
+        while self._schedule_step < step:  # the schedule counts steps, not updates
             self._schedule.step()
-            self._scheduled += 1
+            self._schedule_step += 1

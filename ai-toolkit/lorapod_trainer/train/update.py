@@ -30,18 +30,23 @@ def clip_and_update(optimizer: Optimizer, weights: Sequence[nn.Parameter], max_n
 def _update_or_restore(
     optimizer: Optimizer, weights: Sequence[nn.Parameter], gradients: Sequence[Tensor], is_bad: Tensor
 ) -> None:
-    """For an optimiser that cannot skip by itself. What it counts on the host, such as its steps, still advances."""
+    """Update with an optimiser that cannot skip a step by itself, and undo the update if `is_bad`.
+
+    What the optimiser counts on the host, such as its steps, still advances.
+    """
     before = _tensors_of(optimizer, weights)
     copies: dict[_Key, Tensor] = {}
     for keys in _by_dtype(before):
         copies.update(zip(keys, torch._foreach_mul([before[key] for key in keys], 1), strict=True))
-    # Bad gradients become zero, or Prodigy would keep a NaN for good. As floats, NaN times zero would stay NaN.
+    # Bad gradients become zero, or Prodigy would keep a NaN forever. They are multiplied as integers,
+    # because NaN times zero is NaN.
     torch._foreach_mul_([gradient.view(torch.int32) for gradient in gradients], (~is_bad).int())
     optimizer.step()
     # State that is new has seen only zero gradients. Products with 0 and 1 are exact, and take few kernels.
     after = {key: tensor for key, tensor in _tensors_of(optimizer, weights).items() if key in copies}
     for keys in _by_dtype(after):
-        new, old = [after[key] for key in keys], [copies[key] for key in keys]
+        new = [after[key] for key in keys]
+        old = [copies[key] for key in keys]
         torch._foreach_mul_(new, (~is_bad).to(new[0].dtype))
         torch._foreach_mul_(old, is_bad.to(new[0].dtype))
         torch._foreach_add_(new, old)

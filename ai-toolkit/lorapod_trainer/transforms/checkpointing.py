@@ -1,4 +1,4 @@
-"""Running some blocks again in the backward pass, in place of keeping their activations."""
+"""Gradient checkpointing: running some blocks again in the backward pass instead of keeping their activations."""
 
 import contextlib
 import functools
@@ -11,40 +11,45 @@ from torch.utils.checkpoint import checkpoint
 
 from lorapod_trainer.layers import selective
 
-Run = Callable[..., Any]  # takes a block class's `forward`, a block, and then the block's arguments
+BlockRunner = Callable[..., Any]  # takes a block class's `forward`, a block, and then the block's arguments
 
 
-def run_plainly(forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def run_plainly(forward: BlockRunner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return forward(block, *args, **kwargs)
 
 
-def run_selectively(keeps_mlp: bool, forward: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def run_selectively(keeps_mlp: bool, forward: BlockRunner, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     contexts = selective.contexts(keeps_mlp=keeps_mlp)
     return checkpoint(forward, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
 class Checkpointing:
-    """The first `whole` blocks are checkpointed whole, and the next `selective` ones selectively.
+    """A wrapper around each block's forward pass that decides how the block is checkpointed.
 
-    Both may change from step to step. The first blocks are chosen because the later ones' activations are
-    free again by the time that the backward pass reaches them.
+    The first `whole` blocks are checkpointed whole, and the next `selective` ones selectively. Both numbers may change
+    from step to step. The first blocks are chosen because the later ones' activations are free again by the time that
+    the backward pass reaches them.
     """
 
     def __init__(self, blocks: Sequence[Sequence[nn.Module]], *, has_dropout: bool, keeps_mlp: bool) -> None:
-        """`blocks` has those of each expert."""
-        self.whole = self.selective = 0
+        """Replace the `forward` of each block. `blocks` has one list for each expert."""
+        self.whole = 0
+        self.selective = 0
         self._keeps_mlp = keeps_mlp
         self.set_compiler(None)
         self._has_dropout = has_dropout
         self._is_compiler_bypassed = False
-        for own in blocks:
-            for index, block in enumerate(own):
+        for expert_blocks in blocks:
+            for index, block in enumerate(expert_blocks):
                 block.forward = functools.partial(self._run, index, type(block).forward, block)
 
-    def set_compiler(self, compiler: Callable[[Run], Run] | None) -> None:
+    def set_compiler(self, compiler: Callable[[BlockRunner], BlockRunner] | None) -> None:
         """Pass each way of running a block through `compiler`. With None, the blocks run eagerly."""
-        runs: list[Run] = [run_plainly, functools.partial(run_selectively, self._keeps_mlp)]
-        self._run_plainly, self._run_selectively = map(compiler, runs) if compiler else runs
+        self._run_plainly: BlockRunner = run_plainly
+        self._run_selectively: BlockRunner = functools.partial(run_selectively, self._keeps_mlp)
+        if compiler:
+            self._run_plainly = compiler(self._run_plainly)
+            self._run_selectively = compiler(self._run_selectively)
 
     @contextlib.contextmanager
     def bypassing_compiler(self) -> Iterator[None]:

@@ -16,17 +16,17 @@ from torch.fx.experimental import _config as shape_config
 
 from lorapod.core.files import atomic_write
 from lorapod_trainer.transforms import quantising, schemes
-from lorapod_trainer.transforms.checkpointing import Checkpointing, Run
+from lorapod_trainer.transforms.checkpointing import BlockRunner, Checkpointing
 
 log = logging.getLogger(__name__)
 BACKEND: Any = "inductor"
 _TEXT = "encoder_hidden_states"
 
 
-def compile_blocks(runner: Checkpointing, on_failure: Callable[[Exception], None]) -> None:
-    """Whole-block checkpointing stays outside the graph, so one graph serves a block with it and without.
+def compile_blocks(checkpointing: Checkpointing, on_failure: Callable[[Exception], None]) -> None:
+    """Make the blocks compile at their next pass. A block that fails to compile runs eagerly in that same pass.
 
-    A block that fails to compile runs eagerly, in the same pass.
+    Whole-block checkpointing stays outside the graph, so one graph serves a block with it and without it.
     """
     from torch._inductor import lowering  # all of Inductor, which a job that is not compiled need not import
 
@@ -40,13 +40,14 @@ def compile_blocks(runner: Checkpointing, on_failure: Callable[[Exception], None
     torch._dynamo.config.specialize_float = True
     torch._dynamo.config.recompile_limit = 64
     torch.compiler.allow_in_graph(quantising.eight_bit_product)
-    runner.set_compiler(lambda run: _compiled(run, on_failure))
+    checkpointing.set_compiler(lambda run: _compiled(run, on_failure))
 
 
 def _cacheable_functions() -> dict[str, str]:
-    """Name the functions in our graphs that would keep torch from caching their forward and backward traces.
+    """Name the functions in the graphs that would keep torch from caching their forward and backward traces.
 
-    Each value is part of the cache's key. Otherwise what they do follows from their arguments, which are too.
+    Each value becomes part of the cache's key. Apart from that, what the functions do follows from their arguments,
+    which are in the key too.
     """
     sources = "".join(inspect.getsource(module) for module in (quantising, schemes))
     return {
@@ -56,9 +57,9 @@ def _cacheable_functions() -> dict[str, str]:
     }
 
 
-def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
+def _compiled(run: BlockRunner, on_failure: Callable[[Exception], None]) -> BlockRunner:
     def with_own_outputs(*args: Any, **kwargs: Any) -> Any:
-        """An output that is a slice would be cut outside the graph, at five more kernels in the backward pass."""
+        """Copy the outputs. A slice would be cut outside the graph, at five more kernels in the backward pass."""
         outputs = run(*args, **kwargs)
         if isinstance(outputs, Tensor):
             return outputs
@@ -66,7 +67,7 @@ def _compiled(run: Run, on_failure: Callable[[Exception], None]) -> Run:
 
     compiled = torch.compile(with_own_outputs, backend=BACKEND, dynamic=True, fullgraph=True)
 
-    def call(forward: Run, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def call(forward: BlockRunner, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         text = {_TEXT: _normalise_input(kwargs[_TEXT])} if _TEXT in kwargs else {}
         try:
             return compiled(forward, block, _normalise_input(hidden), *args, **kwargs | text)
@@ -90,7 +91,7 @@ def _normalise_input(stream: Tensor) -> Tensor:
 def load_cache(path: Path) -> None:
     try:
         is_loaded = torch.compiler.load_cache_artifacts(path.read_bytes()) is not None
-    except Exception:  # it is absent, or of another torch
+    except Exception:  # the file is missing, or another version of torch wrote it
         is_loaded = False
     log.info("Compiling %s the cache %s", "from" if is_loaded else "without", path)
 
@@ -101,10 +102,15 @@ def log_cache_use() -> None:
 
 
 def save_cache(path: Path) -> None:
-    """If anything had to be compiled anew."""
-    is_new = counters["inductor"].pop("fxgraph_cache_miss", 0) or not path.exists()
-    if is_new and (saved := torch.compiler.save_cache_artifacts()):
-        try:
-            atomic_write(path, saved[0])
-        except OSError as error:
-            log.warning("The compile cache %s cannot be written (%s)", path, error.strerror)
+    """Write the compile cache, if the file is missing or anything new was compiled."""
+    new_graphs = counters["inductor"].pop("fxgraph_cache_miss", 0)
+    if not new_graphs and path.exists():
+        return
+    artifacts = torch.compiler.save_cache_artifacts()
+    if not artifacts:
+        return
+    content, _ = artifacts
+    try:
+        atomic_write(path, content)
+    except OSError as error:
+        log.warning("The compile cache %s cannot be written (%s)", path, error.strerror)

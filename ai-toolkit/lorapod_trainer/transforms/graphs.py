@@ -24,7 +24,7 @@ class CaptureError(Exception):
 
 
 class CudaRecorder:
-    """Captures graphs into one pool. That is safe, as no two run at once and none leaves a result in the pool."""
+    """A recorder of graphs that share one pool. That is safe, as no two run at once or leave a result in it."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -32,17 +32,22 @@ class CudaRecorder:
 
     @contextlib.contextmanager
     def on_own_stream(self) -> Iterator[None]:
-        """Libraries set themselves up for each stream, which a capture does not allow. So eager passes go first."""
-        home = torch.cuda.current_stream()
-        self._stream.wait_stream(home)
+        """Run the block on the stream that graphs are captured on.
+
+        Libraries set themselves up once for each stream, which is not allowed during a capture. So eager passes must
+        run on this stream first.
+        """
+        previous_stream = torch.cuda.current_stream()
+        self._stream.wait_stream(previous_stream)
         try:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
-            torch.cuda.set_stream(home)  # a failed capture does not restore it
-            home.wait_stream(self._stream)
+            torch.cuda.set_stream(previous_stream)  # a failed capture does not restore it
+            previous_stream.wait_stream(self._stream)
 
     def record(self, work: Work) -> Work:
+        """Capture `work`, and return the function that replays it."""
         graph = torch.cuda.CUDAGraph()
         # Other threads pin the next batches meanwhile.
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
@@ -65,7 +70,7 @@ class _EagerResult:
 
 
 def shape_of(batch: Batch) -> tuple[object, ...]:
-    """Batches for which this is equal can use the same graph."""
+    """Return a value that is equal for batches that can use the same graph."""
     return (batch.expert, batch.strength, *(tensor.shape for tensor in batch.tensors()))
 
 
@@ -92,8 +97,8 @@ class Graphs:
 
     def replay(self, batch: Batch) -> tuple[Tensor, Gradients]:
         graph = self._graphs[shape_of(batch)]
-        for place, tensor in zip(graph.inputs, batch.tensors(), strict=True):
-            place.copy_(tensor)
+        for graph_input, tensor in zip(graph.inputs, batch.tensors(), strict=True):
+            graph_input.copy_(tensor)
         graph.replay()
         copies = torch._foreach_mul(list(graph.gradients.values()), 1)  # the next replay overwrites the buffers
         return graph.loss.clone(), dict(zip(graph.gradients, copies, strict=True))
@@ -104,6 +109,7 @@ class Graphs:
         return _EagerResult(_summary(loss, gradients), buffers)
 
     def _capture(self, recorder: CudaRecorder, batch: Batch, eager: _EagerResult) -> _Graph:
+        """Capture one graph, and check that its replay gives the result of the eager pass."""
         loss = torch.empty_like(eager.summary[0])
         outputs = [loss, *eager.gradients.values()]
 

@@ -11,10 +11,12 @@ from lorapod.core.qtypes import can_quantise
 from lorapod_trainer.layers.linear import FrozenLinear
 from lorapod_trainer.transforms.schemes import Packed, RowScaled, Scheme, scheme_of
 
-_ALIGNMENT = 16  # 8-bit products take widths that are multiples of it, and more rows than that
+_ALIGNMENT = 16  # an 8-bit product needs widths that are multiples of this, and more rows than this
 
 
 class QuantisedLinear(FrozenLinear):
+    """A frozen layer with a packed weight. With `true_product` it multiplies in 8 bits, where its shape allows."""
+
     is_quantised = True
 
     def __init__(self, layer: nn.Linear, scheme: Scheme, *, true_product: bool) -> None:
@@ -43,7 +45,7 @@ class QuantisedLinear(FrozenLinear):
 
 
 class _UnpackedProduct(torch.autograd.Function):
-    """The backward pass unpacks the weight again, where autograd would keep the unpacked copy."""
+    """A product whose backward pass unpacks the weight again. Autograd would keep the unpacked copy."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, bias: Tensor | None, scheme: Scheme, *packed: Tensor) -> Tensor:
@@ -80,14 +82,14 @@ class _TrueProduct(torch.autograd.Function):
 
 
 def quantised(layer: nn.Linear, qtype: str | None, *, true_product: bool = False) -> FrozenLinear:
-    """As it is with no `qtype`, or if its width does not suit that type."""
+    """Return the layer frozen and quantised. It is only frozen if there is no `qtype`, or its width does not suit."""
     if qtype is None or not can_quantise(qtype, layer.in_features):
         return FrozenLinear(layer)
     return QuantisedLinear(layer, scheme_of(qtype), true_product=true_product)
 
 
 def move_quantised(model: nn.Module, qtype: str, device: torch.device) -> None:
-    """Layer by layer, so that the device never holds more than one unquantised."""
+    """Quantise a model while moving it to the device, which never holds more than one unquantised layer."""
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
         layer: Any = model.get_submodule(name)
         layer.weight = nn.Parameter(layer.weight.to(device), requires_grad=False)

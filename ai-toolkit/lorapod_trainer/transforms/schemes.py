@@ -1,7 +1,7 @@
-"""Weights in fewer bits, and back.
+"""Quantisation schemes: packing a weight into fewer bits, and unpacking it.
 
-A packed weight is a tuple of tensors, whose first holds the codes. Codes are stored as int8 whatever they
-mean, since T5 casts its activations to its weight's type unless that is int8.
+A packed weight is a tuple of tensors, of which the first holds the codes. Codes are stored as int8 whatever they
+mean, because T5 casts its activations to its weight's type unless that is int8.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Scheme(Protocol):
 
 @dataclass(frozen=True)
 class RowScaled:
-    """int8 or e4m3, with each row's largest magnitude at the type's limit."""
+    """Codes in int8 or float8 e4m3. Each row is scaled so that its largest magnitude is the type's limit."""
 
     code_type: torch.dtype
 
@@ -31,39 +31,46 @@ class RowScaled:
         limit = 127 if self.code_type == torch.int8 else 448
         scales = (weight.abs().amax(1, keepdim=True) / limit).clamp(min=2**-100)
         codes = (weight / scales.float()).clamp_(-limit, limit)
-        return (codes.round_() if self.code_type == torch.int8 else codes).to(self.code_type).view(torch.int8), scales
+        if self.code_type == torch.int8:
+            codes = codes.round_()
+        return codes.to(self.code_type).view(torch.int8), scales
 
     def unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
         codes, scales = packed
-        return codes * scales if self.code_type == torch.int8 else codes.view(self.code_type).to(dtype).mul_(scales)
+        if self.code_type == torch.int8:
+            return codes * scales
+        return codes.view(self.code_type).to(dtype).mul_(scales)
 
     def multiply(self, rows: Tensor, codes: Tensor) -> Tensor:
-        """rows codes^T as a true 8-bit product, for which the rows are quantised too."""
+        """Compute `rows @ codes.T` as a true 8-bit product, for which the rows are quantised too."""
         left, scales = self.pack(rows)
         if self.code_type == torch.int8:
             return (torch._int_mm(left, codes.t()) * scales.float()).to(rows.dtype)
         one = scales.new_ones((), dtype=torch.float32)
-        left, right = left.view(self.code_type), codes.view(self.code_type).t()
+        left = left.view(self.code_type)
+        right = codes.view(self.code_type).t()
         return torch._scaled_mm(left, right, one, one, out_dtype=rows.dtype) * scales
 
 
 @dataclass(frozen=True)
 class Unsigned:
-    """torchao 0.10's uintN, which later versions lack. Recovery adapters offset its exact rounding, so every
-    operation is in bf16, and in this order.
+    """The uintN format of torchao 0.10, which later versions lack.
 
-    The codes' bits are split into planes of 4, 2 and 1, each of which fills whole bytes.
+    Recovery adapters offset its exact rounding, so every operation must be in bf16, and in this order. The codes' bits
+    are split into planes of 4, 2 and 1 bits, each of which fills whole bytes.
     """
 
     bits: int
 
     def pack(self, weight: Tensor) -> Packed:
-        groups, most = weight.bfloat16().unflatten(1, (-1, GROUP)), 2**self.bits - 1
-        low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-        # By a tensor: CUDA divides by a Python number through its reciprocal.
-        scales = ((high - low) / torch.full_like(low, most)).clamp(min=2**-23)
-        zeros = (-(low / scales).round()).clamp(0, most)
-        codes = ((groups * (1 / scales)).round() + zeros).clamp(0, most).to(torch.uint8)
+        groups = weight.bfloat16().unflatten(1, (-1, GROUP))
+        max_code = 2**self.bits - 1
+        low = groups.amin(2, keepdim=True).clamp(max=0)
+        high = groups.amax(2, keepdim=True).clamp(min=0)
+        # The divisor is a tensor, because CUDA would multiply by a Python number's reciprocal.
+        scales = ((high - low) / torch.full_like(low, max_code)).clamp(min=2**-23)
+        zeros = (-(low / scales).round()).clamp(0, max_code)
+        codes = ((groups * (1 / scales)).round() + zeros).clamp(0, max_code).to(torch.uint8)
         planes = []
         for width, offset in self._planes():
             fields = ((codes >> offset) & (2**width - 1)).unflatten(2, (8 // width, -1))
@@ -79,7 +86,7 @@ class Unsigned:
         return (codes * scales).flatten(1).to(dtype)
 
     def _planes(self) -> list[tuple[int, int]]:
-        """The width of each, and the lowest bit that it holds."""
+        """Return each plane's width in bits, and the lowest bit of the code that it holds."""
         return [(width, self.bits % width) for width in (1, 2, 4) if self.bits & width]
 
     @staticmethod
@@ -108,4 +115,6 @@ class NormalFloat:
 def scheme_of(qtype: str) -> Scheme:
     if qtype in EIGHT_BIT:
         return RowScaled(torch.int8 if "int" in qtype else torch.float8_e4m3fn)
-    return NormalFloat() if qtype == "nf4" else Unsigned(int(qtype[-1]))
+    if qtype == "nf4":
+        return NormalFloat()
+    return Unsigned(bits=int(qtype[-1]))

@@ -1,6 +1,6 @@
 """FSDP2: each process holds a slice of the blocks' frozen weights, and gathers a block for its use.
 
-The LoRA is added afterwards, so every process has the whole of it, as it has without sharding.
+The adapter is added afterwards, so every process has all of it, as it does without sharding.
 """
 
 import torch
@@ -16,11 +16,12 @@ class Sharding:
         self._mesh = init_device_mesh(device.type, (processes,))
 
     def shard(self, block: nn.Module) -> None:
+        """Shard the frozen Linear weights of a block that has just been loaded."""
         weights = {layer.weight for layer in block.modules() if isinstance(layer, FrozenLinear)}
         fully_shard(
             block, mesh=self._mesh, reshard_after_forward=True, ignored_params=set(block.parameters()) - weights
         )
 
     def finish(self, transformer: nn.Module) -> None:
-        """A root lets each block fetch the next ahead of time. Its own few weights stay whole."""
+        """Make the transformer FSDP's root, so that each block prefetches the next. Its own few weights stay whole."""
         fully_shard(transformer, mesh=self._mesh, ignored_params=set(transformer.parameters()))

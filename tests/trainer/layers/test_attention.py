@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from lorapod.formats.plan import Plan, padded_length
 from lorapod_trainer.layers import attention
 from lorapod_trainer.layers.attention import Attention
-from lorapod_trainer.model.attention_timing import Shape, relative_error, with_fastest
+from lorapod_trainer.model.attention_timing import AttentionShape, relative_error, with_fastest
 from tests.support import small
 
 CPU = torch.device("cpu")
-SHAPE = Shape(items=2, image_tokens=300, text_tokens=20, padding_tokens=64, heads=3, head_width=32)
+SHAPE = AttentionShape(items=2, image_tokens=300, text_tokens=20, padding_tokens=64, heads=3, head_width=32)
 
 
 def varlen_by_definition(query, key, value, query_starts, key_starts, longest_query, longest_key):

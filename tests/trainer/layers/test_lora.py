@@ -12,7 +12,7 @@ from tests.support import small
 
 def stock_outcome(made, batch, network):
     """Return the loss, and each weight's gradient by its name, from code that we did not write."""
-    ours, lora = made.denoiser.transformers[batch.expert], made.denoiser.loras[batch.expert]
+    ours, lora = made.denoiser.transformers[batch.expert], made.denoiser.adapters[batch.expert]
     stock = type(ours).from_config(ours.config)
     stock.load_state_dict(
         {key.replace(".base_layer", ""): value for key, value in ours.state_dict().items() if "lora_" not in key}
@@ -49,6 +49,6 @@ def test_the_loss_and_every_gradient_equal_the_stock_models(key, network):
         up.data.normal_(std=0.05)
     batch = small.batch(made, items=2)
     loss, gradients = made.passes.run([batch])
-    named = made.denoiser.loras[batch.expert].named_parameters()
+    named = made.denoiser.adapters[batch.expert].named_parameters()
     ours = {name: gradients[weight] for name, weight in named.items() if weight in gradients}
     torch.testing.assert_close((loss, ours), stock_outcome(made, batch, network), rtol=1e-4, atol=1e-6)

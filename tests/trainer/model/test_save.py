@@ -11,7 +11,7 @@ import torch
 from lorapod.core.errors import JobError
 from lorapod.formats.lora_file import verified_lora
 from lorapod.models import MODELS
-from lorapod_trainer.model.adapters.save import lora_metadata
+from lorapod_trainer.model.adapters.save import file_metadata
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.train import loop
 from tests.support import stock
@@ -101,8 +101,8 @@ def test_metadata(run):
 
 def test_metadata_is_the_same_wherever_and_however_far_a_job_runs(make_job, tiny, tmp_path):
     copy = shutil.copytree(tiny("flux_dev"), tmp_path / "copy")
-    first = lora_metadata(make_job(name="n", lora_alpha=10), 2, 1)
-    assert first == lora_metadata(
+    first = file_metadata(make_job(name="n", lora_alpha=10), 2, 1)
+    assert first == file_metadata(
         make_job(name="n", lora_alpha=10, steps=9, model_path=str(copy), output_path="o"), 2, 1
     )
     assert (first["ss_network_dim"], first["ss_network_alpha"]) == ("4", "4")  # the file's scale is 1
@@ -111,7 +111,7 @@ def test_metadata_is_the_same_wherever_and_however_far_a_job_runs(make_job, tiny
     job = make_job("wan22_14b")
     weights = job.process.model.model_copy(update={"name_or_path": job.model.repo})
     stock_job = dataclasses.replace(job, process=job.process.model_copy(update={"model": weights}))
-    assert lora_metadata(stock_job, 2, 1)["ss_sd_model_name"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+    assert file_metadata(stock_job, 2, 1)["ss_sd_model_name"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 
 
 def test_weights_too_large_for_fp16_are_not_saved(load):

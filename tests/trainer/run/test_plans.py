@@ -130,7 +130,7 @@ def test_a_recovery_adapter_is_left_out_on_another_quantiser_and_refused_on_anot
 def test_running_out_of_memory_steps_down_and_goes_on_from_the_same_step(run, monkeypatch, accumulation):
     options = {"train": {accumulation: 2}, "steps": 5, **LEARNING}
     expected, models, alive = run(**options), [], []
-    fail_at(monkeypatch, ForwardBackward, "_pass", {4, 7})
+    fail_at(monkeypatch, ForwardBackward, "run_pass", {4, 7})
     load = build.load_transformers
 
     def spy(*args):

@@ -28,7 +28,7 @@ from lorapod.formats.output_folder import OutputFolder
 from lorapod.models import MODELS
 from lorapod_trainer import tracking
 from lorapod_trainer.runtime.reporter import Reporter
-from lorapod_trainer.tracking.feed import Feed
+from lorapod_trainer.tracking.process import TrackerProcess
 from tests.support import ROOT, eventually
 from tests.support.handler import alive, train
 from tests.support.media import photo, photos
@@ -329,8 +329,8 @@ def test_a_log_dir_that_cannot_be_written_is_one_warning():
     [(True, False, "END_SECONDS"), (False, False, "STOP_SECONDS"), (True, True, "STOP_SECONDS")],
 )
 def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(server, monkeypatch, final, signalled, bound):
-    feeds = []
-    monkeypatch.setattr(tracking, "Feed", lambda *args: feeds.append(Feed(*args)) or feeds[0])
+    trackers = []
+    monkeypatch.setattr(tracking, "TrackerProcess", lambda *args: trackers.append(TrackerProcess(*args)) or trackers[0])
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setattr(tracking, bound, 0.125)
     server.answering.clear()
@@ -339,7 +339,7 @@ def test_a_tracker_that_hangs_holds_up_neither_steps_nor_the_end(server, monkeyp
         child, _service = job.processes()
         if signalled:  # during the last previews
             os.kill(child, signal.SIGTERM)
-            eventually(lambda: feeds[0].saw_stop)
+            eventually(lambda: trackers[0].saw_stop)
         os.kill(child, signal.SIGSTOP)
         job.steps(*range(5000))  # more than a pipe holds
         job.emit(events.Saved(step=5000, final=final))
@@ -361,8 +361,8 @@ def test_a_tracker_outlasts_its_groups_stop_and_its_death_is_a_warning(number):
 
 def test_a_killed_trainer_leaves_no_process_and_the_next_removes_its_files(server, monkeypatch):
     code = """
-from lorapod_trainer.tracking import Feed, Reporter, TrackerTask
-with Feed(TrackerTask(tracker="wandb", run_id="a", start_step=0, folder=None, project="p"), Reporter(print)):
+from lorapod_trainer.tracking import TrackerProcess, Reporter, TrackerTask
+with TrackerProcess(TrackerTask(tracker="wandb", run_id="a", start_step=0, folder=None, project="p"), Reporter(print)):
     input()
 """
     server.answering.clear()

@@ -26,14 +26,14 @@ def script(monkeypatch):
     """Sets the validation losses, by step and expert, in place of the measured ones."""
     monkeypatch.setattr(loss_meter, "READ_SECONDS", 0)
     monkeypatch.setattr("lorapod.formats.metrics.VALIDATION_PASSES", 1)
-    measure = Evaluator._mean_loss
+    measure = Evaluator.mean_loss
 
     def set_losses(**by_component):
         def mean_loss(self, cases, expert, stopping):
             loss = measure(self, cases, expert, stopping)
             return loss and by_component[expert.component][self._stepper.steps_done] if cases[0].held_out else loss
 
-        monkeypatch.setattr(Evaluator, "_mean_loss", mean_loss)
+        monkeypatch.setattr(Evaluator, "mean_loss", mean_loss)
 
     return set_losses
 

@@ -52,7 +52,10 @@ def test_preservation_pulls_the_class_prompt_towards_the_base_model(load, key):
     ours = load(key, trigger_word="ohwx", train=train, batch_size=2)
     batch, denoiser = ours.batches.at(0), ours.denoiser
     assert {example.preserved[0].text[:11] for example in ours.batches.ordering.at(0)} == {"dog picture"}
-    noisy, weights = flow.add_noise(batch.latents, batch.noise, batch.levels), denoiser.loras[batch.expert].parameters()
+    noisy, weights = (
+        flow.add_noise(batch.latents, batch.noise, batch.levels),
+        denoiser.adapters[batch.expert].parameters(),
+    )
 
     def predict():
         return denoiser.predict(batch.expert, noisy, batch.levels, batch.preserved.conditioning, guidance=1, strength=1)

@@ -86,11 +86,11 @@ def test_a_sharded_preview_that_runs_out_of_memory_leaves_no_process_waiting(loa
     ours = load(sample_prompts=["a cat"])
     ours.denoiser.plan = ours.denoiser.plan.model_copy(update={"sharded": True})
     monkeypatch.setattr(Flux, "decode_latents", fail)
-    ours.previewer.draw(0, lambda: False)
+    ours.previewer.generate(0, lambda: False)
     assert "Preview 1 at step 0 failed" in ours.events[-1].message
     monkeypatch.setattr(Flux, "predict", fail)
     with pytest.raises(torch.OutOfMemoryError):
-        ours.previewer.draw(0, lambda: False)
+        ours.previewer.generate(0, lambda: False)
 
 
 def test_a_damaged_preview_control_only_warns(run, tmp_path):

@@ -121,10 +121,12 @@ def test_experts_take_turns_and_the_idle_one_does_not_move(load):
     for index, name in enumerate((["high_noise"] * 2 + ["low_noise"] * 2) * 2):
         batch = ours.batches.at(index)
         assert (batch.expert.name, batch.levels.item() > 0.875) == (name, name == "high_noise")
-        before = {e: [p.clone() for p in lora.parameters()] for e, lora in ours.denoiser.loras.items()}
+        before = {e: [p.clone() for p in lora.parameters()] for e, lora in ours.denoiser.adapters.items()}
         ours.stepper.step([batch])
         moved = [
-            e.name for e, lora in ours.denoiser.loras.items() if not all(map(torch.equal, before[e], lora.parameters()))
+            e.name
+            for e, lora in ours.denoiser.adapters.items()
+            if not all(map(torch.equal, before[e], lora.parameters()))
         ]
         assert moved == [name]
 
@@ -161,7 +163,7 @@ def test_lora_dropout_acts_in_training_only(load):
 
 def test_layer_filters(load):
     filters = {"only_if_contains": ["transformer.single_transformer_blocks.1."], "ignore_if_contains": ["attn", "norm"]}
-    (lora,) = load(network={"network_kwargs": filters}).denoiser.loras.values()
+    (lora,) = load(network={"network_kwargs": filters}).denoiser.adapters.values()
     assert list(lora.layers) == ["single_transformer_blocks.1.proj_mlp", "single_transformer_blocks.1.proj_out"]
     with pytest.raises(JobError, match="leaves no layer"):
         load(network={"network_kwargs": {"only_if_contains": ["unet"]}})

@@ -16,7 +16,7 @@ from lorapod.hardware.machine import Ranks
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora_product import lora_product
-from lorapod_trainer.model.attention_timing import Shape, relative_error
+from lorapod_trainer.model.attention_timing import AttentionShape, relative_error
 from lorapod_trainer.runtime import devices
 from lorapod_trainer.runtime.distributed import ProcessGroup
 from lorapod_trainer.train.step import Stepper
@@ -88,7 +88,9 @@ def skip_without_fp8_products(qtype):
 def test_an_attention_backend_agrees_with_the_definition(backend, padding, items):
     """The shape is that of a 4:3 photo at 1024 px in FLUX.1 and Qwen-Image."""
     text = 100 - padding if padding else 512
-    shape = Shape(items=items, image_tokens=3996, text_tokens=text, padding_tokens=padding, heads=24, head_width=128)
+    shape = AttentionShape(
+        items=items, image_tokens=3996, text_tokens=text, padding_tokens=padding, heads=24, head_width=128
+    )
     assert relative_error(Attention(backend), shape, torch.bfloat16, GPU) < 0.02
 
 

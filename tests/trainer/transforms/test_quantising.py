@@ -75,7 +75,7 @@ def test_a_width_that_is_no_multiple_of_the_group_stays_as_it_is():
 @pytest.mark.parametrize("key", small.FAMILIES)
 def test_every_layer_of_the_blocks_is_quantised_and_the_gradient_stays(key, qtype, true_product, least):
     whole, made = small.stepper(key), small.stepper(key, qtype=qtype, quantized_matmul=true_product)
-    assert layers(made, QuantisedLinear).keys() == next(iter(made.denoiser.loras.values())).layers.keys()
+    assert layers(made, QuantisedLinear).keys() == next(iter(made.denoiser.adapters.values())).layers.keys()
     (loss, gradient), (expected_loss, expected) = small.outcome(made), small.outcome(whole)
     assert least <= small.cosine(gradient, expected) < 1
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1.01 - least)

@@ -1,4 +1,4 @@
-"""Writing LoRA files that both diffusers and ComfyUI load at the trained strength."""
+"""Writing adapter files that both diffusers and ComfyUI load at the trained strength."""
 
 import collections
 import hashlib
@@ -9,36 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 import lorapod
 from lorapod.core.files import replacing
 from lorapod.core.redact import Redactor
-from lorapod.models import Expert, stock_model
+from lorapod.models import stock_model
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.model.denoiser import Denoiser
-from lorapod_trainer.runtime.host_buffers import HostCopies
+from lorapod_trainer.model.adapters import adapter_type
 
 FORMAT = 1
+_LEGACY_HASH_START = 0x100000
+_LEGACY_HASH_BYTES = 0x10000
+_COPY_BYTES = 2**22
 
 
-def lora_key(denoiser: Denoiser, layer: str, letter: str) -> str:
-    return f"{denoiser.family.lora_stem(layer)}.lora_{letter}.weight"
+def file_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, str]:
+    """Return the metadata of an adapter file.
 
-
-def lora_tensors(denoiser: Denoiser, expert: Expert, copies: HostCopies, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The content of an expert's file, as a copy on the host."""
-    return {
-        lora_key(denoiser, name, letter): copies.copy(f"lora/{expert.name}/{name}/{letter}", matrix, dtype)
-        for name, pair in denoiser.loras[expert].matrices().items()
-        for letter, matrix in zip("AB", pair, strict=True)
-    }
-
-
-def lora_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, str]:
-    """Holds no time, path or step count to reach, so that a resumed job writes the same bytes. Nor any caption."""
-    model, trigger = job.model, job.process.trigger_word
+    It holds no caption. It also holds no time, path or total of steps, so that a resumed job writes the same bytes.
+    """
+    model = job.model
+    network = job.process.network
+    resolution = _resolution(job)
     values: dict[str, Any] = {
         "modelspec.title": job.outputs.name,
         "modelspec.license": model.licence,
@@ -50,9 +43,11 @@ def lora_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, str]:
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.architecture": f"{model.spec_architecture}/lora",
         "modelspec.implementation": "diffusers",
-        "modelspec.resolution": f"{_resolution(job)}x{_resolution(job)}",
-        **_kohya_keys(job, step, epoch),
+        "modelspec.resolution": f"{resolution}x{resolution}",
+        **_kohya_metadata(job, step, epoch),
+        **adapter_type(network).file_metadata(network),
     }
+    trigger = job.process.trigger_word
     if trigger:
         values["modelspec.trigger_phrase"] = trigger
         values["ss_tag_frequency"] = {f"1_{trigger}": {trigger: 1}}
@@ -62,18 +57,17 @@ def lora_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, str]:
     }
 
 
-def _kohya_keys(job: TrainerJob, step: int, epoch: int) -> dict[str, Any]:
-    model, train, rank = job.model, job.process.train, job.process.network.lora_rank
+def _kohya_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, Any]:
+    """Return the `ss_` entries, which kohya's trainer defined and LoRA managers read."""
+    model = job.model
+    train = job.process.train
+    resolution = _resolution(job)
     items = [(dataset, item) for dataset in job.datasets for item in dataset.items if not item.held_out]
-    regularising = sum(dataset.settings.is_reg for dataset, _ in items)
+    regularisation_count = sum(dataset.settings.is_reg for dataset, _ in items)
     buckets = collections.Counter(size for dataset, item in items for size in dataset.buckets_of(item, model))
-    is_stock = stock_model(job.process.model.name_or_path) == model
-    return {
+    values = {
         "ss_output_name": job.outputs.name,
         "ss_base_model_version": model.base_model_version,
-        **({"ss_sd_model_name": model.makers_repo} if is_stock else {}),
-        "ss_network_dim": rank,
-        "ss_network_alpha": rank,  # the job's is folded into the weights, and some loaders would apply it again
         "ss_steps": step,
         "ss_epoch": epoch,
         "ss_learning_rate": train.lr,
@@ -81,9 +75,9 @@ def _kohya_keys(job: TrainerJob, step: int, epoch: int) -> dict[str, Any]:
         "ss_lr_scheduler": train.lr_scheduler,
         "ss_total_batch_size": train.batch_size * train.gradient_accumulation * train.gradient_accumulation_steps,
         "ss_seed": job.seed,
-        "ss_num_train_images": len(items) - regularising,
-        "ss_num_reg_images": regularising,
-        "ss_resolution": str((_resolution(job),) * 2),
+        "ss_num_train_images": len(items) - regularisation_count,
+        "ss_num_reg_images": regularisation_count,
+        "ss_resolution": str((resolution, resolution)),
         "ss_bucket_info": {
             "buckets": {
                 str(number): {"resolution": size, "count": count}
@@ -91,30 +85,46 @@ def _kohya_keys(job: TrainerJob, step: int, epoch: int) -> dict[str, Any]:
             }
         },
     }
+    if stock_model(job.process.model.name_or_path) == model:
+        values["ss_sd_model_name"] = model.makers_repo
+    return values
 
 
 def _resolution(job: TrainerJob) -> int:
     return max(max(dataset.resolution) for dataset in job.process.datasets)
 
 
-def write_lora(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """With the hashes by which LoRA managers know a file, taken as if it had only its ss_ metadata.
+def write_adapter_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write a safetensors file, with the hashes by which LoRA managers identify it.
 
-    The header is written here, as safetensors orders the metadata at random: equal LoRAs are equal files.
+    The hashes are those of a bare file, which has only the `ss_` metadata. The header is written here because
+    safetensors orders the metadata at random, and equal adapters should give equal files.
     """
+    kohya_metadata = {key: value for key, value in metadata.items() if key.startswith("ss_")}
     with replacing(path, durable=True) as partial:
         bare_path = partial.with_suffix(".bare")
-        safetensors.torch.save_file(tensors, bare_path, {k: v for k, v in metadata.items() if k.startswith("ss_")})
+        safetensors.torch.save_file(tensors, bare_path, kohya_metadata)
         with bare_path.open("rb") as bare, partial.open("wb") as file:
-            header = json.loads(bare.read(int.from_bytes(bare.read(8), "little")))
+            header_size = int.from_bytes(bare.read(8), "little")
+            header = json.loads(bare.read(header_size))
             data_start = bare.tell()
-            hashes = {"sshs_model_hash": hashlib.file_digest(bare, "sha256").hexdigest()}
-            hashes["modelspec.hash_sha256"] = f"0x{hashes['sshs_model_hash']}"
-            bare.seek(0x100000)
-            hashes["sshs_legacy_hash"] = hashlib.sha256(bare.read(0x10000)).hexdigest()[:8]
+
+            data_hash = hashlib.file_digest(bare, "sha256").hexdigest()
+            bare.seek(_LEGACY_HASH_START)
+            hashes = {
+                "sshs_model_hash": data_hash,
+                "modelspec.hash_sha256": f"0x{data_hash}",
+                "sshs_legacy_hash": hashlib.sha256(bare.read(_LEGACY_HASH_BYTES)).hexdigest()[:8],
+            }
             header["__metadata__"] = dict(sorted({**metadata, **hashes}.items()))
-            text = json.dumps(header, separators=(",", ":")).encode()
-            text += b" " * (-len(text) % 8)
-            file.write(len(text).to_bytes(8, "little") + text)
+
+            file.write(_encode_header(header))
             bare.seek(data_start)
-            shutil.copyfileobj(bare, file, 2**22)
+            shutil.copyfileobj(bare, file, _COPY_BYTES)
+
+
+def _encode_header(header: Mapping[str, Any]) -> bytes:
+    """Return a safetensors header: its length, and then JSON that is padded to a multiple of 8 bytes."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

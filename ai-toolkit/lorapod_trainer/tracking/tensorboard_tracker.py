@@ -1,8 +1,8 @@
-"""A run's folder for TensorBoard, with one event file for each attempt."""
+"""Writing a run's folder for TensorBoard, with one event file for each attempt."""
 
 import io
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,20 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from lorapod_trainer.tracking.protocol import TrackerTask
 
 
-class Run:
-    def __init__(self, order: TrackerTask, fail: Callable[[Exception], None]) -> None:
-        self.place = str(order.folder)
-        self._writer = EventFileWriter(self.place)
+class TensorBoardTracker:
+    def __init__(self, task: TrackerTask) -> None:
+        self.location = str(task.folder)
+        self._writer = EventFileWriter(self.location)
         # Readers drop what earlier attempts wrote from this step on.
-        self._add(order.start_step + 1 if order.start_step else 0, session_log=SessionLog(status=SessionLog.START))
+        first_step = task.start_step + 1 if task.start_step else 0
+        self._add(first_step, session_log=SessionLog(status=SessionLog.START))
 
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=number) for name, number in numbers.items()]
         self._add(step, summary=Summary(value=values))
 
     def add_preview(self, step: int, key: str, path: Path, prompt: str) -> None:
-        """As a JPEG, and of a clip its first frame: TensorBoard knows no WebP."""
+        """Add a preview as a JPEG, because TensorBoard cannot show WebP. A clip is shown by its first frame."""
         encoded = io.BytesIO()
         with Image.open(path) as picture:
             picture.convert("RGB").save(encoded, "JPEG", quality=90)

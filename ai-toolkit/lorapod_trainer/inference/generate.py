@@ -1,0 +1,99 @@
+"""From a prompt to a picture or a clip.
+
+`generate` runs all the stages. Previews call them one by one, because they encode their inputs before the
+transformer is loaded.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lorapod.config.samples import PreviewRequest, control_problem
+from lorapod.core.errors import JobError
+from lorapod.data.images import look_at
+from lorapod.data.items import Picture
+from lorapod_trainer.batch import Conditioning
+from lorapod_trainer.families import Family
+from lorapod_trainer.inference.sample import denoise
+from lorapod_trainer.model.diffusion_model import DiffusionModel
+from lorapod_trainer.model.pixels import read_pixels, to_frames, to_latents
+from lorapod_trainer.runtime.devices import release_memory
+from lorapod_trainer.views import Prompt, View
+
+
+@torch.no_grad()
+def generate(model: DiffusionModel, request: PreviewRequest, *, max_pixels: int) -> list[Image.Image]:
+    """Generate the frames of one picture or clip. A control image may have at most `max_pixels`.
+
+    The text encoder is loaded for this call, beside the transformers.
+    """
+    family = model.family
+    prompts, controls = encoder_inputs(family, request, max_pixels)
+    texts = family.load_text_encoder(model.plan.qtype_te)(prompts)
+    release_memory(family.device)
+
+    vae = load_vae(model)
+    control_latents = [to_latents(family, vae, [read_pixels(view)]) for view in controls]
+    conditionings = [Conditioning(family.stack_text([text]), control_latents) for text in texts]
+    with model.as_released():
+        latents = sample_latents(model, request, conditionings, should_stop=lambda: False)
+    assert latents is not None
+    return to_frames(family, vae, latents)
+
+
+def encoder_inputs(
+    family: Family, request: PreviewRequest, max_pixels: int
+) -> tuple[tuple[Prompt, ...], tuple[View, ...]]:
+    """Return the prompts for the text encoder, and the control images for the VAE.
+
+    The negative prompt follows the prompt if guidance needs it. This raises if a control image is missing or damaged.
+    """
+    problem = control_problem(family.model, request)
+    if problem:
+        raise JobError("invalid_request", problem)
+    pictures = [Picture(path, look_at(path, max_pixels).size) for path in request.controls]
+    controls = family.control_views(pictures, (request.width, request.height), (False, False))
+    texts = [request.prompt]
+    if family.classifier_free_guidance and request.guidance > 1:
+        texts.append(request.negative)
+    return tuple(Prompt(text, controls.for_text) for text in texts), controls.for_vae
+
+
+def sample_latents(
+    model: DiffusionModel,
+    request: PreviewRequest,
+    conditionings: Sequence[Conditioning],
+    should_stop: Callable[[], bool],
+) -> Tensor | None:
+    """Run the sampler to its end, or return None if it is stopped. There is one conditioning for each prompt."""
+    device = model.family.device
+    on_device = [conditioning.map(lambda tensor: tensor.to(device)) for conditioning in conditionings]
+    negative = on_device[1] if len(on_device) > 1 else None
+    latents = None
+    for latents_after_step in denoise(model, request, on_device[0], negative):
+        if should_stop():
+            return None
+        latents = latents_after_step
+    return latents
+
+
+def load_vae(model: DiffusionModel) -> Any:
+    """Load the VAE, and make it work in tiles if the plan says so."""
+    vae = model.family.load_vae()
+    if model.plan.tiled_previews:
+        model.family.tile(vae)
+    return vae
+
+
+def image_file(frames: Sequence[Image.Image], suffix: str, fps: float) -> bytes:
+    """Return the content of an image file. Several frames make an animation."""
+    options: dict[str, Any] = {"quality": 90}
+    if len(frames) > 1:
+        options |= {"save_all": True, "append_images": frames[1:], "duration": round(1000 / fps)}
+    file = io.BytesIO()
+    frames[0].save(file, "jpeg" if suffix == "jpg" else suffix, **options)
+    return file.getvalue()

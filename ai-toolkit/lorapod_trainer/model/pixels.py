@@ -1,0 +1,33 @@
+"""Converting between pictures and latents."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lorapod_trainer.families import Family
+from lorapod_trainer.views import View
+
+
+def read_pixels(view: View) -> Tensor:
+    """Decode a view as uint8, shaped (frames, height, width, rgb). A mask has no last axis."""
+    return torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
+
+
+def to_latents(family: Family, vae: Any, items: Sequence[Tensor]) -> Tensor:
+    """Encode results of `read_pixels` that have one shape, as one batch."""
+    pixels = torch.stack(list(items)).to(family.device)
+    pixels = pixels.permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1  # (batch, rgb, frames, height, width)
+    return family.encode_pixels(vae, pixels.to(family.dtype))
+
+
+def to_frames(family: Family, vae: Any, latents: Tensor) -> list[Image.Image]:
+    """Decode a batch of one item. A picture has one frame."""
+    pixels = family.decode_latents(vae, latents)[0].float()  # (rgb, frames, height, width)
+    if not pixels.isfinite().all():
+        raise ArithmeticError("the picture is not finite")
+    pixels = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte()
+    return [Image.fromarray(frame) for frame in pixels.permute(1, 2, 3, 0).cpu().numpy()]
