@@ -44,7 +44,8 @@ class _CastAndStack(torch.autograd.Function):
             stack = first.new_empty(sum(stack_heights), first.shape[1], dtype=dtype)
             stacks.append(stack)
             destinations += _split(stack, stack_heights)
-        torch._foreach_copy_(destinations, matrices if scale == 1 else torch._foreach_mul(matrices, scale))
+        sources = matrices if scale == 1 else torch._foreach_mul(matrices, scale)
+        torch._foreach_copy_(destinations, sources)
         return tuple(stacks)
 
     @staticmethod

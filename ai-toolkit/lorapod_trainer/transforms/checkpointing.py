@@ -61,6 +61,7 @@ class Checkpointing:
             self._is_compiler_bypassed = False
 
     def _run(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        """Run the block at `index`. The first arguments are the block class's `forward` and the block."""
         if not torch.is_grad_enabled():
             return run_plainly(*args, **kwargs)
         # A checkpoint rewinds the generators of its positional tensors' devices only, and dropout must repeat.
