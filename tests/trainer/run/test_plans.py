@@ -154,7 +154,7 @@ def test_running_out_of_memory_steps_down_and_goes_on_from_the_same_step(run, mo
 @pytest.mark.long
 def test_running_out_in_the_middle_of_an_update_goes_back_to_the_last_checkpoint(run, monkeypatch):
     expected = run(save_every=2, **LEARNING)
-    fail_at(monkeypatch, torch.nn.utils, "clip_grad_norm_", {4})
+    fail_at(monkeypatch, torch.nn.utils, "clip_grads_with_norm_", {4})
     done = run(save_every=2, **LEARNING)
     torch.testing.assert_close(loras(done), loras(expected), rtol=0, atol=0)
     assert [event.step for event in done.events if isinstance(event, events.Resumed)] == [0, 2]
