@@ -1,9 +1,8 @@
-"""The Python client."""
+"""The entry point of the Python API."""
 
 import contextlib
 import copy
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,7 @@ from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
 from lorapod.client.job import Job
-from lorapod.client.job_records import ENDED, JobHistory, JobRecord, JobRequests, JobRun, Where
-from lorapod.client.job_store import JobStore
+from lorapod.client.job_records import JobFolder, JobHistory, JobRecord, JobRequests, JobRun, Where
 from lorapod.client.offer import Offer
 from lorapod.client.offers.endpoint import endpoint_offer
 from lorapod.client.offers.local import local_offer
@@ -22,24 +20,36 @@ from lorapod.client.offers.pod import AUTO, pod_offer
 from lorapod.client.pod_options import parse_options
 from lorapod.client.services import Services
 from lorapod.client.status import Status
-from lorapod.client.store_access import access_to
+from lorapod.client.store_choice import resolve_store
 from lorapod.config.request import parse_request
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
 from lorapod.core.settings import absolute
 from lorapod.core.validation import is_oversized, nearest, shown
+from lorapod.formats.pod_order import PodOrder
 from lorapod.formats.records import RESUME
 from lorapod.run_state.fingerprint import digest
 from lorapod.runpod_api.rest import Pod
 
+_REFRESH_THREADS = 8
+
 
 class Client:
-    """Keys and settings come from the environment. Whatever goes wrong is a JobError."""
+    """A client that quotes, starts and finds training jobs.
+
+    Keys and settings come from the environment; `.env` files are not read. Every failure is a `JobError`.
+
+    Args:
+        home: The folder in which jobs are recorded. The default is `LORAPOD_HOME`.
+
+    Attributes:
+        trouble: Why the last search of RunPod for pods failed, or None. `statuses` does not raise for that.
+    """
 
     def __init__(self, home: Path | str | None = None) -> None:
         self.services = Services(absolute(home) if home else None)
+        self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
-        self.trouble: str | None = None  # why the last `statuses` could not ask for pods
 
     def prepare(
         self,
@@ -49,102 +59,124 @@ class Client:
         pod: str | None = None,
         out: Path | str | None = None,
     ) -> Offer:
-        """Checks the request and its dataset, and quotes it. `request` is a worker's `input`, with an optional
-        `runpod` block. `pod` is one or more cards, or "auto" for the block's, or else the cheapest that fits."""
-        if not isinstance(request, dict) or is_oversized(request):
-            raise JobError(
-                "invalid_request", 'The request must be a small object, such as {"model": ..., "params": {...}}.'
-            )
-        if endpoint is not None and pod is not None:
-            raise JobError("invalid_request", "--endpoint and --pod are both given: keep one.")
-        if any(value is not None and not value.strip() for value in (endpoint, pod)):
-            raise JobError("invalid_request", "--endpoint or --pod is empty: give it a value, or leave it out.")
-        asked = map_leaves(request, lambda leaf: os.fspath(leaf) if isinstance(leaf, os.PathLike) else leaf)
-        request = copy.deepcopy(asked)
-        block = request.pop("runpod", None)
-        options = parse_options(block)
+        """Check a request and its dataset, and quote its time and cost. Nothing is started or billed.
+
+        With neither `endpoint` nor `pod`, the job is for this computer.
+
+        Args:
+            request: A worker's `input`, such as `{"model": ..., "params": {...}}`, with an optional `runpod` block.
+            endpoint: The id of a serverless endpoint to run on.
+            pod: The GPU of a pod to rent, or several with commas between them, in order of preference. "auto" takes
+                the GPUs of the `runpod` block, or else the cheapest that fit the job.
+            out: The folder under which the job's files are put. The default is the request's `output_path`, or else
+                `./output`.
+
+        Raises:
+            JobError: The request, the dataset or the store cannot be used, or the job does not fit the GPU.
+        """
+        _check_arguments(request, endpoint, pod)
+        original = map_leaves(request, _path_to_text)
+        request = copy.deepcopy(original)
+        runpod_block = request.pop("runpod", None)
+        options = parse_options(runpod_block)
+
         if pod:
-            cards = {} if pod.lower() == AUTO else {"gpu": pod}
-            offer = pod_offer(self.services, request, out, parse_options((block or {}) | cards))
+            if pod.lower() != AUTO:
+                options = parse_options((runpod_block or {}) | {"gpu": pod})
+            offer = pod_offer(self.services, request, out, options)
         elif endpoint:
             offer = endpoint_offer(self.services, request, out, endpoint.strip())
         else:
             offer = local_offer(self.services, request, out)
+
         if options.model_fields_set and not pod:
             offer.warnings.append("The runpod block is for --pod, and was not used.")
-        if offer.costs_money:
-            with contextlib.closing(JobStore(offer.store, offer.name, self.services.patience)) as store:
-                if store.keys(""):
-                    offer.warnings.append(
-                        f"The store has a job named {offer.name}. If this is that job, it goes on; if its data or "
-                        "settings differ, the worker will refuse it."
-                    )
-        offer.asked, offer.digest = asked, _digest(offer, asked)
+        if offer.costs_money and self._is_in_store(offer):
+            offer.warnings.append(
+                f"The store has a job named {offer.name}. If this is that job, it goes on; if its data or "
+                "settings differ, the worker will refuse it."
+            )
+        offer.asked = original
+        offer.digest = _offer_digest(offer)
         return offer
 
     def submit(self, offer: Offer) -> Job:
-        """Spends. If this very job is under way already, that one is returned and nothing is sent."""
-        if job := self.twin_of(offer):
-            return job
-        with contextlib.closing(JobStore(offer.store, offer.name, self.services.patience)) as store:
-            if offer.costs_money:
-                offer.warnings += store.prove()
-                there = store.keys(RESUME) if offer.files else []
-                if files := {key: path for key, path in offer.files.items() if key not in there}:
-                    store.put(files)
-        now = time.time()
-        facts = ("name", "model", "where", "endpoint", "store", "digest", "quote", "max_cost_usd")
-        record = JobRecord(
-            **{key: getattr(offer, key) for key in facts},
-            out=str(offer.out),
-            cwd=str(Path.cwd()),
-            steps_total=offer.steps,
-            created=now,
-            began=now,
-            state="paused",
-        )
-        with self._history.adding():
-            if job := self.twin_of(offer):
-                return job
-            entry = self._history.add(record, JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod))
-        (job := Job(self.services, entry)).start()
+        """Start the job. Remote jobs are billed from here on.
+
+        If an identical job is in progress, or has finished and has not been fetched, that job is returned and
+        nothing is sent.
+
+        Raises:
+            JobError: The store cannot be read, another job in progress has the same name, or the job cannot start.
+        """
+        duplicate = self.twin_of(offer)
+        if duplicate:
+            return duplicate
+        if offer.costs_money:
+            self._upload_inputs(offer)
+
+        record = _new_record(offer, self.services.clock.now())
+        requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
+        with self._history.locked_for_adding():
+            duplicate = self.twin_of(offer)  # Another process may have submitted it during the upload.
+            if duplicate:
+                return duplicate
+            job_folder = self._history.add(record, requests)
+        job = Job(self.services, job_folder)
+        job.start()
         return job
 
     def twin_of(self, offer: Offer) -> Job | None:
-        """The same job, unless it has stopped, failed or been fetched. Raises if another one is using its name."""
-        for entry, record in self._history.entries():
-            is_open = record.state not in ENDED or (record.state == "finished" and not record.is_fetched)
-            if is_open and record.digest == offer.digest:
-                return Job(self.services, entry)
-            is_namesake = (record.name, record.store.url) == (offer.name, offer.store.url)
-            if is_namesake and not Job(self.services, entry).refresh().has_ended:
+        """Return the job that is identical to the offer, unless that job has stopped, failed or been fetched.
+
+        Raises:
+            JobError: A different job with the same name and store is in progress.
+        """
+        for job_folder, record in self._history.entries():
+            awaits_fetch = record.state == "finished" and not record.is_fetched
+            if record.digest == offer.digest and (awaits_fetch or not record.has_ended):
+                return Job(self.services, job_folder)
+            has_same_name = record.name == offer.name and record.store.url == offer.store.url
+            if has_same_name and not Job(self.services, job_folder).refresh().has_ended:
                 raise JobError(
                     "conflict", f"Another job named {offer.name} is under way: cancel it, or choose another name."
                 )
         return None
 
     def job(self, name: str | None = None) -> Job:
-        """The latest of that name, or with none the latest of all. A pod's id or a queue's job id serves too."""
-        for has_asked_runpod in (False, True):
-            if has_asked_runpod:
-                self._take_up_pods()
-            entries = self._history.entries()
-            for entry, record in reversed(entries):
-                if name is None or name in (record.name, entry.folder.name, *(run.id for run in record.runs)):
-                    return Job(self.services, entry)
-        if not entries:
+        """Return the latest job with that name, or the latest of all jobs if no name is given.
+
+        A `Job.id`, a pod's id or the id of a job in an endpoint's queue also works as the name. If this computer
+        has no such job, RunPod's pods are searched for one that another computer started.
+
+        Raises:
+            JobError: There is no such job.
+        """
+        job_folder = self._find_latest(name)
+        if job_folder is None:
+            self._discover_pods()
+            job_folder = self._find_latest(name)
+        if job_folder:
+            return Job(self.services, job_folder)
+
+        names = [record.name for _, record in self._history.entries()]
+        if not names:
             raise JobError("invalid_request", "There are no jobs yet: start one with `lorapod train`.")
-        meant = nearest(name or "", [record.name for _, record in entries])
-        raise JobError("invalid_request", f"There is no job {shown(name)}: did you mean {meant}?")
+        suggestion = nearest(name or "", names)
+        raise JobError("invalid_request", f"There is no job {shown(name)}: did you mean {suggestion}?")
 
     def jobs(self) -> list[Job]:
-        """Oldest first, as they were last seen."""
-        return [Job(self.services, entry) for entry, _ in self._history.entries()]
+        """Return the jobs that this computer has recorded, oldest first. RunPod is not contacted."""
+        return [Job(self.services, job_folder) for job_folder, _ in self._history.entries()]
 
     def statuses(self) -> list[Status]:
-        """Of all jobs as they are now, with each pod of ours, whoever started it."""
-        self._take_up_pods()
-        with ThreadPoolExecutor(8) as pool:
+        """Refresh every job, and return their statuses, oldest first.
+
+        The list includes the pods that lorapod started from other computers on the same RunPod account. As in
+        `Job.refresh`, a pod that should have ended is removed, and nothing is started.
+        """
+        self._discover_pods()
+        with ThreadPoolExecutor(_REFRESH_THREADS) as pool:
             return list(pool.map(Job.refresh, self.jobs()))
 
     def check(
@@ -155,60 +187,159 @@ class Client:
         pod: str | None = None,
         out: Path | str | None = None,
     ) -> list[Check]:
-        """Keys, model access, store, GPU and disk. With no model and no place, what this computer could do."""
+        """Check the keys, model access, store, GPU and disk that a request needs. Nothing is created or billed.
+
+        The arguments are those of `prepare`. With no model, endpoint or pod, the checks show what this computer
+        could do. A check that fails is returned with its fix, and is not raised.
+        """
         options = parse_options(request.get("runpod"))
         parsed = parse_request({key: value for key, value in request.items() if key != "runpod"}, {})
-        where: Where | None = "pod" if pod else "endpoint" if endpoint else "local" if parsed.named_model else None
-        image, folder = options.image or options.template, out or parsed.params.output_path or "output"
-        return Doctor(self.services, parsed, where, endpoint, image, options.network_volume, folder).checks()
+        where: Where | None = None
+        if pod:
+            where = "pod"
+        elif endpoint:
+            where = "endpoint"
+        elif parsed.named_model:
+            where = "local"
+        doctor = Doctor(
+            services=self.services,
+            request=parsed,
+            where=where,
+            endpoint=endpoint,
+            image=options.image or options.template,
+            volume=options.network_volume,
+            out=out or parsed.params.output_path or "output",
+        )
+        return doctor.run_checks()
 
     def plan_deployment(self, **options: Any) -> Deployment:
-        """The options are those of `DeployOptions`. Nothing is changed yet."""
+        """Work out the settings of a new or updated serverless endpoint. Nothing is changed until `deploy`.
+
+        Args:
+            **options: `model`, `endpoint`, `name`, `image`, `registry`, `gpu`, `gpu_count`, `disk_gb`, `volume`,
+                `store`, `timeout_hours`, `max_workers` and `env`. They match the flags of `lorapod deploy`. An option
+                that is left out keeps an existing endpoint's value.
+        """
         return deploy.plan_deployment(self.services, **options)
 
     def deploy(self, deployment: Deployment) -> dict[str, Any]:
-        return deploy.deploy(self.services, deployment)
+        """Create or update the endpoint that `plan_deployment` planned. Nothing is billed until a job is sent.
 
-    def _take_up_pods(self) -> None:
+        Returns:
+            The deployment's summary, with `endpoint` (its id), `created`, `console_url` and `todo` (the steps that
+            are left to do by hand).
+        """
+        return deploy.apply_deployment(self.services, deployment)
+
+    def _is_in_store(self, offer: Offer) -> bool:
+        with contextlib.closing(self.services.open_store(offer.store, offer.name)) as store:
+            return bool(store.keys(""))
+
+    def _upload_inputs(self, offer: Offer) -> None:
+        """Check that this computer can read the store, and upload the input files that the store lacks."""
+        with contextlib.closing(self.services.open_store(offer.store, offer.name)) as store:
+            offer.warnings += store.check_access()
+            if not offer.files:
+                return
+            stored_keys = store.keys(RESUME)
+            new_files = {key: path for key, path in offer.files.items() if key not in stored_keys}
+            if new_files:
+                store.put(new_files)
+
+    def _find_latest(self, name: str | None) -> JobFolder | None:
+        for job_folder, record in reversed(self._history.entries()):
+            run_ids = [run.id for run in record.runs]
+            if name is None or name in (record.name, job_folder.path.name, *run_ids):
+                return job_folder
+        return None
+
+    def _discover_pods(self) -> None:
+        """Record lorapod's pods that this computer does not know yet, and remove the pods whose runs have ended."""
         self.trouble = None
         if not os.environ.get("RUNPOD_API_KEY"):
             return
         try:
             pods = [pod for pod in self.services.rest.pods() if order_of(pod)]
-            with self._history.adding() if pods else contextlib.nullcontext():
-                known = {run.token for _, record in self._history.entries() for run in record.runs}
+            if not pods:
+                return
+            with self._history.locked_for_adding():
+                known_tokens = {run.token for _, record in self._history.entries() for run in record.runs}
                 for pod in pods:
-                    self._remember(pod, known)
-            for job in self.jobs() if pods else ():
-                job.remove_strays(pods)
+                    order = order_of(pod)
+                    if order and order.run not in known_tokens:
+                        self._history.add(self._record_for_pod(pod, order), JobRequests())
+            for job in self.jobs():
+                job.remove_stray_pods(pods)
         except JobError as error:
             self.trouble = str(error)
 
-    def _remember(self, pod: Pod, known: set[str]) -> None:
-        order = order_of(pod)
-        if order and order.run not in known:
-            volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
-            rate = pod.cost or order.usd_per_hour
-            run = JobRun(token=order.run, sent=order.created, id=pod.id, order=order, gpu=pod.gpu.id, usd_per_hour=rate)
-            run.heard = time.time()  # its start is for its own client to time
-            record = JobRecord(
-                name=order.name,
-                model=order.model,
-                where="pod",
-                store=access_to(self.services, order.store, volume),
-                out=str(absolute("output")),
-                created=order.created,
-                began=order.created,
-                state="running",
-                runs=[run],
-            )
-            self._history.add(record, JobRequests())
+    def _record_for_pod(self, pod: Pod, order: PodOrder) -> JobRecord:
+        """Build the record of a job that another computer started, from what its pod shows."""
+        run = JobRun(
+            token=order.run,
+            sent=order.created,
+            id=pod.id,
+            order=order,
+            gpu=pod.gpu.id,
+            usd_per_hour=pod.cost or order.usd_per_hour,
+            heard=self.services.clock.now(),  # The start timeout is left to the client that started the pod.
+        )
+        volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
+        return JobRecord(
+            name=order.name,
+            model=order.model,
+            where="pod",
+            store=resolve_store(self.services, order.store, volume),
+            out=str(absolute("output")),
+            created=order.created,
+            began=order.created,
+            state="running",
+            runs=[run],
+        )
 
 
-def _digest(offer: Offer, asked: dict[str, Any]) -> str:
-    """Without what is made up or looked up anew for each offer."""
-    given = {key for key, value in (asked.get("params") or {}).items() if value is not None}
-    made_up = {"name", "usd_per_hour", "max_seconds"} - given
-    params = {key: value for key, value in offer.sent["params"].items() if key not in made_up}
-    here = [str(Path.cwd()), offer.dataset] if offer.where == "local" else None
-    return digest([offer.model, params, offer.where, offer.endpoint, asked.get("runpod"), here])
+def _check_arguments(request: object, endpoint: str | None, pod: str | None) -> None:
+    if not isinstance(request, dict) or is_oversized(request):
+        raise JobError(
+            "invalid_request", 'The request must be a small object, such as {"model": ..., "params": {...}}.'
+        )
+    if endpoint is not None and pod is not None:
+        raise JobError("invalid_request", "--endpoint and --pod are both given: keep one.")
+    if any(value is not None and not value.strip() for value in (endpoint, pod)):
+        raise JobError("invalid_request", "--endpoint or --pod is empty: give it a value, or leave it out.")
+
+
+def _path_to_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _new_record(offer: Offer, now: float) -> JobRecord:
+    return JobRecord(
+        name=offer.name,
+        model=offer.model,
+        where=offer.where,
+        endpoint=offer.endpoint,
+        store=offer.store,
+        out=str(offer.out),
+        cwd=str(Path.cwd()),
+        digest=offer.digest,
+        quote=offer.quote,
+        steps_total=offer.steps,
+        max_cost_usd=offer.max_cost_usd,
+        created=now,
+        began=now,
+        state="paused",  # A paused job is one that needs a run.
+    )
+
+
+def _offer_digest(offer: Offer) -> str:
+    """Return a digest that is equal for two offers of the same job.
+
+    The name, the price and the time limit are generated or looked up for each offer, so they count only if the user
+    gave them.
+    """
+    user_keys = {key for key, value in (offer.asked.get("params") or {}).items() if value is not None}
+    generated_keys = {"name", "usd_per_hour", "max_seconds"} - user_keys
+    params = {key: value for key, value in offer.sent["params"].items() if key not in generated_keys}
+    local_inputs = [str(Path.cwd()), offer.dataset] if offer.where == "local" else None
+    return digest([offer.model, params, offer.where, offer.endpoint, offer.asked.get("runpod"), local_inputs])

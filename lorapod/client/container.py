@@ -1,4 +1,4 @@
-"""What a worker needs for a model."""
+"""The image and the disk space that a worker's container needs."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.models import Model
 
-CUDA_VERSION = "13.0"  # of the image's torch
+CUDA_VERSION = "13.0"  # The image's torch is built for this version.
 
 
 def weights_gb(model: Model) -> float:
@@ -15,16 +15,19 @@ def weights_gb(model: Model) -> float:
 
 
 def disk_gb(model: Model) -> int:
-    """For its weights, the captioner, caches and checkpoints."""
-    return 10 * math.ceil((1.25 * weights_gb(model) + 45) / 10)
+    """Return a disk size that holds the model's weights, the captioner, caches and checkpoints."""
+    needed_gb = 1.25 * weights_gb(model) + 45
+    return 10 * math.ceil(needed_gb / 10)
 
 
-def require_image(given: str | None) -> str:
-    if image := given or os.environ.get("LORAPOD_IMAGE"):
-        return image
-    raise JobError(
-        "invalid_request",
-        "There is no container image to start: in lorapod's folder, run `docker build -t YOU/lorapod .` and "
-        f"`docker push YOU/lorapod`, with your Docker Hub name. Then {Advice.GIVE_THE_IMAGE} or set LORAPOD_IMAGE to "
-        "YOU/lorapod.",
-    )
+def require_image(requested: str | None) -> str:
+    """Return the requested container image, or else LORAPOD_IMAGE. Raise if there is neither."""
+    image = requested or os.environ.get("LORAPOD_IMAGE")
+    if not image:
+        raise JobError(
+            "invalid_request",
+            "There is no container image to start: in lorapod's folder, run `docker build -t YOU/lorapod .` and "
+            f"`docker push YOU/lorapod`, with your Docker Hub name. Then {Advice.GIVE_THE_IMAGE} or set LORAPOD_IMAGE "
+            "to YOU/lorapod.",
+        )
+    return image

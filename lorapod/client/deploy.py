@@ -1,17 +1,18 @@
-"""Creating or updating a serverless endpoint."""
+"""The creation or update of a serverless endpoint."""
 
-import contextlib
 import math
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lorapod.client.container import CUDA_VERSION, disk_gb, require_image, weights_gb
+from lorapod.client.credentials import forwarded_environment
+from lorapod.client.drivers.endpoint import TIMEOUT_MARGIN_SECONDS
 from lorapod.client.offers.draft import Draft
 from lorapod.client.services import Services
-from lorapod.client.store_access import VOLUME, access_to, offered_store, workers_settings
+from lorapod.client.store_access import VOLUME_MOUNT
+from lorapod.client.store_choice import default_store_url, require_data_center, resolve_store
 from lorapod.config.request import parse_request
 from lorapod.core import validation
 from lorapod.core.errors import JobError
@@ -22,14 +23,14 @@ from lorapod.runpod_api.http import UnreachableError
 from lorapod.runpod_api.queue import LONGEST_SECONDS
 from lorapod.runpod_api.rest import CONSOLE, Endpoint, GpuType
 
-_MARGIN_SECONDS = 60
-_DEFAULT_HOURS = 12
-_MOST_POOLS, _DEARER = 3, 1.5  # a pool may cost that many times the cheapest, for the model's preset
-_MODEL = "LORAPOD_DEPLOYED_FOR"  # which also tells our endpoints from others
+_DEFAULT_TIMEOUT_HOURS = 12
+_MAX_POOLS = 3
+_MAX_COST_RATIO = 1.5  # A pool is left out if the model's preset costs more than this many times the cheapest.
+_MODEL_VARIABLE = "LORAPOD_DEPLOYED_FOR"  # It holds the model's key, and marks an endpoint as lorapod's.
 
 
 class DeployOptions(validation.NullIsUnset, BaseModel):
-    """What is left out keeps an existing endpoint's value."""
+    """The options of a deployment. One that is left out keeps an existing endpoint's value."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -38,7 +39,7 @@ class DeployOptions(validation.NullIsUnset, BaseModel):
     name: validation.PathText | None = None
     image: validation.PathText | None = None
     registry: str | None = None
-    gpu: list[str] = []  # pools or cards
+    gpu: list[str] = []  # names of pools or of GPUs
     gpu_count: validation.Count | None = None
     disk_gb: validation.Count | None = None
     volume: str | None = None
@@ -50,160 +51,252 @@ class DeployOptions(validation.NullIsUnset, BaseModel):
 
 @dataclass(kw_only=True)
 class Deployment:
-    """What is about to be done. Nothing is billed until a job is sent."""
+    """A planned creation or update of an endpoint, which `Client.deploy` carries out.
+
+    Attributes:
+        existing: The id of the endpoint that will be updated, or None if one will be created.
+        summary: The endpoint's settings, to show to the user. It holds no secret.
+        todo: The steps that the user has to do by hand afterwards.
+        body: The request for RunPod's API. It holds secrets.
+    """
 
     existing: str | None
-    summary: dict[str, Any]  # with no secret
+    summary: dict[str, Any]
     todo: list[str]
     body: dict[str, Any] = field(repr=False)
 
 
-def plan_deployment(services: Services, **given: Any) -> Deployment:
+def plan_deployment(services: Services, **raw_options: Any) -> Deployment:
+    """Combine the options, an existing endpoint's settings and the defaults. Nothing is changed on RunPod."""
     try:
-        options = DeployOptions.model_validate(given)
+        options = DeployOptions.model_validate(raw_options)
     except ValidationError as error:
         raise validation.refusal(error) from None
-    old = _existing(services, options)
-    kept = old or Endpoint(id="")
-    if not (key := options.model or kept.env.get(_MODEL)):
+    existing = _find_existing(services, options)
+    current = existing or Endpoint(id="")
+    model_key = options.model or current.env.get(_MODEL_VARIABLE)
+    if not model_key:
         raise JobError(
             "invalid_request", "The endpoint is sized for a model: pass --model. `lorapod models` lists them."
         )
-    model, catalog = parse_request({"model": key}, {}).known_model(), services.rest.gpu_types()
-    is_resized, count = kept.env.get(_MODEL) != key or not kept.gpu.pools, options.gpu_count or kept.gpu.count
-    pools = _named_pools(catalog, options.gpu) or (
-        _best_pools(services, model, catalog) if is_resized else kept.gpu.pools
-    )
-    volume = options.volume or next(iter(kept.network_volumes), None)
-    if options.volume and services.rest.data_center_of(options.volume) is None:
-        raise JobError("invalid_request", f"RunPod has no network volume {volume}: take its id from the console.")
-    store = options.store or kept.env.get("LORAPOD_STORE") or services.settings.store
-    store = access_to(services, store or (f"{VOLUME}/loras" if volume else offered_store()), volume).url
-    is_timed = "LORAPOD_MAX_SECONDS" in kept.env and not options.timeout_hours
-    seconds = kept.timeout // 1000 if is_timed else round(3600 * (options.timeout_hours or _DEFAULT_HOURS))
-    if not 2 * _MARGIN_SECONDS <= seconds <= LONGEST_SECONDS:
-        raise JobError("invalid_request", "The timeout must be from 2 minutes to 7 days: pass --timeout-hours.")
+    model = parse_request({"model": model_key}, {}).known_model()
+    catalog = services.rest.gpu_types()
+    needs_sizing = current.env.get(_MODEL_VARIABLE) != model_key or not current.gpu.pools
 
-    secrets = {name: value for name, value in kept.env.items() if "{{" in value}
-    handed = {
-        name: value for name, value in workers_settings(store, secrets | options.env).items() if name not in secrets
-    }
-    own = {_MODEL: key, "LORAPOD_STORE": store, "LORAPOD_MAX_SECONDS": str(seconds - _MARGIN_SECONDS)}
-    has_new_keys = "AWS_ACCESS_KEY_ID" in handed | options.env
-    env = {name: value for name, value in kept.env.items() if not (has_new_keys and name == "AWS_SESSION_TOKEN")}
-    env |= handed | own | options.env
-    excluded = [
-        gpu.id for gpu in catalog if gpu.pool in pools and (not card_of(gpu) or gpu.id in kept.gpu.excluded_types)
-    ]
+    if options.gpu:
+        pools = _named_pools(catalog, options.gpu)
+    elif needs_sizing:
+        pools = _cheapest_pools(services, model, catalog)
+    else:
+        pools = current.gpu.pools
+    gpu_count = options.gpu_count or current.gpu.count
+    min_disk_gb = disk_gb(model) if needs_sizing else 0
+    volume = options.volume or next(iter(current.network_volumes), None)
+    if options.volume:
+        require_data_center(services, options.volume)
+    store_url = _choose_store_url(services, options, current, volume)
+    timeout_seconds = _timeout_seconds(options, current)
+    env = _endpoint_environment(options, current, model_key, store_url, timeout_seconds)
+    max_workers = options.max_workers or current.workers.get("max") or 1
+
     body: dict[str, Any] = {
-        "name": options.name or kept.name or f"lorapod-{key}",
-        "image": options.image or kept.image or require_image(None),
-        "gpu": {"pools": pools, "excludedTypes": excluded, "count": count, "minCudaVersion": CUDA_VERSION},
-        "disk": options.disk_gb or max(kept.disk, disk_gb(model) if is_resized else 0),
-        "networkVolumes": [volume] if options.volume else kept.network_volumes,
-        "workers": {"min": 0, "idleTimeout": 5}
-        | kept.workers
-        | {"max": options.max_workers or kept.workers.get("max") or 1},
-        "timeout": 1000 * seconds,
+        "name": options.name or current.name or f"lorapod-{model_key}",
+        "image": options.image or current.image or require_image(None),
+        "gpu": {
+            "pools": pools,
+            "excludedTypes": _excluded_gpus(catalog, pools, current),
+            "count": gpu_count,
+            "minCudaVersion": CUDA_VERSION,
+        },
+        "disk": options.disk_gb or max(current.disk, min_disk_gb),
+        "networkVolumes": [volume] if options.volume else current.network_volumes,
+        "workers": {"min": 0, "idleTimeout": 5} | current.workers | {"max": max_workers},
+        "timeout": 1000 * timeout_seconds,
         "env": env,
     }
-    body |= {"registry": options.registry} if options.registry else {}
-    body |= (
-        {} if old else {"type": "QUEUE", "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4}, "flashboot": "FLASHBOOT"}
-    )
-    prices = [price for gpu in catalog if gpu.pool in pools and (price := hourly(gpu, "serverless"))]
+    if options.registry:
+        body["registry"] = options.registry
+    if not existing:
+        body |= {"type": "QUEUE", "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4}, "flashboot": "FLASHBOOT"}
+
     summary = {
         "name": body["name"],
-        "model": key,
+        "model": model_key,
         "image": body["image"],
         "pools": pools,
-        "gpu_count": count,
-        "usd_per_hour": [count * min(prices), count * max(prices)] if prices else None,
+        "gpu_count": gpu_count,
+        "usd_per_hour": _price_range(catalog, pools, gpu_count),
         "disk_gb": body["disk"],
         "volume": volume,
-        "store": store,
-        "timeout_seconds": seconds,
+        "store": store_url,
+        "timeout_seconds": timeout_seconds,
         "workers": body["workers"],
         "env": sorted(env),
     }
-    return Deployment(existing=old.id if old else None, summary=summary, todo=_todo(model, env, store), body=body)
-
-
-def deploy(services: Services, deployment: Deployment) -> dict[str, Any]:
-    rest = services.rest
-    endpoint = (
-        rest.update_endpoint(deployment.existing, deployment.body)
-        if deployment.existing
-        else _create(services, deployment)
+    return Deployment(
+        existing=existing.id if existing else None,
+        summary=summary,
+        todo=_manual_steps(model, env, store_url),
+        body=body,
     )
-    link = f"{CONSOLE}/serverless/user/endpoint/{endpoint.id}"
-    done = {"status": "success", "endpoint": endpoint.id, "created": not deployment.existing, "console_url": link}
-    return done | deployment.summary | {"todo": deployment.todo}
 
 
-def _create(services: Services, deployment: Deployment) -> Endpoint:
+def apply_deployment(services: Services, deployment: Deployment) -> dict[str, Any]:
+    """Create or update the endpoint, and return the result of the `deploy` command."""
+    if deployment.existing:
+        endpoint = services.rest.update_endpoint(deployment.existing, deployment.body)
+    else:
+        endpoint = _create_endpoint(services, deployment.body)
+    return {
+        "status": "success",
+        "endpoint": endpoint.id,
+        "created": not deployment.existing,
+        "console_url": f"{CONSOLE}/serverless/user/endpoint/{endpoint.id}",
+        **deployment.summary,
+        "todo": deployment.todo,
+    }
+
+
+def _create_endpoint(services: Services, body: dict[str, Any]) -> Endpoint:
+    """Create the endpoint. If RunPod's reply is lost, look for the endpoint by name instead of creating a second."""
     try:
-        return services.rest.create_endpoint(deployment.body)
+        return services.rest.create_endpoint(body)
     except UnreachableError as error:
-        give_up = time.monotonic() + services.settle_seconds / 2
-        while error.may_have_acted and time.monotonic() < give_up:
-            time.sleep(services.poll_seconds)
-            if found := [each for each in services.rest.endpoints() if each.name == deployment.body["name"]]:
-                return found[0]
+        clock = services.clock
+        deadline = clock.monotonic() + services.settle_seconds / 2
+        while error.may_have_acted and clock.monotonic() < deadline:
+            clock.sleep(services.poll_seconds)
+            endpoint = _find_by_name(services, body["name"])
+            if endpoint:
+                return endpoint
         raise
 
 
-def _existing(services: Services, options: DeployOptions) -> Endpoint | None:
+def _find_by_name(services: Services, name: str) -> Endpoint | None:
+    return next((endpoint for endpoint in services.rest.endpoints() if endpoint.name == name), None)
+
+
+def _find_existing(services: Services, options: DeployOptions) -> Endpoint | None:
+    """Return the endpoint to update: the one with the given id, or else lorapod's endpoint of the same name."""
     if options.endpoint:
-        if found := services.rest.endpoint(options.endpoint):
-            return found
-        raise JobError("invalid_request", f"RunPod has no endpoint {options.endpoint}: leave it out to create one.")
+        endpoint = services.rest.endpoint(options.endpoint)
+        if endpoint is None:
+            raise JobError("invalid_request", f"RunPod has no endpoint {options.endpoint}: leave it out to create one.")
+        return endpoint
+
     name = options.name or f"lorapod-{options.model}"
-    found = next((each for each in services.rest.endpoints() if each.name == name), None)
-    found = found and services.rest.endpoint(found.id)
-    if found and _MODEL not in found.env:
+    listed = _find_by_name(services, name)
+    if listed is None:
+        return None
+    endpoint = services.rest.endpoint(listed.id)
+    if endpoint and _MODEL_VARIABLE not in endpoint.env:
         raise JobError(
-            "conflict", f"The endpoint {name} was not made by lorapod: pass another --name, or --endpoint {found.id}."
+            "conflict",
+            f"The endpoint {name} was not made by lorapod: pass another --name, or --endpoint {endpoint.id}.",
         )
-    return found
+    return endpoint
 
 
 def _named_pools(catalog: list[GpuType], names: list[str]) -> list[str]:
-    known, pools = {gpu.pool for gpu in catalog}, []
+    """Return the pools that the names stand for, in order and without repeats. A GPU's name stands for its pool."""
+    known_pools = {gpu.pool for gpu in catalog}
+    pools = []
     for name in names:
-        if not (pool := name.upper() if name.upper() in known else find_gpu(catalog, name).pool):
+        pool = name.upper() if name.upper() in known_pools else find_gpu(catalog, name).pool
+        if not pool:
             raise JobError("invalid_request", f"The {name} is only rented as a pod: name another card or a pool.")
-        pools.append(pool)
-    return list(dict.fromkeys(pools))
+        if pool not in pools:
+            pools.append(pool)
+    return pools
 
 
-def _best_pools(services: Services, model: Model, catalog: list[GpuType]) -> list[str]:
-    """By what the model's preset costs on the worst card of each."""
-    draft, costs = Draft(services.settings, {"model": model.key}, None, {}), dict[str, float]()
+def _cheapest_pools(services: Services, model: Model, catalog: list[GpuType]) -> list[str]:
+    """Return the pools in which the model's preset costs least, with each pool judged by its worst GPU."""
+    draft = Draft(services.settings, {"model": model.key}, None, {})
+    costs: dict[str, float] = {}
     for gpu in catalog:
-        if gpu.pool and (card := card_of(gpu)) and (price := hourly(gpu, "serverless")):
-            usd = math.inf
-            with contextlib.suppress(JobError):
-                usd = draft.quote(named_machine(card, 1), (price, None))["quote"]["usd"]
-            costs[gpu.pool] = max(costs.get(gpu.pool, 0), usd)
-    if math.isinf(least := min(costs.values(), default=math.inf)):
+        spec = card_of(gpu)
+        price = hourly(gpu, "serverless")
+        if not (gpu.pool and spec and price):
+            continue
+        try:
+            usd = draft.quote(named_machine(spec, 1), (price, None))["quote"]["usd"]
+        except JobError:
+            usd = math.inf  # The model does not fit this GPU.
+        costs[gpu.pool] = max(costs.get(gpu.pool, 0), usd)
+
+    lowest_cost = min(costs.values(), default=math.inf)
+    if math.isinf(lowest_cost):
         raise JobError("runpod", f"RunPod's catalogue has no pool that fits {model.key}: name one with --gpu.")
-    return sorted((pool for pool in costs if costs[pool] <= _DEARER * least), key=costs.__getitem__)[:_MOST_POOLS]
+    cheap_pools = [pool for pool, cost in costs.items() if cost <= _MAX_COST_RATIO * lowest_cost]
+    return sorted(cheap_pools, key=lambda pool: costs[pool])[:_MAX_POOLS]
 
 
-def _todo(model: Model, env: dict[str, str], store: str) -> list[str]:
-    todo = [
+def _excluded_gpus(catalog: list[GpuType], pools: list[str], current: Endpoint) -> list[str]:
+    """Return the GPUs of the pools that the trainer cannot use, or that the endpoint already excludes."""
+    in_pools = [gpu for gpu in catalog if gpu.pool in pools]
+    return [gpu.id for gpu in in_pools if not card_of(gpu) or gpu.id in current.gpu.excluded_types]
+
+
+def _price_range(catalog: list[GpuType], pools: list[str], gpu_count: int) -> list[float] | None:
+    """Return the lowest and the highest hourly price of a worker, or None if RunPod lists no price."""
+    listed_prices = [hourly(gpu, "serverless") for gpu in catalog if gpu.pool in pools]
+    prices = [price for price in listed_prices if price]
+    if not prices:
+        return None
+    return [gpu_count * min(prices), gpu_count * max(prices)]
+
+
+def _choose_store_url(services: Services, options: DeployOptions, current: Endpoint, volume: str | None) -> str:
+    url = options.store or current.env.get("LORAPOD_STORE") or services.settings.store
+    if not url:
+        url = f"{VOLUME_MOUNT}/loras" if volume else default_store_url()
+    return resolve_store(services, url, volume).url
+
+
+def _timeout_seconds(options: DeployOptions, current: Endpoint) -> int:
+    if "LORAPOD_MAX_SECONDS" in current.env and not options.timeout_hours:
+        seconds = current.timeout // 1000
+    else:
+        seconds = round(3600 * (options.timeout_hours or _DEFAULT_TIMEOUT_HOURS))
+    if not 2 * TIMEOUT_MARGIN_SECONDS <= seconds <= LONGEST_SECONDS:
+        raise JobError("invalid_request", "The timeout must be from 2 minutes to 7 days: pass --timeout-hours.")
+    return seconds
+
+
+def _endpoint_environment(
+    options: DeployOptions, current: Endpoint, model_key: str, store_url: str, timeout_seconds: int
+) -> dict[str, str]:
+    """Merge the endpoint's variables, this computer's, lorapod's own and the options'. A later one wins."""
+    # A reference to a RunPod secret, such as "{{ RUNPOD_SECRET_name }}", is never replaced by this computer's value.
+    secret_references = {name: value for name, value in current.env.items() if "{{" in value}
+    available = forwarded_environment(store_url, secret_references | options.env)
+    forwarded = {name: value for name, value in available.items() if name not in secret_references}
+
+    env = dict(current.env)
+    if "AWS_ACCESS_KEY_ID" in forwarded or "AWS_ACCESS_KEY_ID" in options.env:
+        env.pop("AWS_SESSION_TOKEN", None)  # It belongs to the keys that are being replaced.
+    lorapod_settings = {
+        _MODEL_VARIABLE: model_key,
+        "LORAPOD_STORE": store_url,
+        "LORAPOD_MAX_SECONDS": str(timeout_seconds - TIMEOUT_MARGIN_SECONDS),
+    }
+    return env | forwarded | lorapod_settings | options.env
+
+
+def _manual_steps(model: Model, env: dict[str, str], store_url: str) -> list[str]:
+    steps = [
         f"Edit the endpoint, and set its cached model to {model.repo}. RunPod's API cannot, and without it each new "
         f"worker downloads {weights_gb(model):.0f} GB on paid time."
     ]
     if model.gated:
-        todo.append(f"Accept the terms at https://huggingface.co/{model.repo}, and give the cached model a token.")
-    if not env.get("HF_TOKEN") and (model.gated or store.startswith("hf:")):
-        todo.append("Set HF_TOKEN in the endpoint's environment, or here, and deploy again.")
-    if store.startswith("s3:") and not env.get("AWS_ACCESS_KEY_ID"):
-        todo.append("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the endpoint's environment, or here.")
-    if store.startswith(VOLUME):
-        todo.append(
+        steps.append(f"Accept the terms at https://huggingface.co/{model.repo}, and give the cached model a token.")
+    if not env.get("HF_TOKEN") and (model.gated or store_url.startswith("hf:")):
+        steps.append("Set HF_TOKEN in the endpoint's environment, or here, and deploy again.")
+    if store_url.startswith("s3:") and not env.get("AWS_ACCESS_KEY_ID"):
+        steps.append("Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the endpoint's environment, or here.")
+    if store_url.startswith(VOLUME_MOUNT):
+        steps.append(
             "Make an S3 API key in the settings, for RUNPOD_S3_ACCESS_KEY_ID and RUNPOD_S3_SECRET_ACCESS_KEY here."
         )
-    return todo
+    return steps

@@ -1,11 +1,11 @@
-"""An offer and a status in words, for the command line and the console alike."""
+"""The text that the command line and the console show for an offer and a status."""
 
 from lorapod.client.offer import Offer
 from lorapod.client.status import Status
 from lorapod.core.units import dollars, duration, size
 
-_BASES = {"arithmetic": "by arithmetic, not measured", "measurement": "from earlier jobs on such a card"}
-_PHASES = {
+_QUOTE_BASES = {"arithmetic": "by arithmetic, not measured", "measurement": "from earlier jobs on such a card"}
+_PHASE_LABELS = {
     "store": "Opening the store",
     "dataset": "Checking the dataset",
     "weights": "Fetching the weights",
@@ -16,53 +16,76 @@ _PHASES = {
     "loading": "Loading the model",
     "previews": "Drawing previews",
 }
+_WHOLE_MINUTES_FROM_SECONDS = 300
 
 
 def quote_in_words(quote: dict[str, object]) -> str:
-    seconds, usd, basis = quote["seconds"], quote["usd"], _BASES.get(str(quote.get("basis")))
+    """Describe a quote's time, cost and basis, as in "about 12 min and $0.80 (by arithmetic, not measured)"."""
+    seconds = quote["seconds"]
     assert isinstance(seconds, int | float)
-    money = f" and {dollars(usd)}" if isinstance(usd, float) else ""
-    time = duration(seconds if seconds < 300 else 60 * round(seconds / 60)).removesuffix(" 0 s")
-    return f"about {time}{money}" + (f" ({basis})" if basis else "")
+    if seconds >= _WHOLE_MINUTES_FROM_SECONDS:
+        seconds = 60 * round(seconds / 60)
+    text = "about " + duration(seconds).removesuffix(" 0 s")
+
+    usd = quote["usd"]
+    if isinstance(usd, float):
+        text += f" and {dollars(usd)}"
+    basis = _QUOTE_BASES.get(str(quote.get("basis")))
+    if basis:
+        text += f" ({basis})"
+    return text
 
 
 def offer_rows(offer: Offer) -> dict[str, str]:
+    """Return the labels and texts of the table that a user sees before confirming a job."""
     rows = {"Job": f"{offer.name} ({offer.model}, {offer.steps:,} steps)"}
-    if report := offer.dataset:
-        skipped = f", {len(report['skipped'])} file(s) skipped" if report["skipped"] else ""
-        rows["Dataset"] = f"{report['count']:,} item(s){skipped}" + (
-            f", {size(offer.upload_bytes)} to send" if offer.upload_bytes else ""
-        )
+    if offer.dataset:
+        rows["Dataset"] = f"{offer.dataset['count']:,} item(s)"
+        if offer.dataset["skipped"]:
+            rows["Dataset"] += f", {len(offer.dataset['skipped'])} file(s) skipped"
+        if offer.upload_bytes:
+            rows["Dataset"] += f", {size(offer.upload_bytes)} to send"
     rows["Runs on"] = offer.hardware
     if offer.store.url != str(offer.out):
-        rows["Store"] = offer.store.url + (
-            " (none was set, so this private repo is used)" if offer.is_new_store else ""
-        )
+        rows["Store"] = offer.store.url
+        if offer.is_new_store:
+            rows["Store"] += " (none was set, so this private repo is used)"
     rows["Output"] = str(offer.out / offer.name)
     rows["Quote"] = quote_in_words(offer.quote)
-    if offer.costs_money or offer.max_cost_usd:
-        rows["Cap"] = dollars(offer.max_cost_usd) if offer.max_cost_usd else "none"
+    if offer.max_cost_usd:
+        rows["Cap"] = dollars(offer.max_cost_usd)
+    elif offer.costs_money:
+        rows["Cap"] = "none"
     return rows
 
 
 def activity(status: Status) -> str:
-    """A word or a few."""
-    phase = status.phase if status.state == "running" else None
-    return _PHASES.get(phase or "", (phase or status.state).capitalize())
+    """Return a short label for what the job is doing, such as "Queued" or "Loading the model"."""
+    if status.state == "running" and status.phase:
+        return _PHASE_LABELS.get(status.phase, status.phase.capitalize())
+    return status.state.capitalize()
 
 
 def cost_in_words(status: Status) -> str | None:
+    """Describe what the job has cost, or return None if that is not known."""
     if status.usd is None:
         return None
-    return dollars(status.usd) if status.has_ended else f"{dollars(status.usd)} so far"
+    if status.has_ended:
+        return dollars(status.usd)
+    return f"{dollars(status.usd)} so far"
 
 
 def figures(status: Status) -> list[str]:
+    """Return a short text for each of the loss, time left, cost and GPU use that is known."""
     is_running = status.state == "running"
-    known = [
-        status.loss is not None and f"loss {status.loss:.4f}",
-        is_running and status.eta_seconds is not None and f"{duration(status.eta_seconds)} left",
-        cost_in_words(status),
-        is_running and status.gpu_use is not None and f"GPU {status.gpu_use:.0f}%",
-    ]
-    return [text for text in known if text]
+    texts = []
+    if status.loss is not None:
+        texts.append(f"loss {status.loss:.4f}")
+    if is_running and status.eta_seconds is not None:
+        texts.append(f"{duration(status.eta_seconds)} left")
+    cost = cost_in_words(status)
+    if cost:
+        texts.append(cost)
+    if is_running and status.gpu_use is not None:
+        texts.append(f"GPU {status.gpu_use:.0f}%")
+    return texts

@@ -1,4 +1,4 @@
-"""Checks of what a job needs, each with its fix."""
+"""The checks of `lorapod doctor`: whether a job has what it needs, and how to fix what is missing."""
 
 import contextlib
 import os
@@ -13,9 +13,10 @@ from typing import Literal
 from lorapod.client.container import require_image
 from lorapod.client.job_records import Where
 from lorapod.client.job_store import JobStore
-from lorapod.client.offers.endpoint import endpoint_store, find_endpoint
+from lorapod.client.offers.endpoint import choose_endpoint_store, find_endpoint
 from lorapod.client.services import Services
-from lorapod.client.store_access import StoreAccess, access_to, offered_store
+from lorapod.client.store_access import StoreAccess
+from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.config.checks import is_stock
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
@@ -32,69 +33,94 @@ from lorapod.stores.url import parse_store_url
 from lorapod.weights.cache_dirs import download_roots
 from lorapod.weights.resolve import parts_of
 
-_OUTPUT_BYTES = {"local": 5e9, "endpoint": 1e9, "pod": 1e9}  # LoRAs, and here the checkpoints too
+_LOCAL_OUTPUT_BYTES = 5e9  # LoRAs and checkpoints
+_REMOTE_OUTPUT_BYTES = 1e9  # only LoRAs
+_STORE_RETRY_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one check.
+
+    Attributes:
+        name: What was checked, such as "GPU" or "Store".
+        state: "ok", "warning" if the job may work all the same, or "failed".
+        text: What was found. Unless the state is "ok", it also gives the fix.
+    """
+
     name: str
     state: Literal["ok", "warning", "failed"]
-    text: str  # what was found, and unless it is ok, the fix
+    text: str
 
 
-class _OptionalError(JobError):
-    """About something that this job can do without."""
+class _WarningError(JobError):
+    """A problem that is reported as a warning, because the job may work all the same."""
 
     def __init__(self, message: str) -> None:
         super().__init__("invalid_request", message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Doctor:
-    """Nothing is made or spent."""
+    """The checks for one request. They create nothing and cost nothing.
+
+    Each `_check_*` method returns the text of a check that passed, or raises a `JobError` with the fix.
+    """
 
     services: Services
     request: Request
-    where: Where | None = None  # None asks what this computer could do
+    where: Where | None = None  # None checks what this computer could do.
     endpoint: str | None = None
-    image: str | None = None  # or the id of a template
+    image: str | None = None  # a container image, or the id of a template
     volume: str | None = None
     out: Path | str = "output"
 
-    def checks(self) -> list[Check]:
-        is_remote = self.where in ("endpoint", "pod")
-        wanted: dict[str, Callable[[], str] | None] = {
-            "GPU": None if is_remote else self._gpu,
-            "RunPod key": None if self.where == "local" else self._runpod,
-            "Image": (lambda: require_image(self.image)) if self.where == "pod" else None,
-            "Hugging Face token": self._token,
-            "Model access": self._weights,
-            "Store": self._store,
-            "Disk": self._disk,
-        }
+    def run_checks(self) -> list[Check]:
+        """Run the checks that apply, in parallel."""
+        functions: dict[str, Callable[[], str]] = {}
+        if not self._is_remote:
+            functions["GPU"] = self._check_gpu
+        if self.where != "local":
+            functions["RunPod key"] = self._check_runpod_key
+        if self.where == "pod":
+            functions["Image"] = self._check_image
+        functions["Hugging Face token"] = self._check_hub_token
+        functions["Model access"] = self._check_model_access
+        functions["Store"] = self._check_store
+        functions["Disk"] = self._check_disk
         with ThreadPoolExecutor() as pool:
-            checks = list(pool.map(_run, *zip(*((name, work) for name, work in wanted.items() if work), strict=True)))
-        first = {check.text: check for check in reversed(checks)}  # a missing key fails all that need it
-        return [check for check in checks if first[check.text] is check]
+            checks = list(pool.map(_run_check, functions.keys(), functions.values()))
+
+        # A missing key fails every check that needs it, with the same text. Only the first is reported.
+        first_by_text: dict[str, Check] = {}
+        for check in checks:
+            first_by_text.setdefault(check.text, check)
+        return list(first_by_text.values())
+
+    @property
+    def _is_remote(self) -> bool:
+        return self.where in ("endpoint", "pod")
 
     @property
     def _model(self) -> Model | None:
         return self.request.known_model() if self.request.named_model else None
 
-    def _gpu(self) -> str:
-        if card := nvml.read_gpu():
-            nvml.require_bf16(card.name, card.capability)
-            nvml.require_driver(card)
-            if not card.reports_memory:
-                return f"{card.name}. NVML does not report its memory, so each job asks CUDA."
-            return f"{card.name}, with {card.free_bytes / nvml.GIB:.0f} of {card.total_bytes / nvml.GIB:.0f} GiB free."
-        text = f"There is none here, and only a toy model trains on a CPU. To rent one, {Advice.RENT_A_GPU}."
-        is_needed = self.where == "local" and not self.request.params.model_path
-        raise JobError("gpu", text) if is_needed else _OptionalError(text)
+    def _check_gpu(self) -> str:
+        gpu = nvml.read_gpu()
+        if not gpu:
+            message = f"There is none here, and only a toy model trains on a CPU. To rent one, {Advice.RENT_A_GPU}."
+            if self.where == "local" and not self.request.params.model_path:
+                raise JobError("gpu", message)
+            raise _WarningError(message)
+        nvml.require_bf16(gpu.name, gpu.capability)
+        nvml.require_driver(gpu)
+        if not gpu.reports_memory:
+            return f"{gpu.name}. NVML does not report its memory, so each job asks CUDA."
+        return f"{gpu.name}, with {gpu.free_bytes / nvml.GIB:.0f} of {gpu.total_bytes / nvml.GIB:.0f} GiB free."
 
-    def _runpod(self) -> str:
+    def _check_runpod_key(self) -> str:
         if self.where is None and not os.environ.get("RUNPOD_API_KEY"):
-            raise _OptionalError(
+            raise _WarningError(
                 f"RUNPOD_API_KEY is not set: to rent a GPU, make a key in RunPod's settings, and {Advice.SAVE_THE_KEY}."
             )
         if self.endpoint:
@@ -103,84 +129,120 @@ class Doctor:
         self.services.rest.pods()
         return "RunPod accepts it."
 
-    def _token(self) -> str:
+    def _check_image(self) -> str:
+        return require_image(self.image)
+
+    def _check_hub_token(self) -> str:
         if not hf_token():
             model = self._model
-            if model and self.where == "local" and not (model.gated and self._missing_bytes(model)):
-                return "None is needed for this model."
-            raise _OptionalError(
+            if model and self.where == "local":
+                needs_gated_download = model.gated and self._download_bytes(model) > 0
+                if not needs_gated_download:
+                    return "None is needed for this model."
+            raise _WarningError(
                 f"HF_TOKEN is not set: FLUX and a store on the Hub need one, from {lookups.TOKENS_PAGE}."
             )
-        if (user := lookups.account()) is None:
+        account = lookups.account()
+        if account is None:
             raise JobError("weights", f"The Hub does not accept HF_TOKEN: make a new one at {lookups.TOKENS_PAGE}.")
-        return f"It is {user.name}'s, and may {'read and write' if user.may_write else 'only read'}."
+        permission = "read and write" if account.may_write else "only read"
+        return f"It is {account.name}'s, and may {permission}."
 
-    def _weights(self) -> str:
-        model = self._model
-        if model and not self._missing_bytes(model):
-            return "The weights are on this computer." if self.where in (None, "local") else "It uses other weights."
-        gated = [each for each in ([model] if model else MODELS.values()) if each.gated]
-        if not (closed := [each for each in gated if not lookups.may_download(each.repo)]):
-            return f"{' and '.join(each.repo for each in gated)} can be downloaded." if gated else "It is not gated."
-        pages = " and ".join(f"{lookups.hub_url()}/{each.repo}" for each in closed)
-        text = f"FLUX is gated: accept its terms at {pages}, and set HF_TOKEN to a token of that account."
+    def _check_model_access(self) -> str:
+        chosen_model = self._model
+        if chosen_model and not self._download_bytes(chosen_model):
+            return "It uses other weights." if self._is_remote else "The weights are on this computer."
+
+        models = [chosen_model] if chosen_model else list(MODELS.values())
+        gated_repos = [model.repo for model in models if model.gated]
+        if not gated_repos:
+            return "It is not gated."
+        denied_repos = [repo for repo in gated_repos if not lookups.may_download(repo)]
+        if not denied_repos:
+            return f"{' and '.join(gated_repos)} can be downloaded."
+
+        pages = " and ".join(f"{lookups.hub_url()}/{repo}" for repo in denied_repos)
+        message = f"FLUX is gated: accept its terms at {pages}, and set HF_TOKEN to a token of that account."
         may_be_cached = self.where == "endpoint" or self.volume
-        raise JobError("weights", text) if model and not may_be_cached else _OptionalError(text)
+        if chosen_model and not may_be_cached:
+            raise JobError("weights", message)
+        raise _WarningError(message)
 
-    def _store(self) -> str:
-        asked = self.request.params.store or self.services.settings.store
+    def _check_store(self) -> str:
+        requested_url = self.request.params.store or self.services.settings.store
         if self.endpoint:
-            access, is_new = endpoint_store(self.services, find_endpoint(self.services, self.endpoint), asked)
+            endpoint = find_endpoint(self.services, self.endpoint)
+            access, is_new = choose_endpoint_store(self.services, endpoint, requested_url)
         elif self.where == "pod":
-            access, is_new = access_to(self.services, asked or offered_store(), self.volume), not asked
-        elif asked:
-            access, is_new = StoreAccess(url=str(parse_store_url(asked, "The store"))), False
+            access = resolve_store(self.services, requested_url or default_store_url(), self.volume)
+            is_new = not requested_url
+        elif requested_url:
+            access = StoreAccess(url=str(parse_store_url(requested_url, "The store")))
+            is_new = False
         elif self.where == "local":
             return "None is needed here: the output folder holds everything."
         else:
-            raise _OptionalError("LORAPOD_STORE is not set: a rented GPU needs one, or an HF_TOKEN that may write.")
-        with contextlib.closing(JobStore(access, f"doctor-{uuid.uuid4().hex[:8]}", 3)) as store:
+            raise _WarningError("LORAPOD_STORE is not set: a rented GPU needs one, or an HF_TOKEN that may write.")
+
+        unused_job_name = f"doctor-{uuid.uuid4().hex[:8]}"
+        with contextlib.closing(JobStore(access, unused_job_name, _STORE_RETRY_SECONDS)) as store:
             store.keys("")
-            if store.place.kind == "hf" and not lookups.can_see(store.place.root):
-                if not ((user := lookups.account()) and user.may_write):
+            if store.is_unseen_hub_repo():
+                account = lookups.account()
+                if not (account and account.may_write):
                     raise JobError(
                         "store", f"{access.url} cannot be seen or made: set HF_TOKEN to a token that may write."
                     )
                 is_new = True
-        return f"{access.url} {'will be made, as a private repo' if is_new else 'can be read from here'}."
+        if is_new:
+            return f"{access.url} will be made, as a private repo."
+        return f"{access.url} can be read from here."
 
-    def _disk(self) -> str:
-        needs = {absolute(self.out): _OUTPUT_BYTES[self.where or "pod"]}
-        if self.where == "local" and self._model and (missing := self._missing_bytes(self._model)):
-            needs[max(download_roots(self.services.settings), key=_free)] = missing
-        for folder, needed in needs.items():
-            if not os.access(_nearest(folder), os.W_OK) or not _nearest(folder).is_dir():
+    def _check_disk(self) -> str:
+        output_bytes = _LOCAL_OUTPUT_BYTES if self.where == "local" else _REMOTE_OUTPUT_BYTES
+        needed_by_folder = {absolute(self.out): output_bytes}
+        if self.where == "local" and self._model:
+            download_bytes = self._download_bytes(self._model)
+            if download_bytes:
+                weights_folder = max(download_roots(self.services.settings), key=_free_bytes)
+                needed_by_folder[weights_folder] = download_bytes
+
+        for folder, needed_bytes in needed_by_folder.items():
+            existing = _nearest_existing(folder)
+            if not os.access(existing, os.W_OK) or not existing.is_dir():
                 raise JobError("invalid_request", f"{folder} cannot be written: pass another --out, or set HF_HOME.")
-            if _free(folder) < needed:
-                text = f"{folder} has {size(_free(folder))} free, and needs about {size(needed)}"
-                raise JobError("disk_full", f"{text}: free some, or use another disk.")
-        return " ".join(f"{folder} has {size(_free(folder))} free." for folder in needs)
+            free_bytes = _free_bytes(folder)
+            if free_bytes < needed_bytes:
+                raise JobError(
+                    "disk_full",
+                    f"{folder} has {size(free_bytes)} free, and needs about {size(needed_bytes)}: free some, or use "
+                    "another disk.",
+                )
+        return " ".join(f"{folder} has {size(_free_bytes(folder))} free." for folder in needed_by_folder)
 
-    def _missing_bytes(self, model: Model) -> float:
-        """Of the stock weights."""
-        base = parse_process(merge_params(load_preset(model), self.request.params)).model
-        if not is_stock(model, base):
+    def _download_bytes(self, model: Model) -> float:
+        """Return the size of the stock weights that the job has to download. It is 0 if the job uses other weights."""
+        model_config = parse_process(merge_params(load_preset(model), self.request.params)).model
+        if not is_stock(model, model_config):
             return 0
-        parts = parts_of(self.services.settings, model, base)
-        is_remote = self.where in ("endpoint", "pod")
-        return 1e9 * sum(model.components.get(part.name, 0) for part in parts if is_remote or not part.find())
+        parts = parts_of(self.services.settings, model, model_config)
+        missing_parts = [part for part in parts if self._is_remote or not part.find()]
+        return 1e9 * sum(model.components.get(part.name, 0) for part in missing_parts)
 
 
-def _run(name: str, work: Callable[[], str]) -> Check:
+def _run_check(name: str, function: Callable[[], str]) -> Check:
     try:
-        return Check(name, "ok", work())
+        return Check(name, "ok", function())
+    except _WarningError as error:
+        return Check(name, "warning", Redactor().text(str(error)))
     except JobError as error:
-        return Check(name, "warning" if isinstance(error, _OptionalError) else "failed", Redactor().text(str(error)))
+        return Check(name, "failed", Redactor().text(str(error)))
 
 
-def _nearest(folder: Path) -> Path:
+def _nearest_existing(folder: Path) -> Path:
+    """Return the folder if it exists, or else its closest parent that does."""
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110 (never raises)
 
 
-def _free(folder: Path) -> int:
-    return shutil.disk_usage(_nearest(folder)).free
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(folder)).free

@@ -1,15 +1,13 @@
-"""Bringing a result's files to this computer, each checked against its checksum."""
+"""The download of a result's files to this computer. LoRAs and previews are checked against their checksums."""
 
-import contextlib
 import itertools
 import json
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from lorapod.client import parallel_download
 from lorapod.client.job_store import JobStore
@@ -17,107 +15,151 @@ from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.files import atomic_write, sha256
 from lorapod.core.results import Result, without_links
 from lorapod.formats import records
+from lorapod.formats.records import StoredLora, StoredPreview
 from lorapod.hub import lookups
 from lorapod.report.model_card import CARD
 from lorapod.report.page import REPORT
 
-LARGE_BYTES = 2 * parallel_download.RANGE_BYTES
-_PAGES = (REPORT, CARD, records.LOG, "config.yaml", "metrics.jsonl")
-_UNSOUND = "The job's result is damaged or names a file out of its place, and was not fetched: check the store."
-_LISTS: dict[str, type[BaseModel]] = {
-    "loras": records.StoredLora,
-    "last_loras": records.StoredLora,
-    "samples": records.StoredPreview,
-}
+LARGE_BYTES = 2 * parallel_download.RANGE_BYTES  # A LoRA of this size or more is downloaded in parallel ranges.
+_OPTIONAL_FILES = (REPORT, CARD, records.LOG, "config.yaml", "metrics.jsonl")
+_DAMAGED_RESULT = "The job's result is damaged or names a file out of its place, and was not fetched: check the store."
 
 
 def pull(store: JobStore, result: Result, folder: Path, on_file: Callable[[str], None]) -> Result:
-    try:  # the files' names come from far away, and decide where they go
-        listed = {key: [kind.model_validate(each) for each in result.get(key) or []] for key, kind in _LISTS.items()}
+    """Download the result's files to the folder, and return the result with their paths on this computer.
+
+    `on_file` is called with a description of each download before it starts.
+    """
+    loras, previews = _validated_files(result)
+    if _is_store_folder(store, folder):
+        return _with_local_paths(result, folder, missing=[])
+    try:
+        _download_loras(store, loras, folder, on_file)
+        on_file("previews and the report")
+        missing = _download_other_files(store, previews, folder)
+        result = _with_local_paths(result, folder, missing)
+        atomic_write(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
+    except OSError as error:
+        job_error = as_job_error(error)
+        if job_error.code == "disk_full":
+            raise job_error from None
+        raise JobError(
+            "invalid_request", f"{folder} cannot be written ({error.strerror}): pass another --out."
+        ) from None
+    return result
+
+
+def _validated_files(result: Result) -> tuple[list[StoredLora], list[StoredPreview]]:
+    """Return the result's LoRAs and previews. Their names come from a remote source and decide where files go."""
+    try:
+        loras = [StoredLora.model_validate(lora) for key in ("loras", "last_loras") for lora in result.get(key) or []]
+        previews = [StoredPreview.model_validate(preview) for preview in result.get("samples") or []]
     except ValidationError:
-        raise JobError("store", _UNSOUND) from None
-    loras: list[Any] = [*listed["loras"], *listed["last_loras"]]
-    if any("/" in lora.file for lora in loras) or any("/" not in each["file"] for each in result.get("samples") or []):
-        raise JobError("store", _UNSOUND)
-    if not (store.place.kind == "folder" and Path(store.place.root, folder.name).resolve() == folder.resolve()):
-        try:
-            missing = _download(store, loras, listed["samples"], folder, on_file)
-            result = _located(result, folder, missing)
-            atomic_write(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
-        except OSError as error:
-            if (known := as_job_error(error)).code == "disk_full":
-                raise known from None
-            raise JobError(
-                "invalid_request", f"{folder} cannot be written ({error.strerror}): pass another --out."
-            ) from None
-        return result
-    return _located(result, folder, [])
+        raise JobError("store", _DAMAGED_RESULT) from None
+    # LoRAs belong at the top of the job's folder, and previews in samples/.
+    if any("/" in lora.file for lora in loras) or any("/" not in preview.file for preview in previews):
+        raise JobError("store", _DAMAGED_RESULT)
+    return loras, previews
 
 
-def _download(
-    store: JobStore, loras: list[records.StoredLora], samples: list[Any], folder: Path, on_file: Callable[[str], None]
-) -> list[str]:
-    """Returns the previews and pages that could not be had."""
+def _is_store_folder(store: JobStore, folder: Path) -> bool:
+    """Tell whether the folder is the job's own folder in the store, so that there is nothing to download."""
+    return store.location.kind == "folder" and Path(store.location.root, folder.name).resolve() == folder.resolve()
+
+
+def _download_loras(store: JobStore, loras: list[StoredLora], folder: Path, on_file: Callable[[str], None]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+        partial_path = Path(scratch, "lora")
         for lora in loras:
-            if not _is_sound(path := folder / lora.file, lora.sha256):
-                on_file(lora.file)
-                _fetch_lora(store, lora, partial := Path(scratch, "lora"))
-                if path.exists():  # another job's, or one with fewer steps
-                    names = (path.with_suffix(f".earlier-{n}{path.suffix}") for n in itertools.count(1))
-                    path.rename(next(name for name in names if not name.exists()))
-                shutil.move(partial, path)
-    on_file("previews and the report")
-    captions = [
+            path = folder / lora.file
+            if _is_intact(path, lora.sha256):
+                continue
+            on_file(lora.file)
+            _download_lora(store, lora, partial_path)
+            if path.exists():  # It is another job's LoRA, or this job's with fewer steps.
+                path.rename(_unused_backup_path(path))
+            shutil.move(partial_path, path)
+
+
+def _unused_backup_path(path: Path) -> Path:
+    candidates = (path.with_suffix(f".earlier-{number}{path.suffix}") for number in itertools.count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())
+
+
+def _download_lora(store: JobStore, lora: StoredLora, path: Path) -> None:
+    """Download one LoRA from its link, or through the store's own API if that fails."""
+    url = store.links([lora.file]).get(lora.file)
+    headers = lookups.authorization() if store.location.kind == "hf" else {}
+    if url:
+        methods = [parallel_download.in_one_piece]
+        if lora.bytes >= LARGE_BYTES:
+            methods.insert(0, parallel_download.in_ranges)
+        for download in methods:
+            if download(url, headers, path, lora.bytes) and _is_intact(path, lora.sha256):
+                return
+
+    is_in_store = bool(store.get({lora.file: path}))
+    if is_in_store and _is_intact(path, lora.sha256):
+        return
+    problem = "does not match its checksum" if is_in_store else "is missing"
+    raise JobError(
+        "store",
+        f"{lora.file} in {store.location} {problem}: pull again, or resume the job, which makes it anew from its "
+        "checkpoint.",
+    )
+
+
+def _download_other_files(store: JobStore, previews: list[StoredPreview], folder: Path) -> list[str]:
+    """Download the previews, captions and optional files. Return the previews and optional files that are missing."""
+    caption_keys = [
         key for key in store.keys("captions", deep=True) if key.startswith("captions/") and ".." not in key.split("/")
     ]
+    other_files = {key: folder / key for key in (*_OPTIONAL_FILES, *caption_keys)}
+    downloaded = store.get(_needed_previews(previews, folder) | other_files)
+    store.get(_needed_previews(previews, folder))  # A preview that arrived damaged gets a second try.
 
-    def unsound() -> dict[str, Path]:
-        return {each.file: folder / each.file for each in samples if not _is_sound(folder / each.file, each.sha256)}
-
-    found = store.get(unsound() | {key: folder / key for key in (*_PAGES, *captions)})
-    store.get(unsound())
-    for path in (missing := unsound()).values():
+    bad_previews = _needed_previews(previews, folder)
+    for path in bad_previews.values():
         path.unlink(missing_ok=True)
-    return [*missing, *(key for key in _PAGES if key not in found)]
+    return [*bad_previews, *(key for key in _OPTIONAL_FILES if key not in downloaded)]
 
 
-def _fetch_lora(store: JobStore, lora: records.StoredLora, path: Path) -> None:
-    url = store.links([lora.file]).get(lora.file)
-    headers = lookups.authorization() if store.place.kind == "hf" else {}
-    ways = [*([parallel_download.in_ranges] if lora.bytes >= LARGE_BYTES else []), parallel_download.in_one_piece]
-    if url and any(way(url, headers, path, lora.bytes) and _is_sound(path, lora.sha256) for way in ways):
-        return
-    exists = store.get({lora.file: path})
-    if not (exists and _is_sound(path, lora.sha256)):
-        problem = "does not match its checksum" if exists else "is missing"
-        raise JobError(
-            "store",
-            f"{lora.file} in {store.place} {problem}: pull again, or resume the job, which makes it anew from its "
-            "checkpoint.",
-        )
-
-
-def _is_sound(path: Path, digest: str | None) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return digest == (sha256(path) if digest else None) and path.exists()
-    return False
-
-
-def _located(result: Result, folder: Path, missing: list[str]) -> Result:
-    here = {
-        key: [
-            each | {"path": str(folder / each["file"])} for each in result.get(key) or [] if each["file"] not in missing
-        ]
-        for key in _LISTS
+def _needed_previews(previews: list[StoredPreview], folder: Path) -> dict[str, Path]:
+    """Return the key and the local path of each preview that is absent from the folder or damaged there."""
+    return {
+        preview.file: folder / preview.file
+        for preview in previews
+        if not _is_intact(folder / preview.file, preview.sha256)
     }
-    report = (result.get("report") or {}) | {"file": REPORT, "path": str(folder / REPORT)}
-    previews = set(missing) - set(_PAGES)
-    lost = [f"{len(previews)} preview(s) are missing or damaged in the store."] if previews else []
-    return (result | here) | {
-        "report": report if REPORT not in missing and (folder / REPORT).exists() else None,
-        "output_path": str(folder.parent),
-        "captions_path": str(folder / "captions") if (folder / "captions").is_dir() else None,
-        "warnings": [*result.get("warnings", []), *lost],
-    }
+
+
+def _is_intact(path: Path, checksum: str | None) -> bool:
+    """Tell whether the file exists and matches the checksum, if there is one."""
+    if checksum is None:
+        return path.exists()
+    try:
+        return sha256(path) == checksum
+    except FileNotFoundError:
+        return False
+
+
+def _with_local_paths(result: Result, folder: Path, missing: list[str]) -> Result:
+    """Return a copy of the result that points to the files in the folder, and leaves out the missing ones."""
+    local = dict(result)
+    for key in ("loras", "last_loras", "samples"):
+        present = [item for item in result.get(key) or [] if item["file"] not in missing]
+        local[key] = [item | {"path": str(folder / item["file"])} for item in present]
+
+    local["report"] = None
+    if REPORT not in missing and (folder / REPORT).exists():
+        local["report"] = (result.get("report") or {}) | {"file": REPORT, "path": str(folder / REPORT)}
+    local["output_path"] = str(folder.parent)
+    captions_folder = folder / "captions"
+    local["captions_path"] = str(captions_folder) if captions_folder.is_dir() else None
+
+    local["warnings"] = list(result.get("warnings", []))
+    missing_previews = set(missing) - set(_OPTIONAL_FILES)
+    if missing_previews:
+        local["warnings"].append(f"{len(missing_previews)} preview(s) are missing or damaged in the store.")
+    return local

@@ -1,36 +1,52 @@
-"""The folder in which a client remembers its jobs, and the .env files."""
+"""The folder in which the client records its jobs, and the .env files."""
 
-import io
 import os
 from pathlib import Path
 
 from dotenv import dotenv_values
 
-from lorapod.core.encodings import decode_text
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute
 
 
 def home_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return absolute(os.environ.get("LORAPOD_HOME") or Path(state, "lorapod"))
+    """Return LORAPOD_HOME, or else lorapod's folder in the user's state directory."""
+    state_folder = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return absolute(os.environ.get("LORAPOD_HOME") or Path(state_folder, "lorapod"))
 
 
 def read_env_files() -> None:
-    """The environment comes first, then ./.env, then the one in LORAPOD_HOME."""
-    _read(Path(".env"))
-    _read(home_folder() / ".env")
+    """Set the variables that are unset or empty from ./.env, and then from the .env file in LORAPOD_HOME."""
+    _load_env_file(Path(".env"))
+    _load_env_file(home_folder() / ".env")
 
 
-def _read(path: Path) -> None:
+def _load_env_file(path: Path) -> None:
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         return
+    for name, value in _parse_env_file(path).items():
+        is_variable_name = name.isascii() and name.isidentifier()
+        if value and is_variable_name and not os.environ.get(name):
+            # Going through bytes lets a value beyond ASCII into the environment in any locale.
+            os.environ[name] = os.fsdecode(value.strip().encode())
+
+
+def _parse_env_file(path: Path) -> dict[str, str | None]:
+    """Read a UTF-8 file, with or without a BOM. No other encoding is guessed, since the file holds keys."""
+    not_utf8 = JobError(
+        "invalid_request",
+        f"{path} is not UTF-8 text (in Windows PowerShell, > writes UTF-16): save it as plain text in UTF-8, with one "
+        "NAME=value on each line.",
+    )
     try:
-        text = decode_text(path.read_bytes(), compose=False)[0]
-    except (OSError, ValueError):
+        values = dotenv_values(path, encoding="utf-8-sig", interpolate=False)
+    except UnicodeDecodeError:
+        raise not_utf8 from None
+    except OSError:
         raise JobError(
             "invalid_request", f"{path} cannot be read: save it as plain text, a NAME=value a line."
         ) from None
-    for name, value in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
-        if value and name.isascii() and name.isidentifier() and "\0" not in value and not os.environ.get(name):
-            os.environ[name] = os.fsdecode(value.strip().encode())  # whatever the locale
+    # UTF-16 without a BOM, and some binary files, decode as UTF-8 with control characters in them.
+    if any(not name.isprintable() or "\0" in (value or "") for name, value in values.items()):
+        raise not_utf8
+    return values

@@ -1,7 +1,6 @@
-"""A job that has been submitted. All that it knows is in its folder, so any process may take it up."""
+"""A submitted job, as a user of the client controls it."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,13 @@ from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
 from lorapod.client.drivers.local import LocalDriver
 from lorapod.client.drivers.pod import PodDriver
-from lorapod.client.job_records import ENDED, JobFolder, JobRecord
+from lorapod.client.job_records import JobFolder, JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.client.lifecycle import JobLifecycle
-from lorapod.client.progress import Glimpse, glimpse
+from lorapod.client.progress import Glimpse, read_glimpse
+from lorapod.client.resume import quote_remaining, reopen_job, require_own_job
 from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
-from lorapod.config.request import parse_request
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import absolute
@@ -30,192 +29,258 @@ _LOCAL_POLL_SECONDS = 0.25
 
 
 class Job:
-    def __init__(self, services: Services, entry: JobFolder) -> None:
-        self._services, self._entry, record = services, entry, entry.read()
-        self.name, self._access, self._store = record.name, record.store, list[JobStore]()
-        self.id = entry.folder.name  # several jobs may have one name
-        self._pause = min(services.poll_seconds, _LOCAL_POLL_SECONDS if record.where == "local" else math.inf)
+    """A submitted job. Get one from `Client.submit`, `Client.job` or `Client.jobs`.
+
+    Its state is kept in a folder under `LORAPOD_HOME`, so several processes can follow or control the same job, and
+    the job keeps running when the process that submitted it exits.
+
+    Attributes:
+        name: The job's name, which is also the name of its folder in the store and in the output folder.
+        id: An id that is unique on this computer. Several jobs may have the same name.
+    """
+
+    def __init__(self, services: Services, job_folder: JobFolder) -> None:
+        record = job_folder.read()
+        self.name = record.name
+        self.id = job_folder.path.name
+        self._services = services
+        self._clock = services.clock
+        self._job_folder = job_folder
+        self._store_access = record.store
+        self._store: JobStore | None = None
+        self._poll_seconds = services.poll_seconds
+        if record.where == "local":
+            self._poll_seconds = min(services.poll_seconds, _LOCAL_POLL_SECONDS)
 
     @property
     def status(self) -> Status:
-        """As it was last seen."""
-        return status_of(self._entry.read())
+        """The status at the last poll by any process. Call `refresh` for the current one."""
+        return self._status_of(self._job_folder.read())
 
     @property
     def request(self) -> dict[str, Any]:
-        """As it was given to `prepare`."""
-        return self._entry.requests().asked
+        """The request as it was given to `Client.prepare`. It is empty for a pod that another computer started."""
+        return self._job_folder.read_requests().asked
 
     @property
     def folder(self) -> Path:
-        """Where `fetch` puts its files."""
-        return Path(self._entry.read().out, self.name)
+        """The folder in which `fetch` puts the job's files by default."""
+        return Path(self._job_folder.read().out, self.name)
 
     def refresh(self) -> Status:
-        """Looks once. It removes a pod that should be gone, and never starts anything."""
+        """Poll the job once, and return its status. This removes a pod that should have ended, and starts nothing.
+
+        If the poll fails, the last known status is returned with the cause in `Status.trouble`.
+        """
         try:
-            return self._step(go_on=False)
+            return self._poll(may_start_run=False)
         except JobError as error:
-            return status_of(self._entry.read(), str(error))
+            return self._status_of(self._job_folder.read(), trouble=str(error))
 
     def advance(self) -> Status:
-        """`refresh`, and sends the job again if it has paused. Raises for trouble that will not pass by itself."""
+        """Poll the job once, and submit it again if it is paused. The new run is billed.
+
+        A failure to reach RunPod or the store is returned in `Status.trouble`, since it may pass.
+
+        Raises:
+            JobError: The poll failed for another reason, such as a key that RunPod refuses.
+        """
         try:
-            return self._step(go_on=True)
+            return self._poll(may_start_run=True)
         except JobError as error:
             if isinstance(error, RefusedError) or error.code not in ("runpod", "store"):
                 raise
-            return status_of(self._entry.read(), str(error))
+            return self._status_of(self._job_folder.read(), trouble=str(error))
 
     def follow(self) -> Iterator[Status]:
-        """Advances the job, and yields its status again and again, up to its end."""
+        """Yield the status after each poll, until the job has ended. A paused job is submitted again, as in `advance`.
+
+        The last status is "finished", "stopped" or "failed". Leaving the loop early does not stop the job.
+        """
         while True:
-            yield (status := self.advance())
+            status = self.advance()
+            yield status
             if status.has_ended:
                 return
-            time.sleep(self._pause)
+            self._clock.sleep(self._poll_seconds)
 
     def wait_until_ready(self, timeout: float = math.inf) -> Status:
-        """Until a worker has the job, or it has ended. After a TimeoutError the job goes on."""
-        return self._wait(lambda status: status.state == "running", timeout)
+        """Follow the job until a worker is running it or it has ended, and return that status.
+
+        Raises:
+            TimeoutError: `timeout` seconds have passed. The job is not stopped.
+        """
+        return self._wait_for(lambda status: status.state == "running" or status.has_ended, timeout)
 
     def wait(self, timeout: float = math.inf) -> Status:
-        return self._wait(lambda status: False, timeout)
+        """Follow the job until it has ended, and return its last status. A failed job is returned, not raised.
+
+        Raises:
+            TimeoutError: `timeout` seconds have passed. The job is not stopped.
+        """
+        return self._wait_for(lambda status: status.has_ended, timeout)
 
     def cancel(self, *, force: bool = False) -> Status:
-        """Tells it to save and stop, or with `force` ends it at once. `wait` sees that through."""
-        with self._entry.editing() as record:
+        """Ask the job to save and stop. This does not wait for the save: call `wait` for that.
+
+        The pods in `Status.kept_pods` are removed too, with their volumes.
+
+        Args:
+            force: End the job at once, without a last save. On an endpoint the worker may still save.
+        """
+        with self._job_folder.editing() as record:
             for run in record.runs:
                 if run.kept and run.id:
                     self._services.rest.delete_pod(run.id)
                     run.kept = False
-            if record.state not in ENDED:
-                record.stop_asked, record.state, record.looked = record.stop_asked or time.time(), "stopping", 0
-                self._entry.write(record)
-                if (current := record.open_run) and force:
-                    current.told_to_stop = self._driver(record).stop(current, force=True)
+            if not record.has_ended:
+                record.stop_asked = record.stop_asked or self._clock.now()
+                record.state = "stopping"
+                record.looked = 0  # The poll below must not be skipped.
+                self._job_folder.write(record)
+                open_run = record.open_run
+                if open_run and force:
+                    open_run.told_to_stop = self._driver(record).stop(open_run, force=True)
         return self.advance()
 
     def quote_to_go_on(self, steps: int | None = None) -> dict[str, Any]:
-        """`seconds` and `usd` for `resume`: the job's quote, with its training cut to the steps that are left."""
-        record = self._entry.read()
-        quote, total = record.quote, record.steps_total or 1
-        if not quote:
-            raise JobError("invalid_request", f"{self.name} was started elsewhere: resume it on that computer.")
-        share = max(0, (steps or total) - status_of(record).step) / total
-        seconds = sum(
-            value * (share if part in ("training", "previews") else 1) for part, value in quote["parts"].items()
-        )
-        rate = quote["usd_per_hour"]
-        return {"seconds": round(seconds, 1), "usd": rate and round(rate * seconds / 3600, 4), "usd_per_hour": rate}
+        """Estimate the `seconds`, `usd` and `usd_per_hour` of resuming the job up to `steps` total steps.
+
+        Raises:
+            JobError: Another computer started the job.
+        """
+        record = self._job_folder.read()
+        require_own_job(record)
+        return quote_remaining(record, self._status_of(record).step, steps)
 
     def resume(self, *, steps: int | None = None, max_cost_usd: float | None = None) -> Status:
-        """Goes on from the last checkpoint of a job that has ended. One that has not is left as it is."""
-        self.quote_to_go_on()
-        with self._entry.editing() as record:
-            if record.state not in ENDED:
-                return status_of(record)
-            requests = self._entry.requests()
-            changes = {
-                key: value for key, value in {"steps": steps, "max_cost_usd": max_cost_usd}.items() if value is not None
-            }
-            params = parse_request({"params": changes}, {}).params
-            _require_room(record, params.steps, params.max_cost_usd)
-            requests.sent["params"] |= changes
-            self._entry.write(requests)
-            if params.steps and record.steps_total:  # the quote is kept for all of the job's steps
-                for part in ("training", "previews"):
-                    record.quote["parts"][part] *= params.steps / record.steps_total
-            record.steps_total, record.max_cost_usd = (
-                params.steps or record.steps_total,
-                params.max_cost_usd or record.max_cost_usd,
-            )
-            record.progress = {key: record.progress.get(key) for key in ("step", "usd", "tracking_url")}
-            record.state, record.result, record.began = "paused", None, time.time()
-            record.stop_asked, record.next_try = None, 0
+        """Restart an ended job from its last checkpoint. Remote jobs are billed again from here on.
+
+        A job that has not ended is left as it is.
+
+        Args:
+            steps: The new total of steps. A finished job needs more steps than it had.
+            max_cost_usd: The new spending cap for the whole job. A job that stopped at its cap needs a higher one.
+
+        Raises:
+            JobError: The job needs more steps or a higher cap, another computer started it, or it cannot start.
+        """
+        require_own_job(self._job_folder.read())
+        with self._job_folder.editing() as record:
+            if not record.has_ended:
+                return self._status_of(record)
+            reopen_job(self._job_folder, record, steps=steps, max_cost_usd=max_cost_usd, now=self._clock.now())
         return self.start()
 
     def start(self) -> Status:
-        """Of a job that has just been written down. Raises if it cannot start."""
-        with self._entry.editing() as record:
-            JobLifecycle(self._driver(record)).go_on(is_first=True)
+        """Start the first run after the job was recorded or resumed, and raise if it cannot start.
+
+        `Client.submit` and `resume` call this.
+        """
+        with self._job_folder.editing() as record:
+            JobLifecycle(self._driver(record)).start_run_if_needed(is_first=True)
         if record.state == "failed" and record.result:
             error = JobError(record.result["code"], record.result["error"])
             error.job_name = self.name
             raise error
-        return status_of(record)
+        return self._status_of(record)
 
     def fetch(self, out: Path | str | None = None, on_file: Callable[[str], None] = lambda name: None) -> Result:
-        """Brings its files to `<out>/<name>/`, and returns its result with their paths. Of a job that is running
-        or has failed, that is its newest save."""
-        record = self._entry.read()
-        result = record.result if record.state in ("finished", "stopped") else None
-        if not (result and result["loras"]):
-            stored, saved = self.store().result() or {}, JobLifecycle(self._driver(record)).saved_result()
-            newest = stored if stored.get("steps_done", -1) >= saved["steps_done"] else saved
-            result = result if result and not newest["loras"] else newest
+        """Download the job's files to `<out>/<name>/`, and return its `train` result with their local paths.
+
+        For a job that is still running or has failed, this is its newest save. The result's `loras` is empty if
+        nothing has been saved yet.
+
+        Args:
+            out: The output folder. The default is the one that the job was prepared with.
+            on_file: A function that is called with a description of each download before it starts.
+
+        Raises:
+            JobError: The store cannot be read, a LoRA is missing or damaged, or the folder cannot be written.
+        """
+        record = self._job_folder.read()
+        result = self._newest_result(record)
         if record.where == "pod":
-            result = result | {"cost": (result.get("cost") or {}) | {"pod_usd": status_of(record).usd}}
-        pulled = pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
-        with self._entry.editing() as now:
-            now.is_fetched = now.state == record.state == "finished"
-        return pulled
+            cost = (result.get("cost") or {}) | {"pod_usd": self._status_of(record).usd}
+            result = result | {"cost": cost}
+        local_result = pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
+        with self._job_folder.editing() as current:
+            # The job may have finished, or been resumed, during the download.
+            current.is_fetched = record.state == "finished" and current.state == "finished"
+        return local_result
 
     def glimpse(self, out: Path | str | None = None) -> Glimpse:
-        """Its curves so far, and its previews, which are brought to `<out>/<name>/`."""
-        return glimpse(self.store(), self._entry, absolute(out) / self.name if out else self.folder)
+        """Return the job's previews and curves so far. The previews are downloaded to `<out>/<name>/`."""
+        folder = absolute(out) / self.name if out else self.folder
+        return read_glimpse(self.store(), self._job_folder, folder)
 
     def log(self) -> str:
-        """So far. An endpoint's reaches the store with each save."""
-        if self._entry.read().where == "endpoint":
+        """Return the job's log so far. On an endpoint, the log is updated only with each save."""
+        if self._job_folder.read().where == "endpoint":
             return self.store().read(LOG).get(LOG, b"").decode(errors="replace")
-        return self._entry.log_file.read_text("utf-8", "replace") if self._entry.log_file.exists() else ""
+        log_file = self._job_folder.log_file
+        if not log_file.exists():
+            return ""
+        return log_file.read_text(encoding="utf-8", errors="replace")
 
     def store(self) -> JobStore:
-        if not self._store:
-            self._store.append(JobStore(self._access, self.name, self._services.patience))
-        return self._store[0]
+        """Return the job's folder in its store. It is opened on first use."""
+        if self._store is None:
+            self._store = self._services.open_store(self._store_access, self.name)
+        return self._store
 
     def close(self) -> None:
-        """Lets go of the process that talks to its store. The job can still be used."""
-        while self._store:
-            self._store.pop().close()
+        """End the helper process that talks to the job's store. The job keeps running, and can still be used."""
+        store = self._store
+        self._store = None
+        if store is not None:
+            store.close()
 
-    def remove_strays(self, pods: list[Pod]) -> None:
-        if isinstance(driver := self._driver(self._entry.read()), PodDriver):
-            driver.remove_strays(pods)
+    def remove_stray_pods(self, pods: list[Pod]) -> None:
+        """Remove those of the pods that belong to ended runs of this job."""
+        driver = self._driver(self._job_folder.read())
+        if isinstance(driver, PodDriver):
+            driver.remove_stray_pods(pods)
 
-    def _step(self, *, go_on: bool) -> Status:
-        with self._entry.editing() as record:
-            if record.state not in ENDED:
-                course = JobLifecycle(self._driver(record))
-                if not 0 <= time.time() - record.looked < self._pause / 2:  # or someone else has just looked
-                    was_paused = record.state == "paused"
-                    course.look()
-                    go_on = go_on and was_paused  # so that a follower sees why
-                if go_on:
-                    course.go_on()
-        return status_of(record)
+    def _poll(self, *, may_start_run: bool) -> Status:
+        with self._job_folder.editing() as record:
+            if record.has_ended:
+                return self._status_of(record)
+            lifecycle = JobLifecycle(self._driver(record))
+            # Several processes may follow one job. They share a poll that one of them has just made.
+            is_fresh = 0 <= self._clock.now() - record.looked < self._poll_seconds / 2
+            was_paused = record.state == "paused"
+            if not is_fresh:
+                lifecycle.poll()
+            # A job that this poll has paused waits for the next one, so that a follower sees why it paused.
+            if may_start_run and was_paused:
+                lifecycle.start_run_if_needed()
+        return self._status_of(record)
 
-    def _wait(self, is_enough: Callable[[Status], bool], timeout: float) -> Status:
-        give_up = time.monotonic() + timeout
+    def _wait_for(self, condition: Callable[[Status], bool], timeout: float) -> Status:
+        deadline = self._clock.monotonic() + timeout
         for status in self.follow():
-            if status.has_ended or is_enough(status):
+            if condition(status):
                 break
-            if time.monotonic() > give_up:
+            if self._clock.monotonic() > deadline:
                 raise TimeoutError(f"{self.name} is still {status.state}.")
         return status
 
+    def _newest_result(self, record: JobRecord) -> Result:
+        """Return the job's own result if it has LoRAs. Otherwise return the newest result or save in the store."""
+        own_result = record.result if record.state in ("finished", "stopped") else None
+        if own_result and own_result["loras"]:
+            return own_result
+        stored_result = self.store().result() or {}
+        newest = JobLifecycle(self._driver(record)).result_from_newest_save()
+        if stored_result.get("steps_done", -1) >= newest["steps_done"]:
+            newest = stored_result
+        if own_result and not newest["loras"]:
+            return own_result
+        return newest
+
+    def _status_of(self, record: JobRecord, trouble: str | None = None) -> Status:
+        return status_of(record, self._clock.now(), trouble)
+
     def _driver(self, record: JobRecord) -> Driver:
-        return _DRIVERS[record.where](self._services, self._entry, record, self.store)
-
-
-def _require_room(record: JobRecord, steps: int | None, cap: float | None) -> None:
-    if record.state == "finished" and (steps or 0) <= (record.steps_total or 0):
-        raise JobError(
-            "invalid_request", f"{record.name} has finished: to train on, pass more than {record.steps_total} steps."
-        )
-    if (record.result or {}).get("stop_reason") == "cost_cap" and (cap or 0) <= (record.max_cost_usd or 0):
-        raise JobError(
-            "invalid_request", f"{record.name} has reached its cap: pass a max_cost_usd above {record.max_cost_usd:g}."
-        )
+        return _DRIVERS[record.where](self._services, self._job_folder, record, self.store)

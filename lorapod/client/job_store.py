@@ -1,4 +1,4 @@
-"""A job's store, as its client sees it."""
+"""Blocking access to one job's folder in its store."""
 
 import asyncio
 import weakref
@@ -16,57 +16,87 @@ from lorapod.hub import lookups
 from lorapod.stores.base import Files
 from lorapod.stores.client import StoreClient
 
-_HOME_BYTES_PER_SECOND = 20e3  # a transfer that is slower counts as hung
+_MIN_BYTES_PER_SECOND = 20e3  # A slower transfer counts as hung. The limit allows for a slow home connection.
 
 
 class JobStore:
-    def __init__(self, access: StoreAccess, name: str, patience: float) -> None:
-        self.place = replace(access.place(), is_seen_from_client=True)
-        self._remote = remote = StoreClient(self.place, name, patience)
-        remote.slowest = _HOME_BYTES_PER_SECOND
-        self._ended: dict[str, Attempt] = {}
-        self.close = weakref.finalize(self, lambda: asyncio.run_coroutine_threadsafe(remote.close(), background_loop()))
+    """One job's folder in its store. A helper process does the transfers, until `close` or garbage collection."""
+
+    def __init__(self, access: StoreAccess, job_name: str, retry_seconds: float) -> None:
+        self.location = replace(access.location(), is_seen_from_client=True)
+        self._client = StoreClient(self.location, job_name, retry_seconds)
+        self._client.slowest = _MIN_BYTES_PER_SECOND
+        self._ended_attempts: dict[str, Attempt] = {}  # An attempt that has ended never changes, so it is read once.
+        self._finalizer = weakref.finalize(self, _close_in_background, self._client)
+
+    def close(self) -> None:
+        self._finalizer()
 
     def keys(self, folder: str, *, deep: bool = False) -> list[str]:
-        return wait(self._remote.keys(folder, deep=deep))
+        """List the files in a subfolder of the job, and with `deep` those in the folders below it."""
+        return wait(self._client.keys(folder, deep=deep))
 
     def read(self, *keys: str) -> dict[str, bytes]:
-        return wait(self._remote.read(keys))
+        """Return the content of each of the keys that exists."""
+        return wait(self._client.read(keys))
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
-        return wait(self._remote.get(files))
+        """Download each key to its path, and return the keys that exist."""
+        return wait(self._client.get(files))
 
     def put(self, files: Files) -> None:
-        wait(self._remote.put(files))
+        wait(self._client.put(files))
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
-        return wait(self._remote.links(keys))
+        """Return a download link for each key, if the store has links."""
+        return wait(self._client.links(keys))
 
-    def prove(self) -> list[str]:
-        """That what a worker writes there can be read from here. Returns warnings."""
+    def is_unseen_hub_repo(self) -> bool:
+        """Tell whether the store is a Hub repo that does not exist yet, or that the token may not see.
+
+        The Hub answers alike in both cases, and such a repo lists as empty.
+        """
+        return self.location.kind == "hf" and not lookups.can_see(self.location.root)
+
+    def check_access(self) -> list[str]:
+        """Check that this computer can read what a worker writes to the store, and return any warnings.
+
+        A Hub repo that does not exist yet is created.
+        """
         warnings = []
-        # The Hub lists a repo that a token may not see as it does one that is yet to be made.
-        if self.place.kind == "hf" and not lookups.can_see(self.place.root):
-            warnings = wait(self._remote.prepare())
+        if self.is_unseen_hub_repo():
+            warnings = wait(self._client.prepare())
         self.keys("")
         self.read(records.RESULT)
         return warnings
 
     def require_visible(self) -> None:
-        if self.place.kind == "hf" and not lookups.can_see(self.place.root):
-            raise JobError("store", f"{self.place} cannot be seen from here: set HF_TOKEN to a token that may read it.")
+        """Raise if the store may look empty only because the token may not see it."""
+        if self.is_unseen_hub_repo():
+            raise JobError(
+                "store", f"{self.location} cannot be seen from here: set HF_TOKEN to a token that may read it."
+            )
 
     def attempts(self) -> list[Attempt]:
-        """Oldest first."""
+        """Return the attempts that workers have recorded for the job, oldest first."""
         keys = [key for key in self.keys(RESUME) if key.startswith(records.ATTEMPT)]
-        files = self.read(*(key for key in keys if key not in self._ended))
-        found = self._ended | {key: each for key in files if (each := records.parse(Attempt, key, files))}
-        self._ended = {key: each for key, each in found.items() if each.ended}
-        return sorted((found[key] for key in keys if key in found), key=lambda each: each.updated - each.seconds)
+        by_key = dict(self._ended_attempts)
+        files = self.read(*(key for key in keys if key not in by_key))
+        for key in files:
+            attempt = records.parse(Attempt, key, files)
+            if attempt:
+                by_key[key] = attempt
+        self._ended_attempts = {key: attempt for key, attempt in by_key.items() if attempt.ended}
+        attempts = [by_key[key] for key in keys if key in by_key]
+        return sorted(attempts, key=lambda attempt: attempt.updated - attempt.seconds)
 
     def result(self) -> Result | None:
-        """Of the latest attempt that ended in order."""
+        """Return the result of the latest attempt that ended cleanly, if there is one."""
         stored = records.parse(records.StoredResult, records.RESULT, self.read(records.RESULT))
         if stored is None:
             return None
         return stored.model_dump(exclude={"format", "fingerprint", "sources"}, exclude_unset=True)
+
+
+def _close_in_background(client: StoreClient) -> None:
+    asyncio.run_coroutine_threadsafe(client.close(), background_loop())

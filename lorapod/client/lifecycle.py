@@ -1,21 +1,19 @@
-"""A job's course: when a run has ended, whether another follows, and what the job's result is."""
+"""A job's changes of state: when a run has ended, whether another follows, and what the job's result is."""
 
 import contextlib
-import time
 import uuid
-from typing import Any
 
 from lorapod.client.drivers.base import Driver, Ended, Running, TryLaterError
-from lorapod.client.job_records import ENDED, JobRun
-from lorapod.client.progress import note_loss
+from lorapod.client.job_records import JobRun
+from lorapod.client.progress import append_loss
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result, failure
-from lorapod.formats.records import Attempt
+from lorapod.formats.records import Attempt, StoredSave
 from lorapod.runpod_api.http import UnreachableError
 
-MOST_FRUITLESS = 3  # runs in a row that store no new step
-_TRY_LATER_SECONDS = 30 * 60
-_STOPS = {
+_MAX_RUNS_WITHOUT_PROGRESS = 3  # The job fails after this many runs in a row that save no new step.
+_START_RETRY_SECONDS = 30 * 60  # The job fails if its next run cannot start for this long.
+_STOP_DETAILS = {
     "cost_cap": "It has reached its spending cap.",
     "deadline": "It has reached its time limit.",
     "terminated": "It was stopped.",
@@ -23,125 +21,198 @@ _STOPS = {
 
 
 class JobLifecycle:
-    """Changes the driver's record, which the caller has locked. Any step may be cut short and taken again."""
+    """The rules by which a job moves from state to state, wherever it runs.
+
+    The methods change the driver's record, which the caller has locked. Each may be interrupted and called again.
+    """
 
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._record = driver, driver.record
+        self._driver = driver
+        self._record = driver.record
+        self._clock = driver.clock
 
-    def look(self) -> None:
-        record, driver = self._record, self._driver
-        if run := record.open_run:
+    def poll(self) -> None:
+        """Update the record from the job's open run, and deliver a pending stop request. This starts nothing."""
+        record = self._record
+        run = record.open_run
+        if run:
             if record.stop_asked and not run.told_to_stop:
-                with contextlib.suppress(JobError):  # the look may end it another way
-                    run.told_to_stop = driver.stop(run, force=False)
-            seen = driver.look(run)
-            if isinstance(seen, Running):
-                record.state, record.detail = "stopping" if record.stop_asked else seen.state, seen.detail
-                before, record.progress = record.progress.get("step"), seen.progress or record.progress
-                if record.progress.get("loss") is not None and record.progress["step"] != before:
-                    note_loss(driver.entry, record.progress["step"], record.progress["loss"])
+                with contextlib.suppress(JobError):  # The poll below may end the run in another way.
+                    run.told_to_stop = self._driver.stop(run, force=False)
+            observed = self._driver.poll(run)
+            if isinstance(observed, Running):
+                self._record_progress(observed)
             else:
-                self._conclude(run, seen)
-        elif record.stop_asked and record.state not in ENDED:
-            self._stop("terminated", record.result or self._last_save())
-        record.looked = time.time()
+                self._end_run(run, observed)
+        elif record.stop_asked and not record.has_ended:
+            self._mark_stopped("terminated", record.result or self._result_without_worker())
+        record.looked = self._clock.now()
 
-    def go_on(self, *, is_first: bool = False) -> None:
-        """Starts a run if the job needs one. The first must start, or the job fails."""
-        record, driver = self._record, self._driver
-        if record.state != "paused" or record.stop_asked or time.time() < record.next_try:
-            return None
-        if reason := driver.is_at_limit():
-            return self._stop(reason, record.result or self.saved_result())
-        attempts, since = driver.store().attempts(), max([record.began, *(run.ended or 0 for run in record.runs)])
-        step = max((each.save.step for each in attempts if each.save), default=0)
-        run = JobRun(
-            token=uuid.uuid4().hex[:12], sent=time.time(), earlier=[each.id for each in attempts], from_step=step
-        )
+    def start_run_if_needed(self, *, is_first: bool = False) -> None:
+        """Start a run if the job is paused and within its limits.
+
+        If the first run after a submit or a resume cannot start, the job fails. A later run is retried for a while.
+        """
+        record = self._record
+        if record.state != "paused" or record.stop_asked or self._clock.now() < record.next_try:
+            return
+        stop_reason = self._driver.limit_reached()
+        if stop_reason:
+            self._mark_stopped(stop_reason, record.result or self.result_from_newest_save())
+            return
+
+        run = self._new_run()
         record.runs.append(run)
-        record.state, record.detail = "starting" if record.where == "pod" else "queued", ""
-        driver.entry.write(record)
+        record.state = "starting" if record.where == "pod" else "queued"
+        record.detail = ""
+        self._driver.job_folder.write(record)  # If the client is killed after this, the run can still be found.
         try:
-            driver.start(run)
+            self._driver.start(run)
         except JobError as error:
             record.runs.pop()
-            may_pass = isinstance(error, TryLaterError | UnreachableError) or error.code == "store"
-            if is_first or not may_pass or record.next_try - since > _TRY_LATER_SECONDS:
-                self._fail(error)
+            if is_first or not self._may_retry_start(error):
+                self._mark_failed(error)
             else:
-                record.state, record.detail = "paused", str(error)
-                record.next_try = time.time() + driver.services.settle_seconds
-        return None
+                record.state = "paused"
+                record.detail = str(error)
+                record.next_try = self._clock.now() + self._driver.services.settle_seconds
 
-    def saved_result(self) -> Result:
-        """Of the newest save in the store, for a job that has left no result of its own."""
+    def result_from_newest_save(self) -> Result:
+        """Build a result from the newest save in the store, for a job whose worker has left no result."""
         store = self._driver.store()
-        if not (attempts := store.attempts()):
+        attempts = store.attempts()
+        if not attempts:
             store.require_visible()
-        return self._result_of(attempts)
+        return self._result_from_save(_newest_save(attempts))
 
-    def _last_save(self) -> Result:
-        """A job that is told to stop must end, also while its store cannot be read."""
+    def _new_run(self) -> JobRun:
+        attempts = self._driver.store().attempts()
+        save = _newest_save(attempts)
+        return JobRun(
+            token=uuid.uuid4().hex[:12],
+            sent=self._clock.now(),
+            earlier=[attempt.id for attempt in attempts],
+            from_step=save.step if save else 0,
+        )
+
+    def _may_retry_start(self, error: JobError) -> bool:
+        record = self._record
+        is_temporary = isinstance(error, TryLaterError | UnreachableError) or error.code == "store"
+        paused_since = max([record.began, *(run.ended or 0 for run in record.runs)])
+        return is_temporary and record.next_try - paused_since <= _START_RETRY_SECONDS
+
+    def _record_progress(self, running: Running) -> None:
+        record = self._record
+        record.state = "stopping" if record.stop_asked else running.state
+        record.detail = running.detail
+        previous_step = record.progress.get("step")
+        record.progress = running.progress or record.progress
+        if record.progress.get("loss") is not None and record.progress["step"] != previous_step:
+            append_loss(self._driver.job_folder, record.progress["step"], record.progress["loss"])
+
+    def _end_run(self, run: JobRun, ending: Ended) -> None:
+        """Close the run, and decide whether the job has failed, finished or stopped, or needs another run."""
+        record = self._record
+        # The driver may have set the end time already. Reading the store may raise, and the run must then stay open.
+        ended_at = run.ended or self._clock.now()
+        run.ended = None
+        result = ending.result or self._result_without_worker()
+        run.ended = ended_at
+        record.result = result
+
+        worker_reason = (ending.result or {}).get("stop_reason")
+        if result["status"] == "error":
+            record.state = "failed"
+            record.detail = result["error"]
+        elif result["finished"]:
+            record.state = "finished"
+            record.detail = ""
+        elif record.stop_asked:
+            self._mark_stopped("terminated", result)
+            if ending.stop_reason and ending.cause and not run.id:
+                record.detail = ending.cause  # Without the run's id, the user may have to cancel it by hand.
+        elif ending.stop_reason:
+            self._mark_stopped(ending.stop_reason, result)
+        elif worker_reason and not self._resumes_after(worker_reason):
+            self._mark_stopped(worker_reason, result)
+        else:
+            self._pause_or_fail(run, result, ending.cause, at_deadline=worker_reason == "deadline")
+
+    def _resumes_after(self, worker_reason: str) -> bool:
+        """Tell whether another run follows when a worker stops for this reason without a request from the user."""
+        if worker_reason == "deadline":
+            return self._driver.resumes_after_deadline
+        return worker_reason == "terminated"
+
+    def _pause_or_fail(self, run: JobRun, result: Result, cause: str, *, at_deadline: bool) -> None:
+        """Pause the job until its next run, or fail it if too many runs in a row have saved no new step."""
+        record = self._record
+        if at_deadline:
+            cause = "It reached its deadline."
+        elif not cause:
+            cause = "Its worker was taken away."
+        run.fruitless = result["steps_done"] <= run.from_step
+
+        if self._is_stuck():
+            fix = "Raise max_seconds" if at_deadline else "See the log"
+            message = (
+                f"{_MAX_RUNS_WITHOUT_PROGRESS} tries in a row saved no new step. {cause} {fix}, and resume the job."
+            )
+            self._mark_failed(JobError("trainer" if record.where == "local" else "runpod", message))
+        else:
+            record.state = "paused"
+            record.detail = f"{cause} It goes on from step {result['steps_done']:,}."
+
+    def _is_stuck(self) -> bool:
+        """Tell whether the latest runs all saved no new step. Runs from before the last resume do not count."""
+        runs = [run for run in self._record.runs if run.sent >= self._record.began]
+        latest_runs = runs[-_MAX_RUNS_WITHOUT_PROGRESS:]
+        return len(latest_runs) == _MAX_RUNS_WITHOUT_PROGRESS and all(run.fruitless for run in latest_runs)
+
+    def _result_without_worker(self) -> Result:
+        """Build a result from the newest save. A cancelled job gets one even while its store cannot be read."""
         try:
-            return self.saved_result()
+            return self.result_from_newest_save()
         except JobError:
             if not self._record.stop_asked:
                 raise
-            return self._result_of([])
+            return self._result_from_save(None)
 
-    def _result_of(self, attempts: list[Attempt]) -> Result:
+    def _result_from_save(self, save: StoredSave | None) -> Result:
         record = self._record
-        save = max((each.save for each in attempts if each.save), key=lambda save: save.step, default=None)
-        loras = [lora.model_dump(exclude_none=True) for lora in (save.picks or save.loras if save else [])]
-        rest: dict[str, Any] = {"samples": [], "last_loras": [], "report": None, "warnings": []}
-        return rest | {
+        loras = []
+        steps_done = 0
+        if save:
+            loras = [lora.model_dump(exclude_none=True) for lora in save.picks or save.loras]
+            steps_done = save.step
+        return {
+            "samples": [],
+            "last_loras": [],
+            "report": None,
+            "warnings": [],
             "status": "success",
             "job_name": record.name,
             "model": record.model,
             "store": record.store.url,
             "loras": loras,
-            "steps_done": save.step if save else 0,
+            "steps_done": steps_done,
             "steps_total": record.steps_total,
             "finished": False,
             "stop_reason": "terminated",
         }
 
-    def _conclude(self, run: JobRun, over: Ended) -> None:
-        record, ended, run.ended = self._record, run.ended or time.time(), None
-        result = over.result or self._last_save()  # which may raise, and leave the run open
-        run.ended, record.result = ended, result
-        reason = over.stop_reason or (over.result or {}).get("stop_reason")
-        if result["status"] == "error":
-            record.state, record.detail = "failed", result["error"]
-        elif result["finished"]:
-            record.state, record.detail = "finished", ""
-        elif record.stop_asked:
-            self._stop("terminated", result)
-            record.detail = over.cause if over.stop_reason and not run.id and over.cause else record.detail
-        elif reason and (over.stop_reason or not self._goes_on_after(reason)):
-            self._stop(reason, result)
-        else:
-            self._pause(run, result, over.cause, at_deadline=reason == "deadline")
+    def _mark_stopped(self, stop_reason: str, result: Result) -> None:
+        self._record.detail = _STOP_DETAILS[stop_reason]
+        self._record.result = result | {"stop_reason": stop_reason}
+        self._record.state = "stopped"
 
-    def _goes_on_after(self, reason: str) -> bool:
-        return reason == "terminated" or (reason == "deadline" and self._driver.resends_at_deadline)
+    def _mark_failed(self, error: JobError) -> None:
+        error.job_name = self._record.name
+        self._record.detail = str(error)
+        self._record.result = failure(error)
+        self._record.state = "failed"
 
-    def _pause(self, run: JobRun, result: Result, cause: str, *, at_deadline: bool) -> None:
-        record = self._record
-        cause = "It reached its deadline." if at_deadline else cause or "Its worker was taken away."
-        run.fruitless = result["steps_done"] <= run.from_step
-        latest = [each.fruitless for each in record.runs if each.sent >= record.began][-MOST_FRUITLESS:]
-        if latest == [True] * MOST_FRUITLESS:
-            fix = "Raise max_seconds" if at_deadline else "See the log"
-            message = f"{MOST_FRUITLESS} tries in a row saved no new step. {cause} {fix}, and resume the job."
-            self._fail(JobError("runpod" if record.where != "local" else "trainer", message))
-        else:
-            record.state, record.detail = "paused", f"{cause} It goes on from step {result['steps_done']:,}."
 
-    def _stop(self, reason: str, result: Result) -> None:
-        record = self._record
-        record.state, record.detail, record.result = "stopped", _STOPS[reason], result | {"stop_reason": reason}
-
-    def _fail(self, error: JobError) -> None:
-        record, error.job_name = self._record, self._record.name
-        record.state, record.detail, record.result = "failed", str(error), failure(error)
+def _newest_save(attempts: list[Attempt]) -> StoredSave | None:
+    saves = [attempt.save for attempt in attempts if attempt.save]
+    return max(saves, key=lambda save: save.step, default=None)

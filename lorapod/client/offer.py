@@ -1,4 +1,4 @@
-"""A job that has been checked and quoted, and has cost nothing yet."""
+"""The result of `Client.prepare`."""
 
 import tempfile
 from dataclasses import dataclass, field
@@ -11,28 +11,53 @@ from lorapod.client.store_access import StoreAccess
 
 @dataclass(kw_only=True)
 class Offer:
+    """A job that has been checked and quoted, and has cost nothing yet. Pass it to `Client.submit` to start it.
+
+    Attributes:
+        name: The job's name. It is generated if the request has none.
+        model: The model's key, such as "flux_dev".
+        where: "local", "endpoint" or "pod".
+        endpoint: The endpoint's id, or None if the job runs elsewhere.
+        hardware: A description of the machine and its GPU, to show to the user.
+        store: Where the job's checkpoints and results are kept. `store.url` is the address.
+        is_new_store: Whether no store was set, so that a private repo on the Hub is used. Submitting creates the
+            repo if it does not exist.
+        out: The output folder. `Job.fetch` puts the job's files in `<out>/<name>/`.
+        steps: The total number of training steps.
+        max_cost_usd: The spending cap, or None if there is none.
+        quote: The estimate, as the `plan` action returns it. It includes `seconds`, `usd` and `usd_per_hour`. The
+            last two are None if no price is known.
+        plan: How the job will fit into the GPU's memory, as the `plan` action returns it.
+        dataset: The report on the dataset, or None for a remote dataset that only the worker will read.
+        warnings: Sentences to read before submitting. `Client.submit` may add some about the store.
+        upload_bytes: The size of the request and the files that submitting sends. It is 0 for a local job.
+    """
+
     name: str
     model: str
     where: Where
     endpoint: str | None = None
-    hardware: str  # in words
+    hardware: str
     store: StoreAccess
-    is_new_store: bool = False  # the job had none, and submitting it makes a private repo on the Hub
+    is_new_store: bool = False
     out: Path
     steps: int
     max_cost_usd: float | None
-    quote: dict[str, Any]  # as in the `plan` action
+    quote: dict[str, Any]
     plan: dict[str, Any]
-    dataset: dict[str, Any] | None  # the report; None for one that only the worker will read
+    dataset: dict[str, Any] | None
     warnings: list[str]
     upload_bytes: int = 0
-    digest: str = field(default="", repr=False)
-    asked: dict[str, Any] = field(default_factory=dict, repr=False)
-    sent: dict[str, Any] = field(repr=False)
-    runpod: dict[str, Any] = field(default_factory=dict, repr=False)
-    files: dict[str, Path] = field(default_factory=dict, repr=False)  # for the store, by key
-    scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)  # holds them
+
+    # The remaining fields are for `Client.submit`.
+    digest: str = field(default="", repr=False)  # equal for two offers of the same job
+    asked: dict[str, Any] = field(default_factory=dict, repr=False)  # the request as the user gave it
+    sent: dict[str, Any] = field(repr=False)  # the `input` that a worker gets
+    runpod: dict[str, Any] = field(default_factory=dict, repr=False)  # the resolved `runpod` block
+    files: dict[str, Path] = field(default_factory=dict, repr=False)  # the files to upload, by their key in the store
+    scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)  # keeps packed files on disk
 
     @property
     def costs_money(self) -> bool:
+        """Whether RunPod bills for the job."""
         return self.where != "local"

@@ -1,4 +1,4 @@
-"""One large file from a link: in parallel ranges through hf_transfer, or else in one piece."""
+"""Two ways to download one file from a link: in parallel ranges through hf_transfer, or in one piece."""
 
 import json
 import subprocess
@@ -10,37 +10,51 @@ import httpx2
 
 from lorapod.core.errors import is_disk_full
 
-CONNECTIONS, RANGE_BYTES = 16, 4 * 2**20
-STALL_SECONDS = 120  # without a finished range; a line that is this slow gains nothing from ranges
+CONNECTIONS = 16
+RANGE_BYTES = 4 * 2**20
+STALL_SECONDS = 120  # A connection that finishes no range in this time is too slow to gain from ranges.
 _RETRIES = 3
-# It imports nothing else, so that it starts at once. The alarm ends it even if its parent has gone.
-_CHILD = """
+# The child imports nothing else, so that it starts at once. The alarm ends it even if its parent is gone.
+_CHILD_CODE = """
 import json, signal, sys
 import hf_transfer
-seconds, *order = json.load(sys.stdin)
-signal.alarm(seconds)
-hf_transfer.download(*order, lambda _: signal.alarm(seconds))
+stall_seconds, *arguments = json.load(sys.stdin)
+signal.alarm(stall_seconds)
+hf_transfer.download(*arguments, lambda _: signal.alarm(stall_seconds))
 """
 
 
 def in_ranges(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
-    """In a process of its own, since hf_transfer hears no Ctrl-C, has no timeout and prints links."""
-    order = json.dumps([STALL_SECONDS, url, str(path), CONNECTIONS, RANGE_BYTES, CONNECTIONS, _RETRIES, dict(headers)])
-    path.unlink(missing_ok=True)  # it would keep the end of a longer file
-    done = subprocess.run([sys.executable, "-P", "-c", _CHILD], input=order.encode(), capture_output=True)
-    return done.returncode == 0 and path.exists() and path.stat().st_size == size
+    """Download a file of `size` bytes over several connections, and return whether that worked.
+
+    This runs in a child process, because hf_transfer ignores Ctrl-C, has no timeout and prints signed links.
+    """
+    max_parallel_failures = CONNECTIONS
+    arguments = [url, str(path), CONNECTIONS, RANGE_BYTES, max_parallel_failures, _RETRIES, dict(headers)]
+    task = json.dumps([STALL_SECONDS, *arguments]).encode()
+    path.unlink(missing_ok=True)  # hf_transfer would keep the end of a longer file.
+    child = subprocess.run([sys.executable, "-P", "-c", _CHILD_CODE], input=task, capture_output=True)
+    return child.returncode == 0 and path.exists() and path.stat().st_size == size
 
 
 def in_one_piece(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
+    """Download a file over one connection, and return whether the server sent it. A full disk raises.
+
+    The download is cut off once it exceeds `size` bytes. The caller checks the content.
+    """
     try:
-        with httpx2.stream("GET", url, headers=dict(headers), follow_redirects=True, timeout=30) as reply:
-            with path.open("wb") as file:
-                for chunk in reply.iter_bytes() if reply.is_success else ():
-                    if file.tell() > size:
-                        break
-                    file.write(chunk)
-            return reply.is_success
+        with (
+            httpx2.stream("GET", url, headers=dict(headers), follow_redirects=True, timeout=30) as response,
+            path.open("wb") as file,
+        ):
+            if not response.is_success:
+                return False
+            for chunk in response.iter_bytes():
+                if file.tell() > size:
+                    break
+                file.write(chunk)
     except (httpx2.HTTPError, OSError) as error:
         if is_disk_full(error):
             raise
         return False
+    return True

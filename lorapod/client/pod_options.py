@@ -1,4 +1,4 @@
-"""A request's `runpod:` block."""
+"""The schema of a request's `runpod:` block, and the messages for mistakes in it."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -8,21 +8,32 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from lorapod.core import validation
 from lorapod.core.errors import JobError
 
-_DEFAULT_HOURS = 24
-_NO_SPOT = (
+_DEFAULT_LIMIT_HOURS = 24
+_NO_LIMIT = -1
+_DURATION = re.compile(r"(?P<number>\d+(?:\.\d*)?|\.\d+) ?(?P<unit>s|m|min|h|d)")
+_HOURS_PER_UNIT = {"s": 1 / 3600, "m": 1 / 60, "min": 1 / 60, "h": 1, "d": 24}
+_MAX_KEY_LENGTH = 100  # Longer keys are cut off before they are matched.
+
+_NO_SPOT_PODS = (
     "RunPod no longer offers spot pods or bids: remove it, and for the cheapest card that fits set gpu to auto "
     "(--pod auto), with max_price_per_gpu_hour as the ceiling"
 )
-_HOST = "RunPod's API cannot choose a host by its"
-_REFUSED = {
-    r"spot|interruptible|bid": _NO_SPOT,
-    r"min.*(ram|mem)": f"{_HOST} RAM: remove it. The job is fitted to the RAM that it finds, and a larger card or "
-    "gpu_count comes with more",
-    r"min.*cpu": f"{_HOST} vCPUs: remove it. A larger card or gpu_count comes with more",
-    r"min.*(bandwidth|download|upload|mbps)": f"{_HOST} bandwidth: remove it. Use cloud: secure, or a "
-    "network_volume that keeps the weights",
+# Patterns of the keys that RunPod's API has dropped, each with what to do instead.
+_RETIRED_KEYS = {
+    r"spot|interruptible|bid": _NO_SPOT_PODS,
+    r"min.*(ram|mem)": (
+        "RunPod's API cannot choose a host by its RAM: remove it. The job is fitted to the RAM that it finds, and a "
+        "larger card or gpu_count comes with more"
+    ),
+    r"min.*cpu": (
+        "RunPod's API cannot choose a host by its vCPUs: remove it. A larger card or gpu_count comes with more"
+    ),
+    r"min.*(bandwidth|download|upload|mbps)": (
+        "RunPod's API cannot choose a host by its bandwidth: remove it. Use cloud: secure, or a network_volume that "
+        "keeps the weights"
+    ),
 }
-_SYNONYMS = {
+_SUGGESTED_KEYS = {
     "gpu_type": "gpu",
     "gpu_types": "gpu",
     "docker_args": "start_command",
@@ -33,41 +44,57 @@ _SYNONYMS = {
 }
 
 
-def _hours(value: Any) -> Any:
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?(s|m|min|h|d)", value.strip()) if isinstance(value, str) else None
-    return float(match[1]) * {"s": 1 / 3600, "m": 1 / 60, "h": 1, "d": 24}[match[2][0]] if match else value
+def _parse_duration(value: Any) -> Any:
+    """Convert a time such as "90m" to hours. Any other value is left for the validation of numbers."""
+    if not isinstance(value, str):
+        return value
+    match = _DURATION.fullmatch(value.strip())
+    if not match:
+        return value
+    return float(match["number"]) * _HOURS_PER_UNIT[match["unit"]]
 
 
-def _limit(hours: float) -> float:
-    if hours <= 0 and hours != -1:
+def _check_time_limit(hours: float) -> float:
+    if hours <= 0 and hours != _NO_LIMIT:
         raise ValueError("must be a number of hours above 0, a time such as 90m, or -1 for no limit")
     return hours
 
 
-def _names(value: Any) -> Any:
-    return [name.strip() for name in str(value).split(",")] if isinstance(value, str | int) else value
+def _split_names(value: Any) -> Any:
+    """Convert "H100, A100" to a list. A number such as 4090 is a name too."""
+    if isinstance(value, str | int):
+        return [name.strip() for name in str(value).split(",")]
+    return value
 
 
-_Hours = Annotated[validation.Number, Field(le=10**6), AfterValidator(_limit), BeforeValidator(_hours)]
-_Id = Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
-_Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+_Hours = Annotated[
+    validation.Number, Field(le=10**6), AfterValidator(_check_time_limit), BeforeValidator(_parse_duration)
+]
+_RunPodId = Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")]
+_VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 
 
 class RunPodOptions(validation.NullIsUnset, BaseModel):
+    """The options for renting a pod. docs/pods.md describes each."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    gpu: Annotated[list[validation.PathText], BeforeValidator(_names)] = []  # in order of preference
+    gpu: Annotated[list[validation.PathText], BeforeValidator(_split_names)] = []  # in order of preference
     gpu_count: Annotated[validation.Count, Field(le=8)] = 1
-    cloud: Annotated[Literal["secure", "community"], _Lower] = "secure"
+    cloud: Annotated[Literal["secure", "community"], BeforeValidator(_lower_case)] = "secure"
     max_price_per_gpu_hour: validation.Positive | None = None
     image: validation.PathText | None = None
-    template: _Id | None = None
-    registry: _Id | None = None
+    template: _RunPodId | None = None
+    registry: _RunPodId | None = None
     container_disk_gb: validation.Count | None = None
     volume_gb: Annotated[validation.Count, Field(ge=10)] | None = None
-    network_volume: _Id | None = None
-    data_centers: Annotated[list[_Id], BeforeValidator(_names)] = []
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], validation.Text] = Field(default={}, repr=False)
+    network_volume: _RunPodId | None = None
+    data_centers: Annotated[list[_RunPodId], BeforeValidator(_split_names)] = []
+    env: dict[_VariableName, validation.Text] = Field(default={}, repr=False)
     start_command: validation.Text | None = None
     start_timeout_minutes: validation.Positive = 20
     idle_minutes: validation.Positive = 30
@@ -76,17 +103,24 @@ class RunPodOptions(validation.NullIsUnset, BaseModel):
 
     @property
     def limit_seconds(self) -> float | None:
-        given = [hours for hours in (self.stop_after, self.terminate_after) if hours is not None] or [_DEFAULT_HOURS]
-        return min((hours * 3600 for hours in given if hours > 0), default=None)
+        """The job's time limit, which is the shorter of `stop_after` and `terminate_after`. None means no limit."""
+        limits = [hours for hours in (self.stop_after, self.terminate_after) if hours is not None]
+        if not limits:
+            return _DEFAULT_LIMIT_HOURS * 3600
+        return min((hours * 3600 for hours in limits if hours != _NO_LIMIT), default=None)
 
 
-def parse_options(data: Any) -> RunPodOptions:
-    if isinstance(data, dict):  # `spot: false` asks for nothing
-        data = {key: value for key, value in data.items() if value or not _refusal(str(key))}
+def parse_options(block: Any) -> RunPodOptions:
+    """Validate a `runpod:` block, which may be None. Raise a `JobError` that names each mistake."""
+    if block is None:
+        block = {}
+    if isinstance(block, dict):
+        # A retired key that asks for nothing, such as `spot: false`, is no mistake.
+        block = {key: value for key, value in block.items() if value or not _advice_for_retired(str(key))}
     try:
-        options = RunPodOptions.model_validate({} if data is None else data)
+        options = RunPodOptions.model_validate(block)
     except ValidationError as error:
-        raise validation.explained(error, _explain) from None
+        raise validation.explained(error, _explain_problem) from None
     if options.volume_gb and options.network_volume:
         raise JobError("invalid_request", "runpod.volume_gb and network_volume are both set: a pod takes only one.")
     if options.network_volume and options.cloud != "secure":
@@ -94,19 +128,26 @@ def parse_options(data: Any) -> RunPodOptions:
     return options
 
 
-def _refusal(key: str) -> str | None:
-    return next((why for pattern, why in _REFUSED.items() if re.search(pattern, key[:100].lower())), None)
+def _advice_for_retired(key: str) -> str | None:
+    for pattern, advice in _RETIRED_KEYS.items():
+        if re.search(pattern, key[:_MAX_KEY_LENGTH].lower()):
+            return advice
+    return None
 
 
-def _explain(problem: Any) -> str:
-    field, key = validation.dotted(["runpod", *problem["loc"]]), str(problem["loc"][0])[:100] if problem["loc"] else ""
-    if key == "env":  # its values are not shown
+def _explain_problem(problem: Any) -> str:
+    """Turn one of pydantic's validation errors into a sentence for the user."""
+    location = problem["loc"]
+    field = validation.dotted(["runpod", *location])
+    key = str(location[0])[:_MAX_KEY_LENGTH] if location else ""
+    if key == "env":  # The value may be a secret, so it is not shown.
         return f'{field} must be a variable\'s name with text as its value: write numbers and true in quotes, as "1".'
-    if key == "cloud" and _refusal(str(problem["input"])):
-        return f"{field}: {_NO_SPOT}."
+    if key == "cloud" and _advice_for_retired(str(problem["input"])):
+        return f"{field}: {_NO_SPOT_PODS}."
     if problem["type"] != "extra_forbidden":
         return validation.sentence(field, problem)
-    if why := _refusal(key):
-        return f"{field}: {why}."
-    meant = _SYNONYMS.get(key) or validation.nearest(key, RunPodOptions.model_fields)
-    return f"{field} is not an option: did you mean {meant}?"
+    advice = _advice_for_retired(key)
+    if advice:
+        return f"{field}: {advice}."
+    suggestion = _SUGGESTED_KEYS.get(key) or validation.nearest(key, RunPodOptions.model_fields)
+    return f"{field} is not an option: did you mean {suggestion}?"

@@ -1,4 +1,4 @@
-"""What can be seen of a job while it runs."""
+"""The previews and curves of a job that may still be running."""
 
 import contextlib
 import json
@@ -11,30 +11,63 @@ from lorapod.formats.metrics import Curve, read_metrics
 from lorapod.formats.output_folder import first_and_last_previews, preview_slot
 from lorapod.formats.records import StoredPreview
 
-_METRICS = "metrics.jsonl"
+_METRICS_FILE = "metrics.jsonl"
 
 
 @dataclass(frozen=True)
 class Glimpse:
-    previews: list[StoredPreview] = field(default_factory=list)  # by step and prompt
+    """What `Job.glimpse` returns.
+
+    Attributes:
+        previews: The previews, ordered by step and then by prompt. Each has a `step`, a `prompt` and a `file`, whose
+            path counts from `<out>/<name>/`. Of a long job, only the first and the latest are included.
+        curves: The (step, value) points of each curve, by its name. The training loss is "loss".
+    """
+
+    previews: list[StoredPreview] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
 
 
-def glimpse(store: JobStore, entry: JobFolder, folder: Path) -> Glimpse:
-    """The previews are brought to `folder`."""
-    slots = {slot: key for key in sorted(store.keys("samples")) if (slot := preview_slot(key))}
-    kept = first_and_last_previews(sorted(slots.items()))
-    if new := {key: folder / key for _, key in kept if not (folder / key).exists()}:
-        store.get(new)
-    prompts = dict(enumerate(next((each.prompts for each in reversed(store.attempts()) if each.prompts), [])))
-    previews = [StoredPreview(file=key, step=step, prompt=prompts.get(index, "")) for (step, index), key in kept]
-    curves = read_metrics(store.read(_METRICS).get(_METRICS, b""))
-    with contextlib.suppress(FileNotFoundError):  # the stored curve ends at the last save
-        stored, polled = curves.setdefault("loss", []), dict(read_metrics(entry.losses.read_bytes()).get("loss", []))
-        stored += sorted(point for point in polled.items() if point[0] > (stored[-1][0] if stored else 0))
-    return Glimpse([each for each in previews if (folder / each.file).exists()], curves)
+def read_glimpse(store: JobStore, job_folder: JobFolder, out: Path) -> Glimpse:
+    """Read the job's previews and curves from its store. New previews are downloaded to `out`."""
+    return Glimpse(previews=_download_previews(store, out), curves=_read_curves(store, job_folder))
 
 
-def note_loss(entry: JobFolder, step: int, loss: float) -> None:
-    with contextlib.suppress(OSError), entry.losses.open("a") as file:
+def append_loss(job_folder: JobFolder, step: int, loss: float) -> None:
+    """Record a loss from a progress report, so that the curve can extend past the job's last save."""
+    with contextlib.suppress(OSError), job_folder.losses_file.open("a") as file:
         file.write(json.dumps({"step": step, "loss": loss}) + "\n")
+
+
+def _download_previews(store: JobStore, out: Path) -> list[StoredPreview]:
+    key_by_slot = {}  # A slot is a step and the index of a prompt.
+    for key in sorted(store.keys("samples")):
+        slot = preview_slot(key)
+        if slot:
+            key_by_slot[slot] = key
+    selected = first_and_last_previews(sorted(key_by_slot.items()))
+    new_files = {key: out / key for _, key in selected if not (out / key).exists()}
+    if new_files:
+        store.get(new_files)
+
+    latest_prompts = next((attempt.prompts for attempt in reversed(store.attempts()) if attempt.prompts), [])
+    prompt_by_index = dict(enumerate(latest_prompts))
+    return [
+        StoredPreview(file=key, step=step, prompt=prompt_by_index.get(index, ""))
+        for (step, index), key in selected
+        if (out / key).exists()
+    ]
+
+
+def _read_curves(store: JobStore, job_folder: JobFolder) -> dict[str, Curve]:
+    """Read the stored curves. They end at the last save, so the losses that were polled since then are added."""
+    curves = read_metrics(store.read(_METRICS_FILE).get(_METRICS_FILE, b""))
+    losses = curves.setdefault("loss", [])
+    try:
+        polled_curves = read_metrics(job_folder.losses_file.read_bytes())
+    except FileNotFoundError:
+        return curves
+    last_stored_step = losses[-1][0] if losses else 0
+    loss_by_step = dict(polled_curves.get("loss", []))
+    losses.extend(sorted((step, loss) for step, loss in loss_by_step.items() if step > last_stored_step))
+    return curves

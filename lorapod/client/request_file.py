@@ -1,4 +1,4 @@
-"""A request as a file: its `input` with an optional `runpod:` block, or a job file of ostris/ai-toolkit's format."""
+"""The reader of request files, and of job files in ostris/ai-toolkit's format."""
 
 import re
 import unicodedata
@@ -15,48 +15,75 @@ from lorapod.run_state.fingerprint import digest
 
 
 class IgnoredKeyWarning(UserWarning):
-    pass
+    """A warning that a key in a request file has no effect, or was changed."""
 
 
 def load_request(path: Path | str) -> dict[str, Any]:
-    """What `Client.prepare` takes. Nothing but the file's form is checked yet."""
+    """Read a YAML or JSON file, and return the request in it, for `Client.prepare`.
+
+    The file may hold a request's `input`, a whole body as it is posted to RunPod (`{"input": ...}`), or a job file in
+    ostris/ai-toolkit's format. Each may have a `runpod` block at its top level. Only the file's form is checked here;
+    `Client.prepare` checks the values. Keys that have no effect are reported through Python's `warnings`.
+
+    Raises:
+        JobError: The file cannot be read or parsed, or holds no request.
+    """
     path = Path(path)
     document = parse_document(path, read_text(path))
     if not isinstance(document, dict):
         raise JobError("invalid_request", f"{path} is not a request: it needs keys such as model and params.")
-    if "job" in document or (isinstance(document.get("config"), dict) and "process" in document["config"]):
-        request = _of_job_file(path)
-    elif isinstance(document.get("input"), dict):  # a whole body, as it is posted to RunPod
+
+    if _is_job_file(document):
+        request = _request_from_job_file(path)
+    elif isinstance(document.get("input"), dict):
         request = document["input"]
-        _warn(*(f"{key} is beside input, and is ignored." for key in document if key not in ("input", "runpod")))
+        for key in document:
+            if key not in ("input", "runpod"):
+                _warn(f"{key} is beside input, and is ignored.")
     else:
         request = document
-    return request | ({"runpod": document["runpod"]} if "runpod" in document else {})
+
+    if "runpod" in document:
+        return request | {"runpod": document["runpod"]}
+    return request
 
 
-def _of_job_file(path: Path) -> dict[str, Any]:
-    """With all of the format's defaults, so that nothing of our preset shows through."""
+def _is_job_file(document: dict[str, Any]) -> bool:
+    config = document.get("config")
+    return "job" in document or (isinstance(config, dict) and "process" in config)
+
+
+def _request_from_job_file(path: Path) -> dict[str, Any]:
+    """Convert a job file to a request. All of the format's defaults are spelled out, so that no preset's apply."""
     job = load_job(path)
     if len(job.processes) > 1:
         raise JobError("invalid_request", f"{path} has {len(job.processes)} processes: give each a file of its own.")
     (process,) = job.processes
-    found = check_support(process, strict=False)
-    _warn(*(warning for warning in found if is_of_kind(warning, NoticeKind.IGNORED_KEY)))  # the others come again later
+    for warning in check_support(process, strict=False):
+        if is_of_kind(warning, NoticeKind.IGNORED_KEY):  # The other kinds are reported when the request is checked.
+            _warn(warning)
+
     config = known_keys(process)
     config["model"]["assistant_lora_path"] = process.model.assistant_lora_path or ""
-    if (name := _plain_name(job.name)) != job.name:
+    name = _store_safe_name(job.name)
+    if name != job.name:
         _warn(f"The job is named {name}, as a store's names take only A-Z, a-z, digits, '.', '_' and '-'.")
-    params = {"name": name, "output_path": config.pop("training_folder"), "config": config}
-    return {"model": model_of(process).key, "params": params}
+    output_path = config.pop("training_folder")
+    return {"model": model_of(process).key, "params": {"name": name, "output_path": output_path, "config": config}}
 
 
-def _plain_name(name: str) -> str:
-    """The same each time, so that the job can go on, and another for a name in other letters."""
-    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    plain = re.sub(r"[^A-Za-z0-9._-]+", "_", letters).lstrip("._-")
-    return plain if plain and name.isascii() else f"{plain[:100] or 'lora'}-{digest(name)[:8]}"
+def _store_safe_name(name: str) -> str:
+    """Convert a name to the characters that a store accepts.
+
+    The result is the same each time, so that the job can be resumed. A name beyond ASCII gets a digest appended,
+    so that two such names stay different.
+    """
+    ascii_name = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    safe_name = re.sub(r"[^A-Za-z0-9._-]+", "_", ascii_name).lstrip("._-")
+    if safe_name and name.isascii():
+        return safe_name
+    return f"{safe_name[:100] or 'lora'}-{digest(name)[:8]}"
 
 
-def _warn(*messages: str) -> None:
-    for message in messages:
-        warnings.warn(message, IgnoredKeyWarning, stacklevel=3)
+def _warn(message: str) -> None:
+    warnings.warn(message, IgnoredKeyWarning, stacklevel=3)

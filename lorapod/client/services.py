@@ -1,44 +1,93 @@
-"""The client's settings, and its ways to RunPod."""
+"""The client's settings, and its access to the clock, RunPod, stores and the pod guard."""
 
 import functools
 import math
 import os
+import subprocess
+import sys
+import threading
+import time
 from pathlib import Path
 
 from lorapod.client.home import home_folder
+from lorapod.client.job_store import JobStore
+from lorapod.client.store_access import StoreAccess
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.runpod_api import queue
 from lorapod.runpod_api.http import Api
 from lorapod.runpod_api.rest import Rest
 
-_PATIENCE_SECONDS = 30.0
+_MAX_RETRY_SECONDS = 30.0
+_DEFAULT_POLL_SECONDS = 3
+_POLLS_TO_SETTLE = 20
+
+
+class Clock:
+    """The real time. The client's decisions read the time only from here, so that a test can replace it."""
+
+    def now(self) -> float:
+        """Return the seconds since the epoch, for times that are stored or compared between processes."""
+        return time.time()
+
+    def monotonic(self) -> float:
+        """Return seconds on a clock that never goes back, for timeouts within this process."""
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
 
 class Services:
-    def __init__(self, home: Path | None = None) -> None:
-        self.home, self.settings = home or home_folder(), Settings.from_env()
-        self.patience = min(self.settings.retry_seconds, _PATIENCE_SECONDS)
-        try:
-            self.poll_seconds = float(os.environ.get("LORAPOD_POLL_SECONDS") or 3)
-        except ValueError:
-            self.poll_seconds = math.nan
-        if not 0 < self.poll_seconds <= 60:
-            raise JobError("invalid_request", "LORAPOD_POLL_SECONDS must be a number above 0 and at most 60.")
+    """What the parts of one client share. RunPod's key is needed only once RunPod is used."""
+
+    def __init__(self, home: Path | None = None, clock: Clock | None = None) -> None:
+        self.home = home or home_folder()
+        self.clock = clock or Clock()
+        self.settings = Settings.from_env()
+        self.retry_seconds = min(self.settings.retry_seconds, _MAX_RETRY_SECONDS)
+        self.poll_seconds = _read_poll_seconds()
 
     @property
     def settle_seconds(self) -> float:
-        """After which something that RunPod may have been told, and does not show, counts as not told."""
-        return 20 * self.poll_seconds
+        """How long RunPod may take to show a request whose reply was lost. After that, it counts as not received."""
+        return _POLLS_TO_SETTLE * self.poll_seconds
 
     @functools.cached_property
     def rest(self) -> Rest:
-        return Rest(Api(self.settings.runpod_api_url, os.environ.get("RUNPOD_API_KEY"), self.patience))
+        """RunPod's REST API, for pods, endpoints, volumes and the GPU catalogue."""
+        return Rest(Api(self.settings.runpod_api_url, os.environ.get("RUNPOD_API_KEY"), self.retry_seconds))
 
     def queue(self, endpoint: str) -> queue.Queue:
-        return queue.Queue(self._queues, endpoint)
+        """Return the job queue of the endpoint with that id."""
+        return queue.Queue(self._queue_api, endpoint)
+
+    def open_store(self, access: StoreAccess, job_name: str) -> JobStore:
+        """Open a job's folder in its store. The caller closes it."""
+        return JobStore(access, job_name, self.retry_seconds)
+
+    def start_pod_guard(self, job_folder: Path) -> None:
+        """Run `pod_guard.py` for a job, in a process that outlives this one."""
+        guard = subprocess.Popen(
+            [sys.executable, "-P", "-m", "lorapod.client.pod_guard", str(job_folder)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        threading.Thread(target=guard.wait, daemon=True).start()  # A guard that exits first leaves no zombie.
 
     @functools.cached_property
-    def _queues(self) -> Api:
+    def _queue_api(self) -> Api:
         url = os.environ.get("RUNPOD_ENDPOINT_BASE_URL") or queue.DEFAULT_URL
-        return Api(url, os.environ.get("RUNPOD_API_KEY"), self.patience)
+        return Api(url, os.environ.get("RUNPOD_API_KEY"), self.retry_seconds)
+
+
+def _read_poll_seconds() -> float:
+    try:
+        seconds = float(os.environ.get("LORAPOD_POLL_SECONDS") or _DEFAULT_POLL_SECONDS)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 60:
+        raise JobError("invalid_request", "LORAPOD_POLL_SECONDS must be a number above 0 and at most 60.")
+    return seconds

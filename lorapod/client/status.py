@@ -1,78 +1,145 @@
-"""Where a job stands."""
+"""The status that a job reports to the user."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from lorapod.client.job_records import ENDED, JobRecord, State, Where
+from lorapod.client.job_records import ENDED_STATES, JobRecord, JobRun, State, Where
 from lorapod.runpod_api.rest import CONSOLE
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
+    """A snapshot of a job. A field is None if its value is not known yet, or does not apply.
+
+    The `state` is one of these:
+
+    - "queued": The job waits for a worker, or for another job on this computer to end.
+    - "starting": Its pod is starting.
+    - "running": A worker has it.
+    - "stopping": It was cancelled or its run is ending, and the worker may still be saving.
+    - "paused": Its run ended early. `Job.follow` and `Job.wait` submit it again.
+    - "finished": Training is complete.
+    - "stopped": It was cancelled, or reached its spending cap or time limit. `Job.resume` continues it.
+    - "failed": It ended with an error.
+
+    Attributes:
+        name: The job's name.
+        model: The model's key.
+        where: "local", "endpoint" or "pod".
+        state: One of the states above.
+        detail: A sentence about the state, such as the cause of a failure. It may be empty.
+        created: When the job was submitted, in seconds since the epoch.
+        waited: The seconds since the latest run was requested.
+        start_timeout: The seconds that a pod may take to start before it is removed.
+        phase: What the worker is doing, such as "weights" or "training".
+        step: The number of steps done.
+        steps_total: The total number of steps.
+        loss: The latest training loss.
+        seconds_per_step: The time that a training step takes.
+        eta_seconds: An estimate of the time left.
+        usd: The cost so far, in dollars. For pods, it covers their whole lifetime.
+        max_cost_usd: The spending cap.
+        store: The address of the job's store.
+        endpoint: The endpoint's id.
+        runpod_id: The id of the latest pod, or of the latest job in the endpoint's queue.
+        console_url: A link to the pod or the endpoint in RunPod's console.
+        tracking_url: A link to the job's run on Weights & Biases.
+        ssh_command: The command that logs in to the running pod.
+        gpu: The GPU's name.
+        gpu_use: The utilisation of the pod's GPU, in percent.
+        kept_pods: The ids of stopped pods whose volumes may hold a LoRA that the store lacks. RunPod bills for those
+            volumes until `Job.cancel` removes the pods.
+        result: The `train` result or the failure, once the job has ended. `Job.fetch` adds the local paths.
+        trouble: Why the last poll failed. If it is set, the other fields may be out of date.
+    """
+
     name: str
     model: str
     where: Where
     state: State
-    detail: str  # a sentence about the state, or none
+    detail: str
     created: float
-    waited: float  # seconds since the latest run was asked for
-    start_timeout: float | None  # of a pod
+    waited: float
+    start_timeout: float | None
     phase: str | None
     step: int
     steps_total: int | None
     loss: float | None
     seconds_per_step: float | None
     eta_seconds: float | None
-    usd: float | None  # so far
+    usd: float | None
     max_cost_usd: float | None
     store: str
     endpoint: str | None
-    runpod_id: str | None  # of the latest job in the queue, or the latest pod
+    runpod_id: str | None
     console_url: str | None
     tracking_url: str | None
     ssh_command: str | None
     gpu: str | None
-    gpu_use: float | None  # percent
-    kept_pods: list[str]  # stopped, as their volumes may hold a LoRA that the store lacks
-    result: dict[str, Any] | None  # the `train` result or the failure, once there is one
-    trouble: str | None = None  # why this may be out of date
+    gpu_use: float | None
+    kept_pods: list[str]
+    result: dict[str, Any] | None
+    trouble: str | None = None
 
     @property
     def has_ended(self) -> bool:
-        return self.state in ENDED
+        """Whether the state is "finished", "stopped" or "failed"."""
+        return self.state in ENDED_STATES
 
 
-def status_of(record: JobRecord, trouble: str | None = None) -> Status:
-    run, progress, result = record.runs[-1] if record.runs else None, record.progress, record.result or {}
-    is_over, cost = record.state in ENDED, result.get("cost") or {}
-    usd, link = (is_over and cost.get("total_usd")) or progress.get("usd"), None
+def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Status:
+    """Build the status that a job's record shows at the time `now`."""
+    run = record.runs[-1] if record.runs else JobRun(token="", sent=now)  # A job with no run yet gets the defaults.
+    progress = record.progress
+    result = record.result or {}
+    cost = result.get("cost") or {}
+    has_ended = record.has_ended
+
+    step = progress.get("step") or 0
+    if has_ended:
+        step = result.get("steps_done", step)
+    usd = progress.get("usd")
     if record.where == "pod":
-        usd, link = round(sum(each.pod_usd(time.time()) for each in record.runs), 4), f"{CONSOLE}/pods"
-        link += f"?id={run.id}" if run and run.id else ""
-    elif record.where == "endpoint":
-        link = f"{CONSOLE}/serverless/user/endpoint/{record.endpoint}"
+        usd = round(record.pod_usd(now), 4)
+    elif has_ended:
+        usd = cost.get("total_usd") or usd
+
     return Status(
-        **record.model_dump(
-            include={"name", "model", "where", "state", "detail", "created", "endpoint", "max_cost_usd"}
-        ),
-        steps_total=progress.get("steps_total") or record.steps_total,  # a worker's settings may overrule the request
-        waited=time.time() - run.sent if run else 0,
-        start_timeout=(run and run.start_timeout) or None,
-        phase=None if is_over else progress.get("phase"),
-        step=result["steps_done"] if is_over and "steps_done" in result else progress.get("step") or 0,
+        name=record.name,
+        model=record.model,
+        where=record.where,
+        state=record.state,
+        detail=record.detail,
+        created=record.created,
+        waited=now - run.sent,
+        start_timeout=run.start_timeout or None,
+        phase=None if has_ended else progress.get("phase"),
+        step=step,
+        steps_total=progress.get("steps_total") or record.steps_total,  # A worker's settings may override the request.
         loss=progress.get("loss"),
         seconds_per_step=progress.get("seconds_per_step"),
-        eta_seconds=None if is_over else progress.get("eta_seconds"),
+        eta_seconds=None if has_ended else progress.get("eta_seconds"),
         usd=usd,
+        max_cost_usd=record.max_cost_usd,
         store=record.store.url,
-        runpod_id=run.id if run else None,
-        console_url=link,
+        endpoint=record.endpoint,
+        runpod_id=run.id,
+        console_url=_console_url(record, run.id),
         tracking_url=result.get("tracking_url") or progress.get("tracking_url"),
-        ssh_command=run.ssh_command if run and not is_over else None,
-        gpu=(run and run.gpu) or cost.get("gpu"),
-        gpu_use=None if is_over else record.gpu_use,
-        kept_pods=[each.id for each in record.runs if each.kept and each.id],
-        result=record.result if is_over else None,
+        ssh_command=None if has_ended else run.ssh_command,
+        gpu=run.gpu or cost.get("gpu"),
+        gpu_use=None if has_ended else record.gpu_use,
+        kept_pods=[pod_run.id for pod_run in record.runs if pod_run.kept and pod_run.id],
+        result=record.result if has_ended else None,
         trouble=trouble,
     )
+
+
+def _console_url(record: JobRecord, runpod_id: str | None) -> str | None:
+    if record.where == "local":
+        return None
+    if record.where == "endpoint":
+        return f"{CONSOLE}/serverless/user/endpoint/{record.endpoint}"
+    if runpod_id:
+        return f"{CONSOLE}/pods?id={runpod_id}"
+    return f"{CONSOLE}/pods"

@@ -1,4 +1,8 @@
-"""Running the worker's asynchronous code from plain calls, in any thread, and also in a notebook's own loop."""
+"""A bridge from blocking calls to the asynchronous code that the client shares with the worker.
+
+The coroutines run in a thread of their own, so the bridge works from any thread, and also in a notebook that already
+runs an event loop.
+"""
 
 import asyncio
 import functools
@@ -11,14 +15,15 @@ _T = TypeVar("_T")
 
 @functools.cache
 def background_loop() -> asyncio.AbstractEventLoop:
+    """Return the client's event loop. Its thread is started on the first call."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="lorapod", daemon=True).start()
     return loop
 
 
-def wait(work: Coroutine[Any, Any, _T]) -> _T:
-    """Ctrl-C cancels it."""
-    future = asyncio.run_coroutine_threadsafe(work, background_loop())
+def wait(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine on the background loop, and return its result. Ctrl-C cancels it."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, background_loop())
     try:
         return future.result()
     finally:

@@ -50,7 +50,12 @@ class Shelf:
     """A store in memory, whose links lead to `url`."""
 
     def __init__(self, files=FILES, url=None, kind="s3"):
-        self.files, self.url, self.place, self.asked = dict(files), url, StoreLocation(kind=kind, root="me/loras"), []
+        self.files, self.url, self.location, self.asked = (
+            dict(files),
+            url,
+            StoreLocation(kind=kind, root="me/loras"),
+            [],
+        )
 
     def keys(self, folder, deep=False):
         return [key for key in self.files if key.startswith(f"{folder}/")]

@@ -22,7 +22,7 @@ from lorapod.client import Client
 from lorapod.client.offers.draft import Draft
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.upload import request
-from lorapod.client.upload.resize import shrunk, smallest_size
+from lorapod.client.upload.resize import shrink_image, smallest_size
 from lorapod.config.request import parse_request
 from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
@@ -282,13 +282,13 @@ def test_what_was_lossless_stays_so_and_no_location_is_sent(name, options, kind)
     exif = Image.Exif()
     exif[0x8825] = {1: "N"}
     opened().save(name, exif=exif, **options)
-    with Image.open(io.BytesIO(shrunk(Path(name), LARGE, lambda _: [(64, 48)]))) as image:
+    with Image.open(io.BytesIO(shrink_image(Path(name), LARGE, lambda _: [(64, 48)]))) as image:
         assert (image.format, image.size, dict(image.getexif())) == (kind, (64, 48), {})
 
 
 def test_a_photo_that_would_grow_is_sent_as_it_is():
     opened().save("a.jpg", quality=5)
-    assert shrunk(Path("a.jpg"), LARGE, lambda _: [(320, 240)]) == Path("a.jpg")
+    assert shrink_image(Path("a.jpg"), LARGE, lambda _: [(320, 240)]) == Path("a.jpg")
 
 
 @pytest.mark.parametrize(("megabytes", "is_inline"), [(6.7, True), (6.76, False)])

@@ -1,1 +1,1 @@
-"""Starting and watching one run of a job: on this computer, on an endpoint or on a pod."""
+"""The drivers, which start, poll and stop one run of a job: on this computer, on an endpoint or on a pod."""

@@ -1,4 +1,4 @@
-"""What the three places have in common."""
+"""The interface between a job's lifecycle and the place where the job runs."""
 
 import abc
 from collections.abc import Callable
@@ -15,51 +15,70 @@ from lorapod.formats.records import Attempt
 
 @dataclass(frozen=True)
 class Running:
+    """A driver's report that a run has not ended."""
+
     state: State
-    detail: str = ""
-    progress: dict[str, Any] | None = None
+    detail: str = ""  # a sentence for the user
+    progress: dict[str, Any] | None = None  # the worker's latest progress report, if there is a new one
 
 
 @dataclass(frozen=True)
 class Ended:
-    """With neither a result nor a stop_reason, the run was lost, and another may go on."""
+    """A driver's report that a run has ended. With no result and no stop reason, it was lost and another may follow."""
 
-    result: Result | None = None
-    stop_reason: str | None = None
-    cause: str = ""
+    result: Result | None = None  # the worker's result, or a failure
+    stop_reason: str | None = None  # If it is set, no other run follows.
+    cause: str = ""  # a sentence for the user, in case the run was lost
 
 
 class TryLaterError(JobError):
-    """Nothing was started, and the same may work in a while."""
+    """A failure to start a run that may pass, such as GPUs being sold out. Nothing was started."""
 
 
 class Driver(abc.ABC):
-    resends_at_deadline = False
+    """The way to start, poll and stop runs in one kind of place. It may change the record and the run it is given."""
 
-    def __init__(self, services: Services, entry: JobFolder, record: JobRecord, store: Callable[[], JobStore]) -> None:
-        self.services, self.entry, self.record, self.store = services, entry, record, store
+    resumes_after_deadline = False  # whether a run that stops at its time limit is followed by another
+
+    def __init__(
+        self, services: Services, job_folder: JobFolder, record: JobRecord, store: Callable[[], JobStore]
+    ) -> None:
+        self.services = services
+        self.clock = services.clock
+        self.job_folder = job_folder
+        self.record = record
+        self.store = store  # It is a function, so that the store is opened only if it is needed.
 
     @abc.abstractmethod
     def start(self, run: JobRun) -> None:
-        """Raises only if nothing has started. If that is not known, the run is left without an id."""
+        """Start the run. Raise only if it surely has not started; if that is unknown, leave the run without an id."""
 
     @abc.abstractmethod
-    def look(self, run: JobRun) -> Running | Ended: ...
+    def poll(self, run: JobRun) -> Running | Ended:
+        """Find out how the run is doing."""
 
     @abc.abstractmethod
     def stop(self, run: JobRun, *, force: bool) -> bool:
-        """Whether it could be told."""
+        """Ask the run to save and stop, or with `force` end it at once. Return False if that must be asked again."""
 
-    def is_at_limit(self) -> str | None:
-        """The stop_reason, if another run must not start."""
+    def limit_reached(self) -> str | None:
+        """Return the job's stop reason if no other run may start, and otherwise None."""
         return None
 
-    def own_attempts(self, run: JobRun, job_id: str | None) -> list[Attempt]:
-        """With no `job_id`, whichever have come since the run began."""
-        attempts = self.store().attempts()
-        return [each for each in attempts if each.id not in run.earlier and job_id in (None, each.job_id)]
+    def attempts_of(self, run: JobRun, job_id: str | None) -> list[Attempt]:
+        """Return the store's attempts with that job id since the run began. With no id, return all since then."""
+        new_attempts = [attempt for attempt in self.store().attempts() if attempt.id not in run.earlier]
+        if job_id is None:
+            return new_attempts
+        return [attempt for attempt in new_attempts if attempt.job_id == job_id]
 
     def stored_result(self, attempts: list[Attempt]) -> Result | None:
-        """Of the last of them, if it ended in order. The store's may be an earlier attempt's."""
-        result = self.store().result() if attempts and attempts[-1].ended else None
-        return result if result and attempts[-1].ended == (result.get("stop_reason") or result.get("code")) else None
+        """Return the result of the last of the attempts, if that attempt ended cleanly and stored one."""
+        if not attempts or not attempts[-1].ended:
+            return None
+        result = self.store().result()
+        if not result:
+            return None
+        # The store's result may be an earlier attempt's, so it must have ended for the same reason.
+        ended_by = result.get("stop_reason") or result.get("code")
+        return result if ended_by == attempts[-1].ended else None

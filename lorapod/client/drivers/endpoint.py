@@ -1,6 +1,5 @@
-"""On a serverless endpoint."""
+"""The driver for runs on a serverless endpoint."""
 
-import time
 from typing import Any
 
 from lorapod.client.drivers.base import Driver, Ended, Running
@@ -10,52 +9,65 @@ from lorapod.process.supervisor import GRACE_SECONDS
 from lorapod.runpod_api.http import UnreachableError
 from lorapod.runpod_api.queue import LONGEST_SECONDS, Queue
 
-_MARGIN_SECONDS = 60  # between max_seconds and RunPod's own timeout
-_QUEUE_SECONDS = 24 * 3600  # that a job may wait for a worker
-MOST_SECONDS = LONGEST_SECONDS - _QUEUE_SECONDS - _MARGIN_SECONDS
-_NO_ID = (
+TIMEOUT_MARGIN_SECONDS = 60  # RunPod's own timeout comes this long after the job's max_seconds.
+_MAX_QUEUE_SECONDS = 24 * 3600  # A job may wait this long for a worker.
+MAX_RUN_SECONDS = LONGEST_SECONDS - _MAX_QUEUE_SECONDS - TIMEOUT_MARGIN_SECONDS
+_LAST_SAVE_SECONDS = 2 * GRACE_SECONDS  # A cancelled worker may take this long to save.
+_CANNOT_CANCEL = (
     "RunPod's answer with the job's id was lost, so it cannot be cancelled until a worker takes it: wait, or "
     "cancel it under the endpoint's requests in RunPod's console."
 )
-_SAVE_SECONDS = 2 * GRACE_SECONDS  # that a cancelled worker may take
 
 
 def policy_for(max_seconds: float) -> dict[str, int]:
-    timeout = max_seconds + _MARGIN_SECONDS
-    return {"executionTimeout": round(1000 * timeout), "ttl": round(1000 * (timeout + _QUEUE_SECONDS))}
+    """Return RunPod's execution policy, in milliseconds, for a job that stops by itself after `max_seconds`."""
+    timeout = max_seconds + TIMEOUT_MARGIN_SECONDS
+    return {"executionTimeout": round(1000 * timeout), "ttl": round(1000 * (timeout + _MAX_QUEUE_SECONDS))}
 
 
 class EndpointDriver(Driver):
-    resends_at_deadline = True
+    """A driver whose runs are jobs in an endpoint's queue."""
+
+    resumes_after_deadline = True
 
     def start(self, run: JobRun) -> None:
-        request, access = self.entry.requests().sent, self.record.store
+        request = self.job_folder.read_requests().sent
         body: dict[str, Any] = {"input": request, "policy": policy_for(request["params"]["max_seconds"])}
-        body |= {"s3Config": access.s3_config()} if access.sends_keys else {}
+        if self.record.store.sends_keys:
+            body["s3Config"] = self.record.store.s3_config()
         try:
             run.id = self._queue.run(body)
         except UnreachableError as error:
             if not error.may_have_acted:
                 raise
 
-    def look(self, run: JobRun) -> Running | Ended:
-        if run.id is None and (unknown := self._find(run)):
-            return unknown
-        assert run.id is not None
+    def poll(self, run: JobRun) -> Running | Ended:
+        if run.id is None:
+            queue_counts = (self._queue.health() or {}).get("jobs", {})
+            run.id = self._job_id_from_store(run)
+            if run.id is None:
+                return self._poll_without_id(run, queue_counts)
+            run.in_doubt_since = None
+
         reply = self._queue.status(run.id) or {}
-        state, output = reply.get("status"), reply["output"] if isinstance(reply.get("output"), dict) else {}
+        state = reply.get("status")
+        output = reply["output"] if isinstance(reply.get("output"), dict) else {}
         if state == "IN_QUEUE":
-            return Running("queued", self._why_queued(run))
+            return Running("queued", self._queued_detail(run))
         if state in ("IN_PROGRESS", "RUNNING"):
-            return self._running(run, output if "phase" in output else None)
+            progress = output if "phase" in output else None
+            return self._poll_in_progress(run, progress)
         if state == "COMPLETED" and output.get("status") == "success":
             return Ended(output)
         if state == "FAILED" and "code" in output:
             return Ended(output | {"error": str(reply.get("error"))})
-        told = f"RunPod reports {state} ({str(reply.get('error') or 'no cause')[:300]})."
-        return self._from_store(
-            run, told if state else "RunPod has forgotten the job.", is_cancelled=state == "CANCELLED"
-        )
+
+        if state:
+            runpod_error = str(reply.get("error") or "no cause")[:300]
+            cause = f"RunPod reports {state} ({runpod_error})."
+        else:
+            cause = "RunPod has forgotten the job."
+        return self._poll_store(run, cause, is_cancelled=state == "CANCELLED")
 
     def stop(self, run: JobRun, *, force: bool) -> bool:
         if run.id:
@@ -66,46 +78,71 @@ class EndpointDriver(Driver):
     def _queue(self) -> Queue:
         return self.services.queue(self.record.endpoint or "")
 
-    def _find(self, run: JobRun) -> Running | Ended | None:
-        """RunPod cannot be asked for a job without its id. A worker that takes it writes the id to the store, and
-        a queue that stays empty does not hold it."""
-        jobs = (self._queue.health() or {}).get("jobs", {})
-        if found := [each.job_id for each in self.own_attempts(run, None) if each.job_id]:
-            run.id, run.in_doubt_since = found[-1], None
-            return None
-        run.in_doubt_since = None if jobs.get("inQueue") else run.in_doubt_since or time.time()
-        patience = self.services.settle_seconds * (5 if jobs.get("inProgress") else 0.5)
-        if run.in_doubt_since and time.time() - run.in_doubt_since > patience:
-            return Ended(cause="RunPod did not answer, and has not taken the job.")
-        if self.record.stop_asked:
-            return Ended(stop_reason="terminated", cause=_NO_ID) if run.told_to_stop else Running("stopping", _NO_ID)
-        return Running("queued", "RunPod's answer was lost: finding out whether it has the job.")
+    def _job_id_from_store(self, run: JobRun) -> str | None:
+        """Recover an id whose reply was lost. A worker that takes the job writes the id to the store."""
+        job_ids = [attempt.job_id for attempt in self.attempts_of(run, None) if attempt.job_id]
+        return job_ids[-1] if job_ids else None
 
-    def _running(self, run: JobRun, progress: dict[str, Any] | None) -> Running | Ended:
-        """A job can stay IN_PROGRESS although its worker has posted the result."""
+    def _poll_without_id(self, run: JobRun, queue_counts: dict[str, int]) -> Running | Ended:
+        """Decide whether RunPod has a job that it cannot be asked about. A queue that stays empty does not hold it."""
+        now = self.clock.now()
+        if queue_counts.get("inQueue"):
+            run.in_doubt_since = None
+        elif not run.in_doubt_since:
+            run.in_doubt_since = now
+
+        # A busy worker may have this job, and may not have written to the store yet.
+        if queue_counts.get("inProgress"):
+            max_doubt_seconds = 5 * self.services.settle_seconds
+        else:
+            max_doubt_seconds = self.services.settle_seconds / 2
+        if run.in_doubt_since and now - run.in_doubt_since > max_doubt_seconds:
+            return Ended(cause="RunPod did not answer, and has not taken the job.")
+
+        if not self.record.stop_asked:
+            return Running("queued", "RunPod's answer was lost: finding out whether it has the job.")
+        if run.told_to_stop:  # Without an id, only a forced stop sets this.
+            return Ended(stop_reason="terminated", cause=_CANNOT_CANCEL)
+        return Running("stopping", _CANNOT_CANCEL)
+
+    def _poll_in_progress(self, run: JobRun, progress: dict[str, Any] | None) -> Running | Ended:
+        """Check the store if progress has stalled. A job can stay IN_PROGRESS after its worker posted the result."""
+        now = self.clock.now()
         if progress != self.record.progress or not run.heard:
-            run.heard = time.time()
-        elif time.time() - run.heard > self.services.settle_seconds:
-            run.heard, attempts = time.time(), self.own_attempts(run, run.id)
-            if (result := self.stored_result(attempts)) and time.time() - attempts[-1].updated > _SAVE_SECONDS:
+            run.heard = now
+        elif now - run.heard > self.services.settle_seconds:
+            attempts = self.attempts_of(run, run.id)
+            run.heard = now
+            result = self.stored_result(attempts)
+            if result and self.clock.now() - attempts[-1].updated > _LAST_SAVE_SECONDS:
                 return Ended(result)
         return Running("running", progress=progress)
 
-    def _from_store(self, run: JobRun, cause: str, *, is_cancelled: bool) -> Running | Ended:
-        """The worker may still be saving."""
-        attempts, run.in_doubt_since = self.own_attempts(run, run.id), run.in_doubt_since or time.time()
-        patience = _SAVE_SECONDS if is_cancelled else min(_SAVE_SECONDS, self.services.settle_seconds)
-        if attempts and attempts[-1].is_live and time.time() - run.in_doubt_since < patience:
-            return Running("stopping", "Waiting for the worker's last save.")
-        self.record.progress = (attempts[-1].progress if attempts else {}) or self.record.progress
-        return Ended(self.stored_result(attempts), "terminated" if is_cancelled else None, cause)
+    def _poll_store(self, run: JobRun, cause: str, *, is_cancelled: bool) -> Running | Ended:
+        """Read the outcome of a run that RunPod has no result for. If its worker may still be saving, wait for that."""
+        attempts = self.attempts_of(run, run.id)
+        now = self.clock.now()
+        run.in_doubt_since = run.in_doubt_since or now
+        max_wait_seconds = _LAST_SAVE_SECONDS
+        if not is_cancelled:
+            max_wait_seconds = min(_LAST_SAVE_SECONDS, self.services.settle_seconds)
 
-    def _why_queued(self, run: JobRun) -> str:
-        if time.time() - run.sent > self.services.settle_seconds:
-            try:
-                workers = (self._queue.health() or {}).get("workers", {})
-            except JobError:
-                workers = {}
-            if not (workers.get("running") or workers.get("initializing") or workers.get("idle")):
-                return "RunPod has no worker for it yet, which costs nothing. More GPU pools on the endpoint may help."
+        if attempts:
+            if attempts[-1].is_live and now - run.in_doubt_since < max_wait_seconds:
+                return Running("stopping", "Waiting for the worker's last save.")
+            self.record.progress = attempts[-1].progress or self.record.progress
+        stop_reason = "terminated" if is_cancelled else None
+        return Ended(self.stored_result(attempts), stop_reason, cause)
+
+    def _queued_detail(self, run: JobRun) -> str:
+        has_waited_long = self.clock.now() - run.sent > self.services.settle_seconds
+        if has_waited_long and not self._has_workers():
+            return "RunPod has no worker for it yet, which costs nothing. More GPU pools on the endpoint may help."
         return "Waiting for a worker."
+
+    def _has_workers(self) -> bool:
+        try:
+            worker_counts = (self._queue.health() or {}).get("workers", {})
+        except JobError:
+            return False
+        return any(worker_counts.get(state) for state in ("running", "initializing", "idle"))

@@ -1,4 +1,4 @@
-"""On this computer, as a process that outlives its client."""
+"""The driver for runs on this computer."""
 
 import signal
 from pathlib import Path
@@ -9,24 +9,31 @@ from lorapod.process.detached import DetachedJob
 
 
 class LocalDriver(Driver):
-    def start(self, run: JobRun) -> None:
-        job, cwd = {"id": run.token, "input": self.entry.requests().sent}, Path(self.record.cwd)
-        self._runner(run).start(job, turn=self.services.home / "turn.lock", cwd=cwd if cwd.is_dir() else None)
+    """A driver whose runs are worker processes that outlive the client. They take turns through a lock file."""
 
-    def look(self, run: JobRun) -> Running | Ended:
-        runner = self._runner(run)
-        if runner.is_alive():
-            progress = runner.progress()
-            return Running("running", progress=progress) if progress else Running("queued", "Waiting for its turn.")
-        self.record.progress = runner.progress() or self.record.progress
-        result = runner.result()
-        if result and result.get("stop_reason") == "terminated":  # by someone who meant it
-            return Ended(result, "terminated")
-        return Ended(result, cause=f"Its process ended without a result; see {runner.log_file}.")
+    def start(self, run: JobRun) -> None:
+        job = {"id": run.token, "input": self.job_folder.read_requests().sent}
+        cwd = Path(self.record.cwd)
+        self._process(run).start(job, turn=self.services.home / "turn.lock", cwd=cwd if cwd.is_dir() else None)
+
+    def poll(self, run: JobRun) -> Running | Ended:
+        process = self._process(run)
+        if process.is_alive():
+            progress = process.progress()
+            if progress:
+                return Running("running", progress=progress)
+            return Running("queued", "Waiting for its turn.")
+
+        self.record.progress = process.progress() or self.record.progress
+        result = process.result()
+        # On this computer, a signal to stop comes from the user, so the job is not restarted.
+        if result and result.get("stop_reason") == "terminated":
+            return Ended(result, stop_reason="terminated")
+        return Ended(result, cause=f"Its process ended without a result; see {process.log_file}.")
 
     def stop(self, run: JobRun, *, force: bool) -> bool:
-        self._runner(run).signal(signal.SIGKILL if force else signal.SIGTERM)
+        self._process(run).signal(signal.SIGKILL if force else signal.SIGTERM)
         return True
 
-    def _runner(self, run: JobRun) -> DetachedJob:
-        return DetachedJob(self.entry.folder / run.token, self.entry.log_file)
+    def _process(self, run: JobRun) -> DetachedJob:
+        return DetachedJob(self.job_folder.path / run.token, self.job_folder.log_file)

@@ -1,16 +1,17 @@
-"""On a rented pod, which is watched from outside in case it fails to remove itself."""
+"""The driver for runs on a rented pod.
+
+A pod enforces its own limits and removes itself. This driver checks the same limits from outside, in case the pod
+fails to do so.
+"""
 
 import contextlib
 import math
-import subprocess
-import sys
-import threading
-import time
+from typing import Any
 
 from lorapod.client.drivers.base import Driver, Ended, Running
-from lorapod.client.drivers.pod_create import rent
+from lorapod.client.drivers.pod_create import create_pod
 from lorapod.client.job_records import JobRun
-from lorapod.client.pod_options import parse_options
+from lorapod.client.pod_options import RunPodOptions, parse_options
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.results import failure
@@ -20,205 +21,284 @@ from lorapod.formats.pod_order import VARIABLE, PodOrder, PodOutcome, PodRequest
 from lorapod.formats.records import Attempt
 from lorapod.runpod_api.rest import Pod
 
-_GRACE_SECONDS = 300  # for a pod to end by itself, once it should have
-_LEAST_SECONDS = 120  # of a new pod's time or money, below which it would never train
+_GRACE_SECONDS = 300  # A pod that has started gets this long to end by itself, once it should have.
+_MIN_USEFUL_SECONDS = 120  # A new pod with less time left, or money for less, would never get to train.
 
 
 def order_of(pod: Pod) -> PodOrder | None:
-    """None for a pod that is not ours."""
-    with contextlib.suppress(JobError):
-        order = records.parse(PodOrder, VARIABLE, {VARIABLE: pod.env[VARIABLE].encode()} if VARIABLE in pod.env else {})
-        return order if order and order.pod_name == pod.name else None
+    """Return the order in a pod's environment, or None for a pod that lorapod did not create."""
+    if VARIABLE not in pod.env:
+        return None
+    try:
+        order = records.parse(PodOrder, VARIABLE, {VARIABLE: pod.env[VARIABLE].encode()})
+    except JobError:
+        return None
+    if order and order.pod_name == pod.name:
+        return order
     return None
 
 
 class PodDriver(Driver):
-    def start(self, run: JobRun) -> None:
-        record, requests = self.record, self.entry.requests()
-        options = parse_options(requests.runpod)
-        inside = sum(each.charged_seconds * (each.usd_per_hour or 0) / 3600 for each in self._pods_attempts())
-        run.order = PodOrder(
-            name=record.name,
-            model=record.model,
-            run=run.token,
-            store=record.store.url,
-            created=time.time(),
-            ends=options.limit_seconds and record.began + options.limit_seconds,
-            idle_seconds=60 * options.idle_minutes,
-            usd_outside=max(0, self._usd() - inside),
-            start_command=options.start_command,
-            keeps_disk=bool(options.volume_gb),
-        )
-        self.store().put({run.order.request_key: PodRequest(input=requests.sent).dump()})
-        run.sent, run.start_timeout = time.time(), 60 * options.start_timeout_minutes
-        self.entry.write(record)
-        self._start_guard()
-        rent(self.services, options, requests.sent, run)
+    """A driver whose runs are pods. The request, a stop request and the outcome travel through the store."""
 
-    def look(self, run: JobRun) -> Running | Ended:
-        if run.order is None:  # its client was killed before it had asked for one
+    def start(self, run: JobRun) -> None:
+        requests = self.job_folder.read_requests()
+        options = parse_options(requests.runpod)
+        run.order = self._new_order(run, options)
+        self.store().put({run.order.request_key: PodRequest(input=requests.sent).dump()})
+        run.sent = self.clock.now()
+        run.start_timeout = 60 * options.start_timeout_minutes
+        # The record and the guard come first, so that the pod is watched even if the client is killed now.
+        self.job_folder.write(self.record)
+        self.services.start_pod_guard(self.job_folder.path)
+        create_pod(self.services, options, requests.sent, run)
+
+    def poll(self, run: JobRun) -> Running | Ended:
+        order = run.order
+        if order is None:  # The client was killed before it requested the pod.
             return Ended(cause="No pod was asked for.")
-        if self.record.runs[1:]:
-            self.remove_strays(self.services.rest.pods())
-        pod, progress = self._pod(run), None
-        if pod is None and run.id:
-            run.removed = run.removed or run.heard or max(run.sent, self.record.looked)
-        if pod and not pod.has_ended:
-            run.removed = run.in_doubt_since = None
-            run.usd_per_hour, run.ssh_command = pod.cost or run.usd_per_hour, pod.ssh_command
-            self.record.gpu_use, progress = pod.gpu_use, self._read_log(run, self.services.poll_seconds)
+        if len(self.record.runs) > 1:
+            self.remove_stray_pods(self.services.rest.pods())
+        pod = self._find_pod(run)
+        progress = self._update_from_pod(run, pod)
+
         try:
-            files = self.store().read(run.order.outcome_key, run.order.stop_key)
-            attempts = self.own_attempts(run, run.token)
+            files = self.store().read(order.outcome_key, order.stop_key)
+            attempts = self.attempts_of(run, run.token)
         except JobError:
-            if pod and (not run.order.keeps_disk if pod.has_ended else self._overdue(run)):
-                self._remove(run)
+            # Billing must end even while the store cannot be read.
+            if pod and self._is_removable_without_store(run, order, pod):
+                self._remove_pod(run)
             if self.record.stop_asked and run.removed:
                 return Ended(stop_reason="terminated")
             raise
-        if run.order.stop_key in files and not (self.record.stop_asked or run.told_to_stop):  # by another computer
-            self.record.stop_asked, run.told_to_stop = time.time(), True
+
+        is_cancelled_elsewhere = order.stop_key in files and not (self.record.stop_asked or run.told_to_stop)
+        if is_cancelled_elsewhere:
+            self.record.stop_asked = self.clock.now()
+            run.told_to_stop = True
         if attempts:
             run.heard = max(run.heard or 0, attempts[-1].updated)
-            progress = progress or (attempts[-1].progress if not run.log_cursor else None)
-        if outcome := records.parse(PodOutcome, run.order.outcome_key, files):
-            return self._ended(run, pod, outcome, attempts)
+            if not progress and not run.log_cursor:  # The pod's log is more recent, if it can be read at all.
+                progress = attempts[-1].progress
+
+        outcome = records.parse(PodOutcome, order.outcome_key, files)
+        if outcome:
+            return self._end_with_outcome(run, pod, outcome, attempts)
         if pod is None or pod.has_ended:
-            return self._gone(run, pod, attempts)
-        if over := self._overdue(run):
-            self._remove(run)
-            return over
+            still_looking = self._wait_for_missing_pod(run, pod)
+            return still_looking or self._end_without_outcome(run, order, pod, attempts)
+        overdue = self._check_limits(run, order)
+        if overdue:
+            self._remove_pod(run)
+            return overdue
         if run.heard:
             return Running("running", progress=progress)
-        return Running(
-            "starting", f"The pod is {'fetching its image' if pod.status == 'RUNNING' else pod.status.lower()}."
-        )
+        activity = "fetching its image" if pod.status == "RUNNING" else pod.status.lower()
+        return Running("starting", f"The pod is {activity}.")
 
     def stop(self, run: JobRun, *, force: bool) -> bool:
         try:
-            if run.order:  # also tells other computers not to replace the pod
+            if run.order:  # The stop file also tells other computers not to replace the pod.
                 self.store().put({run.order.stop_key: b"stop\n"})
         except JobError:
             if not force:
                 raise
-        if force and self._pod(run):
-            self._remove(run)
+        if force and self._find_pod(run):
+            self._remove_pod(run)
         return True
 
-    def is_at_limit(self) -> str | None:
+    def limit_reached(self) -> str | None:
         record = self.record
-        if not record.digest:  # found in RunPod's list, and without its request
+        if not record.digest:  # Another computer started the job, so this one lacks the request for a new pod.
             return "terminated"
-        last = next((run for run in reversed(record.runs) if run.order and run.sent >= record.began), None)
-        rate = max((run.usd_per_hour for run in record.runs), default=0)
-        if self._usd() + rate * _LEAST_SECONDS / 3600 > (record.max_cost_usd or math.inf):
+        now = self.clock.now()
+        highest_rate = max((run.usd_per_hour for run in record.runs), default=0)
+        min_useful_usd = highest_rate * _MIN_USEFUL_SECONDS / 3600
+        if record.pod_usd(now) + min_useful_usd > (record.max_cost_usd or math.inf):
             return "cost_cap"
-        return "deadline" if last and last.order and last.order.seconds_left(time.time()) < _LEAST_SECONDS else None
+        orders_since_resume = [run.order for run in record.runs if run.order and run.sent >= record.began]
+        if orders_since_resume and orders_since_resume[-1].seconds_left(now) < _MIN_USEFUL_SECONDS:
+            return "deadline"
+        return None
 
-    def remove_strays(self, pods: list[Pod]) -> None:
-        """Those of this job's runs that are over, such as one that RunPod made long after it was asked."""
-        over = {run.token for run in self.record.runs if run.ended and not run.kept}
+    def remove_stray_pods(self, pods: list[Pod]) -> None:
+        """Remove the pods of this job's ended runs, such as one that RunPod created long after it was requested."""
+        ended_tokens = {run.token for run in self.record.runs if run.ended and not run.kept}
         for pod in pods:
-            if (order := order_of(pod)) and order.run in over:
+            order = order_of(pod)
+            if order and order.run in ended_tokens:
                 self.services.rest.delete_pod(pod.id)
 
-    def _pod(self, run: JobRun) -> Pod | None:
+    def _new_order(self, run: JobRun, options: RunPodOptions) -> PodOrder:
+        record = self.record
+        # The worker counts the cost of earlier attempts by itself. It is told what the pods cost beyond those.
+        tokens = {job_run.token for job_run in record.runs}
+        attempts = [attempt for attempt in self.store().attempts() if attempt.job_id in tokens]
+        attempts_usd = sum(attempt.charged_seconds * (attempt.usd_per_hour or 0) / 3600 for attempt in attempts)
+        now = self.clock.now()
+        return PodOrder(
+            name=record.name,
+            model=record.model,
+            run=run.token,
+            store=record.store.url,
+            created=now,
+            ends=record.began + options.limit_seconds if options.limit_seconds else None,
+            idle_seconds=60 * options.idle_minutes,
+            usd_outside=max(0, record.pod_usd(now) - attempts_usd),
+            start_command=options.start_command,
+            keeps_disk=bool(options.volume_gb),
+        )
+
+    def _find_pod(self, run: JobRun) -> Pod | None:
+        """Look up the run's pod. If the reply with its id was lost, find it by its order and record the id."""
         if run.id:
             return self.services.rest.pod(run.id)
-        named = (pod for pod in self.services.rest.pods() if (order := order_of(pod)) and order.run == run.token)
-        if pod := next(named, None):
-            run.id, run.gpu = pod.id, pod.gpu.id
-        return pod
+        for pod in self.services.rest.pods():
+            order = order_of(pod)
+            if order and order.run == run.token:
+                run.id = pod.id
+                run.gpu = pod.gpu.id
+                return pod
+        return None
 
-    def _ended(self, run: JobRun, pod: Pod | None, outcome: PodOutcome, attempts: list[Attempt]) -> Ended:
-        if pod:
-            self._remove(run)
-        run.ended = time.time() if pod and not pod.has_ended else min(time.time(), max(outcome.ended, run.sent))
-        reason = outcome.reason if outcome.reason in ("deadline", "cost_cap") else None
-        return Ended(outcome.result or self.stored_result(attempts), reason, "The pod's job ended without a result.")
-
-    def _gone(self, run: JobRun, pod: Pod | None, attempts: list[Attempt]) -> Running | Ended:
-        assert run.order is not None
-        if run.id is None:
-            if time.time() - run.sent < self.services.settle_seconds:
-                return Running("starting", "RunPod's answer was lost: finding out whether it has made the pod.")
-            run.told_to_stop = self.stop(run, force=False)  # should it come after all
-            return Ended(cause="RunPod did not answer, and has made no pod.")
-        if pod is None and not self.record.stop_asked:  # a new pod may not show at once
-            run.in_doubt_since = run.in_doubt_since or time.time()
-            if time.time() - run.in_doubt_since < self.services.settle_seconds / 4:
-                return Running(self.record.state, f"RunPod does not show pod {run.id}.")
-            run.told_to_stop = self.stop(run, force=False)
-        run.ended = run.heard or (time.time() if self.record.looked < run.sent else self.record.looked)
-        result = self.stored_result(attempts)
-        has_all = bool(result and result["status"] == "success")
-        if pod and pod.status == "EXITED" and run.order.keeps_disk and run.heard and not has_all:
-            run.kept = True
-            kept = (
-                f"Pod {run.id} has stopped, and its volume may hold a LoRA that the store lacks, in /workspace/output"
-            )
-            return Ended(failure(JobError("store", f"{kept}. The volume is billed until `lorapod cancel` removes it.")))
-        if pod:
-            self._remove(run)
-        return Ended(result, cause=f"Pod {run.id} {'has failed' if pod else 'is gone'}.{self._last_words()}")
-
-    def _overdue(self, run: JobRun) -> Ended | None:
-        assert run.order is not None
-        now, record, grace = time.time(), self.record, _GRACE_SECONDS if run.heard else 0
-        if record.stop_asked and now - record.stop_asked >= grace:
-            return Ended(stop_reason="terminated")
-        if self._seconds_over(run) > grace:
-            return Ended(stop_reason="deadline" if run.order.seconds_left(now) < 0 else "cost_cap")
-        if run.heard:
-            is_silent = now - run.heard > run.order.idle_seconds + _GRACE_SECONDS
-            return Ended(cause=f"Pod {run.id} fell silent.") if is_silent else None
-        if now - run.sent < run.start_timeout:
+    def _update_from_pod(self, run: JobRun, pod: Pod | None) -> dict[str, Any] | None:
+        """Record what RunPod shows of the pod, and return the newest progress report in its log."""
+        if pod is None:
+            if run.id and not run.removed:  # Its billing is counted up to the last time that it was seen.
+                run.removed = run.heard or max(run.sent, self.record.looked)
             return None
-        late = f"Pod {run.id} had not started after {duration(run.start_timeout)}, and was removed"
-        fix = "check the image, and runpod.registry if it is private, or raise runpod.start_timeout_minutes"
-        return Ended(failure(JobError("runpod", f"{late}: {fix}.{self._last_words()}")))
-
-    def _seconds_over(self, run: JobRun) -> float:
-        """Past the time limit or the cap."""
-        assert run.order is not None
-        excess = self._usd() - (self.record.max_cost_usd or math.inf)
-        return max(-run.order.seconds_left(time.time()), 3600 * excess / (run.usd_per_hour or 1))
-
-    def _usd(self) -> float:
-        return sum(run.pod_usd(time.time()) for run in self.record.runs)
-
-    def _pods_attempts(self) -> list[Attempt]:
-        tokens = {run.token for run in self.record.runs}
-        return [each for each in self.store().attempts() if each.job_id in tokens]
-
-    def _remove(self, run: JobRun) -> None:
-        assert run.id is not None
-        self._read_log(run, min(1, self.services.poll_seconds))  # it goes with the pod
-        self.services.rest.delete_pod(run.id)
-        run.removed = time.time()
-
-    def _read_log(self, run: JobRun, seconds: float) -> dict[str, object] | None:
-        """Into the job's log file. Returns the newest progress in it."""
-        progress, redactor, (since, seen) = None, Redactor(), run.log_cursor or ("", 0)
-        with self.entry.log_file.open("a", encoding="utf-8") as file:
-            for at, line in self.services.rest.pod_log(run.id or "", since or None, seconds):
-                if at == since and (seen := seen - 1) >= 0:
-                    continue
-                last, count = run.log_cursor or ("", 0)
-                run.log_cursor = (at, count + 1 if at == last else 1)
-                if (found := read_progress(line)) is None:
-                    file.write(redactor.text(line) + "\n")
-                else:
-                    progress, run.heard = found or progress, time.time()
+        if pod.has_ended:
+            return None
+        run.removed = None
+        run.in_doubt_since = None
+        run.usd_per_hour = pod.cost or run.usd_per_hour
+        run.ssh_command = pod.ssh_command
+        progress = self._copy_log(run, self.services.poll_seconds)
+        self.record.gpu_use = pod.gpu_use
         return progress
 
-    def _last_words(self) -> str:
-        with contextlib.suppress(OSError, IndexError):
-            return f" Its last output: {self.entry.log_file.read_text(encoding='utf-8').splitlines()[-1][:300]}"
+    def _is_removable_without_store(self, run: JobRun, order: PodOrder, pod: Pod) -> bool:
+        if pod.has_ended:
+            return not order.keeps_disk  # Its volume may hold the only copy of a LoRA.
+        return self._check_limits(run, order) is not None
+
+    def _end_with_outcome(self, run: JobRun, pod: Pod | None, outcome: PodOutcome, attempts: list[Attempt]) -> Ended:
+        """End a run whose pod has stored its outcome, and so has nothing left to lose."""
+        if pod:
+            self._remove_pod(run)
+        now = self.clock.now()
+        if pod and not pod.has_ended:
+            run.ended = now
+        else:  # The pod's clock may differ from this computer's.
+            run.ended = min(now, max(outcome.ended, run.sent))
+        stop_reason = outcome.reason if outcome.reason in ("deadline", "cost_cap") else None
+        result = outcome.result or self.stored_result(attempts)
+        return Ended(result, stop_reason, cause="The pod's job ended without a result.")
+
+    def _wait_for_missing_pod(self, run: JobRun, pod: Pod | None) -> Running | None:
+        """Give RunPod time to show a pod, since a new one may not be listed at once. Return None to stop waiting."""
+        now = self.clock.now()
+        if run.id is None:
+            if now - run.sent < self.services.settle_seconds:
+                return Running("starting", "RunPod's answer was lost: finding out whether it has made the pod.")
+        elif pod is None and not self.record.stop_asked:
+            run.in_doubt_since = run.in_doubt_since or now
+            if now - run.in_doubt_since < self.services.settle_seconds / 4:
+                return Running(self.record.state, f"RunPod does not show pod {run.id}.")
+        else:
+            return None
+        run.told_to_stop = self.stop(run, force=False)  # If the pod appears after all, it ends by itself.
+        return None
+
+    def _end_without_outcome(self, run: JobRun, order: PodOrder, pod: Pod | None, attempts: list[Attempt]) -> Ended:
+        """End a run whose pod was never created, or has stopped or vanished before it stored its outcome."""
+        if run.id is None:
+            return Ended(cause="RunPod did not answer, and has made no pod.")
+        if run.heard:
+            run.ended = run.heard
+        elif self.record.looked >= run.sent:
+            run.ended = self.record.looked
+        else:
+            run.ended = self.clock.now()
+
+        result = self.stored_result(attempts)
+        if pod is None:
+            return Ended(result, cause=f"Pod {run.id} is gone.{self._last_output()}")
+        is_all_stored = result is not None and result["status"] == "success"
+        if pod.status == "EXITED" and order.keeps_disk and run.heard and not is_all_stored:
+            run.kept = True
+            message = (
+                f"Pod {run.id} has stopped, and its volume may hold a LoRA that the store lacks, in /workspace/output. "
+                "The volume is billed until `lorapod cancel` removes it."
+            )
+            return Ended(failure(JobError("store", message)))
+        self._remove_pod(run)
+        return Ended(result, cause=f"Pod {run.id} has failed.{self._last_output()}")
+
+    def _check_limits(self, run: JobRun, order: PodOrder) -> Ended | None:
+        """Return how the run ends if its pod must be removed now, and None if the pod may keep running."""
+        record = self.record
+        now = self.clock.now()
+        grace_seconds = _GRACE_SECONDS if run.heard else 0  # A pod that has not started has nothing to save.
+        if record.stop_asked and now - record.stop_asked >= grace_seconds:
+            return Ended(stop_reason="terminated")
+
+        seconds_past_deadline = -order.seconds_left(now)
+        usd_past_cap = record.pod_usd(now) - (record.max_cost_usd or math.inf)
+        seconds_past_cap = 3600 * usd_past_cap / (run.usd_per_hour or 1)
+        if max(seconds_past_deadline, seconds_past_cap) > grace_seconds:
+            return Ended(stop_reason="deadline" if seconds_past_deadline > 0 else "cost_cap")
+
+        if run.heard:
+            if now - run.heard > order.idle_seconds + _GRACE_SECONDS:
+                return Ended(cause=f"Pod {run.id} fell silent.")
+        elif now - run.sent >= run.start_timeout:
+            message = (
+                f"Pod {run.id} had not started after {duration(run.start_timeout)}, and was removed: check the image, "
+                f"and runpod.registry if it is private, or raise runpod.start_timeout_minutes.{self._last_output()}"
+            )
+            return Ended(failure(JobError("runpod", message)))
+        return None
+
+    def _remove_pod(self, run: JobRun) -> None:
+        assert run.id is not None
+        self._copy_log(run, min(1, self.services.poll_seconds))  # RunPod deletes the log with the pod.
+        self.services.rest.delete_pod(run.id)
+        run.removed = self.clock.now()
+
+    def _copy_log(self, run: JobRun, listen_seconds: float) -> dict[str, Any] | None:
+        """Append the pod's new log lines to the job's log file, and return the newest progress report among them."""
+        # RunPod sends the lines with the cursor's own timestamp again, so those that were read before are skipped.
+        since, lines_to_skip = run.log_cursor or ("", 0)
+        redactor = Redactor()
+        newest_progress = None
+        with self.job_folder.log_file.open("a", encoding="utf-8") as log_file:
+            for timestamp, line in self.services.rest.pod_log(run.id or "", since or None, listen_seconds):
+                if timestamp == since and lines_to_skip > 0:
+                    lines_to_skip -= 1
+                    continue
+                _advance_log_cursor(run, timestamp)
+                progress = read_progress(line)
+                if progress is None:
+                    log_file.write(redactor.text(line) + "\n")
+                else:
+                    newest_progress = progress or newest_progress
+                    run.heard = self.clock.now()
+        return newest_progress
+
+    def _last_output(self) -> str:
+        """Return a sentence with the last line of the pod's log, to append to a message. It is empty with no log."""
+        with contextlib.suppress(OSError):
+            lines = self.job_folder.log_file.read_text(encoding="utf-8").splitlines()
+            if lines:
+                return f" Its last output: {lines[-1][:300]}"
         return ""
 
-    def _start_guard(self) -> None:
-        command = [sys.executable, "-P", "-m", "lorapod.client.pod_guard", str(self.entry.folder)]
-        quiet = subprocess.DEVNULL
-        guard = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
-        threading.Thread(target=guard.wait, daemon=True).start()
+
+def _advance_log_cursor(run: JobRun, timestamp: str) -> None:
+    last_timestamp, count = run.log_cursor or ("", 0)
+    if timestamp == last_timestamp:
+        run.log_cursor = (timestamp, count + 1)
+    else:
+        run.log_cursor = (timestamp, 1)

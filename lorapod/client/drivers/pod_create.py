@@ -1,17 +1,17 @@
-"""Asking RunPod for one pod: the first of the wanted cards that is free and under the ceiling."""
+"""The creation of one pod, on the first of the wanted GPUs that is available and within the price limit."""
 
 import json
 import math
 import os
-import time
 from typing import Any
 
 from lorapod.client.container import CUDA_VERSION, disk_gb, require_image
+from lorapod.client.credentials import forwarded_environment
 from lorapod.client.drivers.base import TryLaterError
 from lorapod.client.job_records import JobRun
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.services import Services
-from lorapod.client.store_access import VOLUME, workers_settings
+from lorapod.client.store_access import VOLUME_MOUNT
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.formats.pod_order import COMMAND, VARIABLE, PodOrder
@@ -19,42 +19,62 @@ from lorapod.models import MODELS
 from lorapod.runpod_api.catalog import hourly
 from lorapod.runpod_api.http import RefusedError, UnreachableError
 
-_PRICE_SLACK = 1.05  # a pod's cost may include its disks
+_PRICE_TOLERANCE = 1.05  # A pod's hourly cost may include its disks.
+_GPU_REFUSAL_STATUSES = (400, 403)  # A refusal with one of these may concern only the GPU that was asked for.
 
 
-def rent(services: Services, options: RunPodOptions, request: dict[str, Any], run: JobRun) -> None:
-    """Sets the run's id, unless RunPod's answer is lost. `options.gpu` holds RunPod's own ids by now."""
-    assert run.order is not None
-    rest, ceiling, refusals = services.rest, options.max_price_per_gpu_hour or math.inf, []
+def create_pod(services: Services, options: RunPodOptions, request: dict[str, Any], run: JobRun) -> None:
+    """Create the run's pod, and record its id, GPU and price. If RunPod's reply is lost, the run gets no id.
+
+    `options.gpu` must hold RunPod's own ids, as the offer resolved them.
+
+    Raises:
+        TryLaterError: None of the GPUs is available within the price limit.
+    """
+    order = run.order
+    assert order is not None
+    rest = services.rest
+    max_gpu_price = options.max_price_per_gpu_hour or math.inf
     catalog = {gpu.id: gpu for gpu in rest.gpu_types()}
-    center = options.network_volume and rest.data_center_of(options.network_volume)
-    for name in options.gpu:
-        price = hourly(catalog[name], options.cloud) if name in catalog else None
-        if price is None or price > ceiling:
-            refusals.append(f"{name}: {f'now ${price:.2f} an hour' if price else 'no longer offered'}")
+    data_center = rest.data_center_of(options.network_volume) if options.network_volume else None
+
+    refusals = []
+    for gpu_id in options.gpu:
+        price = hourly(catalog[gpu_id], options.cloud) if gpu_id in catalog else None
+        if price is None:
+            refusals.append(f"{gpu_id}: no longer offered")
             continue
-        run.gpu, run.sent = name, time.time()
-        run.usd_per_hour = run.order.usd_per_hour = price * options.gpu_count
+        if price > max_gpu_price:
+            refusals.append(f"{gpu_id}: now ${price:.2f} an hour")
+            continue
+
+        run.gpu = gpu_id
+        run.sent = services.clock.now()
+        run.usd_per_hour = price * options.gpu_count
+        order.usd_per_hour = run.usd_per_hour
         try:
-            pod = rest.create_pod(_body(services, options, request, run.order, name, center))
+            pod = rest.create_pod(_pod_body(services, options, request, order, gpu_id, data_center))
         except UnreachableError as error:
             if error.may_have_acted:
-                return
+                return  # Trying the next GPU could create a second pod.
             raise
         except RefusedError as error:
-            if error.status not in (400, 403):  # either may be about this card alone
+            if error.status not in _GPU_REFUSAL_STATUSES:
                 raise
-            refusals.append(f"{name}: {error.detail}")
+            refusals.append(f"{gpu_id}: {error.detail}")
             continue
-        run.id, run.usd_per_hour = pod.id, pod.cost or run.usd_per_hour
-        if pod.cost <= ceiling * options.gpu_count * _PRICE_SLACK:
+
+        run.id = pod.id
+        run.usd_per_hour = pod.cost or run.usd_per_hour
+        if pod.cost <= max_gpu_price * options.gpu_count * _PRICE_TOLERANCE:
             return
         try:
             rest.delete_pod(pod.id)
-        except JobError:  # it is there, so it must be watched
-            return
+        except JobError:
+            return  # The pod is too expensive, but it still exists, so the run must keep watching it.
         run.id = None
-        refusals.append(f"{name}: the pod came at ${pod.cost:.2f} an hour")
+        refusals.append(f"{gpu_id}: the pod came at ${pod.cost:.2f} an hour")
+
     raise TryLaterError(
         "runpod",
         f"RunPod has no pod for this job now ({'; '.join(refusals)}): try again later, {Advice.NAME_MORE_GPUS}, "
@@ -62,17 +82,19 @@ def rent(services: Services, options: RunPodOptions, request: dict[str, Any], ru
     )
 
 
-def _body(
-    services: Services, options: RunPodOptions, request: dict[str, Any], order: PodOrder, gpu: str, center: str | None
+def _pod_body(
+    services: Services,
+    options: RunPodOptions,
+    request: dict[str, Any],
+    order: PodOrder,
+    gpu_id: str,
+    data_center: str | None,
 ) -> dict[str, Any]:
-    env = workers_settings(order.store, options.env, reads_s3="s3://" in json.dumps(request).lower())
-    env |= {
-        name: os.environ[name] for name in ("LORAPOD_POD_API_KEY", "LORAPOD_RUNPOD_API_URL") if os.environ.get(name)
-    }
-    env |= {"LORAPOD_STORE": order.store} if services.settings.store == order.store else {}
+    """Build the request for RunPod's API. Fields without a value are left out."""
+    env = _pod_environment(services, options, request, order)
     mounts: dict[str, Any] = {}
     if options.network_volume:
-        mounts["network"] = [{"volumeId": options.network_volume, "path": VOLUME}]
+        mounts["network"] = [{"volumeId": options.network_volume, "path": VOLUME_MOUNT}]
     elif options.volume_gb:
         mounts["persistent"] = {"size": options.volume_gb, "path": "/workspace"}
     body = {
@@ -81,12 +103,25 @@ def _body(
         "templateId": options.template,
         "registry": options.registry,
         "args": COMMAND,
-        "gpu": {"id": gpu, "count": options.gpu_count, "minCudaVersion": CUDA_VERSION},
+        "gpu": {"id": gpu_id, "count": options.gpu_count, "minCudaVersion": CUDA_VERSION},
         "cloud": options.cloud.upper(),
-        "dataCenterIds": [center] if center else options.data_centers,
+        "dataCenterIds": [data_center] if data_center else options.data_centers,
         "disk": options.container_disk_gb or disk_gb(MODELS[request["model"]]),
         "mounts": mounts,
         "startSsh": True,
-        "env": env | options.env | {VARIABLE: order.model_dump_json()},
+        "env": env,
     }
     return {key: value for key, value in body.items() if value}
+
+
+def _pod_environment(
+    services: Services, options: RunPodOptions, request: dict[str, Any], order: PodOrder
+) -> dict[str, str]:
+    reads_s3 = "s3://" in json.dumps(request).lower()
+    env = forwarded_environment(order.store, options.env, reads_s3=reads_s3)
+    for name in ("LORAPOD_POD_API_KEY", "LORAPOD_RUNPOD_API_URL"):  # The pod uses these to remove itself.
+        if os.environ.get(name):
+            env[name] = os.environ[name]
+    if services.settings.store == order.store:
+        env["LORAPOD_STORE"] = order.store
+    return env | options.env | {VARIABLE: order.model_dump_json()}

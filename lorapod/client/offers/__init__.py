@@ -1,1 +1,1 @@
-"""From a request to an offer: a module for each place where a job can run."""
+"""The steps from a request to an offer. `draft.py` has the shared ones, and each place to run a job has a module."""

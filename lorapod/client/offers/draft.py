@@ -1,4 +1,4 @@
-"""A request on its way to an offer: checked, and its dataset read, by the worker's own code."""
+"""The steps that every offer takes: check the request, read the dataset, quote the job and pack its files."""
 
 import asyncio
 import os
@@ -8,16 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lorapod.client.job_records import Where
 from lorapod.client.offer import Offer
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.sync import wait
-from lorapod.client.upload.request import Shipment, is_remote_source, is_workers_path, ship
+from lorapod.client.upload.request import RemoteRequest, build_remote_request, is_remote_source, is_worker_path
 from lorapod.config.request import parse_request
 from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.files import make_writable_folder
 from lorapod.core.notices import NoticeKind, without_kind
 from lorapod.core.redact import Redactor
-from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, Settings, absolute
+from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, PARAM_PREFIX, Settings, absolute
 from lorapod.core.urls import is_link
 from lorapod.hardware.machine import Machine
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
@@ -26,110 +27,201 @@ from lorapod.preflight.validate import PreparedJob, check_request, job_name, wit
 
 
 class Draft:
+    """A request on its way to an offer. It is checked by the same code that the worker runs.
+
+    Construction checks the request. Then call `read_dataset`, `quote` and `offer`, in that order.
+
+    Args:
+        forced_params: The params that a remote worker's LORAPOD_PARAM_* variables force, which may be none. It is
+            None for a job that runs on this computer.
+
+    Attributes:
+        job: The checked request.
+        read: The job with its scanned dataset, if `read_dataset` has read one.
+        out: The output folder on this computer.
+        warnings: Warnings for the offer, to which callers may add.
+    """
+
     def __init__(
-        self, settings: Settings, request: dict[str, Any], out: Path | str | None, forced: Mapping[str, str] | None
+        self,
+        settings: Settings,
+        request: dict[str, Any],
+        out: Path | str | None,
+        forced_params: Mapping[str, str] | None,
     ) -> None:
-        """`forced` has a remote worker's LORAPOD_PARAM_* settings, and is None for a job that runs here."""
-        self.is_local, self.warnings = forced is None, list[str]()
-        if forced is not None:
-            if "dataset_path" in forced:
-                raise JobError(
-                    "invalid_request", "The worker trains every job on its LORAPOD_PARAM_DATASET_PATH: unset it."
-                )
-            own = {key: value for key, value in forced.items() if not key.endswith(("_path", "store"))}
-            settings = replace(
-                settings, forced_params=own, ai_toolkit_dir=BUNDLED / "ai-toolkit", max_seconds=None, store=None
-            )
-            self.warnings += [f"The worker sets {key} to {value} for every job." for key, value in forced.items()]
+        self.is_local = forced_params is None
+        self.warnings: list[str] = []
+        if forced_params is not None:
+            settings = _remote_worker_settings(settings, forced_params)
+            self.warnings += [
+                f"The worker sets {key} to {value} for every job." for key, value in forced_params.items()
+            ]
+        self.settings = settings
+
         parsed = parse_request(request, settings.forced_params)
         if parsed.action != "train":
             raise JobError("invalid_request", f"action is {parsed.action}, but this trains: remove it.")
-        model, params = parsed.known_model(), parsed.params
-        config = dict(params.config or {})
-        configs_folder = config.pop("training_folder", None)
-        folder = params.output_path or configs_folder
-        if not isinstance(folder, str | None):
-            raise JobError("invalid_request", "params.config.training_folder must be the path of a folder.")
-        is_workers = not self.is_local and is_workers_path(folder or "")
-        self.out = absolute(out or (None if is_workers else folder) or "output")
-        name = job_name(model, params, LOCAL_JOB_ID)
-        output_path = str(self.out) if self.is_local else folder if is_workers else None
-        params = params.model_copy(update={"name": name, "output_path": output_path, "config": config, "model": None})
-        self.settings = settings
-        self.job = check_request(settings, model, params, name, Redactor())
+        model = parsed.known_model()
+        config = dict(parsed.params.config or {})
+        training_folder = config.pop("training_folder", None)
+        self.out, output_path = self._output_folders(out, parsed.params.output_path or training_folder)
+        name = job_name(model, parsed.params, LOCAL_JOB_ID)
+        changes = {"name": name, "output_path": output_path, "config": config, "model": None}
+        self.job = check_request(settings, model, parsed.params.model_copy(update=changes), name, Redactor())
         self.read: PreparedJob | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="lorapod-")
 
     def read_dataset(self) -> None:
-        """Unless all of it lies where only the worker is to fetch it."""
-        job, sources = self.job, [source for source, _ in sources_of(self.job.block)]
-        if job.params.dataset_files is None:
-            if sources[0] == str(self.settings.workspace / "dataset") and not Path(sources[0]).exists():
+        """Fetch and scan the dataset, unless all of it is remote and left for the worker to fetch."""
+        sources = [source for source, _ in sources_of(self.job.block)]
+        if self.job.params.dataset_files is None:
+            default_source = self.settings.workspace / "dataset"
+            if sources[0] == str(default_source) and not default_source.exists():
                 raise JobError("dataset", "There is no dataset: pass --dataset with a folder, an archive or a link.")
-            if all(map(is_remote_source, sources)) and not (self.is_local and any(map(is_workers_path, sources))):
+            if self._is_left_for_worker(sources):
                 self.warnings.append(f"The worker will fetch and check the dataset; the quote is for {USUAL_DATASET}.")
                 return
-            if missing := [source for source in sources if not (is_remote_source(source) or os.path.lexists(source))]:
-                raise JobError("dataset", f"{missing[0]} does not exist: give a folder, an archive or a link.")
-        if not self.is_local and (
-            far := [source for source in sources if is_remote_source(source) and not is_link(source)]
-        ):
-            raise JobError(
-                "dataset",
-                f"{far[0]} is a path that only a worker can read, and the rest of the data is on this computer: put "
-                "all of it in one place, or give a link.",
-            )
-        block, datasets = wait(fetch_and_scan(job, Path(self._scratch.name, "dataset"), self.settings, asyncio.Event()))
-        self.read = with_datasets(self.settings, job, block, datasets)
+            _require_existing(sources)
+        if not self.is_local:
+            _require_readable_here(sources)
+
+        folder = Path(self._scratch.name, "dataset")
+        block, datasets = wait(fetch_and_scan(self.job, folder, self.settings, asyncio.Event()))
+        self.read = with_datasets(self.settings, self.job, block, datasets)
 
     def quote(self, machine: Machine, price: tuple[float | None, str | None]) -> dict[str, Any]:
-        """The `plan` action's result. Raises if the job does not fit."""
+        """Return the `plan` action's result for a machine. Raise if the job does not fit it.
+
+        `price` holds the machine's dollars per hour and the source of that figure.
+        """
         job = self.read or self.job
         return wait(quote_job(self.settings, job, machine, price, [], runs_elsewhere=not self.is_local))
 
-    def offer(self, quoted: dict[str, Any], store: StoreAccess, *, may_inline: bool = False, **facts: Any) -> Offer:
-        job, files, size = self.job, {}, 0
-        params = job.params.model_dump(exclude_none=True)
+    def offer(
+        self,
+        plan_result: dict[str, Any],
+        store: StoreAccess,
+        *,
+        where: Where,
+        hardware: str,
+        endpoint: str | None = None,
+        is_new_store: bool = False,
+        runpod: dict[str, Any] | None = None,
+        may_inline: bool = False,
+    ) -> Offer:
+        """Build the offer from the result of `quote`. A remote job's files are packed here.
+
+        With `may_inline`, a small dataset travels in the request itself. The other arguments are fields of `Offer`.
+        """
         try:
             make_writable_folder(self.out)
         except OSError as error:
             raise JobError(
                 "invalid_request", f"{self.out} cannot be written ({error.strerror}): pass another --out."
             ) from None
+
+        job = self.job
+        params = job.params.model_dump(exclude_none=True)
+        files: dict[str, Path] = {}
+        upload_bytes = 0
         if not self.is_local:
-            shipment = self._ship(may_inline=may_inline)
-            if not is_workers_path(shipment.params["config"].get("log_dir") or "/workspace"):
-                del shipment.params["config"]["log_dir"]
-                self.warnings.append(
-                    "log_dir is a folder of this computer, and is ignored: metrics.jsonl has the curves."
-                )
-            params, files, size = shipment.params | {"store": store.url}, shipment.files, shipment.size
-        warnings = quoted["warnings"]
-        if facts["where"] == "endpoint":  # the client sends such a job again by itself
-            warnings = without_kind(warnings, NoticeKind.ABOVE_MAX_SECONDS)
+            remote_request = self._remote_request(may_inline=may_inline)
+            params = remote_request.params | {"store": store.url}
+            files = remote_request.files
+            upload_bytes = remote_request.upload_bytes
+
+        plan_warnings = plan_result["warnings"]
+        if where == "endpoint":  # A job that outlasts max_seconds is no problem there: the client submits it again.
+            plan_warnings = without_kind(plan_warnings, NoticeKind.ABOVE_MAX_SECONDS)
         return Offer(
             name=job.name,
             model=job.model.key,
+            where=where,
+            endpoint=endpoint,
+            hardware=hardware,
             store=store,
+            is_new_store=is_new_store,
             out=self.out,
             steps=job.process.train.steps,
             max_cost_usd=job.params.max_cost_usd,
-            quote=quoted["quote"],
-            plan=quoted["plan"],
+            quote=plan_result["quote"],
+            plan=plan_result["plan"],
             dataset=self.read.report if self.read else None,
-            warnings=[*warnings, *self.warnings],
-            upload_bytes=size,
+            warnings=[*plan_warnings, *self.warnings],
+            upload_bytes=upload_bytes,
             sent={"model": job.model.key, "params": params},
+            runpod=runpod or {},
             files=files,
             scratch=self._scratch,
-            **facts,
         )
 
-    def _ship(self, *, may_inline: bool) -> Shipment:
+    def _output_folders(self, out: Path | str | None, requested: object) -> tuple[Path, str | None]:
+        """Return the output folder on this computer, and the `output_path` that the worker is sent."""
+        if not isinstance(requested, str | None):
+            raise JobError("invalid_request", "params.config.training_folder must be the path of a folder.")
+        if not self.is_local and is_worker_path(requested or ""):
+            return absolute(out or "output"), requested
+        local_folder = absolute(out or requested or "output")
+        if self.is_local:
+            return local_folder, str(local_folder)
+        return local_folder, None
+
+    def _is_left_for_worker(self, sources: list[str]) -> bool:
+        if self.is_local and any(is_worker_path(source) for source in sources):
+            return False  # This computer is the worker, so a missing path can be reported now.
+        return all(is_remote_source(source) for source in sources)
+
+    def _remote_request(self, *, may_inline: bool) -> RemoteRequest:
+        folder = Path(self._scratch.name, "packs")
         try:
-            return ship(self.job, self.read, Path(self._scratch.name, "packs"), may_inline=may_inline)
+            remote_request = build_remote_request(self.job, self.read, folder, may_inline=may_inline)
         except OSError as error:
             if is_disk_full(error):
-                folder = tempfile.gettempdir()
-                raise JobError("disk_full", f"{folder} has no room to pack the dataset: set TMPDIR.") from None
+                message = f"{tempfile.gettempdir()} has no room to pack the dataset: set TMPDIR."
+                raise JobError("disk_full", message) from None
             raise JobError("dataset", f"The job's files cannot be packed ({error}): check them.") from None
+
+        config = remote_request.params["config"]
+        if config.get("log_dir") and not is_worker_path(config["log_dir"]):
+            del config["log_dir"]
+            self.warnings.append("log_dir is a folder of this computer, and is ignored: metrics.jsonl has the curves.")
+        return remote_request
+
+
+def forced_params_in(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the params that the LORAPOD_PARAM_* variables in a worker's environment force on every job."""
+    return {
+        name.removeprefix(PARAM_PREFIX).lower(): value for name, value in env.items() if name.startswith(PARAM_PREFIX)
+    }
+
+
+def describe_gpus(name: str, count: int) -> str:
+    """Return a text such as "H100" or "2 x H100"."""
+    return f"{count} x {name}" if count > 1 else name
+
+
+def _remote_worker_settings(settings: Settings, forced_params: Mapping[str, str]) -> Settings:
+    """Return the settings under which a remote worker would check the request, as far as they are known here."""
+    if "dataset_path" in forced_params:
+        raise JobError("invalid_request", "The worker trains every job on its LORAPOD_PARAM_DATASET_PATH: unset it.")
+    # The worker's paths and store mean nothing on this computer.
+    applicable = {key: value for key, value in forced_params.items() if not key.endswith(("_path", "store"))}
+    return replace(
+        settings, forced_params=applicable, ai_toolkit_dir=BUNDLED / "ai-toolkit", max_seconds=None, store=None
+    )
+
+
+def _require_existing(sources: list[str]) -> None:
+    for source in sources:
+        if not is_remote_source(source) and not os.path.lexists(source):
+            raise JobError("dataset", f"{source} does not exist: give a folder, an archive or a link.")
+
+
+def _require_readable_here(sources: list[str]) -> None:
+    for source in sources:
+        if is_remote_source(source) and not is_link(source):
+            raise JobError(
+                "dataset",
+                f"{source} is a path that only a worker can read, and the rest of the data is on this computer: put "
+                "all of it in one place, or give a link.",
+            )

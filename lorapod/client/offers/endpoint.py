@@ -1,4 +1,4 @@
-"""A job for a serverless endpoint."""
+"""The offer for a job on a serverless endpoint."""
 
 import contextlib
 import math
@@ -7,56 +7,73 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.container import weights_gb
-from lorapod.client.drivers.endpoint import MOST_SECONDS
+from lorapod.client.credentials import require_aws_settings, s3_server_url
+from lorapod.client.drivers.endpoint import MAX_RUN_SECONDS
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import Draft, describe_gpus, forced_params_in
 from lorapod.client.services import Services
-from lorapod.client.store_access import StoreAccess, access_to, offered_store, require_aws_settings, s3_url_in
+from lorapod.client.store_access import StoreAccess
+from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX
 from lorapod.hardware.gpu_table import KNOWN_GPUS, GpuSpec
 from lorapod.hardware.machine import named_machine
+from lorapod.models import Model
 from lorapod.runpod_api.catalog import card_of, gpus_of, hourly
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Endpoint
 
-_SPARE_SECONDS = 3600  # for downloads, which may be far slower than quoted
-_LEAST_SECONDS = 600
+_DOWNLOAD_ALLOWANCE_SECONDS = 3600  # Downloads may be far slower than quoted.
+_MIN_RUN_SECONDS = 600
+_CAP_HEADROOM = 1.2  # The time limit lies this far beyond what the cap buys, so that the cap ends the job first.
 
 
 def endpoint_offer(services: Services, request: dict[str, Any], out: Path | str | None, endpoint_id: str) -> Offer:
-    Draft(services.settings, request, out, {})  # so that a mistake in the request needs no key to show
+    """Check and quote a job for an endpoint. The quote is for the first GPU of the endpoint's first pool."""
+    Draft(services.settings, request, out, {})  # A mistake in the request is reported before a key is needed.
     endpoint = find_endpoint(services, endpoint_id)
     env = endpoint.env if endpoint else {}
-    forced = {
-        name.removeprefix(PARAM_PREFIX).lower(): value for name, value in env.items() if name.startswith(PARAM_PREFIX)
-    }
-    draft = Draft(services.settings, request, out, {key: value for key, value in forced.items() if value})
+    forced_params = {key: value for key, value in forced_params_in(env).items() if value}
+    draft = Draft(services.settings, request, out, forced_params)
     draft.read_dataset()
-    store, is_new = endpoint_store(services, endpoint, draft.job.params.store)
-    cards = _cards(services, endpoint)
-    (card, rate), count = cards[0], endpoint.gpu.count if endpoint else 1
-    quoted = draft.quote(named_machine(card, count), (rate, "runpod_catalog" if rate else None))
-    draft.warnings += _advice(draft, endpoint)
-    others = ", or another card of its pools" if len(cards) > 1 else ""
+    store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)
+
+    gpus = _gpus_with_prices(services, endpoint)
+    gpu, usd_per_hour = gpus[0]
+    gpu_count = endpoint.gpu.count if endpoint else 1
+    price_source = "runpod_catalog" if usd_per_hour else None
+    plan_result = draft.quote(named_machine(gpu, gpu_count), (usd_per_hour, price_source))
+    draft.warnings += _endpoint_warnings(draft.job.model, endpoint)
+
+    gpu_description = describe_gpus(gpu.name, gpu_count)
+    if len(gpus) > 1:
+        gpu_description += ", or another card of its pools"
     offer = draft.offer(
-        quoted,
+        plan_result,
         store,
-        may_inline=True,
         where="endpoint",
         endpoint=endpoint_id,
-        hardware=f"endpoint {endpoint_id} ({f'{count} x ' if count > 1 else ''}{card.name}{others})",
-        is_new_store=is_new,
+        hardware=f"endpoint {endpoint_id} ({gpu_description})",
+        is_new_store=is_new_store,
+        may_inline=True,
     )
-    dearest = max((rate for _, rate in cards if rate), default=None)
+
+    # The job may get any of the GPUs, so its limits assume the most expensive one.
+    highest_price = max((price for _, price in gpus if price), default=None)
     params = offer.sent["params"]
-    params |= {"usd_per_hour": dearest} if dearest else {}
-    params["max_seconds"] = min(MOST_SECONDS, params.get("max_seconds") or _max_seconds(offer, env, dearest))
+    if highest_price:
+        params["usd_per_hour"] = highest_price
+    max_seconds = params.get("max_seconds") or _default_max_seconds(offer, env, highest_price)
+    params["max_seconds"] = min(MAX_RUN_SECONDS, max_seconds)
     return offer
 
 
 def find_endpoint(services: Services, endpoint_id: str) -> Endpoint | None:
-    """None if the key may send it jobs but not read its settings."""
+    """Return the endpoint's settings, or None if the key may send it jobs but may not read its settings.
+
+    Raises:
+        JobError: The endpoint does not exist, or is not allowed any workers.
+    """
     if services.queue(endpoint_id).health() is None:
         raise JobError(
             "invalid_request", f"RunPod has no endpoint {endpoint_id}: check its id, or run `lorapod deploy`."
@@ -76,13 +93,17 @@ def find_endpoint(services: Services, endpoint_id: str) -> Endpoint | None:
     return endpoint
 
 
-def endpoint_store(services: Services, endpoint: Endpoint | None, asked: str | None) -> tuple[StoreAccess, bool]:
-    """And whether it is one that we offer."""
+def choose_endpoint_store(
+    services: Services, endpoint: Endpoint | None, requested_url: str | None
+) -> tuple[StoreAccess, bool]:
+    """Return the store for a job on the endpoint, and whether it is the default Hub repo because none was set."""
     env = endpoint.env if endpoint else {}
-    forced, workers = env.get(f"{PARAM_PREFIX}STORE"), env.get("LORAPOD_STORE")
-    chosen = forced or asked or services.settings.store or workers
+    forced_url = env.get(f"{PARAM_PREFIX}STORE")
+    endpoint_url = env.get("LORAPOD_STORE")
+    url = forced_url or requested_url or services.settings.store or endpoint_url
     volume = next(iter(endpoint.network_volumes), None) if endpoint else None
-    access = access_to(services, chosen or offered_store(), volume)
+    access = resolve_store(services, url or default_store_url(), volume)
+
     if access.url.startswith("hf:") and endpoint and not env.get("HF_TOKEN"):
         raise JobError(
             "store",
@@ -90,44 +111,55 @@ def endpoint_store(services: Services, endpoint: Endpoint | None, asked: str | N
             f"{endpoint.id}`, which gives it yours.",
         )
     if access.url.startswith("s3:"):
-        is_same = s3_url_in(env) == s3_url_in(require_aws_settings())
-        if not (env.get("AWS_ACCESS_KEY_ID") and chosen in (forced, workers)):
-            access.sends_keys = not (is_same and env.get("AWS_ACCESS_KEY_ID"))
-        elif not is_same and "{{" not in s3_url_in(env):
-            access.s3_url = s3_url_in(env)
-    return access, not chosen
+        endpoint_server = s3_server_url(env)
+        is_same_server = endpoint_server == s3_server_url(require_aws_settings())
+        has_keys = bool(env.get("AWS_ACCESS_KEY_ID"))
+        if has_keys and url in (forced_url, endpoint_url):
+            # The store is the endpoint's own, so this computer reads it from the endpoint's server. That is not
+            # possible if the server's address is a reference to a RunPod secret.
+            if not is_same_server and "{{" not in endpoint_server:
+                access.s3_url = endpoint_server
+        else:
+            access.sends_keys = not (has_keys and is_same_server)
+    return access, not url
 
 
-def _cards(services: Services, endpoint: Endpoint | None) -> list[tuple[GpuSpec, float | None]]:
-    """With a worker's price an hour."""
-    found = []
-    for gpu in gpus_of(services.rest.gpu_types(), endpoint) if endpoint else []:
-        price, card = hourly(gpu, "serverless"), card_of(gpu)
-        assert endpoint and card
-        found.append((card, price and price * endpoint.gpu.count))
-    return found or [(KNOWN_GPUS["H100"], None)]
+def _gpus_with_prices(services: Services, endpoint: Endpoint | None) -> list[tuple[GpuSpec, float | None]]:
+    """Return each GPU that a worker may have, with the worker's hourly price. If none is known, assume an H100."""
+    gpus = []
+    if endpoint:
+        for gpu in gpus_of(services.rest.gpu_types(), endpoint):
+            spec = card_of(gpu)
+            assert spec is not None
+            gpu_price = hourly(gpu, "serverless")
+            worker_price = gpu_price * endpoint.gpu.count if gpu_price else None
+            gpus.append((spec, worker_price))
+    return gpus or [(KNOWN_GPUS["H100"], None)]
 
 
-def _max_seconds(offer: Offer, env: dict[str, str], rate: float | None) -> float:
-    """RunPod's timeout follows from it, and so bounds what a worker that hangs can cost."""
+def _default_max_seconds(offer: Offer, env: dict[str, str], usd_per_hour: float | None) -> float:
+    """Choose a run's time limit. RunPod's timeout follows from it, which bounds the cost of a worker that hangs."""
     with contextlib.suppress(KeyError, ValueError):
-        if 0 < (seconds := float(env["LORAPOD_MAX_SECONDS"])) < math.inf:
-            return seconds
-    affordable = 1.2 * 3600 * offer.max_cost_usd / rate if offer.max_cost_usd and rate else math.inf
-    return round(max(_LEAST_SECONDS, min(2 * offer.quote["seconds"] + _SPARE_SECONDS, affordable)))
+        endpoint_seconds = float(env["LORAPOD_MAX_SECONDS"])
+        if 0 < endpoint_seconds < math.inf:
+            return endpoint_seconds
+    seconds = 2 * offer.quote["seconds"] + _DOWNLOAD_ALLOWANCE_SECONDS
+    if offer.max_cost_usd and usd_per_hour:
+        seconds = min(seconds, _CAP_HEADROOM * 3600 * offer.max_cost_usd / usd_per_hour)
+    return round(max(_MIN_RUN_SECONDS, seconds))
 
 
-def _advice(draft: Draft, endpoint: Endpoint | None) -> list[str]:
+def _endpoint_warnings(model: Model, endpoint: Endpoint | None) -> list[str]:
     if endpoint is None:
         return ["The key may not read the endpoint's settings, so the quote is for an H100, and has no price."]
-    model, advice = draft.job.model, []
-    deploy = f"`lorapod deploy --endpoint {endpoint.id}`"
+    command = f"`lorapod deploy --endpoint {endpoint.id}`"
+    warnings = []
     if model.gated and not endpoint.env.get("HF_TOKEN"):
-        advice.append(f"{model.repo} is gated, and the endpoint has no HF_TOKEN: unless it is cached, run {deploy}.")
+        warnings.append(f"{model.repo} is gated, and the endpoint has no HF_TOKEN: unless it is cached, run {command}.")
     if os.environ.get("DISCORD_WEBHOOK_URL") and not endpoint.env.get("DISCORD_WEBHOOK_URL"):
-        advice.append(f"The endpoint has no DISCORD_WEBHOOK_URL, so there will be no notices: run {deploy}.")
+        warnings.append(f"The endpoint has no DISCORD_WEBHOOK_URL, so there will be no notices: run {command}.")
     if 0 < endpoint.disk < weights_gb(model) and not endpoint.network_volumes:
-        advice.append(
-            f"The endpoint's disk is too small for {model.key}: unless it is cached, run {deploy} with --model."
+        warnings.append(
+            f"The endpoint's disk is too small for {model.key}: unless it is cached, run {command} with --model."
         )
-    return advice
+    return warnings

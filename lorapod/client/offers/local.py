@@ -1,10 +1,10 @@
-"""A job for this computer."""
+"""The offer for a job on this computer."""
 
 from pathlib import Path
 from typing import Any
 
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import Draft, describe_gpus
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
 from lorapod.core.advice import Advice
@@ -16,24 +16,34 @@ from lorapod.stores.url import choose_store
 
 
 def local_offer(services: Services, request: dict[str, Any], out: Path | str | None) -> Offer:
+    """Check and quote a job for this computer. With no store, the output folder serves as one."""
     draft = Draft(services.settings, request, out, None)
     draft.read_dataset()
-    job, settings = draft.job, services.settings
+    job = draft.job
     try:
-        device, warnings = choose_device(job.model, job.process)
+        device, device_warnings = choose_device(job.model, job.process)
     except JobError as error:
         raise error.followed_by(f"To rent a GPU, {Advice.RENT_A_GPU}.") from None
-    machine, price = this_machine(device), None
+    draft.warnings += device_warnings
+
+    machine = this_machine(device)
+    plan_result = draft.quote(machine, _local_price(draft))
+    store_location = choose_store(services.settings, job.name, job.params.store, None)
+    store = StoreAccess(url=str(store_location or draft.out))
+    hardware = f"this computer ({describe_gpus(machine.card.name, machine.cards)})"
+    return draft.offer(plan_result, store, where="local", hardware=hardware)
+
+
+def _local_price(draft: Draft) -> tuple[float | None, str | None]:
+    """Return this computer's dollars per hour and their source. Only a job with a spending cap must have a price."""
+    params = draft.job.params
     try:
-        price = find_price(settings, 1, job.params.usd_per_hour)
+        price = find_price(draft.settings, 1, params.usd_per_hour)
     except NoPriceError:
-        if job.params.max_cost_usd:
-            fix = "remove it, or set LORAPOD_USD_PER_HOUR"
+        if params.max_cost_usd:
             raise JobError(
-                "invalid_request", f"max_cost_usd needs a price, and this computer has none: {fix}."
+                "invalid_request",
+                "max_cost_usd needs a price, and this computer has none: remove it, or set LORAPOD_USD_PER_HOUR.",
             ) from None
-    draft.warnings += warnings
-    quoted = draft.quote(machine, (price.usd_per_hour, price.source) if price else (None, None))
-    store = StoreAccess(url=str(choose_store(settings, job.name, job.params.store, None) or draft.out))
-    count = f"{machine.cards} x " if machine.cards > 1 else ""
-    return draft.offer(quoted, store, where="local", hardware=f"this computer ({count}{machine.card.name})")
+        return None, None
+    return price.usd_per_hour, price.source

@@ -1,16 +1,18 @@
-"""A job for a rented pod."""
+"""The offer for a job on a rented pod."""
 
 import contextlib
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lorapod.client.container import require_image, weights_gb
+from lorapod.client.credentials import forwarded_environment
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import Draft, describe_gpus, forced_params_in
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.services import Services
-from lorapod.client.store_access import access_to, offered_store, workers_settings
+from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.config.checks import is_stock
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
@@ -22,87 +24,134 @@ from lorapod.runpod_api.catalog import card_of, find_gpu, hourly
 from lorapod.runpod_api.rest import GpuType
 
 AUTO = "auto"
-_MOST_AUTO = 3  # cards, so that one that is sold out does not end the job
-_Choice = tuple[GpuType, dict[str, Any]]  # with the `plan` action's result for it
+_MAX_AUTO_GPUS = 3  # Several are chosen, so that one that is sold out does not end the job.
+
+
+@dataclass(frozen=True)
+class _QuotedGpu:
+    """A GPU that fits the job."""
+
+    id: str  # RunPod's id for it
+    plan_result: dict[str, Any]  # the `plan` action's result for it
+
+    def describe(self, count: int) -> str:
+        usd_per_hour = self.plan_result["quote"]["usd_per_hour"]
+        return f"{describe_gpus(self.id, count)} at ${usd_per_hour:.2f} an hour"
 
 
 def pod_offer(services: Services, request: dict[str, Any], out: Path | str | None, options: RunPodOptions) -> Offer:
-    forced = {k.removeprefix(PARAM_PREFIX).lower(): v for k, v in options.env.items() if k.startswith(PARAM_PREFIX)}
-    draft = Draft(services.settings, request, out, forced)
+    """Check and quote a job for a pod. The quote is for the first of the GPUs that will be tried."""
+    forced_params = forced_params_in(options.env)
+    draft = Draft(services.settings, request, out, forced_params)
     draft.read_dataset()
     image = options.image if options.template else require_image(options.image)
-    choices = _choose(draft, services.rest.gpu_types(), options)
-    chosen = forced.get("store") or draft.job.params.store or services.settings.store
-    store = access_to(services, chosen or offered_store(), options.network_volume)
-    workers_settings(store.url, options.env)  # raises for keys that would not last
-    Settings.from_env({k: v for k, v in options.env.items() if "{{" not in v})  # and for a bad setting
-    _check_weights(draft, options)
-    quoted, count = choices[0][1], f"{options.gpu_count} x " if options.gpu_count > 1 else ""
-    if (limit := options.limit_seconds) and quoted["quote"]["seconds"] > limit:
-        draft.warnings.append(f"The pod ends after {duration(limit)}, before the job: raise runpod.terminate_after.")
-    cards = ", else ".join(f"{count}{gpu.id} at ${each['quote']['usd_per_hour']:.2f} an hour" for gpu, each in choices)
-    resolved = options.model_copy(update={"gpu": [gpu.id for gpu, _ in choices], "image": image})
+    gpus = _choose_gpus(draft, services.rest.gpu_types(), options)
+    store_url = forced_params.get("store") or draft.job.params.store or services.settings.store
+    store = resolve_store(services, store_url or default_store_url(), options.network_volume)
+    _check_pod_environment(store.url, options)
+
+    draft.warnings += _weights_warnings(draft, options)
+    plan_result = gpus[0].plan_result
+    limit_seconds = options.limit_seconds
+    if limit_seconds and plan_result["quote"]["seconds"] > limit_seconds:
+        draft.warnings.append(
+            f"The pod ends after {duration(limit_seconds)}, before the job: raise runpod.terminate_after."
+        )
+
+    resolved_options = options.model_copy(update={"gpu": [gpu.id for gpu in gpus], "image": image})
     return draft.offer(
-        quoted, store, where="pod", hardware=f"a pod: {cards}", is_new_store=not chosen, runpod=resolved.model_dump()
+        plan_result,
+        store,
+        where="pod",
+        hardware="a pod: " + ", else ".join(gpu.describe(options.gpu_count) for gpu in gpus),
+        is_new_store=not store_url,
+        runpod=resolved_options.model_dump(),
     )
 
 
-def _choose(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_Choice]:
-    if [name.lower() for name in options.gpu] in ([], [AUTO]):
-        if cheapest := _cheapest(draft, catalog, options):
-            return cheapest
+def _check_pod_environment(store_url: str, options: RunPodOptions) -> None:
+    """Raise now for AWS keys that would expire, or for a setting that the pod would refuse on paid time."""
+    forwarded_environment(store_url, options.env)
+    # A reference to a RunPod secret has its value only on the pod.
+    Settings.from_env({name: value for name, value in options.env.items() if "{{" not in value})
+
+
+def _choose_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_QuotedGpu]:
+    """Return the GPUs to try, in order: those of the named ones that can be used, or else the cheapest that fit."""
+    is_automatic = [name.lower() for name in options.gpu] in ([], [AUTO])
+    if not is_automatic:
+        return _named_gpus(draft, catalog, options)
+    cheapest = _cheapest_gpus(draft, catalog, options)
+    if not cheapest:
         fix = "raise max_price_per_gpu_hour" if options.max_price_per_gpu_hour else "lower resolution or num_frames"
         raise JobError("invalid_request", f"RunPod has no card that fits this job at that price: {fix}.")
-    choices, problems = [], []
-    for gpu in {found.id: found for found in (find_gpu(catalog, name) for name in options.gpu)}.values():
+    return cheapest
+
+
+def _named_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_QuotedGpu]:
+    """Quote the GPUs that the options name. One that cannot be used is a warning, unless none can be used."""
+    named = [find_gpu(catalog, name) for name in options.gpu]
+    distinct = {gpu.id: gpu for gpu in named}
+    usable = []
+    problems = []
+    for gpu in distinct.values():
         try:
-            choices.append((gpu, _quote(draft, gpu, options)))
+            usable.append(_quote_gpu(draft, gpu, options))
         except JobError as error:
             problems.append(str(error))
-    if choices:
+    if usable:
         draft.warnings += problems
-        return choices
-    fitting = next((gpu for gpu, _ in _cheapest(draft, catalog, options)), None)
-    other = f" The cheapest that fits is the {fitting.id}: {Advice.CHOOSE_ANY_GPU}." if fitting else ""
-    raise JobError("invalid_request", " ".join(problems) + other)
+        return usable
+
+    cheapest = _cheapest_gpus(draft, catalog, options)
+    if cheapest:
+        problems.append(f"The cheapest that fits is the {cheapest[0].id}: {Advice.CHOOSE_ANY_GPU}.")
+    raise JobError("invalid_request", " ".join(problems))
 
 
-def _cheapest(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_Choice]:
-    choices: list[_Choice] = []
-    for gpu in sorted(filter(card_of, catalog), key=lambda gpu: hourly(gpu, options.cloud) or math.inf):
+def _cheapest_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_QuotedGpu]:
+    """Return the GPUs with the lowest hourly price that fit the job."""
+    supported = [gpu for gpu in catalog if card_of(gpu)]
+    fitting: list[_QuotedGpu] = []
+    for gpu in sorted(supported, key=lambda gpu: hourly(gpu, options.cloud) or math.inf):
         with contextlib.suppress(JobError):
-            choices.append((gpu, _quote(draft, gpu, options)))
-        if len(choices) == _MOST_AUTO:
+            fitting.append(_quote_gpu(draft, gpu, options))
+        if len(fitting) == _MAX_AUTO_GPUS:
             break
-    return choices
+    return fitting
 
 
-def _quote(draft: Draft, gpu: GpuType, options: RunPodOptions) -> dict[str, Any]:
-    """Raises if the card is not to be had, too dear or too small."""
-    price, card, ceiling = hourly(gpu, options.cloud), card_of(gpu), options.max_price_per_gpu_hour
-    if price is None or card is None:
+def _quote_gpu(draft: Draft, gpu: GpuType, options: RunPodOptions) -> _QuotedGpu:
+    """Quote the job on one type of GPU. Raise if that GPU is not offered, is too expensive or is too small."""
+    price = hourly(gpu, options.cloud)
+    spec = card_of(gpu)
+    if price is None or spec is None:
         raise JobError("invalid_request", f"The {gpu.id} is not offered in RunPod's {options.cloud} cloud.")
-    if ceiling and price > ceiling:
+    max_price = options.max_price_per_gpu_hour
+    if max_price and price > max_price:
         raise JobError(
-            "invalid_request", f"The {gpu.id} costs ${price:.2f} an hour, above the ceiling of ${ceiling:.2f}."
+            "invalid_request", f"The {gpu.id} costs ${price:.2f} an hour, above the ceiling of ${max_price:.2f}."
         )
-    return draft.quote(named_machine(card, options.gpu_count), (price * options.gpu_count, "runpod_catalog"))
+    machine = named_machine(spec, options.gpu_count)
+    return _QuotedGpu(gpu.id, draft.quote(machine, (price * options.gpu_count, "runpod_catalog")))
 
 
-def _check_weights(draft: Draft, options: RunPodOptions) -> None:
-    """A pod has no cached model, so without a volume it is sure to download them."""
+def _weights_warnings(draft: Draft, options: RunPodOptions) -> list[str]:
+    """Warn about the download of the stock weights. A pod has no cached model, so without a volume it needs one."""
     model = draft.job.model
     if not is_stock(model, draft.job.process.model) or f"{PARAM_PREFIX}MODEL_PATH" in options.env:
-        return
+        return []
     when = "only the first job on the volume needs it" if options.network_volume else "every pod needs it"
-    draft.warnings.append(
+    warnings = [
         f"The quote includes a download of {weights_gb(model):.0f} GB of weights ({when}), but not the pod's start."
-    )
-    if model.gated and not (options.network_volume or options.template or "HF_TOKEN" in options.env):
-        with contextlib.suppress(JobError):  # if the Hub is not to be reached from here, the pod will tell
+    ]
+    has_other_access = options.network_volume or options.template or "HF_TOKEN" in options.env
+    if model.gated and not has_other_access:
+        with contextlib.suppress(JobError):  # If the Hub cannot be reached from here, the pod reports any problem.
             if not lookups.may_download(model.repo):
-                draft.warnings.append(
+                warnings.append(
                     f"{model.repo} is gated, and HF_TOKEN does not open it, so the job will fail unless the bundle "
                     f"repo has it: accept its terms at {lookups.hub_url()}/{model.repo}, and set a token of that "
                     "account."
                 )
+    return warnings

@@ -1,1 +1,1 @@
-"""Packing a job's files for a remote worker."""
+"""The packing of a job's local files for a remote worker."""

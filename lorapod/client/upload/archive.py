@@ -1,4 +1,4 @@
-"""A checked dataset as archives that a worker reads as the very same items."""
+"""The packing of a scanned dataset into zip archives, from which a worker reads exactly the same items."""
 
 import base64
 import functools
@@ -6,10 +6,11 @@ import posixpath
 import re
 import shutil
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from lorapod.client.upload.resize import shrunk
+from lorapod.client.upload.resize import shrink_image
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.data import images
 from lorapod.data.items import Item, ScannedDataset
@@ -18,74 +19,124 @@ from lorapod.data.walk import folded, stem_of
 from lorapod.models.sizes import Size, bucket_size, control_sizes
 from lorapod.preflight.validate import PreparedJob
 
-_Entry = tuple[str, Callable[[], bytes | Path]]
-# A folder that holds only a folder is unwrapped, which would change the pictures' names.
-_TOP: _Entry = ("lorapod-pack", lambda: b"This file is not trained on.\n")
-_LONGEST_STEM = 200  # in bytes, which leaves room for two suffixes in a file's name
+_MAX_STEM_BYTES = 200  # This leaves room for two suffixes in a file's name.
 
 
-def pack(job: PreparedJob, dataset: ScannedDataset, folder: Path) -> dict[str, Path]:
-    """By the dataset's key that each stands for. The same files make the same bytes."""
+@dataclass(frozen=True)
+class _PackedFile:
+    """A file in an archive. Its content is produced on demand, so that images can be resized in parallel."""
+
+    name: str
+    load: Callable[[], bytes | Path]  # returns the content, or the path of a file that has it
+
+
+# A worker unwraps a folder that holds only one folder, which would change the images' names. This file prevents that.
+_ROOT_MARKER = _PackedFile("lorapod-pack", lambda: b"This file is not trained on.\n")
+
+
+def pack_dataset(job: PreparedJob, dataset: ScannedDataset, folder: Path) -> dict[str, Path]:
+    """Write the dataset's archives to the folder. The same dataset always gives the same bytes.
+
+    Returns:
+        Each archive's path, by the key of the dataset's config that it replaces: `folder_path`, and `mask_path` if
+        there are masks.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    packs = {"folder_path": list(_pictures(job, dataset)), "mask_path": list(_masks(job, dataset))}
-    return {key: _write([*entries, _TOP], folder / f"{key}.zip") for key, entries in packs.items() if entries}
+    files_by_key = {"folder_path": list(_item_files(job, dataset)), "mask_path": list(_mask_files(job, dataset))}
+    archives = {}
+    for key, files in files_by_key.items():
+        if files:
+            archives[key] = folder / f"{key}.zip"
+            _write_zip([*files, _ROOT_MARKER], archives[key])
+    return archives
 
 
-def as_inline_files(archive: Path) -> dict[str, str]:
-    with zipfile.ZipFile(archive) as files:
-        return {name: base64.b64encode(files.read(name)).decode() for name in files.namelist()}
+def as_inline_files(archive_path: Path) -> dict[str, str]:
+    """Return an archive's files in base64, as the `dataset_files` param takes them."""
+    with zipfile.ZipFile(archive_path) as archive:
+        return {name: base64.b64encode(archive.read(name)).decode() for name in archive.namelist()}
 
 
-def _pictures(job: PreparedJob, dataset: ScannedDataset) -> Iterator[_Entry]:
-    """Each keeps its name, which decides the order and the repeats; the worker goes by content, not by suffix."""
-    model, matched = job.model, job.process.model.model_kwargs.match_target_res
+def _item_files(job: PreparedJob, dataset: ScannedDataset) -> Iterator[_PackedFile]:
+    """Yield each item's image or clip, its caption and its control images.
 
-    def buckets(size: Size) -> list[Size]:
-        return [bucket_size(size, side, model.side_multiple) for side in dataset.settings.resolution]
+    An item keeps its name, which decides its order and its repeats. The suffix may no longer match the format of a
+    resized image, which is fine because the worker goes by the content.
+    """
+    model = job.model
+    match_target_res = job.process.model.model_kwargs.match_target_res
 
-    def control_uses(targets: list[Size], size: Size) -> list[Size]:
-        return [use for target in targets for use in control_sizes(model, size, target, matched)]
+    def image_sizes(size: Size) -> list[Size]:
+        return [bucket_size(size, resolution, model.side_multiple) for resolution in dataset.settings.resolution]
 
-    for item, name in _named(job, dataset):
-        own = f"target/{name}" if model.max_controls else name
-        yield own, functools.partial(shrunk, item.path, item.size, (lambda size: [size]) if item.frames else buckets)
+    def control_image_sizes(target_sizes: list[Size], size: Size) -> list[Size]:
+        return [used for target in target_sizes for used in control_sizes(model, size, target, match_target_res)]
+
+    for item, name in _archive_names(job, dataset):
+        item_name = f"target/{name}" if model.max_controls else name
+        if item.frames:
+            yield _unchanged_file(item_name, item.path)
+        else:
+            yield _PackedFile(item_name, functools.partial(shrink_image, item.path, item.size, image_sizes))
         if item.caption:
-            yield f"{own}.txt", item.caption.encode
+            yield _PackedFile(f"{item_name}.txt", item.caption.encode)
         for number, control in enumerate(item.controls, 1):
-            uses = functools.partial(control_uses, buckets(item.size))
-            yield f"control_{number}/{name}.png", functools.partial(shrunk, control.path, control.size, uses)
+            training_sizes = functools.partial(control_image_sizes, image_sizes(item.size))
+            load = functools.partial(shrink_image, control.path, control.size, training_sizes)
+            yield _PackedFile(f"control_{number}/{name}.png", load)
 
 
-def _masks(job: PreparedJob, dataset: ScannedDataset) -> Iterator[_Entry]:
-    def mask(path: Path, item: Item) -> bytes | Path:
-        size = images.look_at(path, most_pixels=2**40).size
-        return shrunk(path, size, lambda _: dataset.buckets_of(item, job.model), lossless=True)
+def _unchanged_file(name: str, path: Path) -> _PackedFile:
+    return _PackedFile(name, lambda: path)
 
-    for item, name in _named(job, dataset):
+
+def _mask_files(job: PreparedJob, dataset: ScannedDataset) -> Iterator[_PackedFile]:
+    """Yield the masks that are files of their own. A mask in an image's alpha channel travels with the image."""
+
+    def shrink_mask(path: Path, item: Item) -> bytes | Path:
+        size = images.look_at(path, most_pixels=2**40).size  # The scan has already applied the limit on pixels.
+        return shrink_image(path, size, lambda _: dataset.buckets_of(item, job.model), lossless=True)
+
+    for item, name in _archive_names(job, dataset):
         if item.mask and item.mask != item.path:
-            yield f"{name}.png", functools.partial(mask, item.mask, item)
+            yield _PackedFile(f"{name}.png", functools.partial(shrink_mask, item.mask, item))
 
 
-def _named(job: PreparedJob, dataset: ScannedDataset) -> Iterator[tuple[Item, str]]:
-    """A name changes only if a worker could not write it, or would give it another picture's caption and mask, as
-    it would `a.jpg.png` those of `a.jpg`."""
-    is_laid_out = job.model.max_controls and not dataset.settings.control_folders
-    taken = {folded(posixpath.basename(item.name)) for item in dataset.items}
+def _archive_names(job: PreparedJob, dataset: ScannedDataset) -> Iterator[tuple[Item, str]]:
+    """Yield each item with its name in the archive.
+
+    A name is changed only if a worker could not write it, or would match it with another image's caption and mask.
+    For example, `a.jpg.png` would get those of `a.jpg`.
+    """
+    has_target_folder = job.model.max_controls and not dataset.settings.control_folders
+    file_names = {folded(posixpath.basename(item.name)) for item in dataset.items}
     for number, item in enumerate(dataset.items):
-        name = re.sub(rf"(?i)^({TARGET.pattern})/", "", item.name) if is_laid_out else item.name
-        folder, file = posixpath.split(name.replace("\\", "&#92;").encode(errors="xmlcharrefreplace").decode())
-        stem = stem_of(file)
-        if len(stem.encode()) > _LONGEST_STEM or (stem != file and folded(stem) in taken):
-            file = f"{stem.encode()[:_LONGEST_STEM].decode(errors='ignore')}~{number:06}{file[len(stem) :]}"
-        yield item, posixpath.join(folder, file)
+        name = item.name
+        if has_target_folder:
+            name = re.sub(rf"(?i)^({TARGET.pattern})/", "", name)
+        # Backslashes and invalid Unicode are written as character references.
+        name = name.replace("\\", "&#92;").encode(errors="xmlcharrefreplace").decode()
+
+        folder, file_name = posixpath.split(name)
+        stem = stem_of(file_name)
+        is_too_long = len(stem.encode()) > _MAX_STEM_BYTES
+        is_ambiguous = stem != file_name and folded(stem) in file_names
+        if is_too_long or is_ambiguous:
+            short_stem = stem.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+            suffix = file_name[len(stem) :]
+            file_name = f"{short_stem}~{number:06}{suffix}"
+        yield item, posixpath.join(folder, file_name)
 
 
-def _write(entries: Iterable[_Entry], path: Path) -> Path:
+def _write_zip(files: list[_PackedFile], path: Path) -> None:
+    def load(file: _PackedFile) -> tuple[str, bytes | Path]:
+        return file.name, file.load()
+
     with zipfile.ZipFile(path, "w") as archive:
-        for name, content in prefetched(lambda entry: (entry[0], entry[1]()), entries, ahead=THREADS, threads=THREADS):
+        for name, content in prefetched(load, files, ahead=THREADS, threads=THREADS):
+            info = zipfile.ZipInfo(name)  # Its date is fixed, which keeps the archive reproducible.
             if isinstance(content, bytes):
-                archive.writestr(zipfile.ZipInfo(name), content)
+                archive.writestr(info, content)
             else:
-                with content.open("rb") as source, archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as entry:
-                    shutil.copyfileobj(source, entry)
-    return path
+                with content.open("rb") as source, archive.open(info, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target)

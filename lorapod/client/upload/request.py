@@ -1,4 +1,4 @@
-"""A request with every file of this computer replaced by one that a worker can reach."""
+"""The rewriting of a request for a remote worker, which cannot read this computer's files."""
 
 import copy
 import json
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.upload.archive import as_inline_files, pack
+from lorapod.client.upload.archive import as_inline_files, pack_dataset
 from lorapod.config.samples import apply_flags
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
@@ -20,108 +20,160 @@ from lorapod.formats.lora_file import pretrained_files
 from lorapod.formats.records import INPUT
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
-INLINE_BYTES = 9_000_000 - 10_000  # RunPod takes 10 MB; the rest of the body needs a little
-_WORKERS_FOLDERS = ("/runpod-volume/", "/workspace/")
+INLINE_BYTES = 9_000_000 - 10_000  # RunPod accepts 10 MB. This keeps the body, with its other fields, under 9 MB.
+_WORKER_FOLDERS = ("/runpod-volume/", "/workspace/")
 _SOURCE_PARAMS = ("dataset_path", "dataset_files", "control_path", "mask_path")
+_SOURCE_KEY_PREFIXES = ("folder_path", "control_path", "mask_path")  # the same sources in a dataset's config
 
 
-def is_workers_path(text: str) -> bool:
-    return f"{text}/".startswith(_WORKERS_FOLDERS)
+def is_worker_path(path: str) -> bool:
+    """Tell whether a path lies in one of the folders that RunPod gives a worker."""
+    return f"{path}/".startswith(_WORKER_FOLDERS)
 
 
 def is_remote_source(source: str) -> bool:
-    """Whether a worker is to find it by itself."""
-    return is_link(source) or (is_workers_path(source) and not os.path.lexists(source))
+    """Tell whether a worker is to fetch the source by itself: a link, or a worker's path that does not exist here."""
+    return is_link(source) or (is_worker_path(source) and not os.path.lexists(source))
 
 
 @dataclass
-class Shipment:
+class RemoteRequest:
+    """The params for a remote worker, and the files that must be in the store before it starts."""
+
     params: dict[str, Any]
-    files: dict[str, Path] = field(default_factory=dict)  # for the store, by key
+    files: dict[str, Path] = field(default_factory=dict)  # by their key in the store
 
     @property
-    def size(self) -> int:
+    def upload_bytes(self) -> int:
         return len(json.dumps(self.params)) + sum(path.stat().st_size for path in self.files.values())
 
-    def stored(self, path: Path) -> str:
-        """The name stays in the key, for the worker's messages."""
-        key = f"{INPUT}{sha256(path)[:16]}-{re.sub(r'[^A-Za-z0-9_.-]', '_', path.name)[-100:]}"
+    def add_file(self, path: Path) -> str:
+        """Add a file to the upload, and return the address at which the worker finds it."""
+        # The file's name stays in the key, so that the worker's messages can show it.
+        safe_name = re.sub(r"[^A-Za-z0-9_.-]", "_", path.name)[-100:]
+        key = f"{INPUT}{sha256(path)[:16]}-{safe_name}"
         self.files[key] = path
         return f"store://{key}"
 
 
-def ship(job: CheckedJob, read: PreparedJob | None, folder: Path, *, may_inline: bool) -> Shipment:
-    """A dataset that has not been `read` is left for the worker to fetch."""
-    _require_far_weights(job)
-    shipment = Shipment(copy.deepcopy(job.params.model_dump(exclude_none=True)))
-    shipment.params.setdefault("config", {})
-    _ship_pretrained(job, shipment)
-    _ship_preview_controls(job, shipment)
-    if read:
-        _ship_datasets(read, shipment, folder, may_inline=may_inline)
-    return shipment
+def build_remote_request(
+    job: CheckedJob, scanned_job: PreparedJob | None, folder: Path, *, may_inline: bool
+) -> RemoteRequest:
+    """Replace each local file in the job's params with one that a worker can reach.
+
+    Args:
+        scanned_job: The job with its scanned datasets, or None to leave the datasets for the worker to fetch.
+        folder: Where the datasets' archives are written.
+        may_inline: Whether a small dataset may travel in the request itself, instead of through the store.
+    """
+    _refuse_local_weights(job)
+    request = RemoteRequest(copy.deepcopy(job.params.model_dump(exclude_none=True)))
+    request.params.setdefault("config", {})
+    _add_pretrained_loras(request, job)
+    _add_preview_controls(request, job)
+    if scanned_job:
+        _add_datasets(request, scanned_job, folder, may_inline=may_inline)
+    return request
 
 
-def _ship_datasets(job: PreparedJob, shipment: Shipment, folder: Path, *, may_inline: bool) -> None:
-    params = shipment.params
+def _add_datasets(request: RemoteRequest, job: PreparedJob, folder: Path, *, may_inline: bool) -> None:
+    params = request.params
     for name in _SOURCE_PARAMS:
         params.pop(name, None)
-    params["config"]["datasets"] = blocks = [
-        {key: value for key, value in block.items() if not re.match(r"(folder|control|mask)_path", key)}
-        for block in as_list(params["config"].get("datasets") or [{}])
+    dataset_configs = [
+        {key: value for key, value in dataset_config.items() if not key.startswith(_SOURCE_KEY_PREFIXES)}
+        for dataset_config in as_list(params["config"].get("datasets") or [{}])
     ]
-    packs = [pack(job, dataset, folder / str(number)) for number, dataset in enumerate(job.datasets)]
-    if may_inline and len(packs[0]) == 1 and (first := packs[0]["folder_path"]).stat().st_size < INLINE_BYTES:
-        inline = {"dataset_files": as_inline_files(first)}
-        if len(json.dumps(params | inline)) < INLINE_BYTES:
-            params |= inline
-            packs[0] = {}
-    for block, archives in zip(blocks, packs, strict=True):
-        block |= {key: shipment.stored(archive) for key, archive in archives.items()}
+    params["config"]["datasets"] = dataset_configs
+
+    archive_sets = [pack_dataset(job, dataset, folder / str(index)) for index, dataset in enumerate(job.datasets)]
+    # `dataset_files` stands for the first dataset only, and has no place for masks.
+    if may_inline and "mask_path" not in archive_sets[0]:
+        inline_files = _inline_files_if_small(params, archive_sets[0]["folder_path"])
+        if inline_files:
+            params["dataset_files"] = inline_files
+            archive_sets[0] = {}
+    for dataset_config, archives in zip(dataset_configs, archive_sets, strict=True):
+        for key, archive in archives.items():
+            dataset_config[key] = request.add_file(archive)
 
 
-def _ship_pretrained(job: CheckedJob, shipment: Shipment) -> None:
-    paths = [path for path in job.process.network.pretrained_lora_path if path]
-    if all(map(is_remote_source, paths)):
+def _inline_files_if_small(params: dict[str, Any], archive: Path) -> dict[str, str] | None:
+    """Return the archive's files in base64, or None if they would make the request too large."""
+    if archive.stat().st_size >= INLINE_BYTES:
+        return None
+    inline_files = as_inline_files(archive)
+    if len(json.dumps(params | {"dataset_files": inline_files})) >= INLINE_BYTES:
+        return None
+    return inline_files
+
+
+def _add_pretrained_loras(request: RemoteRequest, job: CheckedJob) -> None:
+    sources = [source for source in job.process.network.pretrained_lora_path if source]
+    local_sources = [source for source in sources if not is_remote_source(source)]
+    if not local_sources:
         return
-    if not any(map(is_remote_source, paths)):  # one of a pair stands for both, so each expert's is named
-        files = pretrained_files(job.model, job.process)
-        paths = [str(files.get(expert) or next(iter(files.values()))) for expert in job.model.experts]
-    config, loras = shipment.params["config"], [_file(shipment, "pretrained_lora_path", path) for path in paths]
-    config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": loras}
+    if local_sources == sources:
+        # On this computer, one file of a pair stands for both. The worker must be given each expert's file.
+        file_by_expert = pretrained_files(job.model, job.process)
+        first_file = next(iter(file_by_expert.values()))
+        sources = [str(file_by_expert.get(expert) or first_file) for expert in job.model.experts]
+    addresses = [_remote_address(request, "pretrained_lora_path", source) for source in sources]
+    config = request.params["config"]
+    config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": addresses}
 
 
-def _ship_preview_controls(job: CheckedJob, shipment: Shipment) -> None:
+def _add_preview_controls(request: RemoteRequest, job: CheckedJob) -> None:
     if job.process.train.disable_sampling:
         return
-    items = [apply_flags(item, n).model_dump(exclude_none=True) for n, item in enumerate(job.process.sample.items)]
-    if not any(key.startswith("ctrl_img") for item in items for key in item):
+    previews = [
+        apply_flags(preview, index).model_dump(exclude_none=True)
+        for index, preview in enumerate(job.process.sample.items)
+    ]
+    controls = [(preview, key) for preview in previews for key in preview if key.startswith("ctrl_img")]
+    if not controls:
         return
-    for item in items:
-        item |= {key: _file(shipment, key, path) for key, path in item.items() if key.startswith("ctrl_img")}
-    params = shipment.params
+    for preview, key in controls:
+        preview[key] = _remote_address(request, key, preview[key])
+
+    # The prompts' flags have been applied, so the worker must take the prompts literally. It always does so for
+    # `sample_prompts`, which has no `literal` key.
+    params = request.params
     if "sample_prompts" in params:
-        params["sample_prompts"] = [{key: item[key] for key in item if key != "literal"} for item in items]
+        for preview in previews:
+            preview.pop("literal", None)
+        params["sample_prompts"] = previews
     else:
-        samples = [item | {"literal": True} for item in items]
+        samples = [preview | {"literal": True} for preview in previews]
         params["config"]["sample"] = (params["config"].get("sample") or {}) | {"prompts": None, "samples": samples}
 
 
-def _file(shipment: Shipment, name: str, text: str) -> str:
-    if is_remote_source(text):
-        return text
-    if not os.path.isfile(path := absolute(text)):  # noqa: PTH113 (never raises)
-        raise JobError("invalid_request", f"{name} {text} is not a file on this computer: correct the path.")
-    return shipment.stored(path)
+def _remote_address(request: RemoteRequest, key: str, source: str) -> str:
+    """Return the address at which the worker finds the file that a key names. A local file is added to the upload."""
+    if is_remote_source(source):
+        return source
+    path = absolute(source)
+    if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        raise JobError("invalid_request", f"{key} {source} is not a file on this computer: correct the path.")
+    return request.add_file(path)
 
 
-def _require_far_weights(job: CheckedJob) -> None:
-    base = job.process.model
-    named = [base.name_or_path, base.extras_name_or_path, base.assistant_lora_path, *base.model_paths.values()]
-    for text in filter(None, [*named, split_qtype(base.qtype or "")[1]]):
-        if not is_workers_path(text) and (text.startswith(("/", "~", ".")) or os.path.lexists(text)):
+def _refuse_local_weights(job: CheckedJob) -> None:
+    model_config = job.process.model
+    _, qtype_adapter = split_qtype(model_config.qtype or "")
+    sources = [
+        model_config.name_or_path,
+        model_config.extras_name_or_path,
+        model_config.assistant_lora_path,
+        *model_config.model_paths.values(),
+        qtype_adapter,
+    ]
+    for source in sources:
+        if not source or is_worker_path(source):
+            continue
+        if source.startswith(("/", "~", ".")) or os.path.lexists(source):
             raise JobError(
                 "invalid_request",
-                f"The weights {text} are on this computer, where a worker cannot read them: put them on the Hub and "
+                f"The weights {source} are on this computer, where a worker cannot read them: put them on the Hub and "
                 "give owner/repo, or on a network volume and give their path under /runpod-volume.",
             )

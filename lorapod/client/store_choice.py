@@ -1,0 +1,48 @@
+"""The choice of a store for a remote job. It must outlive the worker, and this computer must be able to reach it."""
+
+import os
+from pathlib import PurePosixPath
+
+from lorapod.client.services import Services
+from lorapod.client.store_access import VOLUME_MOUNT, StoreAccess
+from lorapod.core.advice import Advice
+from lorapod.core.errors import JobError
+from lorapod.core.urls import is_link
+from lorapod.hub import lookups
+from lorapod.stores.url import parse_store_url
+
+_DEFAULT_REPO = "lorapod-loras"
+_ACCEPTED_FORMS = f"s3://bucket/prefix, hf://owner/repo, or a folder under {VOLUME_MOUNT} with a network volume"
+
+
+def default_store_url() -> str:
+    """Return the private Hub repo for a job that has no store. Raise if HF_TOKEN may not create it."""
+    account = lookups.account()
+    if account and account.may_write:
+        return f"hf://{account.name}/{_DEFAULT_REPO}"
+    raise JobError(
+        "invalid_request",
+        f"This job has no store, so its LoRA would vanish with the worker: {Advice.GIVE_A_STORE} or set "
+        f"LORAPOD_STORE to {_ACCEPTED_FORMS}. Or set HF_TOKEN to a token that may write ({lookups.TOKENS_PAGE}), and "
+        "a private repo is made.",
+    )
+
+
+def resolve_store(services: Services, url: str, volume: str | None) -> StoreAccess:
+    """Work out how this computer reaches a worker's store. A folder is accepted only on the network volume."""
+    if is_link(url):
+        return StoreAccess(url=str(parse_store_url(url, "The store")))
+    folder = PurePosixPath(os.path.normpath(url))
+    if not (volume and folder.is_relative_to(VOLUME_MOUNT)):
+        raise JobError("invalid_request", f"The store {url} would not outlive the worker: use {_ACCEPTED_FORMS}.")
+    data_center = require_data_center(services, volume)
+    s3_url = os.environ.get("LORAPOD_RUNPOD_S3_URL") or f"https://s3api-{data_center.lower()}.runpod.io"
+    return StoreAccess(url=str(folder), volume=volume, s3_url=s3_url)
+
+
+def require_data_center(services: Services, volume: str) -> str:
+    """Return the data centre of a network volume. Raise if there is no such volume."""
+    data_center = services.rest.data_center_of(volume)
+    if data_center is None:
+        raise JobError("invalid_request", f"RunPod has no network volume {volume}: take its id from the console.")
+    return data_center
