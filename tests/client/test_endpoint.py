@@ -70,19 +70,6 @@ def test_a_submit_without_an_answer_makes_exactly_one_job(laptop, fault):
     assert (len(laptop.endpoint.accepted), len(laptop.attempts())) == (1, 1)
 
 
-def test_with_no_capacity_it_waits_says_so_and_can_be_cancelled(laptop):
-    laptop.cloud.has_workers = False
-    job = laptop.submit("endpoint")
-
-    eventually(lambda: "no worker for it yet" in job.advance().detail)
-    with pytest.raises(TimeoutError):
-        job.wait_until_ready(0)
-    job.cancel()
-
-    assert job.wait(60).state == "stopped"
-    assert [each["status"] for each in laptop.endpoint.jobs.values()] == ["CANCELLED"]
-
-
 @pytest.mark.long
 def test_a_job_whose_id_was_lost_says_how_to_cancel_it(laptop):
     laptop.cloud.has_workers = False
@@ -138,19 +125,6 @@ def test_runpods_own_timeout_loses_nothing(laptop):
 
     assert finished(job)["resumed_from_step"] >= 2
     assert len(laptop.endpoint.accepted) == 2
-
-
-def test_a_job_that_never_gets_anywhere_is_not_sent_for_ever(laptop):
-    laptop.cloud.has_workers = False
-    job = laptop.submit("endpoint")
-
-    def has_ended():
-        laptop.endpoint.jobs.clear()
-        return job.advance().has_ended
-
-    eventually(has_ended)
-    assert (job.status.state, len(laptop.endpoint.accepted)) == ("failed", 3)
-    assert "3 tries in a row saved no new step" in job.status.detail
 
 
 @pytest.mark.long

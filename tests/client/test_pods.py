@@ -9,7 +9,7 @@ import pytest
 
 from lorapod.client import Client, JobError
 from tests.support import eventually
-from tests.support.cloud import IMAGE, KEY, LOSE_REPLY, LOSE_REQUEST
+from tests.support.cloud import KEY, LOSE_REPLY, LOSE_REQUEST
 from tests.support.cloud.machines import kill_all_with
 from tests.support.laptop import steps_in
 
@@ -78,12 +78,6 @@ def test_no_balance_says_so(laptop):
     laptop.cloud.has_balance = False
     with pytest.raises(JobError, match="add credit"):
         laptop.submit("pod")
-
-
-def test_a_pod_that_comes_above_the_ceiling_is_handed_back(laptop):
-    laptop.cloud.markup = 2
-    with pytest.raises(JobError, match=r"came at \$8.78"):
-        laptop.submit("pod", {"max_price_per_gpu_hour": 5})
 
 
 @pytest.mark.long_but("lose the reply")
@@ -161,18 +155,6 @@ def test_a_pod_that_dies_is_replaced_and_the_job_resumes(laptop, status):
     assert (finished(job)["resumed_from_step"], len(laptop.cloud.pods)) == (2, 2)
 
 
-@pytest.mark.long
-def test_a_pod_that_dies_is_not_replaced_beyond_the_cap(laptop):
-    laptop.cloud.catalog[H100]["price"]["secure"] = 36
-    laptop.hold_at(3)
-    job = laptop.submit("pod", max_cost_usd=1)
-    laptop.wait_for_checkpoint(2)
-    only_pod(laptop).end("TERMINATED")
-
-    assert (job.wait(300).result["stop_reason"], len(laptop.cloud.pods)) == ("cost_cap", 1)
-    assert steps_in(job.fetch()["loras"][0]["path"]) == 2
-
-
 def test_ctrl_c_saves_and_terminates(laptop):
     laptop.hold_at(3)
     client = laptop.start(*laptop.train_command("pod"), "--yes", "--json")
@@ -209,21 +191,6 @@ def test_detach_leaves_it_running_and_another_computer_can_list_and_cancel_it(la
     assert laptop.json("cancel", listed["runpod_id"])["step"] == 4
     assert steps_in(laptop.json("pull", code=3)["loras"][0]["path"]) == 4
     assert [pod.id for pod in laptop.cloud.pods_left] == theirs
-
-
-def test_a_pod_that_another_computer_has_cancelled_is_not_replaced(laptop):
-    job = laptop.submit("pod", {"image": "a/slow:image"})
-    Client(laptop.folder / "other").job("n").cancel(force=True)
-
-    assert (job.wait(60).state, len(laptop.cloud.pods)) == ("stopped", 1)
-
-
-@pytest.mark.long
-def test_a_pod_that_runpod_does_not_show_at_once_is_not_replaced(laptop):
-    laptop.cloud.fail("GET /v2/pods/pod1", 404, 404)
-    finished(laptop.submit("pod"))
-
-    assert len(laptop.cloud.pods) == 1
 
 
 @pytest.mark.long
@@ -348,17 +315,10 @@ def test_what_runpod_cannot_do_is_refused_with_the_alternative(laptop, pod, bloc
         Client().prepare(laptop.request(block), pod=pod)
 
 
-@pytest.mark.long_but("block0-24")
-@pytest.mark.parametrize(("block", "hours"), [({}, 24), ({"terminate_after": -1}, None), ({"stop_after": "90m"}, 1.5)])
-def test_a_pod_is_told_its_limits(laptop, block, hours):
-    job = laptop.submit("pod", block | {"template": "tpl1", "network_volume": "vol1", "gpu_count": 2})
+def test_runpods_schema_accepts_a_pod_with_a_template_and_a_network_volume(laptop):
+    job = laptop.submit("pod", {"template": "tpl1", "network_volume": "vol1", "gpu_count": 2})
     body = only_pod(laptop).body
     job.cancel(force=True)
 
-    order = json.loads(body["env"]["LORAPOD_POD_ORDER"])
-    assert (order["ends"] and round((order["ends"] - order["created"]) / 3600, 1), order["idle_seconds"]) == (
-        hours,
-        1800,
-    )
-    assert (body["templateId"], body["dataCenterIds"], body["gpu"]["count"]) == ("tpl1", ["EU-RO-1"], 2)
-    assert body.get("image") != IMAGE
+    assert body["templateId"] == "tpl1"
+    assert body["dataCenterIds"] == ["EU-RO-1"]

@@ -1,14 +1,11 @@
-"""Request files and .env files, as people save them."""
+"""Request files, as people save them."""
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from lorapod.client.home import read_env_files
 from lorapod.client.offers.draft import Draft
 from lorapod.client.request_file import IgnoredKeyWarning, load_request
 from lorapod.config.job_file import load_job
@@ -160,38 +157,3 @@ def test_a_file_that_is_missing_or_in_a_code_page_is_named():
         load_request("typo.yaml")
     with pytest.raises(JobError, match="save it as UTF-8"):
         load_request(saved(YAML, encoding="cp1252"))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_an_env_file_reads_the_same_however_it_is_saved(encoding):
-    lines = ["V_1=a$b${HOME}#c", "# V_9=1", "", "export V_2 = 'a café' ", "V_3=C:\\new  # mine", "V_4=", "V_5"]
-    saved("\r\n".join(lines), ".env", encoding)
-    read_env_files()
-    found = {name: value for name, value in os.environ.items() if name.startswith("V_")}
-    assert found == {"V_1": "a$b${HOME}#c", "V_2": "a café", "V_3": "C:\\new"}
-
-
-def test_the_environment_comes_first_then_the_folders_file_then_the_one_at_home(monkeypatch):
-    monkeypatch.setenv("V_1", "environment")
-    monkeypatch.setenv("V_2", "")
-    Path("state").mkdir()
-    saved("V_1=folder\nV_2=folder\nV_3=\nLORAPOD_HOME=state", ".env")
-    saved("V_1=home\nV_2=home\nV_3=home", "state/.env")
-    read_env_files()
-    assert [os.environ[f"V_{n}"] for n in (1, 2, 3)] == ["environment", "folder", "home"]
-
-
-def test_an_env_file_is_read_in_an_ascii_locale():
-    saved("V_1=café\né=1", ".env")
-    code = "import os, lorapod.client.home as home; home.read_env_files(); os.write(1, os.environb[b'V_1'])"
-    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env) == "café".encode()
-
-
-def test_a_virtual_environment_named_env_is_passed_over_and_a_binary_file_is_named():
-    Path(".env").mkdir()
-    read_env_files()
-    Path(".env").rmdir()
-    Path(".env").write_bytes(b"PK\x03\x04")
-    with pytest.raises(JobError, match="save it as plain text"):
-        read_env_files()

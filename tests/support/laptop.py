@@ -1,4 +1,4 @@
-"""A user's computer beside the stand-in for RunPod, with the real command line."""
+"""A user's computer for end-to-end tests, with the real command line and the stand-in for RunPod."""
 
 import json
 import os
@@ -21,46 +21,56 @@ WHERE = {"endpoint": {"endpoint": "abc123"}, "pod": {"pod": "H100"}, "local": {}
 
 
 def steps_in(path):
-    """Of a LoRA that the quick trainer has made."""
+    """Return the number of steps that the quick trainer has written into a LoRA."""
     return int(safetensors.numpy.load_file(path)["x.lora_B.weight"][0])
 
 
 class Laptop:
-    """Its jobs are named "n" and have 6 steps, on the quick trainer unless a test changes the image."""
+    """A user's computer. Its jobs are named "n", have 6 steps, and run the quick trainer unless a test changes that."""
 
     def __init__(self, folder, cloud, store, monkeypatch):
-        self.folder, self.cloud, self.store, self._monkeypatch = folder, cloud, store, monkeypatch
+        self.folder = folder
+        self.cloud = cloud
+        self.store = store
+        self._monkeypatch = monkeypatch
         folder.mkdir()
         monkeypatch.chdir(folder)
-        own = {
+        laptop_env = {
             "HOME": str(folder),
             "LORAPOD_WORKSPACE": str(folder / "workspace"),
             "LORAPOD_HOME": str(folder / "state"),
+            "LORAPOD_POLL_SECONDS": "0.2",
+            "LORAPOD_IMAGE": IMAGE,
+            "LORAPOD_STORE": store.url,
         }
-        usual = {"LORAPOD_POLL_SECONDS": "0.2", "LORAPOD_IMAGE": IMAGE, "LORAPOD_STORE": store.url}
-        self._quick = quick_trainer(cloud.folder) | {
+        self._trainer_env = quick_trainer(cloud.folder) | {
             "LORAPOD_PARAM_MODEL_PATH": str(model_folder(cloud.folder / "model", "flux_dev")),
         }
-        for name, value in (cloud.env | own | usual).items():
+        for name, value in (cloud.env | laptop_env).items():
             monkeypatch.setenv(name, value)
-        cloud.image_env = self._quick | {"LORAPOD_UPLOAD_SECONDS": "0", "FOREIGN_FOLDER": str(folder)}
+        cloud.image_env = self._trainer_env | {"LORAPOD_UPLOAD_SECONDS": "0", "FOREIGN_FOLDER": str(folder)}
         cloud.image_env["LORAPOD_ALLOWED_ROOTS"] = str(cloud.folder / "model")
         self.endpoint = cloud.add_endpoint("abc123", env=store.env)
         params = {"name": "n", "dataset_path": str(photos(folder / "photos")), "resolution": 64, "steps": 6}
         self._params = params | {"save_every": 2, "sample_prompts": ["a cat"], "config": {"device": "cpu"}}
 
     def request(self, runpod=None, **params):
-        return {"model": "flux_dev", "params": self._params | params} | ({"runpod": runpod} if runpod else {})
+        request = {"model": "flux_dev", "params": self._params | params}
+        if runpod:
+            request["runpod"] = runpod
+        return request
 
     def train_here(self):
-        for name, value in self._quick.items():
+        for name, value in self._trainer_env.items():
             self._monkeypatch.setenv(name, value)
 
     def does(self, code):
-        """Before each step, on machines that start from now on."""
-        self._quick["EACH_STEP"] = self.cloud.image_env["EACH_STEP"] = code
+        """Make the quick trainer run the code before each step, on machines that start from now on."""
+        self._trainer_env["EACH_STEP"] = code
+        self.cloud.image_env["EACH_STEP"] = code
 
     def hold_at(self, step):
+        """Make the quick trainer wait at a step until `let_go` is called or it is told to stop."""
         self.does(held_at(step, self.cloud.folder / "go"))
 
     def let_go(self):
@@ -68,7 +78,7 @@ class Laptop:
 
     def wait_for_checkpoint(self, step):
         eventually(lambda: step in self.store.checkpoints())
-        eventually(lambda: any((each.get("save") or {}).get("step") == step for each in self.attempts()))
+        eventually(lambda: any((attempt.get("save") or {}).get("step") == step for attempt in self.attempts()))
 
     def attempts(self):
         keys = [key for key in self.store.versions() if key.startswith("resume/attempt-")]
@@ -84,22 +94,27 @@ class Laptop:
         if where == "local":
             self.train_here()
         (self.folder / "request.json").write_text(json.dumps(self.request(runpod, **params)))
-        return ["train", "request.json", *(word for key, value in WHERE[where].items() for word in (f"--{key}", value))]
+        command = ["train", "request.json"]
+        for flag, value in WHERE[where].items():
+            command += [f"--{flag}", value]
+        return command
 
     def start(self, *words):
-        """Its output goes to out.txt and err.txt."""
+        """Start the command line in the background. Its output goes to out.txt and err.txt."""
         with (self.folder / "out.txt").open("w") as out, (self.folder / "err.txt").open("w") as err:
             pipes = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
             return subprocess.Popen([LORAPOD, *words], process_group=0, env=dict(os.environ), **pipes)
 
     def said(self):
+        """Return the output so far of the command that `start` started."""
         return (self.folder / "err.txt").read_text() + (self.folder / "out.txt").read_text()
 
     def run(self, *words, typed="", code=0):
+        """Run the command line. Check its exit code, and that it shows no traceback, key or escape code."""
         done = subprocess.run([LORAPOD, *words], input=typed, capture_output=True, text=True, timeout=600)
-        said = done.stderr + done.stdout
-        assert done.returncode == code, said
-        assert not any(text in said for text in ("Traceback", KEY, SECRET, "\x1b")), said
+        output = done.stderr + done.stdout
+        assert done.returncode == code, output
+        assert not any(text in output for text in ("Traceback", KEY, SECRET, "\x1b")), output
         return done
 
     def json(self, *words, **options):

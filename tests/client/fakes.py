@@ -1,0 +1,271 @@
+"""An in-memory RunPod, store and clock, for tests of the client's decisions. They use no process, socket or sleep."""
+
+import hashlib
+import time
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from lorapod.client import Client, JobError
+from lorapod.client.drivers.pod import order_of
+from lorapod.client.services import Clock, Services
+from lorapod.formats.pod_order import PodOutcome, progress_line
+from lorapod.formats.records import Attempt, StoredLora, StoredSave
+from lorapod.runpod_api.http import RefusedError, UnreachableError
+from lorapod.runpod_api.rest import Endpoint, GpuType, Pod
+from lorapod.stores.base import StoreLocation
+
+H100 = "NVIDIA H100 80GB HBM3"
+A100 = "NVIDIA A100 80GB PCIe"
+IMAGE = "me/lorapod"
+STEPS = 6
+LOSE_REPLY = "lose the reply"
+LOSE_REQUEST = "lose the request"
+
+
+def no_answer():
+    return UnreachableError("do it", "no answer", may_have_acted=True)
+
+
+class FakeClock(Clock):
+    """A clock that moves only when someone sleeps."""
+
+    def __init__(self):
+        self.seconds = float(round(time.time()))  # `Attempt.is_live` compares with the real time.
+        self._give_up = self.seconds + 7 * 24 * 3600
+
+    def now(self):
+        return self.seconds
+
+    def monotonic(self):
+        return self.seconds
+
+    def sleep(self, seconds):
+        self.seconds += seconds
+        assert self.seconds < self._give_up, "The client would wait for ever."
+
+
+class FakeStore:
+    """A stand-in for `JobStore`. While `is_down`, it can be neither read nor written."""
+
+    location = StoreLocation(kind="s3", root="loras")
+
+    def __init__(self, clock):
+        self.files = {}
+        self.is_down = False
+        self.final_result = None
+        self._clock = clock
+        self._attempts = {}
+
+    def save(self, job_id, step, *, stop_reason=None):
+        """Store a LoRA as a worker does, and return the worker's result. A stop reason ends its attempt."""
+        content = safetensors.numpy.save({"x.lora_B.weight": np.array([step], dtype=np.float32)})
+        lora = StoredLora(file=f"n_{step}.safetensors", sha256=hashlib.sha256(content).hexdigest(), bytes=len(content))
+        self.files[lora.file] = content
+        save = StoredSave(step=step, final=step == STEPS, loras=[lora])
+        self._attempts[job_id] = Attempt(
+            id=f"attempt-of-{job_id}", job_id=job_id, updated=self._clock.now(), save=save, ended=stop_reason
+        )
+        result = {
+            "status": "success",
+            "finished": stop_reason == "completed",
+            "stop_reason": stop_reason,
+            "steps_done": step,
+            "loras": [lora.model_dump(exclude_none=True)],
+        }
+        if stop_reason:
+            self.final_result = result
+        return result
+
+    def require_visible(self):
+        if self.is_down:
+            raise JobError("store", "The store is down.")
+
+    def check_access(self):
+        self.require_visible()
+        return []
+
+    def keys(self, folder, *, deep=False):
+        self.require_visible()
+        return [key for key in self.files if key.startswith(folder)]
+
+    def read(self, *keys):
+        self.require_visible()
+        return {key: self.files[key] for key in keys if key in self.files}
+
+    def get(self, files):
+        contents = self.read(*files)
+        for key, content in contents.items():
+            files[key].write_bytes(content)
+        return list(contents)
+
+    def put(self, files):
+        self.require_visible()
+        self.files |= files
+
+    def links(self, keys):
+        return {}
+
+    def attempts(self):
+        self.require_visible()
+        return list(self._attempts.values())
+
+    def result(self):
+        self.require_visible()
+        return self.final_result
+
+    def close(self):
+        pass
+
+
+class FakeRest:
+    """A stand-in for `Rest`."""
+
+    def __init__(self):
+        self.prices = {H100: 4.39, A100: 1.64}
+        self.markup = 1  # A pod costs this many times its listed price.
+        self.sold_out = set()
+        self.create_faults = []
+        self.hidden = set()  # the ids of pods that exist but are not shown
+        self.may_delete = True
+        self.bodies = []  # of every pod that was created
+        self.pods_left = {}
+        self.logs = {}
+
+    def gpu_types(self):
+        return [
+            GpuType(id=gpu_id, name=gpu_id, pool=gpu_id, memory=80, price={"secure": price, "serverless": price})
+            for gpu_id, price in self.prices.items()
+        ]
+
+    def data_center_of(self, volume):
+        return "EU-RO-1"
+
+    def endpoint(self, endpoint_id):
+        return Endpoint(id=endpoint_id, gpu={"pools": [H100]}, env={"HF_TOKEN": "token"})
+
+    def create_pod(self, body):
+        fault = self.create_faults.pop(0) if self.create_faults else None
+        if fault == LOSE_REQUEST:
+            raise no_answer()
+        gpu = body["gpu"]
+        if gpu["id"] in self.sold_out:
+            raise RefusedError("start a pod", 400, "There are no instances currently available")
+        self.bodies.append(body)
+        cost = self.prices[gpu["id"]] * gpu["count"] * self.markup
+        pod = Pod(id=f"pod{len(self.bodies)}", name=body["name"], status="RUNNING", cost=cost, gpu=gpu, env=body["env"])
+        self.pods_left[pod.id] = pod
+        if fault == LOSE_REPLY:
+            raise no_answer()
+        return pod
+
+    def pod(self, pod_id):
+        return next((pod for pod in self.pods() if pod.id == pod_id), None)
+
+    def pods(self):
+        return [pod for pod in self.pods_left.values() if pod.id not in self.hidden]
+
+    def delete_pod(self, pod_id):
+        if not self.may_delete:
+            raise no_answer()
+        self.pods_left.pop(pod_id, None)
+
+    def pod_log(self, pod_id, since, seconds):
+        return [(timestamp, line) for timestamp, line in self.logs.get(pod_id, []) if timestamp >= (since or "")]
+
+
+class FakeQueue:
+    """A stand-in for `Queue`. A job stays queued until a test changes its entry in `jobs`."""
+
+    def __init__(self):
+        self.accepted = []
+        self.jobs = {}
+        self.run_faults = []
+
+    def run(self, body):
+        fault = self.run_faults.pop(0) if self.run_faults else None
+        if fault == LOSE_REQUEST:
+            raise no_answer()
+        self.accepted.append(body)
+        job_id = f"job{len(self.accepted)}"
+        self.jobs[job_id] = {"status": "IN_QUEUE"}
+        if fault == LOSE_REPLY:
+            raise no_answer()
+        return job_id
+
+    def status(self, job_id):
+        return self.jobs.get(job_id)
+
+    def cancel(self, job_id):
+        self.jobs[job_id] = {"status": "CANCELLED"}
+
+    def health(self):
+        states = [job["status"] for job in self.jobs.values()]
+        return {"jobs": {"inQueue": states.count("IN_QUEUE"), "inProgress": states.count("IN_PROGRESS")}, "workers": {}}
+
+
+class FakeServices(Services):
+    def __init__(self, home, world):
+        super().__init__(home, world.clock)
+        self.rest = world.rest
+        self._world = world
+
+    def queue(self, endpoint):
+        return self._world.queue
+
+    def open_store(self, access, job_name):
+        return self._world.store
+
+    def start_pod_guard(self, job_folder):
+        self._world.guarded_folders.append(job_folder)
+
+
+class FakeWorld:
+    """Everything outside the client. Its jobs are named "n" and have 6 steps. The test plays the worker."""
+
+    def __init__(self):
+        self.clock = FakeClock()
+        self.rest = FakeRest()
+        self.queue = FakeQueue()
+        self.store = FakeStore(self.clock)
+        self.guarded_folders = []
+
+    def client(self, computer="laptop"):
+        home = Path(computer).absolute()
+        client = Client(home)
+        client.services = FakeServices(home, self)
+        return client
+
+    def submit(self, where, runpod=None, **params):
+        # The model is not gated and the dataset is on the worker's volume, so preparing the job contacts no one.
+        usual_params = {"name": "n", "steps": STEPS, "dataset_path": "/runpod-volume/data", "store": "hf://me/loras"}
+        request = {"model": "qwen_image", "params": usual_params | params, "runpod": runpod}
+        client = self.client()
+        if where == "endpoint":
+            return client.submit(client.prepare(request, endpoint="abc123"))
+        return client.submit(client.prepare(request, pod="auto" if "gpu" in (runpod or {}) else "H100"))
+
+    def poll_after(self, seconds, job):
+        self.clock.sleep(seconds)
+        return job.advance()
+
+    def order(self, pod_id):
+        return order_of(self.rest.pods_left[pod_id])
+
+    def pod_prints(self, pod_id, line):
+        self.rest.logs.setdefault(pod_id, []).append((str(self.clock.now()), line))
+
+    def pod_saves(self, pod_id, step):
+        self.pod_prints(pod_id, progress_line({"phase": "training", "step": step}))
+        self.store.save(self.order(pod_id).run, step)
+
+    def pod_finishes(self, pod_id):
+        """Store the pod's result and its outcome. Removing the pod is left to the client."""
+        order = self.order(pod_id)
+        result = self.store.save(order.run, STEPS, stop_reason="completed")
+        self.store.put({order.outcome_key: PodOutcome(result=result, ended=self.clock.now()).dump()})
+
+    def endpoint_returns(self, job_id, step, stop_reason):
+        result = self.store.save(job_id, step, stop_reason=stop_reason)
+        self.queue.jobs[job_id] = {"status": "COMPLETED", "output": result}

@@ -1,0 +1,301 @@
+"""When the client creates, replaces, keeps and removes a pod. Time is simulated."""
+
+import json
+
+import pytest
+
+from lorapod.client import JobError
+from lorapod.client.job_records import JobFolder
+from lorapod.client.pod_guard import guard_pod
+from tests.client.fakes import A100, H100, IMAGE, LOSE_REPLY, LOSE_REQUEST
+from tests.support.laptop import steps_in
+
+MINUTE = 60
+GRACE = 5 * MINUTE  # for a started pod to end by itself
+
+
+def running_job(world, runpod=None, **params):
+    """Submit a job whose pod has saved step 2, and has been seen doing so."""
+    job = world.submit("pod", runpod, **params)
+    world.pod_saves("pod1", 2)
+    assert job.advance().state == "running"
+    return job
+
+
+def finish(world, job, pod_id):
+    world.pod_finishes(pod_id)
+    status = job.wait(300)
+    assert status.state == "finished", status.detail
+    assert steps_in(job.fetch()["loras"][0]["path"]) == 6
+    assert not world.rest.pods_left
+
+
+def wait_for_state(job, state):
+    return next(status for status in job.follow() if status.state == state)
+
+
+@pytest.mark.parametrize(("block", "hours"), [({}, 24), ({"terminate_after": -1}, None), ({"stop_after": "90m"}, 1.5)])
+def test_a_pod_is_told_its_limits(world, block, hours):
+    job = world.submit("pod", block | {"template": "tpl1", "network_volume": "vol1", "gpu_count": 2})
+    (body,) = world.rest.bodies
+    job.cancel(force=True)
+
+    order = json.loads(body["env"]["LORAPOD_POD_ORDER"])
+    assert order["ends"] == (hours and order["created"] + 3600 * hours)
+    assert order["idle_seconds"] == 1800
+    assert body["templateId"] == "tpl1"
+    assert body["dataCenterIds"] == ["EU-RO-1"]
+    assert body["gpu"]["count"] == 2
+    assert body.get("image") != IMAGE
+    assert not world.rest.pods_left
+
+
+def test_a_sold_out_gpu_is_passed_over_for_the_next(world):
+    world.rest.sold_out.add(H100)
+
+    assert world.submit("pod", {"gpu": [H100, A100]}).status.gpu == A100
+
+
+def test_a_pod_that_comes_above_the_ceiling_is_handed_back(world):
+    world.rest.markup = 2
+    with pytest.raises(JobError, match=r"came at \$8.78"):
+        world.submit("pod", {"max_price_per_gpu_hour": 5})
+
+    assert not world.rest.pods_left
+
+
+def test_a_pod_above_the_ceiling_that_cannot_be_handed_back_is_watched(world):
+    world.rest.markup = 2
+    world.rest.may_delete = False
+    job = world.submit("pod", {"gpu": [H100, A100], "max_price_per_gpu_hour": 5})
+
+    assert job.status.runpod_id == "pod1"
+    assert len(world.rest.bodies) == 1
+
+
+def test_a_pod_whose_reply_was_lost_is_found_and_no_other_gpu_is_tried(world):
+    world.rest.create_faults = [LOSE_REPLY]
+    job = world.submit("pod", {"gpu": [H100, A100]})
+
+    assert job.status.runpod_id is None
+    assert job.advance().runpod_id == "pod1"
+    finish(world, job, "pod1")
+    assert len(world.rest.bodies) == 1
+
+
+def test_a_lost_request_is_repeated_only_after_runpod_has_had_time_to_show_the_pod(world):
+    world.rest.create_faults = [LOSE_REQUEST]
+    job = world.submit("pod")
+
+    assert world.poll_after(58, job).state == "starting"
+    assert world.poll_after(2, job).state == "paused"
+    assert not world.rest.bodies
+    assert job.advance().runpod_id == "pod1"
+
+
+def test_a_pod_that_appears_after_it_was_given_up_is_told_to_stop_and_removed(world):
+    world.rest.create_faults = [LOSE_REPLY]
+    world.rest.hidden.add("pod1")
+    job = world.submit("pod")
+    wait_for_state(job, "paused")
+    assert world.order("pod1").stop_key in world.store.files
+    job.advance()
+
+    world.rest.hidden.clear()
+    world.poll_after(3, job)
+    assert list(world.rest.pods_left) == ["pod2"]
+
+
+def test_a_pod_that_runpod_does_not_show_at_once_is_not_replaced(world):
+    world.rest.hidden.add("pod1")
+    job = world.submit("pod")
+    for _ in range(2):
+        assert world.poll_after(3, job).detail == "RunPod does not show pod pod1."
+    world.rest.hidden.clear()
+    world.poll_after(3, job)
+
+    finish(world, job, "pod1")
+    assert len(world.rest.bodies) == 1
+
+
+def test_a_pod_that_never_starts_is_removed_at_its_start_timeout(world):
+    job = world.submit("pod")
+    world.pod_prints("pod1", "image not found")
+
+    assert world.poll_after(20 * MINUTE - 3, job).state == "starting"
+    status = world.poll_after(3, job)
+    assert status.state == "failed"
+    assert "had not started after 20 min" in status.detail
+    assert status.detail.endswith("Its last output: image not found")
+    assert not world.rest.pods_left
+
+
+def test_a_pod_that_falls_silent_is_removed_and_replaced(world):
+    job = running_job(world, {"idle_minutes": 10})
+
+    assert world.poll_after(10 * MINUTE + GRACE, job).state == "running"
+    assert world.poll_after(3, job).detail == "Pod pod1 fell silent. It goes on from step 2."
+    assert not world.rest.pods_left
+    assert job.advance().runpod_id == "pod2"
+
+
+@pytest.mark.parametrize(
+    ("block", "params", "reason"),
+    [({"terminate_after": "10m"}, {}, "deadline"), ({}, {"max_cost_usd": 6}, "cost_cap")],
+)
+def test_a_pod_that_ignores_its_limit_is_removed_after_a_grace_period(world, block, params, reason):
+    world.rest.prices[H100] = 36  # $6 buys 10 minutes.
+    job = running_job(world, block, **params)
+
+    assert world.poll_after(10 * MINUTE + GRACE - 1, job).state == "running"
+    status = world.poll_after(3, job)
+    assert status.state == "stopped"
+    assert status.result["stop_reason"] == reason
+    assert status.step == 2
+    assert not world.rest.pods_left
+
+
+def test_a_cancelled_pod_gets_a_grace_period_to_save_before_it_is_removed(world):
+    job = running_job(world)
+
+    assert job.cancel().state == "stopping"
+    assert world.order("pod1").stop_key in world.store.files
+    assert world.poll_after(GRACE - 3, job).state == "stopping"
+    assert world.poll_after(3, job).state == "stopped"
+    assert not world.rest.pods_left
+
+
+def test_a_cancelled_pod_that_has_not_started_is_removed_at_once(world):
+    assert world.submit("pod").cancel().state == "stopped"
+    assert not world.rest.pods_left
+
+
+def test_a_pod_that_another_computer_has_cancelled_is_not_replaced(world):
+    job = world.submit("pod")
+    world.client("other").job("n").cancel(force=True)
+
+    assert job.wait(60).state == "stopped"
+    assert len(world.rest.bodies) == 1
+    assert not world.rest.pods_left
+
+
+def test_only_the_computer_that_started_a_job_replaces_its_pod(world):
+    running_job(world)
+    job_elsewhere = world.client("other").job("n")
+    world.rest.pods_left["pod1"].status = "ERROR"
+
+    assert job_elsewhere.wait(60).state == "stopped"
+    assert len(world.rest.bodies) == 1
+    with pytest.raises(JobError, match="started elsewhere"):
+        job_elsewhere.resume()
+
+
+def test_a_pod_that_dies_is_not_replaced_beyond_the_cap(world):
+    world.rest.prices[H100] = 36
+    job = world.submit("pod", max_cost_usd=1)
+    world.clock.sleep(10)
+    world.pod_saves("pod1", 2)
+    world.rest.pods_left["pod1"].status = "TERMINATED"
+
+    assert job.wait(300).result["stop_reason"] == "cost_cap"
+    assert len(world.rest.bodies) == 1
+    assert steps_in(job.fetch()["loras"][0]["path"]) == 2
+    assert not world.rest.pods_left
+
+
+def test_a_replacement_keeps_the_first_pods_deadline_and_is_told_its_cost(world):
+    world.rest.prices[H100] = 36
+    job = world.submit("pod")
+    deadline = world.order("pod1").ends
+    world.clock.sleep(100)
+    world.pod_saves("pod1", 2)
+    world.rest.pods_left["pod1"].status = "ERROR"
+    wait_for_state(job, "starting")
+
+    assert world.order("pod2").ends == deadline
+    assert world.order("pod2").usd_outside == pytest.approx(1)
+
+
+def test_a_replacement_is_tried_for_half_an_hour_while_gpus_are_sold_out(world):
+    job = running_job(world)
+    world.rest.pods_left["pod1"].status = "ERROR"
+    world.rest.sold_out.add(H100)
+    died = world.clock.now()
+
+    status = job.wait(3600)
+    assert status.state == "failed"
+    assert "no instances currently available" in status.detail
+    assert 30 * MINUTE < world.clock.now() - died < 32 * MINUTE
+
+
+def test_refresh_never_starts_a_replacement(world):
+    job = running_job(world)
+    world.rest.pods_left["pod1"].status = "ERROR"
+    for _ in range(3):
+        world.clock.sleep(MINUTE)
+        assert job.refresh().state == "paused"
+
+    assert len(world.rest.bodies) == 1
+
+
+def test_an_overdue_pod_is_removed_even_while_the_store_is_down(world):
+    job = running_job(world, {"terminate_after": "10m"})
+    world.store.is_down = True
+
+    assert world.poll_after(3, job).trouble == "The store is down."
+    assert world.rest.pods_left
+    world.poll_after(10 * MINUTE + GRACE, job)
+    assert not world.rest.pods_left
+
+
+def test_a_stopped_pod_with_a_volume_is_kept_until_the_job_is_cancelled(world):
+    job = running_job(world, {"volume_gb": 10})
+    world.rest.pods_left["pod1"].status = "EXITED"
+    world.store.is_down = True
+    world.poll_after(3, job)
+    world.store.is_down = False
+
+    status = job.wait(60)
+    assert status.state == "failed"
+    assert status.kept_pods == ["pod1"]
+    world.client().statuses()
+    assert list(world.rest.pods_left) == ["pod1"]
+    assert job.cancel().kept_pods == []
+    assert not world.rest.pods_left
+
+
+def test_log_lines_that_runpod_sends_again_are_written_once(world):
+    job = world.submit("pod")
+    world.pod_prints("pod1", "one")
+    world.pod_prints("pod1", "two")
+    job.advance()
+    world.pod_prints("pod1", "three")
+    world.poll_after(3, job)
+    world.poll_after(3, job)
+
+    assert job.log() == "one\ntwo\nthree\n"
+
+
+def run_guard(world):
+    (folder,) = world.guarded_folders
+    guard_pod(world.client().services, JobFolder(folder))
+
+
+def test_the_guard_removes_a_pod_that_never_starts(world):
+    job = world.submit("pod")
+    submitted = world.clock.now()
+    run_guard(world)
+
+    assert not world.rest.pods_left
+    assert job.status.state == "failed"
+    assert 20 * MINUTE <= world.clock.now() - submitted < 21 * MINUTE
+
+
+def test_the_guard_starts_no_pod(world):
+    job = running_job(world)
+    world.rest.pods_left["pod1"].status = "ERROR"
+    run_guard(world)
+
+    assert job.status.state == "paused"
+    assert len(world.rest.bodies) == 1
+    assert not world.rest.pods_left
