@@ -45,7 +45,7 @@ def test_each_fault_comes_with_its_fix(laptop, monkeypatch):
 
 
 def test_a_job_here_needs_a_gpu(laptop, request):
-    assert "--pod or --endpoint" in failures()["GPU"]
+    assert "--pod auto or --endpoint ID" in failures()["GPU"]
     request.getfixturevalue("gpu")
     assert "GPU" not in failures()
 
