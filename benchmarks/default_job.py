@@ -1,15 +1,15 @@
 """A model's default job on 30 photos, as the planner sees it and as batches of random values."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from benchmarks import full_size
 from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.models import Model
-from lorapod.models.blocks import architecture_of
 from lorapod.models.sizes import Size, bucket_size
 from lorapod.planning.workload import Bucket, Workload, bucket_of
 from lorapod_trainer.batch import Batch
@@ -26,27 +26,51 @@ _LONGEST_CAPTION = "x" * 240
 
 def workload(model: Model, photos: Sequence[Size]) -> Workload:
     """The photos are shared equally among these sizes. An edit model gets one control for each."""
-    process = full_size.preset_process(model)
+    return synthetic_workload(
+        model,
+        photos,
+        items_per_bucket=PHOTO_COUNT // len(photos),
+        controls=min(1, model.max_controls),
+        preview_aspect=photos[0][0] / photos[0][1],
+        preview_passes=2 if model.uses_cfg else 1,
+    )
+
+
+def synthetic_workload(
+    model: Model,
+    photos: Sequence[Size],
+    *,
+    controls: int,
+    items_per_bucket: int = 1,
+    frames: int = 1,
+    preview_aspect: float | None = None,
+    preview_passes: int = 1,
+    sections: Mapping[str, Mapping[str, Any]] | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Workload:
+    """Describe the model's preset, changed by `sections`, on photos of these sizes.
+
+    `config` is the transformer's, and defaults to the stock one. `preview_passes` are for each sampling step.
+    """
+    process = full_size.preset_process(model, **(sections or {}))
     # The training adapter is a file. It is merged into the weights, so a step does not depend on it.
     process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
-    count = PHOTO_COUNT // len(photos)
 
     def bucket(size: Size, photo: Size) -> Bucket:
-        return bucket_of(model, process, size, 1, [photo] * min(1, model.max_controls), _LONGEST_CAPTION)
+        return bucket_of(model, process, size, frames, [photo] * controls, _LONGEST_CAPTION)
 
-    buckets = [
-        replace(bucket(bucket_size(photo, side, model.side_multiple), photo), distinct=count, count=count)
-        for side, photo in itertools.product(process.datasets[0].resolution, photos)
-    ]
-    size = preview_size(process, photos[0][0] / photos[0][1])
-    passes = process.sample.sample_steps * (1 if model.family == "flux" else 2)
-    preview = replace(bucket((size["width"], size["height"]), photos[0]), count=passes)
+    buckets = []
+    for resolution, photo in itertools.product(process.datasets[0].resolution, photos):
+        size = bucket_size(photo, resolution, model.side_multiple)
+        buckets.append(replace(bucket(size, photo), distinct=items_per_bucket, count=items_per_bucket))
+    sides = preview_size(process, preview_aspect or process.sample.width / process.sample.height)
+    preview = bucket((sides["width"], sides["height"]), photos[0])
     return Workload(
         model=model,
         process=process,
-        architecture=architecture_of(model.family, model.stock_config),
+        architecture=model.spec.architecture(config or model.stock_config),
         buckets=buckets,
-        previews=[preview] * PROMPTS,
+        previews=[replace(preview, count=process.sample.sample_steps * preview_passes)] * PROMPTS,
         steps_left=process.train.steps,
     )
 

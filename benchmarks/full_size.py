@@ -43,6 +43,8 @@ _FLUX_VAE = {
     "scaling_factor": 0.3611,
     "shift_factor": 0.1159,
 }
+# Where each family's stock VAE differs from its class's defaults.
+_STOCK_VAES: dict[str, Mapping[str, Any]] = {"flux": _FLUX_VAE, "wan": {}, "qwen": {}}
 
 
 class RandomWeights(synthetic.RandomWeights):
@@ -102,7 +104,7 @@ def stepper_for(
 
 def random_vae(family: Family) -> Any:
     with family.device:
-        vae = family.vae_class(**(_FLUX_VAE if family.model.family == "flux" else {}))
+        vae = family.vae_class(**_STOCK_VAES[family.model.family])
     return torch.nn.Module.to(vae, family.dtype).requires_grad_(False)
 
 

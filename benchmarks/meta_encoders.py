@@ -31,9 +31,11 @@ def empty_encoders(model: Model) -> list[Any]:
             encoders = [clip, transformers.T5EncoderModel(transformers.T5Config(vocab_size=32128, **_T5))]
         elif model.family == "wan":
             encoders = [transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=256384, **_T5))]
-        else:
+        elif model.family == "qwen":
             config = transformers.Qwen2_5_VLConfig(text_config=_QWEN_TEXT, vision_config=_QWEN_VISION)
             encoders = [transformers.Qwen2_5_VLForConditionalGeneration(config)]
+        else:
+            raise NotImplementedError(f"Add the stock text encoders of {model.family} here.")
     return [encoder.to(torch.bfloat16).requires_grad_(False).eval() for encoder in encoders]
 
 
@@ -57,5 +59,5 @@ def encode(model: Model, encoder: Any, bucket: Bucket, prompts: int) -> None:
         grid = torch.tensor([[1, side, side]] * pictures)
         encoder.model.visual.rotary_emb.register_forward_pre_hook(lambda _, given: tuple(t.to(META) for t in given))
         kept += [patches, encoder.model.visual(patches.bfloat16(), grid_thw=grid)]
-    ids = torch.zeros(prompts, bucket.text_tokens + 64, dtype=torch.long, device=META)
+    ids = torch.zeros(prompts, bucket.text_tokens + model.spec.text.template_tokens, dtype=torch.long, device=META)
     encoder.model.language_model(ids, attention_mask=torch.ones_like(ids), use_cache=False)

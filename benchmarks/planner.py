@@ -16,17 +16,15 @@ from unittest import mock
 
 import torch
 
-from benchmarks import full_size, meta_encoders
+from benchmarks import default_job, full_size, meta_encoders
 from benchmarks.tracing import Counts, Trace
-from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import named_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS, Model
-from lorapod.models.blocks import architecture_of
-from lorapod.models.sizes import Size, bucket_size
+from lorapod.models.sizes import Size
 from lorapod.planning.planner import PlanResult, make_plan
-from lorapod.planning.workload import Bucket, Workload, bucket_of
+from lorapod.planning.workload import Bucket, Workload
 from lorapod_trainer.families import Family
 from lorapod_trainer.model import load
 from lorapod_trainer.train.step import Stepper
@@ -69,24 +67,15 @@ def plan_case(case: Case) -> PlanResult:
 def workload_of(case: Case) -> Workload:
     """An edit model gets as many controls as it takes."""
     model = case.model
-    process = full_size.preset_process(model, **case.sections)
-    process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
-
-    def bucket(size: Size) -> Bucket:
-        return bucket_of(model, process, size, case.frames, [case.picture] * model.max_controls, "x" * 240)
-
-    size = preview_size(process, process.sample.width / process.sample.height)
-    return Workload(
-        model=model,
-        process=process,
-        architecture=architecture_of(model.family, case.full_config),
-        buckets=[
-            bucket(bucket_size(case.picture, side, model.side_multiple)) for side in process.datasets[0].resolution
-        ],
-        previews=[replace(bucket((size["width"], size["height"])), count=process.sample.sample_steps)] * PROMPTS,
-        steps_left=process.train.steps,
-        small_encoders=case.config is full_size.TINY_CONFIGS[model.family],
+    workload = default_job.synthetic_workload(
+        model,
+        [case.picture],
+        controls=model.max_controls,
+        frames=case.frames,
+        sections=case.sections,
+        config=case.full_config,
     )
+    return replace(workload, small_encoders=case.config is full_size.TINY_CONFIGS[model.family])
 
 
 def trace_case(case: Case, fit: PlanResult) -> Traced:

@@ -13,7 +13,6 @@ from benchmarks import full_size
 from benchmarks.tracing import Trace
 from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.models import MODELS, Model
-from lorapod.models.blocks import architecture_of
 from lorapod.models.sizes import Size, bucket_size
 from lorapod.planning.workload import bucket_of
 from lorapod_trainer.batch import Batch
@@ -30,13 +29,11 @@ def _flops(run: Callable[[], object]) -> int:
 def preview_share(model: Model, frames: int = 1) -> float:
     process = full_size.preset_process(model)
     family, sample, expert = full_size.family_on(model, process), process.sample, model.experts[0]
-    config = (
-        model.stock_config
-        | {"num_layers": _TRACED}
-        | ({"num_single_layers": 2 * _TRACED} if model.family == "flux" else {})
-    )
-    blocks, traced = (len(architecture_of(model.family, each).blocks) for each in (model.stock_config, config))
-    stepper, scale = full_size.stepper_for(family, process, full_size.plain_plan(traced), config), blocks / traced
+    # FLUX has twice as many blocks of its second kind as of its first.
+    config = model.stock_config | {key: _TRACED * number for number, key in enumerate(family.depth_keys, 1)}
+    traced = len(model.spec.architecture(config).blocks)
+    scale = len(model.spec.architecture(model.stock_config).blocks) / traced
+    stepper = full_size.stepper_for(family, process, full_size.plain_plan(traced), config)
 
     def batch_of(size: Size) -> Batch:
         bucket = bucket_of(model, process, size, frames, [(4000, 3000)] * min(1, model.max_controls), "x" * 112)
@@ -52,7 +49,7 @@ def preview_share(model: Model, frames: int = 1) -> float:
     with torch.no_grad():
         forward = scale * _flops(lambda: stepper.loss(batch))
         decode = _flops(lambda: family.decode_latents(full_size.random_vae(family), batch.latents))
-    passes = sample.sample_steps * (2 if family.classifier_free_guidance else 1)
+    passes = sample.sample_steps * (2 if model.uses_cfg else 1)
     rounds = len({0, *range(0, process.train.steps, sample.sample_every), process.train.steps})
     return rounds * PROMPTS * (passes * forward + decode) / training
 

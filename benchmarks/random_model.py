@@ -38,9 +38,8 @@ def needed_bytes(model: Model) -> float:
 def write_model(model: Model, config: Mapping[str, Any], folder: Path) -> None:
     """Write the model whose transformer has this config. Only its tokenizers are the tiny test model's."""
     build_model(model.key, folder)
-    for component in model.components:
-        if not component.startswith(("tokenizer", "processor")):
-            shutil.rmtree(folder / component)
+    for component in model.weight_components:
+        shutil.rmtree(folder / component)
 
     family = full_size.family_on(model, full_size.preset_process(model))
     first, *other_experts = model.experts
@@ -48,7 +47,7 @@ def write_model(model: Model, config: Mapping[str, Any], folder: Path) -> None:
     for expert in other_experts:
         shutil.copytree(folder / first.component, folder / expert.component, copy_function=os.link)
     write_diffusers_model(full_size.random_vae(family), folder / "vae")
-    names = [name for name in model.components if name.startswith("text_encoder")]
+    names = model.components_with("text_encoder")
     for name, encoder in zip(names, meta_encoders.empty_encoders(model), strict=True):
         write_text_encoder(encoder, folder / name)
 

@@ -126,7 +126,7 @@ def misses(key: str, gpu: str, measured: Measured) -> Iterator[str]:
         yield f"more than {MOST_LAUNCHES} launches"
     if gpu == "h100" and key == "flux_dev" and any(bucket.kernels > MOST_FLUX_KERNELS for bucket in buckets):
         yield f"more than {MOST_FLUX_KERNELS} kernels"
-    if MODELS[key].family == "qwen" and measured.cudnn_plans > MOST_QWEN_CUDNN_PLANS:
+    if not MODELS[key].spec.text.fixed_length and measured.cudnn_plans > MOST_QWEN_CUDNN_PLANS:
         yield f"more than {MOST_QWEN_CUDNN_PLANS} cuDNN plans"
 
 

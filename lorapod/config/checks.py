@@ -21,7 +21,7 @@ def model_of(process: ProcessConfig) -> Model:
         return stock
     # For other weights the variant only decides where missing encoders come from, and those are alike.
     hint = f"{base.name_or_path} {base.assistant_lora_path}".lower()
-    return next((model for model in candidates if model.key.split("_")[-1] in hint), candidates[0])
+    return next((model for model in candidates if model.variant in hint), candidates[0])
 
 
 def trained_experts(model: Model, process: ProcessConfig) -> list[Expert]:

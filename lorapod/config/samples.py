@@ -12,7 +12,6 @@ from lorapod.config.trigger import fill_trigger
 from lorapod.core import validation
 from lorapod.core.settings import absolute
 from lorapod.models import Model
-from lorapod.models.sizes import fit_frames
 
 _FLAGS = {
     "w": "width",
@@ -52,7 +51,9 @@ class PreviewRequest:
 def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
     if process.train.disable_sampling:
         return []
-    previews, sample = [], process.sample
+    sample = process.sample
+    latent = model.spec.latent
+    previews = []
     for index, written in enumerate(sample.items):
         item = apply_flags(written, index)
         defaults = {"seed": sample.seed + (index if sample.walk_seed else 0)}
@@ -61,9 +62,9 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
             PreviewRequest(
                 prompt=fill_trigger(item.prompt, process.trigger_word),
                 negative=fill_trigger(chosen.neg, process.trigger_word),
-                width=chosen.width // 16 * 16,
-                height=chosen.height // 16 * 16,
-                frames=fit_frames(chosen.num_frames) if model.kind == "video" else 1,
+                width=chosen.width // latent.token_side * latent.token_side,
+                height=chosen.height // latent.token_side * latent.token_side,
+                frames=latent.fit_frames(chosen.num_frames) if model.kind == "video" else 1,
                 fps=chosen.fps,
                 seed=chosen.seed,
                 guidance=chosen.guidance_scale,
@@ -77,7 +78,7 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
 
 def control_problem(model: Model, preview: PreviewRequest) -> str | None:
     """Why this model cannot draw a preview from these control pictures."""
-    if model.max_controls and not preview.controls:
+    if model.needs_controls and not preview.controls:
         return f"{model.key} edits a picture, so give the prompt a ctrl_img"
     if len(preview.controls) > model.max_controls:
         return f"{model.key} takes {model.max_controls or 'no'} ctrl_img, so remove the rest"

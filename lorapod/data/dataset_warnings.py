@@ -9,7 +9,7 @@ from lorapod.config.schema import DatasetConfig
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.data.decode import DecodedItem
 from lorapod.models import Model
-from lorapod.models.sizes import bucket_size, fit_frames
+from lorapod.models.sizes import bucket_size
 
 _MANY_TOKENS = 33_000  # Wan's own 81 frames at 480p make 32,760
 _LIKENESS_SLACK = 6  # of 255, in any of the 8x8 cells
@@ -66,16 +66,19 @@ def advise(
 
 
 def _about_clips(model: Model, dataset: DatasetConfig, checked: list[DecodedItem]) -> Iterator[str]:
-    clips, frames = [entry for entry in checked if entry.item.frames], fit_frames(dataset.num_frames)
+    latent = model.spec.latent
+    clips = [entry for entry in checked if entry.item.frames]
+    frames = latent.fit_frames(dataset.num_frames)
     if not clips:
         return
     if frames != dataset.num_frames:
-        yield f"num_frames {dataset.num_frames} became {frames}, as clips must have 4n+1 frames."
+        yield f"num_frames {dataset.num_frames} became {frames}, as clips must have {latent.temporal}n+1 frames."
     seconds = frames / dataset.fps
     if not dataset.shrink_video_to_frames and (long := [c.item.name for c in clips if c.seconds > 2 * seconds]):
         yield f"Only the first {seconds:.1f} s of a clip is trained, so cut these into shots: {some(long)}."
     sizes = (bucket_size(clip.item.size, max(dataset.resolution), model.side_multiple) for clip in clips)
-    if (tokens := max(width * height // 256 for width, height in sizes) * (frames // 4 + 1)) > _MANY_TOKENS:
+    tokens = max(latent.tokens(size, frames) for size in sizes)
+    if tokens > _MANY_TOKENS:
         yield (
             f"The largest clips make {tokens:,} tokens, more than Wan's own 81 frames at 480p, and may not fit "
             "the card: lower resolution, to 632 say, or num_frames."

@@ -11,7 +11,7 @@ from lorapod.data import images, video
 from lorapod.data.items import Item, Picture
 from lorapod.data.walk import repeats_of
 from lorapod.models import Model
-from lorapod.models.sizes import fit_frames
+from lorapod.models.spec import LatentSpec
 
 _LONGEST_CONTROL = 100  # Qwen's processor refuses an aspect beyond 200
 _MASK_ASPECT_SLACK = 0.05
@@ -85,7 +85,7 @@ def _check(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixe
     elif dataset.alpha_mask and look and look.small.mode == "RGBA":
         _require_weight(look, dataset, from_alpha=True)
         mask = path
-    frames = _frames(clip, dataset) if clip else ()
+    frames = _frames(clip, dataset, model.spec.latent) if clip else ()
     controls = [_control(control, most_pixels) for control in candidate.controls]
     item = Item(
         name=candidate.name,
@@ -125,10 +125,10 @@ def _require_weight(look: images.Look, dataset: DatasetConfig, *, from_alpha: bo
         raise _BadError("is wholly masked out, which leaves nothing to learn: make the part to learn white")
 
 
-def _frames(clip: video.Clip, dataset: DatasetConfig) -> tuple[int, ...]:
-    count, spread = fit_frames(dataset.num_frames), dataset.shrink_video_to_frames
+def _frames(clip: video.Clip, dataset: DatasetConfig, latent: LatentSpec) -> tuple[int, ...]:
+    count, spread = latent.fit_frames(dataset.num_frames), dataset.shrink_video_to_frames
     has = len(clip.times) if spread else clip.frames_at(dataset.fps)
     if has < count:
         rate = "" if spread else f" at {dataset.fps:g} fps"
-        raise _BadError(f"has only {has} frames{rate}: lower num_frames to {(has - 1) // 4 * 4 + 1} or remove it")
+        raise _BadError(f"has only {has} frames{rate}: lower num_frames to {latent.frames_within(has)} or remove it")
     return tuple(clip.spread(count) if spread else clip.by_time(count, dataset.fps))

@@ -189,7 +189,7 @@ class _Scan:
                 self._skipped[name] = outcome.reason
             elif isinstance(outcome, BadFile):
                 self._bad[name] = outcome.problem
-            elif self._model.max_controls and not outcome.item.controls and not self._fatal:
+            elif self._model.needs_controls and not outcome.item.controls and not self._fatal:
                 self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: give it one of the same name"
             elif name not in self._bad:
                 checked.append(

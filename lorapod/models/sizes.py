@@ -1,41 +1,52 @@
-"""The size at which a picture is trained."""
+"""The sizes at which pictures and their controls are trained."""
 
+import itertools
 import math
 
-from lorapod.models import Model
+from lorapod.models.spec import Model, Size
 
-Size = tuple[int, int]  # width, height
+__all__ = ["Size", "bucket_size", "control_sizes"]
 
 
 def bucket_size(size: Size, resolution: int, multiple: int) -> Size:
     """Keep the aspect, aim for an area of resolution squared, and do not enlarge a small picture."""
     width, height = size
-    limit = resolution**2
-    area = min(width * height, limit)
+    max_area = resolution**2
+    area = min(width * height, max_area)
     scale = math.sqrt(area / (width * height))
-    longest = max(multiple, limit // multiple**2 * multiple)  # binds only for a sliver of a picture
+    max_side = max(multiple, max_area // multiple**2 * multiple)  # only an extremely narrow picture reaches it
 
     def roundings(side: float) -> set[int]:
-        return {min(longest, max(1, to(side / multiple)) * multiple) for to in (math.floor, math.ceil)}
+        counts = (math.floor(side / multiple), math.ceil(side / multiple))
+        return {min(max_side, max(1, count) * multiple) for count in counts}
 
-    pairs = [(w, h) for w in roundings(width * scale) for h in roundings(height * scale)]
-    return min(pairs, key=lambda pair: (pair[0] * pair[1] > limit, abs(pair[0] * pair[1] - area), pair))
+    def badness(candidate: Size) -> tuple[bool, int, Size]:
+        candidate_area = math.prod(candidate)
+        return candidate_area > max_area, abs(candidate_area - area), candidate
 
-
-def size_for_area(size: Size, area: int) -> Size:
-    """Keep the aspect, scale to `area`, and round the sides to 32: how the edit models size a control."""
-    aspect = size[0] / size[1]
-    width = math.sqrt(area * aspect)
-    return max(1, round(width / 32)) * 32, max(1, round(width / aspect / 32)) * 32
+    return min(itertools.product(roundings(width * scale), roundings(height * scale)), key=badness)
 
 
 def control_sizes(model: Model, control: Size, target: Size, match_target: bool) -> tuple[Size, Size]:
-    """As an edit model's VAE gets a control, and as its text encoder does."""
-    if model.max_controls == 1:
-        return target, size_for_area(control, 1024**2)
-    return size_for_area(control, math.prod(target) if match_target else 1024**2), size_for_area(control, 384**2)
+    """Return a control picture's size for the VAE and for the text encoder. The second is (0, 0) if that sees none.
+
+    With `match_target`, a control that keeps its own aspect is scaled to the target's area.
+    """
+    spec = model.controls
+    if spec is None:
+        raise ValueError(f"{model.key} takes no control pictures")
+    if spec.vae_area is None:
+        for_vae = target
+    else:
+        area = math.prod(target) if match_target else spec.vae_area
+        for_vae = _scaled_to_area(control, area, spec.side_multiple)
+    if spec.vision is None:
+        return for_vae, (0, 0)
+    return for_vae, _scaled_to_area(control, spec.vision.area, spec.side_multiple)
 
 
-def fit_frames(count: int) -> int:
-    """The video VAE takes 4n+1 frames; other counts are mapped as the stock pipeline maps them."""
-    return count // 4 * 4 + 1
+def _scaled_to_area(size: Size, area: int, multiple: int) -> Size:
+    aspect = size[0] / size[1]
+    width = math.sqrt(area * aspect)
+    height = width / aspect
+    return max(1, round(width / multiple)) * multiple, max(1, round(height / multiple)) * multiple

@@ -1,84 +1,116 @@
-"""What the VAE and the text encoder take, and the batches in which they fit.
-
-The figures are for the stock encoders in bf16, from traces at 512 px and 1024 px.
-"""
+"""The memory that the VAE and the text encoder need, and the batches in which they fit."""
 
 import math
 from dataclasses import dataclass
 
 from lorapod.core.qtypes import QTYPES
 from lorapod.hardware.machine import Machine
-from lorapod.planning.setups import eight_bits
+from lorapod.planning.setups import eight_bit_qtype
 from lorapod.planning.workload import Bucket, Workload
 
 _BATCH_PIXELS = 2**21  # two pictures of 1024 px
 _TILE_PIXELS = 256**2
-# All weights, those of its Linears that are quantised, and activations for a batch and for each token of it.
-TEXT_ENCODER_BYTES = {
-    "flux": (9.771e9, 9.261e9, 40e6, 131_100),
-    "wan": (11.362e9, 9.261e9, 34e6, 197_200),
-    "qwen": (16.585e9, 15.489e9, 0, 146_000),
-}
+# Bytes for each pixel of each frame, beside the VAE's own activations.
+_INPUT_BYTES = 20  # of a batch that is being encoded
+_OUTPUT_BYTES = 12  # of a preview that is being decoded
+_TILED_OUTPUT_BYTES = 24  # the same, with the tiles that it is joined from
+_CONVERSION_BYTES = 40  # of a decoded preview, while it is converted to 8 bits
+_VISION_BYTES_PER_PIXEL = 80  # of the controls that the text encoder sees
+_DEQUANTISING_BYTES = 0.15e9  # for the layer of a quantised text encoder that is in use
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoding:
-    pixels: int
-    prompts: int
-    qtype: str | None
+class EncodingSetup:
+    """One way to encode the dataset, and its peak memory."""
+
+    pixels: int  # in a batch of the VAE
+    prompts: int  # in a batch of the text encoder
+    qtype: str | None  # of the text encoder
     device_bytes: int
     host_bytes: int
 
 
-def encodings(workload: Workload, machine: Machine) -> list[Encoding]:
-    """The fastest first."""
-    base, with_pictures = workload.process.model, workload.model.max_controls > 0
-    qtype = base.qtype_te if base.qtype_te in QTYPES else "qfloat8" if base.quantize_te else eight_bits(machine)
-    automatic = [None] if machine.is_cpu else [None, qtype]
-    batches = [(_BATCH_PIXELS, 4 if with_pictures else 16), (_BATCH_PIXELS // 2, 2 if with_pictures else 4), (1, 1)]
+def encoding_setups(workload: Workload, machine: Machine) -> list[EncodingSetup]:
+    """List the ways to encode the dataset that the job allows, fastest first."""
+    if workload.model.control_vision:
+        batches = [(_BATCH_PIXELS, 4), (_BATCH_PIXELS // 2, 2), (1, 1)]
+    else:
+        batches = [(_BATCH_PIXELS, 16), (_BATCH_PIXELS // 2, 4), (1, 1)]
     return [
-        _encoding(workload, pixels, prompts, each)
-        for each in (automatic if base.quantize_te is None else [qtype if base.quantize_te else None])
+        _encoding_setup(workload, pixels, prompts, qtype)
+        for qtype in _text_encoder_qtypes(workload, machine)
         for pixels, prompts in batches
     ]
 
 
 def vae_bytes(workload: Workload) -> int:
-    return _scaled(workload, 0.168e9 if workload.model.family == "flux" else 0.254e9)
+    return _for_job(workload, workload.model.spec.vae_cost.weight_bytes)
 
 
 def decoding_bytes(workload: Workload, preview: Bucket, *, tiled: bool) -> int:
-    """With the VAE itself, which is loaded for a round of previews."""
-    per_pixel = 1540 if workload.model.family == "flux" else 3470 if preview.frames == 1 else 10_150
-    pixels, clip = min(preview.pixels, _TILE_PIXELS) if tiled else preview.pixels, preview.pixels * preview.frames
-    return vae_bytes(workload) + _scaled(workload, max(per_pixel * pixels + (24 if tiled else 12) * clip, 40 * clip))
-
-
-def _encoding(workload: Workload, pixels: int, prompts: int, qtype: str | None) -> Encoding:
-    def vae(area: int, frames: int) -> int:
-        per_pixel = 1290 if workload.model.family == "flux" else 1940 if frames == 1 else 7480
-        return max(1, pixels // (area * frames)) * area * (per_pixel + 20 * frames)
-
-    buckets = [*workload.buckets, *workload.previews]
-    views = [(bucket.pixels, bucket.frames) for bucket in workload.buckets]
-    views += [(math.prod(size), 1) for bucket in buckets for size in bucket.controls]
-    weights, linears, per_batch, per_token = TEXT_ENCODER_BYTES[workload.model.family]
-    tokens = max(bucket.text_tokens for bucket in buckets) + 64 * (workload.model.family == "qwen")
-    working = per_batch + prompts * (tokens * per_token + max(bucket.seen_pixels for bucket in buckets) * 80)
-    if qtype:  # quantising Qwen's output head takes the most at once
-        text = weights - linears / 2 + max(working + 0.15e9, 4.5e9 if workload.model.family == "qwen" else 0.4e9)
+    """Return the peak while a preview is decoded. It includes the VAE, which is loaded for each round of previews."""
+    per_pixel = workload.model.spec.vae_cost.per_pixel(preview.frames).decoding
+    all_pixels = preview.pixels * preview.frames
+    if tiled:
+        decoding = per_pixel * min(preview.pixels, _TILE_PIXELS) + _TILED_OUTPUT_BYTES * all_pixels
     else:
-        text = weights + working
-    return Encoding(
-        pixels=pixels,
-        prompts=prompts,
-        qtype=qtype,
-        device_bytes=max(
-            _scaled(workload, text), vae_bytes(workload) + _scaled(workload, max(vae(*view) for view in views))
-        ),
-        host_bytes=_scaled(workload, weights if qtype else 0),
+        decoding = per_pixel * preview.pixels + _OUTPUT_BYTES * all_pixels
+    return vae_bytes(workload) + _for_job(workload, max(decoding, _CONVERSION_BYTES * all_pixels))
+
+
+def _text_encoder_qtypes(workload: Workload, machine: Machine) -> list[str | None]:
+    config = workload.process.model
+    if config.qtype_te in QTYPES:
+        qtype = config.qtype_te
+    elif config.quantize_te:
+        qtype = "qfloat8"
+    else:
+        qtype = eight_bit_qtype(machine)
+    if config.quantize_te:
+        return [qtype]
+    if config.quantize_te is False or machine.is_cpu:
+        return [None]
+    return [None, qtype]
+
+
+def _encoding_setup(workload: Workload, pixels: int, prompts: int, qtype: str | None) -> EncodingSetup:
+    text_peak = _for_job(workload, _text_encoder_peak(workload, prompts, qtype))
+    vae_peak = vae_bytes(workload) + _for_job(workload, _vae_activations(workload, pixels))
+    # An encoder that is to be quantised is loaded to the host first.
+    host_bytes = _for_job(workload, workload.model.spec.text.weight_bytes) if qtype else 0
+    return EncodingSetup(
+        pixels=pixels, prompts=prompts, qtype=qtype, device_bytes=max(text_peak, vae_peak), host_bytes=host_bytes
     )
 
 
-def _scaled(workload: Workload, size: float) -> int:
-    return 0 if workload.small_encoders else round(size * workload.itemsize / 2)
+def _text_encoder_peak(workload: Workload, prompts: int, qtype: str | None) -> float:
+    text = workload.model.spec.text
+    buckets = [*workload.buckets, *workload.previews]
+    tokens = max(bucket.text_tokens for bucket in buckets) + text.template_tokens
+    seen_pixels = max(bucket.seen_pixels for bucket in buckets)
+    activations = text.batch_bytes + prompts * (tokens * text.token_bytes + seen_pixels * _VISION_BYTES_PER_PIXEL)
+    if not qtype:
+        return text.weight_bytes + activations
+    quantised_weights = text.weight_bytes - text.linear_bytes / 2
+    return quantised_weights + max(activations + _DEQUANTISING_BYTES, text.quantising_bytes)
+
+
+def _vae_activations(workload: Workload, batch_pixels: int) -> int:
+    """Return the peak over all targets and controls, in batches of up to `batch_pixels`."""
+
+    def batch_bytes(area: int, frames: int) -> int:
+        batch_size = max(1, batch_pixels // (area * frames))
+        per_pixel = workload.model.spec.vae_cost.per_pixel(frames).encoding + _INPUT_BYTES * frames
+        return batch_size * area * per_pixel
+
+    peaks = [batch_bytes(bucket.pixels, bucket.frames) for bucket in workload.buckets]
+    for bucket in (*workload.buckets, *workload.previews):
+        peaks += [batch_bytes(math.prod(size), 1) for size in bucket.controls]
+    return max(peaks)
+
+
+def _for_job(workload: Workload, stock_bf16_bytes: float) -> int:
+    """Convert a figure for the stock encoders in bf16 to this job's encoders and dtype."""
+    if workload.small_encoders:
+        return 0
+    return round(stock_bf16_bytes * workload.itemsize / 2)

@@ -1,5 +1,6 @@
 """The plan for a job as it stands: its data, the weights that were found and the checkpoints that it has."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +15,13 @@ from lorapod.formats.checkpoint import newest_precision
 from lorapod.formats.diffusers_folder import read_config
 from lorapod.hardware.machine import Machine
 from lorapod.models import RECOVERY, RECOVERY_REPO, Model
-from lorapod.models.blocks import architecture_of
-from lorapod.planning.encoders import TEXT_ENCODER_BYTES
+from lorapod.models.architecture import Architecture
 from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.shared_cache import compile_cache
 from lorapod.planning.workload import Workload, dataset_buckets, preview_buckets, usual_buckets
 from lorapod.run_state import fingerprint
+
+_SMALL_ENCODER_SHARE = 0.1  # of the stock text encoders' size
 
 
 def transformer_config(model: Model, weights: Mapping[str, Path]) -> Mapping[str, Any]:
@@ -34,22 +36,8 @@ def workload_of(
     weights: Mapping[str, Path],
     checkpoints: Mapping[int, Path],
 ) -> Workload:
-    """With no `datasets` a usual one is assumed, and for `weights` that are not there, the stock ones' sizes."""
-    config = transformer_config(model, weights)
-    try:
-        if not (architecture := architecture_of(model.family, config)).blocks:
-            raise ValueError
-    except (TypeError, ValueError):
-        raise JobError(
-            "weights", f"The sizes in {weights['transformer']}/config.json are not a model's: use other weights."
-        ) from None
-    encoders = [
-        file for name, folder in weights.items() if name.startswith("text_enc") for file in folder.glob("*.safetensors")
-    ]
-    # Under a worker, the trainer may use the stock adapter only if the worker has fetched it.
-    is_stock = has_stock_weights(model, process.model) or (
-        process.fingerprint.get("weights") == fingerprint.STOCK and RECOVERY in process.model.model_paths
-    )
+    """Describe a job for the planner. Without `datasets` a usual one is assumed, and without `weights` stock ones."""
+    architecture = _read_architecture(model, weights)
     step, precision = newest_precision(checkpoints)
     return Workload(
         model=model,
@@ -58,26 +46,56 @@ def workload_of(
         buckets=dataset_buckets(model, process, datasets) if datasets else usual_buckets(model, process),
         previews=preview_buckets(model, process),
         steps_left=max(0, process.train.steps - step),
-        recovery=(model.recovery[0], f"{RECOVERY_REPO}/{model.recovery[1]}") if model.recovery and is_stock else None,
+        recovery=_stock_recovery(model, process),
         precision=precision,
-        small_encoders=0 < sum(file.stat().st_size for file in encoders) < TEXT_ENCODER_BYTES[model.family][0] / 10,
+        small_encoders=_has_small_encoders(model, weights),
     )
 
 
 def fit_job(settings: Settings, workload: Workload, machine: Machine) -> PlanResult:
-    """Compiling pays sooner if the graphs of the plan that it leads to are in the cache."""
-    asked = workload.process.num_processes
-    if (
-        asked
-        and asked > (most := max(2, machine.cores) if machine.is_cpu else machine.cards)
-        and machine.ranks.size == 1
-    ):
-        raise JobError(
-            "invalid_request", f"num_processes is {asked}, but this machine can run {most}: lower it, or remove it."
-        )
+    """Plan a job. Compiling pays sooner if the graphs of the resulting plan are already in the compile cache."""
+    _check_process_count(workload.process.num_processes, machine)
     if machine.is_cpu and not workload.process.model.compile:
         return make_plan(workload, machine)
     warm = make_plan(replace(workload, compile_cached=True), machine)
     if warm.plan.compile and compile_cache(settings, workload, warm.plan).is_file():
         return warm
     return make_plan(workload, machine)
+
+
+def _read_architecture(model: Model, weights: Mapping[str, Path]) -> Architecture:
+    config = transformer_config(model, weights)
+    with contextlib.suppress(TypeError, ValueError):
+        architecture = model.spec.architecture(config)
+        if architecture.blocks:
+            return architecture
+    raise JobError(
+        "weights", f"The sizes in {weights['transformer']}/config.json are not a model's: use other weights."
+    )
+
+
+def _stock_recovery(model: Model, process: ProcessConfig) -> tuple[str, str] | None:
+    """Return the stock recovery adapter and its qtype, if the job may use them."""
+    # Under a worker, the trainer may use the adapter only if the worker has fetched it.
+    is_fetched = process.fingerprint.get("weights") == fingerprint.STOCK and RECOVERY in process.model.model_paths
+    if model.recovery is None or not (is_fetched or has_stock_weights(model, process.model)):
+        return None
+    qtype, file = model.recovery
+    return qtype, f"{RECOVERY_REPO}/{file}"
+
+
+def _has_small_encoders(model: Model, weights: Mapping[str, Path]) -> bool:
+    folders = [weights[name] for name in model.components_with("text_encoder") if name in weights]
+    size = sum(file.stat().st_size for folder in folders for file in folder.glob("*.safetensors"))
+    return 0 < size < _SMALL_ENCODER_SHARE * model.spec.text.weight_bytes
+
+
+def _check_process_count(requested: int | None, machine: Machine) -> None:
+    if not requested or machine.ranks.size > 1:
+        return
+    limit = max(2, machine.cores) if machine.is_cpu else machine.cards
+    if requested > limit:
+        raise JobError(
+            "invalid_request",
+            f"num_processes is {requested}, but this machine can run {limit}: lower it, or remove it.",
+        )

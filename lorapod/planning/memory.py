@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
 from lorapod.formats.plan import STREAM_SLOTS, Plan, offloaded
 from lorapod.hardware.nvml import GIB
-from lorapod.models.blocks import Block, Layer
+from lorapod.models.architecture import Block, Layer
 from lorapod.planning.setups import Precision, Setup
 from lorapod.planning.workload import Bucket, Workload
 

@@ -10,7 +10,7 @@ from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import Machine, named_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.planning import explain
-from lorapod.planning.encoders import Encoding, encodings
+from lorapod.planning.encoders import EncodingSetup, encoding_setups
 from lorapod.planning.search import CostedSetup, Search
 from lorapod.planning.setups import pads_text, precision_tiers
 from lorapod.planning.workload import Workload
@@ -60,7 +60,7 @@ def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
         precision=plan.precision if has_trained else fit.workload.precision,
     )
     if phase == "encoding":
-        ways = encodings(workload, machine)
+        ways = encoding_setups(workload, machine)
         used = [(way.pixels, way.prompts, way.qtype) for way in ways].index(
             (plan.encoding_pixels, plan.encoding_prompts, plan.qtype_te)
         )
@@ -95,7 +95,7 @@ def _best(
     *,
     first_tier_only: bool = False,
 ) -> PlanResult | None:
-    ways = encodings(workload, machine)[failed_encodings:]
+    ways = encoding_setups(workload, machine)[failed_encodings:]
     encoding = next((way for way in ways if _has_room(way, machine, budget)), None)
     search = Search(workload, machine)
     tiers = list(filter(None, precision_tiers(workload, machine)))
@@ -125,12 +125,12 @@ def _leanest(workload: Workload, machine: Machine, budget: float) -> PlanResult 
     return fit
 
 
-def _has_room(encoding: Encoding, machine: Machine, budget: float) -> bool:
+def _has_room(encoding: EncodingSetup, machine: Machine, budget: float) -> bool:
     return encoding.device_bytes <= budget and (machine.is_cpu or encoding.host_bytes <= machine.ram_bytes)
 
 
 def _plan_of(
-    outcome: CostedSetup, encoding: Encoding, blocks: int, workload: Workload, machine: Machine, budget: float
+    outcome: CostedSetup, encoding: EncodingSetup, blocks: int, workload: Workload, machine: Machine, budget: float
 ) -> Plan:
     setup, process = outcome.setup, workload.process
     return Plan(

@@ -7,7 +7,6 @@ from lorapod.hardware.machine import Machine
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
 
-_KEPT_ANGLE_TABLES = 128  # by diffusers, for Qwen
 _GRAPH_BYTES = 24 * 2**20  # a graph's inputs, and the driver's record of its kernels
 
 
@@ -17,7 +16,8 @@ def obstacle(workload: Workload, setup: Setup) -> str | None:
         return "a CUDA graph needs all weights to stay on the GPU, and memory or the settings do not allow that"
     if workload.process.network.dropout:
         return "a CUDA graph cannot be reseeded for dropout"
-    if workload.has_ragged_text and _angle_tables(workload) > _KEPT_ANGLE_TABLES:
+    cached_tables = workload.model.spec.cached_position_tables
+    if cached_tables is not None and _position_tables(workload) > cached_tables:
         return "the job has so many image sizes that diffusers would free position tables that a CUDA graph still reads"
     return None
 
@@ -41,7 +41,7 @@ def fixed_bytes(workload: Workload, sizes: Sequence[Bucket], gradient_bytes: int
     return gradient_bytes * len(workload.trained) + graph_count(workload, sizes) * _GRAPH_BYTES
 
 
-def _angle_tables(workload: Workload) -> int:
-    """Count Qwen's position tables: one for each size of the target, of each control and of each preview's images."""
+def _position_tables(workload: Workload) -> int:
+    """Count the position tables: one for each size of the target, of each control and of each preview's images."""
     trained = {picture for bucket in workload.buckets for picture in enumerate((bucket.size, *bucket.controls))}
     return len(trained) + sum(1 + len(preview.controls) for preview in workload.previews)

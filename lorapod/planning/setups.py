@@ -62,7 +62,7 @@ def uses_true_products(workload: Workload, machine: Machine, qtype: str | None, 
     return compiled and not machine.is_cpu and (base.quantize is None or is_too_large)
 
 
-def eight_bits(machine: Machine) -> str:
+def eight_bit_qtype(machine: Machine) -> str:
     """e4m3 copes better with outliers, but Triton has it only from Ada on."""
     return "qfloat8" if machine.card.has_fp8 else "int8"
 
@@ -71,7 +71,7 @@ def precision_tiers(workload: Workload, machine: Machine) -> list[list[Precision
     """A later tier counts only if nothing in the earlier ones fits."""
     base = workload.process.model
     qtype, adapter = split_qtype(base.qtype or "")
-    qtype = qtype if qtype in QTYPES else "qfloat8" if base.quantize else eight_bits(machine)
+    qtype = qtype if qtype in QTYPES else "qfloat8" if base.quantize else eight_bit_qtype(machine)
     asked = Precision(qtype, adapter if qtype in UINTS else None)
     if base.quantize is not None:
         return [[asked if base.quantize else Precision()]]

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from lorapod.hardware.machine import Machine
 from lorapod.models import Model
-from lorapod.planning.encoders import TEXT_ENCODER_BYTES
 from lorapod.planning.timing import WARM_SHARE
 from lorapod.planning.workload import Workload
 
@@ -16,16 +15,21 @@ _ITEM_SECONDS = 0.05
 
 
 def download_seconds(model: Model, at_hand: Collection[str]) -> float:
-    """Estimate the download of the model's components, but for those `at_hand`."""
+    """Estimate the download of the model's components, except those named in `at_hand`."""
     gigabytes = sum(size for name, size in model.components.items() if name not in at_hand)
     return gigabytes * 1e9 / _DOWNLOAD_BYTES_PER_SECOND
 
 
 def encoding_seconds(workload: Workload, machine: Machine, processes: int) -> float:
     """Estimate the encoding of the dataset, and the reading of the text encoder for it."""
-    reading = 0 if workload.small_encoders else TEXT_ENCODER_BYTES[workload.model.family][0] / _READ_BYTES_PER_SECOND
-    per_pixel = 0 if workload.small_encoders else _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.card.flops)
-    items = sum(each.distinct * (_ITEM_SECONDS + each.pixels * each.frames * per_pixel) for each in workload.buckets)
+    reading = 0.0
+    per_pixel = 0.0
+    if not workload.small_encoders:
+        reading = workload.model.spec.text.weight_bytes / _READ_BYTES_PER_SECOND
+        per_pixel = _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.card.flops)
+    items = sum(
+        bucket.distinct * (_ITEM_SECONDS + bucket.pixels * bucket.frames * per_pixel) for bucket in workload.buckets
+    )
     return reading + items / processes
 
 
@@ -38,4 +42,6 @@ def compile_wait(workload: Workload, machine: Machine, compiling: float, meanwhi
     """Estimate what the first step waits for, if another process can compile for `meanwhile` seconds before it."""
     if machine.is_cpu or workload.compile_cached:
         return compiling
-    return min(compiling, max(0, compiling - meanwhile) + WARM_SHARE * compiling)
+    unfinished = max(0, compiling - meanwhile)
+    loading_from_cache = WARM_SHARE * compiling
+    return min(compiling, unfinished + loading_from_cache)

@@ -9,7 +9,7 @@ import itertools
 from dataclasses import dataclass
 
 from lorapod.hardware.machine import Machine
-from lorapod.models.blocks import Block
+from lorapod.models.architecture import Block
 from lorapod.planning.memory import Resident, rows_of
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload

@@ -1,44 +1,56 @@
 """A job as the planner sees it: sizes and counts, and no files."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lorapod.config.checks import trained_experts
-from lorapod.config.samples import PreviewRequest, previews_of
+from lorapod.config.samples import previews_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.data.items import ScannedDataset
 from lorapod.formats.plan import padded_length
 from lorapod.models import Expert, Model
-from lorapod.models.blocks import Architecture
+from lorapod.models.architecture import Architecture
 from lorapod.models.sizes import Size, bucket_size, control_sizes
+from lorapod.models.spec import LatentSpec
 
-_MOST_SIZES = 12  # that get a plan of their own
-_Shape = tuple[Size, int, tuple[Size, ...]]  # the target's size, its frames, and its controls' own sizes
-_USUAL_PICTURES, _USUAL_CAPTION = 20, "x" * 200
+_MAX_PLANNED_SIZES = 12  # more buckets than this share their plans
+_MIN_SIZE_RATIO = 1.02  # buckets whose token counts are closer than this always share a plan
+_USUAL_ITEMS = 20
+_USUAL_CAPTION = "x" * 200
+# With no tokenizer at hand, this errs upwards: English takes about four bytes a token, and Chinese three.
+_BYTES_PER_TOKEN = 2
+_MARKUP_TOKENS = 8  # around a caption, and around each control picture
+_BucketKey = tuple[Size, int, tuple[Size, ...]]  # the target's size, its frames, and its controls' own sizes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bucket:
+    """Items of one shape, or one preview."""
+
+    latent: LatentSpec
     size: Size
     frames: int = 1
-    controls: tuple[Size, ...] = ()
-    text_tokens: int  # the most that an item has
-    seen_pixels: int = 0  # of the controls, by the text encoder
+    controls: tuple[Size, ...] = ()  # as the VAE gets them
+    text_tokens: int  # of the longest caption
+    seen_pixels: int = 0  # the controls' pixels that the text encoder sees
     distinct: int = 1  # pictures or clips to encode
-    shapes: int = 1  # how many buckets of the dataset this one stands for
-    count: float = 1  # items an epoch; for a preview, passes through the transformer
+    shapes: int = 1  # how many buckets of the dataset were merged into this one
+    count: float = 1  # items in an epoch; for a preview, passes through the transformer
 
     @property
     def pixels(self) -> int:
         return math.prod(self.size)
 
-    @property
+    @functools.cached_property
     def tokens(self) -> int:
-        return (((self.frames - 1) // 4 + 1) * self.pixels + sum(map(math.prod, self.controls))) // 256
+        """The image tokens of one item, with those of its controls."""
+        return self.latent.tokens(self.size, self.frames) + sum(map(self.latent.tokens, self.controls))
 
     def padded(self) -> "Bucket":
+        """Return the bucket with its text padded, as it is on a GPU."""
         return replace(self, text_tokens=padded_length(self.tokens, self.text_tokens))
 
 
@@ -50,9 +62,9 @@ class Workload:
     buckets: Sequence[Bucket]
     previews: Sequence[Bucket]
     steps_left: int
-    recovery: tuple[str, str] | None = None  # a qtype, and an adapter that was made for these very weights
-    precision: str | None = None  # that it has trained at so far
-    small_encoders: bool = False  # a test model's, which count as nothing
+    recovery: tuple[str, str] | None = None  # a qtype, and an adapter that was made for exactly these weights
+    precision: str | None = None  # at which the job has trained so far
+    small_encoders: bool = False  # their files are so much smaller than the stock ones that they count as nothing
     compile_cached: bool = False
 
     @property
@@ -61,13 +73,13 @@ class Workload:
 
     @property
     def has_ragged_text(self) -> bool:
-        """Whether the text has as many tokens as its caption. Other families' has a fixed length."""
-        return self.model.family == "qwen"
+        """Whether the text has as many tokens as its caption, and no fixed length."""
+        return not self.model.spec.text.fixed_length
 
-    @property
+    @functools.cached_property
     def block_parameters(self) -> int:
-        """Count the frozen weights in the blocks of the experts that are loaded."""
-        return len(self.experts) * sum(layer.size for _, block in self.architecture.blocks for layer in block.layers)
+        """The number of frozen weights in the blocks of the experts that are loaded."""
+        return len(self.experts) * sum(block.size for _, block in self.architecture.blocks)
 
     @property
     def trained(self) -> list[Expert]:
@@ -75,41 +87,39 @@ class Workload:
 
     @property
     def experts(self) -> Sequence[Expert]:
-        """Those that are loaded. A preview passes through all."""
+        """The experts that are loaded. A preview passes through all of them."""
         return self.model.experts if self.previews else self.trained
 
     @property
     def preview_rounds(self) -> int:
-        every, is_fresh = self.process.sample.sample_every, self.steps_left == self.process.train.steps
-        first = is_fresh and not self.process.train.skip_first_sample
-        of_pick = self.process.validation is not None
-        return first + of_pick + (math.ceil(self.steps_left / every) if every else 1)
+        train = self.process.train
+        every = self.process.sample.sample_every
+        rounds = math.ceil(self.steps_left / every) if every else 1
+        if self.steps_left == train.steps and not train.skip_first_sample:
+            rounds += 1  # before the first step
+        if self.process.validation is not None:
+            rounds += 1  # for the best checkpoint
+        return rounds
 
     def at_most(self, resolution: int, frames: int) -> "Workload":
-        """Roughly as it would be with these settings."""
+        """Estimate the workload after lowering the job's resolution and frame count to these."""
 
         def shrunk(bucket: Bucket) -> Bucket:
             size = bucket_size(bucket.size, resolution, self.model.side_multiple)
             controls = tuple(size if control == bucket.size else control for control in bucket.controls)
             return replace(bucket, size=size, frames=min(frames, bucket.frames), controls=controls)
 
-        return replace(self, buckets=[*map(shrunk, self.buckets)], previews=[*map(shrunk, self.previews)])
+        return replace(self, buckets=list(map(shrunk, self.buckets)), previews=list(map(shrunk, self.previews)))
 
     def sizes(self) -> list[Bucket]:
-        """The buckets, smallest first, with those of nearly one size merged into the largest of them."""
-        ordered = sorted(self.buckets, key=lambda bucket: -bucket.tokens)
-        ratio = max(1.02, (ordered[0].tokens / ordered[-1].tokens) ** (1 / (_MOST_SIZES - 1)))
+        """Return the buckets, smallest first. Those of nearly the same size are merged into the largest of them."""
+        largest_first = sorted(self.buckets, key=lambda bucket: -bucket.tokens)
+        spread = largest_first[0].tokens / largest_first[-1].tokens
+        ratio = max(_MIN_SIZE_RATIO, spread ** (1 / (_MAX_PLANNED_SIZES - 1)))
         merged: list[Bucket] = []
-        for bucket in ordered:
-            if merged and bucket.tokens * ratio > (last := merged[-1]).tokens:
-                text = max(last.text_tokens, bucket.text_tokens)
-                merged[-1] = replace(
-                    last,
-                    text_tokens=text,
-                    distinct=last.distinct + bucket.distinct,
-                    shapes=last.shapes + bucket.shapes,
-                    count=last.count + bucket.count,
-                )
+        for bucket in largest_first:
+            if merged and bucket.tokens * ratio > merged[-1].tokens:
+                merged[-1] = _merge(merged[-1], bucket)
             else:
                 merged.append(bucket)
         return merged[::-1]
@@ -118,55 +128,85 @@ class Workload:
 def bucket_of(
     model: Model, process: ProcessConfig, size: Size, frames: int, controls: Iterable[Size], caption: str
 ) -> Bucket:
-    pairs = [control_sizes(model, each, size, process.model.model_kwargs.match_target_res) for each in controls]
-    seen = sum(math.prod(for_text) for _, for_text in pairs)
-    text = 512
-    if model.family == "qwen":
-        # With no tokenizer at hand: English takes about four bytes a token, and Chinese three.
-        text = math.ceil(len(caption.encode(errors="replace")) / 2) + 8
-        text = (
-            text + sum(math.ceil(w / 28) * math.ceil(h / 28) + 8 for _, (w, h) in pairs) if pairs else min(text, 1024)
-        )
+    """Describe one item that is trained at `size`. `controls` are the control pictures' own sizes."""
+    match_target = process.model.model_kwargs.match_target_res
+    # A preview may name controls for a model that takes none. It is skipped later, with a warning.
+    sized = [control_sizes(model, control, size, match_target) for control in controls if model.controls]
+    for_text_encoder = [for_text for _, for_text in sized]
     return Bucket(
-        size=size, frames=frames, controls=tuple(pair[0] for pair in pairs), text_tokens=text, seen_pixels=seen
+        latent=model.spec.latent,
+        size=size,
+        frames=frames,
+        controls=tuple(for_vae for for_vae, _ in sized),
+        text_tokens=_estimate_text_tokens(model, caption, for_text_encoder),
+        seen_pixels=sum(map(math.prod, for_text_encoder)),
     )
 
 
 def dataset_buckets(model: Model, process: ProcessConfig, datasets: Sequence[ScannedDataset]) -> list[Bucket]:
-    longest: dict[_Shape, str] = {}
-    uses: dict[_Shape, list[int]] = collections.defaultdict(list)
-    word = max(process.trigger_word, process.train.diff_output_preservation_class, key=len)
+    longest_caption: dict[_BucketKey, str] = {}
+    repeats: dict[_BucketKey, list[int]] = collections.defaultdict(list)  # one number for each picture to encode
+    prefix = max(process.trigger_word, process.train.diff_output_preservation_class, key=len)
     for dataset in datasets:
         flips = (1 + dataset.settings.flip_x) * (1 + dataset.settings.flip_y)
         for item in dataset.items:
-            caption = f"{word} {dataset.caption_of(item)}"
+            caption = f"{prefix} {dataset.caption_of(item)}"
+            controls = tuple(control.size for control in item.controls)
             for size in dataset.buckets_of(item, model):
-                key = (size, len(item.frames) or 1, tuple(control.size for control in item.controls))
-                longest[key] = max(longest.get(key, ""), caption, key=lambda text: len(text.encode(errors="replace")))
-                uses[key] += [dataset.settings.num_repeats * item.repeats] * flips
+                key = (size, len(item.frames) or 1, controls)
+                longest_caption[key] = max(longest_caption.get(key, ""), caption, key=_utf8_length)
+                repeats[key] += [dataset.settings.num_repeats * item.repeats] * flips
     return [
-        replace(bucket_of(model, process, *key, longest[key]), distinct=len(each), count=sum(each))
-        for key, each in uses.items()
+        replace(bucket_of(model, process, *key, longest_caption[key]), distinct=len(counts), count=sum(counts))
+        for key, counts in repeats.items()
     ]
 
 
 def usual_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
-    """For a job whose dataset is not at hand: 20 square items at each resolution."""
+    """Stand in for a dataset that has not been read: 20 square items at each resolution."""
     buckets = []
     for dataset in process.datasets:
-        controls = len(dataset.control_folders) or min(1, model.max_controls)
+        controls = len(dataset.control_folders) or int(model.needs_controls)
         for resolution in dataset.resolution:
-            size = (resolution // model.side_multiple * model.side_multiple,) * 2
+            side = resolution // model.side_multiple * model.side_multiple
+            size = (side, side)
             bucket = bucket_of(model, process, size, dataset.num_frames, [size] * controls, _USUAL_CAPTION)
-            buckets.append(replace(bucket, distinct=_USUAL_PICTURES, count=_USUAL_PICTURES))
+            buckets.append(replace(bucket, distinct=_USUAL_ITEMS, count=_USUAL_ITEMS))
     return buckets
 
 
 def preview_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
-    def bucket(preview: PreviewRequest) -> Bucket:
-        size, text = (preview.width, preview.height), max(preview.prompt, preview.negative, key=len)
-        # A control's area hardly depends on its shape.
-        plain = bucket_of(model, process, size, preview.frames, [size] * len(preview.controls), text)
-        return replace(plain, count=preview.steps * (2 if model.family != "flux" and preview.guidance > 1 else 1))
+    buckets = []
+    for preview in previews_of(model, process):
+        size = (preview.width, preview.height)
+        text = max(preview.prompt, preview.negative, key=len)
+        controls = [size] * len(preview.controls)  # a control's area hardly depends on its shape
+        bucket = bucket_of(model, process, size, preview.frames, controls, text)
+        passes_per_step = 2 if model.uses_cfg and preview.guidance > 1 else 1
+        buckets.append(replace(bucket, count=preview.steps * passes_per_step))
+    return buckets
 
-    return [bucket(preview) for preview in previews_of(model, process)]
+
+def _merge(larger: Bucket, smaller: Bucket) -> Bucket:
+    return replace(
+        larger,
+        text_tokens=max(larger.text_tokens, smaller.text_tokens),
+        distinct=larger.distinct + smaller.distinct,
+        shapes=larger.shapes + smaller.shapes,
+        count=larger.count + smaller.count,
+    )
+
+
+def _estimate_text_tokens(model: Model, caption: str, pictures: Sequence[Size]) -> int:
+    text = model.spec.text
+    if text.fixed_length:
+        return text.max_tokens
+    tokens = math.ceil(_utf8_length(caption) / _BYTES_PER_TOKEN) + _MARKUP_TOKENS
+    vision = model.control_vision
+    if vision and pictures:  # a prompt with pictures is never truncated
+        return tokens + sum(vision.tokens(size) + _MARKUP_TOKENS for size in pictures)
+    return min(tokens, text.max_tokens)
+
+
+def _utf8_length(text: str) -> int:
+    return len(text.encode(errors="replace"))

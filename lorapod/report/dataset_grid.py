@@ -56,7 +56,7 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
         f"{len(item.frames)} frames": item.frames,
         f"{repeats} repeats": repeats > 1 and not item.held_out,
     }
-    crop = size if model.max_controls == 1 else None  # the others see their controls whole
+    crop = size if model.has_aligned_controls else None  # the others see their controls whole
     beside = {
         f"control {number}": Thumbnail(functools.partial(_control, control.path, crop), _SMALL_SIDE)
         for number, control in enumerate(item.controls, 1)

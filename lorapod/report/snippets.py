@@ -36,7 +36,7 @@ def _pipeline(trained: TrainingSummary) -> list[str]:
     """A model_path is sure to hold only its transformers."""
     model, own = trained.model, trained.own_weights
     whole = own if own and Path(own, "model_index.json").is_file() else None
-    dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if model.family == "wan" else "torch.bfloat16"
+    dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if model.spec.snippet.vae_in_fp32 else "torch.bfloat16"
     lines, arguments = [], [_literal(whole or model.makers_repo), f"dtype={dtype}"]
     for name in [expert.component for expert in model.experts] if own and not whole else []:
         parts = [_literal(own), f'subfolder="{name}"', "dtype=torch.bfloat16"]
@@ -55,14 +55,14 @@ def _drawing(trained: TrainingSummary) -> list[str]:
     }
     preview = (previews_of(model, process) or previews_of(model, process.model_copy(update=stand_in)))[0]
     arguments = [f"prompt={_literal(trained.text(preview.prompt))}"]
-    if model.family != "flux":
+    if model.uses_cfg:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
     if model.max_controls:
         files = [f'diffusers.utils.load_image("input_{n + 1}.png")' for n in range(len(preview.controls) or 1)]
         listed = "".join(f"        {file},\n" for file in files)
         arguments.append(f"image=[\n{listed}    ]" if files[1:] else f"image={files[0]}")
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
-    arguments.append(f"{'true_cfg_scale' if model.family == 'qwen' else 'guidance_scale'}={preview.guidance:g}")
+    arguments.append(f"{model.spec.snippet.guidance_argument}={preview.guidance:g}")
     if model.kind != "video":
         return [*_call("image = pipe", arguments, ".images[0]"), 'image.save("output.png")']
     arguments += [f"num_frames={preview.frames}", 'output_type="pil"']

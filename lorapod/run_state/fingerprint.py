@@ -97,7 +97,7 @@ def of_data(
 
 def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fingerprint:
     """The stock weights count by name, since their copies in bundles and mirrors differ in their dtype."""
-    folders = [paths[name] for name in model.components if name.startswith(("transformer", "vae", "text_encoder"))]
+    folders = [paths[name] for name in model.weight_components]
     return {
         "weights": STOCK if has_stock_weights(model, base) else weights_digest(folders),
         "adapter": weights_digest([paths[ADAPTER]]) if ADAPTER in paths else None,

@@ -37,12 +37,13 @@ class Origin:
 @dataclass(frozen=True)
 class Part:
     name: str
+    role: str  # a `ComponentRole`, or "adapter"
     origins: tuple[Origin, ...]  # a later one counts only if the earlier ones do not have the part
     file: str | None = None  # an adapter is one file; a component is a folder
 
     def whole_in(self, folder: Path) -> Path | None:
         if self.file is None:
-            return folder if diffusers_folder.is_whole(self.name, folder) else None
+            return folder if diffusers_folder.is_whole(self.role, folder) else None
         return next(filter(diffusers_folder.is_whole_safetensors, cache_dirs.children_named(folder, self.file)), None)
 
     def local(self, origin: Origin) -> Path | None:
@@ -57,7 +58,7 @@ class Part:
 
     def files_in(self, names: Iterable[str]) -> list[str]:
         if self.file is None:
-            return diffusers_folder.needed_files(self.name, names)
+            return diffusers_folder.needed_files(self.role, names)
         return [name for name in names if name.lower() == self.file.lower()][:1]
 
     def unit(self, source: Source) -> str:
@@ -70,16 +71,17 @@ def parts_of(settings: Settings, model: Model, base: ModelConfig, extra: Iterabl
     prefer_bf16 = has_stock_weights(model, base)
     parts = []
     for name in (*model.components, *extra):
+        role = model.spec.roles.get(name, name)  # an extra component is named after its role
         if name in base.model_paths:
-            parts.append(Part(name, (Origin((absolute(base.model_paths[name]),)),)))
+            parts.append(Part(name, role, (Origin((absolute(base.model_paths[name]),)),)))
             continue
-        is_transformer = name.startswith("transformer")
+        is_transformer = role == "transformer"
         chosen = {
             "extras_name_or_path": None if is_transformer else base.extras_name_or_path,
             "model_path": base.name_or_path,
         }
         origins = [
-            _chosen_origin(settings, field, value, name)
+            _chosen_origin(settings, field, value, name, role)
             for field, value in chosen.items()
             if value and stock_model(value) != model
         ]
@@ -87,7 +89,7 @@ def parts_of(settings: Settings, model: Model, base: ModelConfig, extra: Iterabl
         if not (is_transformer and origins):
             sources = model.sources(name, prefer_bf16=prefer_bf16)
             origins.append(_origin(settings, sources, cache_dirs.below(bundle, f"{model.subfolder}/{name}")))
-        parts.append(Part(name, tuple(origins)))
+        parts.append(Part(name, role, tuple(origins)))
     if base.assistant_lora_path:
         parts.append(_adapter(settings, ADAPTER, bundle, base.assistant_lora_path))
     return parts
@@ -104,8 +106,8 @@ def captioner_part(settings: Settings, source: str) -> Part:
     """A whole transformers model, in a folder or at the root of a Hub repo."""
     if _REPO.fullmatch(source) and not os.path.lexists(source):
         in_bundle = cache_dirs.below(cache_dirs.snapshots(settings, settings.cache_repo), source.split("/")[1])
-        return Part(CAPTIONER, (_origin(settings, [Source(source, "")], in_bundle),))
-    return Part(CAPTIONER, (Origin((absolute(source),)),))
+        return Part(CAPTIONER, "captioner", (_origin(settings, [Source(source, "")], in_bundle),))
+    return Part(CAPTIONER, "captioner", (Origin((absolute(source),)),))
 
 
 def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
@@ -137,12 +139,12 @@ def _origin(settings: Settings, sources: list[Source], first: list[Path], file: 
     return Origin(tuple(folders), tuple(sources))
 
 
-def _chosen_origin(settings: Settings, field: str, value: str, component: str) -> Origin:
+def _chosen_origin(settings: Settings, field: str, value: str, component: str, role: str) -> Origin:
     folder = absolute(value)
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Origin(tuple(cache_dirs.below([folder], component)) or (folder / component,))
     if _REPO.fullmatch(value) and not os.path.lexists(folder):
-        roots = [] if component.startswith("transformer") else cache_dirs.download_roots(settings)
+        roots = [] if role == "transformer" else cache_dirs.download_roots(settings)
         notes = tuple(cache_dirs.download_folder(root, value, f".lacks-{component}") for root in roots)
         return replace(_origin(settings, [Source(value, component)], []), notes=notes)
     raise JobError(
@@ -157,7 +159,7 @@ def _adapter(settings: Settings, part: str, bundle: list[Path], value: str) -> P
     path, names = absolute(value), value.split("/")
     if os.path.lexists(path) or not _REPO.fullmatch("/".join(names[:2])) or ".." in names:
         file = path / _ADAPTER_FILE if os.path.isdir(path) else path  # noqa: PTH112
-        return Part(part, (Origin((file.parent,)),), file.name)
+        return Part(part, "adapter", (Origin((file.parent,)),), file.name)
     source, name = Source("/".join(names[:2]), "/".join(names[2:-1])), names[-1] if names[2:] else _ADAPTER_FILE
     in_bundle = cache_dirs.below(bundle, f"{names[1]}/{source.folder}")  # under the name of its repo
-    return Part(part, (_origin(settings, [source], in_bundle, name),), name)
+    return Part(part, "adapter", (_origin(settings, [source], in_bundle, name),), name)

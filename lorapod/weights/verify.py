@@ -30,12 +30,12 @@ def check_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) ->
     warnings = [
         f"The {name} in {own} is incomplete, so {paths[name]} was used."
         for name in model.components
-        if (own / name).is_dir() and not is_whole(name, own / name)
+        if (own / name).is_dir() and not is_whole(model.spec.roles[name], own / name)
     ]
     # Siblings share an architecture, and a fine-tune may be anything between them, so these only warn.
     if sibling := _sibling(model, folder):
         warnings.append(f"{folder.parent} looks like {sibling.key}, but is trained as {model.key}: check the model.")
-    elif model.marks.get("guidance_embeds") is False and not base.assistant_lora_path:
+    elif model.needs_training_adapter and not base.assistant_lora_path:
         warnings.append(f"Training {model.key} with no assistant_lora_path damages its drawing in few steps.")
     return warnings
 
@@ -47,9 +47,9 @@ def _sibling(model: Model, transformer: Path) -> Model | None:
         pipeline = None
     config = read_config(transformer)
     for other in MODELS.values():
-        if other.family == model.family and other != model:
+        if other.spec == model.spec and other != model:
             if other.pipeline_class == pipeline != model.pipeline_class:
                 return other
-            if other.arch == model.arch and other.marks.items() <= config.items():
+            if other.arch == model.arch and other.identifying_config.items() <= config.items():
                 return other
     return None

@@ -29,7 +29,8 @@ def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choice
 def batch(made, *, expert=0, size=(96, 64), text=20, items=1, seed=0):
     model = made.denoiser.family.model
     torch.manual_seed(seed)
-    bucket = Bucket(size=size, text_tokens=text, controls=((64, 64),) * min(1, model.max_controls))
+    controls = ((64, 64),) if model.controls else ()
+    bucket = Bucket(latent=model.spec.latent, size=size, text_tokens=text, controls=controls)
     return full_size.random_batch(made, model.experts[expert % len(model.experts)], bucket, items)
 
 

@@ -1,5 +1,7 @@
 """Tiny models of the real architectures, saved by the stock pipelines."""
 
+import functools
+
 import diffusers
 import torch
 import transformers
@@ -7,29 +9,26 @@ import transformers
 from lorapod.models import MODELS
 from tests.support.tiny_flux import T5_SIZE, WIDTH, build_flux, character_tokenizer, save_sharded
 
-PIPELINES = {
-    "flux": "FluxPipeline",
-    "wan21": "WanPipeline",
-    "wan22_14b": "WanPipeline",
-    "qwen_image": "QwenImagePipeline",
-    "qwen_image_edit": "QwenImageEditPipeline",
-    "qwen_image_edit_plus": "QwenImageEditPlusPipeline",
-}
 _VAE = {"base_dim": 4, "num_res_blocks": 1}  # the defaults hold the real latent statistics
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": WIDTH // 2}
 
 
 def build_model(key, folder, blocks=2):
-    """FLUX gets `blocks` of each of its two kinds."""
+    """Save a tiny model in `folder`, with `blocks` blocks of each kind."""
     model = MODELS[key]
-    if model.family == "flux":
-        build_flux(folder, guidance_embeds=key == "flux_dev", num_layers=blocks, num_single_layers=blocks)
-    else:
-        torch.manual_seed(list(MODELS).index(key))
-        parts = _wan(model, blocks) if model.family == "wan" else _qwen(model, blocks)
-        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-        save_sharded(getattr(diffusers, PIPELINES[model.arch])(scheduler=scheduler, **parts), folder)
+    _BUILDERS[model.family](model, folder, blocks)
     return folder
+
+
+def _build_flux(model, folder, blocks):
+    build_flux(folder, **model.identifying_config, num_layers=blocks, num_single_layers=blocks)
+
+
+def _build_pipeline(make_components, model, folder, blocks):
+    torch.manual_seed(list(MODELS).index(model.key))
+    components = make_components(model, blocks)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    save_sharded(getattr(diffusers, model.pipeline_class)(scheduler=scheduler, **components), folder)
 
 
 def _wan(model, blocks):
@@ -118,3 +117,10 @@ def _qwen(model, blocks):
         images = transformers.Qwen2VLImageProcessor(min_pixels=3136, max_pixels=12845056)
         parts["processor"] = transformers.Qwen2VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor())
     return parts
+
+
+_BUILDERS = {
+    "flux": _build_flux,
+    "wan": functools.partial(_build_pipeline, _wan),
+    "qwen": functools.partial(_build_pipeline, _qwen),
+}

@@ -9,5 +9,6 @@ __all__ = ["Family", "family_of"]
 
 
 def family_of(model: Model) -> type[Family]:
-    """Imports only that family, as each one's model classes take a while to load."""
-    return getattr(importlib.import_module(f"{__name__}.{model.family}"), model.family.capitalize())
+    """Import the class of a model's family. Only that one is imported, as diffusers' classes are slow to load."""
+    module = importlib.import_module(f"{__name__}.{model.spec.name}")
+    return getattr(module, model.spec.trainer_class)

@@ -1,9 +1,10 @@
 """What the loop needs from a model family.
 
-Pixels are (batch, rgb, frames, height, width) in -1..1. Latents are (batch, 16, frames, height / 8,
-width / 8), normalised. A picture has one frame.
+Pixels are (batch, rgb, frames, height, width) in -1..1. Latents are normalised, and have the same axes with the sizes
+that `model.spec.latent` gives. A picture has one frame.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,20 +18,22 @@ from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
 from lorapod.models import Model
-from lorapod.models.sizes import Size
+from lorapod.models.sizes import Size, control_sizes
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.runtime.weight_files import naming_bad_weights
 from lorapod_trainer.transforms.quantising import move_quantised
-from lorapod_trainer.views import Controls, Prompt
+from lorapod_trainer.views import Controls, Prompt, View
 
 TextEncoder = Callable[[Sequence[Prompt]], list[Tensors]]
 
 
 @dataclass
 class Family(ABC):
+    """The part of a family that needs torch. Its other facts are in `model.spec`."""
+
     model: Model
     paths: Mapping[str, Path]
     options: ModelOptions
@@ -42,11 +45,10 @@ class Family(ABC):
     layout: ClassVar[Layout]
     depth_keys: ClassVar[tuple[str, ...]] = ("num_layers",)  # in the config: how many blocks there are of each kind
     precise: ClassVar[tuple[str, ...]] = ()  # the modules that are never quantised
-    classifier_free_guidance: ClassVar[bool] = True
 
     @abstractmethod
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
-        """The encoder lives as long as the function that is returned."""
+        """Load the text encoders, and return a function that runs them. They are freed with that function."""
 
     @abstractmethod
     def install_attention(self, transformer: Any, attention: Attention) -> None:
@@ -56,34 +58,51 @@ class Family(ABC):
     def predict(
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
     ) -> Tensor:
-        """The velocity, shaped like `noisy`. `guidance` is for models that take it as an input."""
+        """Predict the velocity, shaped like `noisy`. `guidance` is for models that take it as an input."""
 
     @abstractmethod
-    def shift(self, latent_shape: Sequence[int]) -> Shift: ...
+    def shift(self, latent_shape: Sequence[int]) -> Shift:
+        """Return the timestep shift for training on latents of this shape."""
 
     @abstractmethod
     def lora_stem(self, module: str) -> str:
-        """A layer's name in a LoRA file."""
+        """Return a layer's name in a LoRA file."""
+
+    @property
+    def classifier_free_guidance(self) -> bool:
+        return self.model.uses_cfg
 
     def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
         return self.shift(latent_shape)
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+        """Combine the two predictions of classifier-free guidance."""
         return unconditional + scale * (conditional - unconditional)
 
     def stack_text(self, items: list[Tensors]) -> Tensors:
+        """Join the encoded prompts of several items into a batch."""
         return {name: torch.stack([item[name] for item in items]) for name in items[0]}
 
     def pad_text(self, conditioning: Conditioning, image_tokens: int, longest: int) -> Conditioning:
-        """Make the text as long for every caption of up to `longest` tokens. Most families' is already."""
+        """Pad the text to one length for all captions of up to `longest` tokens. Fixed-length text is left alone."""
         return conditioning
 
     def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
-        """How the control pictures of a target of this size and flip are prepared."""
-        return Controls()
+        """Describe how to prepare the control pictures of a target that has this size and flip."""
+        aligned = self.model.has_aligned_controls
+        control_flip = flip if aligned else (False, False)
+        for_vae = []
+        for_text = []
+        for picture in pictures:
+            vae_size, text_size = control_sizes(self.model, picture.size, size, self.options.match_target_res)
+            view = functools.partial(View, path=picture.path, kind="control", flip=control_flip)
+            for_vae.append(view(size=vae_size, cropped=aligned))
+            if self.model.control_vision:
+                for_text.append(view(size=text_size, cropped=False))
+        return Controls(tuple(for_vae), tuple(for_text))
 
     def encode_pixels(self, vae: Any, pixels: Tensor) -> Tensor:
-        """The posterior's mode, so that a cache entry depends on nothing but its key."""
+        """Encode pixels to the posterior's mode, so that a cache entry depends on nothing but its key."""
         mean, std = _statistics(vae, pixels.device)
         return (vae.encode(pixels).latent_dist.mode().float() - mean) / std
 
@@ -93,26 +112,28 @@ class Family(ABC):
 
     @property
     def text_components(self) -> list[str]:
-        return [name for name in self.model.components if not name.startswith(("transformer", "vae"))]
+        return self.model.components_with("text_encoder", "tokenizer", "processor")
 
     def load_vae(self) -> Any:
         return self.load(self.vae_class, "vae")
 
     def tile(self, vae: Any) -> None:
-        """Make it decode in tiles of 256 px."""
+        """Make the VAE decode in tiles of 256 px."""
         vae.enable_tiling()
 
     def blocks_of(self, transformer: Any) -> list[Any]:
         return [block for name in self.layout.blocks for block in getattr(transformer, name)]
 
     def load(self, model_class: Any, component: str, qtype: str | None = None) -> Any:
-        """An encoder: straight to the device, or to be quantised by way of the host."""
-        folder, device = self.paths[component], torch.device("cpu") if qtype else self.device
+        """Load a frozen encoder onto the device. One that is to be quantised goes through the host first."""
+        folder = self.paths[component]
+        device = torch.device("cpu") if qtype else self.device
         with naming_bad_weights(folder, model_class):
             model, report = model_class.from_pretrained(
                 folder, dtype=self.dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True
             )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them in at random
+        missing = sorted(report["missing_keys"])
+        if missing:  # transformers would fill them in at random
             raise JobError(
                 "weights", f"{folder} is not a whole {model_class.__name__} (it lacks {missing[0]}): use other weights."
             )
@@ -122,5 +143,6 @@ class Family(ABC):
 
 
 def _statistics(vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the mean and the standard deviation of each latent channel, shaped to broadcast over latents."""
     mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device).view(2, 1, -1, 1, 1, 1)
     return mean, std

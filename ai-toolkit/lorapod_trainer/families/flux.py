@@ -1,6 +1,5 @@
 """FLUX.1 [dev] and [schnell]."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from transformers import CLIPTextModel, CLIPTokenizer, T5EncoderModel, T5Tokenizer
 
 from lorapod.formats.diffusers_folder import read_config
+from lorapod.models.flux import T5_XXL_WIDTH
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -19,9 +19,6 @@ from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
-
-_T5_TOKENS = 512  # as in the pipeline, whatever a tokenizer says
-_TOY_TOKENS = 32  # unless it says no more than this, as only a toy's does
 
 
 class Flux(Family):
@@ -34,24 +31,29 @@ class Flux(Family):
         time_embedder="time_text_embed",
     )
     depth_keys = ("num_layers", "num_single_layers")
-    classifier_free_guidance = False  # [dev] takes guidance as an input, and [schnell] has none
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         clip_tokenizer = CLIPTokenizer.from_pretrained(self.paths["tokenizer"])
         t5_tokenizer = T5Tokenizer.from_pretrained(self.paths["tokenizer_2"])
-        clip, t5 = self.load(CLIPTextModel, "text_encoder"), self.load(T5EncoderModel, "text_encoder_2", qtype)
-        tokens = t5_tokenizer.model_max_length if t5_tokenizer.model_max_length <= _TOY_TOKENS else _T5_TOKENS
+        clip = self.load(CLIPTextModel, "text_encoder")
+        t5 = self.load(T5EncoderModel, "text_encoder_2", qtype)
+        # The stock pipeline gives T5-XXL 512 tokens, whatever its tokenizer says. Another T5 may set a lower limit.
+        t5_tokens = self.model.spec.text.max_tokens
+        if t5.config.d_model != T5_XXL_WIDTH:
+            t5_tokens = min(t5_tokens, t5_tokenizer.model_max_length)
+
+        def token_ids(tokenizer: Any, texts: list[str], length: int) -> Tensor:
+            tokens = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+            return tokens.input_ids.to(self.device)
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
-            def ids(tokenizer: Any, length: int) -> Tensor:
-                texts = [prompt.text for prompt in prompts]
-                found = tokenizer(texts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-                return found.input_ids.to(self.device)
-
-            pooled = clip(ids(clip_tokenizer, clip.config.max_position_embeddings)).pooler_output
+            texts = [prompt.text for prompt in prompts]
+            vectors = clip(token_ids(clip_tokenizer, texts, clip.config.max_position_embeddings)).pooler_output
             # No mask, and the padding's outputs are kept: the transformer was trained on them.
-            sequence = t5(ids(t5_tokenizer, tokens)).last_hidden_state
-            return [{"sequence": s, "pooled": p} for s, p in zip(sequence, pooled, strict=True)]
+            sequences = t5(token_ids(t5_tokenizer, texts, t5_tokens)).last_hidden_state
+            return [
+                {"sequence": sequence, "pooled": pooled} for sequence, pooled in zip(sequences, vectors, strict=True)
+            ]
 
         return encode
 
@@ -64,7 +66,8 @@ class Flux(Family):
         return vae.decode(latents.to(vae.dtype)).sample.unsqueeze(2)
 
     def tile(self, vae: Any) -> None:
-        vae.tile_sample_min_size, vae.tile_latent_min_size = 256, 32
+        vae.tile_sample_min_size = 256
+        vae.tile_latent_min_size = 256 // self.model.spec.latent.spatial
         vae.enable_tiling()
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
@@ -89,7 +92,7 @@ class Flux(Family):
         return patches.unpack(tokens, noisy.shape)
 
     def shift(self, latent_shape: Sequence[int]) -> Shift:
-        return Shift.by_tokens(math.prod(patches.grid(latent_shape)), (256, 0.5), (4096, 1.15))
+        return Shift.by_tokens(self.model.spec.latent.tokens_in(latent_shape), (256, 0.5), (4096, 1.15))
 
     def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
         is_dev = read_config(self.paths["transformer"]).get("guidance_embeds")

@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def grid(latent_shape: Sequence[int]) -> tuple[int, int]:
-    """Rows and columns of 2x2 patches."""
+    """Count the rows and columns of 2x2 patches."""
     return latent_shape[-2] // 2, latent_shape[-1] // 2
 
 
 def pack(latents: Tensor) -> Tensor:
-    """(batch, channels, 1, height, width) -> (batch, rows * columns, (channel, dy, dx))"""
+    """Rearrange (batch, channels, 1, height, width) to (batch, rows * columns, (channel, dy, dx))."""
     return F.pixel_unshuffle(latents.squeeze(2), 2).flatten(2).transpose(1, 2).contiguous()
 
 
@@ -21,5 +21,5 @@ def unpack(tokens: Tensor, latent_shape: Sequence[int]) -> Tensor:
 
 
 def unit_timestep(levels: Tensor, like: Tensor) -> Tensor:
-    """The level itself, rounded as the stock pipelines round it: they cast 1000 s, then divide."""
+    """Round noise levels as the stock pipelines do: multiply by 1000, cast to the model's dtype, then divide."""
     return (levels * 1000).to(like.dtype) / 1000

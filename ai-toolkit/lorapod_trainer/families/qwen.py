@@ -1,7 +1,5 @@
 """Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
 
-import functools
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
 from lorapod.core.errors import JobError
-from lorapod.data.items import Picture
 from lorapod.formats.plan import padded_length
-from lorapod.models.sizes import Size, control_sizes
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -24,23 +20,22 @@ from lorapod_trainer.families.processors import JointProcessor, Rotation
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention, Padding
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Controls, Prompt, View
+from lorapod_trainer.views import Prompt
 
 # The models were trained on these exact system prompts, whose tokens are then dropped.
-DRAW_OPENING = (
+_GENERATE_OPENING = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
     "spatial relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
 )
-EDIT_OPENING = (
+_EDIT_OPENING = (
     "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
     "background), then explain how the user's text instruction should alter or modify the image. Generate a "
     "new image that meets the user's requirements while maintaining consistency with the original input "
     "where appropriate.<|im_end|>\n<|im_start|>user\n"
 )
-_OPENING_TOKENS = {DRAW_OPENING: 34, EDIT_OPENING: 64}
+_OPENING_TOKENS = {_GENERATE_OPENING: 34, _EDIT_OPENING: 64}
 _CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
 _PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
-_MOST_TOKENS = 1024
 _CONTROL_TOKEN = re.compile(r"<(?=\|\w+\|>)")
 
 
@@ -55,23 +50,22 @@ class Qwen(Family):
     )
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
-        edits = self.model.max_controls > 0
-        opening = EDIT_OPENING if edits else DRAW_OPENING
+        sees_pictures = self.model.control_vision is not None
+        opening = _EDIT_OPENING if sees_pictures else _GENERATE_OPENING
         dropped = _OPENING_TOKENS[opening]
-        processor = None
-        if edits:
+        max_length = self.model.spec.text.max_tokens + dropped
+        if sees_pictures:
             processor = Qwen2VLProcessor.from_pretrained(self.paths["processor"], trust_remote_code=False)
-        tokenizer = processor.tokenizer if processor else Qwen2Tokenizer.from_pretrained(self.paths["tokenizer"])
+            tokenizer = processor.tokenizer
+        else:
+            processor = None
+            tokenizer = Qwen2Tokenizer.from_pretrained(self.paths["tokenizer"])
         tokenizer.padding_side = "right"
-        if (found := len(tokenizer(opening).input_ids)) != dropped:
-            raise JobError(
-                "weights",
-                f"This tokenizer makes {found} tokens of the prompt template where Qwen's makes {dropped}, so "
-                "captions would be cut in the wrong place: use the stock tokenizer.",
-            )
-        # Only hidden states are needed: the output head goes, and without pictures the vision tower too.
+        _check_opening_length(tokenizer, opening)
+        # Only hidden states are needed, so the output head is dropped. Without pictures, so is the vision tower.
         encoder = self.load(Qwen2_5_VLForConditionalGeneration, "text_encoder", qtype).model
-        encoder = encoder if edits else encoder.language_model
+        if not sees_pictures:
+            encoder = encoder.language_model
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
             texts = [opening + self._user_turn(prompt) + _CLOSING for prompt in prompts]
@@ -81,9 +75,7 @@ class Qwen(Family):
                 pictures = [view.read()[0] for prompt in prompts for view in prompt.pictures]
                 inputs = processor(text=texts, images=pictures, padding=True, return_tensors="pt")
             else:
-                inputs = tokenizer(
-                    texts, max_length=_MOST_TOKENS + dropped, padding=True, truncation=True, return_tensors="pt"
-                )
+                inputs = tokenizer(texts, max_length=max_length, padding=True, truncation=True, return_tensors="pt")
             inputs = inputs.to(self.device)
             hidden = encoder(**inputs, use_cache=False).last_hidden_state
             return [
@@ -95,7 +87,7 @@ class Qwen(Family):
 
     def _user_turn(self, prompt: Prompt) -> str:
         caption = _CONTROL_TOKEN.sub("< ", prompt.text)  # "<|image_pad|>" in a caption stays text
-        if self.model.max_controls == 1:
+        if self.model.pipeline_class == "QwenImageEditPipeline":  # the later edit models number their pictures
             return _PICTURE + caption
         return "".join(f"Picture {n}: {_PICTURE}" for n in range(1, len(prompt.pictures) + 1)) + caption
 
@@ -118,16 +110,6 @@ class Qwen(Family):
         text = {"sequence": F.pad(sequence, (0, 0, 0, missing)), "mask": F.pad(mask, (0, missing))}
         return Conditioning(text, conditioning.controls)
 
-    def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
-        follows = self.model.max_controls == 1  # it takes the target's crop and flip, so that their pixels line up
-        for_vae, for_text = [], []
-        for picture in pictures:
-            view = functools.partial(View, path=picture.path, kind="control", flip=flip if follows else (False, False))
-            vae_size, text_size = control_sizes(self.model, picture.size, size, self.options.match_target_res)
-            for_vae.append(view(size=vae_size, cropped=follows))
-            for_text.append(view(size=text_size, cropped=False))
-        return Controls(tuple(for_vae), tuple(for_text))
-
     def install_attention(self, transformer: Any, attention: Attention) -> None:
         # The text goes last, so that its padding is at the end of the sequence.
         transformer.set_attn_processor(JointProcessor(attention, text_first=False))
@@ -149,19 +131,32 @@ class Qwen(Family):
             img_shapes=[[(1, *patches.grid(latents.shape)) for latents in pictures]] * len(noisy),
             return_dict=False,
         )[0]
-        return patches.unpack(tokens[:, : math.prod(patches.grid(noisy.shape))], noisy.shape)
+        target_tokens = self.model.spec.latent.tokens_in(noisy.shape)
+        return patches.unpack(tokens[:, :target_tokens], noisy.shape)
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
-        """Each token keeps the norm of its conditional prediction, as in diffusers."""
+        """Apply guidance, and scale each token back to the norm of its conditional prediction, as in diffusers."""
         guided = patches.pack(super().guide(conditional, unconditional, scale))
         ratio = patches.pack(conditional).norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True)
         return patches.unpack(guided * ratio, conditional.shape)
 
     def shift(self, latent_shape: Sequence[int]) -> Shift:
-        return Shift.by_tokens(math.prod(patches.grid(latent_shape)), (256, 0.5), (8192, 0.9), terminal=0.02)
+        tokens = self.model.spec.latent.tokens_in(latent_shape)
+        return Shift.by_tokens(tokens, (256, 0.5), (8192, 0.9), terminal=0.02)
 
     def lora_stem(self, module: str) -> str:
         return f"diffusion_model.{module}"
+
+
+def _check_opening_length(tokenizer: Any, opening: str) -> None:
+    actual = len(tokenizer(opening).input_ids)
+    expected = _OPENING_TOKENS[opening]
+    if actual != expected:
+        raise JobError(
+            "weights",
+            f"This tokenizer makes {actual} tokens of the prompt template where Qwen's makes {expected}, so "
+            "captions would be cut in the wrong place: use the stock tokenizer.",
+        )
 
 
 def _as_real_rotation(_module: Any, _inputs: Any, tables: tuple[Tensor, Tensor]) -> Rotation:

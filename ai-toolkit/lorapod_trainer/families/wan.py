@@ -20,7 +20,6 @@ from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
-_TOKENS = 512
 _SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0}
 # ComfyUI knows only Wan's original layer names; diffusers converts them back.
 _ORIGINAL_NAMES = {
@@ -49,8 +48,8 @@ class Wan(Family):
         encoder = self.load(UMT5EncoderModel, "text_encoder", qtype)
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
-            texts = [" ".join(html.unescape(html.unescape(ftfy.fix_text(p.text))).split()) for p in prompts]
-            ids, mask = tokenizer(texts, _TOKENS)
+            texts = [_cleaned(prompt.text) for prompt in prompts]
+            ids, mask = tokenizer(texts, self.model.spec.text.max_tokens)
             mask = mask.to(self.device)
             hidden = encoder(ids.to(self.device), attention_mask=mask).last_hidden_state
             return [{"sequence": rows[keep.bool()]} for rows, keep in zip(hidden, mask, strict=True)]
@@ -58,9 +57,10 @@ class Wan(Family):
         return encode
 
     def stack_text(self, items: list[Tensors]) -> Tensors:
-        """The transformer attends to all 512 rows, and expects zeros after the text."""
-        rows = [item["sequence"] for item in items]
-        return {"sequence": torch.stack([F.pad(text, (0, 0, 0, _TOKENS - len(text))) for text in rows])}
+        """Pad each text with zeros to the full length. The transformer attends to all rows, and expects those zeros."""
+        length = self.model.spec.text.max_tokens
+        sequences = [item["sequence"] for item in items]
+        return {"sequence": torch.stack([F.pad(rows, (0, 0, 0, length - len(rows))) for rows in sequences])}
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
         transformer.set_attn_processor(CrossProcessor(attention))
@@ -82,3 +82,9 @@ class Wan(Family):
         for name, original in _ORIGINAL_NAMES.items():
             module = module.replace(name, original)
         return f"diffusion_model.{module}"
+
+
+def _cleaned(text: str) -> str:
+    """Repair mojibake, undo HTML escapes and collapse white space, as the stock pipeline does."""
+    unescaped = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return " ".join(unescaped.split())

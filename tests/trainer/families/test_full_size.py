@@ -7,7 +7,6 @@ from benchmarks import full_size
 from benchmarks.previews import preview_share
 from benchmarks.tracing import Trace
 from lorapod.models import MODELS
-from lorapod.models.blocks import architecture_of
 from lorapod.planning.workload import bucket_of
 
 # parameters of one transformer; its LoRA's layers and parameters at the preset's rank
@@ -29,7 +28,7 @@ COUNTS = {
 def test_a_step_runs_and_the_counts_are_the_real_models(key):
     model = MODELS[key]
     process = full_size.preset_process(model)
-    architecture = architecture_of(model.family, model.stock_config)
+    architecture = model.spec.architecture(model.stock_config)
     plan = full_size.plain_plan(len(architecture.blocks))
     stepper = full_size.stepper_for(full_size.family_on(model, process), process, plan, model.stock_config)
     denoiser = stepper.denoiser

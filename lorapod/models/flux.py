@@ -1,0 +1,145 @@
+"""FLUX.1 [dev] and [schnell]."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lorapod.models.architecture import Architecture, Block, Layer, double_stream_layers, repeated, square_layers
+from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, TextSpec, VaeCost
+
+T5_XXL_WIDTH = 4096
+
+
+def _architecture(config: Mapping[str, Any]) -> Architecture:
+    """Describe a FluxTransformer2DModel. What `config` leaves out is that class's default."""
+    heads = config.get("num_attention_heads", 24)
+    width = heads * config.get("attention_head_dim", 128)
+    text_width = config.get("joint_attention_dim", T5_XXL_WIDTH)
+    double_depth = config.get("num_layers", 19)
+    single_depth = config.get("num_single_layers", 38)
+    double = Block(
+        layers=double_stream_layers(
+            width,
+            image_modulation="norm1.linear",
+            text_modulation="norm1_context.linear",
+            image_mlp="ff",
+            text_mlp="ff_context",
+        ),
+        kept={2: 32, 4: 60.2},
+        kept_compiled=24,
+        moved=700,
+        launches=198,
+        launches_compiled=127,
+        joint=True,
+    )
+    single = Block(
+        layers=(
+            Layer("norm.linear", 3 * width, width, "once"),
+            Layer("proj_mlp", 4 * width, width, "both"),
+            Layer("proj_out", width, 5 * width, "both"),
+            *square_layers("attn", "to_q to_k to_v", width, "both"),
+        ),
+        kept={2: 30, 4: 44},
+        kept_compiled=20,
+        moved=670,
+        launches=99,
+        launches_compiled=47,
+        joint=True,
+    )
+    embedders_and_head = width * (text_width + 5 * width + 1500)
+    biases_and_norms = (31 * double_depth + 12 * single_depth) * width
+    return Architecture(
+        width=width,
+        heads=heads,
+        mlp_width=4 * width,
+        text_width=text_width,
+        blocks=(
+            *repeated("transformer_blocks", double, double_depth),
+            *repeated("single_transformer_blocks", single, single_depth),
+        ),
+        other_parameters=embedders_and_head + biases_and_norms,
+    )
+
+
+SPEC = FamilySpec(
+    name="flux",
+    trainer_class="Flux",
+    transformer_class="FluxTransformer2DModel",
+    latent=LatentSpec(channels=16, spatial=8, temporal=1, patch=2),
+    side_multiple=32,
+    text=TextSpec(
+        max_tokens=512,
+        fixed_length=True,
+        template_tokens=0,
+        weight_bytes=9.771e9,
+        linear_bytes=9.261e9,
+        quantising_bytes=0.4e9,
+        batch_bytes=40e6,
+        token_bytes=131_100,
+    ),
+    vae_cost=VaeCost(weight_bytes=0.168e9, picture=PixelCost(encoding=1290, decoding=1540), clip=None),
+    roles={
+        "transformer": "transformer",
+        "vae": "vae",
+        "text_encoder": "text_encoder",
+        "text_encoder_2": "text_encoder",
+        "tokenizer": "tokenizer",
+        "tokenizer_2": "tokenizer",
+    },
+    architecture=_architecture,
+    cached_position_tables=None,
+    snippet=SnippetSpec(guidance_argument="guidance_scale", vae_in_fp32=False),
+    upstream_components=("scheduler",),
+)
+
+FLUX_DEV = Model(
+    key="flux_dev",
+    title="FLUX.1 [dev]",
+    purpose="Pictures of a person, an object or a style. A good first choice.",
+    kind="image",
+    spec=SPEC,
+    arch="flux",
+    variant="dev",
+    controls=None,
+    uses_cfg=False,  # [dev] takes guidance as an input, and [schnell] has none
+    needs_training_adapter=False,
+    experts=(Expert(),),
+    repo="black-forest-labs/FLUX.1-dev",
+    subfolder="flux-dev",
+    components={
+        "transformer": 23.8,
+        "vae": 0.17,
+        "text_encoder": 0.25,
+        "text_encoder_2": 9.5,
+        "tokenizer": 0.002,
+        "tokenizer_2": 0.003,
+    },
+    gated=True,
+    pipeline_class="FluxPipeline",
+    in_channels=64,
+    identifying_config={"guidance_embeds": True},
+    other_config={},
+    base_model_version="flux.1",
+    spec_architecture="flux-1-dev",
+    licence="FLUX.1 [dev] Non-Commercial License",
+    hub_licence={
+        "license": "other",
+        "license_name": "flux-1-dev-non-commercial-license",
+        "license_link": "https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
+    },
+)
+
+FLUX_SCHNELL = replace(
+    FLUX_DEV,
+    key="flux_schnell",
+    title="FLUX.1 [schnell]",
+    purpose="Pictures in four steps: quicker to use than [dev], with less detail.",
+    variant="schnell",
+    needs_training_adapter=True,
+    repo="black-forest-labs/FLUX.1-schnell",
+    subfolder="flux-schnell",
+    identifying_config={"guidance_embeds": False},
+    spec_architecture="flux-1-schnell",
+    licence="Apache-2.0",
+    hub_licence={"license": "apache-2.0"},
+)

@@ -1,0 +1,138 @@
+"""Wan 2.1, and Wan 2.2 with its two experts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lorapod.models.architecture import Architecture, Block, mlp_layers, repeated, square_layers
+from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, Source, TextSpec, VaeCost
+
+
+def _architecture(config: Mapping[str, Any]) -> Architecture:
+    """Describe a WanTransformer3DModel. What `config` leaves out is that class's default."""
+    heads = config.get("num_attention_heads", 40)
+    width = heads * config.get("attention_head_dim", 128)
+    mlp_width = config.get("ffn_dim", 13824)
+    text_width = config.get("text_dim", 4096)
+    depth = config.get("num_layers", 40)
+    block = Block(
+        layers=(
+            *square_layers("attn1", "to_q to_k to_v to_out.0", width, "image"),
+            *square_layers("attn2", "to_q to_out.0", width, "image"),
+            *square_layers("attn2", "to_k to_v", width, "text"),
+            *mlp_layers("ffn", width, mlp_width, "image"),
+        ),
+        kept={2: 46.2, 4: 60.4},
+        kept_compiled=30,
+        moved=1050,
+        launches=157,
+        launches_compiled=72,
+        joint=False,
+    )
+    embedders_and_head = width * (text_width + 9 * width + 700) + 2**19
+    biases_and_norms = depth * (29 * width + mlp_width)
+    return Architecture(
+        width=width,
+        heads=heads,
+        mlp_width=mlp_width,
+        text_width=text_width,
+        blocks=repeated("blocks", block, depth),
+        other_parameters=embedders_and_head + biases_and_norms,
+    )
+
+
+SPEC = FamilySpec(
+    name="wan",
+    trainer_class="Wan",
+    transformer_class="WanTransformer3DModel",
+    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2),
+    side_multiple=16,
+    text=TextSpec(
+        max_tokens=512,
+        fixed_length=True,
+        template_tokens=0,
+        weight_bytes=11.362e9,
+        linear_bytes=9.261e9,
+        quantising_bytes=0.4e9,
+        batch_bytes=34e6,
+        token_bytes=197_200,
+    ),
+    vae_cost=VaeCost(
+        weight_bytes=0.254e9,
+        picture=PixelCost(encoding=1940, decoding=3470),
+        clip=PixelCost(encoding=7480, decoding=10_150),
+    ),
+    roles={
+        "transformer": "transformer",
+        "transformer_2": "transformer",
+        "vae": "vae",
+        "text_encoder": "text_encoder",
+        "tokenizer": "tokenizer",
+    },
+    architecture=_architecture,
+    cached_position_tables=None,
+    snippet=SnippetSpec(guidance_argument="guidance_scale", vae_in_fp32=True),
+    upstream_components=(),
+)
+
+_UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
+
+WAN21_1B = Model(
+    key="wan21_1b",
+    title="Wan 2.1 1.3B",
+    purpose="Video: a look from photos, or a motion from clips.",
+    kind="video",
+    spec=SPEC,
+    arch="wan21",
+    variant="1b",
+    controls=None,
+    uses_cfg=True,
+    needs_training_adapter=False,
+    experts=(Expert(),),
+    repo="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    subfolder="wan21-1b",
+    components={"transformer": 5.7, "vae": 0.5, "text_encoder": 11.4, "tokenizer": 0.02},
+    gated=False,
+    borrowed=_UMT5,
+    bf16_copies={"text_encoder": _UMT5["text_encoder"]},
+    pipeline_class="WanPipeline",
+    in_channels=16,
+    identifying_config={"num_layers": 30},
+    other_config={"num_attention_heads": 12, "ffn_dim": 8960},
+    base_model_version="wan_2.1",
+    spec_architecture="wan-2_1-text2video-1_3b",
+    licence="Apache-2.0",
+    hub_licence={"license": "apache-2.0"},
+)
+
+WAN21_14B = replace(
+    WAN21_1B,
+    key="wan21_14b",
+    title="Wan 2.1 14B",
+    variant="14b",
+    repo="Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    subfolder="wan21-14b",
+    components={**WAN21_1B.components, "transformer": 57.2},
+    identifying_config={"num_layers": 40},
+    other_config={},
+    spec_architecture="wan-2_1-text2video-14b",
+)
+
+WAN22_14B = replace(
+    WAN21_14B,
+    key="wan22_14b",
+    title="Wan 2.2 14B",
+    purpose="Video: a look from photos, or a motion from clips. The newest Wan, with two LoRA files.",
+    arch="wan22_14b",
+    experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
+    repo="ai-toolkit/Wan2.2-T2V-A14B-Diffusers-bf16",
+    subfolder="wan22-14b",
+    components={"transformer": 28.6, "transformer_2": 28.6, "vae": 0.25, "text_encoder": 11.4, "tokenizer": 0.02},
+    mirrors=("Wan-AI/Wan2.2-T2V-A14B-Diffusers",),
+    borrowed={**_UMT5, "vae": Source("ai-toolkit/wan2.1-vae", "")},
+    bf16_copies={},
+    recovery=("uint4", "wan22_14b_t2i_torchao_uint4.safetensors"),
+    identifying_config={},
+    base_model_version="wan_2.2_14b",
+    spec_architecture="wan-2_2-text2video-14b",
+)

@@ -1,0 +1,97 @@
+"""Each model's record, compared with its tiny model."""
+
+import json
+
+import pytest
+import torch
+
+from lorapod.config.schema import ModelOptions
+from lorapod.data.items import Picture
+from lorapod.formats.diffusers_folder import is_whole, read_config
+from lorapod.models import MODELS
+from lorapod_trainer.batch import Conditioning
+from lorapod_trainer.families import family_of
+from lorapod_trainer.views import Prompt
+from tests.support.media import photos
+
+SIZE = (96, 64)
+
+
+@pytest.fixture(params=MODELS)
+def family(request, tiny):
+    model = MODELS[request.param]
+    paths = {name: tiny(model.key) / name for name in model.components}
+    with torch.no_grad():
+        yield family_of(model)(model, paths, ModelOptions(), torch.device("cpu"), torch.float32)
+
+
+def load_transformer(family):
+    return family.transformer_class.from_pretrained(family.paths["transformer"], dtype=torch.float32)
+
+
+def test_the_components_and_their_roles(family):
+    model = family.model
+    folder = family.paths["transformer"].parent
+    assert {path.name for path in folder.glob("*/")} == {*model.components, "scheduler"}
+    assert json.loads((folder / "model_index.json").read_bytes())["_class_name"] == model.pipeline_class
+    assert {path.parent.name for path in folder.glob("*/*.safetensors")} == set(model.weight_components)
+    for name, path in family.paths.items():
+        assert is_whole(model.spec.roles[name], path), name
+    for name in model.components_with("transformer"):
+        assert read_config(folder / name)["_class_name"] == model.transformer_class
+        assert read_config(folder / name)["in_channels"] == model.in_channels
+
+
+def test_the_latent_shape(family):
+    latent = family.model.spec.latent
+    frames = 2 * latent.temporal + 1 if family.model.kind == "video" else 1
+    latents = family.encode_pixels(family.load_vae(), torch.zeros(1, 3, frames, SIZE[1], SIZE[0]))
+    assert latents.shape[1:] == latent.shape(SIZE, frames)
+
+
+def test_the_text_length(family, tmp_path):
+    model = family.model
+    text = model.spec.text
+    pictures = ()
+    if model.needs_controls:
+        control = Picture(min(photos(tmp_path / "before").glob("*.png")), SIZE)
+        pictures = family.control_views([control], SIZE, (False, False)).for_text
+    encode = family.load_text_encoder()
+
+    def rows(caption):
+        return family.stack_text(encode([Prompt(caption, pictures)]))["sequence"].shape[1]
+
+    short = rows("a cat")
+    if pictures:
+        picture_tokens = model.control_vision.tokens(pictures[0].size)
+        assert short == pytest.approx(picture_tokens, rel=0.2)
+        assert (rows("a cat on a mat") == short) == text.fixed_length
+    else:
+        assert rows("z " * text.max_tokens) == text.max_tokens
+        assert (short == text.max_tokens) == text.fixed_length
+
+
+def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
+    spec = family.model.spec
+    transformer = load_transformer(family)
+    architecture = spec.architecture(transformer.config)
+    described = {f"{name}.{layer.name}": layer for name, block in architecture.blocks for layer in block.layers}
+    linears = {
+        name: module
+        for name, module in transformer.named_modules()
+        if isinstance(module, torch.nn.Linear) and name.startswith(family.layout.blocks)
+    }
+    shapes = {name: tuple(module.weight.shape) for name, module in linears.items()}
+    assert shapes == {name: (layer.out_features, layer.in_features) for name, layer in described.items()}
+
+    rows = {}
+    for name, module in linears.items():
+        module.register_forward_pre_hook(lambda _, inputs, name=name: rows.update({name: inputs[0][..., 0].numel()}))
+    text = {
+        "sequence": torch.zeros(1, 7, architecture.text_width),
+        "pooled": torch.zeros(1, transformer.config.get("pooled_projection_dim", 0)),
+    }
+    family.predict(transformer, torch.zeros(1, *spec.latent.shape(SIZE)), torch.ones(1), Conditioning(text, []), 1.0)
+    image_tokens = spec.latent.tokens(SIZE)
+    expected = {"image": image_tokens, "text": 7, "both": image_tokens + 7, "once": 1}
+    assert rows == {name: expected[layer.stream] for name, layer in described.items()}
