@@ -1,9 +1,13 @@
-"""The bytes that the transformers, their LoRA and a step's activations take."""
+"""The bytes that the transformers, their LoRA and a step's activations take.
+
+The activations' factors come from traces. `benchmarks/planner.py` compares the results with full-size jobs.
+"""
 
 import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
 from lorapod.formats.plan import STREAM_SLOTS, Plan, offloaded
@@ -12,170 +16,244 @@ from lorapod.models.architecture import Block, Layer
 from lorapod.planning.setups import Precision, Setup
 from lorapod.planning.workload import Bucket, Workload
 
-_OPTIMIZER_BYTES = {"adamw8bit": 2.1, "adam8bit": 2.1, "adafactor": 0.5, "prodigy": 16}  # a parameter; Adam's are 8
-_ASSISTANT_BYTES = 0.46e9  # FLUX.1 [schnell]'s training adapter
+_FP32 = 4  # bytes
+# The optimiser's state, in bytes for each parameter.
+_ADAM_STATE_BYTES = 8
+_OTHER_STATE_BYTES = {"adamw8bit": 2.1, "adam8bit": 2.1, "adafactor": 0.5, "prodigy": 16}
+# A training adapter is taken to be as large as FLUX.1 [schnell]'s, in proportion to the transformer's width.
+_TRAINING_ADAPTER_BYTES = 0.46e9
+_TRAINING_ADAPTER_WIDTH = 3072
 _RECOVERY_RANK = 16
+_QUANTISING_BYTES = 10  # for each weight of the layer that is being quantised
+_INPUT_BYTES_PER_TOKEN = 4096  # latents, noise and rotary angles, in a few forms each
 _CONTEXT_BYTES = GIB  # of VRAM, for CUDA and its libraries in one more process
-_PROCESS_BYTES = 3 * GIB  # of RAM: torch, CUDA's libraries and the tensors being read
+_PROCESS_BYTES = 3 * GIB  # of RAM in each trainer process: torch, CUDA's libraries and the tensors being read
+_SPARE_HOST_BYTES = GIB
+
+
+class CheckpointedBlocks(NamedTuple):
+    """How many blocks are checkpointed. The whole ones come first in the transformer, then the selective ones."""
+
+    whole: int  # keep only their input, and run again in the backward pass
+    selective: int  # also keep their attention's output, and perhaps their MLP's
 
 
 @dataclass(frozen=True)
-class Resident:
+class WeightMemory:
+    """Where the weights and the optimiser's state are, and what is moved. All in bytes."""
+
     device: int  # between steps
     host: int  # pinned, in one process
     streamed: int  # to the device in one forward and backward pass
     switched: int  # to the device when the experts change
     loading: int  # the device's peak before the first step
-    unpacking: int  # the largest weight, while it is in use
+    unpacking: int  # the largest quantised weight, while it is in use
 
 
 def precompile_bytes(workload: Workload, plan: Plan) -> int:
     """Return the VRAM of a process that compiles ahead: one block, on the smallest bucket."""
     architecture = workload.architecture
-    parameters = architecture.other_parameters + max(
-        sum(each.size for each in kind.layers) for kind in architecture.kinds
-    )
+    parameters = architecture.other_parameters + max(kind.size for kind in architecture.kinds)
     items = math.ceil(workload.process.train.batch_size / plan.processes)
-    activations = Memory(workload).steps(workload.sizes()[0], items, True, False)[len(architecture.blocks), 0]
+    peaks = MemoryModel(workload).step_peaks(workload.sizes()[0], items, compiled=True, keeps_mlp=False)
+    activations = peaks[len(architecture.blocks), 0]
     return _CONTEXT_BYTES + parameters * workload.itemsize + activations
 
 
 def rows_of(layer: Layer, bucket: Bucket) -> int:
-    image, text = bucket.tokens, bucket.text_tokens
+    """Count the rows of one item that pass through a layer."""
+    image = bucket.tokens
+    text = bucket.text_tokens
     return {"image": image, "text": text, "both": image + text, "once": 1}[layer.stream]
 
 
-class Memory:
+class MemoryModel:
+    """One workload's memory under any set-up. A search asks the same questions often, so answers are cached."""
+
     def __init__(self, workload: Workload) -> None:
-        architecture = workload.architecture
-        self._workload, self._architecture = workload, architecture
-        self._blocks = [block for _, block in architecture.blocks]
-        process = workload.process
-        self._rank, self._itemsize = process.network.lora_rank, workload.itemsize
-        self._largest = max(layer.size for block in self._blocks for layer in block.layers)
-        self.lora_parameters = self._rank * sum(  # of one expert
-            layer.in_features + layer.out_features
-            for name, block in architecture.blocks
-            for layer in block.layers
-            if process.network.network_kwargs.admits(f"{name}.{layer.name}")
-        )
-        train, self.gradients = process.train, 4 * self.lora_parameters
-        self._trained = len(workload.trained)
-        each = 4 + _OPTIMIZER_BYTES.get(train.optimizer, 8) + 4 * train.ema_config.use_ema
-        self._state = round(self._trained * self.lora_parameters * each)
-        self._copies = self._trained * self.lora_parameters * self._itemsize  # what the passes compute with
-        # An optimiser that cannot skip a step by itself is undone from a copy of the weights and its state.
-        undoing = 4 + _OPTIMIZER_BYTES[train.optimizer] if train.optimizer in _OPTIMIZER_BYTES else 0
-        self.update = self.gradients + round(self.lora_parameters * max(undoing, 4 * train.ema_config.use_ema))
-        waiting = train.gradient_accumulation > 1 or train.gradient_accumulation_steps > 1
-        waiting |= train.diff_output_preservation  # the first pass's gradients wait for the second's
-        self._waiting = self._trained * self.gradients * waiting
-        self.block_bytes = functools.cache(self._block_bytes)
-        self.steps = functools.cache(self._steps)
+        self._workload = workload
+        self._architecture = workload.architecture
+        self._blocks = [block for _, block in workload.architecture.blocks]
+        self._rank = workload.process.network.lora_rank
+        self._itemsize = workload.itemsize
+        self._largest_layer = max(layer.size for block in self._blocks for layer in block.layers)
 
-    def resident(self, setup: Setup) -> Resident:
-        sizes, experts = self.block_bytes(setup.precision), len(self._workload.experts)
+        # These three are for one expert.
+        self.lora_parameters = _lora_parameters(workload)
+        self.gradient_bytes = _FP32 * self.lora_parameters
+        self.update_bytes = self._update_bytes()
+
+        train = workload.process.train
+        self._trained_parameters = len(workload.trained) * self.lora_parameters
+        state_bytes = _OTHER_STATE_BYTES.get(train.optimizer, _ADAM_STATE_BYTES)
+        ema_bytes = _FP32 if train.ema_config.use_ema else 0
+        self._state_bytes = round(self._trained_parameters * (_FP32 + state_bytes + ema_bytes))
+        # With preservation, the first pass's gradients wait for the second's.
+        accumulates = (
+            train.gradient_accumulation > 1 or train.gradient_accumulation_steps > 1 or train.diff_output_preservation
+        )
+        self._accumulated_bytes = _FP32 * self._trained_parameters if accumulates else 0
+
+        self._block_bytes = functools.cache(self._compute_block_bytes)
+        self.weights = functools.cache(self._compute_weights)
+        self.step_peaks = functools.cache(self._compute_step_peaks)
+
+    def host_bytes(self, weights: WeightMemory, processes: int) -> int:
+        """Return the RAM of all processes. It includes the copy that a save is written from, and the file itself."""
+        # With validation, the best checkpoint is held twice in fp32, and has a file too.
+        per_parameter = 12 if self._workload.process.validation else 2
+        saving = self._state_bytes + self._accumulated_bytes + per_parameter * self._trained_parameters
+        return processes * (_PROCESS_BYTES + weights.host) + saving + _SPARE_HOST_BYTES
+
+    def forward_bytes(self, bucket: Bucket) -> int:
+        """Return the peak, beyond the weights, of a pass that keeps nothing for a backward pass."""
+        per_token = self._itemsize * (2 * self._architecture.mlp_width + 9.5 * self._architecture.width)
+        return round((bucket.tokens + bucket.text_tokens) * per_token) + self.input_bytes(bucket)
+
+    def input_bytes(self, bucket: Bucket) -> int:
+        """Return the size of one item's inputs, with the text's embeddings."""
+        per_text_token = _FP32 * (self._architecture.text_width + self._architecture.width)
+        return bucket.tokens * _INPUT_BYTES_PER_TOKEN + bucket.text_tokens * per_text_token
+
+    def _update_bytes(self) -> int:
+        """Return the peak of an optimiser update, beyond the weights and their state."""
+        train = self._workload.process.train
+        temporary: float = _FP32 if train.ema_config.use_ema else 0
+        if train.optimizer in _OTHER_STATE_BYTES:
+            # These cannot skip a step by themselves, so a step is undone from a copy of the weights and the state.
+            temporary = _FP32 + _OTHER_STATE_BYTES[train.optimizer]
+        return self.gradient_bytes + round(self.lora_parameters * temporary)
+
+    def _compute_weights(self, setup: Setup) -> WeightMemory:
+        experts = len(self._workload.experts)
+        sizes = self._block_bytes(setup.precision)
         moving = [sizes[index] for index in offloaded(len(sizes), setup.offloaded)]
-        slots = sum(max(moving[slot::STREAM_SLOTS], default=0) for slot in range(STREAM_SLOTS))
         staying = sum(sizes) - sum(moving)
-        # The blocks at which a pass turns round are in their slots already.
-        streamed = max(0, 2 * sum(moving) - sum(moving[:STREAM_SLOTS]) - sum(moving[-STREAM_SLOTS:]))
-        streamed, switched = (streamed if moving[STREAM_SLOTS:] else 0), sum(moving[:STREAM_SLOTS]) * (experts > 1)
-        if setup.sharded:  # a block in use, and the next one's gathered slices beside its own copy
-            frozen, host, arriving = experts * staying // setup.processes + 3 * max(sizes), 0, 0
-        elif setup.experts_share:
-            frozen, host, arriving, switched = staying + slots, experts * sum(sizes), 0, switched + staying
+        slots = sum(max(moving[slot::STREAM_SLOTS], default=0) for slot in range(STREAM_SLOTS))
+        switched = sum(moving[:STREAM_SLOTS]) if experts > 1 else 0
+        arriving = 0  # a block that is on the device only while it loads
+        if setup.sharded:
+            # Beside its slices, a process holds the block in use, and the next one's gathered slices and their copy.
+            frozen = experts * staying // setup.processes + 3 * max(sizes)
+            host = 0
+        elif setup.swaps_experts:
+            frozen = staying + slots
+            host = experts * sum(sizes)
+            switched += staying
         else:
-            frozen, host, arriving = (
-                experts * staying + slots,
-                experts * sum(moving),
-                max(0, max(moving, default=0) - slots),
-            )
-        frozen += experts * (self._architecture.other_parameters * self._itemsize + self._adapters(setup.precision))
+            frozen = experts * staying + slots
+            host = experts * sum(moving)
+            arriving = max(0, max(moving, default=0) - slots)
+        outside_blocks = self._architecture.other_parameters * self._itemsize
+        frozen += experts * (outside_blocks + self._frozen_adapter_bytes(setup.precision))
+
+        unpacking = 0
         qtype = setup.precision.qtype
-        return Resident(
-            device=frozen + self._state + self._copies + self._waiting,
+        if qtype:
+            arriving += _QUANTISING_BYTES * self._largest_layer
+            unpacking = self._largest_layer * (self._itemsize + (0 if qtype in EIGHT_BIT else 2))
+        working_copies = self._trained_parameters * self._itemsize  # the LoRA as the passes compute with it
+        return WeightMemory(
+            device=frozen + self._state_bytes + working_copies + self._accumulated_bytes,
             host=host,
-            streamed=streamed,
+            streamed=_streamed_bytes(moving),
             switched=switched,
-            loading=frozen + max(self._state, arriving + (10 * self._largest if qtype else 0)),
-            unpacking=self._largest * (self._itemsize + (0 if qtype in EIGHT_BIT else 2)) if qtype else 0,
+            loading=frozen + max(self._state_bytes, arriving),
+            unpacking=unpacking,
         )
 
-    def host(self, resident: Resident, processes: int) -> int:
-        """With the copy that a save is written from, and the file's own."""
-        per_parameter = 12 if self._workload.process.validation else 2  # the pick, twice in fp32, and its file
-        saved = self._state + self._waiting + per_parameter * self._trained * self.lora_parameters
-        return processes * (_PROCESS_BYTES + resident.host) + saved + _PROCESS_BYTES // 3
-
-    def forward(self, bucket: Bucket) -> int:
-        """Beyond what is resident, for a pass that keeps nothing."""
-        shape = self._architecture
-        per_token = self._itemsize * (2 * shape.mlp_width + 9.5 * shape.width)
-        return round((bucket.tokens + bucket.text_tokens) * per_token) + self.inputs(bucket)
-
-    def _steps(self, bucket: Bucket, items: int, compiled: bool, keeps_mlp: bool) -> dict[tuple[int, int], int]:
-        """Beyond what is resident, by the number of whole and of selectively checkpointed blocks."""
-        shape, size, count = self._architecture, self._itemsize, len(self._blocks)
+    def _compute_step_peaks(
+        self, bucket: Bucket, items: int, *, compiled: bool, keeps_mlp: bool
+    ) -> dict[tuple[int, int], int]:
+        """Return a step's peak beyond the weights, for each `CheckpointedBlocks` that the search may try."""
+        width = self._architecture.width
+        depth = len(self._blocks)
         joint = self._blocks[0].joint
-        tokens = items * (bucket.tokens + bucket.text_tokens * joint)
-        stream = tokens * shape.width * size
-        kept_selectively = stream * ((1.02 if joint else 2.04) + keeps_mlp * (1 + self._rank / shape.width))
-        gradients = self.lora_parameters * size  # in the activations' dtype until the end of the pass
-        each = {id(block): items * self._kept(block, bucket, items, compiled) for block in self._blocks}
-        kept = [each[id(block)] for block in self._blocks]
-        after = [*itertools.accumulate(reversed(kept), initial=0.0)][::-1]
-        working = tokens * size * max(2 * shape.mlp_width + 1.25 * shape.width, 8.25 * shape.width)
-        working += items * self.inputs(bucket)
+        tokens = items * (bucket.tokens + (bucket.text_tokens if joint else 0))
+        hidden = tokens * width * self._itemsize  # the hidden states between two blocks
+        inputs = items * self.input_bytes(bucket)
+        gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass
+        temporaries = tokens * self._itemsize * max(2 * self._architecture.mlp_width + 1.25 * width, 8.25 * width)
+        temporaries += inputs
+
+        # What each block keeps for the backward pass, if it is selective and if it is not checkpointed at all.
+        attention_outputs = 1.02 if joint else 2.04
+        mlp_output = 1 + self._rank / width if keeps_mlp else 0
+        kept_selectively = hidden * (attention_outputs + mlp_output)
+        by_kind = {
+            id(kind): items * self._kept_bytes(kind, bucket, items, compiled) for kind in self._architecture.kinds
+        }
+        kept = [by_kind[id(block)] for block in self._blocks]
+        kept_from = list(itertools.accumulate(reversed(kept), initial=0.0))[::-1]  # by this block and all later ones
+        heaviest = max(kept)
 
         def peak(whole: int, selective: int) -> int:
-            stored = (whole + selective) * stream + selective * kept_selectively
-            at_start = stored + after[whole + selective] + 1.5 * stream
+            """Take the highest of the moments of the backward pass at which the peak can be."""
+            checkpointed = whole + selective
+            stored = checkpointed * hidden + selective * kept_selectively
+            at_start = stored + kept_from[checkpointed] + 1.5 * hidden
             # Among the checkpointed blocks, each one's gradients take the place of what was stored for it.
-            at_last = stored + gradients * (count - whole - selective + 1) / count
-            at_last += max(kept[whole + selective - 1], max(kept) - stream)  # or a heavier one, with an input less
+            at_last_checkpoint = stored + gradients * (depth - checkpointed + 1) / depth
+            at_last_checkpoint += max(kept[checkpointed - 1], heaviest - hidden)  # a heavier one has one input less
             if selective:
-                at_last -= kept_selectively  # the block that runs again takes these back as its activations
-            at_first = gradients + 2 * stream + max(kept)
-            at_end = max(at_last, at_first) + (-stream if joint else stream)
-            return round(max(max(at_start, at_end) + working, gradients + self.gradients + items * self.inputs(bucket)))
+                at_last_checkpoint -= kept_selectively  # the block that runs again takes these as its activations
+            at_first_block = gradients + 2 * hidden + heaviest
+            recomputing = max(at_last_checkpoint, at_first_block) + (-hidden if joint else hidden)
+            converting_gradients = gradients + self.gradient_bytes + inputs
+            return round(max(max(at_start, recomputing) + temporaries, converting_gradients))
 
-        counts = range(count + 1)
-        pairs = [*((n, 0) for n in counts), *((0, n) for n in counts), *((n, count - n) for n in counts)]
-        return {pair: peak(*pair) for pair in pairs}
+        peaks = {}
+        for count in range(depth + 1):
+            for choice in ((count, 0), (0, count), (count, depth - count)):
+                peaks[choice] = peak(*choice)
+        return peaks
 
-    def _kept(self, block: Block, bucket: Bucket, items: int, compiled: bool) -> float:
-        shape, size = self._architecture, self._itemsize
-        kept = block.kept_compiled * size / 2 if compiled else block.kept[size]
-        per_token = (kept + 0.2) * shape.width + 2 * size * shape.mlp_width
-        if items > 1 and block.joint and any(each.stream == "text" for each in block.layers):
-            per_token += size * shape.width  # the attention's output, cut into text and image, has to be copied
-        text = bucket.text_tokens * (per_token if block.joint else (4 + 2 * size) * shape.width)
-        dropout = 2 * (self._workload.process.network.dropout > 0)  # its output and its mask
-        low_rank = sum(rows_of(each, bucket) * (self._rank + dropout * each.in_features) for each in block.layers)
-        return bucket.tokens * per_token + text + low_rank * size
-
-    def inputs(self, bucket: Bucket) -> int:
-        """Latents, noise and rotary angles in a few forms each, and the text's embeddings."""
-        shape = self._architecture
-        return bucket.tokens * 4096 + bucket.text_tokens * 4 * (shape.text_width + shape.width)
-
-    def _block_bytes(self, precision: Precision) -> list[int]:
-        return [
-            sum(
-                weight_bytes(precision.qtype, each.out_features, each.in_features, self._itemsize)
-                for each in block.layers
-            )
-            for block in self._blocks
-        ]
-
-    def _adapters(self, precision: Precision) -> int:
-        assistant = (
-            _ASSISTANT_BYTES
-            * (self._architecture.width / 3072)
-            * bool(self._workload.process.model.assistant_lora_path)
+    def _kept_bytes(self, block: Block, bucket: Bucket, items: int, compiled: bool) -> float:
+        """Return what a block that is not checkpointed keeps of one item for the backward pass."""
+        width = self._architecture.width
+        itemsize = self._itemsize
+        per_feature = block.kept_compiled * itemsize / 2 if compiled else block.kept[itemsize]
+        per_token = (per_feature + 0.2) * width + 2 * itemsize * self._architecture.mlp_width
+        if items > 1 and block.joint and any(layer.stream == "text" for layer in block.layers):
+            per_token += itemsize * width  # the attention's output, cut into text and image, has to be copied
+        per_text_token = per_token if block.joint else (4 + 2 * itemsize) * width
+        dropout_copies = 2 if self._workload.process.network.dropout > 0 else 0  # its output and its mask
+        lora_values = sum(
+            rows_of(layer, bucket) * (self._rank + dropout_copies * layer.in_features) for layer in block.layers
         )
-        if not precision.adapter:
-            return round(assistant)
-        features = sum(each.in_features + each.out_features for block in self._blocks for each in block.layers)
-        return round(assistant) + features * _RECOVERY_RANK * self._itemsize
+        return bucket.tokens * per_token + bucket.text_tokens * per_text_token + lora_values * itemsize
+
+    def _compute_block_bytes(self, precision: Precision) -> list[int]:
+        def layer_bytes(layer: Layer) -> int:
+            return weight_bytes(precision.qtype, layer.out_features, layer.in_features, self._itemsize)
+
+        return [sum(map(layer_bytes, block.layers)) for block in self._blocks]
+
+    def _frozen_adapter_bytes(self, precision: Precision) -> int:
+        """Return the size of one expert's training adapter and recovery adapter."""
+        total = 0
+        if self._workload.process.model.assistant_lora_path:
+            total += round(_TRAINING_ADAPTER_BYTES * (self._architecture.width / _TRAINING_ADAPTER_WIDTH))
+        if precision.adapter:
+            features = sum(layer.in_features + layer.out_features for block in self._blocks for layer in block.layers)
+            total += features * _RECOVERY_RANK * self._itemsize
+        return total
+
+
+def _lora_parameters(workload: Workload) -> int:
+    network = workload.process.network
+    features = sum(
+        layer.in_features + layer.out_features
+        for name, block in workload.architecture.blocks
+        for layer in block.layers
+        if network.network_kwargs.admits(f"{name}.{layer.name}")
+    )
+    return network.lora_rank * features
+
+
+def _streamed_bytes(moving: list[int]) -> int:
+    """Return what offloaded blocks of these sizes send to the device in one forward and backward pass."""
+    if len(moving) <= STREAM_SLOTS:
+        return 0
+    # The blocks at which a pass turns round are in their slots already.
+    return 2 * sum(moving) - sum(moving[:STREAM_SLOTS]) - sum(moving[-STREAM_SLOTS:])

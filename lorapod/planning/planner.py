@@ -2,20 +2,22 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from lorapod.core import errors
 from lorapod.core.errors import JobError
 from lorapod.formats.plan import Plan
-from lorapod.hardware.gpu_table import KNOWN_GPUS
-from lorapod.hardware.machine import Machine, named_machine
+from lorapod.hardware.machine import Machine
 from lorapod.hardware.nvml import GIB
 from lorapod.planning import explain
+from lorapod.planning.diagnosis import why_nothing_fits
 from lorapod.planning.encoders import EncodingSetup, encoding_setups
-from lorapod.planning.search import CostedSetup, Search
+from lorapod.planning.search import CostedSetup, SetupSearch
 from lorapod.planning.setups import pads_text, precision_tiers
 from lorapod.planning.workload import Workload
 
-MEMORY_KEYS = ("quantize", "qtype", "quantize_te", "low_vram", "layer_offloading", "shard")
+# After running out of memory, the next plan's peak is at most one of these shares of the failed peak.
+_STEP_DOWN_SHARES = (0.85, 0.95, 0.99)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,66 +29,89 @@ class PlanResult:
     plan: Plan
     warnings: list[str] = field(default_factory=list)
     failed_encodings: int = 0  # how many of the fastest ways to encode are ruled out
-    ceiling: float = math.inf  # below the budget, after running out of memory
+    ceiling: float = math.inf  # a limit below the budget, after running out of memory
 
 
 def budget_of(machine: Machine) -> int:
-    """The rest is for the CUDA context, libraries' workspaces and fragmentation."""
-    return round(machine.free_bytes - min(machine.free_bytes / 6, 5 * GIB))
+    """Return the memory that a plan may use. The rest is for the CUDA context, workspaces and fragmentation."""
+    reserve = min(machine.free_bytes / 6, 5 * GIB)
+    return round(machine.free_bytes - reserve)
 
 
 def make_plan(workload: Workload, machine: Machine) -> PlanResult:
-    """Raises if nothing fits, with what would."""
-    if fit := _best(workload, machine, budget_of(machine)):
-        return fit
-    # An estimate errs upwards, so a near miss is worth a try. A CPU may have swap.
-    for budget in (machine.free_bytes - GIB, math.inf)[: 1 + machine.is_cpu]:
-        if fit := _leanest(workload, machine, budget):
-            close = f"This job needs {explain.peak_gib(fit.plan)} of the {machine.free_bytes / GIB:.1f} GiB free"
-            return replace(fit, warnings=[*fit.warnings, f"{close}, and may run out: lower resolution or batch_size."])
-    raise JobError("out_of_memory", _why_nothing_fits(workload, machine))
+    """Return the fastest plan that fits. If none does, raise a JobError that says what to change."""
+    result = _fastest(workload, machine, budget_of(machine))
+    if result:
+        return result
+    # An estimate errs upwards, so a near miss is worth a try.
+    result = _leanest(workload, machine, machine.free_bytes - GIB)
+    if result is None and machine.is_cpu:  # it may have swap
+        result = _leanest(workload, machine, math.inf)
+    if result is None:
+        raise JobError("out_of_memory", why_nothing_fits(workload, machine, _fits))
+    return replace(result, warnings=[*result.warnings, explain.near_miss(result.plan, machine)])
 
 
 def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
-    """After `phase` ran out of memory, with `step` saved. Raises if nothing is leaner."""
-    plan, machine, has_trained = fit.plan, fit.machine, step > 0
-    steps_left = max(0, fit.workload.process.train.steps - step)
-    # The processes are running already, and only sharded ones are started anew when they fail.
-    base = fit.workload.process.model.model_copy(update={} if plan.sharded else {"shard": False})
-    workload = replace(
-        fit.workload,
-        process=fit.workload.process.model_copy(update={"num_processes": plan.processes, "model": base}),
-        steps_left=steps_left,
-        precision=plan.precision if has_trained else fit.workload.precision,
-    )
-    if phase == "encoding":
-        ways = encoding_setups(workload, machine)
-        used = [(way.pixels, way.prompts, way.qtype) for way in ways].index(
-            (plan.encoding_pixels, plan.encoding_prompts, plan.qtype_te)
-        )
-        tries = [
-            _best(workload, machine, max(plan.budget_bytes, *plan.estimated_peak_bytes.values()), fit.ceiling, used + 1)
-        ]
-    else:
-        ceilings = [share * plan.estimated_peak_bytes[phase] for share in (0.85, 0.95, 0.99)]
-        budget, kept = max(plan.estimated_peak_bytes.values()), replace(workload, precision=plan.precision)
-        tries = [_best(kept, machine, budget, each, fit.failed_encodings, first_tier_only=True) for each in ceilings]
-        tries += (
-            [] if any(tries) else [_best(workload, machine, budget, each, fit.failed_encodings) for each in ceilings]
-        )
-    if not (lower := next(filter(None, tries), None)):
-        raise JobError("out_of_memory", errors.OUT_OF_RAM) if machine.is_cpu else errors.gpu_out_of_memory()
+    """Plan again after `phase` ran out of memory, with `step` saved. Raises if no plan is leaner."""
+    workload = _remaining_workload(fit, step)
+    leaner = _with_leaner_encoding(fit, workload) if phase == "encoding" else _with_lower_peak(fit, workload, phase)
+    if leaner is None:
+        if fit.machine.is_cpu:
+            raise JobError("out_of_memory", errors.OUT_OF_RAM)
+        raise errors.gpu_out_of_memory()
+
     note = f"Memory ran out while {phase}, so the job went on with a leaner plan."
-    changed = (
-        []
-        if has_trained or lower.plan.precision == plan.precision
-        else [explain.precision_change(plan.precision, lower.plan)]
+    warnings = [note]
+    # For a job that has trained, the new plan's own warnings say this.
+    if step <= 0 and leaner.plan.precision != fit.plan.precision:
+        warnings.append(explain.precision_change(fit.plan.precision, leaner.plan))
+    plan = leaner.plan.model_copy(update={"reasons": [note, *leaner.plan.reasons]})
+    return replace(leaner, plan=plan, warnings=[*warnings, *leaner.warnings])
+
+
+def _remaining_workload(failed: PlanResult, step: int) -> Workload:
+    plan = failed.plan
+    # The processes are running already, and only sharded ones are restarted when they fail.
+    workload = failed.workload.with_settings(
+        model={} if plan.sharded else {"shard": False}, num_processes=plan.processes
     )
-    plan = lower.plan.model_copy(update={"reasons": [note, *lower.plan.reasons]})
-    return replace(lower, plan=plan, warnings=[note, *changed, *lower.warnings])
+    return replace(
+        workload,
+        steps_left=max(0, workload.process.train.steps - step),
+        precision=plan.precision if step > 0 else workload.precision,
+    )
 
 
-def _best(
+def _with_leaner_encoding(failed: PlanResult, workload: Workload) -> PlanResult | None:
+    plan = failed.plan
+    setups = [(setup.pixels, setup.prompts, setup.qtype) for setup in encoding_setups(workload, failed.machine)]
+    failed_index = setups.index((plan.encoding_pixels, plan.encoding_prompts, plan.qtype_te))
+    budget = max(plan.budget_bytes, _peak(plan))
+    return _fastest(workload, failed.machine, budget, failed.ceiling, failed_index + 1)
+
+
+def _with_lower_peak(failed: PlanResult, workload: Workload, phase: str) -> PlanResult | None:
+    """Lower the peak as far as possible, and change the precision only if nothing else lowers it."""
+    plan = failed.plan
+    same_precision = replace(workload, precision=plan.precision)
+    for candidate, first_tier_only in ((same_precision, True), (workload, False)):
+        for share in _STEP_DOWN_SHARES:
+            ceiling = share * plan.estimated_peak_bytes[phase]
+            result = _fastest(
+                candidate,
+                failed.machine,
+                _peak(plan),
+                ceiling,
+                failed.failed_encodings,
+                first_tier_only=first_tier_only,
+            )
+            if result:
+                return result
+    return None
+
+
+def _fastest(
     workload: Workload,
     machine: Machine,
     budget: float,
@@ -95,17 +120,22 @@ def _best(
     *,
     first_tier_only: bool = False,
 ) -> PlanResult | None:
-    ways = encoding_setups(workload, machine)[failed_encodings:]
-    encoding = next((way for way in ways if _has_room(way, machine, budget)), None)
-    search = Search(workload, machine)
-    tiers = list(filter(None, precision_tiers(workload, machine)))
-    for tier in tiers[: 1 if first_tier_only else None]:
-        if encoding and (outcomes := search.fitting(tier, min(budget, ceiling))):
-            plan = _plan_of(outcomes[0], encoding, search.blocks, workload, machine, min(budget, ceiling))
+    """Return the fastest plan within `budget`. `ceiling` is a further limit on every phase but encoding."""
+    encodings = encoding_setups(workload, machine)[failed_encodings:]
+    encoding = next((setup for setup in encodings if _has_room(setup, machine, budget)), None)
+    if encoding is None:
+        return None
+    search = SetupSearch(workload, machine)
+    limit = min(budget, ceiling)
+    tiers = precision_tiers(workload, machine)
+    for tier in tiers[:1] if first_tier_only else tiers:
+        fitting = search.fitting(tier, limit)
+        if fitting:
+            plan = _plan_of(fitting[0], encoding, workload, machine, limit)
             return PlanResult(
                 workload=workload,
                 machine=machine,
-                plan=plan.model_copy(update={"reasons": explain.reasons(plan, outcomes, workload)}),
+                plan=plan.model_copy(update={"reasons": explain.reasons(plan, fitting, workload)}),
                 warnings=explain.warnings(plan, workload, machine),
                 failed_encodings=failed_encodings,
                 ceiling=ceiling,
@@ -113,100 +143,77 @@ def _best(
     return None
 
 
-def _leanest(workload: Workload, machine: Machine, budget: float) -> PlanResult | None:
-    fit = _best(workload, machine, budget)
-    low, high = budget_of(machine), max(fit.plan.estimated_peak_bytes.values()) if fit else 0
-    while fit and high - low > high / 100:
-        middle = (low + high) // 2
-        if leaner := _best(workload, machine, middle):
-            fit, high = leaner, middle
+def _leanest(workload: Workload, machine: Machine, max_budget: float) -> PlanResult | None:
+    """Find the plan that exceeds the usual budget the least, to within 1%, by bisection."""
+    result = _fastest(workload, machine, max_budget)
+    if result is None:
+        return None
+    too_small = budget_of(machine)
+    enough = _peak(result.plan)
+    while enough - too_small > enough / 100:
+        middle = (too_small + enough) // 2
+        leaner = _fastest(workload, machine, middle)
+        if leaner:
+            result = leaner
+            enough = middle
         else:
-            low = middle
-    return fit
+            too_small = middle
+    return result
+
+
+def _fits(workload: Workload, machine: Machine) -> bool:
+    return _fastest(workload, machine, budget_of(machine)) is not None
+
+
+def _peak(plan: Plan) -> int:
+    return max(plan.estimated_peak_bytes.values())
 
 
 def _has_room(encoding: EncodingSetup, machine: Machine, budget: float) -> bool:
     return encoding.device_bytes <= budget and (machine.is_cpu or encoding.host_bytes <= machine.ram_bytes)
 
 
-def _plan_of(
-    outcome: CostedSetup, encoding: EncodingSetup, blocks: int, workload: Workload, machine: Machine, budget: float
-) -> Plan:
-    setup, process = outcome.setup, workload.process
+def _device_of(machine: Machine, processes: int) -> str:
+    if processes > 1 and not machine.is_cpu:
+        return "cuda"  # each process takes its own GPU
+    return "cuda:0" if machine.device == "cuda" else machine.device
+
+
+def _plan_of(chosen: CostedSetup, encoding: EncodingSetup, workload: Workload, machine: Machine, budget: float) -> Plan:
+    setup = chosen.setup
+    train = workload.process.train
+    idle_expert: Literal["host", "device"] | None = None
+    if len(workload.experts) > 1:
+        idle_expert = "host" if setup.swaps_experts else "device"
     return Plan(
-        device="cuda"
-        if setup.processes > 1 and not machine.is_cpu
-        else "cuda:0"
-        if machine.device == "cuda"
-        else machine.device,
-        dtype=process.train.dtype,
+        device=_device_of(machine, setup.processes),
+        dtype=train.dtype,
         gpu=None if machine.is_cpu else machine.card.name,
         processes=setup.processes,
         sharded=setup.sharded,
         qtype=setup.precision.qtype,
         recovery_adapter=setup.precision.adapter,
-        quantized_matmul=setup.true_products,
+        quantized_matmul=setup.quantized_matmul,
         qtype_te=encoding.qtype,
-        blocks=blocks,
+        blocks=len(workload.architecture.blocks),
         offloaded_blocks=setup.offloaded,
-        offloaded_bytes_per_step=outcome.resident.streamed * process.train.gradient_accumulation,
-        idle_expert=("host" if setup.experts_share else "device") if len(workload.experts) > 1 else None,
+        offloaded_bytes_per_step=chosen.weights.streamed * train.gradient_accumulation,
+        idle_expert=idle_expert,
         compile=setup.compile,
         padded_text=pads_text(workload, machine),
-        gradient_checkpointing=any(each.checkpointed_blocks or each.selective_blocks for each in outcome.buckets),
-        keeps_mlp_output=setup.keeps_mlp and any(each.selective_blocks for each in outcome.buckets),
-        buckets=outcome.buckets,
+        gradient_checkpointing=chosen.uses_checkpointing,
+        keeps_mlp_output=setup.keeps_mlp and any(bucket.selective_blocks for bucket in chosen.buckets),
+        buckets=chosen.buckets,
         encoding_pixels=encoding.pixels,
         encoding_prompts=encoding.prompts,
-        tiled_previews=outcome.tiled,
+        tiled_previews=chosen.tiled_previews,
         budget_bytes=round(min(budget, machine.free_bytes)),
-        estimated_peak_bytes={"encoding": encoding.device_bytes, **outcome.peaks},
-        estimated_graph_bytes=outcome.graph_bytes,
-        estimated_eager_start_bytes=outcome.eager_start_bytes,
-        estimated_host_bytes=max(outcome.host_bytes, encoding.host_bytes),
-        estimated_seconds_per_step=round(outcome.step_seconds, 4),
-        estimated_compile_seconds=round(outcome.compile_seconds),
-        estimated_capture_seconds=round(outcome.capture_seconds),
-        estimated_preview_seconds=round(outcome.preview_seconds, 3),
-    )
-
-
-def _why_nothing_fits(workload: Workload, machine: Machine) -> str:
-    def fits(workload: Workload, machine: Machine = machine) -> bool:
-        return _best(workload, machine, budget_of(machine)) is not None
-
-    process, fixes = workload.process, []
-    given = [f"model.{key}" for key in MEMORY_KEYS if getattr(process.model, key) is not None]
-    given += ["train.gradient_checkpointing"] * (process.train.gradient_checkpointing is not None)
-    free = {
-        "model": process.model.model_copy(update=dict.fromkeys(MEMORY_KEYS)),
-        "train": process.train.model_copy(update={"gradient_checkpointing": None}),
-    }
-    if given and fits(replace(workload, process=process.model_copy(update=free))):
-        fixes.append(f"leave {' and '.join(given)} to the planner")
-    if workload.previews and fits(replace(workload, previews=[])):
-        fixes.append("make the previews smaller")
-    single = process.model_copy(update={"train": process.train.model_copy(update={"batch_size": 1})})
-    if process.train.batch_size > 1 and fits(replace(workload, process=single)):
-        fixes.append("lower batch_size")
-    largest = max(workload.buckets, key=lambda bucket: bucket.tokens)
-    sides = range(int(math.sqrt(largest.pixels) - 1) // 128 * 128, 255, -128)
-    if side := next((side for side in sides if fits(workload.at_most(side, largest.frames))), None):
-        fixes.append(f"lower resolution to {side}")
-    shorter = [count for count in (161, 81, 49, 33, 17, 9) if count < largest.frames]
-    if frames := next((count for count in shorter if fits(workload.at_most(8192, count))), None):
-        fixes.append(f"lower num_frames to {frames}")
-    if fits(workload, replace(machine, ram_bytes=2**50)):
-        fixes.append(f"use a worker with more than {machine.ram_bytes / GIB:.0f} GiB of free RAM")
-    larger = sorted(
-        (card for card in KNOWN_GPUS.values() if card.vram_bytes > machine.free_bytes + GIB),
-        key=lambda card: (card.vram_gib, -card.teraflops),
-    )
-    if card := next((card for card in larger if fits(workload, named_machine(card, 1))), None):
-        fixes.append(f"take an {card.name} or a larger card")
-    shape = f"{largest.size[0]}x{largest.size[1]}" + (f" with {largest.frames} frames" if largest.frames > 1 else "")
-    return (
-        f"{workload.model.key} at {shape} and batch_size {process.train.batch_size} does not fit the "
-        f"{machine.free_bytes / GIB:.1f} GiB that are free on the {machine.card.name}: "
-        f"{', or '.join(fixes) or 'lower resolution, num_frames, batch_size or lora_rank'}."
+        estimated_peak_bytes={"encoding": encoding.device_bytes, **chosen.peaks},
+        estimated_graph_bytes=chosen.graph_bytes,
+        estimated_eager_start_bytes=chosen.eager_start_bytes,
+        estimated_host_bytes=max(chosen.host_bytes, encoding.host_bytes),
+        estimated_seconds_per_step=round(chosen.step_seconds, 4),
+        estimated_compile_seconds=round(chosen.compile_seconds),
+        estimated_capture_seconds=round(chosen.capture_seconds),
+        estimated_preview_seconds=round(chosen.preview_seconds, 3),
     )

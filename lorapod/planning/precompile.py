@@ -1,6 +1,6 @@
 """Compiling a job's blocks in other processes, while the weights download and the dataset is encoded.
 
-Compiling needs only shapes. The processes get their order through a folder, and hold a lock there until they exit.
+Compiling needs only shapes. The processes get their task through a folder, and hold a lock there until they exit.
 So the worker can start them, and the trainer can wait for them. If one fails, the trainer compiles for itself.
 """
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 RUN_FLAG = "--precompile"  # makes run.py such a process
 FOLDER_FLAG = "--precompile-folder"  # tells a trainer of those that are running
 _CORES_EACH = 3  # one to trace, and the others for Triton and the trainer
-_ORDER = "order.pickle"
+_TASK = "task.pickle"
 _LOCK = "running.lock"
 _LOG = "log.txt"
 
@@ -48,22 +48,33 @@ class PrecompileTask:
     def shares(self) -> list[list[Variant]]:
         """Return the work of each process. There are as many as the cores and the spare VRAM allow."""
         plan = self.fit.plan
-        modes = [False] if any(bucket.selective_blocks < plan.blocks for bucket in plan.buckets) else []
-        modes += [True] if any(bucket.selective_blocks for bucket in plan.buckets) else []
-        kinds = range(len(self.fit.workload.architecture.kinds))
-        variants = [Variant(kind, is_selective) for kind in kinds for is_selective in modes]
-        with_room = (plan.budget_bytes - plan.peak_before_training) // precompile_bytes(self.fit.workload, plan)
-        count = max(1, min(len(variants), self.fit.machine.cores // _CORES_EACH, with_room))
+        variants = self._variants()
+        spare_bytes = plan.budget_bytes - plan.peak_before_training
+        by_memory = spare_bytes // precompile_bytes(self.fit.workload, plan)
+        by_cores = self.fit.machine.cores // _CORES_EACH
+        count = max(1, min(len(variants), by_cores, by_memory))
         return [variants[index::count] for index in range(count)]
+
+    def _variants(self) -> list[Variant]:
+        plan = self.fit.plan
+        modes = []
+        if any(bucket.selective_blocks < plan.blocks for bucket in plan.buckets):
+            modes.append(False)
+        if any(bucket.selective_blocks for bucket in plan.buckets):
+            modes.append(True)
+        kinds = range(len(self.fit.workload.architecture.kinds))
+        return [Variant(kind, is_selective) for kind in kinds for is_selective in modes]
 
 
 @dataclass(frozen=True)
 class Precompile:
+    """The processes that are compiling, and the folder that they share."""
+
     folder: Path
     processes: "list[subprocess.Popen[bytes]]"
 
     def serves(self, settings: Settings, fit: PlanResult) -> bool:
-        """Whether it compiles what the final plan needs, and that has not come from the store meanwhile."""
+        """Return whether the final plan needs these graphs, and they have not come from the store meanwhile."""
         early = read_order(self.folder).fit
         wanted = compile_cache(settings, fit.workload, fit.plan)
         return _is_useful(settings, fit) and compile_cache(settings, early.workload, early.plan) == wanted
@@ -75,21 +86,21 @@ class Precompile:
 
 
 @contextlib.contextmanager
-def precompiling(settings: Settings, order: PrecompileTask) -> Iterator[Precompile | None]:
+def precompiling(settings: Settings, task: PrecompileTask) -> Iterator[Precompile | None]:
     """Start the processes if the plan gains from them. They are stopped on leaving the block."""
-    if not _is_useful(settings, order.fit):
+    if not _is_useful(settings, task.fit):
         yield None
         return
     with tempfile.TemporaryDirectory(prefix="lorapod-precompile-") as name:  # only this user can write to it
         folder = Path(name)
-        (folder / _ORDER).write_bytes(pickle.dumps(order))
+        (folder / _TASK).write_bytes(pickle.dumps(task))
         command = [sys.executable, str(settings.ai_toolkit_dir / "run.py"), RUN_FLAG, name]
         running = Precompile(folder, [])
         try:
             with (folder / _LOCK).open("w") as lock, (folder / _LOG).open("a") as output:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                for index in range(len(order.shares())):
+                for index in range(len(task.shares())):
                     process = subprocess.Popen([*command, str(index)], pass_fds=[lock.fileno()], **streams)
                     running.processes.append(process)
             log.info("Compiling ahead of the trainer")
@@ -99,7 +110,7 @@ def precompiling(settings: Settings, order: PrecompileTask) -> Iterator[Precompi
 
 
 def read_order(folder: Path) -> PrecompileTask:
-    return pickle.loads((folder / _ORDER).read_bytes())
+    return pickle.loads((folder / _TASK).read_bytes())
 
 
 def without_precompile(machine: Machine, folder: Path | None) -> Machine:
@@ -137,19 +148,20 @@ def wait_for(folder: Path | None) -> None:
         return
     with (folder / _LOCK).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-    if printed := (folder / _LOG).read_text(errors="replace").strip():
+    printed = (folder / _LOG).read_text(errors="replace").strip()
+    if printed:
         log.info("Compiling ahead printed: %s", printed[-2000:])
         (folder / _LOG).write_text("")
 
 
 @functools.lru_cache(maxsize=1)  # each eager step asks
 def _spare_bytes(folder: Path) -> int:
-    order = read_order(folder)
-    return order.fit.plan.budget_bytes - len(order.shares()) * precompile_bytes(order.fit.workload, order.fit.plan)
+    task = read_order(folder)
+    return task.fit.plan.budget_bytes - len(task.shares()) * precompile_bytes(task.fit.workload, task.fit.plan)
 
 
 def _is_useful(settings: Settings, fit: PlanResult) -> bool:
-    """On a CPU it would take cores from the trainer. With a compile cache it has nothing to do."""
+    """Return whether to compile ahead. On a CPU that takes cores from the trainer, and with a cache it is done."""
     if fit.machine.is_cpu or not fit.plan.can_precompile:
         return False
     return not compile_cache(settings, fit.workload, fit.plan).is_file()

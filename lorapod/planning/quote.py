@@ -1,4 +1,4 @@
-"""How long a planned job should take: by arithmetic, corrected by the jobs that have finished on such a card.
+"""How long a planned job should take: by arithmetic, corrected by the jobs that have finished on such a GPU.
 
 Format 1 of a timings file is `{"format": 1, "jobs": [{part: [estimated seconds, measured seconds]}]}`.
 """
@@ -58,15 +58,20 @@ def estimate(workload: Workload, machine: Machine, plan: Plan, downloading: floa
 
 
 def _validation_share(workload: Workload) -> float:
-    """Of the steps' own time."""
-    process, train, experts = workload.process, workload.process.train, len(workload.trained)
-    passes = VALIDATION_PASSES * experts / validation_every(process, experts) if process.validation else 0
+    """Return the time of validation, as a share of the training steps' time."""
+    process = workload.process
+    if not process.validation:
+        return 0
+    train = process.train
+    experts = len(workload.trained)
+    passes = VALIDATION_PASSES * experts / validation_every(process, experts)  # for each step
     return _FORWARD_SHARE * passes / (train.batch_size * train.gradient_accumulation)
 
 
 def quote(estimated: Mapping[str, float], timings: Path) -> Quote:
-    """Each part is scaled by the median ratio of measured to estimated seconds."""
-    jobs, parts = _read(timings).jobs, {}
+    """Scale each part by the median ratio of measured to estimated seconds in earlier jobs."""
+    jobs = _read(timings).jobs
+    parts = {}
     for part, seconds in estimated.items():
         ratios = [job[part][1] / job[part][0] for job in jobs if part in job]
         parts[part] = seconds * statistics.median(ratios or [1])
@@ -74,19 +79,33 @@ def quote(estimated: Mapping[str, float], timings: Path) -> Quote:
 
 
 def remember(timings: Path, estimated: Mapping[str, float], phases: Mapping[str, float]) -> None:
-    """`phases` are a finished job's."""
-    phases = {**phases, "training": phases.get("training", 0) + phases.get("evaluating", 0), "evaluating": 0}
+    """Add a finished job's estimated and measured seconds to the timings file."""
+    job = {
+        part: (estimated[part], seconds)
+        for part, seconds in _measured_parts(phases).items()
+        if seconds > 0 and estimated[part] > 0
+    }
+    stored = _read(timings)
+    if stored.format != FORMAT or "training" not in job:  # a later release's file is left alone
+        return
+    jobs = [*stored.jobs, job][-_KEPT_JOBS:]
+    atomic_write(timings, _Timings(jobs=jobs).model_dump_json().encode())
+
+
+def _measured_parts(phases: Mapping[str, float]) -> dict[str, float]:
+    """Group the seconds of a job's phases into the parts that `estimate` has."""
     measured = {part: phases.get(part, 0) for part in _OWN_PARTS}
-    accounted = (*_OWN_PARTS, *_NOT_REMEMBERED)
+    measured["training"] += phases.get("evaluating", 0)
+    accounted = (*_OWN_PARTS, *_NOT_REMEMBERED, "evaluating")
     measured["other"] = sum(seconds for phase, seconds in phases.items() if phase not in accounted)
-    job = {part: (estimated[part], seconds) for part, seconds in measured.items() if seconds > 0 < estimated[part]}
-    if (stored := _read(timings)).format == FORMAT and "training" in job:  # a later release's file is left alone
-        atomic_write(timings, _Timings(jobs=[*stored.jobs, job][-_KEPT_JOBS:]).model_dump_json().encode())
+    return measured
 
 
 def _read(path: Path) -> _Timings:
     try:
         values = json.loads(path.read_bytes())
-        return _Timings(format=values["format"]) if values["format"] > FORMAT else _Timings.model_validate(values)
+        if values["format"] > FORMAT:
+            return _Timings(format=values["format"])
+        return _Timings.model_validate(values)
     except (OSError, ValueError, KeyError, TypeError):
         return _Timings()

@@ -12,7 +12,7 @@ _GRAPH_BYTES = 24 * 2**20  # a graph's inputs, and the driver's record of its ke
 
 def obstacle(workload: Workload, setup: Setup) -> str | None:
     """Return why no step of this set-up can be replayed, or None if steps can."""
-    if setup.offloaded or setup.experts_share or setup.sharded:
+    if setup.offloaded or setup.swaps_experts or setup.sharded:
         return "a CUDA graph needs all weights to stay on the GPU, and memory or the settings do not allow that"
     if workload.process.network.dropout:
         return "a CUDA graph cannot be reseeded for dropout"
@@ -22,7 +22,7 @@ def obstacle(workload: Workload, setup: Setup) -> str | None:
     return None
 
 
-def most_buckets(workload: Workload, machine: Machine, setup: Setup, sizes: Sequence[Bucket]) -> int:
+def max_buckets(workload: Workload, machine: Machine, setup: Setup, sizes: Sequence[Bucket]) -> int:
     """Return how many of the smallest buckets can have CUDA graphs."""
     if workload.process.model.cuda_graphs is False or machine.is_cpu or obstacle(workload, setup):
         return 0

@@ -26,7 +26,7 @@ from lorapod.stores.url import parse_store_url
 
 log = logging.getLogger(__name__)
 FOLDER = "_shared"  # no job can have this name
-_SECONDS = 20  # a transfer that takes longer costs more than it saves
+_TRANSFER_SECONDS = 20  # a transfer that takes longer costs more than it saves
 
 
 def shelf_folder(settings: Settings) -> Path:
@@ -35,13 +35,20 @@ def shelf_folder(settings: Settings) -> Path:
 
 
 def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
-    """One file for all jobs that can share compiled graphs."""
+    """Return the path of the cache file that all jobs with the same compiled graphs share."""
     versions = {dist: _version(dist) for dist in ("torch", "triton", "diffusers", "peft")}
     software = [versions, lorapod.__version__, platform.python_version(), platform.machine()]
-    network, is_single = workload.process.network, workload.process.train.batch_size <= plan.processes
-    graphs = [plan.dtype, plan.precision, plan.quantized_matmul, network.lora_rank, is_single]
-    graphs += [plan.joins_layers, plan.keeps_mlp_output]
-    graphs.append(any(bucket.selective_blocks for bucket in plan.buckets))
+    has_one_item_each = workload.process.train.batch_size <= plan.processes
+    graphs = [
+        plan.dtype,
+        plan.precision,
+        plan.quantized_matmul,
+        workload.process.network.lora_rank,
+        has_one_item_each,
+        plan.joins_layers,
+        plan.keeps_mlp_output,
+        any(bucket.selective_blocks for bucket in plan.buckets),
+    ]
     return _file(settings, "compiled", workload, plan, [software, graphs], "cache")
 
 
@@ -50,7 +57,7 @@ def timings_file(settings: Settings, workload: Workload, plan: Plan) -> Path:
 
 
 async def fetch(settings: Settings, path: Path) -> None:
-    """From the operator's store, if there is one and it has the file."""
+    """Download a shared file from the operator's store, if there is such a store and it has the file."""
     async with _operators_store(settings) as store:
         if store:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,6 +65,7 @@ async def fetch(settings: Settings, path: Path) -> None:
 
 
 async def send(settings: Settings, path: Path) -> None:
+    """Upload a shared file to the operator's store, if there is one."""
     async with _operators_store(settings) as store:
         if store:
             await store.prepare()
@@ -66,16 +74,13 @@ async def send(settings: Settings, path: Path) -> None:
 
 @contextlib.asynccontextmanager
 async def _operators_store(settings: Settings) -> AsyncIterator[StoreClient | None]:
-    """No failure here is the job's."""
+    """Open LORAPOD_STORE for one short transfer. A failure is logged, and never fails the job."""
     store = None
-    with contextlib.suppress(JobError):
-        store = (
-            StoreClient(parse_store_url(settings.store, "LORAPOD_STORE"), FOLDER, 0, Redactor())
-            if settings.store
-            else None
-        )
+    if settings.store:
+        with contextlib.suppress(JobError):
+            store = StoreClient(parse_store_url(settings.store, "LORAPOD_STORE"), FOLDER, 0, Redactor())
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_TRANSFER_SECONDS):
             yield store
     except (JobError, OSError) as error:  # a TimeoutError is one
         log.info("The shared files in LORAPOD_STORE were passed over (%s)", type(error).__name__)
@@ -84,10 +89,10 @@ async def _operators_store(settings: Settings) -> AsyncIterator[StoreClient | No
             await store.close()
 
 
-def _file(settings: Settings, kind: str, workload: Workload, plan: Plan, more: object, suffix: str) -> Path:
-    card = re.sub(r"[^a-z0-9]+", "-", (plan.gpu or "cpu").lower())
-    key = digest([repr(workload.architecture), more])[:16]
-    return shelf_folder(settings) / f"{kind}-{card}-{workload.model.key}-{key}.{suffix}"
+def _file(settings: Settings, kind: str, workload: Workload, plan: Plan, key_values: object, suffix: str) -> Path:
+    gpu = re.sub(r"[^a-z0-9]+", "-", (plan.gpu or "cpu").lower())
+    key = digest([repr(workload.architecture), key_values])[:16]
+    return shelf_folder(settings) / f"{kind}-{gpu}-{workload.model.key}-{key}.{suffix}"
 
 
 def _version(distribution: str) -> str | None:

@@ -1,7 +1,7 @@
 """How long a step should take. The launch counts are measured on the stub GPU. The rest is assumed, to rank set-ups.
 
 A step takes about as long as the slowest of three things that overlap: the device's kernels, the host's launching of
-them, and the weights' way to the device.
+them, and the transfer of weights to the device.
 """
 
 import functools
@@ -10,143 +10,183 @@ from dataclasses import dataclass
 
 from lorapod.hardware.machine import Machine
 from lorapod.models.architecture import Block
-from lorapod.planning.memory import Resident, rows_of
+from lorapod.planning.memory import CheckpointedBlocks, WeightMemory, rows_of
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
 
-ARITHMETIC_SHARE = 0.7  # of a card's peak
-_BANDWIDTH_SHARE = 0.85
+# The device
+_ARITHMETIC_SHARE = 0.7  # of a GPU's peak
+_BANDWIDTH_SHARE = 0.85  # likewise
 _EIGHT_BIT_SPEED = 1.5  # times bf16's: the peak is twice as high, but the activations have to be rounded first
+_KERNEL_GAP_SECONDS = 2e-6  # idle between two kernels
+_COMPILED_TRAFFIC_SHARE = 0.2  # of the bytes that eager kernels move
+
 # The host's time for each launch. Compiled code launches fewer kernels, but checks its inputs at each block.
 # On the stub GPU, busy cores take about 55 and 75 microseconds. A worker is taken to need two thirds of that.
-_LAUNCH_SECONDS, _COMPILED_LAUNCH_SECONDS = 35e-6, 50e-6
-_KERNEL_GAP_SECONDS = 2e-6  # the device's idle time between two kernels
-_QUANTISED_LAUNCHES = 1.4  # times as many
-_FORWARD_SHARE = 0.39  # of a step's launches, and of the bytes that they move
-_COMPILED_MOVES = 0.2
-_UNHIDDEN = 0.15  # of a transfer, even beside longer work
-_UNHIDDEN_HOST = 0.1  # of the shorter of the host's and the device's work, as runs of small kernels drain the queue
+_LAUNCH_SECONDS = 35e-6
+_COMPILED_LAUNCH_SECONDS = 50e-6
+_QUANTISED_LAUNCH_FACTOR = 1.4
+
+# A forward and backward pass, compared with a forward pass alone
+_FORWARD_SHARE = 0.39  # of the launches, and of the bytes that they move
+_LINEAR_PASSES = 2  # frozen weights need no gradient of their own
+_ATTENTION_PASSES = 3.5
+
+# What is not hidden by overlapping
+_EXPOSED_TRANSFER_SHARE = 0.15  # of a transfer, even beside longer work
+_EXPOSED_HOST_SHARE = 0.1  # of the shorter of the host's and the device's work, as small kernels drain the queue
+
+# An optimiser update
+_UPDATE_SECONDS = 0.01
+_UPDATE_TRAFFIC = 12  # times the gradients' size
+
 # To compile one graph on eight cores, and to load it from the cache. On the stub GPU with two cores FLUX's two take
 # about 33 s and 6 s each, but a real GPU also times the variants of each kernel.
-_COLD_SECONDS, _WARM_SECONDS = 35, 7
+_COLD_SECONDS = 35
+_WARM_SECONDS = 7
 WARM_SHARE = _WARM_SECONDS / _COLD_SECONDS
-CAPTURE_SECONDS = 1.5
+CAPTURE_SECONDS = 1.5  # for one CUDA graph
 
 
 @dataclass(frozen=True)
 class StepTime:
+    """The seconds of the three things that overlap."""
+
     device: float
     host: float
     transfer: float
 
     def seconds(self, *, replayed: bool = False) -> float:
+        """Return the time that passes. A step that is replayed as a CUDA graph does not wait for the host."""
         host = 0 if replayed else self.host
-        unhidden = _UNHIDDEN * self.transfer + _UNHIDDEN_HOST * min(host, self.device)
-        return max(self.device, host, self.transfer) + unhidden
+        exposed = _EXPOSED_TRANSFER_SHARE * self.transfer + _EXPOSED_HOST_SHARE * min(host, self.device)
+        return max(self.device, host, self.transfer) + exposed
 
 
 @dataclass(frozen=True)
-class _Work:
-    """Of one forward pass through some blocks."""
+class _ForwardWork:
+    """The work of one forward pass through some blocks."""
 
-    linear: float = 0  # FLOP
-    last_product: float = 0  # the MLP's, which is a part of `linear`
-    attention: float = 0
-    moved: float = 0  # bytes
+    linear_flops: float = 0
+    mlp_output_flops: float = 0  # a part of `linear_flops`
+    attention_flops: float = 0
+    moved_bytes: float = 0
     launches: float = 0
     launches_compiled: float = 0
     parameters: float = 0
 
-    def __add__(self, other: "_Work") -> "_Work":
-        return _Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: "_ForwardWork") -> "_ForwardWork":
+        return _ForwardWork(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
-class Timing:
+class TimeModel:
+    """One workload's speed on one machine, under any set-up."""
+
     def __init__(self, workload: Workload, machine: Machine) -> None:
-        self._workload, self._architecture, self._machine = workload, workload.architecture, machine
-        self._first = functools.cache(self._work_of_first)
+        self._workload = workload
+        self._architecture = workload.architecture
+        self._machine = machine
+        self._cumulative_work = functools.cache(self._compute_cumulative_work)
 
-    def step(self, setup: Setup, resident: Resident, bucket: Bucket, whole: int, selective: int) -> StepTime:
-        """One micro-batch."""
-        first = self._first(bucket, setup.items)
-        once, again, with_attention = first[-1], first[whole + selective], first[whole]
-        linear = 2 * once.linear + again.linear
+    def micro_batch(
+        self, setup: Setup, weights: WeightMemory, bucket: Bucket, checkpointed: CheckpointedBlocks
+    ) -> StepTime:
+        """Time one forward and backward pass."""
+        work_of_first = self._cumulative_work(bucket, setup.items)
+        forward = work_of_first[-1]
+        repeated = work_of_first[checkpointed.whole + checkpointed.selective]
+        repeated_whole = work_of_first[checkpointed.whole]  # selective blocks do not repeat their attention
+
+        linear_flops = _LINEAR_PASSES * forward.linear_flops + repeated.linear_flops
         if setup.keeps_mlp:
-            linear -= again.last_product - with_attention.last_product
-        if setup.true_products:
-            linear /= _EIGHT_BIT_SPEED
-        flops = linear + 3.5 * once.attention + with_attention.attention
-        moved = (once.moved / _FORWARD_SHARE + again.moved) * (_COMPILED_MOVES if setup.compile else 1)
-        moved += (2 * once.parameters + again.parameters) * _unpacking_bytes(setup.precision.qtype, setup.compile)
+            linear_flops -= repeated.mlp_output_flops - repeated_whole.mlp_output_flops
+        if setup.quantized_matmul:
+            linear_flops /= _EIGHT_BIT_SPEED
+        flops = linear_flops + _ATTENTION_PASSES * forward.attention_flops + repeated_whole.attention_flops
+
+        moved = forward.moved_bytes / _FORWARD_SHARE + repeated.moved_bytes
         if setup.compile:
-            launches = _launches(setup, once.launches_compiled / _FORWARD_SHARE + again.launches_compiled)
+            moved *= _COMPILED_TRAFFIC_SHARE
+            launches = _launches(setup, forward.launches_compiled / _FORWARD_SHARE + repeated.launches_compiled)
             host = launches * _COMPILED_LAUNCH_SECONDS
         else:
-            launches = _launches(setup, once.launches / _FORWARD_SHARE + again.launches)
+            launches = _launches(setup, forward.launches / _FORWARD_SHARE + repeated.launches)
             host = launches * _LAUNCH_SECONDS
-        device = self._device(flops, moved) + launches * _KERNEL_GAP_SECONDS
-        return StepTime(device, host, self._transfer(setup, resident, once, passes=2))
+        weight_uses = _LINEAR_PASSES * forward.parameters + repeated.parameters
+        moved += weight_uses * _unpacking_bytes(setup.precision.qtype, compiled=setup.compile)
 
-    def forward(self, setup: Setup, resident: Resident, bucket: Bucket) -> float:
-        """Of a preview, which is never compiled."""
-        once = self._first(bucket, 1)[-1]
-        moved = once.moved + once.parameters * _unpacking_bytes(setup.precision.qtype, False)
-        launches = _launches(setup, once.launches)
-        device = self._device(once.linear + once.attention, moved) + launches * _KERNEL_GAP_SECONDS
-        return StepTime(device, launches * _LAUNCH_SECONDS, self._transfer(setup, resident, once, 1)).seconds()
+        device = self._kernel_seconds(flops, moved) + launches * _KERNEL_GAP_SECONDS
+        return StepTime(device, host, self._transfer_seconds(setup, weights, forward, passes=2))
 
-    def update(self, setup: Setup, resident: Resident, gradient_bytes: int) -> float:
-        """What a step takes beside its micro-batches."""
-        card, train = self._machine.card, self._workload.process.train
-        optimizer = 0.01 + self._device(0, 12 * gradient_bytes)
-        exchange = 2 * gradient_bytes * (1 - 1 / setup.processes) / (card.link_gb_per_second * 1e9)
-        switches = train.gradient_accumulation / train.switch_boundary_every * (len(self._workload.trained) > 1)
-        return optimizer + exchange + switches * resident.switched / (card.bus_gb_per_second * 1e9)
+    def forward_seconds(self, setup: Setup, weights: WeightMemory, bucket: Bucket) -> float:
+        """Time one item's forward pass, as in a preview. Those are never compiled."""
+        work = self._cumulative_work(bucket, 1)[-1]
+        moved = work.moved_bytes + work.parameters * _unpacking_bytes(setup.precision.qtype, compiled=False)
+        launches = _launches(setup, work.launches)
+        device = self._kernel_seconds(work.linear_flops + work.attention_flops, moved) + launches * _KERNEL_GAP_SECONDS
+        transfer = self._transfer_seconds(setup, weights, work, passes=1)
+        return StepTime(device, launches * _LAUNCH_SECONDS, transfer).seconds()
 
-    def compiling(self, modes: int) -> float:
-        """`modes` counts the ways in which blocks are run: plainly and selectively."""
-        kinds = len(self._architecture.kinds)
-        cold = _COLD_SECONDS * max(1.0, 8 / self._machine.cores) ** 0.5
-        return kinds * modes * (_WARM_SECONDS if self._workload.compile_cached else cold)
+    def update_seconds(self, setup: Setup, weights: WeightMemory, gradient_bytes: int) -> float:
+        """Time the rest of a step: the optimiser, the exchange of gradients, and switching between experts."""
+        gpu = self._machine.card
+        train = self._workload.process.train
+        optimizer = _UPDATE_SECONDS + self._kernel_seconds(0, _UPDATE_TRAFFIC * gradient_bytes)
+        exchange = 2 * gradient_bytes * (1 - 1 / setup.processes) / (gpu.link_gb_per_second * 1e9)
+        switches = train.gradient_accumulation / train.switch_boundary_every if len(self._workload.trained) > 1 else 0
+        return optimizer + exchange + switches * weights.switched / (gpu.bus_gb_per_second * 1e9)
 
-    def _device(self, flops: float, moved: float) -> float:
-        card = self._machine.card
-        return flops / (card.flops * ARITHMETIC_SHARE) + moved / (card.memory_gb_per_second * 1e9 * _BANDWIDTH_SHARE)
+    def compile_seconds(self, modes: int) -> float:
+        """Time the compiler. `modes` counts the ways in which blocks are run: plainly, selectively or both."""
+        graphs = len(self._architecture.kinds) * modes
+        if self._workload.compile_cached:
+            return graphs * _WARM_SECONDS
+        slowdown = max(1.0, 8 / self._machine.cores) ** 0.5
+        return graphs * (_COLD_SECONDS * slowdown)
 
-    def _transfer(self, setup: Setup, resident: Resident, work: _Work, passes: int) -> float:
-        card = self._machine.card
+    def _kernel_seconds(self, flops: float, moved_bytes: float) -> float:
+        gpu = self._machine.card
+        computing = flops / (gpu.flops * _ARITHMETIC_SHARE)
+        moving = moved_bytes / (gpu.memory_gb_per_second * 1e9 * _BANDWIDTH_SHARE)
+        return computing + moving
+
+    def _transfer_seconds(self, setup: Setup, weights: WeightMemory, work: _ForwardWork, passes: int) -> float:
+        gpu = self._machine.card
         if setup.sharded:
             gathered = work.parameters * self._workload.itemsize * (1 - 1 / setup.processes)
-            return passes * gathered / (card.link_gb_per_second * 1e9)
-        return passes * resident.streamed / 2 / (card.bus_gb_per_second * 1e9)
+            return passes * gathered / (gpu.link_gb_per_second * 1e9)
+        return passes * weights.streamed / 2 / (gpu.bus_gb_per_second * 1e9)
 
-    def _work_of_first(self, bucket: Bucket, items: int) -> list[_Work]:
-        """Of none of the blocks, of the first, of the first two, and so on."""
-        blocks = [block for _, block in self._architecture.blocks]
-        works = {id(block): self._work(block, bucket, items) for block in blocks}
-        return list(itertools.accumulate((works[id(block)] for block in blocks), initial=_Work()))
+    def _compute_cumulative_work(self, bucket: Bucket, items: int) -> list[_ForwardWork]:
+        """Return a list whose entry n is the work of the first n blocks."""
+        by_kind = {id(kind): self._block_work(kind, bucket, items) for kind in self._architecture.kinds}
+        works = (by_kind[id(block)] for _, block in self._architecture.blocks)
+        return list(itertools.accumulate(works, initial=_ForwardWork()))
 
-    def _work(self, block: Block, bucket: Bucket, items: int) -> _Work:
-        width, keys = self._architecture.width, bucket.tokens + bucket.text_tokens
+    def _block_work(self, block: Block, bucket: Bucket, items: int) -> _ForwardWork:
+        width = self._architecture.width
+        keys = bucket.tokens + bucket.text_tokens
         queries = keys if block.joint else bucket.tokens
         flops = {layer: items * 2 * layer.size * rows_of(layer, bucket) for layer in block.layers}
-        return _Work(
-            linear=sum(flops.values()),
-            last_product=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),
-            attention=items * 4 * queries * keys * width,
-            moved=items * queries * width * block.moved * _FORWARD_SHARE,
+        return _ForwardWork(
+            linear_flops=sum(flops.values()),
+            mlp_output_flops=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),
+            attention_flops=items * 4 * queries * keys * width,
+            moved_bytes=items * queries * width * block.moved * _FORWARD_SHARE,
             launches=block.launches * _FORWARD_SHARE,
             launches_compiled=block.launches_compiled * _FORWARD_SHARE,
-            parameters=sum(layer.size for layer in block.layers),
+            parameters=block.size,
         )
 
 
 def _launches(setup: Setup, unquantised: float) -> float:
-    return unquantised * (_QUANTISED_LAUNCHES if setup.precision.qtype else 1)
+    return unquantised * _QUANTISED_LAUNCH_FACTOR if setup.precision.qtype else unquantised
 
 
-def _unpacking_bytes(qtype: str | None, compiled: bool) -> float:
-    """Read and written for each weight, each time that it is used."""
+def _unpacking_bytes(qtype: str | None, *, compiled: bool) -> float:
+    """Return the bytes that are read and written for one quantised weight, each time that it is used."""
     if qtype is None:
         return 0
-    return 3 if compiled or qtype in ("int8", "qint8", "nf4") else 7 if "float8" in qtype else 20
+    if compiled or qtype in ("int8", "qint8", "nf4"):
+        return 3
+    return 7 if "float8" in qtype else 20

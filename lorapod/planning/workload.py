@@ -3,8 +3,9 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from lorapod.config.checks import trained_experts
 from lorapod.config.samples import previews_of
@@ -100,6 +101,16 @@ class Workload:
         if self.process.validation is not None:
             rounds += 1  # for the best checkpoint
         return rounds
+
+    def with_settings(
+        self, *, model: Mapping[str, Any] | None = None, train: Mapping[str, Any] | None = None, **top_level: Any
+    ) -> "Workload":
+        """Return the workload with other values in its job file's `model` and `train` sections, or beside them."""
+        sections = {
+            "model": self.process.model.model_copy(update=model),
+            "train": self.process.train.model_copy(update=train),
+        }
+        return replace(self, process=self.process.model_copy(update={**sections, **top_level}))
 
     def at_most(self, resolution: int, frames: int) -> "Workload":
         """Estimate the workload after lowering the job's resolution and frame count to these."""

@@ -1,7 +1,7 @@
 """What a job learns from, as named values: two jobs may share checkpoints only if theirs are equal.
 
 It comes in three parts, in the order in which a job comes to know them. Links, paths, `steps`, saving,
-previews and the way in which the job is fitted to a card are not in it.
+previews and the way in which the job is fitted to a GPU are not in it.
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.schema import ModelConfig, ProcessConfig
@@ -29,14 +31,33 @@ DEFAULT_SEED = 42
 STOCK = "stock"
 # Keys that cannot change what is learned, or whose effect is in the digest of the pixels or the captions.
 _LEFT_OUT = {
-    "train": {"steps", "dtype", "gradient_checkpointing", "cache_text_embeddings", "unload_text_encoder"}
-    | {"skip_first_sample", "force_first_sample", "disable_sampling"},
+    "train": {
+        "steps",
+        "dtype",
+        "gradient_checkpointing",
+        "cache_text_embeddings",
+        "unload_text_encoder",
+        "skip_first_sample",
+        "force_first_sample",
+        "disable_sampling",
+    },
     "network": {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path"},
-    "datasets": {"folder_path", "control_path", "control_path_1", "control_path_2", "control_path_3", "mask_path"}
-    | {"manifest", "skip_bad_files", "caption_ext", "default_caption"},
+    "datasets": {
+        "folder_path",
+        "control_path",
+        "control_path_1",
+        "control_path_2",
+        "control_path_3",
+        "mask_path",
+        "manifest",
+        "skip_bad_files",
+        "caption_ext",
+        "default_caption",
+    },
 }
 _PARAM_NAMES = {"train.lr": "learning_rate", "train.batch_size": "batch_size"}
-_DIGESTS = {
+# What to say about a value that is a digest, and would mean nothing if it were shown.
+_DIGEST_MESSAGES = {
     "pixels": "The pictures, clips, controls or masks differ.",
     "captions": "The captions differ.",
     "weights": "The base weights differ.",
@@ -56,6 +77,7 @@ def seed_of(process: ProcessConfig) -> int:
 
 
 def of_settings(model: Model, process: ProcessConfig, *, own_trainer: bool = True) -> Fingerprint:
+    """Return the first part: the settings. The keys are stored, and are also shown to users."""
     values: Fingerprint = {
         "the trainer": "lorapod" if own_trainer else "AI_TOOLKIT_DIR",
         "model": model.key,
@@ -67,21 +89,24 @@ def of_settings(model: Model, process: ProcessConfig, *, own_trainer: bool = Tru
         "validation.holdout": process.validation and (process.validation.holdout or "the default"),
         "train.unload_text_encoder": process.train.discards_captions,
     }
-    sections = [("train", process.train), ("network", process.network), ("model_kwargs", process.model.model_kwargs)]
-    for name, section in [*sections, *((f"datasets[{n}]", dataset) for n, dataset in enumerate(process.datasets))]:
-        keys = type(section).model_fields.keys() - _LEFT_OUT.get(name.partition("[")[0], set())
-        for key, value in section.model_dump(mode="json", include=keys).items():
-            field = f"{name}.{key}"
-            values[_PARAM_NAMES.get(field, field)] = map_leaves(value, _number) if key.endswith("_params") else value
+    values |= _section_values("train", process.train, _LEFT_OUT["train"])
+    values |= _section_values("network", process.network, _LEFT_OUT["network"])
+    values |= _section_values("model_kwargs", process.model.model_kwargs, set())
+    for index, dataset in enumerate(process.datasets):
+        values |= _section_values(f"datasets[{index}]", dataset, _LEFT_OUT["datasets"])
     if not own_trainer:
-        values["other_keys"] = digest([s.model_extra for s in (process.train, process.network, *process.datasets)])
+        sections = (process.train, process.network, *process.datasets)
+        values["other_keys"] = digest([section.model_extra for section in sections])
     return Redactor().data(values)
 
 
 def of_data(
     process: ProcessConfig, datasets: list[ScannedDataset], digests: Mapping[Path, str], pretrained: Iterable[Path]
 ) -> Fingerprint:
-    """`digests` comes from `file_digests`. Items count in their order, which decides the batches."""
+    """Return the second part: the datasets, and the LoRA to start from.
+
+    `digests` comes from `file_digests`. The order of the items counts, as it decides the batches.
+    """
 
     def pixels(item: Item) -> list[object]:
         controls = [digests[control.path] for control in item.controls]
@@ -96,7 +121,7 @@ def of_data(
 
 
 def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fingerprint:
-    """The stock weights count by name, since their copies in bundles and mirrors differ in their dtype."""
+    """Return the third part: the weights. Stock ones count by name, as their copies differ in their dtype."""
     folders = [paths[name] for name in model.weight_components]
     return {
         "weights": STOCK if has_stock_weights(model, base) else weights_digest(folders),
@@ -105,14 +130,22 @@ def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fi
 
 
 def weights_by_name(base: ModelConfig) -> str:
+    """Hash the settings that say where the weights come from."""
     return digest(
         base.model_dump(include={"name_or_path", "assistant_lora_path", "extras_name_or_path", "model_paths"})
     )
 
 
 def file_digests(datasets: list[ScannedDataset]) -> dict[Path, str]:
-    items = [item for dataset in datasets for item in dataset.items]
-    paths = list({path for i in items for path in (i.path, i.mask, *(c.path for c in i.controls)) if path})
+    """Hash every picture, clip, control and mask."""
+    unique = set()
+    for dataset in datasets:
+        for item in dataset.items:
+            unique.add(item.path)
+            unique.update(control.path for control in item.controls)
+            if item.mask:
+                unique.add(item.mask)
+    paths = list(unique)
     with ThreadPoolExecutor(THREADS) as pool:
         return dict(zip(paths, pool.map(sha256, paths), strict=True))
 
@@ -122,25 +155,37 @@ def digest(value: object) -> str:
 
 
 def differences(stored: Fingerprint, new: Fingerprint) -> list[str]:
-    """As sentences. Only keys that both have count, so that a part can be compared with a whole."""
+    """Describe each difference in a sentence. Only shared keys count, so that a part can be compared with a whole."""
     return [
-        _DIGESTS.get(key) or f"{key} was {shown(stored[key])} and is now {shown(value)}."
+        _DIGEST_MESSAGES.get(key) or f"{key} was {shown(stored[key])} and is now {shown(value)}."
         for key, value in new.items()
         if key in stored and stored[key] != value
     ]
 
 
 def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
-    if found := differences(stored, new):
+    """Raise a conflict if what is stored at `where` belongs to another job."""
+    sentences = differences(stored, new)
+    if sentences:
         raise JobError(
             "conflict",
-            f"{where} belongs to another job of this name, and was left as it is. {listed(found)} Choose another "
+            f"{where} belongs to another job of this name, and was left as it is. {listed(sentences)} Choose another "
             "name, or send that job unchanged to go on with it.",
         )
 
 
-def _number(leaf: object) -> object:
-    """Options may come as strings, such as "1e-4"."""
-    with contextlib.suppress(ValueError):
-        return float(leaf) if isinstance(leaf, str) and leaf[-1:].isdigit() else leaf
+def _section_values(name: str, section: BaseModel, left_out: set[str]) -> Fingerprint:
+    keys = type(section).model_fields.keys() - left_out
+    values: Fingerprint = {}
+    for key, value in section.model_dump(mode="json", include=keys).items():
+        field = f"{name}.{key}"
+        values[_PARAM_NAMES.get(field, field)] = map_leaves(value, _as_number) if key.endswith("_params") else value
+    return values
+
+
+def _as_number(leaf: object) -> object:
+    """Convert an option that came as a string, such as "1e-4"."""
+    if isinstance(leaf, str) and leaf[-1:].isdigit():
+        with contextlib.suppress(ValueError):
+            return float(leaf)
     return leaf

@@ -15,8 +15,8 @@ from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write, locked, size_of
 from lorapod.core.settings import Settings
 
-_PEER_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
-_PEER_CACHE_FILE = ".aitk_size.json"
+_UPSTREAM_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
+_UPSTREAM_CACHE_FILE = ".aitk_size.json"
 _DATASETS = "datasets.json"
 _RELEASED = "released.json"
 KEPT_JOBS = 3  # on a serverless worker, besides those that are running
@@ -26,21 +26,26 @@ def _root(settings: Settings) -> Path:
     return settings.state / "scratch"
 
 
-def _gate(settings: Settings) -> Path:
-    """Held while a job claims its folder or cleanup runs, so that neither sees the other half done."""
+def _cleanup_lock(settings: Settings) -> Path:
+    """Name the lock that is held while a job claims its folder or cleanup runs, so that the two never overlap."""
     return settings.state / "scratch.lock"
+
+
+def _encoder_cache_lock(settings: Settings) -> Path:
+    """Name the lock that all jobs share while they use the encoder cache."""
+    return settings.state / "encoded.lock"
 
 
 @contextlib.contextmanager
 def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep: bool = True) -> Iterator[Path]:
-    """A folder for one job's files and downloads. The job is live, and safe from cleanup, inside the block.
+    """Claim a folder for one job's files and downloads. Inside the block the job is live, and safe from cleanup.
 
-    Its `dataset` folder goes when the job ends, and the rest too unless it is to `keep` until cleanup. A serverless
-    worker, which nobody tidies, keeps those of its last few jobs only.
+    The `dataset` subfolder is removed when the job ends. With `keep`, the rest stays until cleanup. Nobody runs
+    cleanup on a serverless worker, so it keeps the folders of its last few jobs only.
     """
     folder = _root(settings) / "jobs" / name
     with contextlib.ExitStack() as stack:
-        with locked(_gate(settings)):
+        with locked(_cleanup_lock(settings)):
             if not stack.enter_context(locked(folder / "lock", wait=False)):
                 raise JobError(
                     "conflict", f"A job named {name} is already running: wait for it, or choose another name."
@@ -48,16 +53,14 @@ def job_folder(settings: Settings, name: str, datasets: Iterable[Path], *, keep:
             atomic_write(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
             (folder / _RELEASED).unlink(missing_ok=True)  # this job may take those files over
             if settings.serverless:
-                ended = [other for other in _root(settings).glob("jobs/*/") if not _is_live(other)]
-                for old in sorted(ended, key=_last_used)[:-KEPT_JOBS]:
-                    _remove_job(old)
+                _remove_old_jobs(settings)
         shutil.rmtree(folder / "dataset", ignore_errors=True)  # of a worker that died
         stack.callback(shutil.rmtree, folder / "dataset" if keep else folder, ignore_errors=True)
         yield folder
 
 
 def release(folder: Path, paths: Iterable[Path]) -> None:
-    """Let these go when the job's folder does: a file unless it has changed since, and a folder if it is empty."""
+    """Mark paths to be removed with the job's folder. A file that has changed since stays, as does a full folder."""
     with contextlib.suppress(OSError):
         released = {str(path): path.lstat().st_mtime_ns for path in paths}
         atomic_write(folder / _RELEASED, json.dumps(released).encode())
@@ -65,38 +68,52 @@ def release(folder: Path, paths: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def encoder_cache(settings: Settings) -> Iterator[Path]:
-    """The folder of encoded latents, embeddings and captions, which cleanup leaves alone inside the block."""
-    _trim(settings)
+    """Yield the folder of encoded latents, embeddings and captions. Cleanup leaves it alone inside the block."""
+    _trim_encoder_cache(settings)
     try:
-        with locked(settings.state / "encoded.lock", shared=True):
+        with locked(_encoder_cache_lock(settings), shared=True):
             yield _root(settings) / "encoded"
     finally:
-        _trim(settings)
+        _trim_encoder_cache(settings)
 
 
-def _trim(settings: Settings) -> None:
-    """Down to the cap, longest unused first. Not while a job runs, as it needs all of its own entries."""
-    with locked(settings.state / "encoded.lock", wait=False) as unused:
-        kept = 0
-        entries = [(path.stat(), path) for path in _root(settings).glob("encoded/*")] if unused else []
+def _trim_encoder_cache(settings: Settings) -> None:
+    """Shrink the cache to its limit, least recently used first. A running job needs its entries, and prevents this."""
+    with locked(_encoder_cache_lock(settings), wait=False) as unused:
+        if not unused:
+            return
+        entries = [(path.stat(), path) for path in _root(settings).glob("encoded/*")]
+        total_bytes = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            if path.suffix == ".partial" or (kept := kept + status.st_size) > settings.cache_bytes:
+            if path.suffix == ".partial":
+                path.unlink()
+                continue
+            total_bytes += status.st_size
+            if total_bytes > settings.cache_bytes:
                 path.unlink()
 
 
 def cleanup(settings: Settings) -> int:
-    """Returns the bytes freed."""
+    """Remove every disposable file that no running job uses, and return the bytes freed."""
     if not settings.workspace.is_dir():
         return 0
-    with locked(_gate(settings)):
-        jobs = {folder: _datasets_of(folder) for folder in _root(settings).glob("jobs/*/")}
-        live = [folder for folder in jobs if _is_live(folder)]
-        spared = [path for folder in live for path in (folder.resolve(), *jobs[folder])]
-        searched = {settings.workspace.resolve(), *(dataset for datasets in jobs.values() for dataset in datasets)}
-        freed = sum(_remove(cache) for root in searched for cache in _peer_caches(root, spared))
-        freed += sum(_remove_job(folder) for folder in jobs if folder not in live)
-        with locked(settings.state / "encoded.lock", wait=False) as unused:
-            return freed + (_remove(_root(settings) / "encoded") if unused else 0)
+    with locked(_cleanup_lock(settings)):
+        datasets = {folder: _datasets_of(folder) for folder in _root(settings).glob("jobs/*/")}
+        live = [folder for folder in datasets if _is_live(folder)]
+        in_use = [path for folder in live for path in (folder.resolve(), *datasets[folder])]
+        roots = {settings.workspace.resolve()}.union(*datasets.values())
+        freed = sum(_remove(cache) for root in roots for cache in _upstream_caches(root, in_use))
+        freed += sum(_remove_job(folder) for folder in datasets if folder not in live)
+        with locked(_encoder_cache_lock(settings), wait=False) as unused:
+            if unused:
+                freed += _remove(_root(settings) / "encoded")
+    return freed
+
+
+def _remove_old_jobs(settings: Settings) -> None:
+    ended = [folder for folder in _root(settings).glob("jobs/*/") if not _is_live(folder)]
+    for folder in sorted(ended, key=_last_used)[:-KEPT_JOBS]:
+        _remove_job(folder)
 
 
 def _is_live(folder: Path) -> bool:
@@ -119,7 +136,9 @@ def _released(folder: Path) -> dict[str, int]:
 
 
 def _remove_job(folder: Path) -> int:
-    released, freed = _released(folder), 0
+    """Remove a job's folder and the paths that it has released. Returns the bytes freed."""
+    released = _released(folder)
+    freed = 0
     for path in sorted(map(Path, released), reverse=True):  # a folder's content comes before it
         with contextlib.suppress(OSError):
             if path.is_dir():
@@ -136,17 +155,18 @@ def _datasets_of(folder: Path) -> list[Path]:
         return []
 
 
-def _peer_caches(root: Path, spared: list[Path]) -> Iterator[Path]:
+def _upstream_caches(root: Path, spared: list[Path]) -> Iterator[Path]:
+    """Find the caches that ostris/ai-toolkit has left under `root`, except those under a `spared` folder."""
     for parent, folders, files in os.walk(root):  # links are not followed
         here = Path(parent)
         if any(here.is_relative_to(dataset) for dataset in spared):
             folders.clear()
             continue
-        caches = [name for name in folders if name in _PEER_CACHE_FOLDERS]
+        caches = [name for name in folders if name in _UPSTREAM_CACHE_FOLDERS]
         folders[:] = [name for name in folders if name not in caches]
         yield from (here / name for name in caches if not (here / name).is_symlink())
-        if _PEER_CACHE_FILE in files:
-            yield here / _PEER_CACHE_FILE
+        if _UPSTREAM_CACHE_FILE in files:
+            yield here / _UPSTREAM_CACHE_FILE
 
 
 def _remove(path: Path) -> int:

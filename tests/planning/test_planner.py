@@ -15,7 +15,7 @@ from lorapod.hardware.machine import Ranks, named_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
 from lorapod.planning.job_plan import workload_of
-from lorapod.planning.memory import Memory, precompile_bytes
+from lorapod.planning.memory import MemoryModel, precompile_bytes
 from lorapod.planning.planner import make_plan, step_down
 from lorapod.planning.upstream import peer_values
 from lorapod.planning.workload import bucket_of
@@ -233,7 +233,7 @@ def test_if_nothing_fits_the_advice_works():
 def test_preserving_is_given_room_for_a_second_set_of_gradients():
     plain, preserving = (plan(train={"diff_output_preservation": each}) for each in (False, True))
     more = preserving.estimated_peak_bytes["training"] - plain.estimated_peak_bytes["training"]
-    assert more == pytest.approx(4 * Memory(workload()).lora_parameters, rel=0.01)
+    assert more == pytest.approx(4 * MemoryModel(workload()).lora_parameters, rel=0.01)
 
 
 def test_a_near_miss_is_tried_with_a_warning():
