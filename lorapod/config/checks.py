@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 from lorapod.config.schema import ModelConfig, ProcessConfig
 from lorapod.core.errors import JobError, listed
@@ -10,6 +11,7 @@ from lorapod.models import MODELS, RECOVERY, Expert, Model, stock_model
 
 
 def model_of(process: ProcessConfig) -> Model:
+    """Work out the model from a job file's `arch` and weights."""
     base = process.model
     arch = base.arch or ("flux" if base.is_flux else None)
     candidates = [model for model in MODELS.values() if model.arch == arch]
@@ -32,7 +34,7 @@ def trained_experts(model: Model, process: ProcessConfig) -> list[Expert]:
 
 @dataclasses.dataclass(frozen=True)
 class ExpertTurns:
-    """The experts take turns of `length` micro-batches."""
+    """The order in which experts are trained: in turns of `length` micro-batches."""
 
     experts: list[Expert]
     length: int
@@ -42,67 +44,92 @@ class ExpertTurns:
 
 
 def expert_turns(model: Model, process: ProcessConfig) -> ExpertTurns:
-    """Turns are shortened in a job that would otherwise end before each expert has had a whole one."""
-    experts, train = trained_experts(model, process), process.train
-    share = train.steps * train.gradient_accumulation // len(experts)
-    return ExpertTurns(experts, min(train.switch_boundary_every, share))
+    """Schedule the experts. Turns are shortened if the job would end before each expert has had a whole one."""
+    experts = trained_experts(model, process)
+    train = process.train
+    micro_batches_each = train.steps * train.gradient_accumulation // len(experts)
+    return ExpertTurns(experts, min(train.switch_boundary_every, micro_batches_each))
 
 
 def check_fit(model: Model, process: ProcessConfig) -> list[str]:
     """Raise for settings that this model cannot train with, and return warnings."""
-    problems, warnings = [], []
-    stock = stock_model(process.model.name_or_path)
-    if stock is not None and stock != model:
-        problems.append(
-            f"{process.model.name_or_path} holds the weights of {stock.key}, not {model.key}: choose that "
-            "model, or give weights of this one."
-        )
-    if model_of(process).arch != model.arch:
-        problems.append(f"model.arch does not match {model.key}: remove it, and choose the model by its key.")
-    if unknown := sorted(process.model.model_paths.keys() - model.components.keys() - {RECOVERY}):
-        problems.append(
-            f"model.model_paths.{unknown[0]} is not a part of {model.key}: use {', '.join(model.components)}."
-        )
-    for dataset in process.datasets:
-        controls = len(dataset.control_folders)
-        if dataset.num_frames > 1 and model.kind != "video":
-            problems.append(f"num_frames is {dataset.num_frames}, but {model.key} trains on stills: remove it.")
-        if controls and not model.max_controls:
-            problems.append(f"control_path is set, but {model.key} takes no control pictures: remove it.")
-        elif controls > model.max_controls:
-            problems.append(f"control_path lists {controls} folders: {model.key} takes at most {model.max_controls}.")
-    if all(dataset.is_reg for dataset in process.datasets):
-        problems.append("Every dataset has is_reg, which leaves none to learn from: add one without it.")
-    elif not any(dataset.network_weight for dataset in process.datasets if not dataset.is_reg):
-        problems.append("network_weight is 0, so nothing would be learned: remove it.")
-    if process.train.diff_output_preservation and not process.trigger_word:
-        problems.append("diff_output_preservation keeps what prompts without the trigger word draw: set trigger_word.")
-    if not trained_experts(model, process):
-        problems.append("train_high_noise and train_low_noise are both false: set at least one to true.")
-    elif (turns := expert_turns(model, process)).length == 0:
-        problems.append(f"steps is 1, but {model.key} trains two experts in turn: use at least 2.")
-    elif len(turns.experts) > 1 and turns.length < process.train.switch_boundary_every:
-        warnings.append(f"switch_boundary_every was lowered to {turns.length} so that both experts are trained.")
-    if (
-        process.validation
-        and (every := validation_every(process, len(trained_experts(model, process)))) > process.validation.every
-    ):
-        warnings.append(f"validation.every was raised to {every}, so that all of the LoRA is updated in between.")
+    problems = [
+        *_weights_problems(model, process),
+        *_dataset_problems(model, process),
+        *_training_problems(model, process),
+    ]
     if problems:
         raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
-    return warnings
+    return list(_schedule_warnings(model, process))
 
 
 def is_stock(model: Model, base: ModelConfig) -> bool:
+    """Return whether the job trains the stock transformer."""
     return stock_model(base.name_or_path) == model and "transformer" not in base.model_paths
 
 
 def has_stock_weights(model: Model, base: ModelConfig) -> bool:
+    """Return whether every component is the stock one."""
     return is_stock(model, base) and not base.model_paths and not base.extras_name_or_path
 
 
 def validation_every(process: ProcessConfig, experts: int) -> int:
-    """At least the steps in which every expert has an update: before that, one could not improve, or be all zero."""
+    """Return the steps between two validations.
+
+    Every expert must have an update in between. Otherwise it could not improve, or its LoRA would still be zero.
+    """
     train = process.train
-    turns = math.ceil(experts * train.switch_boundary_every / train.gradient_accumulation) if experts > 1 else 1
-    return max(process.validation.every if process.validation else 0, turns + train.gradient_accumulation_steps - 1)
+    requested = process.validation.every if process.validation else 0
+    round_steps = 1
+    if experts > 1:
+        round_steps = math.ceil(experts * train.switch_boundary_every / train.gradient_accumulation)
+    return max(requested, round_steps + train.gradient_accumulation_steps - 1)
+
+
+def _weights_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
+    base = process.model
+    stock = stock_model(base.name_or_path)
+    if stock is not None and stock != model:
+        yield (
+            f"{base.name_or_path} holds the weights of {stock.key}, not {model.key}: choose that "
+            "model, or give weights of this one."
+        )
+    if model_of(process).arch != model.arch:
+        yield f"model.arch does not match {model.key}: remove it, and choose the model by its key."
+    unknown = base.model_paths.keys() - model.components.keys() - {RECOVERY}
+    if unknown:
+        yield f"model.model_paths.{min(unknown)} is not a part of {model.key}: use {', '.join(model.components)}."
+
+
+def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
+    for dataset in process.datasets:
+        controls = len(dataset.control_folders)
+        if dataset.num_frames > 1 and model.kind != "video":
+            yield f"num_frames is {dataset.num_frames}, but {model.key} trains on stills: remove it."
+        if controls and not model.max_controls:
+            yield f"control_path is set, but {model.key} takes no control pictures: remove it."
+        elif controls > model.max_controls:
+            yield f"control_path lists {controls} folders: {model.key} takes at most {model.max_controls}."
+    subjects = [dataset for dataset in process.datasets if not dataset.is_reg]
+    if not subjects:
+        yield "Every dataset has is_reg, which leaves none to learn from: add one without it."
+    elif not any(dataset.network_weight for dataset in subjects):
+        yield "network_weight is 0, so nothing would be learned: remove it."
+
+
+def _training_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
+    if process.train.diff_output_preservation and not process.trigger_word:
+        yield "diff_output_preservation keeps what prompts without the trigger word draw: set trigger_word."
+    if not trained_experts(model, process):
+        yield "train_high_noise and train_low_noise are both false: set at least one to true."
+    elif expert_turns(model, process).length == 0:
+        yield f"steps is 1, but {model.key} trains two experts in turn: use at least 2."
+
+
+def _schedule_warnings(model: Model, process: ProcessConfig) -> Iterator[str]:
+    turns = expert_turns(model, process)
+    if len(turns.experts) > 1 and turns.length < process.train.switch_boundary_every:
+        yield f"switch_boundary_every was lowered to {turns.length} so that both experts are trained."
+    every = validation_every(process, len(turns.experts))
+    if process.validation and every > process.validation.every:
+        yield f"validation.every was raised to {every}, so that all of the LoRA is updated in between."

@@ -1,4 +1,4 @@
-"""A job file as text: reading it as the format defines, and writing it so that text stays text."""
+"""Reading a job file from YAML or JSON, and writing one in which no string can be taken for anything else."""
 
 import itertools
 import json
@@ -10,24 +10,24 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from yaml.reader import Reader, ReaderError
 
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.core import validation
-from lorapod.core.encodings import decode_text
 from lorapod.core.errors import JobError
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
-# One that is never closed runs to the end, or it would be sought again from each later opening.
+# A string or comment that is never closed matches to the end. Otherwise each later opening would scan the rest again.
 _JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*+"?)|//[^\n]*|/\*.*?\*/|(/\*.*)', re.DOTALL)
 _VARIABLE = re.compile(r"\$\{([^}]{1,200})\}")
-_MOST_REPEATED = 100_000  # values that aliases may add; a long text counts as several
-_LONGEST_NUMBER = 100
+_MAX_ALIASED_VALUES = 100_000  # values that aliases may add; a long text counts as several
+_MAX_NUMBER_LENGTH = 100
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives only what JSON can hold. Reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
+    """A loader that gives only what JSON can hold. It reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -35,13 +35,13 @@ class _Loader(yaml.SafeLoader):
         self._repeated = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Aliases are weighed before anything is built, as `<<` copies what it merges."""
+        """Count what aliases expand to before anything is built, as `<<` copies what it merges."""
         alias = self.peek_event() if self.check_event(yaml.AliasEvent) else None
         node: Any = super().compose_node(parent, index)
         if alias:
-            self._repeated += self._sizes.get(node, _MOST_REPEATED + 1)  # one that holds itself has no size yet
-            if self._repeated > _MOST_REPEATED:
-                raise _mistake("it is too large with its aliases spelt out", alias.start_mark)
+            self._repeated += self._sizes.get(node, _MAX_ALIASED_VALUES + 1)  # one that holds itself has no size yet
+            if self._repeated > _MAX_ALIASED_VALUES:
+                raise _yaml_error("it is too large with its aliases spelt out", alias.start_mark)
         elif isinstance(node, yaml.ScalarNode):
             self._sizes[node] = 1 + len(node.value) // 100
         else:
@@ -52,16 +52,16 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         kind = node.tag.removeprefix(_TAG)
         if kind in ("binary", "set", "omap", "pairs"):
-            raise _mistake(f"!!{kind} is not supported", node.start_mark)
-        if kind == "timestamp" or (kind in ("int", "float") and len(node.value) > _LONGEST_NUMBER):
+            raise _yaml_error(f"!!{kind} is not supported", node.start_mark)
+        if kind == "timestamp" or (kind in ("int", "float") and len(node.value) > _MAX_NUMBER_LENGTH):
             return self.construct_scalar(node)
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError):
-            raise _mistake(f"its value is no {kind}", node.start_mark) from None
+            raise _yaml_error(f"its value is no {kind}", node.start_mark) from None
 
 
-def _mistake(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
@@ -71,7 +71,7 @@ _Loader.add_implicit_resolver(
 
 
 class _Dumper(yaml.SafeDumper):
-    """Double-quotes all but the plainest strings, since only that style has escapes."""
+    """A dumper that double-quotes all but the plainest strings, since only that style has escapes."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         return self.represent_scalar(f"{_TAG}str", text, None if _PLAIN_TEXT.fullmatch(text) else '"')
@@ -84,7 +84,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def parse_yaml(text: str) -> Any:
-    """Raises nothing but YAMLError."""
+    """Parse YAML. Every failure is raised as a YAMLError."""
     try:
         return yaml.load(text, _Loader)
     except RecursionError:
@@ -94,7 +94,7 @@ def parse_yaml(text: str) -> Any:
 
 
 def dump_job(name: str, process: Mapping[str, Any], meta: Mapping[str, Any]) -> str:
-    """Trainers replace ${VAR} and [name] in the raw text, so both are written as YAML escapes."""
+    """Write a job file. Trainers replace ${VAR} and [name] in its raw text, so both are written as YAML escapes."""
     document = {"job": "extension", "config": {"name": name, "process": [process]}, "meta": meta}
     text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     return text.replace("$", r"\x24").replace("[name]", r"\x5Bname]")
@@ -108,65 +108,72 @@ def parse_process(data: Any, prefix: str = "") -> ProcessConfig:
 
 
 def read_text(path: Path) -> str:
+    """Read a job or request file in one of YAML's encodings: UTF-8, or UTF-16 with a byte-order mark.
+
+    No other encoding is guessed, and the text is not normalised, as the paths in it must stay exactly as they are.
+    """
     try:
-        # Paths in it must keep their Unicode form, and no encoding is guessed for them.
-        text, guessed = decode_text(path.read_bytes(), compose=False)
-        if guessed:
-            raise ValueError
-    except ValueError:
-        raise _bad(path, "is not UTF-8 text: save it as UTF-8") from None
+        data = path.read_bytes()
+        text = data.decode(str(Reader(data).encoding))
+    except (ReaderError, ValueError):
+        raise _file_error(path, "is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
-        raise _bad(path, f"cannot be read ({error.strerror}): check the path") from None
-    return text
+        raise _file_error(path, f"cannot be read ({error.strerror}): check the path") from None
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def load_job(path: Path, name: str | None = None) -> JobFile:
-    text = _VARIABLE.sub(_variable, read_text(path))
-    name = name or str(_parse(path, text)["config"].get("name") or "")
+    """Read a job file, with its ${VAR} and [name] replaced. `name` overrides the file's own."""
+    text = _VARIABLE.sub(_variable_value, read_text(path))
+    name = name or str(_parse_job(path, text)["config"].get("name") or "")
     if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
-        raise _bad(path, f"needs a config.name that can be a file name, such as my_lora, not {validation.shown(name)}")
-    document = _parse(path, text.replace("[name]", name))
-    processes, meta = document["config"].get("process"), document.get("meta") or {}
+        raise _file_error(
+            path, f"needs a config.name that can be a file name, such as my_lora, not {validation.shown(name)}"
+        )
+    document = _parse_job(path, text.replace("[name]", name))
+    processes = document["config"].get("process")
+    meta = document.get("meta") or {}
     if document.get("job") != "extension":
-        raise _bad(path, f"has job {validation.shown(document.get('job'))}: only 'job: extension' is supported")
+        raise _file_error(path, f"has job {validation.shown(document.get('job'))}: only 'job: extension' is supported")
     if not isinstance(processes, list) or not processes:
-        raise _bad(path, "needs config.process, a list with one training process in it")
+        raise _file_error(path, "needs config.process, a list with one training process in it")
     if not isinstance(meta, dict):
-        raise _bad(path, "has a meta that is not a mapping: give it keys and values")
+        raise _file_error(path, "has a meta that is not a mapping: give it keys and values")
     meta = {str(key): value for key, value in meta.items()}
     return JobFile(name=name, processes=[parse_process(process) for process in processes], meta=meta)
 
 
-def _variable(match: re.Match[str]) -> str:
+def _variable_value(match: re.Match[str]) -> str:
     if match[1] not in os.environ:
         raise JobError("invalid_request", f"The job file uses {match[0]}, which is not set: export it or remove it.")
     return os.environ[match[1]]
 
 
-def _parse(path: Path, text: str) -> dict[str, Any]:
+def _parse_job(path: Path, text: str) -> dict[str, Any]:
     document = parse_document(path, text)
     if not isinstance(document, dict) or not isinstance(document.get("config"), dict):
-        raise _bad(path, "is not a job file: it needs the keys job and config")
+        raise _file_error(path, "is not a job file: it needs the keys job and config")
     return document
 
 
 def parse_document(path: Path, text: str) -> Any:
-    """JSON or YAML, by its suffix."""
+    """Parse a file's text as JSON or as YAML, as its suffix says."""
     try:
         if path.suffix.lower() in (".json", ".jsonc"):
-            document = json.loads(_JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or match[2] or "", text))
+            without_comments = _JSON_STRING_OR_COMMENT.sub(lambda match: match[1] or match[2] or "", text)
+            document = json.loads(without_comments)
         else:
             document = parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold an expanded secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise _bad(path, f"is not valid YAML: mend line {line} ({str(error.problem)[:200]})") from None
+        raise _file_error(path, f"is not valid YAML: mend line {line} ({str(error.problem)[:200]})") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise _bad(path, f"cannot be parsed: mend it ({error})") from None
+        raise _file_error(path, f"cannot be parsed: mend it ({error})") from None
     if validation.is_oversized(document):
-        raise _bad(path, "is too large or too deeply nested: keep only what the job needs")
+        raise _file_error(path, "is too large or too deeply nested: keep only what the job needs")
     return document
 
 
-def _bad(path: Path, problem: str) -> JobError:
+def _file_error(path: Path, problem: str) -> JobError:
     return JobError("invalid_request", f"{path} {problem}.")

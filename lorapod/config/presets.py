@@ -30,19 +30,18 @@ _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "
 
 
 def load_preset(model: Model) -> Block:
-    """The preset's process block, read afresh so that no job can leave anything in it."""
+    """Read the preset's process block. It is never cached, so no job can leave anything in it."""
     text = (BUNDLED / "presets" / f"{model.key}.yaml").read_text(encoding="utf-8")
     return parse_yaml(text)["config"]["process"][0]
 
 
 def preset_defaults(model: Model) -> Block:
-    """A preset's values under their param names."""
+    """Return a preset's values under their param names."""
     preset = load_preset(model)
-    defaults = {
-        param: preset[place[0]][place[1]]
-        for param, place in _PLACES.items()
-        if len(place) == 2 and place[1] in preset[place[0]] and param != "model_path"
-    }
+    defaults = {}
+    for param, (*sections, key) in _PLACES.items():
+        if sections and param != "model_path" and key in preset[sections[0]]:
+            defaults[param] = preset[sections[0]][key]
     dataset = preset["datasets"][0]
     return defaults | {
         "lora_alpha": defaults["lora_rank"],
@@ -52,10 +51,29 @@ def preset_defaults(model: Model) -> Block:
 
 
 def merge_params(preset: Block, params: Params) -> Block:
-    """Lowest to highest: the preset, `config`, the other params."""
-    config = dict(params.config or {})
+    """Build a job's process block. `params.config` overrides the preset, and the other params override both."""
+    block = _with_config(preset, params.config or {})
+    given = params.model_dump(exclude_none=True, exclude={"dataset_files"})
+    for param in given.keys() & _PLACES.keys():
+        *sections, key = _PLACES[param]
+        section = block[sections[0]] if sections else block
+        section[key] = given[param]
+    if "lora_rank" in given:
+        block["network"].pop("rank", None)
+    _apply_dataset_params(block["datasets"], given)
+    if "sample_prompts" in given:
+        block["sample"].pop("prompts", None)
+        block["sample"]["samples"] = [item | {"literal": True} for item in given["sample_prompts"]]
+        block["train"]["disable_sampling"] = not given["sample_prompts"]
+    return block
+
+
+def _with_config(preset: Block, config: Block) -> Block:
+    """Merge `params.config` over a preset. Each of its datasets starts from the preset's first."""
+    config = dict(config)
     datasets = config.pop("datasets", None) or [{}]
-    datasets = [datasets] if isinstance(datasets, dict) else datasets
+    if isinstance(datasets, dict):
+        datasets = [datasets]
     if not isinstance(datasets, list) or not all(isinstance(dataset, dict) for dataset in datasets):
         raise JobError("invalid_request", "params.config.datasets must be a list of objects, one for each dataset.")
     for key, value in config.items():
@@ -63,18 +81,17 @@ def merge_params(preset: Block, params: Params) -> Block:
             raise JobError("invalid_request", f"params.config.{key} must be an object of keys and values.")
     block = _merged(preset, config)
     block["datasets"] = [_merged(preset["datasets"][0], dataset) for dataset in datasets]
+    return block
 
-    given = params.model_dump(exclude_none=True, exclude={"dataset_files"})
-    for param in given.keys() & _PLACES.keys():
-        *section, key = _PLACES[param]
-        (block[section[0]] if section else block)[key] = given[param]
-    if "lora_rank" in given:
-        block["network"].pop("rank", None)
-    for dataset in block["datasets"]:
-        # default_caption describes the subject, which regularisation pictures do not show.
-        skipped = {"default_caption"} if dataset.get("is_reg") else set()
-        dataset.update({param: given[param] for param in _EVERY_DATASET if param in given.keys() - skipped})
-    first = block["datasets"][0]
+
+def _apply_dataset_params(datasets: list[Block], given: dict[str, Any]) -> None:
+    """Set the params that hold for every dataset, and give the paths to the first."""
+    for dataset in datasets:
+        shared = {param: given[param] for param in _EVERY_DATASET if param in given}
+        if dataset.get("is_reg"):  # default_caption describes the subject, which these pictures do not show
+            shared.pop("default_caption", None)
+        dataset.update(shared)
+    first = datasets[0]
     if "dataset_path" in given:
         first["folder_path"] = given["dataset_path"]
     if "mask_path" in given:
@@ -83,15 +100,10 @@ def merge_params(preset: Block, params: Params) -> Block:
         first["control_path"] = given["control_path"]
         for number in (1, 2, 3):
             first.pop(f"control_path_{number}", None)
-    if "sample_prompts" in given:
-        block["sample"].pop("prompts", None)
-        block["sample"]["samples"] = [item | {"literal": True} for item in given["sample_prompts"]]
-        block["train"]["disable_sampling"] = not given["sample_prompts"]
-    return block
 
 
 def _merged(base: Block, over: Block) -> Block:
-    """A deep copy of `base` with `over` on top; null means unset, and leaves the value of `base`."""
+    """Return a deep copy of `base` with `over` on top. Null means unset, and leaves the value of `base`."""
     result = copy.deepcopy(base)
     for key, value in over.items():
         if isinstance(value, dict) and isinstance(result.get(key), dict):

@@ -13,6 +13,7 @@ from lorapod.core import validation
 from lorapod.core.settings import absolute
 from lorapod.models import Model
 
+# A flag in a prompt, such as "--w 512" -> the key that it sets.
 _FLAGS = {
     "w": "width",
     "h": "height",
@@ -56,8 +57,8 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
     previews = []
     for index, written in enumerate(sample.items):
         item = apply_flags(written, index)
-        defaults = {"seed": sample.seed + (index if sample.walk_seed else 0)}
-        chosen = sample.model_copy(update=defaults | item.model_dump(exclude_none=True))
+        default_seed = sample.seed + index if sample.walk_seed else sample.seed
+        chosen = sample.model_copy(update={"seed": default_seed} | item.model_dump(exclude_none=True))
         previews.append(
             PreviewRequest(
                 prompt=fill_trigger(item.prompt, process.trigger_word),
@@ -77,7 +78,7 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
 
 
 def control_problem(model: Model, preview: PreviewRequest) -> str | None:
-    """Why this model cannot draw a preview from these control pictures."""
+    """Say why the model cannot generate this preview from its control pictures, or return None if it can."""
     if model.needs_controls and not preview.controls:
         return f"{model.key} edits a picture, so give the prompt a ctrl_img"
     if len(preview.controls) > model.max_controls:
@@ -87,6 +88,7 @@ def control_problem(model: Model, preview: PreviewRequest) -> str | None:
 
 
 def apply_flags(item: SampleItem, index: int) -> SampleItem:
+    """Move the flags out of a prompt's text and into its keys. `index` is its position, for an error message."""
     if item.literal:
         return item
     prompt, *rest = _FLAG.split(item.prompt)

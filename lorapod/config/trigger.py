@@ -1,4 +1,4 @@
-"""A caption's way from its file to the text that is trained."""
+"""Putting the trigger word into captions, and shuffling or dropping their parts."""
 
 import random
 import re
@@ -11,15 +11,18 @@ _PLACEHOLDER = re.compile(r"\[(?:trigger|name)\]")
 
 
 def fill_trigger(text: str, trigger: str) -> str:
+    """Replace each [trigger] or [name] with the trigger word."""
     return _PLACEHOLDER.sub(lambda _: trigger, text)
 
 
 def trigger_as_placeholder(caption: str, trigger: str) -> str:
-    return "[trigger]".join(_whole_word(trigger).sub("[trigger]", part) for part in _PLACEHOLDER.split(caption))
+    """Replace the trigger word with [trigger], so that another word can take its place."""
+    word = _whole_word(trigger)
+    return "[trigger]".join(word.sub("[trigger]", part) for part in _PLACEHOLDER.split(caption))
 
 
 def with_trigger(caption: str, trigger: str) -> str:
-    """The caption with the trigger word in it: at its placeholder, where it already is, or in front."""
+    """Make sure that a caption has the trigger word: at its placeholder, where it already is, or else in front."""
     filled = fill_trigger(caption, trigger)
     if not trigger or filled != caption or _whole_word(trigger).search(caption):
         return filled.strip()
@@ -27,7 +30,7 @@ def with_trigger(caption: str, trigger: str) -> str:
 
 
 def caption_variants(caption: str, trigger: str, dataset: DatasetConfig) -> list[str]:
-    """Equally likely forms of one caption, after shuffling and dropping its comma-separated parts."""
+    """Return equally likely forms of one caption, after shuffling and dropping its comma-separated parts."""
     if not dataset.shuffle_tokens and not dataset.token_dropout_rate:
         return [with_trigger(caption, trigger)]
     rng = random.Random(caption)
@@ -42,5 +45,5 @@ def caption_variants(caption: str, trigger: str, dataset: DatasetConfig) -> list
 
 
 def _whole_word(trigger: str) -> re.Pattern[str]:
-    """Or "sks" would be found in "desks"."""
+    """Match the trigger only as a whole word, so that "sks" is not found in "desks"."""
     return re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.ASCII)

@@ -65,10 +65,6 @@ def _public_only(event: str, arguments: tuple[Any, ...]) -> None:
         )
 
 
-if __name__ == "__main__":
-    _serve()
-
-
 def open_store(place: StoreLocation, name: str) -> Store:
     """With no name, the files lie directly in the place. Each back end's library is imported only if needed."""
     folder = f"{name}/" if name else ""
@@ -84,3 +80,7 @@ def open_store(place: StoreLocation, name: str) -> Store:
     from lorapod.stores.folder import FolderStore
 
     return FolderStore(Path(place.root, folder))
+
+
+if __name__ == "__main__":
+    _serve()

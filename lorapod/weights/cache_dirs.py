@@ -10,7 +10,7 @@ from lorapod.core.settings import Settings
 
 
 def children_named(folder: Path, name: str) -> list[Path]:
-    """In any letter case, as RunPod's cache may lower it; the exact spelling comes first."""
+    """Find a folder's entries in any letter case, as RunPod's cache may lower it. The exact spelling comes first."""
     try:
         matches = [child for child in folder.iterdir() if child.name.lower() == name.lower()]
     except OSError:
@@ -18,32 +18,35 @@ def children_named(folder: Path, name: str) -> list[Path]:
     return sorted(matches, key=lambda child: (child.name != name, child.name))
 
 
-def below(folders: Iterable[Path], relative: str) -> list[Path]:
-    found = list(folders)
+def paths_below(folders: Iterable[Path], relative: str) -> list[Path]:
+    """Find the existing paths that `relative` names below these folders, in any letter case."""
+    paths = list(folders)
     for name in Path(relative).parts:
-        found = [child for folder in found for child in children_named(folder, name)]
-    return found
+        paths = [child for folder in paths for child in children_named(folder, name)]
+    return paths
 
 
 def snapshots(settings: Settings, repo: str) -> list[Path]:
-    """The repo's main branch in the volume's Hub cache, then in the user's."""
-    found = []
-    for cached in below((settings.volume_cache, settings.hub_cache), f"models--{repo.replace('/', '--')}"):
+    """Find the repo's main branch in the volume's Hub cache, and then in the user's."""
+    folders = []
+    for cached in paths_below((settings.volume_cache, settings.hub_cache), f"models--{repo.replace('/', '--')}"):
         try:
-            found += below([cached], f"snapshots/{(cached / 'refs' / 'main').read_text().strip()}")
+            commit = (cached / "refs" / "main").read_text().strip()
+            folders += paths_below([cached], f"snapshots/{commit}")
         except (OSError, ValueError):  # no ref: the repo was fetched by commit
-            found += sorted(cached.glob("snapshots/*/"), key=lambda path: -path.stat().st_mtime)[:1]
-    return found
+            newest_first = sorted(cached.glob("snapshots/*/"), key=lambda path: -path.stat().st_mtime)
+            folders += newest_first[:1]
+    return folders
 
 
 def download_roots(settings: Settings) -> list[Path]:
-    """In order of preference. The volume comes first, as it may outlive the worker."""
+    """List the folders that downloads may go to, best first. The volume leads, as it may outlive the worker."""
     on_volume = [settings.volume / "lorapod" / "weights"] if settings.volume.is_dir() else []
     return [*on_volume, settings.hf_home / "lorapod", settings.state / "weights"]
 
 
 def download_folder(root: Path, repo: str, unit: str) -> Path:
-    """Where one component or adapter lands, whole or not at all."""
+    """Name the folder of one downloaded component or adapter. It exists only once the download is complete."""
     return root / repo.lower().replace("/", "--") / (unit.replace("/", "--") or "root")
 
 

@@ -9,13 +9,16 @@ from pathlib import Path
 
 from lorapod.formats.diffusers_folder import needed_files
 
-_WINDOW = 2**15
+_SAMPLE_BYTES = 2**15  # at each end of a tensor
 _THREADS = 16  # a network volume answers each read slowly
 
 
 def weights_digest(parts: Iterable[Path]) -> str:
-    """Of component folders or single files. It covers each tensor's name, type and shape, and the 32 KiB at
-    either end of it: training or merging changes those too, and hashing 57 GB would cost paid minutes."""
+    """Hash component folders or single files.
+
+    The hash covers each tensor's name, type and shape, and the 32 KiB at either end of it. Training or merging
+    changes those too, and hashing 57 GB would cost paid minutes.
+    """
     tensors = [sorted(entry for file in _files(part) for entry in _tensor_digests(file)) for part in parts]
     return hashlib.sha256(json.dumps(tensors).encode()).hexdigest()
 
@@ -29,15 +32,16 @@ def _files(part: Path) -> list[Path]:
 
 def _tensor_digests(path: Path) -> list[tuple[str, str]]:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
         header.pop("__metadata__", None)
 
-        def ends(name: str) -> tuple[str, str]:
-            start, end = (8 + length + offset for offset in header[name]["data_offsets"])
-            size = min(_WINDOW, end - start)
-            data = os.pread(file.fileno(), size, start) + os.pread(file.fileno(), size, end - size)
-            return name, f"{header[name]['dtype']} {header[name]['shape']} {hashlib.sha256(data).hexdigest()}"
+        def tensor_digest(name: str) -> tuple[str, str]:
+            tensor = header[name]
+            start, end = (8 + header_bytes + offset for offset in tensor["data_offsets"])
+            size = min(_SAMPLE_BYTES, end - start)
+            ends = os.pread(file.fileno(), size, start) + os.pread(file.fileno(), size, end - size)
+            return name, f"{tensor['dtype']} {tensor['shape']} {hashlib.sha256(ends).hexdigest()}"
 
         with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(ends, header))
+            return list(pool.map(tensor_digest, header))

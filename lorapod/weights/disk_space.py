@@ -14,17 +14,19 @@ SPARE_BYTES = 8 * 2**30  # left free for the job's caches and saves
 
 
 def roots_with_room(settings: Settings, needed: Callable[[Path], int]) -> Iterator[Path]:
-    """Writable roots that can take `needed(root)` more bytes: those that need no eviction first."""
+    """Yield the writable roots that can take `needed(root)` more bytes. Those that need no eviction come first."""
     writable = [root for root in download_roots(settings) if is_writable(root)]
-    roomy = [root for root in writable if _shortfall(root, needed(root)) <= 0]
-    yield from roomy
+    with_room = [root for root in writable if _shortfall(root, needed(root)) <= 0]
+    yield from with_room
     for root in writable:
-        if root not in roomy and not _is_persistent(settings, root) and _evict(root, _shortfall(root, needed(root))):
+        if root in with_room or is_on_network_volume(settings, root):  # nothing is ever evicted from a volume
+            continue
+        if _evict(root, _shortfall(root, needed(root))):
             yield root
 
 
-def _is_persistent(settings: Settings, root: Path) -> bool:
-    """With only the model cache mounted below it, the volume's folder is on the container's disk."""
+def is_on_network_volume(settings: Settings, root: Path) -> bool:
+    """Check the device too: if only the model cache is mounted, the volume's folder is on the container's disk."""
     return root.is_relative_to(settings.volume) and root.stat().st_dev != Path("/").stat().st_dev
 
 

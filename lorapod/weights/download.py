@@ -23,11 +23,11 @@ from lorapod.hub.timeouts import commit_of
 from lorapod.models import Source
 from lorapod.weights import cache_dirs
 from lorapod.weights.disk_space import roots_with_room
-from lorapod.weights.resolve import Part
+from lorapod.weights.resolve import Origin, Part
 
 log = logging.getLogger(__name__)
 _PARALLEL_FILES = 4
-Listing = tuple[str, dict[PurePosixPath, int]]  # the commit, and each file's size
+_RepoListing = tuple[str, dict[PurePosixPath, int]]  # the commit, and each file's size
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class _Download:
     part: Part
     source: Source
     commit: str
-    sizes: dict[str, int]
+    sizes: dict[str, int]  # by file name
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.sizes.values())
 
     def folder(self, root: Path) -> Path:
         return cache_dirs.download_folder(root, self.source.repo, self.part.unit(self.source))
@@ -44,29 +48,42 @@ class _Download:
         return self.folder(root).with_name(f".{self.folder(root).name}.partial")
 
     def bytes_left(self, root: Path) -> int:
-        if self.part.whole_in(self.folder(root)):
+        if self.part.complete_path_in(self.folder(root)):
             return 0
-        return max(0, sum(self.sizes.values()) - size_of(self.staging(root)))
+        return max(0, self.total_bytes - size_of(self.staging(root)))
 
 
 def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
-    """Every part's path. All repos are listed, and room is found, before the first byte is fetched."""
-    listing = functools.cache(_list_repo)
-    plan = {part.name: _choose(part, listing) for part in parts}
-    paths = {name: path for name, path in plan.items() if isinstance(path, Path)}
-    # Smallest first: a gated repo refuses at its first file, and should do so before the long wait.
-    downloads = sorted((d for d in plan.values() if isinstance(d, _Download)), key=lambda d: sum(d.sizes.values()))
+    """Return every part's path. All repos are listed, and room is found, before the first byte is fetched."""
+    list_repo = functools.cache(_list_repo)
+    paths = {}
+    downloads = []
+    for part in parts:
+        located = _locate(part, list_repo)
+        if isinstance(located, Path):
+            paths[part.name] = located
+        else:
+            downloads.append(located)
     if not downloads:
         return paths
-    with contextlib.ExitStack() as held:
-        held.enter_context(cache_dirs.in_use(settings, paths.values()))
-        for root in roots_with_room(settings, lambda root: sum(d.bytes_left(root) for d in downloads)):
-            while downloads and (path := _fetch_unless_full(downloads[0], root)):
+    # Smallest first: a gated repo refuses at its first file, and should do so before the long wait.
+    downloads.sort(key=lambda download: download.total_bytes)
+
+    def bytes_left(root: Path) -> int:
+        return sum(download.bytes_left(root) for download in downloads)
+
+    with contextlib.ExitStack() as in_use:
+        in_use.enter_context(cache_dirs.in_use(settings, paths.values()))
+        for root in roots_with_room(settings, bytes_left):
+            while downloads:
+                path = _fetch_unless_full(downloads[0], root)
+                if path is None:
+                    break
                 paths[downloads.pop(0).part.name] = path
-                held.enter_context(cache_dirs.in_use(settings, [path]))
+                in_use.enter_context(cache_dirs.in_use(settings, [path]))
             if not downloads:
                 return paths
-    gigabytes = sum(sum(download.sizes.values()) for download in downloads) / 1e9
+    gigabytes = sum(download.total_bytes for download in downloads) / 1e9
     raise JobError(
         "disk_full",
         f"The weights need {gigabytes:.1f} GB more, and none of "
@@ -75,19 +92,18 @@ def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     )
 
 
-def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
+def _locate(part: Part, list_repo: Callable[[str], _RepoListing]) -> Path | _Download:
+    """Return the part's path on this machine, or else its download, from the first origin that has it."""
     for origin in part.origins:
-        if path := part.local(origin):
+        path = part.local(origin)
+        if path:
             return path
-        for source in origin.sources if origin.may_download else ():
-            commit, files = listing(source.repo)
-            sizes = {path.name: size for path, size in files.items() if path.parent == PurePosixPath(source.folder)}
-            if names := part.files_in(sizes):
-                return _Download(part, source, commit, {name: sizes[name] for name in names})
-        for note in origin.notes:  # so that the next job needs no network
-            with contextlib.suppress(OSError):
-                atomic_write(note, b"")
-                break
+        if origin.may_download:
+            for source in origin.sources:
+                download = _download_from(part, source, list_repo(source.repo))
+                if download:
+                    return download
+        _mark_absent(origin)
     repos = " or ".join(source.repo for origin in part.origins for source in origin.sources)
     raise JobError(
         "weights",
@@ -95,7 +111,24 @@ def _choose(part: Part, listing: Callable[[str], Listing]) -> Path | _Download:
     )
 
 
-def _list_repo(repo: str) -> Listing:
+def _download_from(part: Part, source: Source, listing: _RepoListing) -> _Download | None:
+    commit, files = listing
+    sizes = {path.name: size for path, size in files.items() if path.parent == PurePosixPath(source.folder)}
+    names = part.files_in(sizes)
+    if not names:
+        return None
+    return _Download(part, source, commit, {name: sizes[name] for name in names})
+
+
+def _mark_absent(origin: Origin) -> None:
+    """Write the first marker that can be written, so that the next job need not ask the Hub."""
+    for marker in origin.absence_markers:
+        with contextlib.suppress(OSError):
+            atomic_write(marker, b"")
+            return
+
+
+def _list_repo(repo: str) -> _RepoListing:
     with hub_errors(repo, "weights"):
         commit = commit_of(repo, "model", "main")
         tree = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
@@ -103,7 +136,7 @@ def _list_repo(repo: str) -> Listing:
 
 
 def _fetch_unless_full(download: _Download, root: Path) -> Path | None:
-    """A network volume reports its cluster's free space, so its quota shows only while writing."""
+    """Return None if the disk fills up. A network volume reports its cluster's free space, and not its own quota."""
     try:
         return _fetch(download, root)
     except Exception as error:
@@ -115,26 +148,31 @@ def _fetch_unless_full(download: _Download, root: Path) -> Path | None:
 
 
 def _fetch(download: _Download, root: Path) -> Path:
-    part, source = download.part, download.source
-    folder, staging = download.folder(root), download.staging(root)
+    """Download into a staging folder, and rename that into place once it is complete."""
+    part = download.part
+    source = download.source
+    folder = download.folder(root)
+    staging = download.staging(root)
 
     def fetch_file(name: str) -> None:
         with hub_errors(source.repo, "weights"):
             hf_hub_download(source.repo, name, subfolder=source.folder, revision=download.commit, local_dir=staging)
 
     with locked(folder.with_name(f".{folder.name}.lock")):
-        if path := part.whole_in(folder):  # another process fetched it while we waited
+        path = part.complete_path_in(folder)
+        if path:  # another process fetched it while we waited
             return path
-        log.info("Downloading %s from %s (%.2f GB)", part.name, source.repo, sum(download.sizes.values()) / 1e9)
+        log.info("Downloading %s from %s (%.2f GB)", part.name, source.repo, download.total_bytes / 1e9)
         staging.mkdir(exist_ok=True)
-        for torn in staging.rglob("*.incomplete"):  # finished files of a killed attempt are kept
-            torn.unlink()
+        for unfinished in staging.rglob("*.incomplete"):  # finished files of a killed attempt are kept
+            unfinished.unlink()
         with locked(staging, shared=True), ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             list(pool.map(fetch_file, download.sizes))
-        if part.whole_in(staging / source.folder):
+        if part.complete_path_in(staging / source.folder):
             shutil.rmtree(folder, ignore_errors=True)
             (staging / source.folder).rename(folder)
         shutil.rmtree(staging, ignore_errors=True)
-        if path := part.whole_in(folder):
+        path = part.complete_path_in(folder)
+        if path:
             return path
     raise JobError("weights", f"The {part.name} in {source.repo} is incomplete or damaged: use another repo.")

@@ -1,4 +1,4 @@
-"""The download as a process of its own, which a cancel can kill and whose memory goes with it."""
+"""Downloading weights in a child process, so that a cancel can kill it and its memory is freed afterwards."""
 
 import asyncio
 import sys
@@ -14,7 +14,7 @@ from lorapod.models import MODELS, Model
 from lorapod.process.subtask import ask_child, run_child
 from lorapod.weights.resolve import Part, captioner_part, find_all, parts_of, recovery_part
 
-_ADAPTER_GB = 0.45
+_ADAPTER_GB = 0.45  # the rough size of a training adapter
 
 
 class WeightsTask(BaseModel):
@@ -40,11 +40,11 @@ class RecoveryTask(BaseModel):
         return [recovery_part(settings, self.adapter)]
 
 
-AnyOrder = WeightsTask | CaptionerTask | RecoveryTask
+AnyTask = WeightsTask | CaptionerTask | RecoveryTask
 
 
 def local_paths(parts: list[Part]) -> dict[str, Path] | None:
-    """Every part's path, if all of them are on this machine."""
+    """Return every part's path, or None if any of them is not on this machine."""
     paths = {name: path for name, path in find_all(parts).items() if path}
     return paths if len(paths) == len(parts) else None
 
@@ -53,14 +53,15 @@ def _download() -> dict[str, Path]:
     from lorapod.weights.download import download_missing
 
     settings = Settings.from_env()
-    order: AnyOrder = TypeAdapter(AnyOrder).validate_json(sys.argv[1])
-    return download_missing(settings, order.parts(settings))
+    task: AnyTask = TypeAdapter(AnyTask).validate_json(sys.argv[1])
+    return download_missing(settings, task.parts(settings))
 
 
 def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | None]) -> dict[str, Any]:
+    """Describe which of a model's weights are on this machine, as a job's result shows it."""
     missing = [name for name, path in paths.items() if path is None]
     transformer = paths["transformer"]
-    entry = {
+    entry: dict[str, Any] = {
         "model": model.key,
         "cache_repo": settings.cache_repo,
         "subfolder": model.subfolder,
@@ -69,14 +70,17 @@ def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | Non
         "components": {name: str(path) if path else None for name, path in paths.items()},
         "missing_bytes": round(sum(model.components.get(name, _ADAPTER_GB) for name in missing) * 1e9),
     }
-    return entry | {"reason": f"missing: {', '.join(missing)}"} if missing else entry
+    if missing:
+        entry["reason"] = f"missing: {', '.join(missing)}"
+    return entry
 
 
-async def provide_weights(settings: Settings, order: AnyOrder, stop: asyncio.Event) -> dict[str, Path]:
-    """Every part's path, after downloading those that are missing."""
-    if paths := await asyncio.to_thread(lambda: local_paths(order.parts(settings))):
+async def provide_weights(settings: Settings, task: AnyTask, stop: asyncio.Event) -> dict[str, Path]:
+    """Return every part's path, after downloading those that are missing."""
+    paths = await asyncio.to_thread(lambda: local_paths(task.parts(settings)))
+    if paths:
         return paths
-    arguments = ["lorapod.weights.download_task", order.model_dump_json()]
+    arguments = ["lorapod.weights.download_task", task.model_dump_json()]
     return await ask_child(arguments, what="The download", code="weights", stop=stop)
 
 

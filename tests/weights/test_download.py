@@ -245,7 +245,7 @@ def test_the_oldest_downloads_make_way_but_not_one_in_use(full_disk):
 
 def test_nothing_is_removed_in_vain_or_from_a_network_volume(full_disk, monkeypatch):
     assert not make_room(4001)
-    monkeypatch.setattr(disk_space, "_is_persistent", lambda settings, root: True)
+    monkeypatch.setattr(disk_space, "is_on_network_volume", lambda settings, root: True)
     assert not make_room(1)
     assert all(folder.exists() for folder in full_disk)
 
