@@ -9,7 +9,7 @@ from lorapod.formats.metrics import Curve
 from lorapod.report.summary import LoraFile
 
 MOST_POINTS = 100
-_KINDS = {
+_TITLES_AND_NOTES = {
     "validation_loss": ("Validation loss", "On held-out items, with fixed noise."),
     "probe_loss": ("Probe loss", "On items that are trained on, with fixed noise."),
     "loss": ("Training loss", "Mostly shows which noise levels were drawn."),
@@ -25,30 +25,39 @@ class Chart:
     points: list[Point]
     x_labels: list[Label]
     y_labels: list[Label]
-    picks: dict[int, float]  # step -> from the left
+    picks: dict[int, float]  # the step of a best checkpoint -> its position from the left
 
 
 def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int, *, picked: bool) -> list[Chart]:
-    """One for each curve, as their levels differ by more than they move. Experts' curves replace their mean."""
+    """Make one chart for each curve, as their levels differ by more than they move.
+
+    Experts' own curves replace their mean. With `picked`, the steps of `loras` are marked as the best checkpoints.
+    """
     charts = []
-    for kind, (title, note) in _KINDS.items():
+    for kind, (title, note) in _TITLES_AND_NOTES.items():
         experts = [lora.expert for lora in loras if f"{kind}_{lora.expert}" in curves]
         for expert in experts or [None]:
-            whole = curves.get(f"{kind}_{expert}" if expert else kind, [])
-            if curve := sorted(point for point in whole if 0 <= point[0] <= steps and math.isfinite(point[1])):
-                picks = {lora.step for lora in loras if picked and lora.step and lora.expert == expert}
-                name = f"{title}, {expert.replace('_', ' ')}" if expert else title
-                charts.append(_chart(name, note, curve, picks, steps))
+            recorded = curves.get(f"{kind}_{expert}" if expert else kind, [])
+            curve = sorted((step, value) for step, value in recorded if 0 <= step <= steps and math.isfinite(value))
+            if not curve:
+                continue
+            best_steps = {lora.step for lora in loras if picked and lora.step and lora.expert == expert}
+            name = f"{title}, {expert.replace('_', ' ')}" if expert else title
+            charts.append(_chart(name, note, curve, best_steps, steps))
     return charts
 
 
-def _chart(title: str, note: str, curve: Curve, picks: set[int], steps: int) -> Chart:
-    size = math.ceil(len(curve) / MOST_POINTS)
-    runs = [curve[start : start + size] for start in range(0, len(curve), size)]
-    means = [(statistics.fmean(s for s, _ in run), statistics.fmean(v for _, v in run)) for run in runs]
-    low, high = min(value for _, value in means), max(value for _, value in means)
-    margin = max((high - low) / 20, abs(high) / 1e4, 1e-9)
-    low, high = low - margin, high + margin
+def _chart(title: str, note: str, curve: Curve, best_steps: set[int], steps: int) -> Chart:
+    size = math.ceil(len(curve) / MOST_POINTS)  # neighbours that are averaged into one point
+    means = []
+    for start in range(0, len(curve), size):
+        group_steps, group_values = zip(*curve[start : start + size], strict=True)
+        means.append((statistics.fmean(group_steps), statistics.fmean(group_values)))
+    lowest = min(value for _, value in means)
+    highest = max(value for _, value in means)
+    margin = max((highest - lowest) / 20, abs(highest) / 1e4, 1e-9)
+    low = lowest - margin
+    high = highest + margin
 
     def x(step: float) -> float:
         return round(100 * step / max(steps, 1), 2)
@@ -60,15 +69,15 @@ def _chart(title: str, note: str, curve: Curve, picks: set[int], steps: int) -> 
         title=title,
         note=f"{note} Each point is the mean of {size}." if size > 1 else note,
         points=[(x(step), y(value)) for step, value in means],
-        x_labels=[(x(step), text) for step, text in _ticks(0, steps, least=1)],
+        x_labels=[(x(step), text) for step, text in _ticks(0, steps, min_gap=1)],
         y_labels=[(y(value), text) for value, text in _ticks(low, high)],
-        picks={step: x(step) for step in sorted(picks)},
+        picks={step: x(step) for step in sorted(best_steps)},
     )
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[Label]:
-    """Round numbers, two to six of them."""
-    rough = max((high - low) / 5, least)
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[Label]:
+    """Choose two to six round numbers to label an axis with."""
+    rough = max((high - low) / 5, min_gap)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     decimals = max(0, -math.floor(math.log10(gap)))

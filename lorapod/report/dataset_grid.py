@@ -17,7 +17,8 @@ from lorapod.report.summary import TrainingSummary
 from lorapod.report.thumbnails import Thumbnail
 
 MOST_TILES = 60
-_SIDE, _SMALL_SIDE = 288, 128
+_SIDE = 288
+_SMALL_SIDE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +32,14 @@ class Tile:
 
 
 def tiles_of(trained: TrainingSummary, datasets: list[ScannedDataset]) -> list[Tile]:
-    """Over the cap, each dataset and its held-out items get a share, the smallest first."""
+    """Choose the items to show. If there are too many, each dataset and its held-out items get a share."""
     groups = [
         [(dataset, item) for item in dataset.items if item.held_out == held_out]
         for dataset in datasets
         for held_out in (False, True)
     ]
     room = MOST_TILES
+    # The smallest group comes first, so that what it leaves of its share goes to the others.
     for done, group in enumerate(sorted(groups, key=len)):
         group[:] = spread(group, room // (len(groups) - done))
         room -= len(group)
@@ -56,7 +58,7 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
         f"{len(item.frames)} frames": item.frames,
         f"{repeats} repeats": repeats > 1 and not item.held_out,
     }
-    crop = size if model.has_aligned_controls else None  # the others see their controls whole
+    crop = size if model.has_aligned_controls else None  # other models see their controls whole
     beside = {
         f"control {number}": Thumbnail(functools.partial(_control, control.path, crop), _SMALL_SIDE)
         for number, control in enumerate(item.controls, 1)
@@ -75,7 +77,7 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
 
 
 def _target(item: Item, size: Size) -> list[Image.Image]:
-    """Of a clip, the first frame that is trained."""
+    """Read a picture, or a clip's first trained frame, cropped to `size`."""
     if item.frames:
         return [images.cover(frame, size) for frame in video.read_frames(item.path, item.frames[:1])]
     return [images.cover(images.read_image(item.path, enough=(_SIDE, _SIDE)), size)]

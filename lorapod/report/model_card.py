@@ -17,7 +17,7 @@ _SEAL = b"\n<!-- Written by lorapod, which replaces this file until it is edited
 
 
 class _Quoted(str):
-    """PyYAML leaves `1e3` bare, which YAML 1.2 reads as a number."""
+    """A string that is always quoted. PyYAML would leave `1e3` bare, which YAML 1.2 reads as a number."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -28,8 +28,9 @@ _Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("t
 
 
 def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
-    """For the top of `repo`, or else for the job's folder."""
-    model, gallery = trained.model, trained.gallery[:_MOST_PICTURES]
+    """Write the card for the top of `repo`, or without one for the job's folder."""
+    model = trained.model
+    gallery = trained.gallery[:_MOST_PICTURES]
     data = {
         "base_model": trained.base_repo,
         "base_model_relation": "adapter",
@@ -38,7 +39,10 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
         "pipeline_tag": _TASKS[model.kind],
         "tags": ["lora", "diffusers", model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"],
         "instance_prompt": _Quoted(trained.trigger),
-        "widget": [{"text": _Quoted(trained.text(p.prompt) or "-"), "output": {"url": p.file}} for p in gallery],
+        "widget": [
+            {"text": _Quoted(trained.text(preview.prompt) or "-"), "output": {"url": preview.file}}
+            for preview in gallery
+        ],
     }
     given = {key: value for key, value in data.items() if value}
     text = render(
@@ -48,28 +52,32 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
         gallery=gallery,
         diffusers=diffusers_snippet(trained, repo),
         comfy=comfy_snippet(trained),
-        code=_code,
-        plain=_plain,
+        code=_markdown_code,
+        plain=_markdown_text,
     )
     return _sealed(text.encode())
 
 
 def is_ours(card: bytes | None) -> bool:
-    """Whether it may be replaced: there is none, or it is as `model_card` made it."""
-    return card is None or card == _sealed(card[: -len(_sealed(b""))])
+    """Return whether a card may be replaced: there is none, or nobody has edited it since `model_card` made it."""
+    if card is None:
+        return True
+    seal_length = len(_sealed(b""))
+    return card == _sealed(card[:-seal_length])
 
 
 def _sealed(text: bytes) -> bytes:
+    """Append a comment that holds the text's hash."""
     return text + _SEAL % hashlib.sha256(text).hexdigest()[:16].encode()
 
 
-def _code(text: str) -> str:
-    """A span, with more backticks than the text has in a row."""
+def _markdown_code(text: str) -> str:
+    """Make a code span, with more backticks than the text has in a row."""
     text = " ".join(text.split())
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{ticks} {text} {ticks}" if ticks[1:] else f"`{text}`"
+    return f"{ticks} {text} {ticks}" if len(ticks) > 1 else f"`{text}`"
 
 
-def _plain(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown."""
+def _markdown_text(text: str) -> str:
+    """Escape Markdown's special characters. An underscore inside a word is not one of them."""
     return re.sub(r"[!#$&*<>\[\\\]`|~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -28,11 +28,15 @@ def report_page(
     *,
     own_trainer: bool = True,
 ) -> bytes:
-    """`result` is the job's, with its receipt. Pictures that are not ready after `seconds` are left out."""
-    end, result = time.monotonic() + seconds, publishable(result, trained.redactor)
+    """Render the report. `result` is the job's, with its costs. Pictures not ready after `seconds` are left out."""
+    end = time.monotonic() + seconds
+    result = publishable(result, trained.redactor)
     charts = charts_of(curves_in(outputs), trained.loras, trained.steps, picked=bool(trained.picks))
-    grid, tiles = grid_of(trained, outputs.folder), tiles_of(trained, datasets)
-    pictures = [*grid.thumbnails, *(picture for tile in tiles for picture in (tile.picture, *tile.beside.values()))]
+    grid = grid_of(trained, outputs.folder)
+    tiles = tiles_of(trained, datasets)
+    pictures = grid.thumbnails
+    for tile in tiles:
+        pictures += [tile.picture, *tile.beside.values()]
     return render(
         "report.html",
         undrawn=thumbnails.draw(pictures, end - time.monotonic()),

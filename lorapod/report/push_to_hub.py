@@ -19,10 +19,12 @@ from lorapod.stores.url import parse_store_url
 
 
 def push_location(save: SaveConfig) -> StoreLocation | None:
+    """Return the repo to push to, or None if the job does not push."""
     if not save.push_to_hub:
         return None
     with contextlib.suppress(JobError):
-        if not (place := parse_store_url(f"hf://{save.hf_repo_id}", "")).prefix:
+        place = parse_store_url(f"hf://{save.hf_repo_id}", "")
+        if not place.prefix:
             return dataclasses.replace(place, private=save.hf_private)
     raise JobError(
         "invalid_request", f'save.push_to_hub needs save.hf_repo_id, as "owner/repo", not {shown(save.hf_repo_id)}.'
@@ -30,7 +32,7 @@ def push_location(save: SaveConfig) -> StoreLocation | None:
 
 
 async def try_push(settings: Settings, place: StoreLocation) -> list[str]:
-    """Before training, so that a wrong token costs nothing. Returns warnings."""
+    """Check the repo before training, so that a wrong token costs nothing. Returns warnings."""
     async with _repo(place, settings.retry_seconds / 4) as repo:
         return await repo.prepare()
 
@@ -38,7 +40,7 @@ async def try_push(settings: Settings, place: StoreLocation) -> list[str]:
 async def push(
     settings: Settings, place: StoreLocation, outputs: OutputFolder, kept_in: str, trained: TrainingSummary
 ) -> list[str]:
-    """Returns warnings."""
+    """Upload the LoRA, its previews and its card, and return warnings. `kept_in` is where the LoRA is if this fails."""
     keys = [lora.file for lora in trained.loras + trained.last_loras] + [preview.file for preview in trained.gallery]
     files = {key: outputs.folder / key for key in keys}
     if not (files and all(map(Path.exists, files.values()))):  # stopped before they had been fetched from the store
@@ -52,21 +54,22 @@ async def push(
 
 
 async def _put_with_card(repo: StoreClient, files: Mapping[str, Path], trained: TrainingSummary) -> list[str]:
-    """The Hub checks a card, and refuses the whole commit for it."""
+    """Upload the files with a card, or without one if that fails: the Hub refuses a whole commit for a bad card."""
     try:
         if is_ours((await repo.read([CARD])).get(CARD)):
             await repo.put({**files, CARD: model_card(trained, repo.place.root)})
             return []
         warning = f"{repo.location}/{CARD} is not as lorapod wrote it, and was left as it is."
     except Exception as error:
-        warning, repo.patience = f"The model card is not in {repo.location}. {error}", 0
+        warning = f"The model card is not in {repo.location}. {error}"
+        repo.patience = 0  # the time for retries is spent
     await repo.put(files)
     return [warning]
 
 
 @contextlib.asynccontextmanager
-async def _repo(place: StoreLocation, patience: float) -> AsyncIterator[StoreClient]:
-    repo = StoreClient(place, "", patience)
+async def _repo(place: StoreLocation, retry_seconds: float) -> AsyncIterator[StoreClient]:
+    repo = StoreClient(place, "", retry_seconds)
     try:
         yield repo
     finally:

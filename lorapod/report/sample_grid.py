@@ -10,13 +10,14 @@ from PIL import Image
 
 from lorapod.config.samples import previews_of
 from lorapod.data.images import read_control
-from lorapod.formats.output_folder import preview_slot
 from lorapod.formats.records import LONGEST_PROMPT
-from lorapod.report.summary import TrainingSummary
+from lorapod.report.summary import TrainingSummary, slot_of
 from lorapod.report.thumbnails import Thumbnail, preview_frames
 
-MOST_ROWS, MOST_COLUMNS = 10, 9
-_SIDE, _INPUT_SIDE = 512, 160
+MOST_ROWS = 10
+MOST_COLUMNS = 9
+_SIDE = 512
+_INPUT_SIDE = 160
 _T = TypeVar("_T")
 
 
@@ -35,35 +36,47 @@ class Grid:
 
     @property
     def thumbnails(self) -> list[Thumbnail]:
-        """The before and the after come first."""
+        """All pictures, most important first: the first step's, then the others' from the last step backwards."""
         steps = dict.fromkeys([*self.steps[:1], *reversed(self.steps)])
         cells = [row.cells[step] for step in steps for row in self.rows if step in row.cells]
         return [*cells, *(picture for row in self.rows for picture in row.inputs)]
 
 
 def grid_of(trained: TrainingSummary, folder: Path) -> Grid:
-    """A prompt that changed between attempts starts a new row."""
+    """Lay out a job's previews. A prompt that changed between attempts starts a new row."""
+    steps = _steps_to_show(trained)
+    # Rows are keyed by the prompt's position, and by as much of its text as a store keeps.
+    controls = {
+        (index, request.prompt[:LONGEST_PROMPT]): request.controls
+        for index, request in enumerate(previews_of(trained.model, trained.process))
+    }
+    rows: dict[tuple[int, str], Row] = {}
+    for preview in sorted(trained.previews, key=slot_of):
+        if preview.step not in steps:
+            continue
+        _, index = slot_of(preview)
+        key = (index, preview.prompt[:LONGEST_PROMPT])
+        if key not in rows:
+            inputs = [Thumbnail(functools.partial(_input, path), _INPUT_SIDE) for path in controls.get(key, ())]
+            rows[key] = Row(trained.text(preview.prompt), inputs, {})
+        rows[key].cells[preview.step] = Thumbnail(functools.partial(preview_frames, folder / preview.file), _SIDE)
+    shown = list(rows.values())[:MOST_ROWS]
+    left_out = len(trained.previews) - sum(len(row.cells) for row in shown)
+    return Grid(steps, shown, left_out)
+
+
+def _steps_to_show(trained: TrainingSummary) -> list[int]:
+    """Spread the columns over the run, and always include the round that is nearest to the final LoRA."""
     rounds = sorted({preview.step for preview in trained.previews})
     nearest = {preview.step for preview in trained.gallery}
     steps = spread(rounds, MOST_COLUMNS)
-    if not nearest.issubset(steps):
-        steps = sorted({*spread(rounds, MOST_COLUMNS - 1), *nearest})
-    asked = enumerate(previews_of(trained.model, trained.process))
-    controls = {(index, preview.prompt[:LONGEST_PROMPT]): preview.controls for index, preview in asked}
-    rows: dict[tuple[int, str], Row] = {}
-    for preview in sorted(trained.previews, key=lambda preview: preview_slot(preview.file) or (0, 0)):
-        if preview.step in steps:
-            _, index = preview_slot(preview.file) or (0, 0)
-            key = (index, preview.prompt[:LONGEST_PROMPT])  # as much as a store keeps of it
-            inputs = [Thumbnail(functools.partial(_input, path), _INPUT_SIDE) for path in controls.get(key, ())]
-            row = rows.setdefault(key, Row(trained.text(preview.prompt), inputs, {}))
-            row.cells[preview.step] = Thumbnail(functools.partial(preview_frames, folder / preview.file), _SIDE)
-    shown = list(rows.values())[:MOST_ROWS]
-    return Grid(steps, shown, len(trained.previews) - sum(len(row.cells) for row in shown))
+    if nearest.issubset(steps):
+        return steps
+    return sorted({*spread(rounds, MOST_COLUMNS - 1), *nearest})
 
 
 def spread(values: Sequence[_T], most: int) -> list[_T]:
-    """From the first to the last, evenly."""
+    """Take up to `most` values, evenly spaced from the first to the last."""
     if len(values) <= most:
         return list(values)
     return [values[round(n * (len(values) - 1) / max(1, most - 1))] for n in range(most)]

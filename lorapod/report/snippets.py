@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from lorapod.config.samples import previews_of
+from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import SampleItem
 from lorapod.report.summary import TrainingSummary
 
@@ -12,18 +12,19 @@ _SAVE_CLIP = 'frames[0].save("output.webp", save_all=True, append_images=frames[
 
 
 def diffusers_snippet(trained: TrainingSummary, repo: str | None = None) -> str:
-    """Draws the first preview's prompt with its settings. The LoRA is in `repo`, or else in the working folder."""
-    model = trained.model
-    lines = ["import diffusers", "import torch", "", *_pipeline(trained)]
+    """Write code that generates the first preview. The LoRA is in `repo`, or without one in the working folder."""
+    lines = ["import diffusers", "import torch", "", *_pipeline_lines(trained)]
+    second_experts = [expert.name for expert in trained.model.experts[1:]]
     for lora in trained.loras:
-        source = f"{_literal(repo)}, weight_name={_literal(lora.file)}" if repo else _literal(lora.file)
-        is_second = any(lora.expert == expert.name for expert in model.experts[1:])
-        lines.append(f"pipe.load_lora_weights({source}{', load_into_transformer_2=True' * is_second})")
-    return "\n".join([*lines, *_drawing(trained)])
+        arguments = [_literal(repo), f"weight_name={_literal(lora.file)}"] if repo else [_literal(lora.file)]
+        if lora.expert in second_experts:
+            arguments.append("load_into_transformer_2=True")
+        lines.append(f"pipe.load_lora_weights({', '.join(arguments)})")
+    return "\n".join([*lines, *_generating_lines(trained)])
 
 
 def comfy_snippet(trained: TrainingSummary) -> str:
-    """Nodes in the API's format, each after the loader of its model."""
+    """Write LoRA nodes in the format of ComfyUI's API, each after the loader of its model."""
     nodes = {}
     for lora in trained.loras:
         prefix = f"{lora.expert}_" if lora.expert else ""
@@ -32,35 +33,31 @@ def comfy_snippet(trained: TrainingSummary) -> str:
     return re.sub(r"\[\n\s+(.+)\n\s+0\n\s+\]", r"[\1 0]", json.dumps(nodes, indent=2))  # a link on one line
 
 
-def _pipeline(trained: TrainingSummary) -> list[str]:
-    """A model_path is sure to hold only its transformers."""
-    model, own = trained.model, trained.own_weights
-    whole = own if own and Path(own, "model_index.json").is_file() else None
+def _pipeline_lines(trained: TrainingSummary) -> list[str]:
+    """Load the pipeline. A job's own weights may hold only transformers, and then the rest is the stock model's."""
+    model = trained.model
+    own = trained.own_weights
+    is_whole_pipeline = own is not None and Path(own, "model_index.json").is_file()
+    source = own if own and is_whole_pipeline else model.makers_repo
     dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if model.spec.snippet.vae_in_fp32 else "torch.bfloat16"
-    lines, arguments = [], [_literal(whole or model.makers_repo), f"dtype={dtype}"]
-    for name in [expert.component for expert in model.experts] if own and not whole else []:
-        parts = [_literal(own), f'subfolder="{name}"', "dtype=torch.bfloat16"]
-        lines += _call(f"{name} = diffusers.{model.transformer_class}.from_pretrained", parts)
-        arguments.append(f"{name}={name}")
+    arguments = [_literal(source), f"dtype={dtype}"]
+    lines = []
+    if own and not is_whole_pipeline:
+        for name in model.components_with("transformer"):
+            loading = [_literal(own), f'subfolder="{name}"', "dtype=torch.bfloat16"]
+            lines += _call(f"{name} = diffusers.{model.transformer_class}.from_pretrained", loading)
+            arguments.append(f"{name}={name}")
     return [*lines, *_call(f"pipe = diffusers.{model.pipeline_class}.from_pretrained", arguments, '.to("cuda")')]
 
 
-def _drawing(trained: TrainingSummary) -> list[str]:
-    model, process = trained.model, trained.process
-    # A replayed job that could not read its dataset knows its prompts only from its previews.
-    prompt = next((preview.prompt for preview in trained.gallery), process.trigger_word or "a photo")
-    stand_in = {
-        "sample": process.sample.model_copy(update={"samples": [SampleItem(prompt=prompt, literal=True)]}),
-        "train": process.train.model_copy(update={"disable_sampling": False}),
-    }
-    preview = (previews_of(model, process) or previews_of(model, process.model_copy(update=stand_in)))[0]
+def _generating_lines(trained: TrainingSummary) -> list[str]:
+    model = trained.model
+    preview = _example_preview(trained)
     arguments = [f"prompt={_literal(trained.text(preview.prompt))}"]
     if model.uses_cfg:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
-    if model.max_controls:
-        files = [f'diffusers.utils.load_image("input_{n + 1}.png")' for n in range(len(preview.controls) or 1)]
-        listed = "".join(f"        {file},\n" for file in files)
-        arguments.append(f"image=[\n{listed}    ]" if files[1:] else f"image={files[0]}")
+    if model.needs_controls or (model.controls and preview.controls):
+        arguments.append(_image_argument(len(preview.controls) or 1))
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     arguments.append(f"{model.spec.snippet.guidance_argument}={preview.guidance:g}")
     if model.kind != "video":
@@ -69,10 +66,33 @@ def _drawing(trained: TrainingSummary) -> list[str]:
     return [*_call("frames = pipe", arguments, ".frames[0]"), _SAVE_CLIP.format(duration=round(1000 / preview.fps))]
 
 
+def _example_preview(trained: TrainingSummary) -> PreviewRequest:
+    """Return the job's first preview, or make one up from its sampling settings."""
+    process = trained.process
+    previews = previews_of(trained.model, process)
+    if previews:
+        return previews[0]
+    # A replayed job that could not read its dataset knows its prompts only from its stored previews.
+    prompt = next((preview.prompt for preview in trained.gallery), process.trigger_word or "a photo")
+    sections = {
+        "sample": process.sample.model_copy(update={"samples": [SampleItem(prompt=prompt, literal=True)]}),
+        "train": process.train.model_copy(update={"disable_sampling": False}),
+    }
+    return previews_of(trained.model, process.model_copy(update=sections))[0]
+
+
+def _image_argument(count: int) -> str:
+    images = [f'diffusers.utils.load_image("input_{number}.png")' for number in range(1, count + 1)]
+    if count == 1:
+        return f"image={images[0]}"
+    listed = "".join(f"        {image},\n" for image in images)
+    return f"image=[\n{listed}    ]"
+
+
 def _call(function: str, arguments: list[str], then: str = "") -> list[str]:
     return [f"{function}(", *(f"    {argument}," for argument in arguments), f"){then}"]
 
 
 def _literal(text: str | None) -> str:
-    """JSON's strings are Python's too."""
+    """Quote a string for Python code. A JSON string is a valid Python string."""
     return json.dumps(text, ensure_ascii=False)

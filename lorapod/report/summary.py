@@ -38,23 +38,25 @@ class TrainingSummary:
 
     @classmethod
     def in_folder(cls, model: Model, process: ProcessConfig, outputs: OutputFolder) -> "TrainingSummary":
-        """What a trainer has left that ran by itself."""
-        steps, curves = outputs.newest_step(), curves_in(outputs)
-        last, picks = [], []
+        """Describe the output folder of a trainer that ran without a worker."""
+        steps = outputs.newest_step()
+        curves = curves_in(outputs)
+        last_loras = []
+        best_loras = []
         for expert in trained_experts(model, process):
-            last.append(LoraFile(file=outputs.lora(expert).name, expert=expert.name, step=steps))
+            last_loras.append(LoraFile(file=outputs.lora(expert).name, expert=expert.name, step=steps))
             curve = curves.get(f"validation_loss_{expert.name}" if expert.name else "validation_loss", [])
-            _, best = min(((loss, step) for step, loss in curve if 0 < step <= steps), default=(0, steps))
-            file = outputs.lora(expert, None if best == steps else best).name
-            picks.append(LoraFile(file=file, expert=expert.name, step=best))
+            _, best_step = min(((loss, step) for step, loss in curve if 0 < step <= steps), default=(0, steps))
+            path = outputs.lora(expert, None if best_step == steps else best_step)
+            best_loras.append(LoraFile(file=path.name, expert=expert.name, step=best_step))
         prompts = dict(enumerate(preview.prompt for preview in previews_of(model, process)))
         return cls(
             name=outputs.name,
             model=model,
             process=process,
             steps=steps,
-            loras=picks,
-            last_loras=last if process.validation else [],
+            loras=best_loras,
+            last_loras=last_loras if process.validation else [],
             previews=[
                 StoredPreview(file=outputs.key(path), step=step, prompt=prompts.get(index, ""))
                 for step, index, path in outputs.samples()
@@ -62,13 +64,13 @@ class TrainingSummary:
         )
 
     def text(self, text: str) -> str:
-        """A user's text, before it is quoted. It is cut after masking, which would miss half a secret."""
+        """Mask secrets in a user's text, and then shorten it. In the other order, half a secret could stay."""
         text = self.redactor.text(text)
         return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
     @property
     def picks(self) -> list[LoraFile]:
-        """Those that validation chose."""
+        """The best checkpoints, if validation chose them."""
         return self.loras if self.last_loras else []
 
     @property
@@ -83,19 +85,24 @@ class TrainingSummary:
 
     @property
     def base_repo(self) -> str:
-        """The nearest that the Hub has."""
+        """The Hub repo of the job's own weights, or else that of the stock model."""
         own = self.own_weights
         return own if own and _REPO.fullmatch(own) and not os.path.lexists(own) else self.model.makers_repo
 
     @property
     def gallery(self) -> list[StoredPreview]:
-        """The round of previews that is nearest to what is handed out."""
-        picked = max((lora.step or self.steps for lora in self.loras), default=self.steps)
+        """The round of previews that is nearest to the step of the final LoRA."""
+        final_step = max((lora.step or self.steps for lora in self.loras), default=self.steps)
         rounds = {preview.step for preview in self.previews if preview.step}
-        nearest = min(rounds, key=lambda step: (abs(step - picked), step), default=None)
-        return sorted((p for p in self.previews if p.step == nearest), key=lambda p: preview_slot(p.file) or (0, 0))
+        nearest = min(rounds, key=lambda step: (abs(step - final_step), step), default=None)
+        return sorted((preview for preview in self.previews if preview.step == nearest), key=slot_of)
+
+
+def slot_of(preview: StoredPreview) -> tuple[int, int]:
+    """Return a preview's step and its prompt's position, as its file name gives them."""
+    return preview_slot(preview.file) or (0, 0)
 
 
 def curves_in(outputs: OutputFolder) -> dict[str, Curve]:
-    """Another trainer writes none."""
+    """Read a job's loss curves. ostris/ai-toolkit writes none."""
     return read_metrics(outputs.metrics.read_bytes()) if outputs.metrics.exists() else {}

@@ -20,9 +20,11 @@ ENDINGS = {
 
 
 def headline(trained: TrainingSummary, result: Mapping[str, Any]) -> Rows:
-    loss, cost = result["loss"], result["cost"]
-    first, last, best = loss.get("first"), loss.get("last"), loss.get("best_validation")
-    return _rows(
+    cost = result["cost"]
+    first = result["loss"].get("first")
+    last = result["loss"].get("last")
+    best = result["loss"].get("best_validation")
+    return _without_empty(
         {
             "Trigger word": trained.trigger,
             "Steps": f"{trained.steps:,} of {result['steps_total']:,}",
@@ -36,7 +38,9 @@ def headline(trained: TrainingSummary, result: Mapping[str, Any]) -> Rows:
 
 def settings(trained: TrainingSummary) -> Rows:
     process = trained.process
-    train, network, validation = process.train, process.network, process.validation
+    train = process.train
+    network = process.network
+    validation = process.validation
     accumulation = max(train.gradient_accumulation, train.gradient_accumulation_steps)
     resolutions = sorted({side for dataset in process.datasets for side in dataset.resolution})
     dropouts = sorted({dataset.caption_dropout_rate for dataset in process.datasets})
@@ -59,22 +63,26 @@ def settings(trained: TrainingSummary) -> Rows:
         "Output preservation": train.diff_output_preservation and f"{train.diff_output_preservation_multiplier:g}",
         "Seed": str(seed_of(process)),
     }
-    return {label: trained.text(value) for label, value in _rows(rows).items()}
+    return {label: trained.text(value) for label, value in _without_empty(rows).items()}
 
 
 def plan(result: Mapping[str, Any]) -> Rows:
-    """Another trainer's plan has few of these keys."""
-    chosen, peak, parameters = result["plan"], result.get("peak_memory_bytes"), result.get("trainable_parameters")
-    processes, offloaded = chosen.get("processes", 1), chosen.get("offloaded_blocks")
-    return _rows(
+    """List the plan's choices. The plan of ostris/ai-toolkit has few of these keys."""
+    chosen = result["plan"]
+    peak = result.get("peak_memory_bytes")
+    parameters = result.get("trainable_parameters")
+    processes = chosen.get("processes", 1)
+    offloaded = chosen.get("offloaded_blocks")
+    sharded = ", sharded" if chosen.get("sharded") else ""
+    return _without_empty(
         {
             "Device": result["cost"]["gpu"] or chosen.get("device"),
-            "Processes": processes > 1 and f"{processes}{', sharded' * chosen['sharded']}",
+            "Processes": processes > 1 and f"{processes}{sharded}",
             "Arithmetic": chosen.get("dtype"),
             "Base weights": "qtype" in chosen and precision_name(chosen["qtype"], chosen.get("recovery_adapter")),
-            "Gradient checkpointing": "yes" if chosen.get("gradient_checkpointing") else "no",
+            "Gradient checkpointing": _yes_or_no(chosen.get("gradient_checkpointing")),
             "Offloaded blocks": offloaded and f"{offloaded} of {chosen['blocks']}",
-            "Compiled": "compile" in chosen and ("yes" if chosen["compile"] else "no"),
+            "Compiled": "compile" in chosen and _yes_or_no(chosen["compile"]),
             "Trained parameters": parameters and f"{parameters:,}",
             "Peak memory": peak and f"{peak / 2**30:.1f} GiB",
         }
@@ -84,18 +92,22 @@ def plan(result: Mapping[str, Any]) -> Rows:
 def receipt(result: Mapping[str, Any]) -> Rows:
     cost = result["cost"]
     rows = {phase.capitalize(): _duration(seconds) for phase, seconds in result["timings"].items()}
-    rows |= {"Price an hour": _dollars(cost["usd_per_hour"]) or "unknown"}
-    rows |= {"This attempt": _spend(cost["seconds"], cost["usd"])}
+    rows["Price an hour"] = _dollars(cost["usd_per_hour"]) or "unknown"
+    rows["This attempt"] = _time_and_cost(cost["seconds"], cost["usd"])
     if cost["attempts"] > 1:
-        rows[f"{cost['attempts']} attempts in all"] = _spend(cost["total_seconds"], cost["total_usd"])
+        rows[f"{cost['attempts']} attempts in all"] = _time_and_cost(cost["total_seconds"], cost["total_usd"])
     return rows
 
 
-def _rows(values: Mapping[str, object]) -> Rows:
+def _without_empty(values: Mapping[str, object]) -> Rows:
     return {label: str(value) for label, value in values.items() if value}
 
 
-def _spend(seconds: float, usd: float | None) -> str:
+def _yes_or_no(value: object) -> str:
+    return "yes" if value else "no"
+
+
+def _time_and_cost(seconds: float, usd: float | None) -> str:
     return ", ".join(filter(None, (_duration(seconds), _dollars(usd))))
 
 

@@ -13,19 +13,24 @@ from PIL import Image
 from lorapod.core.threads import THREADS
 
 MOST_BYTES = 6_000_000
-_MOST_FRAMES, _CLIP_SIDE = 16, 320
+_MOST_FRAMES = 16
+_CLIP_SIDE = 320
 
 
 @dataclass
 class Thumbnail:
     read: Callable[[], list[Image.Image]]  # its frames, each with a duration in its `info` if there are several
     side: int
-    uri: str = ""  # once drawn
+    uri: str = ""  # empty until it is rendered
 
 
 def draw(thumbnails: Sequence[Thumbnail], seconds: float) -> int:
-    """In their order. Returns how many are left out: unreadable, late or too much. A late decoder is not waited for."""
-    pool, room = ThreadPoolExecutor(THREADS), MOST_BYTES
+    """Render thumbnails in their order, and return how many are left out: unreadable, late or over the size limit.
+
+    A decoder that is late is not waited for.
+    """
+    pool = ThreadPoolExecutor(THREADS)
+    room = MOST_BYTES
     futures = [pool.submit(_uri, thumbnail) for thumbnail in thumbnails] if seconds > 0 else []
     done = wait(futures, seconds).done
     pool.shutdown(wait=False, cancel_futures=True)
@@ -37,21 +42,25 @@ def draw(thumbnails: Sequence[Thumbnail], seconds: float) -> int:
 
 
 def preview_frames(path: Path) -> list[Image.Image]:
-    """An animation keeps its length, with fewer and smaller frames."""
+    """Read a preview. An animation keeps its duration, with fewer and smaller frames."""
     with Image.open(path) as file:
-        if (count := getattr(file, "n_frames", 1)) == 1:
+        count = getattr(file, "n_frames", 1)
+        if count == 1:
             return [file.convert("RGB")]
-        frames, stride = [], math.ceil(count / _MOST_FRAMES)
+        stride = math.ceil(count / _MOST_FRAMES)
+        frames = []
         for index in range(0, count, stride):
             file.seek(index)
-            frames.append(frame := file.convert("RGB"))
+            frame = file.convert("RGB")
+            frames.append(frame)
             frame.thumbnail((_CLIP_SIDE, _CLIP_SIDE))
             frame.info["duration"] = file.info.get("duration", 60) * min(stride, count - index)
         return frames
 
 
 def _uri(thumbnail: Thumbnail) -> str:
-    first, *rest = frames = thumbnail.read()
+    frames = thumbnail.read()
+    first, *rest = frames
     for frame in frames:
         frame.thumbnail((thumbnail.side, thumbnail.side))
     file = io.BytesIO()
@@ -59,5 +68,5 @@ def _uri(thumbnail: Thumbnail) -> str:
         durations = [frame.info["duration"] for frame in frames]
         first.save(file, "webp", save_all=True, append_images=rest, duration=durations, quality=70, method=0)
     else:
-        first.save(file, "jpeg", quality=80, comment=b"")  # or the photo's own would be kept
+        first.save(file, "jpeg", quality=80, comment=b"")  # this drops the photo's own comment
     return f"data:image/{'webp' if rest else 'jpeg'};base64,{base64.b64encode(file.getvalue()).decode()}"
