@@ -17,7 +17,7 @@ from lorapod.core import validation
 from lorapod.core.errors import JobError
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
-# A string or comment that is never closed matches to the end. Otherwise each later opening would scan the rest again.
+# An unclosed string or comment matches to the end. Otherwise each later opening would scan the rest again.
 _JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*+"?)|//[^\n]*|/\*.*?\*/|(/\*.*)', re.DOTALL)
 _VARIABLE = re.compile(r"\$\{([^}]{1,200})\}")
 _MAX_ALIASED_VALUES = 100_000  # values that aliases may add; a long text counts as several
@@ -27,7 +27,7 @@ _PLAIN_TEXT = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
 
 
 class _Loader(yaml.SafeLoader):
-    """A loader that gives only what JSON can hold. It reads 1e-4 as a number, which YAML 1.1 does not, and dates as text."""
+    """A loader that gives only what JSON can hold. Unlike YAML 1.1, it reads 1e-4 as a number and dates as text."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)

@@ -6,26 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.core.encodings import decode_text
 from lorapod.core.limits import Limits
 from lorapod.data import metadata
 from lorapod.data.listing import Listing
-from lorapod.data.pairs import Index
+from lorapod.data.pairs import NameIndex
+from lorapod.data.text import decode_text
 from lorapod.data.walk import composed, folded, stem_of
 
 _TABLE_BYTES = 2**25  # a table is read whole, at about ten times its size in memory
 
 
 def caption_suffixes(dataset: DatasetConfig) -> tuple[str, ...]:
-    """In order of preference. Windows hides suffixes, so people type a second .txt."""
+    """List the suffixes of caption files, best first. Windows hides suffixes, so people type a second .txt."""
     return tuple(dict.fromkeys((f".{dataset.caption_ext.lower().lstrip('.')}", ".txt", ".caption", ".txt.txt")))
 
 
 class CaptionReader:
     def __init__(self, listing: Listing, suffixes: tuple[str, ...], limits: Limits) -> None:
-        self._listing, self._suffixes, self._limits = listing, suffixes, limits
-        self._files = Index((name, name) for name in sorted(listing.captions))
-        self._rows: dict[str, str] = {}
+        self._listing = listing
+        self._suffixes = suffixes
+        self._limits = limits
+        self._files = NameIndex((name, name) for name in sorted(listing.captions))
+        self._rows: dict[str, str] = {}  # the tables' captions, by file
         self.guessed: dict[str, str] = {}  # file -> encoding
         for name in sorted(listing.tables):
             try:
@@ -33,22 +35,27 @@ class CaptionReader:
             except ValueError as problem:
                 listing.bad[name] = str(problem)
         self.used: dict[str, str] = {}  # picture -> the file that its caption came from
-        self._namesakes = collections.Counter(folded(stem_of(posixpath.basename(name))) for name in listing.media)
+        self._stem_counts = collections.Counter(map(_folded_stem, listing.media))
         # A row may name its file with or without its folders and its suffix.
-        self._table = Index((key, name) for name in self._rows for key in (name, f"/{posixpath.basename(name)}"))
+        self._table = NameIndex((key, name) for name in self._rows for key in (name, f"/{posixpath.basename(name)}"))
 
     def of(self, picture: str) -> str:
-        """Raises ValueError, whose text finishes "<picture> ..."."""
+        """Return a picture's caption, or "". Raises ValueError, whose text finishes "<picture> ..."."""
         bases = (picture, stem_of(picture))
-        files = [self._files.find(base + suffix)[:1] for suffix in self._suffixes for base in bases]
-        rows = self._table.find(*bases) or self._lone_row(picture)
-        for name in (name for found in files for name in found):
+        # Every match is looked up before one is read, so that none of them counts as an orphan.
+        files = []
+        for suffix in self._suffixes:
+            for base in bases:
+                files += self._files.find(base + suffix)[:1]
+        rows = self._table.find(*bases) or self._row_in_another_folder(picture)
+        for name in files:
             try:
-                if caption := self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip():
-                    self.used[picture] = name
-                    return _tidy(caption)
+                caption = self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip()
             except ValueError as problem:
                 raise ValueError(f"has a caption, {name}, that {problem}") from None
+            if caption:
+                self.used[picture] = name
+                return _tidy(caption)
         caption = self._rows[rows[0]] if rows else ""
         if len(caption.encode(errors="replace")) > self._limits.caption_bytes:
             raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
@@ -60,24 +67,23 @@ class CaptionReader:
         return frozenset(self._table.unused)
 
     def orphans(self) -> Iterator[tuple[str, str]]:
+        """Yield the captions that no picture has asked for, each with a reason."""
         yield from ((name, "this caption matches no picture: give it a picture's name") for name in self._files.unused)
         yield from ((name, "a metadata row names it, but there is no such picture") for name in self._table.unused)
 
-    def _lone_row(self, picture: str) -> list[str]:
-        """A row that has another folder than the picture, such as one from its author's machine."""
+    def _row_in_another_folder(self, picture: str) -> list[str]:
+        """Find the one row that names this picture under another folder, such as one on its author's machine."""
         keys = (f"/{posixpath.basename(base)}" for base in (picture, stem_of(picture)))
         rows = [row for row in self._table.peek(*keys) if row not in self._listing.media]
-        if self._namesakes[folded(stem_of(posixpath.basename(picture)))] > 1:  # then its folders must agree too
+        if self._stem_counts[_folded_stem(picture)] > 1:  # then its folders must agree too
             rows = [row for row in rows if folded(row).endswith(f"/{folded(picture)}")]
         return self._table.find(rows[0]) if len(rows) == 1 else []
 
     def _read_table(self, name: str) -> None:
         text = self._read(name, self._listing.tables[name], max(_TABLE_BYTES, self._limits.caption_bytes))
         for file, caption in metadata.read_rows(name, text):
-            key, caption = (
-                posixpath.normpath(posixpath.join(posixpath.dirname(name), composed(file))),
-                composed(caption),
-            )
+            key = posixpath.normpath(posixpath.join(posixpath.dirname(name), composed(file)))
+            caption = composed(caption)
             if caption and (self._rows.get(key) or caption) != caption:
                 raise ValueError(f"gives {file} a second, different caption: keep one")
             self._rows[key] = caption or self._rows.get(key, "")
@@ -102,8 +108,12 @@ class CaptionReader:
         return text
 
 
+def _folded_stem(name: str) -> str:
+    return folded(stem_of(posixpath.basename(name)))
+
+
 def _tidy(caption: str) -> str:
-    """Without what an editor leaves unseen, and a tokenizer would see."""
+    """Remove characters that an editor does not show, but that a tokenizer would see."""
     caption = caption.encode(errors="replace").decode()  # JSON can hold half of an emoji
     return "\n".join(line.rstrip() for line in caption.replace("\xa0", " ").replace("\0", "").split("\n"))
 

@@ -12,60 +12,90 @@ from lorapod.models import Model
 from lorapod.models.sizes import bucket_size
 
 _MANY_TOKENS = 33_000  # Wan's own 81 frames at 480p make 32,760
-_LIKENESS_SLACK = 6  # of 255, in any of the 8x8 cells
+_HASH_TOLERANCE = 6  # of 255, in any of the 8x8 cells
 _MOST_COMPARED = 50
+_MOST_REASONS = 10
 _SIDE_FOLDER = re.compile(r"(.*/)?(masks?|controls?|reg|regulari[sz]ation|samples?|thumbnails?)/", re.IGNORECASE)
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    """List the first few names, and count the rest."""
+    listed = ", ".join(names[:most])
+    if len(names) <= most:
+        return listed
+    return f"{listed} and {len(names) - most:,} more"
 
 
-def advise(
+def warnings_for(
     model: Model,
     dataset: DatasetConfig,
     checked: list[DecodedItem],
     skipped: Mapping[str, str],
     guessed: Mapping[str, str],
 ) -> tuple[list[str], dict[str, list[str]]]:
-    """The warnings, and by item those that concern it."""
-    items, lowest = [entry.item for entry in checked], min(dataset.resolution)
-    twins = list(_duplicates(checked))
-    left_out = collections.defaultdict(list)
-    for name, reason in sorted(skipped.items()):
-        left_out[reason].append(name)
-    found: list[str] = [
-        Notice(NoticeKind.LEFT_OUT_FILES, f"Left out {some(names)}: {reason}.")
-        for reason, names in itertools.islice(left_out.items(), 10)
+    """Return the dataset's warnings, and by item name the notes that concern one item.
+
+    `skipped` has the reason for each file that is left out, and `guessed` the encoding of each that is not Unicode.
+    """
+    duplicates = list(_duplicates(checked))
+    findings = _findings(dataset, checked, duplicates, guessed)
+    warnings = [
+        *_left_out_warnings(skipped),
+        *(f"{finding}: {name_some(subjects)}." for finding, subjects in findings.items() if subjects),
+        *_clip_warnings(model, dataset, checked),
     ]
-    about = {
-        "These look the same, so they count more than once": [f"{first} and {second}" for first, second in twins],
+
+    # A finding lists an item by its own name, or by its caption file.
+    item_names = {entry.item.name: entry.item.name for entry in checked}
+    for entry in checked:
+        if entry.item.caption_file in guessed:
+            item_names[_with_encoding(entry.item.caption_file, guessed)] = entry.item.name
+    notes = {copy: [f"Looks the same as {original}."] for original, copy in duplicates}
+    for finding, subjects in findings.items():
+        for subject in subjects:
+            if subject in item_names:
+                notes.setdefault(item_names[subject], []).append(f"{finding}.")
+    return warnings, notes
+
+
+def _left_out_warnings(skipped: Mapping[str, str]) -> Iterator[str]:
+    names_by_reason = collections.defaultdict(list)
+    for name, reason in sorted(skipped.items()):
+        names_by_reason[reason].append(name)
+    for reason, names in itertools.islice(names_by_reason.items(), _MOST_REASONS):
+        yield Notice(NoticeKind.LEFT_OUT_FILES, f"Left out {name_some(names)}: {reason}.")
+
+
+def _findings(
+    dataset: DatasetConfig, checked: list[DecodedItem], duplicates: list[tuple[str, str]], guessed: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """Map each thing that may be wrong to the files or folders that it is true of."""
+    items = [entry.item for entry in checked]
+    lowest = min(dataset.resolution)
+    uses_masks = dataset.mask_path or dataset.alpha_mask
+    side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items))
+    return {
+        "These look the same, so they count more than once": [f"{first} and {second}" for first, second in duplicates],
         f"Smaller than resolution {lowest}, and not enlarged": [
             item.name for item in items if item.size[0] * item.size[1] < 0.9 * lowest**2
         ],
-        "No mask, so they are learned whole": [
-            item.name for item in items if (dataset.mask_path or dataset.alpha_mask) and not item.mask
-        ],
+        "No mask, so they are learned whole": [item.name for item in items if uses_masks and not item.mask],
         "Animated, but only the first frame is trained": [entry.item.name for entry in checked if entry.animated],
         "Trained like any other pictures, which their folders' names do not suggest": sorted(
-            {match[0] for item in items if (match := _SIDE_FOLDER.match(item.name))}
+            {match[0] for match in side_folders}
         ),
         "Repeated as their folders' names say": sorted(
             {f"{item.name.rpartition('/')[0]} ({item.repeats} times)" for item in items if item.repeats > 1}
         ),
-        "Not in UTF-8, so check that they were read correctly": [f"{n} (as {e})" for n, e in guessed.items()],
+        "Not in UTF-8, so check that they were read correctly": [_with_encoding(file, guessed) for file in guessed],
     }
-    found += [f"{what}: {some(names)}." for what, names in about.items() if names]
-    notes = collections.defaultdict(list, {second: [f"Looks the same as {first}."] for first, second in twins})
-    named = {item.name: item.name for item in items}
-    named |= {f"{item.caption_file} (as {guessed.get(item.caption_file or '')})": item.name for item in items}
-    for what, names in about.items():
-        for name in filter(None, map(named.get, names)):
-            notes[name].append(f"{what}.")
-    return found + list(_about_clips(model, dataset, checked)), dict(notes)
 
 
-def _about_clips(model: Model, dataset: DatasetConfig, checked: list[DecodedItem]) -> Iterator[str]:
+def _with_encoding(file: str, guessed: Mapping[str, str]) -> str:
+    return f"{file} (as {guessed[file]})"
+
+
+def _clip_warnings(model: Model, dataset: DatasetConfig, checked: list[DecodedItem]) -> Iterator[str]:
     latent = model.spec.latent
     clips = [entry for entry in checked if entry.item.frames]
     frames = latent.fit_frames(dataset.num_frames)
@@ -74,8 +104,9 @@ def _about_clips(model: Model, dataset: DatasetConfig, checked: list[DecodedItem
     if frames != dataset.num_frames:
         yield f"num_frames {dataset.num_frames} became {frames}, as clips must have {latent.temporal}n+1 frames."
     seconds = frames / dataset.fps
-    if not dataset.shrink_video_to_frames and (long := [c.item.name for c in clips if c.seconds > 2 * seconds]):
-        yield f"Only the first {seconds:.1f} s of a clip is trained, so cut these into shots: {some(long)}."
+    long = [clip.item.name for clip in clips if clip.seconds > 2 * seconds]
+    if long and not dataset.shrink_video_to_frames:
+        yield f"Only the first {seconds:.1f} s of a clip is trained, so cut these into shots: {name_some(long)}."
     sizes = (bucket_size(clip.item.size, max(dataset.resolution), model.side_multiple) for clip in clips)
     tokens = max(latent.tokens(size, frames) for size in sizes)
     if tokens > _MANY_TOKENS:
@@ -86,17 +117,28 @@ def _about_clips(model: Model, dataset: DatasetConfig, checked: list[DecodedItem
 
 
 def _duplicates(checked: list[DecodedItem]) -> Iterator[tuple[str, str]]:
-    """Copies, also resized or saved again. Only pictures of about the same mean colour are compared."""
-    seen: dict[tuple[int, ...], list[tuple[bytes, str]]] = collections.defaultdict(list)
+    """Yield the names of an original and its copy, which may have been resized or saved again.
+
+    For speed, pictures are filed by their mean colour, and compared only with those of about the same one.
+    """
+    by_colour: dict[tuple[int, ...], list[DecodedItem]] = collections.defaultdict(list)
     for entry in checked:
         if entry.item.frames or entry.item.controls:  # an edit's result may serve many pairs
             continue
-        likeness = entry.likenesses[0]
-        means = [sum(likeness[channel::3]) / 64 for channel in range(3)]
-        cells = itertools.product(*({int(mean - 1) // 8, int(mean + 1) // 8} for mean in means))
-        for other, name in (pair for cell in cells for pair in seen.get(cell, [])[-_MOST_COMPARED:]):
-            if all(abs(a - b) <= _LIKENESS_SLACK for a, b in zip(likeness, other, strict=True)):
-                yield name, entry.item.name
-                break
+        means = [sum(entry.thumbnail_hashes[0][channel::3]) / 64 for channel in range(3)]
+        near_colours = itertools.product(*({_colour_bin(mean - 1), _colour_bin(mean + 1)} for mean in means))
+        candidates = (other for colour in near_colours for other in by_colour.get(colour, [])[-_MOST_COMPARED:])
+        original = next((other for other in candidates if _look_the_same(entry, other)), None)
+        if original:
+            yield original.item.name, entry.item.name
         else:
-            seen[tuple(int(mean) // 8 for mean in means)].append((likeness, entry.item.name))
+            by_colour[tuple(map(_colour_bin, means))].append(entry)
+
+
+def _colour_bin(mean: float) -> int:
+    return int(mean) // 8
+
+
+def _look_the_same(first: DecodedItem, second: DecodedItem) -> bool:
+    values = zip(first.thumbnail_hashes[0], second.thumbnail_hashes[0], strict=True)
+    return all(abs(a - b) <= _HASH_TOLERANCE for a, b in values)

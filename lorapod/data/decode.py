@@ -1,6 +1,7 @@
 """Decoding one item with its controls and mask. This runs on several threads."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +12,19 @@ from lorapod.data import images, video
 from lorapod.data.items import Item, Picture
 from lorapod.data.walk import repeats_of
 from lorapod.models import Model
-from lorapod.models.spec import LatentSpec
+from lorapod.models.spec import LatentSpec, Size
 
-_LONGEST_CONTROL = 100  # Qwen's processor refuses an aspect beyond 200
-_MASK_ASPECT_SLACK = 0.05
+_MAX_CONTROL_ASPECT = 100  # Qwen's processor refuses an aspect beyond 200
+_MASK_ASPECT_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """A file that may be a picture or a clip, with the controls and the mask that match its name."""
+
     name: str
     path: Path
-    promised: bool  # its suffix says that it is a picture or a clip
+    has_media_suffix: bool
     controls: list[Path]
     mask: Path | None
 
@@ -29,7 +32,7 @@ class Candidate:
 @dataclass(frozen=True)
 class DecodedItem:
     item: Item
-    likenesses: tuple[bytes, ...]  # a picture's and its first control's, or those of some of a clip's frames
+    thumbnail_hashes: tuple[bytes, ...]  # a picture's and its first control's, or those of some of a clip's frames
     seconds: float = 0
     animated: bool = False
 
@@ -44,91 +47,126 @@ class SkippedFile:
     reason: str
 
 
-class _BadError(Exception):
-    pass
+class _BadFileError(Exception):
+    """An item cannot be trained. The message finishes the sentence "<file> ..."."""
 
 
-def check(
+def decode_item(
     candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int
 ) -> DecodedItem | BadFile | SkippedFile | None:
-    """None for a file that is no picture or clip, and did not claim to be."""
+    """Decode and check one item. Returns None for a file that is no picture or clip, and did not claim to be."""
     try:
-        return _check(candidate, model, dataset, most_pixels)
-    except (_BadError, images.TooLargeError) as error:
+        return _decode(candidate, model, dataset, most_pixels)
+    except (_BadFileError, images.TooLargeError) as error:
         return BadFile(str(error))
     except UnidentifiedImageError:
-        return (
-            BadFile("is not a picture or clip that can be read: replace or remove it") if candidate.promised else None
-        )
+        if candidate.has_media_suffix:
+            return BadFile("is not a picture or clip that can be read: replace or remove it")
+        return None
     except images.ERRORS as error:
         return BadFile(f"cannot be decoded ({str(error).strip()}): replace or remove it")
 
 
-def _check(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int) -> DecodedItem | SkippedFile:
-    path, mask, look, clip = candidate.path, candidate.mask, None, None
+def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int) -> DecodedItem | SkippedFile:
+    path = candidate.path
     try:
-        look = images.look_at(path, most_pixels)
+        picture = images.look_at(path, most_pixels)
     except UnidentifiedImageError:
         if path.suffix.lower() not in video.SUFFIXES and not video.is_clip(path):
             raise
-        if model.kind != "video":
-            return SkippedFile(f"{model.key} trains on stills, not clips")
-        if dataset.num_frames == 1:
-            return SkippedFile("num_frames is 1: set num_frames, to 33 say, to train on clips")
-        clip = video.probe_clip(path, most_pixels)
-    size = look.size if look else clip.size  # type: ignore[union-attr]
+        return _decode_clip(candidate, model, dataset, most_pixels)
+
+    mask = candidate.mask
     if mask:
-        mask_look = _partner("mask", mask, most_pixels)
-        if abs(math.log(mask_look.size[0] * size[1] / (mask_look.size[1] * size[0]))) > _MASK_ASPECT_SLACK:
-            raise _BadError(f"has a mask, {mask.name}, of another shape: give it the picture's proportions")
-        _require_weight(mask_look, dataset, from_alpha=False)
-    elif dataset.alpha_mask and look and look.small.mode == "RGBA":
-        _require_weight(look, dataset, from_alpha=True)
+        _check_mask_file(mask, picture.size, dataset, most_pixels)
+    elif dataset.alpha_mask and picture.small.mode == "RGBA":
+        _require_unmasked_area(picture, dataset, from_alpha=True)
         mask = path
-    frames = _frames(clip, dataset, model.spec.latent) if clip else ()
-    controls = [_control(control, most_pixels) for control in candidate.controls]
-    item = Item(
+    controls = {control: _probe_control(control, most_pixels) for control in candidate.controls}
+    hashes = [picture.thumbnail_hash]
+    if controls:
+        hashes.append(controls[candidate.controls[0]].thumbnail_hash)
+    item = _item(candidate, picture.size, mask, controls)
+    return DecodedItem(item, tuple(hashes), animated=bool(picture.animated))
+
+
+def _decode_clip(
+    candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int
+) -> DecodedItem | SkippedFile:
+    if model.kind != "video":
+        return SkippedFile(f"{model.key} trains on stills, not clips")
+    if dataset.num_frames == 1:
+        return SkippedFile("num_frames is 1: set num_frames, to 33 say, to train on clips")
+    clip = video.probe_clip(candidate.path, most_pixels)
+    if candidate.mask:
+        _check_mask_file(candidate.mask, clip.size, dataset, most_pixels)
+    frames = _choose_frames(clip, dataset, model.spec.latent)
+    controls = {control: _probe_control(control, most_pixels) for control in candidate.controls}
+    item = _item(candidate, clip.size, candidate.mask, controls, frames)
+    return DecodedItem(item, clip.thumbnail_hashes, seconds=clip.seconds)
+
+
+def _item(
+    candidate: Candidate,
+    size: Size,
+    mask: Path | None,
+    controls: Mapping[Path, images.PictureProbe],
+    frames: tuple[int, ...] = (),
+) -> Item:
+    innermost_first = reversed(candidate.name.split("/")[:-1])
+    repeats = next(filter(None, map(repeats_of, innermost_first)), 1)
+    return Item(
         name=candidate.name,
-        path=path,
+        path=candidate.path,
         size=size,
         frames=frames,
-        controls=tuple(picture for picture, _ in controls),
+        controls=tuple(Picture(path, controls[path].size) for path in candidate.controls),
         mask=mask,
-        repeats=next(filter(None, map(repeats_of, reversed(candidate.name.split("/")[:-1]))), 1),
+        repeats=repeats,
     )
-    likenesses = clip.likenesses if clip else (look.likeness, *(each for _, each in controls[:1]))  # type: ignore[union-attr]
-    return DecodedItem(item, likenesses, clip.seconds if clip else 0, bool(look and look.animated))
 
 
-def _partner(kind: str, path: Path, most_pixels: int) -> images.Look:
+def _probe_partner(kind: str, path: Path, most_pixels: int) -> images.PictureProbe:
+    """Decode a control or a mask, and report its problems as its item's."""
     try:
         return images.look_at(path, most_pixels)
     except images.TooLargeError as error:
-        raise _BadError(f"has a {kind}, {path.name}, that {error}") from None
+        raise _BadFileError(f"has a {kind}, {path.name}, that {error}") from None
     except images.ERRORS:
-        raise _BadError(f"has a {kind}, {path.name}, that cannot be decoded: replace it") from None
+        raise _BadFileError(f"has a {kind}, {path.name}, that cannot be decoded: replace it") from None
 
 
-def _control(path: Path, most_pixels: int) -> tuple[Picture, bytes]:
-    """With its likeness."""
-    look = _partner("control", path, most_pixels)
+def _probe_control(path: Path, most_pixels: int) -> images.PictureProbe:
+    control = _probe_partner("control", path, most_pixels)
     if str(path).encode(errors="replace").decode() != str(path):  # a preview names it in the job file
-        raise _BadError("has a control whose name is not valid UTF-8: rename both")
-    if max(look.size) > _LONGEST_CONTROL * min(look.size):
-        raise _BadError(f"has a control, {path.name}, that is too narrow for the text encoder: crop it")
-    return Picture(path, look.size), look.likeness
+        raise _BadFileError("has a control whose name is not valid UTF-8: rename both")
+    if max(control.size) > _MAX_CONTROL_ASPECT * min(control.size):
+        raise _BadFileError(f"has a control, {path.name}, that is too narrow for the text encoder: crop it")
+    return control
 
 
-def _require_weight(look: images.Look, dataset: DatasetConfig, *, from_alpha: bool) -> None:
-    darkest, lightest = images.as_mask(look.small, from_alpha=from_alpha).getextrema()
-    if not dataset.mask_min_value and (darkest == 255 if dataset.invert_mask else lightest == 0):
-        raise _BadError("is wholly masked out, which leaves nothing to learn: make the part to learn white")
+def _check_mask_file(path: Path, size: Size, dataset: DatasetConfig, most_pixels: int) -> None:
+    mask = _probe_partner("mask", path, most_pixels)
+    aspect_ratio = mask.size[0] * size[1] / (mask.size[1] * size[0])
+    if abs(math.log(aspect_ratio)) > _MASK_ASPECT_TOLERANCE:
+        raise _BadFileError(f"has a mask, {path.name}, of another shape: give it the picture's proportions")
+    _require_unmasked_area(mask, dataset, from_alpha=False)
 
 
-def _frames(clip: video.Clip, dataset: DatasetConfig, latent: LatentSpec) -> tuple[int, ...]:
-    count, spread = latent.fit_frames(dataset.num_frames), dataset.shrink_video_to_frames
-    has = len(clip.times) if spread else clip.frames_at(dataset.fps)
-    if has < count:
+def _require_unmasked_area(mask: images.PictureProbe, dataset: DatasetConfig, *, from_alpha: bool) -> None:
+    darkest, lightest = images.as_mask(mask.small, from_alpha=from_alpha).getextrema()
+    hides_everything = darkest == 255 if dataset.invert_mask else lightest == 0
+    if hides_everything and not dataset.mask_min_value:
+        raise _BadFileError("is wholly masked out, which leaves nothing to learn: make the part to learn white")
+
+
+def _choose_frames(clip: video.Clip, dataset: DatasetConfig, latent: LatentSpec) -> tuple[int, ...]:
+    count = latent.fit_frames(dataset.num_frames)
+    spread = dataset.shrink_video_to_frames
+    available = len(clip.times) if spread else clip.frames_at(dataset.fps)
+    if available < count:
         rate = "" if spread else f" at {dataset.fps:g} fps"
-        raise _BadError(f"has only {has} frames{rate}: lower num_frames to {latent.frames_within(has)} or remove it")
+        raise _BadFileError(
+            f"has only {available} frames{rate}: lower num_frames to {latent.frames_within(available)} or remove it"
+        )
     return tuple(clip.spread(count) if spread else clip.by_time(count, dataset.fps))

@@ -15,55 +15,74 @@ from lorapod.models import Model
 # With the presets' sizes and cadence, this keeps previews under a tenth of a default job's arithmetic.
 PROMPTS = 2
 _LONGEST_PROMPT = 2000
+_MIN_SIDE = 32
+_MAX_SIDE = 8192
+_SIDE_STEP = 16
 
 
 def fit_previews(
     model: Model, process: ProcessConfig, datasets: list[ScannedDataset], chosen: set[str], most_pixels: int
 ) -> dict[str, Any]:
-    """New values for the `sample` section. `chosen` has the keys of it that the caller set."""
+    """Return new values for the `sample` section. `chosen` has those of its keys that the caller set."""
     sample = process.sample
-    own = [dataset for dataset in datasets if not dataset.settings.is_reg]
-    items = [replace(item, caption=dataset.caption_of(item)) for dataset in own for item in dataset.items]
+    subjects = [dataset for dataset in datasets if not dataset.settings.is_reg]
+    items = [replace(item, caption=dataset.caption_of(item)) for dataset in subjects for item in dataset.items]
     values: dict[str, Any] = {}
     if "num_frames" not in chosen:
         values["num_frames"] = max(len(item.frames) for item in items) or 1
-    sized = bool(chosen & {"width", "height"})
-    if not sized:
+    has_size = bool(chosen & {"width", "height"})
+    if not has_size:
         values |= preview_size(process, sample.width / sample.height)
 
+    # Each prompt is paired with an item, whose controls it takes unless it has its own.
     if sample.samples is None and "prompts" not in chosen:
-        pairs = _own_prompts(items, process.trigger_word, distinct=not model.max_controls)
+        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not model.needs_controls)
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
     values["samples"] = []
     for entry, item in pairs:
         written = entry.model_dump(exclude_unset=True)
         if model.max_controls:
-            width, height = item.size
-            if entry.control_files:
-                with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # the trainer warns of it
-                    width, height = images.look_at(absolute(entry.control_files[0]), most_pixels).size
-            else:
-                written |= {f"ctrl_img_{n}": str(control.path) for n, control in enumerate(item.controls, 1)}
-            if not (sized or entry.width or entry.height):
-                written |= preview_size(process, width / height)
+            if not entry.control_files:
+                written |= {f"ctrl_img_{number}": str(control.path) for number, control in enumerate(item.controls, 1)}
+            if not (has_size or entry.width or entry.height):
+                written |= preview_size(process, _edit_aspect(entry, item, most_pixels))
         values["samples"].append(written)
     return values
 
 
-def _own_prompts(items: list[Item], trigger: str, *, distinct: bool) -> list[tuple[SampleItem, Item]]:
-    """Captions from across the dataset, as they are trained."""
-    pool = list({item.caption: item for item in items if item.caption}.values()) if distinct else items
-    pool = pool or items
-    picks = [pool[index] for index in sorted({len(pool) * n // PROMPTS for n in range(PROMPTS)})]
-    return [
-        (SampleItem(prompt=with_trigger(item.caption, trigger)[:_LONGEST_PROMPT], literal=True), item) for item in picks
-    ]
-
-
 def preview_size(process: ProcessConfig, aspect: float) -> dict[str, int]:
-    """The preset's area, or less if nothing is trained that large."""
+    """Return a width and a height with the preset's area, or less if nothing is trained that large.
+
+    `previews_of` rounds them down further if the model needs that.
+    """
     largest = max(max(dataset.resolution) for dataset in process.datasets)
     area = min(process.sample.width * process.sample.height, largest**2)
-    sides = {"width": math.sqrt(area * aspect), "height": math.sqrt(area / aspect)}
-    return {key: min(8192, max(32, round(side) // 16 * 16)) for key, side in sides.items()}
+    return {"width": _round_side(math.sqrt(area * aspect)), "height": _round_side(math.sqrt(area / aspect))}
+
+
+def _round_side(side: float) -> int:
+    return min(_MAX_SIDE, max(_MIN_SIDE, round(side) // _SIDE_STEP * _SIDE_STEP))
+
+
+def _edit_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
+    """Return the aspect of the prompt's own first control, or else that of the item."""
+    width, height = item.size
+    if entry.control_files:
+        with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # the trainer warns of it
+            width, height = images.look_at(absolute(entry.control_files[0]), most_pixels).size
+    return width / height
+
+
+def _prompts_from_captions(items: list[Item], trigger: str, *, distinct: bool) -> list[tuple[SampleItem, Item]]:
+    """Choose captions from across the dataset, as they are trained. With `distinct`, no two are the same."""
+    candidates = items
+    if distinct:
+        by_caption = {item.caption: item for item in items if item.caption}
+        candidates = list(by_caption.values()) or items
+    pairs = []
+    for index in sorted({len(candidates) * number // PROMPTS for number in range(PROMPTS)}):
+        item = candidates[index]
+        prompt = with_trigger(item.caption, trigger)[:_LONGEST_PROMPT]
+        pairs.append((SampleItem(prompt=prompt, literal=True), item))
+    return pairs

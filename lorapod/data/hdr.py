@@ -1,11 +1,11 @@
-"""HDR video, which phones record by default, as ordinary sRGB. Read as it is, it looks washed out."""
+"""Converting HDR video, which phones record by default, to sRGB. Without this it looks washed out."""
 
 import functools
 
 import numpy as np
 from numpy.typing import NDArray
 
-PQ, HLG = 16, 18  # FFmpeg's numbers for the transfer functions of ITU-R BT.2100
+PQ = 16  # FFmpeg's number for this transfer function of ITU-R BT.2100; the other one is HLG
 _WHITE_NITS = 203  # of diffuse white, by ITU-R BT.2408
 _TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32)
 _KNEE = 0.75  # brighter light is rolled off, not clipped
@@ -13,7 +13,7 @@ _KNEE = 0.75  # brighter light is rolled off, not clipped
 
 @functools.cache
 def _light(transfer: int) -> NDArray[np.float32]:
-    """For each 16-bit signal value, the light on a display, where 1 is diffuse white."""
+    """Tabulate for each 16-bit signal value the light on a display, where 1 is diffuse white."""
     signal = np.linspace(0, 1, 65536)
     if transfer == PQ:
         power = signal ** (1 / 78.84375)
@@ -25,9 +25,8 @@ def _light(transfer: int) -> NDArray[np.float32]:
 
 
 def to_srgb(pixels: NDArray[np.uint16], transfer: int) -> NDArray[np.uint8]:
-    """pixels: (height, width, rgb) in BT.2020's primaries."""
+    """Convert pixels of shape (height, width, rgb), in BT.2020's primaries."""
     light = np.maximum(_light(transfer)[pixels] @ _TO_BT709.T, 0)
     light = np.minimum(light, _KNEE) + (1 - _KNEE) * np.tanh(np.maximum(light - _KNEE, 0) / (1 - _KNEE))
-    return (
-        (255 * np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)).round().astype(np.uint8)
-    )
+    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return (255 * signal).round().astype(np.uint8)

@@ -5,81 +5,100 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorapod.config.schema import ValidationConfig
 from lorapod.core.errors import JobError
 from lorapod.data.items import ScannedDataset
 
-_USUAL_SHARE, _USUAL_MOST = 0.15, 12
-# Of 255, between two likenesses that have each had their mean taken off: on average, and in any one value.
-_MEAN_SLACK, _MOST_SLACK = 10, 64
+_DEFAULT_SHARE = 0.15
+_DEFAULT_MAX_ITEMS = 12
+# How far two thumbnail hashes may differ, out of 255, after each has had its mean subtracted.
+_MEAN_TOLERANCE = 10  # on average
+_MAX_TOLERANCE = 64  # in any one value
 
 
 def with_holdout(datasets: list[ScannedDataset], validation: ValidationConfig) -> list[ScannedDataset]:
-    """The choice follows from the pictures and their order alone, so that jobs with other seeds can be compared."""
+    """Mark the held-out items. The choice follows from the pictures alone, so jobs with other seeds can be compared."""
     items = [(dataset, item) for dataset in datasets for item in dataset.items]
-    own = {number for number, (dataset, _) in enumerate(items) if not dataset.settings.is_reg}
-    wanted = _count(validation.holdout, len(own))
-    if 2 * wanted > len(own):
+    eligible = {index for index, (dataset, _) in enumerate(items) if not dataset.settings.is_reg}
+    wanted = holdout_count(validation.holdout, len(eligible))
+    if 2 * wanted > len(eligible):
         raise JobError(
             "dataset",
-            f"validation would hold out {wanted} of {len(own)} item(s), and may take at most half: add more, "
+            f"validation would hold out {wanted} of {len(eligible)} item(s), and may take at most half: add more, "
             f"{'lower validation.holdout, ' if wanted > 1 else ''}or remove validation.",
         )
-    looks = [dataset.likenesses[item.name] for dataset, item in items]
-    # Pairs with the same 'before' belong together, unless that leaves no way to split them.
-    targets = [each[:1] if item.controls else each for each, (_, item) in zip(looks, items, strict=True)]
-    if not (held := _choose(looks, own, wanted) or _choose(targets, own, wanted)):
+    # Pairs with the same control belong together, unless that leaves no way to split them.
+    hashes = [dataset.thumbnail_hashes[item.name] for dataset, item in items]
+    without_controls = [own[:1] if item.controls else own for own, (_, item) in zip(hashes, items, strict=True)]
+    held_out = _choose_groups(hashes, eligible, wanted) or _choose_groups(without_controls, eligible, wanted)
+    if not held_out:
         raise JobError(
             "dataset",
             "validation finds nothing to hold out, as the items all look nearly the same: add some that differ, or "
             "remove validation.",
         )
-    flags = (number in held for number in range(len(items)))
-    return [replace(each, items=[replace(item, held_out=next(flags)) for item in each.items]) for each in datasets]
+    flags = (index in held_out for index in range(len(items)))
+    return [
+        replace(dataset, items=[replace(item, held_out=next(flags)) for item in dataset.items]) for dataset in datasets
+    ]
 
 
-def _count(holdout: float | None, items: int) -> int:
+def holdout_count(holdout: float | None, items: int) -> int:
+    """Return how many items to hold out. `holdout` is a count, a share below 1, or None for the default."""
     if holdout is None:
-        return max(1, min(round(_USUAL_SHARE * items), _USUAL_MOST))
-    return int(holdout) if holdout >= 1 else max(1, min(round(holdout * items), items // 2))
+        return max(1, min(round(_DEFAULT_SHARE * items), _DEFAULT_MAX_ITEMS))
+    if holdout >= 1:
+        return int(holdout)
+    return max(1, min(round(holdout * items), items // 2))
 
 
-def _choose(looks: Sequence[Sequence[bytes]], own: set[int], wanted: int) -> set[int]:
-    """Whole groups, as many as fit into `wanted`; if none does, the smallest."""
-    groups, held = _Groups(looks), set[int]()
+def _choose_groups(hashes: Sequence[Sequence[bytes]], eligible: set[int], wanted: int) -> set[int]:
+    """Return the items of as many whole groups as fit into `wanted`. If none fits, take the smallest."""
+    groups = _SimilarGroups(hashes)
+    chosen: set[int] = set()
     too_large: list[set[int]] = []
-    for number in random.Random("holdout").sample(sorted(own), len(own)):
-        if group := groups.take(number):
-            if len((held | group) & own) <= wanted:
-                held |= group
-            elif 2 * len(group & own) <= len(own):
-                too_large.append(group)
-        if len(held & own) == wanted:
+    for index in random.Random("holdout").sample(sorted(eligible), len(eligible)):
+        group = groups.take(index)
+        if not group:
+            continue
+        if len((chosen | group) & eligible) <= wanted:
+            chosen |= group
+        elif 2 * len(group & eligible) <= len(eligible):
+            too_large.append(group)
+        if len(chosen & eligible) == wanted:
             break
-    return held or min(too_large, key=len, default=set())
+    return chosen or min(too_large, key=len, default=set())
 
 
-class _Groups:
-    """Items are of one group if a chain of near-duplicates joins them, mirrored ones too."""
+class _SimilarGroups:
+    """Groups of items that a chain of near-duplicates joins. Mirror images count as near-duplicates."""
 
-    def __init__(self, looks: Sequence[Sequence[bytes]]) -> None:
-        self._owners = np.repeat(np.arange(len(looks)), [len(each) for each in looks])
-        cells = np.frombuffer(b"".join(look for each in looks for look in each), np.uint8).reshape(-1, 8, 8, 3)
-        self._cells = cells.astype(np.int16) - cells.mean(axis=(1, 2, 3), keepdims=True).round().astype(np.int16)
-        self._free = np.ones(len(looks), bool)
+    def __init__(self, hashes: Sequence[Sequence[bytes]]) -> None:
+        """`hashes` has the thumbnail hashes of each item."""
+        self._item_of_hash = np.repeat(np.arange(len(hashes)), list(map(len, hashes)))
+        pixels = np.frombuffer(b"".join(map(b"".join, hashes)), np.uint8).reshape(-1, 8, 8, 3)
+        means = pixels.mean(axis=(1, 2, 3), keepdims=True).round().astype(np.int16)
+        self._centred = pixels.astype(np.int16) - means
+        self._is_free = np.ones(len(hashes), bool)
 
     def take(self, first: int) -> set[int]:
-        """Empty if it has been taken."""
-        waiting = [first] if self._free[first] else []
-        self._free[first] = False
-        for number in waiting:
-            for look in self._cells[self._owners == number]:
-                for view in (look, look[:, ::-1]):
-                    rest = self._free[self._owners]
-                    gaps = np.abs(self._cells[rest] - view).reshape(-1, view.size)
-                    is_near = (gaps.mean(axis=1) <= _MEAN_SLACK) & (gaps.max(axis=1) <= _MOST_SLACK)
-                    near = np.unique(self._owners[rest][is_near])
-                    self._free[near] = False
-                    waiting += near.tolist()
-        return set(waiting)
+        """Remove and return the group of this item. It is empty if that group has been taken."""
+        if not self._is_free[first]:
+            return set()
+        self._is_free[first] = False
+        group = [first]
+        for index in group:  # it grows during the loop
+            for thumbnail in self._centred[self._item_of_hash == index]:
+                group += self._take_similar(thumbnail)
+                group += self._take_similar(thumbnail[:, ::-1])
+        return set(group)
+
+    def _take_similar(self, thumbnail: NDArray[np.int16]) -> list[int]:
+        free_hashes = self._is_free[self._item_of_hash]
+        gaps = np.abs(self._centred[free_hashes] - thumbnail).reshape(-1, thumbnail.size)
+        is_similar = (gaps.mean(axis=1) <= _MEAN_TOLERANCE) & (gaps.max(axis=1) <= _MAX_TOLERANCE)
+        similar = np.unique(self._item_of_hash[free_hashes][is_similar])
+        self._is_free[similar] = False
+        return similar.tolist()

@@ -17,7 +17,7 @@ SUFFIXES = frozenset(
 # Decoders raise whatever they like on damaged data.
 ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, TypeError, OverflowError, struct.error)
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
-_UPRIGHT = {  # by EXIF orientation; from 5 on, width and height swap
+_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,21 +26,22 @@ _UPRIGHT = {  # by EXIF orientation; from 5 on, width and height swap
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_FIRST_SIDEWAYS_ORIENTATION = 5  # from here on, width and height swap
 _SMALL = (64, 64)
 
 
 class TooLargeError(Exception):
-    """Finishes the sentence "<file> ..."."""
+    """A file is over the pixel limit. The message finishes the sentence "<file> ..."."""
 
 
 @dataclass(frozen=True)
-class Look:
+class PictureProbe:
     """What decoding a picture at reduced size shows."""
 
     size: Size  # upright, at full size
     small: Image.Image  # RGB or RGBA
     animated: bool
-    likeness: bytes  # 8x8 RGB, which barely changes when a picture is resized or saved again
+    thumbnail_hash: bytes  # 8x8 RGB, which barely changes when a picture is resized or saved again
 
 
 def require_size(size: Size, most_pixels: int) -> None:
@@ -51,20 +52,21 @@ def require_size(size: Size, most_pixels: int) -> None:
         )
 
 
-def look_at(path: Path, most_pixels: int) -> Look:
-    """Decodes every byte, as `read_image` will. A JPEG does so at an eighth of the size, which is faster."""
+def look_at(path: Path, most_pixels: int) -> PictureProbe:
+    """Check a picture by decoding every byte, as `read_image` will. A JPEG is decoded small, which is faster."""
     with _open(path) as file:
-        require_size(size := file.size, most_pixels)
+        width, height = file.size
+        require_size(file.size, most_pixels)
         if file.format in ("JPEG", "MPO"):
             file.draft(None, _SMALL)
-        reduced = file.size != size
-        turned = reduced and _orientation(file) >= 5
+        is_reduced = file.size != (width, height)
+        if is_reduced and _orientation(file) >= _FIRST_SIDEWAYS_ORIENTATION:
+            width, height = height, width
         animated = file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
         image = _as_shown(file)
+    size = (width, height) if is_reduced else image.size
     small = image.reduce(max(1, min(image.size) // _SMALL[0]))
-    return Look(
-        ((size[1], size[0]) if turned else size) if reduced else image.size, small, animated, likeness_of(small)
-    )
+    return PictureProbe(size, small, animated, thumbnail_hash_of(small))
 
 
 def is_picture(path: str) -> bool:
@@ -80,7 +82,7 @@ def read_image(path: Path, background: str = "white", *, enough: Size | None = N
 
 
 def read_with_alpha(path: Path, *, enough: Size | None = None) -> Image.Image:
-    """A JPEG that is several times what is `enough` is decoded smaller, which is faster."""
+    """Read a picture as RGB or RGBA. A JPEG that is several times the size of `enough` is decoded smaller."""
     with _open(path) as file:
         if enough:
             file.draft(None, enough)
@@ -102,7 +104,7 @@ def read_mask(path: Path, *, from_alpha: bool) -> Image.Image:
 
 
 def as_mask(image: Image.Image, *, from_alpha: bool) -> Image.Image:
-    """White where the picture is to be learned."""
+    """Return a greyscale mask that is white where the picture is to be learned."""
     return image.convert("RGBA").getchannel("A") if from_alpha else flattened(image, "black").convert("L")
 
 
@@ -112,8 +114,11 @@ def cover(image: Image.Image, size: Size) -> Image.Image:
 
 
 def flipped(image: Image.Image, flip_x: bool, flip_y: bool) -> Image.Image:
-    image = ImageOps.mirror(image) if flip_x else image
-    return ImageOps.flip(image) if flip_y else image
+    if flip_x:
+        image = ImageOps.mirror(image)
+    if flip_y:
+        image = ImageOps.flip(image)
+    return image
 
 
 @functools.cache
@@ -126,7 +131,7 @@ def _set_up_pillow() -> None:
 
 
 def _open(path: Path) -> Image.Image:
-    """By content, whatever the suffix says."""
+    """Open a picture by its content, whatever the suffix says."""
     _set_up_pillow()
     return Image.open(path, formats=_FORMATS)
 
@@ -140,20 +145,24 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    """RGB, or RGBA if any of it can be transparent."""
+    """Turn a picture upright and convert it to sRGB. The result is RGBA if any of it can be transparent."""
     image.load()
     # Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones.
-    if (orientation := _orientation(image)) in _UPRIGHT:
+    orientation = _orientation(image)
+    if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     if image.mode.startswith("I") or image.mode == "F":
         image, alpha = _eight_bit_grey(image)
     elif image.has_transparency_data:
         rgba = image.convert("RGBA")
-        image, alpha = rgba.convert("L" if image.mode in ("1", "L", "LA") else "RGB"), rgba.getchannel("A")
+        alpha = rgba.getchannel("A")
+        image = rgba.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
     elif image.mode not in ("RGB", "L", "CMYK", "LAB"):
         image = image.convert("RGB")
-    if transform := _to_srgb(profile, image.mode):
+    transform = _to_srgb(profile, image.mode)
+    if transform:
         image = transform.apply(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")
@@ -163,7 +172,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """convert() would clip 16-bit grey to white, and floats to black."""
+    """Scale deep grey to 8 bits, and return its alpha too. convert() would clip 16 bits to white, floats to black."""
     import numpy as np
 
     values = np.nan_to_num(np.asarray(image))
@@ -173,12 +182,18 @@ def _eight_bit_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None
         white = next((top for top in (1, 255, 65535) if values.max() <= top * 1.1), values.max())
     grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
     hidden = image.info.get("transparency")
-    return grey, None if hidden is None else Image.fromarray((values != hidden).astype(np.uint8) * 255)
+    if hidden is None:
+        return grey, None
+    return grey, Image.fromarray((values != hidden).astype(np.uint8) * 255)
 
 
 @functools.lru_cache(maxsize=16)
 def _to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a profile that is damaged or for another mode, which viewers ignore too."""
+    """Build the transform from an ICC profile to sRGB.
+
+    Returns None for sRGB itself. It does so too for a profile that is damaged or for another mode, as viewers
+    ignore those.
+    """
     if not profile or mode == "LAB":
         return None
     try:
@@ -200,5 +215,6 @@ def flattened(image: Image.Image, background: str) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image).convert("RGB")
 
 
-def likeness_of(small: Image.Image) -> bytes:
+def thumbnail_hash_of(small: Image.Image) -> bytes:
+    """Shrink a picture to 8x8 RGB, for finding near-duplicates."""
     return flattened(small, "white").resize((8, 8), Image.Resampling.BOX).tobytes()

@@ -39,8 +39,8 @@ class ScannedDataset:
     skipped: list[dict[str, str]]
     warnings: list[str]
     missing_files: frozenset[str] = frozenset()  # those of `skipped` that a metadata table names, but are not there
-    # By item; only a fresh scan has them.
-    likenesses: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
+    # These two are by item name, and only a fresh scan has them.
+    thumbnail_hashes: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def caption_of(self, item: Item) -> str:

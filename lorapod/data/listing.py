@@ -14,6 +14,7 @@ from lorapod.data.walk import stem_of, walk
 from lorapod.formats.output_folder import is_preview
 
 _RAW = "RAW files are not read: export them as JPEG"
+# The suffix of a file that is left out -> the reason.
 _UNREAD = {
     **dict.fromkeys((".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"), _RAW),
     **dict.fromkeys(
@@ -34,10 +35,10 @@ _MEDIA = images.SUFFIXES | video.SUFFIXES
 
 @dataclass
 class Listing:
-    """Keys are names relative to the folder."""
+    """A folder's files. Keys are names relative to the folder, and values are full paths unless noted."""
 
     media: dict[str, str] = field(default_factory=dict)  # in order
-    unknown: set[str] = field(default_factory=set)  # those of `media` whose suffix promises nothing
+    unknown: set[str] = field(default_factory=set)  # those of `media` whose suffix is neither a picture's nor a clip's
     captions: dict[str, str] = field(default_factory=dict)
     tables: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # -> the reason
@@ -47,7 +48,9 @@ class Listing:
 def list_folder(
     settings: Settings, root: Path, caption_suffixes: Collection[str] = (), leave_out: Collection[Path] = ()
 ) -> Listing:
-    listing, budget, closed = Listing(), Budget(settings.limits), set(leave_out)
+    listing = Listing()
+    budget = Budget(settings.limits)
+    closed = set(leave_out)  # folders that are not entered
     try:
         for name, entry in walk(root, closed):
             budget.spend(files=1)
@@ -56,7 +59,7 @@ def list_folder(
                 listing.bad[name] = f"is a link to something that {OUTSIDE}: put a copy there instead"
             elif entry.is_file():
                 budget.spend(size=entry.stat().st_size)
-                _sort_in(listing, name, entry, caption_suffixes)
+                _classify(listing, name, entry, caption_suffixes)
             elif not entry.is_dir():
                 listing.bad[name] = "is a broken link or not a regular file: replace or remove it"
     except OSError as error:
@@ -68,7 +71,7 @@ def list_folder(
     return listing
 
 
-def _sort_in(listing: Listing, name: str, entry: os.DirEntry[str], caption_suffixes: Collection[str]) -> None:
+def _classify(listing: Listing, name: str, entry: os.DirEntry[str], caption_suffixes: Collection[str]) -> None:
     lower = entry.name.lower()
     suffix = lower[len(stem_of(lower)) :]
     if name in listing.media:  # two spellings of one accented name

@@ -3,10 +3,12 @@
 import collections
 import csv
 import io
+import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})
@@ -16,19 +18,28 @@ _COLUMNS = "a file_name and a text"
 _HEADER_ROWS = 20  # a title and blank rows may come first
 
 
+@dataclass(frozen=True)
+class _Header:
+    keys: list[str]
+    file_column: int
+    caption_column: int
+
+
 def read_rows(name: str, text: str) -> Iterator[tuple[str, str]]:
-    """Each row's file and caption. Raises ValueError, whose text finishes "metadata.csv ..."."""
+    """Yield each row's file and caption. Raises ValueError, whose text finishes "metadata.csv ..."."""
     rows = _json_rows(text) if name.lower().endswith(".jsonl") else _csv_rows(text)
     for file, caption in rows:
-        if file := file.strip().replace("\\", "/").removeprefix("./"):
-            yield file, caption.strip()
+        relative = file.strip().replace("\\", "/").removeprefix("./")
+        if relative:
+            yield relative, caption.strip()
 
 
-def _key(column: str) -> str:
+def _column_key(column: str) -> str:
+    """Reduce a column's name to its letters, so that "File Name" and "file_name" are the same."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", column).lower())
 
 
-def _pick(row: Mapping[str, Any], columns: tuple[str, ...]) -> Any:
+def _first_of(row: Mapping[str, Any], columns: tuple[str, ...]) -> Any:
     return next((row[column] for column in columns if column in row), None)
 
 
@@ -37,10 +48,11 @@ def _json_rows(text: str) -> Iterator[tuple[str, str]]:
         if not line.strip():
             continue
         try:
-            row = {_key(key): value for key, value in json.loads(line).items()}
+            row = {_column_key(key): value for key, value in json.loads(line).items()}
         except (ValueError, AttributeError, RecursionError):
             raise ValueError(f"is not one JSON object a line: mend line {number}") from None
-        file, caption = _pick(row, _FILE_COLUMNS), _pick(row, CAPTION_COLUMNS)
+        file = _first_of(row, _FILE_COLUMNS)
+        caption = _first_of(row, CAPTION_COLUMNS)
         if isinstance(caption, list):  # tags
             caption = ", ".join(map(str, caption))
         if not isinstance(file, str) or isinstance(caption, dict):
@@ -51,28 +63,39 @@ def _json_rows(text: str) -> Iterator[tuple[str, str]]:
 def _csv_rows(text: str) -> Iterator[tuple[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # the caption limit applies later
     for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for _, header in zip(range(_HEADER_ROWS), rows, strict=False):
-            places = {_key(column): index for index, column in reversed(list(enumerate(header)))}
-            file, caption = _pick(places, _FILE_COLUMNS), _pick(places, CAPTION_COLUMNS)
-            if file is None or caption is None:
-                continue
-            if text.count('"') % 2 and _ends_inside_quotes(text, delimiter):
-                raise ValueError("has a quote that is never closed: mend it, or save the file from a spreadsheet")
-            keys = [_key(column) for column in header]
-            for cells in rows:
-                row = collections.defaultdict(str, enumerate(cells))
-                if any(cells[len(header) :]):  # typed by hand, with no quotes around the commas
-                    if caption != len(header) - 1:
-                        raise ValueError(f"has too many cells in line {rows.line_num}: put the caption in quotes")
-                    row[caption] = f"{delimiter} ".join(filter(None, cells[caption:]))
-                if [_key(cell) for cell in cells] != keys:
-                    yield row[file], row[caption]
-            return
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        header = _find_header(reader)
+        if header is None:
+            continue
+        if text.count('"') % 2 and _ends_inside_quotes(text, delimiter):
+            raise ValueError("has a quote that is never closed: mend it, or save the file from a spreadsheet")
+        for cells in reader:
+            row = collections.defaultdict(str, enumerate(cells))
+            if any(cells[len(header.keys) :]):  # typed by hand, with no quotes around the commas
+                if header.caption_column != len(header.keys) - 1:
+                    raise ValueError(f"has too many cells in line {reader.line_num}: put the caption in quotes")
+                row[header.caption_column] = f"{delimiter} ".join(filter(None, cells[header.caption_column :]))
+            if list(map(_column_key, cells)) != header.keys:  # joined tables repeat their header
+                yield row[header.file_column], row[header.caption_column]
+        return
     raise ValueError(f"needs a header row with {_COLUMNS} column: add it")
 
 
+def _find_header(rows: Iterator[list[str]]) -> _Header | None:
+    """Read rows until one names a file column and a caption column."""
+    for cells in itertools.islice(rows, _HEADER_ROWS):
+        keys = list(map(_column_key, cells))
+        columns: dict[str, int] = {}
+        for index, key in enumerate(keys):
+            columns.setdefault(key, index)
+        file_column = _first_of(columns, _FILE_COLUMNS)
+        caption_column = _first_of(columns, CAPTION_COLUMNS)
+        if file_column is not None and caption_column is not None:
+            return _Header(keys, file_column, caption_column)
+    return None
+
+
 def _ends_inside_quotes(text: str, delimiter: str) -> bool:
-    """The csv module would take the rest of the file for one caption."""
+    """Detect a quote that is never closed. The csv module would take the rest of the file for one caption."""
     *_, last = csv.reader(io.StringIO(text + "\nend"), delimiter=delimiter, skipinitialspace=True)
     return last != ["end"]

@@ -10,10 +10,11 @@ from lorapod.data.walk import folded, is_litter, stem_of
 
 TARGET = re.compile(r"targets?|after")
 _CONTROL = re.compile(r"(?:controls?|before)[ _-]?(\d?)")
+_MAX_DEPTH = 4
 
 
-class Index:
-    """Finds a name as it is spelt, or else in another letter case, and remembers what was never asked for."""
+class NameIndex:
+    """Names that are found by a key, as it is spelt or else in another letter case. It tracks those never found."""
 
     def __init__(self, entries: Iterable[tuple[str, str]]) -> None:
         """Each entry is a key to be found by, and its name."""
@@ -26,10 +27,15 @@ class Index:
             self.unused[name] = None
 
     def peek(self, *keys: str) -> list[str]:
-        """The names under the first key that has any."""
-        return next(filter(None, (self._exact.get(key) or self._folded.get(folded(key)) for key in keys)), [])
+        """Return the names under the first key that has any, without marking them as used."""
+        for key in keys:
+            names = self._exact.get(key) or self._folded.get(folded(key))
+            if names:
+                return names
+        return []
 
     def find(self, *keys: str) -> list[str]:
+        """Return the names under the first key that has any, and mark them as used."""
         names = self.peek(*keys)
         for name in names:
             self.unused.pop(name, None)
@@ -37,20 +43,24 @@ class Index:
 
 
 class Partners:
-    """The controls or masks in one folder. One has its picture's stem: in the same subfolder, or anywhere
-    if only one picture has that stem."""
+    """The controls or masks in one folder.
+
+    Each has its picture's stem. It is in the same subfolder, or anywhere if only one picture has that stem.
+    """
 
     def __init__(self, names: Iterable[str], pictures: Iterable[str]) -> None:
-        self._index = Index((key, name) for name in names for key in (stem_of(name), f"/{_bare_stem(name)}"))
+        self._index = NameIndex((key, name) for name in names for key in (stem_of(name), f"/{_bare_stem(name)}"))
         stems = {stem_of(picture) for picture in pictures}
-        self._shared = {
-            stem for stem, n in collections.Counter(folded(posixpath.basename(s)) for s in stems).items() if n > 1
-        }
+        counts = collections.Counter(folded(posixpath.basename(stem)) for stem in stems)
+        self._ambiguous_stems = {stem for stem, count in counts.items() if count > 1}
 
     def of(self, picture: str) -> list[str]:
-        """More than one is a choice that we must not make. `a.jpg.png` is for `a.jpg` alone."""
+        """Return the files that match a picture. More than one is an error for the caller to report."""
+        keys = [picture, stem_of(picture)]  # the first makes `a.jpg.png` match `a.jpg` alone
         bare = _bare_stem(picture)
-        return self._index.find(picture, stem_of(picture), *([] if folded(bare) in self._shared else [f"/{bare}"]))
+        if folded(bare) not in self._ambiguous_stems:
+            keys.append(f"/{bare}")
+        return self._index.find(*keys)
 
     @property
     def orphans(self) -> list[str]:
@@ -62,11 +72,12 @@ def _bare_stem(name: str) -> str:
 
 
 def pair_folders(root: Path) -> tuple[Path, list[Path]] | None:
-    """`target/` or `after/`, and the control folders beside it, at the top or below folders that wrap them."""
-    for _ in range(4):
+    """Find `target/` or `after/` and the control folders beside it, at the top or below folders that wrap them."""
+    for _ in range(_MAX_DEPTH):
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not is_litter(path.name))
         targets = [path for path in folders if TARGET.fullmatch(path.name.lower())]
-        controls = sorted((match[1], path) for path in folders if (match := _CONTROL.fullmatch(path.name.lower())))
+        matches = [(_CONTROL.fullmatch(path.name.lower()), path) for path in folders]
+        controls = sorted((match[1], path) for match, path in matches if match)  # by their number
         if targets and controls:
             return targets[0], [path for _, path in controls]
         if len(folders) != 1 or folders[0].is_symlink():

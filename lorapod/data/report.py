@@ -5,12 +5,13 @@ import itertools
 from typing import Any
 
 from lorapod.core.advice import Advice
-from lorapod.data.dataset_warnings import some
+from lorapod.data.dataset_warnings import name_some
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.models import Model
 
 MOST_ITEMS = 1000
 _MOST_BUCKETS = 100
+_MOST_SKIPPED_IN_SUMMARY = 50
 _CAPTION_CHARACTERS = 2_000_000  # for all items together, to keep a result under RunPod's limit
 
 
@@ -22,21 +23,19 @@ def dataset_report(
         (*size, len(item.frames) or 1) for dataset, item in every for size in dataset.buckets_of(item, model)
     )
     warnings = [warning for dataset in datasets for warning in dataset.warnings]
-    bare = [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]
-    if bare and not will_caption:
-        fix = (
-            ", or give all one instruction as default_caption"
-            if model.max_controls
-            else f", or {Advice.WRITE_CAPTIONS}"
+    uncaptioned = [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]
+    if uncaptioned and not will_caption:
+        fix = "give all one instruction as default_caption" if model.max_controls else Advice.WRITE_CAPTIONS
+        warnings.append(
+            f"No caption, so they are trained on the trigger word alone: {name_some(uncaptioned)}. Add one, or {fix}."
         )
-        warnings.append(f"No caption, so they are trained on the trigger word alone: {some(bare)}. Add one{fix}.")
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
     return {
         "count": len(every),
         "held_out": [item.name for _, item in every if item.held_out][:MOST_ITEMS],
         **({"items": [_entry(*pair, longest) for pair in every[:MOST_ITEMS]]} if items else {}),
-        "skipped": list(itertools.islice(skipped, MOST_ITEMS if items else 50)),
+        "skipped": list(itertools.islice(skipped, MOST_ITEMS if items else _MOST_SKIPPED_IN_SUMMARY)),
         "buckets": [
             {"width": width, "height": height, "frames": frames, "count": count}
             for (width, height, frames), count in buckets.most_common(_MOST_BUCKETS)

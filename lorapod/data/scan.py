@@ -1,12 +1,12 @@
 """From folders to checked datasets, with everything that is wrong in one message."""
 
 import collections
-import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from lorapod.config.schema import DatasetConfig, ProcessConfig
 from lorapod.core.advice import Advice
@@ -17,7 +17,7 @@ from lorapod.core.threads import THREADS, prefetched
 from lorapod.core.urls import is_link
 from lorapod.data import dataset_warnings
 from lorapod.data.caption_files import CaptionReader, caption_suffixes
-from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, check
+from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
 from lorapod.data.holdout import with_holdout
 from lorapod.data.images import is_picture
 from lorapod.data.items import ScannedDataset
@@ -27,6 +27,17 @@ from lorapod.data.walk import composed
 from lorapod.models import Model
 
 _MOST_PROBLEMS = 40
+_MOST_NAMES_IN_A_PROBLEM = 50
+
+
+@dataclass(frozen=True)
+class _PartnerFolder:
+    """A folder of controls or of masks."""
+
+    kind: Literal["control", "mask"]
+    root: Path
+    paths: Mapping[str, str]  # by relative name
+    partners: Partners
 
 
 def scan_datasets(
@@ -36,11 +47,13 @@ def scan_datasets(
     abandoned: threading.Event | None = None,
     unfetched: Mapping[str, str] | None = None,
 ) -> list[ScannedDataset]:
-    """Decodes every file. Once `abandoned` is set, it ends early with a result that must not be used.
+    """Decode and check every file. Once `abandoned` is set, it ends early with a result that must not be used.
 
     `unfetched` has the sources that could not be brought here, and why, for the message that names all else.
     """
-    datasets, problems, abandoned = [], [], abandoned or threading.Event()
+    abandoned = abandoned or threading.Event()
+    datasets = []
+    problems = []
     for dataset in process.datasets:
         try:
             datasets.append(_Scan(settings, model, dataset, abandoned, unfetched or {}).run())
@@ -48,10 +61,14 @@ def scan_datasets(
             problems.append(str(error))
     if problems:
         raise JobError("dataset", " ".join(problems))
-    return with_holdout(datasets, process.validation) if process.validation and not abandoned.is_set() else datasets
+    if process.validation and not abandoned.is_set():
+        return with_holdout(datasets, process.validation)
+    return datasets
 
 
 class _Scan:
+    """The scan of one dataset. It collects all problems, so that the user hears of them at once."""
+
     def __init__(
         self,
         settings: Settings,
@@ -61,44 +78,35 @@ class _Scan:
         unfetched: Mapping[str, str],
     ) -> None:
         self._unfetched = unfetched
-        self._settings, self._model, self._dataset, self._abandoned = settings, model, dataset, abandoned
-        self._fatal: list[str] = []  # problems that skipping a file cannot mend
-        self._bad: dict[str, str] = {}
-        self._skipped: dict[str, str] = {}
+        self._settings = settings
+        self._model = model
+        self._dataset = dataset
+        self._abandoned = abandoned
+        self._fatal: list[str] = []  # problems that skipping a file cannot fix
+        self._bad: dict[str, str] = {}  # file -> what finishes the sentence "<file> ..."
+        self._skipped: dict[str, str] = {}  # file -> why it is left out
 
     def run(self) -> ScannedDataset:
-        dataset, suffixes = self._dataset, caption_suffixes(self._dataset)
-        root = self._folder("dataset_path", dataset.folder_path)
-        control_roots = [path for text in dataset.control_folders if (path := self._folder("control_path", text))]
-        mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
-        if root is None:
-            raise JobError("dataset", listed(self._fatal))
-        if dataset.folder_path == dataset.mask_path:
-            self._fatal.append("mask_path is the dataset itself: give the masks alone, or set alpha_mask.")
-            mask_root = None
-        targets = ""
+        dataset = self._dataset
+        root, control_roots, mask_root = self._roots()
+        target_prefix = ""
         if not dataset.control_folders:
-            targets, control_roots = self._pairs_in(root)
-        listing = list_folder(self._settings, root, suffixes, [*control_roots, *filter(None, [mask_root])])
-        for name in [name for name in listing.media if not name.startswith(targets)]:
-            if listing.media.pop(name) and name not in listing.unknown:
-                self._skipped[name] = f"it is outside {targets}"
+            target_prefix, control_roots = self._pairs_in(root)
+        partner_roots = [*control_roots, mask_root] if mask_root else control_roots
+        suffixes = caption_suffixes(dataset)
+        listing = list_folder(self._settings, root, suffixes, leave_out=partner_roots)
+        self._drop_non_targets(listing, target_prefix)
+
         captions = CaptionReader(listing, suffixes, self._settings.limits)
-        checked = self._check(listing, self._candidates(listing, targets, control_roots, mask_root), captions)
+        checked = self._decode_all(self._candidates(listing, target_prefix, control_roots, mask_root), captions)
         self._skipped |= listing.skipped | dict(captions.orphans())
         self._bad |= listing.bad
-
-        problems = self._fatal + ([] if dataset.skip_bad_files and checked else _sentences(self._bad))
-        if self._bad and checked and not dataset.skip_bad_files:
-            problems.insert(0, f"{len(self._bad)} file(s) cannot be trained: fix them, or {Advice.SKIP_BAD_FILES}.")
-        if problems:
-            raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
+        self._raise_problems(has_items=bool(checked))
         if not checked:
-            fix = next((why for name, why in self._skipped.items() if name not in listing.captions), None)
-            where = "The dataset" if root.is_relative_to(self._settings.state) else f"dataset_path {root}"
-            raise JobError("dataset", f"{where} has nothing to train on: {fix or 'put pictures in it'}.")
+            raise self._nothing_to_train(root, listing)
+
         skipped = self._skipped | {name: f"it {problem}" for name, problem in self._bad.items()}
-        warnings, notes = dataset_warnings.advise(self._model, dataset, checked, skipped, captions.guessed)
+        warnings, notes = dataset_warnings.warnings_for(self._model, dataset, checked, skipped, captions.guessed)
         return ScannedDataset(
             settings=dataset,
             items=[entry.item for entry in checked],
@@ -106,10 +114,24 @@ class _Scan:
             warnings=warnings,
             missing_files=captions.missing_files,
             notes=notes,
-            likenesses={entry.item.name: entry.likenesses for entry in checked},
+            thumbnail_hashes={entry.item.name: entry.thumbnail_hashes for entry in checked},
         )
 
+    def _roots(self) -> tuple[Path, list[Path], Path | None]:
+        """Return the folders of the dataset, of its controls and of its masks."""
+        dataset = self._dataset
+        root = self._folder("dataset_path", dataset.folder_path)
+        control_roots = [self._folder("control_path", text) for text in dataset.control_folders]
+        mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
+        if root is None:
+            raise JobError("dataset", listed(self._fatal))
+        if dataset.folder_path == dataset.mask_path:
+            self._fatal.append("mask_path is the dataset itself: give the masks alone, or set alpha_mask.")
+            mask_root = None
+        return root, [path for path in control_roots if path], mask_root
+
     def _folder(self, field: str, text: str) -> Path | None:
+        """Return the folder that a setting names, or record why there is none."""
         folder = absolute(text)
         if text in self._unfetched:
             self._fatal.append(self._unfetched[text])
@@ -123,60 +145,82 @@ class _Scan:
         return None
 
     def _pairs_in(self, root: Path) -> tuple[str, list[Path]]:
-        """With no control_path: the prefix of the targets' names, and the control folders beside them."""
-        key, most, layout = self._model.key, self._model.max_controls, pair_folders(root)
+        """Look for target and control folders inside the dataset.
+
+        Returns the prefix of the targets' names, and the control folders.
+        """
+        key = self._model.key
+        max_controls = self._model.max_controls
+        layout = pair_folders(root)
         if layout is None:
-            if most:
+            if self._model.needs_controls:
                 self._fatal.append(
                     f"control_path is missing: {key} needs 'before' pictures with the same names, in control_path "
                     "or in a before/ folder beside after/ (or control/ beside target/)."
                 )
             return "", []
         target, controls = layout
-        if not most:
+        if not max_controls:
             self._fatal.append(
                 f"The dataset has {target.name}/ and {controls[0].name}/, but {key} takes no controls: choose an edit "
                 "model, or rename the folders."
             )
-        elif len(controls) > most:
-            self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {most}.")
-        links = (path for path in controls if path.is_symlink())
-        if outside := [path.name for path in links if not is_allowed(path, self._settings.allowed_roots)]:
-            raise JobError("dataset", f"{outside[0]} {OUTSIDE}: put a copy there instead.")
+        elif len(controls) > max_controls:
+            self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {max_controls}.")
+        for path in controls:
+            if path.is_symlink() and not is_allowed(path, self._settings.allowed_roots):
+                raise JobError("dataset", f"{path.name} {OUTSIDE}: put a copy there instead.")
         return f"{composed(str(target.relative_to(root)))}/", controls
 
-    def _candidates(
-        self, listing: Listing, targets: str, control_roots: list[Path], mask_root: Path | None
-    ) -> Iterator[Candidate]:
-        names = [name.removeprefix(targets) for name in listing.media]
-        folders = [("control", root) for root in control_roots] + ([("mask", mask_root)] if mask_root else [])
-        partners = []
-        for kind, root in folders:
-            found = list_folder(self._settings, root, (".txt", ".caption"))
-            self._bad |= {f"{root.name}/{name}": problem for name, problem in found.bad.items()}
-            unread = dict.fromkeys(found.captions, "captions belong beside the dataset's own pictures") | found.skipped
-            self._skipped |= {f"{root.name}/{name}": reason for name, reason in unread.items()}
-            pictures = [name for name, path in found.media.items() if name not in found.unknown or is_picture(path)]
-            partners.append((kind, root, found.media, Partners(pictures, names)))
-        for name, path in listing.media.items():
-            matched: dict[str, list[Path]] = {"control": [], "mask": []}
-            for kind, _, paths, index in partners:
-                matches = index.of(name.removeprefix(targets))
-                matched[kind] += [Path(paths[match]) for match in matches[:1]]
-                if matches[1:]:
-                    self._bad[name] = f"has two {kind}s, {matches[0]} and {matches[1]}: keep one"
-            promised, mask = name not in listing.unknown, next(iter(matched["mask"]), None)
-            yield Candidate(name=name, path=Path(path), promised=promised, controls=matched["control"], mask=mask)
-        for kind, root, _, index in partners:
-            reason = f"this {kind} matches no picture: give it a picture's name"
-            self._skipped |= {f"{root.name}/{name}": reason for name in index.orphans}
+    def _drop_non_targets(self, listing: Listing, target_prefix: str) -> None:
+        for name in list(listing.media):
+            if not name.startswith(target_prefix):
+                del listing.media[name]
+                if name not in listing.unknown:
+                    self._skipped[name] = f"it is outside {target_prefix}"
 
-    def _check(self, listing: Listing, candidates: Iterator[Candidate], captions: CaptionReader) -> list[DecodedItem]:
-        decode = functools.partial(
-            check, model=self._model, dataset=self._dataset, most_pixels=self._settings.limits.pixels
-        )
+    def _candidates(
+        self, listing: Listing, target_prefix: str, control_roots: list[Path], mask_root: Path | None
+    ) -> Iterator[Candidate]:
+        """Yield each media file with its controls and its mask. At the end, record those that matched no file."""
+        targets = [name.removeprefix(target_prefix) for name in listing.media]
+        folders = [self._partner_folder("control", root, targets) for root in control_roots]
+        if mask_root:
+            folders.append(self._partner_folder("mask", mask_root, targets))
+        for name, path in listing.media.items():
+            controls = []
+            mask = None
+            for folder in folders:
+                matches = folder.partners.of(name.removeprefix(target_prefix))
+                if len(matches) > 1:
+                    self._bad[name] = f"has two {folder.kind}s, {matches[0]} and {matches[1]}: keep one"
+                if matches and folder.kind == "mask":
+                    mask = Path(folder.paths[matches[0]])
+                elif matches:
+                    controls.append(Path(folder.paths[matches[0]]))
+            yield Candidate(
+                name=name, path=Path(path), has_media_suffix=name not in listing.unknown, controls=controls, mask=mask
+            )
+        for folder in folders:
+            reason = f"this {folder.kind} matches no picture: give it a picture's name"
+            self._skipped |= {f"{folder.root.name}/{name}": reason for name in folder.partners.orphans}
+
+    def _partner_folder(self, kind: Literal["control", "mask"], root: Path, targets: list[str]) -> _PartnerFolder:
+        listing = list_folder(self._settings, root, (".txt", ".caption"))
+        self._bad |= {f"{root.name}/{name}": problem for name, problem in listing.bad.items()}
+        unread = dict.fromkeys(listing.captions, "captions belong beside the dataset's own pictures") | listing.skipped
+        self._skipped |= {f"{root.name}/{name}": reason for name, reason in unread.items()}
+        pictures = [name for name, path in listing.media.items() if name not in listing.unknown or is_picture(path)]
+        return _PartnerFolder(kind, root, listing.media, Partners(pictures, targets))
+
+    def _decode_all(self, candidates: Iterator[Candidate], captions: CaptionReader) -> list[DecodedItem]:
+        """Return the items that can be trained, with their captions, and record the problems of the others."""
+
+        def decode(candidate: Candidate) -> tuple[str, DecodedItem | BadFile | SkippedFile | None]:
+            return candidate.name, decode_item(candidate, self._model, self._dataset, self._settings.limits.pixels)
+
         checked = []
-        for name, outcome in prefetched(lambda c: (c.name, decode(c)), candidates, ahead=4 * THREADS, threads=THREADS):
+        for name, outcome in prefetched(decode, candidates, ahead=4 * THREADS, threads=THREADS):
             if self._abandoned.is_set():
                 break
             if outcome is None:
@@ -184,7 +228,8 @@ class _Scan:
             try:
                 caption = captions.of(name)  # also of a file that is left out, whose caption is then no orphan
             except ValueError as problem:
-                outcome = BadFile(str(problem)) if isinstance(outcome, DecodedItem) else outcome
+                if isinstance(outcome, DecodedItem):
+                    outcome = BadFile(str(problem))
             if isinstance(outcome, SkippedFile):
                 self._skipped[name] = outcome.reason
             elif isinstance(outcome, BadFile):
@@ -192,18 +237,35 @@ class _Scan:
             elif self._model.needs_controls and not outcome.item.controls and not self._fatal:
                 self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: give it one of the same name"
             elif name not in self._bad:
-                checked.append(
-                    replace(outcome, item=replace(outcome.item, caption=caption, caption_file=captions.used.get(name)))
-                )
+                item = replace(outcome.item, caption=caption, caption_file=captions.used.get(name))
+                checked.append(replace(outcome, item=item))
         return checked
 
+    def _raise_problems(self, *, has_items: bool) -> None:
+        """Raise for fatal problems, and for bad files unless they may be skipped and some good ones are left."""
+        may_skip = self._dataset.skip_bad_files
+        problems = []
+        if self._bad and has_items and not may_skip:
+            problems.append(f"{len(self._bad)} file(s) cannot be trained: fix them, or {Advice.SKIP_BAD_FILES}.")
+        problems += self._fatal
+        if not (may_skip and has_items):
+            problems += _bad_file_sentences(self._bad)
+        if problems:
+            raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
 
-def _sentences(bad: dict[str, str]) -> list[str]:
-    """Files with the same problem share a sentence, so that more of them can be named."""
-    files = collections.defaultdict(list)
+    def _nothing_to_train(self, root: Path, listing: Listing) -> JobError:
+        fix = next((reason for name, reason in self._skipped.items() if name not in listing.captions), None)
+        where = "The dataset" if root.is_relative_to(self._settings.state) else f"dataset_path {root}"
+        return JobError("dataset", f"{where} has nothing to train on: {fix or 'put pictures in it'}.")
+
+
+def _bad_file_sentences(bad: dict[str, str]) -> Iterator[str]:
+    """Describe the bad files. Those with the same problem share a sentence, so that more of them can be named."""
+    names_by_problem = collections.defaultdict(list)
     for name, problem in sorted(bad.items()):
-        files[problem].append(name)
-    return [
-        f"{'Each of ' if names[1:] else ''}{dataset_warnings.some(names, 50)} {problem}."
-        for problem, names in files.items()
-    ]
+        names_by_problem[problem].append(name)
+    for problem, names in names_by_problem.items():
+        subject = dataset_warnings.name_some(names, _MOST_NAMES_IN_A_PROBLEM)
+        if len(names) > 1:
+            subject = f"Each of {subject}"
+        yield f"{subject} {problem}."

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from lorapod.data.images import flattened, likeness_of, require_size
+from lorapod.data.images import flattened, require_size, thumbnail_hash_of
 from lorapod.models.sizes import Size
 
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
@@ -24,7 +24,7 @@ _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a milliseco
 class Clip:
     size: Size
     times: tuple[float, ...]  # when each frame starts, in seconds from the first
-    likenesses: tuple[bytes, ...]  # of its first, last and one early frame, less any that are blank, as in a fade
+    thumbnail_hashes: tuple[bytes, ...]  # of its first, last and one early frame, except blank ones, as in a fade
 
     @property
     def seconds(self) -> float:
@@ -32,20 +32,20 @@ class Clip:
         return self.times[-1] * frames / (frames - 1) if frames > 1 else 0.0
 
     def frames_at(self, fps: float) -> int:
-        """How many frames the clip gives at `fps`."""
+        """Count the frames that the clip gives at `fps`."""
         return max(1, int((self.seconds - _CLOCK_SLACK) * fps) + 1)
 
     def by_time(self, count: int, fps: float) -> list[int]:
-        """The frames on screen at the first `count` ticks of `fps`."""
+        """Choose the frames that are on screen at the first `count` ticks of `fps`."""
         return [bisect.bisect(self.times, tick / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
 
     def spread(self, count: int) -> list[int]:
-        """`count` frames from the first to the last, evenly."""
+        """Choose `count` frames, evenly spaced from the first to the last."""
         return [round(tick * (len(self.times) - 1) / max(1, count - 1)) for tick in range(count)]
 
 
 def is_clip(path: Path) -> bool:
-    """By content. HEIC and AVIF pictures are in the same kind of container as MP4."""
+    """Recognise a clip by its first bytes. HEIC and AVIF pictures are in the same kind of container as MP4."""
     with path.open("rb") as file:
         head = file.read(12)
     if head[4:8] == b"ftyp":
@@ -53,40 +53,44 @@ def is_clip(path: Path) -> bool:
     return head.startswith((b"\x1a\x45\xdf\xa3", b"FLV", b"\x30\x26\xb2\x75")) or head[8:] == b"AVI "
 
 
-def _has_contrast(likeness: bytes) -> bool:
-    return any(max(likeness[channel::3]) - min(likeness[channel::3]) > _BLANK_RANGE for channel in range(3))
+def _has_contrast(thumbnail_hash: bytes) -> bool:
+    channels = (thumbnail_hash[channel::3] for channel in range(3))
+    return any(max(values) - min(values) > _BLANK_RANGE for values in channels)
 
 
 def probe_clip(path: Path, most_pixels: int) -> Clip:
-    """Decodes every frame, as `read_frames` will. Raises ValueError for what is not a whole clip."""
+    """Check a clip by decoding every frame, as `read_frames` will. Raises ValueError if it is not a whole clip."""
     first = None
-    marks: collections.deque[Any] = collections.deque(maxlen=2)  # the older lies a quarter to half of the way in
-    stamps: list[Any] = []
+    # The frames at the last two powers of two. The older one lies a quarter to half of the way in.
+    early_frames: collections.deque[Any] = collections.deque(maxlen=2)
+    times: list[Any] = []
     with _opened(path) as stream:
         require_size((stream.width, stream.height), most_pixels)
         for frame in stream.container.decode(stream):
             if frame.is_corrupt:
-                raise ValueError(f"frame {len(stamps) + 1} is damaged")
+                raise ValueError(f"frame {len(times) + 1} is damaged")
             first = first or _as_shown(frame, stream)
-            stamps.append(frame.time)
-            if len(stamps).bit_count() == 1:
-                marks.append(frame)
+            times.append(frame.time)
+            if len(times).bit_count() == 1:
+                early_frames.append(frame)
         if first is None:
             raise ValueError("it has no frames")
-        looks = tuple(map(likeness_of, (first, _as_shown(marks[0], stream), _as_shown(frame, stream))))
+        samples = (first, _as_shown(early_frames[0], stream), _as_shown(frame, stream))
         rate = float(stream.guessed_rate or 25)
         # With sound, the container's duration may be that of the sound.
-        promised = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
-    if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
-        stamps = [index / rate for index in range(len(stamps))]
-    clip = Clip(first.size, tuple(stamp - stamps[0] for stamp in stamps), tuple(filter(_has_contrast, looks)) or looks)
-    if stamps[0] + clip.seconds < 0.8 * promised - 1:
-        raise ValueError(f"it is cut off after {clip.seconds:.1f} of {promised:.1f} s")
+        stated_seconds = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
+    if None in times or times != sorted(times):  # as in an AVI, which stores no display times
+        times = [index / rate for index in range(len(times))]
+    hashes = tuple(map(thumbnail_hash_of, samples))
+    not_blank = tuple(filter(_has_contrast, hashes))
+    clip = Clip(first.size, tuple(time - times[0] for time in times), not_blank or hashes)
+    if times[0] + clip.seconds < 0.8 * stated_seconds - 1:
+        raise ValueError(f"it is cut off after {clip.seconds:.1f} of {stated_seconds:.1f} s")
     return clip
 
 
 def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
-    """The frames at ascending `indices`, which may repeat, one at a time."""
+    """Yield the frames at ascending `indices`, which may repeat, one at a time."""
     wanted = collections.Counter(indices)
     with _opened(path) as stream:
         for index, frame in enumerate(stream.container.decode(stream)):
@@ -104,7 +108,8 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         # Other formats include playlists, through which FFmpeg would read any file or address.
         with av.open(str(path), options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as container:
-            if (stream := container.streams.best("video")) is None:
+            stream = container.streams.best("video")
+            if stream is None:
                 raise ValueError("it has no video")
             yield stream
     except av.FFmpegError as error:
@@ -112,7 +117,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _as_shown(frame: Any, stream: Any) -> Image.Image:
-    """Upright, in SDR, with square pixels and with nothing under transparency."""
+    """Convert a frame to a picture that is upright, in SDR, with square pixels and with nothing under transparency."""
     if frame.color_trc in _HDR:
         from lorapod.data import hdr
 
@@ -121,6 +126,7 @@ def _as_shown(frame: Any, stream: Any) -> Image.Image:
         image = flattened(Image.fromarray(frame.to_ndarray(format="rgba")), "white")
     else:
         image = frame.to_image()
-    if (aspect := stream.sample_aspect_ratio) and aspect != 1 and 1 / 4 <= aspect <= 4:
+    aspect = stream.sample_aspect_ratio
+    if aspect and aspect != 1 and 1 / 4 <= aspect <= 4:
         image = image.resize((round(image.width * aspect), image.height), Image.Resampling.BICUBIC)
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image

@@ -22,12 +22,13 @@ def is_litter(name: str) -> bool:
 
 
 def repeats_of(folder_name: str) -> int | None:
-    """kohya's `10_name` trains that folder's files ten times."""
-    return int(match[1]) if (match := _REPEATS.fullmatch(folder_name)) else None
+    """Read the repeats from a folder's name: kohya's `10_name` trains that folder's files ten times."""
+    match = _REPEATS.fullmatch(folder_name)
+    return int(match[1]) if match else None
 
 
 def composed(name: str) -> str:
-    """macOS stores é as e and an accent, and others as one character."""
+    """Bring a name to one Unicode form. macOS stores é as e and an accent, and others as one character."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -36,14 +37,17 @@ def folded(name: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    """A relative name without its suffix."""
+    """Return a relative name without its suffix."""
     return os.path.splitext(name)[0]  # noqa: PTH122 (called for every file, and Path is ten times slower)
 
 
 def walk(root: Path, leave_out: Collection[Path] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each entry below `root` that is not litter, and its relative name. A folder comes before its content,
-    and is entered only if the caller has not added it to `leave_out` by then."""
-    waiting, seen = [("", root)], {os.path.realpath(root)}
+    """Yield the relative name and the entry of everything below `root` that is not litter.
+
+    A folder comes before its content, and is entered only if the caller has not added it to `leave_out` by then.
+    """
+    waiting = [("", root)]
+    seen = {os.path.realpath(root)}
     while waiting:
         prefix, folder = waiting.pop()
         with os.scandir(folder) as entries:

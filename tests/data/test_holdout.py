@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from lorapod.data.holdout import _count
+from lorapod.data.holdout import holdout_count
 from tests.support.intake import error_of, inspect
 from tests.support.media import clip, photo, photos
 
@@ -75,4 +75,4 @@ def test_a_dataset_that_cannot_be_split_is_refused(tmp_path):
     "holdout, items, count", [(None, 2, 1), (None, 20, 3), (None, 900, 12), (0.1, 900, 90), (0.5, 3, 1), (4, 20, 4)]
 )
 def test_how_many(holdout, items, count):
-    assert _count(holdout, items) == count
+    assert holdout_count(holdout, items) == count

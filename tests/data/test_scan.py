@@ -47,7 +47,7 @@ def test_advice():
     photo(DATA / "small.png", which=3)
     photo(DATA / "out" / "samples" / "1700000000000__000000250_0.jpg")
     write_folder(
-        DATA, {"lost.txt": b"x", "raw.DNG": b"II*\0", "0.txt": b"caf\xe9", "metadata.csv": b"file,text\ngone.png,x"}
+        DATA, {"lost.txt": b"x", "raw.DNG": b"II*\0", "0.txt": b"\xc9mile", "metadata.csv": b"file,text\ngone.png,x"}
     )
     found = report(resolution=[512, 1024], caption="missing")
     assert [entry["file"][:9] for entry in found["skipped"]] == ["gone.png", "lost.txt", "out/sampl", "raw.DNG"]

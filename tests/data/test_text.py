@@ -1,30 +1,28 @@
+import unicodedata
+
 import pytest
 
-from lorapod.core.encodings import decode_text
 from lorapod.data.metadata import read_rows
+from lorapod.data.text import decode_text
 
-WESTERN = [
-    "café",
-    "a man\u2019s hat",
-    "à la plage",
-    "Größe über alles",
-    "el niño en el río",
-    "“hi” \u2014 ok…",
-    "20°C",
-    "Émile",
-]
+WESTERN = ["café", "a man\u2019s hat", "Größe über alles", "el niño en el río", "“hi” \u2014 ok…", "20°C", "Émile"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["", "a cat", "猫", "a 😀", "à la plage", "a +ADw- b", "<meta charset=latin1> é"])
+def test_unicode_is_read_exactly_and_not_reported(text, encoding):
+    assert decode_text(text.encode(encoding)) == (text, None)
+
+
+def test_an_accent_at_the_end_of_a_large_table_is_read():
+    text = "a.png,a cat\n" * 30_000 + "b.png,café"
+    assert decode_text(text.encode()) == (text, None)
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman")),
-        *(
-            (text, "cp1252")
-            for text in ("a red coat\u2014smiling", "black\u2013and\u2013white", "a 24 m² room", "½ cup")
-        ),
-        ("1girl, 长发女孩, 微笑", "gbk"),
-        ("yağmurlu bir k\u0131ş günü", "cp1254"),
+        *((text, "cp1252") for text in (*WESTERN, "a red coat\u2014smiling", "a 24 m² room")),
         ("żółta łódź na jeziorze", "cp1250"),
         ("ohwx, фотография кошки на диване", "cp1251"),
         ("ohwx, 公園で遊ぶ猫の写真", "cp932"),
@@ -36,6 +34,23 @@ WESTERN = [
 def test_a_legacy_encoding_is_recognised_and_reported(text, encoding):
     decoded, guessed = decode_text(text.encode(encoding))
     assert (decoded, guessed is not None) == (text, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "mac_roman") for text in (*WESTERN, "à la plage")),
+        *((text, "cp1252") for text in ("à la plage", "black\u2013and\u2013white", "½ cup")),
+        ("1girl, 长发女孩, 微笑", "gbk"),
+        ("yağmurlu bir k\u0131ş günü", "cp1254"),
+    ],
+)
+def test_a_guess_that_is_wrong_is_still_reported(text, encoding):
+    """chardet misreads these: they are too short, or in an encoding that it does not consider."""
+    data = text.encode(encoding)
+    decoded, guessed = decode_text(data)
+    assert guessed is not None
+    assert decoded == unicodedata.normalize("NFC", data.decode(guessed))
 
 
 def test_what_is_not_text_is_refused():

@@ -24,7 +24,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 class JointProcessor:
-    """For blocks in which image and text attend to each other."""
+    """The processor for blocks in which image and text attend to each other."""
 
     SHARED_INPUTS = (("attn.to_q", "attn.to_k", "attn.to_v"), ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"))
 
@@ -42,7 +42,7 @@ class JointProcessor:
         encoder_hidden_states_mask: None = None,
         padding: Padding | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """With no `encoder_hidden_states`, the block has joined the two streams itself."""
+        """Attend over both streams. With no `encoder_hidden_states`, the block has joined the two streams itself."""
         streams = [_heads(attn, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), hidden_states)]
         if encoder_hidden_states is None:
             return self._attend(*streams[0], image_rotary_emb, padding)
@@ -60,12 +60,13 @@ class JointProcessor:
 
 
 def _heads(attn: Any, layers: tuple[Any, ...], norms: tuple[Any, Any], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Project one stream to its query, key and value, each (batch, tokens, heads, head width)."""
     query, key, value = (output.unflatten(-1, (attn.heads, -1)) for output in project(layers, x))
     return norms[0](query), norms[1](key), value
 
 
 class CrossProcessor:
-    """For blocks in which the image attends to itself in one layer, and to the text in another."""
+    """The processor for blocks in which the image attends to itself in one layer, and to the text in another."""
 
     def __init__(self, attention: Attention) -> None:
         self._attention = attention

@@ -1,0 +1,30 @@
+"""Decoding a caption file, in whatever encoding a Windows or Mac program saved it."""
+
+import codecs
+import re
+import unicodedata
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_DOS_END_OF_FILE = "\x1a"
+
+
+def decode_text(data: bytes) -> tuple[str, str | None]:
+    """Return the text, with plain newlines and in one Unicode form, and the name of its code page if it has one.
+
+    A code page is a guess, and can be wrong for a short text. Raises ValueError if the data is not text.
+    """
+    import chardet
+
+    detected = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=max(1, len(data)))
+    # chardet names no encoding for data with a stray NUL or control character, which may still be UTF-8.
+    encoding = codecs.lookup(detected["encoding"] or "utf-8").name
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        raise ValueError("it is not text") from None
+    text = text.replace("\0", "").rstrip(_DOS_END_OF_FILE).replace("\ufeff", "")
+    if _CONTROL_CHARACTER.search(text):
+        raise ValueError("it is not text")
+    text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text))
+    is_certain = encoding.startswith(("utf", "ascii"))
+    return text, None if is_certain else encoding
