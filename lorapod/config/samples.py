@@ -84,7 +84,9 @@ def control_problem(model: Model, preview: PreviewRequest) -> str | None:
     if len(preview.controls) > model.max_controls:
         return f"{model.key} takes {model.max_controls or 'no'} ctrl_img, so remove the rest"
     missing = [path for path in preview.controls if not os.path.isfile(path)]  # noqa: PTH113 (never raises)
-    return f"its ctrl_img {missing[0]} does not exist, so correct the path" if missing else None
+    if missing:
+        return f"its ctrl_img {missing[0]} does not exist, so correct the path"
+    return None
 
 
 def apply_flags(item: SampleItem, index: int) -> SampleItem:

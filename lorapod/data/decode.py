@@ -169,4 +169,6 @@ def _choose_frames(clip: video.Clip, dataset: DatasetConfig, latent: LatentSpec)
         raise _BadFileError(
             f"has only {available} frames{rate}: lower num_frames to {latent.frames_within(available)} or remove it"
         )
-    return tuple(clip.spread(count) if spread else clip.by_time(count, dataset.fps))
+    if spread:
+        return tuple(clip.spread(count))
+    return tuple(clip.by_time(count, dataset.fps))

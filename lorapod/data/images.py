@@ -105,7 +105,9 @@ def read_mask(path: Path, *, from_alpha: bool) -> Image.Image:
 
 def as_mask(image: Image.Image, *, from_alpha: bool) -> Image.Image:
     """Return a greyscale mask that is white where the picture is to be learned."""
-    return image.convert("RGBA").getchannel("A") if from_alpha else flattened(image, "black").convert("L")
+    if from_alpha:
+        return image.convert("RGBA").getchannel("A")
+    return flattened(image, "black").convert("L")
 
 
 def cover(image: Image.Image, size: Size) -> Image.Image:

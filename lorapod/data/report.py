@@ -31,17 +31,21 @@ def dataset_report(
         )
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
-    return {
+    report: dict[str, Any] = {
         "count": len(every),
         "held_out": [item.name for _, item in every if item.held_out][:MOST_ITEMS],
-        **({"items": [_entry(*pair, longest) for pair in every[:MOST_ITEMS]]} if items else {}),
-        "skipped": list(itertools.islice(skipped, MOST_ITEMS if items else _MOST_SKIPPED_IN_SUMMARY)),
-        "buckets": [
-            {"width": width, "height": height, "frames": frames, "count": count}
-            for (width, height, frames), count in buckets.most_common(_MOST_BUCKETS)
-        ],
-        "warnings": warnings,
     }
+    most_skipped = _MOST_SKIPPED_IN_SUMMARY
+    if items:
+        report["items"] = [_entry(dataset, item, longest) for dataset, item in every[:MOST_ITEMS]]
+        most_skipped = MOST_ITEMS
+    report["skipped"] = list(itertools.islice(skipped, most_skipped))
+    report["buckets"] = [
+        {"width": width, "height": height, "frames": frames, "count": count}
+        for (width, height, frames), count in buckets.most_common(_MOST_BUCKETS)
+    ]
+    report["warnings"] = warnings
+    return report
 
 
 def _entry(dataset: ScannedDataset, item: Item, longest_caption: int) -> dict[str, Any]:

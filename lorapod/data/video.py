@@ -29,7 +29,9 @@ class Clip:
     @property
     def seconds(self) -> float:
         frames = len(self.times)
-        return self.times[-1] * frames / (frames - 1) if frames > 1 else 0.0
+        if frames > 1:
+            return self.times[-1] * frames / (frames - 1)
+        return 0.0
 
     def frames_at(self, fps: float) -> int:
         """Count the frames that the clip gives at `fps`."""
@@ -77,8 +79,9 @@ def probe_clip(path: Path, most_pixels: int) -> Clip:
             raise ValueError("it has no frames")
         samples = (first, _as_shown(early_frames[0], stream), _as_shown(frame, stream))
         rate = float(stream.guessed_rate or 25)
-        # With sound, the container's duration may be that of the sound.
-        stated_seconds = (stream.container.duration or 0) / 1e6 if len(stream.container.streams) == 1 else 0
+        stated_seconds = 0.0
+        if len(stream.container.streams) == 1:  # with sound, the container's duration may be that of the sound
+            stated_seconds = (stream.container.duration or 0) / 1e6
     if None in times or times != sorted(times):  # as in an AVI, which stores no display times
         times = [index / rate for index in range(len(times))]
     hashes = tuple(map(thumbnail_hash_of, samples))
@@ -129,4 +132,6 @@ def _as_shown(frame: Any, stream: Any) -> Image.Image:
     aspect = stream.sample_aspect_ratio
     if aspect and aspect != 1 and 1 / 4 <= aspect <= 4:
         image = image.resize((round(image.width * aspect), image.height), Image.Resampling.BICUBIC)
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+    if frame.rotation:
+        return image.rotate(frame.rotation, expand=True)
+    return image

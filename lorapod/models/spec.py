@@ -87,7 +87,9 @@ class VaeCost:
     clip: PixelCost | None  # None if the family has no video model
 
     def per_pixel(self, frames: int) -> PixelCost:
-        return self.clip if self.clip and frames > 1 else self.picture
+        if self.clip and frames > 1:
+            return self.clip
+        return self.picture
 
 
 @dataclass(frozen=True, kw_only=True)

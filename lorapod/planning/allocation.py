@@ -118,8 +118,12 @@ class Allocator:
         may_be_selective = setup.selective and (setup.compile or not replayed)
         if setting:
             all_whole = [(self._depth, 0)]
-            return [all_whole, every_block] if may_be_selective else [all_whole]
-        return [only_whole, only_selective, every_block] if may_be_selective else [only_whole]
+            if may_be_selective:
+                return [all_whole, every_block]
+            return [all_whole]
+        if may_be_selective:
+            return [only_whole, only_selective, every_block]
+        return [only_whole]
 
     def _preview_bytes(self, *, tiled: bool) -> int:
         """Return the peak of a round of previews, beyond the weights. The VAE stays loaded for the whole round."""

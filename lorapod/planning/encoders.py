@@ -76,8 +76,9 @@ def _text_encoder_qtypes(workload: Workload, machine: Machine) -> list[str | Non
 def _encoding_setup(workload: Workload, pixels: int, prompts: int, qtype: str | None) -> EncodingSetup:
     text_peak = _for_job(workload, _text_encoder_peak(workload, prompts, qtype))
     vae_peak = vae_bytes(workload) + _for_job(workload, _vae_activations(workload, pixels))
-    # An encoder that is to be quantised is loaded to the host first.
-    host_bytes = _for_job(workload, workload.model.spec.text.weight_bytes) if qtype else 0
+    host_bytes = 0
+    if qtype:  # an encoder that is to be quantised is loaded to the host first
+        host_bytes = _for_job(workload, workload.model.spec.text.weight_bytes)
     return EncodingSetup(
         pixels=pixels, prompts=prompts, qtype=qtype, device_bytes=max(text_peak, vae_peak), host_bytes=host_bytes
     )

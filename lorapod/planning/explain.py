@@ -86,8 +86,10 @@ def _why_this_precision(plan: Plan, fitting: list[CostedSetup], workload: Worklo
 
 def _checkpointing_reason(plan: Plan, workload: Workload) -> str:
     setting = workload.process.train.gradient_checkpointing
-    if setting is not None:
-        return f"{'Every' if setting else 'No'} block is checkpointed: train.gradient_checkpointing says so."
+    if setting:
+        return "Every block is checkpointed: train.gradient_checkpointing says so."
+    if setting is False:
+        return "No block is checkpointed: train.gradient_checkpointing says so."
     if plan.gradient_checkpointing:
         return "Each bucket checkpoints only as many blocks as its activations demand."
     return "No block is checkpointed: all activations fit."

@@ -26,7 +26,9 @@ _SMALL_ENCODER_SHARE = 0.1  # of the stock text encoders' size
 
 def transformer_config(model: Model, weights: Mapping[str, Path]) -> Mapping[str, Any]:
     """Return the config of the weights, or the stock one if they are not there yet."""
-    return read_config(weights["transformer"]) if "transformer" in weights else model.stock_config
+    if "transformer" in weights:
+        return read_config(weights["transformer"])
+    return model.stock_config
 
 
 def workload_of(

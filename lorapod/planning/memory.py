@@ -151,7 +151,9 @@ class MemoryModel:
         qtype = setup.precision.qtype
         if qtype:
             arriving += _QUANTISING_BYTES * self._largest_layer
-            unpacking = self._largest_layer * (self._itemsize + (0 if qtype in EIGHT_BIT else 2))
+            unpacking = self._largest_layer * self._itemsize
+            if qtype not in EIGHT_BIT:
+                unpacking += 2 * self._largest_layer  # packed bits are spread out first
         working_copies = self._trained_parameters * self._itemsize  # the LoRA as the passes compute with it
         return WeightMemory(
             device=frozen + self._state_bytes + working_copies + self._accumulated_bytes,
@@ -169,7 +171,9 @@ class MemoryModel:
         width = self._architecture.width
         depth = len(self._blocks)
         joint = self._blocks[0].joint
-        tokens = items * (bucket.tokens + (bucket.text_tokens if joint else 0))
+        tokens = items * bucket.tokens
+        if joint:
+            tokens += items * bucket.text_tokens
         hidden = tokens * width * self._itemsize  # the hidden states between two blocks
         inputs = items * self.input_bytes(bucket)
         gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass

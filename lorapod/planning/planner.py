@@ -73,9 +73,9 @@ def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
 def _remaining_workload(failed: PlanResult, step: int) -> Workload:
     plan = failed.plan
     # The processes are running already, and only sharded ones are restarted when they fail.
-    workload = failed.workload.with_settings(
-        model={} if plan.sharded else {"shard": False}, num_processes=plan.processes
-    )
+    workload = failed.workload.with_settings(num_processes=plan.processes)
+    if not plan.sharded:
+        workload = workload.with_settings(model={"shard": False})
     return replace(
         workload,
         steps_left=max(0, workload.process.train.steps - step),
@@ -176,7 +176,9 @@ def _has_room(encoding: EncodingSetup, machine: Machine, budget: float) -> bool:
 def _device_of(machine: Machine, processes: int) -> str:
     if processes > 1 and not machine.is_cpu:
         return "cuda"  # each process takes its own GPU
-    return "cuda:0" if machine.device == "cuda" else machine.device
+    if machine.device == "cuda":
+        return "cuda:0"
+    return machine.device
 
 
 def _plan_of(chosen: CostedSetup, encoding: EncodingSetup, workload: Workload, machine: Machine, budget: float) -> Plan:

@@ -108,7 +108,9 @@ class SetupSearch:
         fitting = [costed for costed in tried if costed is not None]
         if not fitting:
             return None
-        return fitting[-1] if self._requires_graphs else min(fitting, key=_cost)
+        if self._requires_graphs:
+            return fitting[-1]
+        return min(fitting, key=_cost)
 
     def _costed(self, setup: Setup, budget: float, replayed: int) -> CostedSetup | None:
         """Plan the set-up with CUDA graphs for its smallest `replayed` buckets. Returns None if it does not fit."""

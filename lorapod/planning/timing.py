@@ -133,7 +133,9 @@ class TimeModel:
         train = self._workload.process.train
         optimizer = _UPDATE_SECONDS + self._kernel_seconds(0, _UPDATE_TRAFFIC * gradient_bytes)
         exchange = 2 * gradient_bytes * (1 - 1 / setup.processes) / (gpu.link_gb_per_second * 1e9)
-        switches = train.gradient_accumulation / train.switch_boundary_every if len(self._workload.trained) > 1 else 0
+        switches = 0.0
+        if len(self._workload.trained) > 1:
+            switches = train.gradient_accumulation / train.switch_boundary_every
         return optimizer + exchange + switches * weights.switched / (gpu.bus_gb_per_second * 1e9)
 
     def compile_seconds(self, modes: int) -> float:
@@ -180,7 +182,9 @@ class TimeModel:
 
 
 def _launches(setup: Setup, unquantised: float) -> float:
-    return unquantised * _QUANTISED_LAUNCH_FACTOR if setup.precision.qtype else unquantised
+    if setup.precision.qtype:
+        return unquantised * _QUANTISED_LAUNCH_FACTOR
+    return unquantised
 
 
 def _unpacking_bytes(qtype: str | None, *, compiled: bool) -> float:

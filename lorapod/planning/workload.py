@@ -89,7 +89,9 @@ class Workload:
     @property
     def experts(self) -> Sequence[Expert]:
         """The experts that are loaded. A preview passes through all of them."""
-        return self.model.experts if self.previews else self.trained
+        if self.previews:
+            return self.model.experts
+        return self.trained
 
     @property
     def preview_rounds(self) -> int:

@@ -65,9 +65,11 @@ def _chart(title: str, note: str, curve: Curve, best_steps: set[int], steps: int
     def y(value: float) -> float:
         return round(100 * (high - value) / (high - low), 2)
 
+    if size > 1:
+        note += f" Each point is the mean of {size}."
     return Chart(
         title=title,
-        note=f"{note} Each point is the mean of {size}." if size > 1 else note,
+        note=note,
         points=[(x(step), y(value)) for step, value in means],
         x_labels=[(x(step), text) for step, text in _ticks(0, steps, min_gap=1)],
         y_labels=[(y(value), text) for value, text in _ticks(low, high)],

@@ -75,7 +75,9 @@ def _markdown_code(text: str) -> str:
     """Make a code span, with more backticks than the text has in a row."""
     text = " ".join(text.split())
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{ticks} {text} {ticks}" if len(ticks) > 1 else f"`{text}`"
+    if len(ticks) > 1:
+        return f"{ticks} {text} {ticks}"
+    return f"`{text}`"
 
 
 def _markdown_text(text: str) -> str:

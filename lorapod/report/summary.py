@@ -66,7 +66,9 @@ class TrainingSummary:
     def text(self, text: str) -> str:
         """Mask secrets in a user's text, and then shorten it. In the other order, half a secret could stay."""
         text = self.redactor.text(text)
-        return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+        if len(text) <= _LONGEST_TEXT:
+            return text
+        return f"{text[:_LONGEST_TEXT]}…"
 
     @property
     def picks(self) -> list[LoraFile]:
@@ -81,13 +83,17 @@ class TrainingSummary:
     def own_weights(self) -> str | None:
         """The folder or repo that took the stock weights' place."""
         source = self.process.model.name_or_path
-        return None if stock_model(source) == self.model else self.text(source)
+        if stock_model(source) == self.model:
+            return None
+        return self.text(source)
 
     @property
     def base_repo(self) -> str:
         """The Hub repo of the job's own weights, or else that of the stock model."""
         own = self.own_weights
-        return own if own and _REPO.fullmatch(own) and not os.path.lexists(own) else self.model.makers_repo
+        if own and _REPO.fullmatch(own) and not os.path.lexists(own):
+            return own
+        return self.model.makers_repo
 
     @property
     def gallery(self) -> list[StoredPreview]:
@@ -105,4 +111,6 @@ def slot_of(preview: StoredPreview) -> tuple[int, int]:
 
 def curves_in(outputs: OutputFolder) -> dict[str, Curve]:
     """Read a job's loss curves. ostris/ai-toolkit writes none."""
-    return read_metrics(outputs.metrics.read_bytes()) if outputs.metrics.exists() else {}
+    if outputs.metrics.exists():
+        return read_metrics(outputs.metrics.read_bytes())
+    return {}

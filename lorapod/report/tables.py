@@ -112,7 +112,9 @@ def _time_and_cost(seconds: float, usd: float | None) -> str:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else duration(seconds)
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    return duration(seconds)
 
 
 def _dollars(usd: float | None) -> str | None:

@@ -65,8 +65,10 @@ def _uri(thumbnail: Thumbnail) -> str:
         frame.thumbnail((thumbnail.side, thumbnail.side))
     file = io.BytesIO()
     if rest:
+        image_format = "webp"
         durations = [frame.info["duration"] for frame in frames]
-        first.save(file, "webp", save_all=True, append_images=rest, duration=durations, quality=70, method=0)
+        first.save(file, image_format, save_all=True, append_images=rest, duration=durations, quality=70, method=0)
     else:
-        first.save(file, "jpeg", quality=80, comment=b"")  # this drops the photo's own comment
-    return f"data:image/{'webp' if rest else 'jpeg'};base64,{base64.b64encode(file.getvalue()).decode()}"
+        image_format = "jpeg"
+        first.save(file, image_format, quality=80, comment=b"")  # this drops the photo's own comment
+    return f"data:image/{image_format};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -179,7 +179,9 @@ def _section_values(name: str, section: BaseModel, left_out: set[str]) -> Finger
     values: Fingerprint = {}
     for key, value in section.model_dump(mode="json", include=keys).items():
         field = f"{name}.{key}"
-        values[_PARAM_NAMES.get(field, field)] = map_leaves(value, _as_number) if key.endswith("_params") else value
+        if key.endswith("_params"):
+            value = map_leaves(value, _as_number)
+        values[_PARAM_NAMES.get(field, field)] = value
     return values
 
 

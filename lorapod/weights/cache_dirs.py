@@ -41,8 +41,10 @@ def snapshots(settings: Settings, repo: str) -> list[Path]:
 
 def download_roots(settings: Settings) -> list[Path]:
     """List the folders that downloads may go to, best first. The volume leads, as it may outlive the worker."""
-    on_volume = [settings.volume / "lorapod" / "weights"] if settings.volume.is_dir() else []
-    return [*on_volume, settings.hf_home / "lorapod", settings.state / "weights"]
+    roots = [settings.hf_home / "lorapod", settings.state / "weights"]
+    if settings.volume.is_dir():
+        roots.insert(0, settings.volume / "lorapod" / "weights")
+    return roots
 
 
 def download_folder(root: Path, repo: str, unit: str) -> Path:

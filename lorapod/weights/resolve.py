@@ -46,7 +46,9 @@ class Part:
     def complete_path_in(self, folder: Path) -> Path | None:
         """Return the part's path, if this folder holds all of it."""
         if self.file is None:
-            return folder if diffusers_folder.is_whole(self.role, folder) else None
+            if diffusers_folder.is_whole(self.role, folder):
+                return folder
+            return None
         files = cache_dirs.children_named(folder, self.file)
         return next(filter(diffusers_folder.is_whole_safetensors, files), None)
 
@@ -136,7 +138,9 @@ def _component(settings: Settings, model: Model, base: ModelConfig, name: str, b
 
 
 def _unit(source: Source, file: str | None) -> str:
-    return str(Path(source.folder, file)) if file else source.folder
+    if file:
+        return str(Path(source.folder, file))
+    return source.folder
 
 
 def _origin(settings: Settings, sources: list[Source], in_bundle: list[Path], file: str | None = None) -> Origin:

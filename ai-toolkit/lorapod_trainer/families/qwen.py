@@ -122,12 +122,14 @@ class Qwen(Family):
         image = torch.cat([patches.pack(latents) for latents in pictures], dim=1)
         # The mask goes straight to the processor. diffusers' own handling of it waits for the GPU.
         mask = conditioning.text.get("mask")
-        padding = None if mask is None else Padding.of(mask, image.shape[1], noisy.dtype)
+        attention_kwargs = None
+        if mask is not None:
+            attention_kwargs = {"padding": Padding.of(mask, image.shape[1], noisy.dtype)}
         tokens = transformer(
             hidden_states=image,
             timestep=patches.unit_timestep(levels, noisy),
             encoder_hidden_states=conditioning.text["sequence"],
-            attention_kwargs={"padding": padding} if padding else None,
+            attention_kwargs=attention_kwargs,
             img_shapes=[[(1, *patches.grid(latents.shape)) for latents in pictures]] * len(noisy),
             return_dict=False,
         )[0]
