@@ -48,8 +48,9 @@ def warnings_for(
     # A finding lists an item by its own name, or by its caption file.
     item_names = {entry.item.name: entry.item.name for entry in checked}
     for entry in checked:
-        if entry.item.caption_file in guessed:
-            item_names[_with_encoding(entry.item.caption_file, guessed)] = entry.item.name
+        caption_file = entry.item.caption_file
+        if caption_file and caption_file in guessed:
+            item_names[_with_encoding(caption_file, guessed)] = entry.item.name
     notes = {copy: [f"Looks the same as {original}."] for original, copy in duplicates}
     for finding, subjects in findings.items():
         for subject in subjects:

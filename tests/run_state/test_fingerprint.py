@@ -42,7 +42,7 @@ def test_a_new_key_counts_unless_it_is_listed_here(section):
         if isinstance(section, DatasetConfig):
             changed = settings(datasets=[{"folder_path": "a"} | change])
         else:
-            changed = settings(**{type(section).__name__.lower(): change})
+            changed = settings(**{type(section).__name__.removesuffix("Config").lower(): change})
         is_free = key in FREE | IN_THE_DATA or key.startswith("control_path")
         assert bool(fingerprint.differences(settings(), changed)) != is_free, key
 
