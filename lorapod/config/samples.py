@@ -12,8 +12,8 @@ from lorapod.config.trigger import fill_trigger
 from lorapod.core import validation
 from lorapod.core.settings import absolute
 from lorapod.models import Model
-from lorapod.models.sizes import fit_frames
 
+# A flag in a prompt, such as "--w 512" -> the key that it sets.
 _FLAGS = {
     "w": "width",
     "h": "height",
@@ -52,18 +52,20 @@ class PreviewRequest:
 def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
     if process.train.disable_sampling:
         return []
-    previews, sample = [], process.sample
+    sample = process.sample
+    latent = model.spec.latent
+    previews = []
     for index, written in enumerate(sample.items):
         item = apply_flags(written, index)
-        defaults = {"seed": sample.seed + (index if sample.walk_seed else 0)}
-        chosen = sample.model_copy(update=defaults | item.model_dump(exclude_none=True))
+        default_seed = sample.seed + index if sample.walk_seed else sample.seed
+        chosen = sample.model_copy(update={"seed": default_seed} | item.model_dump(exclude_none=True))
         previews.append(
             PreviewRequest(
                 prompt=fill_trigger(item.prompt, process.trigger_word),
                 negative=fill_trigger(chosen.neg, process.trigger_word),
-                width=chosen.width // 16 * 16,
-                height=chosen.height // 16 * 16,
-                frames=fit_frames(chosen.num_frames) if model.kind == "video" else 1,
+                width=chosen.width // latent.token_side * latent.token_side,
+                height=chosen.height // latent.token_side * latent.token_side,
+                frames=latent.fit_frames(chosen.num_frames) if model.kind == "video" else 1,
                 fps=chosen.fps,
                 seed=chosen.seed,
                 guidance=chosen.guidance_scale,
@@ -76,16 +78,19 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
 
 
 def control_problem(model: Model, preview: PreviewRequest) -> str | None:
-    """Why this model cannot draw a preview from these control pictures."""
-    if model.max_controls and not preview.controls:
+    """Say why the model cannot generate this preview from its control pictures, or return None if it can."""
+    if model.needs_controls and not preview.controls:
         return f"{model.key} edits a picture, so give the prompt a ctrl_img"
     if len(preview.controls) > model.max_controls:
         return f"{model.key} takes {model.max_controls or 'no'} ctrl_img, so remove the rest"
     missing = [path for path in preview.controls if not os.path.isfile(path)]  # noqa: PTH113 (never raises)
-    return f"its ctrl_img {missing[0]} does not exist, so correct the path" if missing else None
+    if missing:
+        return f"its ctrl_img {missing[0]} does not exist, so correct the path"
+    return None
 
 
 def apply_flags(item: SampleItem, index: int) -> SampleItem:
+    """Move the flags out of a prompt's text and into its keys. `index` is its position, for an error message."""
     if item.literal:
         return item
     prompt, *rest = _FLAG.split(item.prompt)
