@@ -20,6 +20,7 @@ worker = Worker(ACTIONS)
 
 
 async def handler(job: dict[str, Any]) -> dict[str, Any]:
+    """Run one job from the RunPod SDK, and return its result or its failure."""
     return await worker.handle(job)
 
 

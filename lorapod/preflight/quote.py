@@ -1,6 +1,8 @@
 """The plan that `train` would make for a job, with a quote of its time and cost."""
 
 import asyncio
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lorapod.config.checks import is_stock
@@ -13,6 +15,7 @@ from lorapod.planning import quote, shared_cache
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.start import download_seconds
 from lorapod.planning.upstream import peer_values
+from lorapod.planning.workload import Workload
 from lorapod.preflight.plan import local_weights, plan_with_shared_cache
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
@@ -28,61 +31,82 @@ async def quote_job(
     *,
     runs_elsewhere: bool = False,
 ) -> dict[str, Any]:
-    """`price` is in dollars an hour, with its source. Unless the job is Prepared, a usual dataset is assumed.
+    """Return the result of the `plan` action. `price` is in dollars an hour, with its source.
 
-    A job that `runs_elsewhere` is taken to download stock weights, even if this computer has them.
+    Unless the job is a PreparedJob, the usual dataset is assumed. A job that `runs_elsewhere` is assumed to download
+    the stock weights, even if this computer has them.
     """
-    model, params, (rate, source), warnings = job.model, job.params, price, list(warnings)
+    model = job.model
+    usd_per_hour, price_source = price
+    warnings = [*job.warnings, *warnings]
     weights = await asyncio.to_thread(local_weights, settings, job)
-    if "transformer" not in weights and not is_stock(model, job.process.model):
+    uses_stock_weights = is_stock(model, job.process.model)
+    if "transformer" not in weights and not uses_stock_weights:
         warnings.append(f"model_path is not on this worker, so this is for weights of {model.key}'s own size.")
-    process, datasets = (
-        (job.process, job.datasets) if isinstance(job, PreparedJob) else (_with_previews(job.process), None)
-    )
-    limit = params.max_seconds or settings.max_seconds
-    workload = workload_of(model, process.model_copy(update={"seconds_left": limit}), datasets, weights, {})
+
+    max_seconds = job.params.max_seconds or settings.max_seconds
+    workload = _workload(job, weights, max_seconds)
     fit = await plan_with_shared_cache(settings, workload, machine)
-    shown = fit.plan.model_dump()
-    if not settings.own_trainer:
-        shown = {"device": fit.plan.device, "dtype": fit.plan.dtype, **peer_values(workload, machine)}
+    if settings.own_trainer:
+        plan = fit.plan.model_dump()
+    else:
+        plan = {"device": fit.plan.device, "dtype": fit.plan.dtype, **peer_values(workload, machine)}
         warnings.append("The quote is for our own trainer, not for the one in AI_TOOLKIT_DIR.")
 
-    await shared_cache.fetch(settings, timings := shared_cache.timings_file(settings, workload, fit.plan))
-    at_hand = () if runs_elsewhere and is_stock(model, job.process.model) else weights
-    downloading = download_seconds(model, at_hand)
-    quoted = quote.quote(quote.estimate(fit.workload, machine, fit.plan, downloading), timings)
+    timings_file = shared_cache.timings_file(settings, workload, fit.plan)
+    await shared_cache.fetch(settings, timings_file)
+    downloaded = {} if runs_elsewhere and uses_stock_weights else weights
+    estimate = quote.estimate(fit.workload, machine, fit.plan, download_seconds(model, downloaded))
+    quoted = quote.quote(estimate, timings_file)
     seconds = sum(quoted.parts.values())
-    usd = None if rate is None else round(rate * seconds / 3600, 4)
-    caps: list[str] = []
-    if limit and seconds > limit:
-        text = f"The quote is above max_seconds ({limit:g}): the job will save, and must be sent again to resume."
-        caps.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, text))
-    if usd and params.max_cost_usd and usd > params.max_cost_usd:
-        caps.append(f"The quote is above max_cost_usd ({params.max_cost_usd:g}): raise that, or lower steps.")
+    usd = None if usd_per_hour is None else round(usd_per_hour * seconds / 3600, 4)
+
+    warnings += fit.warnings
+    warnings += _limit_warnings(seconds, max_seconds, usd, job.params.max_cost_usd)
     return {
-        "plan": shown,
+        "plan": plan,
         "quote": {
             "seconds": round(seconds, 1),
             "usd": usd,
             "basis": "measurement" if quoted.measured_jobs else "arithmetic",
             "measured_jobs": quoted.measured_jobs,
             "parts": {part: round(value, 1) for part, value in quoted.parts.items()},
-            "usd_per_hour": rate,
-            "price_source": source,
+            "usd_per_hour": usd_per_hour,
+            "price_source": price_source,
         },
-        "warnings": [*job.warnings, *warnings, *fit.warnings, *caps],
+        "warnings": warnings,
     }
 
 
-def _with_previews(process: ProcessConfig) -> ProcessConfig:
-    """The default ones, which `train` takes from the dataset."""
+def _workload(job: CheckedJob, weights: Mapping[str, Path], max_seconds: float | None) -> Workload:
+    if isinstance(job, PreparedJob):
+        process = job.process
+        datasets = job.datasets
+    else:
+        process = _with_usual_previews(job.process)
+        datasets = None
+    process = process.model_copy(update={"seconds_left": max_seconds})
+    return workload_of(job.model, process, datasets, weights, {})
+
+
+def _with_usual_previews(process: ProcessConfig) -> ProcessConfig:
+    """Give a job that sets no previews stand-ins for those that `train` would take from its dataset."""
     sample = process.sample
     if sample.samples is not None or sample.prompts:
         return process
-    frames = max(dataset.num_frames for dataset in process.datasets)
     usual = {
         "prompts": ["a picture"] * PROMPTS,
-        "num_frames": frames,
+        "num_frames": max(dataset.num_frames for dataset in process.datasets),
         **preview_size(process, sample.width / sample.height),
     }
     return process.model_copy(update={"sample": sample.model_copy(update=usual)})
+
+
+def _limit_warnings(seconds: float, max_seconds: float | None, usd: float | None, max_usd: float | None) -> list[str]:
+    warnings: list[str] = []
+    if max_seconds and seconds > max_seconds:
+        text = f"The quote is above max_seconds ({max_seconds:g}): the job will save, and must be sent again to resume."
+        warnings.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, text))
+    if usd and max_usd and usd > max_usd:
+        warnings.append(f"The quote is above max_cost_usd ({max_usd:g}): raise that, or lower steps.")
+    return warnings

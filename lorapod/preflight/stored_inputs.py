@@ -1,4 +1,4 @@
-"""`store://` sources: files that a client has put in the job's own store, which the worker reaches with its keys."""
+"""`store://` sources: files that a client has put in the job's store, which the worker reads with its own keys."""
 
 import re
 from dataclasses import replace
@@ -14,28 +14,31 @@ from lorapod.preflight.dataset import SourceGoneError
 from lorapod.preflight.validate import CheckedJob
 from lorapod.stores.client import StoreClient
 
-_KEY = re.compile(rf"{INPUT}[\w.-]{{1,200}}", re.ASCII)
-_FILE_KEY = re.compile(r"(folder|control|mask|pretrained_lora)_path|ctrl_img(_\d)?")
+_INPUT_KEY = re.compile(rf"{INPUT}[\w.-]{{1,200}}", re.ASCII)
+_PATH_FIELD = re.compile(r"(folder|control|mask|pretrained_lora)_path|ctrl_img(_\d)?")  # those that may hold one
 
 
 async def with_stored_inputs(job: CheckedJob, store: StoreClient, folder: Path) -> CheckedJob:
-    """The job with a local file in place of each."""
-    wanted: dict[str, Path] = {}
+    """Download the job's `store://` inputs into `folder`, and return the job with local paths in their place."""
+    downloads: dict[str, Path] = {}
 
-    def local(name: str, value: Any) -> Any:
+    def localise(field: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: local(key, item) for key, item in value.items()}
+            return {key: localise(key, item) for key, item in value.items()}
         if isinstance(value, list):
-            return [local(name, item) for item in value]
-        if not (isinstance(value, str) and is_stored(value) and _FILE_KEY.fullmatch(name)):
+            return [localise(field, item) for item in value]
+        if not (isinstance(value, str) and is_stored(value) and _PATH_FIELD.fullmatch(field)):
             return value
-        if not _KEY.fullmatch(key := value.strip().partition("://")[2]):
-            raise JobError("invalid_request", f"{name} {shown(value)} must have the form store://{INPUT}<file name>.")
-        return str(wanted.setdefault(key, folder / Path(key).name))
+        _, _, key = value.strip().partition("://")
+        if not _INPUT_KEY.fullmatch(key):
+            raise JobError("invalid_request", f"{field} {shown(value)} must have the form store://{INPUT}<file name>.")
+        downloads[key] = folder / Path(key).name
+        return str(downloads[key])
 
-    block = local("", job.block)
-    if not wanted:
+    block = localise("", job.block)
+    if not downloads:
         return job
-    if missing := wanted.keys() - set(await store.get(wanted)):
+    missing = downloads.keys() - set(await store.get(downloads))
+    if missing:
         raise SourceGoneError("dataset", f"{store.location}/{min(missing)} does not exist: send the job's files again.")
     return replace(job, block=block, process=parse_process(block))

@@ -1,4 +1,4 @@
-"""From a request to a checked process block. Nothing here downloads or loads a model."""
+"""Checking a request, and turning it into a job file's process block. Nothing here downloads or loads a model."""
 
 import copy
 import hashlib
@@ -25,89 +25,85 @@ from lorapod.formats.output_folder import OutputFolder
 from lorapod.models import Model
 from lorapod.report.push_to_hub import push_location
 
-_CONFIG = "params.config."
+_CONFIG_PREFIX = "params.config."  # how an error names a key of the process block
+_SOURCE_PARAMS = {"dataset_files", "dataset_path", "control_path", "mask_path"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckedJob:
-    """A request that is sound as far as can be told without its dataset."""
+    """A request that has passed every check that does not need its dataset."""
 
     name: str
     model: Model
     params: Params
-    block: Block  # what goes into the job file
-    process: ProcessConfig  # the same, parsed
+    block: Block  # the process block that goes into the job file
+    process: ProcessConfig  # the same block, parsed
     warnings: list[str]
 
     @property
-    def callers_folder(self) -> bool:
-        """Whether the caller chose the output folder."""
+    def caller_chose_folder(self) -> bool:
+        """Tell whether the request names its output folder."""
         return bool(self.params.output_path or (self.params.config or {}).get("training_folder"))
 
     @property
     def will_caption(self) -> bool:
-        return self.params.caption in ("missing", "all")
+        """Tell whether the request asks for automatic captions."""
+        return _asks_for_captions(self.params)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedJob(CheckedJob):
+    """A checked job whose dataset has been read. Its block has local paths, and lists its previews."""
+
     datasets: list[ScannedDataset]
-    report: dict[str, Any]
+    report: dict[str, Any]  # the result's `dataset` field
 
 
 def job_name(model: Model, params: Params, job_id: str) -> str:
-    """The default follows the job id, so that a retry has the same one. Local runs all share an id."""
+    """Return the name that the request gives, or else one derived from the job id, which a retry shares.
+
+    All local runs have the same id, so their default names are random.
+    """
+    if params.name:
+        return params.name
     unique = uuid.uuid4().bytes if job_id == LOCAL_JOB_ID else job_id.encode(errors="replace")
-    return params.name or f"lora_{model.key}_{hashlib.sha256(unique).hexdigest()[:12]}"
+    return f"lora_{model.key}_{hashlib.sha256(unique).hexdigest()[:12]}"
 
 
 def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> CheckedJob:
-    if params.dataset_files is not None and params.dataset_path:
-        raise _invalid("params.dataset_files and params.dataset_path are both set: keep one.")
-    if params.caption in ("missing", "all") and model.max_controls:
-        raise _invalid(f'params.caption must be "files" for {model.key}, whose captions are instructions: write them.')
+    """Merge the params into the model's preset, and raise for any mistake that shows without the dataset."""
+    _check_param_combinations(model, params)
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")
     block = merge_params(preset, params)
-    process = parse_process(block, _CONFIG)
-    warnings = check_support(process, strict=True, prefix=_CONFIG) if settings.own_trainer else []
-    warnings += check_fit(model, process)
-    if process.validation and not settings.own_trainer:
-        raise _invalid("params.validation needs our own trainer: remove it, or unset the worker's AI_TOOLKIT_DIR.")
-    if any(dataset.manifest for dataset in process.datasets):
-        raise _invalid(f"{_CONFIG}datasets.manifest is for the worker to write: remove it.")
-    if process.fingerprint:
-        raise _invalid(f"{_CONFIG}fingerprint is for the worker to write: remove it.")
-    push_location(process.save)  # raises if it names no repo
-    if is_link(process.training_folder):
-        raise _invalid("params.output_path is a link: give a folder on the worker, and pass the link as params.store.")
-    controls = [path for item in process.sample.items for path in item.control_files]
-    if any(is_link(path) and not is_stored(path) for path in controls):
-        raise _invalid("A preview's ctrl_img is a link: give a file on the worker, or none to borrow the dataset's.")
-    _check_text(params, redactor)
+    process = parse_process(block, _CONFIG_PREFIX)
+
+    warnings = _check_trainer_support(settings, model, process)
+    _check_reserved_keys(process)
+    _check_locations(process)
+    _check_for_secrets(params, redactor)
     _make_paths_absolute(block, process)
-    stored = {absolute(path) for path in controls if is_stored(path)}
-    controls = [str(path) for each in previews_of(model, process) for path in each.controls if path not in stored]
-    allowed_paths.require_allowed(
-        settings, block | {"output_path": str(OutputFolder.of(name, process).folder), "ctrl_img": controls}
-    )
-    process = parse_process(block, _CONFIG)
+    _check_allowed_paths(settings, model, name, block, process)
+    process = parse_process(block, _CONFIG_PREFIX)
     return CheckedJob(name=name, model=model, params=params, block=block, process=process, warnings=warnings)
 
 
 def with_datasets(settings: Settings, job: CheckedJob, local: Block, datasets: list[ScannedDataset]) -> PreparedJob:
-    """`local` is the job's block with its sources fetched."""
-    block, model = copy.deepcopy(local), job.model
-    chosen = {key for key, value in ((job.params.config or {}).get("sample") or {}).items() if value is not None}
-    block["sample"] |= fit_previews(model, job.process, datasets, chosen, settings.limits.pixels)
+    """Add the scanned datasets to a job, and fit its previews to them. `local` is its block with local sources."""
+    model = job.model
+    block = copy.deepcopy(local)
+    sample_config = (job.params.config or {}).get("sample") or {}
+    keys_set_by_caller = {key for key, value in sample_config.items() if value is not None}
+    block["sample"] |= fit_previews(model, job.process, datasets, keys_set_by_caller, settings.limits.pixels)
     block["sample"].pop("prompts", None)
     if not block["sample"]["samples"]:
         block["train"]["disable_sampling"] = True
     block["network"]["linear_alpha"] = job.process.network.lora_alpha
-    process = parse_process(block, _CONFIG)
+    process = parse_process(block, _CONFIG_PREFIX)
     for index, preview in enumerate(previews_of(model, process)):
-        if problem := control_problem(model, preview):
+        problem = control_problem(model, preview)
+        if problem:
             raise _invalid(f"params.sample_prompts[{index}] cannot be drawn: {problem}.")
 
     report = dataset_report(model, datasets, items=False, will_caption=job.will_caption)
@@ -131,38 +127,102 @@ def _invalid(message: str) -> JobError:
     return JobError("invalid_request", message)
 
 
-def _check_text(params: Params, redactor: Redactor) -> None:
-    """Params end up in the job file and the LoRA's metadata, which people share. Sources do not, and a
-    signed link may well hold a key's id."""
-    values = params.model_dump(exclude={"dataset_files", "dataset_path", "control_path", "mask_path"})
-    for param, value in values.items():
+def _asks_for_captions(params: Params) -> bool:
+    return params.caption in ("missing", "all")
+
+
+def _check_param_combinations(model: Model, params: Params) -> None:
+    if params.dataset_files is not None and params.dataset_path:
+        raise _invalid("params.dataset_files and params.dataset_path are both set: keep one.")
+    if _asks_for_captions(params) and model.max_controls:
+        raise _invalid(f'params.caption must be "files" for {model.key}, whose captions are instructions: write them.')
+
+
+def _check_trainer_support(settings: Settings, model: Model, process: ProcessConfig) -> list[str]:
+    """Raise if the worker's trainer or the model cannot do what the block asks. Return any warnings."""
+    if settings.own_trainer:
+        return check_support(process, strict=True, prefix=_CONFIG_PREFIX) + check_fit(model, process)
+    warnings = check_fit(model, process)  # which keys a checkout supports is not known here
+    if process.validation:
+        raise _invalid("params.validation needs our own trainer: remove it, or unset the worker's AI_TOOLKIT_DIR.")
+    return warnings
+
+
+def _check_reserved_keys(process: ProcessConfig) -> None:
+    if any(dataset.manifest for dataset in process.datasets):
+        raise _invalid(f"{_CONFIG_PREFIX}datasets.manifest is for the worker to write: remove it.")
+    if process.fingerprint:
+        raise _invalid(f"{_CONFIG_PREFIX}fingerprint is for the worker to write: remove it.")
+
+
+def _check_locations(process: ProcessConfig) -> None:
+    """Raise if the Hub repo is malformed, or a link is given where only a path on the worker will do."""
+    push_location(process.save)  # raises if push_to_hub names no repo
+    if is_link(process.training_folder):
+        raise _invalid("params.output_path is a link: give a folder on the worker, and pass the link as params.store.")
+    if any(is_link(path) and not is_stored(path) for path in _preview_control_files(process)):
+        raise _invalid("A preview's ctrl_img is a link: give a file on the worker, or none to borrow the dataset's.")
+
+
+def _preview_control_files(process: ProcessConfig) -> list[str]:
+    return [path for item in process.sample.items for path in item.control_files]
+
+
+def _check_for_secrets(params: Params, redactor: Redactor) -> None:
+    """Raise if a param holds a token or key, since params end up in the job file and in the LoRA, which people share.
+
+    Sources are exempt: they are written to neither, and a signed link may well hold a key's id.
+    """
+    for param, value in params.model_dump(exclude=_SOURCE_PARAMS).items():
         leaves: list[Any] = []
         map_leaves(value, leaves.append)
-        for text in (leaf for leaf in leaves if isinstance(leaf, str) and not (param == "config" and is_link(leaf))):
-            if redactor.finds_secret(text):
-                raise _invalid(
-                    f"params.{param} holds a token or key: remove it, and set it in the worker's environment."
-                )
+        texts = [leaf for leaf in leaves if isinstance(leaf, str)]
+        if param == "config":
+            texts = [text for text in texts if not is_link(text)]
+        if any(redactor.finds_secret(text) for text in texts):
+            raise _invalid(f"params.{param} holds a token or key: remove it, and set it in the worker's environment.")
+
+
+def _check_allowed_paths(settings: Settings, model: Model, name: str, block: Block, process: ProcessConfig) -> None:
+    """Raise if the job would read or write outside the folders that the operator allows."""
+    stored_controls = {absolute(path) for path in _preview_control_files(process) if is_stored(path)}
+    controls = [path for preview in previews_of(model, process) for path in preview.controls]
+    derived_paths = {
+        "output_path": str(OutputFolder.of(name, process).folder),
+        "ctrl_img": [str(path) for path in controls if path not in stored_controls],
+    }
+    allowed_paths.require_allowed(settings, block | derived_paths)
 
 
 def _make_paths_absolute(block: Block, process: ProcessConfig) -> None:
-    """The trainer may run in another folder than the worker."""
-
-    def source(text: str) -> str:
-        return text if is_link(text) else str(absolute(text))
-
+    """Rewrite the block's paths, because the trainer may have another working directory than the worker."""
     block["training_folder"] = str(absolute(process.training_folder))
     if process.log_dir:
         block["log_dir"] = str(absolute(process.log_dir))
-    if loras := [source(path) for path in process.network.pretrained_lora_path if path]:
-        block["network"]["pretrained_lora_path"] = loras if loras[1:] else loras[0]
-    for written, dataset in zip(block["datasets"], process.datasets, strict=True):
-        for key in [key for key in written if key.startswith("control_path") or key == "mask_path"]:
-            del written[key]
-        written["folder_path"] = source(dataset.folder_path)
-        if controls := [source(folder) for folder in dataset.control_folders]:
-            written["control_path"] = controls[0] if len(controls) == 1 else controls
+    loras = [_absolute_source(path) for path in process.network.pretrained_lora_path if path]
+    if loras:
+        block["network"]["pretrained_lora_path"] = _one_or_list(loras)
+
+    for entry, dataset in zip(block["datasets"], process.datasets, strict=True):
+        for key in list(entry):
+            if key.startswith("control_path") or key == "mask_path":
+                del entry[key]
+        entry["folder_path"] = _absolute_source(dataset.folder_path)
+        controls = [_absolute_source(folder) for folder in dataset.control_folders]
+        if controls:
+            entry["control_path"] = _one_or_list(controls)
         if dataset.mask_path:
-            written["mask_path"] = source(dataset.mask_path)
-    for item in block["sample"].get("samples") or []:
-        item.update({key: source(str(path)) for key, path in item.items() if key.startswith("ctrl_img") and path})
+            entry["mask_path"] = _absolute_source(dataset.mask_path)
+
+    for sample in block["sample"].get("samples") or []:
+        for key, path in list(sample.items()):
+            if key.startswith("ctrl_img") and path:
+                sample[key] = _absolute_source(str(path))
+
+
+def _absolute_source(source: str) -> str:
+    return source if is_link(source) else str(absolute(source))
+
+
+def _one_or_list(values: list[str]) -> str | list[str]:
+    return values[0] if len(values) == 1 else values

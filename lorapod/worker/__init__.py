@@ -1,1 +1,1 @@
-"""What ties the actions to the RunPod SDK."""
+"""The worker: it takes a request from the RunPod SDK or a local process, and runs the action that it names."""

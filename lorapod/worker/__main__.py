@@ -15,20 +15,27 @@ from lorapod.worker import actions
 from lorapod.worker.dispatch import Worker
 
 
-def _run(folder: Path, turn: Path, lock: int) -> None:
-    def on_progress(progress: dict[str, Any]) -> None:
+def _run_job(folder: Path, queue_lock: Path, lock_descriptor: int) -> None:
+    """Run the job in `folder/job.json`, and write its progress and its result beside that file.
+
+    Jobs that share a `queue_lock` run one at a time. `lock_descriptor` is the inherited lock that shows that this
+    process is alive.
+    """
+
+    def write_progress(progress: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):
             atomic_write(folder / "progress.json", json.dumps(progress).encode())
 
-    write_pid(lock, os.getpid())
-    os.set_inheritable(lock, False)
+    write_pid(lock_descriptor, os.getpid())
+    os.set_inheritable(lock_descriptor, False)
     log.configure()
     job = json.loads((folder / "job.json").read_bytes())
-    with locked(turn):
-        result = asyncio.run(Worker({"train": actions.train}).handle(job, on_progress))
+    with locked(queue_lock):
+        worker = Worker({"train": actions.train})
+        result = asyncio.run(worker.handle(job, write_progress))
         result.pop("refresh_worker", None)
         atomic_write(folder / "result.json", json.dumps(result).encode())
 
 
 if __name__ == "__main__":
-    _run(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    _run_job(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

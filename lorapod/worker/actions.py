@@ -1,4 +1,4 @@
-"""The actions. Each takes a checked request and returns its part of the result."""
+"""The actions that a request can name. Each takes the parsed request and returns its part of the result."""
 
 import asyncio
 import os
@@ -68,36 +68,45 @@ async def status(request: Request, context: Context) -> Result:
 
 
 async def check_cache(request: Request, context: Context) -> Result:
-    def entry(model: Model) -> Result:
-        parts = _order(model, request, context).parts(context.settings)
-        return cache_entry(context.settings, model, {part.name: part.find() for part in parts})
+    """Report which weights are on this worker, for the model that the request names or else for every model."""
+
+    def check_model(model: Model) -> Result:
+        parts = _weights_task(model, request, context).parts(context.settings)
+        paths = {part.name: part.find() for part in parts}
+        return cache_entry(context.settings, model, paths)
+
+    def check_all_models() -> Result:
+        return {key: check_model(model) for key, model in MODELS.items()}
 
     if request.named_model is None:
-        return {"cache": await asyncio.to_thread(lambda: {key: entry(model) for key, model in MODELS.items()})}
+        return {"cache": await asyncio.to_thread(check_all_models)}
     if request.model_key not in MODELS:
         return _unknown_model(request)
-    return {"cache": await asyncio.to_thread(entry, request.known_model())}
+    return {"cache": await asyncio.to_thread(check_model, request.known_model())}
 
 
 async def prefetch(request: Request, context: Context) -> Result:
+    """Download a model's weights ahead of a job."""
     if request.model_key not in MODELS:
         return _unknown_model(request)
     model = request.known_model()
+    task = _weights_task(model, request, context)
     try:
-        paths = await provide_weights(context.settings, _order(model, request, context), context.stop)
+        paths = await provide_weights(context.settings, task, context.stop)
     except StoppedError:
         raise JobError("weights", "The worker was stopped during the download: send it again to go on.") from None
     return {"cache": cache_entry(context.settings, model, paths)}
 
 
 async def cleanup(request: Request, context: Context) -> Result:
-    freed = await asyncio.to_thread(scratch.cleanup, context.settings)
-    return {"message": "Cleanup complete", "gpu": gpu_report(), "freed_bytes": freed}
+    freed_bytes = await asyncio.to_thread(scratch.cleanup, context.settings)
+    return {"message": "Cleanup complete", "gpu": gpu_report(), "freed_bytes": freed_bytes}
 
 
-def _order(model: Model, request: Request, context: Context) -> WeightsTask:
-    """The weights that `train` would use with these params."""
-    process = parse_process(merge_params(load_preset(model), request.params), "params.config.")
+def _weights_task(model: Model, request: Request, context: Context) -> WeightsTask:
+    """Describe the weights that `train` would use with the request's params."""
+    block = merge_params(load_preset(model), request.params)
+    process = parse_process(block, "params.config.")
     require_allowed(context.settings, process.model.model_dump())
     return WeightsTask(model=model.key, base=process.model)
 

@@ -1,4 +1,4 @@
-"""What an action gets from whoever runs it."""
+"""The settings and resources that an action receives along with its request."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from lorapod.core.redact import Redactor
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.process.standby import Standby
 from lorapod.worker.deadline import Deadline
-from lorapod.worker.vram import VramLedger
+from lorapod.worker.vram import VramGuard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +20,11 @@ class Context:
     deadline: Deadline = field(default_factory=Deadline)  # its clock starts with the job
     redactor: Redactor = field(default_factory=Redactor)
     on_progress: Callable[[dict[str, Any]], None] = lambda progress: None
-    stop: asyncio.Event = field(default_factory=asyncio.Event)  # save and return now
-    vram: VramLedger = field(default_factory=VramLedger)
+    stop: asyncio.Event = field(default_factory=asyncio.Event)  # when set, the job saves and returns
+    vram: VramGuard = field(default_factory=VramGuard)
     standby: Standby = field(default_factory=Standby)
 
     @property
     def deployed(self) -> bool:
-        """On a worker whose disk goes at scale-down."""
+        """Tell whether the job runs on a serverless worker, whose disk is lost when the endpoint scales down."""
         return self.settings.serverless and self.job_id != LOCAL_JOB_ID

@@ -1,4 +1,4 @@
-"""One SDK job: check the request, run its action, and answer with JSON whatever happens."""
+"""The handling of one SDK job: parse the request, run its action, and answer with JSON whatever happens."""
 
 import asyncio
 import contextlib
@@ -14,33 +14,37 @@ from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.process.standby import Standby
 from lorapod.worker.context import Context
 from lorapod.worker.deadline import Deadline
-from lorapod.worker.progress import Report, progress_updates
+from lorapod.worker.progress_updates import ProgressCallback, progress_updates
 from lorapod.worker.signals import stop_on_signals
-from lorapod.worker.vram import VramLedger
+from lorapod.worker.vram import VramGuard
 
 log = logging.getLogger(__name__)
 Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
-_STARTS_A_PROCESS = ("train", "prefetch", "inspect", "plan")
+_ACTIONS_WITH_CHILD_PROCESSES = ("train", "prefetch", "inspect", "plan")
 
 
 class Worker:
-    """Holds the little that outlives a job: whose turn it is, whether the VRAM came back, and the next trainer."""
+    """The state that outlives a job: the job lock, any VRAM that has leaked, and the standby trainer."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions = actions
-        self._turn = asyncio.Lock()  # the SDK's API server takes requests side by side
-        self._vram, self._standby = VramLedger(), Standby()
+        self._job_lock = asyncio.Lock()  # the SDK's API server handles requests concurrently
+        self._vram = VramGuard()
+        self._standby = Standby()
 
     def warm_up(self) -> None:
+        """Start the next job's trainer, if the settings ask for one on standby."""
         with contextlib.suppress(JobError, OSError):  # the first job will report a bad setting
             self._standby.rest(Settings.from_env())
 
-    async def handle(self, job: Mapping[str, Any], on_progress: Report | None = None) -> Result:
-        """Progress goes to `on_progress`, or else to the queue that the job came from."""
-        s3 = job.get("s3Config")
-        redactor = Redactor([s3.get("accessId"), s3.get("accessSecret")] if isinstance(s3, dict) else [])
+    async def handle(self, job: Mapping[str, Any], on_progress: ProgressCallback | None = None) -> Result:
+        """Run a job, and return its result or its failure.
+
+        Progress goes to `on_progress`, or else to the queue that the job came from.
+        """
+        redactor = _redactor_for(job)
         try:
-            result = {"status": "success"} | await self._run(job, redactor, on_progress)
+            result = {"status": "success"} | await self._run_action(job, redactor, on_progress)
         except Exception as error:
             if not isinstance(error, JobError) or error.__cause__:
                 log.exception("The job failed")
@@ -50,17 +54,21 @@ class Worker:
             result["refresh_worker"] = True  # the SDK's word for "replace this worker"
         return publishable(result, redactor)
 
-    async def _run(self, job: Mapping[str, Any], redactor: Redactor, on_progress: Report | None) -> Result:
+    async def _run_action(
+        self, job: Mapping[str, Any], redactor: Redactor, on_progress: ProgressCallback | None
+    ) -> Result:
         settings = Settings.from_env()
         request = parse_request(job.get("input"), settings.forced_params)
         stop = asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
-            if request.action in _STARTS_A_PROCESS:
-                await stack.enter_async_context(self._turn)
+            if request.action in _ACTIONS_WITH_CHILD_PROCESSES:
+                await stack.enter_async_context(self._job_lock)
                 stack.callback(self.warm_up)
                 stack.enter_context(stop_on_signals(stop))
             deadline = Deadline()
-            report = on_progress or await stack.enter_async_context(progress_updates(job, deadline.has_passed))
+            report = on_progress
+            if report is None:
+                report = await stack.enter_async_context(progress_updates(job, deadline.has_passed))
             context = Context(
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
@@ -73,3 +81,11 @@ class Worker:
                 standby=self._standby,
             )
             return await self._actions[request.action](request, context)
+
+
+def _redactor_for(job: Mapping[str, Any]) -> Redactor:
+    """Return a redactor that also hides the keys in the job's own s3Config."""
+    s3_config = job.get("s3Config")
+    if not isinstance(s3_config, dict):
+        return Redactor([])
+    return Redactor([s3_config.get("accessId"), s3_config.get("accessSecret")])

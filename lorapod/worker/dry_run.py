@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import uuid
-from typing import Any
 
 from lorapod.config.request import Request
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
+from lorapod.core.results import Result
 from lorapod.core.settings import Settings
 from lorapod.data.report import dataset_report
 from lorapod.hardware.device import choose_device
@@ -19,21 +19,48 @@ from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, j
 from lorapod.run_state import scratch
 from lorapod.runpod_api.price import NoPriceError, catalog_price, find_price
 from lorapod.worker.context import Context
-from lorapod.worker.train.captions import lacking
+from lorapod.worker.train.captions import items_to_caption
 
 
-async def inspect(request: Request, context: Context) -> dict[str, Any]:
-    model, params, settings = request.known_model(), request.params, context.settings
-    job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
-    datasets = (await read_dataset(job, context)).datasets
-    report = await asyncio.to_thread(dataset_report, model, datasets, items=True, will_caption=job.will_caption)
-    if count := len(lacking(datasets, params.caption or "files")):
-        report["warnings"].append(f"train will write {count:,} caption(s) with {settings.caption_model}.")
+async def inspect(request: Request, context: Context) -> Result:
+    """Read the request's dataset, and describe every item in it."""
+    job = await _read_dataset(_check(request, context), context)
+    report = await asyncio.to_thread(dataset_report, job.model, job.datasets, items=True, will_caption=job.will_caption)
+    count = len(items_to_caption(job.datasets, job.params.caption))
+    if count:
+        report["warnings"].append(f"train will write {count:,} caption(s) with {context.settings.caption_model}.")
     return {"dataset": report}
 
 
-async def read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
-    """Fetched and checked, with its previews. What was fetched is gone again on return."""
+async def plan(request: Request, context: Context) -> Result:
+    """Return the plan that `train` would make, with a quote of its time and cost."""
+    settings = context.settings
+    job = _check(request, context)
+    machine = _machine_for(job)
+    warnings = []
+    if _has_dataset(settings, job):
+        job = await _read_dataset(job, context)
+    else:
+        warnings.append(f"There is no dataset, so this is for {USUAL_DATASET}.")
+    price = await asyncio.to_thread(_hourly_price, settings, machine, is_named=job.params.gpu is not None)
+    return await quote_job(settings, job, machine, price, warnings)
+
+
+def _check(request: Request, context: Context) -> CheckedJob:
+    model = request.known_model()
+    name = job_name(model, request.params, context.job_id)
+    return check_request(context.settings, model, request.params, name, context.redactor)
+
+
+def _has_dataset(settings: Settings, job: CheckedJob) -> bool:
+    """Tell whether the request names a dataset, or the default dataset folder exists."""
+    default_folder = settings.workspace / "dataset"
+    folders = [dataset.folder_path for dataset in job.process.datasets]
+    return job.params.dataset_files is not None or folders != [str(default_folder)] or default_folder.exists()
+
+
+async def _read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
+    """Fetch and check the dataset, and choose the previews. The fetched files are deleted on return."""
     with scratch.job_folder(context.settings, f"inspect-{uuid.uuid4().hex}", [], keep=False) as folder:
         try:
             block, datasets = await fetch_and_scan(job, folder / "dataset", context.settings, context.stop)
@@ -42,36 +69,27 @@ async def read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
             raise JobError("dataset", "The worker was stopped before it had read the dataset: send it again.") from None
 
 
-async def plan(request: Request, context: Context) -> dict[str, Any]:
-    model, params, settings = request.known_model(), request.params, context.settings
-    job = check_request(settings, model, params, job_name(model, params, context.job_id), context.redactor)
-    machine, warnings = _machine(job), []
-    default_folder = settings.workspace / "dataset"
-    folders = [dataset.folder_path for dataset in job.process.datasets]
-    if params.dataset_files is not None or folders != [str(default_folder)] or default_folder.exists():
-        job = await read_dataset(job, context)
-    else:
-        warnings.append(f"There is no dataset, so this is for {USUAL_DATASET}.")
-    price = await asyncio.to_thread(_price, settings, machine, is_named=params.gpu is not None)
-    return await quote_job(settings, job, machine, price, warnings)
-
-
-def _machine(job: CheckedJob) -> Machine:
+def _machine_for(job: CheckedJob) -> Machine:
+    """Describe a machine with the GPU that the request names, or else this machine."""
     if job.params.gpu is not None:
         return named_machine(named_gpu(job.params.gpu), job.params.gpu_count or 1)
     if job.params.gpu_count is not None:
         raise JobError("invalid_request", "params.gpu_count counts the cards that params.gpu names: set that too.")
     try:
-        return this_machine(choose_device(job.model, job.process)[0])
+        device, _ = choose_device(job.model, job.process)
+        return this_machine(device)
     except JobError as error:
         raise JobError(
             error.code, f'{error} To plan for a card that is not here, set params.gpu (--gpu), such as "H100".'
         ) from None
 
 
-def _price(settings: Settings, machine: Machine, *, is_named: bool) -> tuple[float | None, str | None]:
+def _hourly_price(settings: Settings, machine: Machine, *, is_named: bool) -> tuple[float | None, str | None]:
+    """Return the machine's price in dollars an hour, and its source. The list price is the last resort."""
     with contextlib.suppress(NoPriceError):
         price = catalog_price(settings, machine.card.name, machine.cards, 1) if is_named else find_price(settings, 1)
         return price.usd_per_hour, price.source
-    listed = machine.card.usd_per_second
-    return (round(listed * 3600 * machine.cards, 4), LIST_PRICES) if listed else (None, None)
+    usd_per_second = machine.card.usd_per_second
+    if not usd_per_second:
+        return None, None
+    return round(usd_per_second * 3600 * machine.cards, 4), LIST_PRICES

@@ -1,4 +1,4 @@
-"""Telling a running job about SIGTERM and Ctrl-C, which the SDK keeps to itself."""
+"""Stopping a running job on SIGTERM or Ctrl-C. The SDK handles both signals without telling the job."""
 
 import asyncio
 import contextlib
@@ -23,11 +23,13 @@ def stop_on_signals(stop: asyncio.Event) -> Iterator[None]:
         received.append(number)
         loop.call_soon_threadsafe(stop.set)
 
-    previous = {int(number): signal.signal(number, on_signal) for number in _SIGNALS}
+    previous_handlers = {int(number): signal.signal(number, on_signal) for number in _SIGNALS}
     try:
         yield
     finally:
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-        if received and callable(handler := previous[received[0]]):
-            handler(received[0], None)
+        if received:
+            handler = previous_handlers[received[0]]
+            if callable(handler):
+                handler(received[0], None)

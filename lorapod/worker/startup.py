@@ -1,4 +1,4 @@
-"""Starting the SDK with our own fitness checks in place of its own."""
+"""Starting the RunPod SDK, with lorapod's fitness checks in place of the SDK's."""
 
 import os
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def start(handler: Callable[..., Any], warm_up: Callable[[], None]) -> None:
 
 
 def prepare(warm_up: Callable[[], None]) -> None:
-    """Do all that comes before the SDK's job loop."""
+    """Set up logging, the standby trainer and the fitness checks, which all come before the SDK's job loop."""
     log.configure()
     # The SDK's checks import torch and run a matmul, so the worker would hold a CUDA context for life.
     os.environ.setdefault("RUNPOD_SKIP_AUTO_SYSTEM_CHECKS", "true")
@@ -28,7 +28,7 @@ def prepare(warm_up: Callable[[], None]) -> None:
     import runpod
     from runpod.serverless.modules.rp_logger import RunPodLogger
 
-    # Its default level prints whole jobs, with any s3Config in them.
+    # The SDK's default log level prints whole jobs, with any s3Config in them.
     if not {"RUNPOD_LOG_LEVEL", "RUNPOD_DEBUG_LEVEL"} & os.environ.keys():
         RunPodLogger().level = "INFO"
     if "RUNPOD_WEBHOOK_GET_JOB" in os.environ and runpod.__version__ == "1.10.0":
@@ -38,6 +38,7 @@ def prepare(warm_up: Callable[[], None]) -> None:
 
 
 def workspace_is_writable() -> None:
+    """Raise if the worker cannot write to its workspace."""
     state = Settings.from_env().state
     try:
         make_writable_folder(state)
@@ -48,11 +49,11 @@ def workspace_is_writable() -> None:
 
 
 def gpu_is_free() -> None:
-    """A host that has leaked another tenant's memory fails, so that RunPod moves to another.
+    """Raise if the host has leaked another tenant's VRAM, so that RunPod moves the worker to another host.
 
     A fault that every host shares, such as an old driver, is left for the job to report: a worker
     that exits tells the caller nothing.
     """
-    card = nvml.working_gpu()
-    if card and card.free_bytes < card.total_bytes / 2:
-        raise RuntimeError(f"Only {card.free_bytes / nvml.GIB:.1f} GiB of the {card.name} is free before any job.")
+    gpu = nvml.working_gpu()
+    if gpu and gpu.free_bytes < gpu.total_bytes / 2:
+        raise RuntimeError(f"Only {gpu.free_bytes / nvml.GIB:.1f} GiB of the {gpu.name} is free before any job.")

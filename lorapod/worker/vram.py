@@ -1,4 +1,4 @@
-"""Making sure that a trainer's VRAM is back before the next one starts."""
+"""Making sure that one process has released its VRAM before the next one starts."""
 
 import asyncio
 import contextlib
@@ -11,31 +11,37 @@ from lorapod.hardware import nvml
 from lorapod.hardware.device import card_indexes
 
 
-class VramLedger:
-    """Outlives a job, since a cancelled one posts no result in which to ask for a new worker."""
+class VramGuard:
+    """The record of VRAM that has not been released.
+
+    It outlives a job, because a cancelled job posts no result in which it could ask for a new worker.
+    """
 
     def __init__(self) -> None:
-        self._owed: dict[int, int] = {}  # the free bytes to wait for, by the card's index
+        self._expected_free_bytes: dict[int, int] = {}  # by index, for each GPU whose VRAM is not back yet
 
     @property
     def leaked(self) -> bool:
-        return bool(self._owed)
+        return bool(self._expected_free_bytes)
 
     @contextlib.asynccontextmanager
-    async def lend(self, device: str, seconds_left: Callable[[], float] = lambda: math.inf) -> AsyncIterator[None]:
-        await self._collect(seconds_left())
+    async def using(self, device: str, seconds_left: Callable[[], float] = lambda: math.inf) -> AsyncIterator[None]:
+        """Wait for earlier VRAM to be released before the block, and for the block's own VRAM after it."""
+        await self._wait_for_release(seconds_left())
         if self.leaked:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
             )
-        cards = {index: nvml.read_gpu(index) for index in card_indexes(device)}
+        gpus = {index: nvml.read_gpu(index) for index in card_indexes(device)}
         try:
             yield
         finally:
-            self._owed = {index: card.free_bytes for index, card in cards.items() if card}
-            await uninterrupted(self._collect(seconds_left()))
+            self._expected_free_bytes = {index: gpu.free_bytes for index, gpu in gpus.items() if gpu}
+            await uninterrupted(self._wait_for_release(seconds_left()))
 
-    async def _collect(self, seconds: float) -> None:
-        limit = min(seconds, nvml.RELEASE_SECONDS)
-        returned = await asyncio.gather(*(nvml.vram_returns(free, index, limit) for index, free in self._owed.items()))
-        self._owed = dict(owed for owed, is_back in zip(self._owed.items(), returned, strict=True) if not is_back)
+    async def _wait_for_release(self, seconds_left: float) -> None:
+        timeout = min(seconds_left, nvml.RELEASE_SECONDS)
+        expected = self._expected_free_bytes
+        waits = [nvml.vram_returns(free_bytes, index, timeout) for index, free_bytes in expected.items()]
+        released = dict(zip(expected, await asyncio.gather(*waits), strict=True))
+        self._expected_free_bytes = {index: free_bytes for index, free_bytes in expected.items() if not released[index]}

@@ -1,7 +1,7 @@
-"""A checked dataset as the plain folders that ostris/ai-toolkit reads.
+"""Exporting checked datasets as the plain folders that ostris/ai-toolkit reads.
 
-It knows few formats and caption namings, and writes its caches into the folders that it is given, which
-must not be the user's.
+Upstream knows few file formats and caption namings. It also writes its caches into the folders that it is given,
+so those must not be the user's.
 """
 
 import itertools
@@ -16,54 +16,86 @@ from lorapod.core.threads import THREADS
 from lorapod.data import images, video
 from lorapod.data.items import Item, ScannedDataset
 
-_OUR_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path")
+_REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path")  # the export takes care of these
+_UPSTREAM_VIDEO_SUFFIXES = video.SUFFIXES - {".3gp"}
 
 
-def export_dataset(dataset: ScannedDataset, written: Block, folder: Path) -> list[Block]:
-    """The job file's entries for it: one for each kind of item that needs settings of its own."""
-
-    def kind(item: Item) -> tuple[int, bool, int]:
-        return item.repeats, bool(item.frames), len(item.controls)
-
+def export_datasets(datasets: list[ScannedDataset], block: Block, folder: Path) -> None:
+    """Export the datasets to `folder`, and change `block` to refer to the copies."""
     entries = []
-    for number, ((repeats, clips, controls), group) in enumerate(
-        itertools.groupby(sorted(dataset.items, key=kind), kind)
-    ):
-        root, items = folder / str(number), list(group)
-        with ThreadPoolExecutor(THREADS) as pool:
-            list(pool.map(_write, items, (f"{n:06d}" for n in itertools.count()), itertools.repeat(root)))
-        entry = {key: value for key, value in written.items() if key not in _OUR_KEYS}
-        entry |= {"folder_path": str(root / "target"), "caption_ext": "txt"}
-        entry |= {"num_repeats": repeats * dataset.settings.num_repeats} | ({} if clips else {"num_frames": 1})
-        if controls:
-            folders = [str(root / f"control_{slot}") for slot in range(controls)]
-            entry["control_path"] = folders if controls > 1 else folders[0]
+    for number, (dataset, entry) in enumerate(zip(datasets, block["datasets"], strict=True)):
+        entries += _export_dataset(dataset, entry, folder / str(number))
+    block["datasets"] = entries
+    _export_preview_controls(datasets, block["sample"]["samples"], folder)
+
+
+def _export_dataset(dataset: ScannedDataset, original_entry: Block, folder: Path) -> list[Block]:
+    """Export one dataset, and return its job-file entries: one for each group of items with settings of its own."""
+    entries = []
+    groups = itertools.groupby(sorted(dataset.items, key=_group_of), _group_of)
+    for number, ((repeats, are_clips, control_count), group) in enumerate(groups):
+        root = folder / str(number)
+        items = list(group)
+        _export_items(items, root)
+
+        entry = {key: value for key, value in original_entry.items() if key not in _REPLACED_KEYS}
+        entry["folder_path"] = str(root / "target")
+        entry["caption_ext"] = "txt"
+        entry["num_repeats"] = repeats * dataset.settings.num_repeats
+        if not are_clips:
+            entry["num_frames"] = 1
+        if control_count:
+            control_folders = [str(root / f"control_{slot}") for slot in range(control_count)]
+            entry["control_path"] = control_folders if control_count > 1 else control_folders[0]
         if any(item.mask for item in items):
             entry["mask_path"] = str(root / "mask")
         entries.append(entry)
     return entries
 
 
-def _write(item: Item, stem: str, root: Path) -> None:
-    (root / "target").mkdir(parents=True, exist_ok=True)
-    (root / "target" / f"{stem}.txt").write_text(item.caption, encoding="utf-8", errors="replace")
+def _group_of(item: Item) -> tuple[int, bool, int]:
+    """Return what upstream can set only for a whole folder: the repeats, clips or not, and the number of controls."""
+    return item.repeats, bool(item.frames), len(item.controls)
+
+
+def _export_items(items: list[Item], root: Path) -> None:
+    stems = [f"{number:06d}" for number in range(len(items))]
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(_export_item, items, stems, itertools.repeat(root)))
+
+
+def _export_item(item: Item, stem: str, root: Path) -> None:
+    target = root / "target"
+    target.mkdir(parents=True, exist_ok=True)
+    (target / f"{stem}.txt").write_text(item.caption, encoding="utf-8", errors="replace")
     if item.frames:
         suffix = item.path.suffix.lower()
-        shutil.copyfile(
-            item.path, root / "target" / f"{stem}{suffix if suffix in video.SUFFIXES - {'.3gp'} else '.mp4'}"
-        )
+        if suffix not in _UPSTREAM_VIDEO_SUFFIXES:
+            suffix = ".mp4"
+        shutil.copyfile(item.path, target / f"{stem}{suffix}")
     else:
-        save_plain(images.read_image(item.path), root / "target", stem)
+        _save_png(images.read_image(item.path), target, stem)
     for slot, control in enumerate(item.controls):
-        save_plain(images.read_control(control.path), root / f"control_{slot}", stem)
+        _save_png(images.read_control(control.path), root / f"control_{slot}", stem)
     if item.mask:
-        save_plain(
-            images.read_mask(item.mask, from_alpha=item.mask == item.path).resize(item.size), root / "mask", stem
-        )
+        mask = images.read_mask(item.mask, from_alpha=item.mask == item.path)
+        _save_png(mask.resize(item.size), root / "mask", stem)
 
 
-def save_plain(image: Image.Image, folder: Path, stem: str) -> Path:
+def _export_preview_controls(datasets: list[ScannedDataset], samples: list[Block], folder: Path) -> None:
+    """Export the control images that previews borrow from a dataset, and change `samples` to refer to the copies."""
+    items = [item for dataset in datasets for item in dataset.items]
+    dataset_controls = {str(control.path) for item in items for control in item.controls}
+    for number, sample in enumerate(samples):
+        for key, value in list(sample.items()):
+            if key.startswith("ctrl_img") and value in dataset_controls:
+                image = images.read_control(Path(value))
+                sample[key] = str(_save_png(image, folder, f"preview-{number}-{key}"))
+
+
+def _save_png(image: Image.Image, folder: Path, stem: str) -> Path:
     folder.mkdir(exist_ok=True)
-    image.info.clear()  # it is upright and in sRGB now
-    image.save(folder / f"{stem}.png", compress_level=1)
-    return folder / f"{stem}.png"
+    path = folder / f"{stem}.png"
+    image.info.clear()  # reading has made the image upright and sRGB, so its metadata no longer applies
+    image.save(path, compress_level=1)
+    return path

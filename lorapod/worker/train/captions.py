@@ -1,4 +1,4 @@
-"""Automatic captions: which are needed, the cache of those that were written, and the copies for the caller."""
+"""Automatic captions: which items need one, running the captioner, and the copies for the caller."""
 
 import asyncio
 import collections
@@ -19,70 +19,97 @@ from lorapod.run_state import scratch
 from lorapod.weights.cache_dirs import in_use
 from lorapod.weights.download_task import CaptionerTask, provide_weights
 from lorapod.weights.resolve import CAPTIONER
-from lorapod.worker.context import Context
+from lorapod.worker.train.session import Session
 
 
-def lacking(datasets: list[ScannedDataset], mode: str) -> list[Item]:
-    return [i for dataset in datasets for i in dataset.items if mode == "all" or (mode == "missing" and not i.caption)]
+def items_to_caption(datasets: list[ScannedDataset], mode: str | None) -> list[Item]:
+    """List the items that get an automatic caption. `mode` is the request's `caption` param."""
+    items = [item for dataset in datasets for item in dataset.items]
+    if mode == "all":
+        return items
+    if mode == "missing":
+        return [item for item in items if not item.caption]
+    return []
 
 
-def key_of(item: Item, digests: Mapping[Path, str]) -> str:
-    """Under which a job stores the item's caption."""
-    return f"{digests[item.path]}:{_described_frame(item) or 0}"
+def stored_key(item: Item, digests: Mapping[Path, str]) -> str:
+    """Return the key under which a job stores the item's caption."""
+    return f"{digests[item.path]}:{_captioned_frame(item) or 0}"
 
 
-async def write_captions(items: list[Item], device: str, folder: Path, context: Context) -> dict[Item, str]:
-    settings = context.settings
-    model = (await provide_weights(settings, CaptionerTask(source=settings.caption_model), context.stop))[CAPTIONER]
+async def write_captions(items: list[Item], device: str, session: Session) -> dict[Item, str]:
+    """Caption the items. The captioner runs only for those that are not in this worker's cache."""
+    settings = session.settings
+    session.progress.start_phase("captioning")
+    weights = await provide_weights(settings, CaptionerTask(source=settings.caption_model), session.context.stop)
+    model = weights[CAPTIONER]
     with in_use(settings, [model]), scratch.encoder_cache(settings) as cache:
-        pictures = await asyncio.to_thread(_pictures, items, model, cache)
-        new = {picture.caption_file: picture for picture in pictures if not picture.caption_file.exists()}
-        if new:
-            order = CaptionTask(model=model, device=device, pictures=list(new.values()))
-            atomic_write(folder / "captions.json", json.dumps(order.model_dump(), default=str).encode())
-            async with context.vram.lend(device):
-                await ask_child(
-                    ["lorapod_trainer.captioner", str(folder / "captions.json")],
-                    what="The captioner",
-                    code="trainer",
-                    stop=context.stop,
-                    env={"HF_HUB_OFFLINE": "1"},
-                    cwd=BUNDLED / "ai-toolkit",
-                )
-        for picture in pictures:
-            os.utime(picture.caption_file)  # the cache gives up the longest unused first
-        return {item: p.caption_file.read_text(encoding="utf-8") for item, p in zip(items, pictures, strict=True)}
+        pictures = await asyncio.to_thread(_pictures_of, items, model, cache)
+        # Identical pictures share a cache file, and are captioned once.
+        uncached = {picture.caption_file: picture for picture in pictures if not picture.caption_file.exists()}
+        if uncached:
+            await _run_captioner(session, CaptionTask(model=model, device=device, pictures=list(uncached.values())))
+        captions = {}
+        for item, picture in zip(items, pictures, strict=True):
+            os.utime(picture.caption_file)  # the cache evicts the least recently used files first
+            captions[item] = picture.caption_file.read_text(encoding="utf-8")
+        return captions
 
 
-def with_captions(datasets: list[ScannedDataset], written: Mapping[Item, str]) -> list[ScannedDataset]:
-    return [
-        replace(dataset, items=[replace(item, caption=written.get(item) or item.caption) for item in dataset.items])
-        for dataset in datasets
-    ]
+def with_captions(datasets: list[ScannedDataset], captions: Mapping[Item, str]) -> list[ScannedDataset]:
+    """Return the datasets with the automatic captions in place of the items' own."""
+    captioned = []
+    for dataset in datasets:
+        items = [replace(item, caption=captions.get(item) or item.caption) for item in dataset.items]
+        captioned.append(replace(dataset, items=items))
+    return captioned
 
 
-def save_captions(datasets: list[ScannedDataset], written: Mapping[Item, str], folder: Path) -> list[Path]:
-    """Named so that, copied over the dataset, each lies beside its picture, in place of any old one."""
+def save_captions(datasets: list[ScannedDataset], captions: Mapping[Item, str], folder: Path) -> list[Path]:
+    """Write one file for each caption, and return the files.
+
+    If `folder` is copied over the dataset, each file lies beside its picture and replaces any old caption.
+    """
     files = []
     for number, dataset in enumerate(datasets, 1):
-        stems = collections.Counter(stem_of(item.name).casefold() for item in dataset.items)
+        dataset_folder = folder / str(number) if len(datasets) > 1 else folder
+        stem_counts = collections.Counter(stem_of(item.name).casefold() for item in dataset.items)
         for item in dataset.items:
-            if item in written:
-                name = stem_of(item.name) if stems[stem_of(item.name).casefold()] == 1 else item.name
-                own = folder / str(number) if datasets[1:] else folder
-                files.append(own / (item.caption_file or f"{name}.txt"))
-                atomic_write(files[-1], written[item].encode())
+            if item not in captions:
+                continue
+            stem = stem_of(item.name)
+            name = stem if stem_counts[stem.casefold()] == 1 else item.name
+            path = dataset_folder / (item.caption_file or f"{name}.txt")
+            atomic_write(path, captions[item].encode())
+            files.append(path)
     return files
 
 
-def _described_frame(item: Item) -> int | None:
+async def _run_captioner(session: Session, task: CaptionTask) -> None:
+    task_file = session.scratch_folder / "captions.json"
+    atomic_write(task_file, json.dumps(task.model_dump(), default=str).encode())
+    async with session.context.vram.using(task.device):
+        await ask_child(
+            ["lorapod_trainer.captioner", str(task_file)],
+            what="The captioner",
+            code="trainer",
+            stop=session.context.stop,
+            env={"HF_HUB_OFFLINE": "1"},
+            cwd=BUNDLED / "ai-toolkit",
+        )
+
+
+def _captioned_frame(item: Item) -> int | None:
+    """Return the index of a clip's middle frame, or None for a picture."""
     return item.frames[len(item.frames) // 2] if item.frames else None
 
 
-def _pictures(items: list[Item], model: Path, cache: Path) -> list[PictureToCaption]:
-    writer, pictures = [INSTRUCTION, files_identity([model])], []
+def _pictures_of(items: list[Item], model: Path, cache: Path) -> list[PictureToCaption]:
+    """Give each item a cache file, whose name depends on the item's content and on the captioner."""
+    captioner = [INSTRUCTION, files_identity([model])]
+    pictures = []
     for item in items:
-        frame = _described_frame(item)
-        key = hashlib.sha256(json.dumps([writer, sha256(item.path), frame]).encode()).hexdigest()
+        frame = _captioned_frame(item)
+        key = hashlib.sha256(json.dumps([captioner, sha256(item.path), frame]).encode()).hexdigest()
         pictures.append(PictureToCaption(path=item.path, frame=frame, caption_file=cache / f"{key}.txt"))
     return pictures

@@ -1,133 +1,183 @@
-"""A job's messages on Discord: one that is edited as it goes, over all of its attempts, and a last one."""
+"""A job's messages on Discord: a status message that all of its attempts keep editing, and a final message."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from lorapod.core.cancellation import until
 from lorapod.core.errors import JobError
+from lorapod.core.results import Result
 from lorapod.core.units import dollars, duration
 from lorapod.worker.context import Context
 from lorapod.worker.discord import Webhook, escaped
-from lorapod.worker.train.lease import JobLease
-from lorapod.worker.train.session import Attempt
+from lorapod.worker.storage.lease import JobLease
 
 log = logging.getLogger(__name__)
 EDIT_SECONDS = 15.0  # a webhook takes about 30 calls a minute, from all jobs together
-_LAST_SECONDS = 6.0  # the GPU is paid for meanwhile
-_STOPS = {"deadline": "at its deadline", "cost_cap": "at its spending cap", "terminated": "on request"}
-_FINISHED = ("completed", "early_stop")
+FINAL_MESSAGE_SECONDS = 6.0  # at most, because the GPU is billed meanwhile
+_STOP_PHRASES = {"deadline": "at its deadline", "cost_cap": "at its spending cap", "terminated": "on request"}
+_FINISHED_REASONS = ("completed", "early_stop")
 
 
 class Notifications:
-    """Does nothing without DISCORD_WEBHOOK_URL, and never raises."""
+    """The Discord messages of one attempt. It does nothing without DISCORD_WEBHOOK_URL, and never raises."""
 
     def __init__(self, name: str, model: str, context: Context) -> None:
         url = os.environ.get("DISCORD_WEBHOOK_URL", "").strip()
-        self._webhook, self._context = Webhook(url) if url else None, context
-        self._title = f"**{self._shown(name)}** ({self._shown(model)})"
-        self._ledger: JobLease | None = None
+        self._webhook = Webhook(url) if url else None
+        self._context = context
+        self._title = f"**{self._sanitise(name)}** ({self._sanitise(model)})"
+        self._lease: JobLease | None = None  # a job can fail before it has one
         self._opening: asyncio.Task[None] | None = None
 
-    def follow(self, attempt: Attempt) -> None:
-        if self._webhook:
-            self._ledger = attempt.ledger
-            attempt.stack.callback(asyncio.create_task(self._keep_editing(self._webhook, attempt.ledger)).cancel)
+    @contextlib.asynccontextmanager
+    async def following(self, lease: JobLease) -> AsyncIterator[None]:
+        """Keep the status message up to date inside the block, from the progress in the attempt's record."""
+        if self._webhook is None:
+            yield
+            return
+        self._lease = lease
+        editing = asyncio.create_task(self._keep_status_current(self._webhook, lease))
+        try:
+            yield
+        finally:
+            editing.cancel()
 
-    async def tell_result(self, result: dict[str, Any]) -> None:
-        async def tell(webhook: Webhook) -> None:
-            if result["replayed"] and not self._message():
+    async def tell_result(self, result: Result) -> None:
+        async def send(webhook: Webhook) -> None:
+            if result["replayed"] and not self._status_message_id():
                 return
-            # A client sends a job again that has met a worker's deadline.
-            if not (result["stop_reason"] == "deadline" and self._context.deployed):
-                where = f"\n{result['store'] or result['output_path']}/{result['job_name']}" if result["loras"] else ""
-                await webhook.post(self._line(_outcome(result) + where), _last_preview(result))
-            await self._edit(webhook, _outcome(result))
+            text = _describe_result(result)
+            # A job that meets a serverless worker's deadline has not ended, because its client sends it again.
+            will_be_resent = result["stop_reason"] == "deadline" and self._context.deployed
+            if not will_be_resent:
+                await webhook.post(self._with_title(text + _location_line(result)), _last_preview(result))
+            await self._edit_status(webhook, text)
 
-        await self._end(tell)
+        await self._send_final(send)
 
     async def tell_failure(self, error: JobError) -> None:
-        async def tell(webhook: Webhook) -> None:
-            await webhook.post(self._line(text := f"failed ({error.code}): {error}"))
-            await self._edit(webhook, text.partition("\n")[0])
+        async def send(webhook: Webhook) -> None:
+            text = f"failed ({error.code}): {error}"
+            await webhook.post(self._with_title(text))
+            first_line, _, _ = text.partition("\n")
+            await self._edit_status(webhook, first_line)
 
-        await self._end(tell)
+        await self._send_final(send)
 
-    async def _keep_editing(self, webhook: Webhook, ledger: JobLease) -> None:
-        # Until its claim, an attempt has not shown that it is the job which an earlier message is about.
-        while not (ledger.own.claim if _earlier_message(ledger) else ledger.begun):
+    async def _keep_status_current(self, webhook: Webhook, lease: JobLease) -> None:
+        while not _may_show_status(lease):
             await asyncio.sleep(0.1)
-        shown = _state(ledger.own.progress)
-        self._opening = asyncio.create_task(self._open(webhook, ledger, shown))
+        shown = _describe_progress(lease.attempt.progress)
+        self._opening = asyncio.create_task(self._open_status(webhook, lease, shown))
         await asyncio.shield(self._opening)  # or a job that ends now would leave a message that it cannot edit
-        while ledger.own.notice:
+        while lease.attempt.notice:
             await asyncio.sleep(EDIT_SECONDS)
-            state = _state(ledger.own.progress)
-            if state != shown and not (ledger.superseded or await self._edit(webhook, shown := state)):
+            text = _describe_progress(lease.attempt.progress)
+            if text == shown or lease.is_superseded:
+                continue
+            shown = text
+            if not await self._edit_status(webhook, text):
                 return
 
-    async def _open(self, webhook: Webhook, ledger: JobLease, text: str) -> None:
-        ledger.own.notice = _earlier_message(ledger)
-        if not await self._edit(webhook, text):
-            ledger.own.notice = await webhook.post(self._line(text))
-        ledger.note_change()
+    async def _open_status(self, webhook: Webhook, lease: JobLease, text: str) -> None:
+        """Take over an earlier attempt's status message, or else post a new one."""
+        lease.attempt.notice = _earlier_message_id(lease)
+        if not await self._edit_status(webhook, text):
+            lease.attempt.notice = await webhook.post(self._with_title(text))
+        lease.write_soon()
 
-    def _message(self) -> str | None:
-        if not (ledger := self._ledger):
+    def _status_message_id(self) -> str | None:
+        lease = self._lease
+        if lease is None:
             return None
-        return ledger.own.notice or (_earlier_message(ledger) if ledger.own.claim else None)
+        if lease.attempt.notice:
+            return lease.attempt.notice
+        return _earlier_message_id(lease) if lease.has_claimed else None
 
-    async def _edit(self, webhook: Webhook, text: str) -> bool:
-        """False if there is no message."""
-        return await webhook.edit(message, self._line(text)) if (message := self._message()) else False
+    async def _edit_status(self, webhook: Webhook, text: str) -> bool:
+        """Edit the status message. Return False if there is none, or someone has deleted it."""
+        message_id = self._status_message_id()
+        if not message_id:
+            return False
+        return await webhook.edit(message_id, self._with_title(text))
 
-    async def _end(self, tell: Callable[[Webhook], Awaitable[None]]) -> None:
-        async def send(webhook: Webhook) -> None:
+    async def _send_final(self, send: Callable[[Webhook], Awaitable[None]]) -> None:
+        """Call `send` once the status message is open, and give up if that takes too long."""
+        webhook = self._webhook
+        if webhook is None:
+            return
+        give_up_at = time.monotonic() + FINAL_MESSAGE_SECONDS
+
+        def is_out_of_time() -> bool:
+            return time.monotonic() > give_up_at or self._context.deadline.has_passed()
+
+        async def send_when_open() -> None:
             if self._opening:
                 await self._opening
-            if not (self._ledger and self._ledger.superseded):  # then the news is the other worker's to tell
-                await tell(webhook)
+            if not (self._lease and self._lease.is_superseded):  # a worker that has taken over sends its own
+                await send(webhook)
 
-        if self._webhook:
-            end, deadline = time.monotonic() + _LAST_SECONDS, self._context.deadline
-            try:
-                await until(lambda: time.monotonic() > end or deadline.has_passed(), send(self._webhook))
-            except Exception as error:
-                log.info("The last message for Discord was given up (%s)", type(error).__name__)
+        try:
+            await until(is_out_of_time, send_when_open())
+        except Exception as error:
+            log.info("The last message for Discord was given up (%s)", type(error).__name__)
 
-    def _line(self, text: str) -> str:
-        return f"{self._title} {self._shown(text)}"
+    def _with_title(self, text: str) -> str:
+        return f"{self._title} {self._sanitise(text)}"
 
-    def _shown(self, text: str) -> str:
+    def _sanitise(self, text: str) -> str:
         return escaped(self._context.redactor.text(text))
 
 
-def _earlier_message(ledger: JobLease) -> str | None:
-    """A job that had finished, and is sent again with more steps, gets a new one."""
-    latest = max((other for other in ledger.others if other.notice), key=lambda other: other.updated, default=None)
-    return latest.notice if latest and latest.ended not in _FINISHED else None
+def _may_show_status(lease: JobLease) -> bool:
+    if _earlier_message_id(lease):
+        return lease.has_claimed  # until then, this attempt may be another job than the one in that message
+    return lease.has_begun
 
 
-def _outcome(result: dict[str, Any]) -> str:
-    steps, cost = f"{result['steps_done']:,} of {result['steps_total']:,} steps", result["cost"]
-    spent = duration(cost["total_seconds"]) + (f", {dollars(cost['total_usd'])}" if cost["total_usd"] else "")
-    how = "finished" if result["finished"] else f"stopped {_STOPS[result['stop_reason']]}, and can go on"
-    return f"{how}: {steps}, {spent}"
+def _earlier_message_id(lease: JobLease) -> str | None:
+    """Return an earlier attempt's status message. A finished job that is sent again with more steps gets a new one."""
+    with_message = [other for other in lease.other_attempts if other.notice]
+    latest = max(with_message, key=lambda other: other.updated, default=None)
+    if latest is None or latest.ended in _FINISHED_REASONS:
+        return None
+    return latest.notice
 
 
-def _last_preview(result: dict[str, Any]) -> Path | None:
-    files = (Path(result["output_path"], result["job_name"], sample["file"]) for sample in result["samples"][::-1])
-    return next(filter(Path.is_file, files), None)
-
-
-def _state(progress: dict[str, Any]) -> str:
+def _describe_progress(progress: dict[str, Any]) -> str:
     parts = [f"{progress['phase']}: step {progress['step']:,} of {progress['steps_total']:,}"]
     if progress["loss"] is not None:
         parts += [f"loss {progress['loss']:.4f}", f"{duration(progress['eta_seconds'])} left"]
     if progress["usd"]:
         parts.append(f"{dollars(progress['usd'])} so far")
     return ", ".join(parts)
+
+
+def _describe_result(result: Result) -> str:
+    ending = "finished" if result["finished"] else f"stopped {_STOP_PHRASES[result['stop_reason']]}, and can go on"
+    cost = result["cost"]
+    parts = [f"{result['steps_done']:,} of {result['steps_total']:,} steps", duration(cost["total_seconds"])]
+    if cost["total_usd"]:
+        parts.append(dollars(cost["total_usd"]))
+    return f"{ending}: {', '.join(parts)}"
+
+
+def _location_line(result: Result) -> str:
+    """Return an extra line that says where the LoRAs are, or nothing if there are none."""
+    if not result["loras"]:
+        return ""
+    return f"\n{result['store'] or result['output_path']}/{result['job_name']}"
+
+
+def _last_preview(result: Result) -> Path | None:
+    for sample in reversed(result["samples"]):
+        path = Path(result["output_path"], result["job_name"], sample["file"])
+        if path.is_file():
+            return path
+    return None

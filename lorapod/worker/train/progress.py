@@ -1,4 +1,4 @@
-"""What a job's events add up to: progress while it runs, and the facts for its result."""
+"""What a job's events add up to: its progress while it runs, and the facts for its result."""
 
 import collections
 import logging
@@ -11,37 +11,49 @@ from lorapod.formats import events
 from lorapod.runpod_api.price import Price
 
 log = logging.getLogger(__name__)
-Progress = dict[str, Any]
+ProgressUpdate = dict[str, Any]
 
 
 class JobProgress:
-    def __init__(self, name: str, on_progress: Callable[[Progress], None], started: float) -> None:
-        self.name = name
-        self.steps_total: int | None = None
-        self.device: str | None = None
-        self.plan: dict[str, Any] = {}
-        self.gpu: str | None = None
-        self.price: Price | None = None
-        self.resumed_from: int | None = None
-        self.captions: Path | None = None
-        self.step: events.Step | None = None
-        self.ready: events.Ready | None = None
-        self.saved: events.Saved | None = None
-        self.failure: events.Failed | None = None
-        self.warnings: list[str] = []
-        self.tracking_url: str | None = None
-        self.usd_before: Callable[[], float] = lambda: 0  # of earlier attempts
-        self.listeners = [on_progress]
+    """What is known about an attempt so far. A result can be made from it wherever the attempt is stopped."""
+
+    def __init__(
+        self,
+        name: str,
+        on_progress: Callable[[ProgressUpdate], None],
+        started: float,
+        *,
+        steps_total: int | None = None,
+        other_attempts_usd: Callable[[], float] = lambda: 0,
+    ) -> None:
+        self._name = name
+        self._on_progress = on_progress
+        self._started = started
+        self._steps_total = steps_total
+        self._other_attempts_usd = other_attempts_usd
         self._phase: events.PhaseName = "store"
-        self._seconds: dict[str, float] = collections.defaultdict(float)
-        self._started = self._since = started
+        self._phase_started = started
+        self._phase_seconds: dict[str, float] = collections.defaultdict(float)
+        self.warnings: list[str] = []
+
+        # From the worker's stages, for the result.
+        self.price: Price | None = None
+        self.gpu_name: str | None = None
+        self.device: str | None = None
+        self.plan: dict[str, Any] = {}  # the trainer replaces it with the plan that it follows
+        self.captions_folder: Path | None = None
+
+        # From the trainer's events: the latest of each kind.
+        self.resumed_from: int | None = None
+        self.ready: events.Ready | None = None
+        self.step: events.Step | None = None
+        self.saved: events.Saved | None = None
+        self.tracking_url: str | None = None
 
     def add(self, event: events.Event) -> None:
         match event:
             case events.Phase():
-                self._end_phase()
-                self._phase = event.name
-                self._report()
+                self.start_phase(event.name)
             case events.Step():
                 self.step = event
                 self._report()
@@ -53,42 +65,56 @@ class JobProgress:
                 self.ready = event
             case events.Saved():
                 self.saved = event
-            case events.Failed():
-                self.failure = event
-            case events.Resumed() if self.resumed_from is None:  # not again when the trainer is restarted
+            case events.Resumed() if self.resumed_from is None:  # a restart of the trainer does not change it
                 self.resumed_from = event.step
-            case events.Warned() if event.message not in self.warnings:  # the trainer has logged it
+            case events.Warned() if event.message not in self.warnings:  # the trainer has logged it already
                 self.warnings.append(event.message)
 
+    def start_phase(self, name: events.PhaseName) -> None:
+        self._count_phase_time()
+        self._phase = name
+        self._report()
+
     def warn(self, *messages: str) -> None:
+        """Log each warning and keep it for the result, unless it has been given before."""
         for message in messages:
             if message not in self.warnings:
                 log.warning("%s", message)
                 self.warnings.append(message)
 
     def timings(self) -> dict[str, float]:
-        self._end_phase()
-        return {phase: round(seconds, 3) for phase, seconds in self._seconds.items()}
+        """Return the seconds spent in each phase so far."""
+        self._count_phase_time()
+        return {phase: round(seconds, 3) for phase, seconds in self._phase_seconds.items()}
 
-    def _end_phase(self) -> None:
+    def _count_phase_time(self) -> None:
         now = time.monotonic()
-        self._seconds[self._phase] += now - self._since
-        self._since = now
+        self._phase_seconds[self._phase] += now - self._phase_started
+        self._phase_started = now
 
     def _report(self) -> None:
-        step = self.step
-        left = self.steps_total - step.step if step and self.steps_total else None
-        hours = (time.monotonic() - self._started) / 3600
-        progress = {
-            "job_name": self.name,
+        update: ProgressUpdate = {
+            "job_name": self._name,
             "phase": self._phase,
-            "step": step.step if step else self.resumed_from or 0,
-            "steps_total": self.steps_total,
-            "loss": step.loss if step else None,
-            "seconds_per_step": round(step.seconds_per_step, 4) if step else None,
-            "eta_seconds": round(left * step.seconds_per_step) if step and left is not None else None,
-            "usd": self.price and round(self.usd_before() + self.price.usd_per_hour * hours, 4),
+            "step": self.resumed_from or 0,
+            "steps_total": self._steps_total,
+            "loss": None,
+            "seconds_per_step": None,
+            "eta_seconds": None,
+            "usd": self._usd_so_far(),
             "tracking_url": self.tracking_url,
         }
-        for listener in self.listeners:
-            listener(progress)
+        latest = self.step
+        if latest:
+            update["step"] = latest.step
+            update["loss"] = latest.loss
+            update["seconds_per_step"] = round(latest.seconds_per_step, 4)
+            if self._steps_total:
+                update["eta_seconds"] = round((self._steps_total - latest.step) * latest.seconds_per_step)
+        self._on_progress(update)
+
+    def _usd_so_far(self) -> float | None:
+        if self.price is None:
+            return None
+        hours = (time.monotonic() - self._started) / 3600
+        return round(self._other_attempts_usd() + self.price.usd_per_hour * hours, 4)

@@ -1,4 +1,4 @@
-"""An attempt's report and model card. Whatever goes wrong with one is a warning."""
+"""Making a job's report and model card. A failure in either is only a warning."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -12,80 +12,96 @@ from lorapod.preflight.validate import PreparedJob
 from lorapod.report.model_card import CARD, is_ours, model_card
 from lorapod.report.page import REPORT, report_page
 from lorapod.report.summary import LoraFile, TrainingSummary
-from lorapod.worker.train.lease import JobLease
-from lorapod.worker.train.result import completed
-from lorapod.worker.train.session import Attempt
+from lorapod.worker.storage.lease import JobLease
+from lorapod.worker.train.result import JobOutcome, complete_result
+from lorapod.worker.train.session import Session
 
-PICTURE_SECONDS = 5.0  # the GPU is paid for meanwhile
-_BORROWED_SECONDS = 1.0  # of the deadline's time for the last writes
+_THUMBNAIL_SECONDS = 5.0  # at most, because the GPU is billed meanwhile
+_REPORT_OVERTIME_SECONDS = 1.0  # taken from the time that the deadline reserves for the last writes
 
 
-def is_reported(ledger: JobLease, result: Result) -> bool:
-    """Whether the store's report was made for these LoRAs. An attempt that trained nothing has less to tell."""
+def has_current_report(lease: JobLease, result: Result) -> bool:
+    """Tell whether the store's report was made for these LoRAs.
+
+    Such a report is kept, because an attempt that trained nothing could only make a poorer one.
+    """
+    # The latest result comes first, since its attempt may have replaced the finished job's report.
+    stored = lease.latest_result or lease.finished_result
+    if stored is None or REPORT not in lease.keys or not getattr(stored, "report", None):
+        return False
+    stored_loras = [(lora.file, lora.sha256) for lora in stored.loras + stored.last_loras]
     loras = [(lora["file"], lora["sha256"]) for lora in result["loras"] + result["last_loras"]]
-    stored = ledger.result or ledger.finished  # a later attempt may have replaced the finished one's
-    return bool(
-        stored
-        and REPORT in ledger.keys
-        and getattr(stored, "report", None)
-        and [(lora.file, lora.sha256) for lora in stored.loras + stored.last_loras] == loras
-    )
+    return stored_loras == loras
 
 
-def trained_of(attempt: Attempt, result: Result) -> TrainingSummary:
-    job = attempt.job
-    previews = list(attempt.mirror.previews.values()) or [StoredPreview(**sample) for sample in result["samples"]]
+def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
+    """Describe the trained LoRA for a report or a model card."""
+    job = outcome.job
+    result = outcome.result
+    previews = list(session.uploader.stored_previews.values())
+    if not previews:  # a replayed job has only those that its result lists
+        previews = [StoredPreview(**sample) for sample in result["samples"]]
     return TrainingSummary(
         name=job.name,
         model=job.model,
         process=job.process,
-        redactor=attempt.context.redactor,
+        redactor=session.context.redactor,
         steps=result["steps_done"],
         loras=[LoraFile(**lora) for lora in result["loras"]],
         last_loras=[LoraFile(**lora) for lora in result["last_loras"]],
-        previews=[preview for preview in previews if (attempt.outputs.folder / preview.file).exists()],
+        previews=[preview for preview in previews if (session.outputs.folder / preview.file).exists()],
     )
 
 
-async def pages_of(attempt: Attempt, result: Result) -> dict[str, bytes]:
-    """For the store. There are none from an attempt that has not taken the job over, as it has none of its files."""
-    if not (result["loras"] and attempt.ledger.own.claim) or attempt.ledger.superseded:
+async def make_report_files(session: Session, outcome: JobOutcome) -> dict[str, bytes]:
+    """Return the report and the model card, by their keys in the store.
+
+    An attempt that does not hold the job's name makes neither, since it has none of the job's files.
+    """
+    job = outcome.job
+    holds_name = session.lease.has_claimed and not session.lease.is_superseded
+    if not (holds_name and isinstance(job, PreparedJob) and outcome.result["loras"]):
         return {}
     report, card = await asyncio.gather(
-        _made(attempt, REPORT, _report(attempt, result), _BORROWED_SECONDS),
-        _made(attempt, CARD, _card(attempt, result), 0),  # cutting its read short would cost the store's process
+        _make_in_time(session, REPORT, _make_report(session, job, outcome), _REPORT_OVERTIME_SECONDS),
+        # The card gets no overtime: it reads from the store, and a read that is cut short kills the store's process.
+        _make_in_time(session, CARD, _make_model_card(session, outcome), 0),
     )
-    return {key: page for key, page in {REPORT: report, CARD: card}.items() if page}
+    return {key: content for key, content in {REPORT: report, CARD: card}.items() if content}
 
 
-async def _made(attempt: Attempt, key: str, work: Awaitable[bytes | None], borrowed: float) -> bytes | None:
+async def _make_in_time(
+    session: Session, key: str, work: Awaitable[bytes | None], overtime_seconds: float
+) -> bytes | None:
+    """Return what `work` makes. If it fails or time runs out, warn and return None."""
     try:
-        return await until(lambda: attempt.deadline.left() + borrowed <= 0, work)
+        return await until(lambda: session.deadline.seconds_left() + overtime_seconds <= 0, work)
     except Exception as error:
-        if isinstance(error, JobError) and error.code == "store":  # the next would wait as long
-            attempt.ledger.store.patience = 0
-        attempt.record.warn(f"{key} was not made. {str(error) or 'There was no time left.'}")
+        if isinstance(error, JobError) and error.code == "store":
+            session.lease.store.patience = 0  # or the next call would retry for just as long
+        session.progress.warn(f"{key} was not made. {str(error) or 'There was no time left.'}")
         return None
 
 
-async def _card(attempt: Attempt, result: Result) -> bytes | None:
-    store = attempt.ledger.store
-    if not is_ours((await store.read([CARD])).get(CARD)):  # it may have come while the job ran
-        attempt.record.warn(f"{store.location}/{CARD} is not as lorapod wrote it, and was left as it is.")
+async def _make_model_card(session: Session, outcome: JobOutcome) -> bytes | None:
+    store = session.lease.store
+    files = await store.read([CARD])  # read only now, since a user may have added one while the job ran
+    if not is_ours(files.get(CARD)):
+        session.progress.warn(f"{store.location}/{CARD} is not as lorapod wrote it, and was left as it is.")
         return None
-    return await asyncio.to_thread(lambda: model_card(trained_of(attempt, result)))
+    return await asyncio.to_thread(lambda: model_card(summarise(session, outcome)))
 
 
-async def _report(attempt: Attempt, result: Result) -> bytes:
-    job, outputs, whole = attempt.job, attempt.outputs, completed(attempt, result, {})
-    assert isinstance(job, PreparedJob)
-    seconds = min(PICTURE_SECONDS, attempt.deadline.left() + _BORROWED_SECONDS / 2)
-    own_trainer = attempt.context.settings.own_trainer
+async def _make_report(session: Session, job: PreparedJob, outcome: JobOutcome) -> bytes:
+    outputs = session.outputs
+    result = complete_result(session, outcome, links={})
+    seconds = min(_THUMBNAIL_SECONDS, session.deadline.seconds_left() + _REPORT_OVERTIME_SECONDS / 2)
 
-    def make() -> bytes:
-        return report_page(trained_of(attempt, result), whole, job.datasets, outputs, seconds, own_trainer=own_trainer)
+    def render() -> bytes:
+        summary = summarise(session, outcome)
+        return report_page(summary, result, job.datasets, outputs, seconds, own_trainer=session.backend.is_builtin)
 
-    page = await asyncio.to_thread(make)
-    if not attempt.in_place:
+    page = await asyncio.to_thread(render)
+    if not session.in_place:
         await asyncio.to_thread(atomic_write, outputs.folder / REPORT, page)
     return page

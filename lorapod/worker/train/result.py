@@ -1,108 +1,173 @@
-"""The `train` result."""
+"""Building the result of the `train` action."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lorapod.core.results import Result
-from lorapod.formats import records
 from lorapod.formats.output_folder import first_and_last_previews
-from lorapod.preflight.validate import PreparedJob
-from lorapod.worker.train.session import Attempt
+from lorapod.formats.records import LONGEST_PROMPT, StoredLora, StoredResult, StoredSave
+from lorapod.preflight.dataset import sources_digest
+from lorapod.preflight.validate import CheckedJob
+from lorapod.run_state import fingerprint
+from lorapod.worker.train.dataset import JobDataset
+from lorapod.worker.train.session import Session
 
-MOST_WARNINGS = 50
+MAX_WARNINGS = 50
 
 
-def train_result(attempt: Attempt) -> Result:
-    """Of what is in the store: until this attempt has saved, that is an earlier one's work."""
-    job, record, save = attempt.job, attempt.record, attempt.ledger.newest_save
-    train, resumed_from = job.process.train, record.resumed_from
-    # Before its claim, the job has not been shown to be the one that made the save.
-    finished = bool(save and save.final and save.step >= train.steps and attempt.ledger.own.claim)
-    # Whether an earlier attempt's early stop still holds is for this one's trainer to say.
-    stopped_early = not finished and bool(save and (own := record.saved) and own.final and own.step == save.step)
-    finished |= stopped_early
-    if save and "weights" not in attempt.ledger.own.fingerprint:
-        record.warn(
+@dataclass(frozen=True, kw_only=True)
+class JobOutcome:
+    """What the stages of a job came to, before it is published."""
+
+    job: CheckedJob  # a PreparedJob, if the attempt read its dataset
+    result: Result  # without the fields that `complete_result` adds
+
+
+def source_digests(checked: CheckedJob) -> dict[str, str]:
+    """Return digests of how the request names its data and its weights, whatever those names now lead to."""
+    return {"data": sources_digest(checked), "weights": fingerprint.weights_by_name(checked.process.model)}
+
+
+def replayed_outcome(
+    session: Session, checked: CheckedJob, dataset: JobDataset | None, finished: StoredResult
+) -> JobOutcome:
+    """Describe a job that had finished before this attempt."""
+    steps = checked.process.train.steps
+    if steps < finished.steps_done:
+        session.progress.warn(f"steps is {steps}, but the job had reached step {finished.steps_done} already.")
+    result = finished.model_dump(exclude={"format", "status", "fingerprint", "sources"})
+    result["replayed"] = True
+    result["resumed_from_step"] = finished.steps_done
+    return JobOutcome(job=dataset.job if dataset else checked, result=result)
+
+
+def trained_outcome(session: Session, checked: CheckedJob, dataset: JobDataset | None) -> JobOutcome:
+    """Describe what the store holds. If this attempt stopped before its first save, that is an earlier one's work."""
+    job = dataset.job if dataset else checked
+    progress = session.progress
+    train = job.process.train
+    validation = job.process.validation
+    save = session.lease.newest_save
+    if save and "weights" not in session.lease.attempt.fingerprint:
+        progress.warn(
             "These LoRAs are from an earlier attempt, with which this one had not compared all of its data and weights."
         )
-    previews = first_and_last_previews([preview for _, preview in sorted(attempt.mirror.previews.items())])
-    return {
+
+    stop_reason = _stop_reason(session, save, train.steps)
+    finished = stop_reason in ("completed", "early_stop")
+    steps_done = save.step if save else 0
+    resumed_from = steps_done if progress.resumed_from is None else progress.resumed_from
+    last_loras = save.loras if save else []
+    best_loras = save.picks if save else []
+    default_plan = {
+        "device": progress.device,
+        "dtype": train.dtype,
+        "gradient_checkpointing": train.gradient_checkpointing is not False,
+    }
+    result = {
         "job_name": job.name,
         "model": job.model.key,
-        "loras": [lora.model_dump() for lora in save.picks or save.loras] if save else [],
-        "last_loras": [lora.model_dump() for lora in save.loras] if save and job.process.validation else [],
-        "samples": [p.model_dump() | {"prompt": p.prompt[: records.LONGEST_PROMPT]} for p in previews],
-        "steps_done": save.step if save else 0,
+        "loras": _dump_loras(best_loras or last_loras),
+        "last_loras": _dump_loras(last_loras) if validation else [],
+        "samples": _samples(session),
+        "steps_done": steps_done,
         "steps_total": train.steps,
-        "resumed_from_step": (save.step if save else 0) if resumed_from is None else resumed_from,
-        "replayed": bool(finished and save and (resumed_from is None or resumed_from >= save.step)),
+        "resumed_from_step": resumed_from,
+        "replayed": finished and resumed_from >= steps_done,
         "finished": finished,
-        "stop_reason": "early_stop" if stopped_early else "completed" if finished else attempt.deadline.reason,
+        "stop_reason": stop_reason,
         "loss": _loss(save),
-        "validation": job.process.validation and job.process.validation.model_dump(include={"every", "patience"}),
-        "trainable_parameters": record.ready and record.ready.trainable_parameters,
-        "peak_memory_bytes": record.saved and record.saved.peak_memory_bytes,
-        "dataset": job.report if isinstance(job, PreparedJob) else None,
-        "plan": {
-            "device": record.device,
-            "dtype": train.dtype,
-            "gradient_checkpointing": train.gradient_checkpointing is not False,
-        }
-        | record.plan,
+        "validation": validation and validation.model_dump(include={"every", "patience"}),
+        "trainable_parameters": progress.ready and progress.ready.trainable_parameters,
+        "peak_memory_bytes": progress.saved and progress.saved.peak_memory_bytes,
+        "dataset": dataset and dataset.job.report,
+        "plan": default_plan | progress.plan,
+    }
+    return JobOutcome(job=job, result=result)
+
+
+def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, str]) -> Result:
+    """Return the result with the fields that differ on each attempt: paths, links, timings, cost and warnings."""
+    result = outcome.result
+    progress = session.progress
+    location = session.store_location
+    folder = session.outputs.folder
+    if location and location.kind == "folder":
+        folder = Path(location.root, outcome.job.name)
+
+    def with_location(entry: Mapping[str, Any]) -> dict[str, Any]:
+        located = {**entry, "path": str(folder / entry["file"]), "url": links.get(entry["file"])}
+        return {key: value for key, value in located.items() if value is not None}
+
+    timings = progress.timings()
+    return result | {
+        "output_path": outcome.job.process.training_folder,
+        "store": location and str(location),
+        "loras": [with_location(lora) for lora in result["loras"]],
+        "last_loras": [with_location(lora) for lora in result["last_loras"]],
+        "samples": [with_location(sample) for sample in result["samples"]],
+        "captions_path": progress.captions_folder and folder / progress.captions_folder.name,
+        "tracking_url": progress.tracking_url or result.get("tracking_url"),
+        "timings": timings,
+        "cost": _cost(session, timings),
+        "warnings": progress.warnings[:MAX_WARNINGS],
     }
 
 
-def _loss(save: records.StoredSave | None) -> dict[str, Any]:
-    loss: dict[str, Any] = {"first": save and save.first_loss, "last": save and save.last_loss}
-    if save and save.picks:
-        loss |= {"best_validation": save.best_validation, "best_step": max(pick.step or 0 for pick in save.picks)}
+def _stop_reason(session: Session, save: StoredSave | None, steps_total: int) -> str:
+    if save is None:
+        return session.deadline.reason
+    # Before its claim, this job has not been shown to be the one that made the save.
+    if save.final and save.step >= steps_total and session.lease.has_claimed:
+        return "completed"
+    # Only this attempt's trainer can say whether an earlier attempt's early stop still holds.
+    own_save = session.progress.saved
+    if own_save and own_save.final and own_save.step == save.step:
+        return "early_stop"
+    return session.deadline.reason
+
+
+def _dump_loras(loras: list[StoredLora]) -> list[dict[str, Any]]:
+    return [lora.model_dump() for lora in loras]
+
+
+def _samples(session: Session) -> list[dict[str, Any]]:
+    stored = session.uploader.stored_previews
+    previews = first_and_last_previews([stored[slot] for slot in sorted(stored)])
+    return [preview.model_dump() | {"prompt": preview.prompt[:LONGEST_PROMPT]} for preview in previews]
+
+
+def _loss(save: StoredSave | None) -> dict[str, Any]:
+    if save is None:
+        return {"first": None, "last": None}
+    loss = {"first": save.first_loss, "last": save.last_loss}
+    if save.picks:
+        loss["best_validation"] = save.best_validation
+        loss["best_step"] = max(lora.step or 0 for lora in save.picks)
     return loss
 
 
-def replayed_result(attempt: Attempt, stored: records.StoredResult) -> Result:
-    if (steps := attempt.job.process.train.steps) < stored.steps_done:
-        attempt.record.warn(f"steps is {steps}, but the job had reached step {stored.steps_done} already.")
-    result = stored.model_dump(exclude={"format", "status", "fingerprint", "sources"})
-    return result | {"replayed": True, "resumed_from_step": stored.steps_done}
-
-
-def completed(attempt: Attempt, result: Result, links: Mapping[str, str]) -> Result:
-    """With what differs each time that it is handed out: where its files are, the receipt and the warnings."""
-    store, record = attempt.store, attempt.record
-    folder = Path(store.root, attempt.job.name) if store and store.kind == "folder" else attempt.outputs.folder
-
-    def located(entry: Mapping[str, Any]) -> dict[str, Any]:
-        more = {"path": str(folder / entry["file"]), "url": links.get(entry["file"])}
-        return {key: value for key, value in {**entry, **more}.items() if value is not None}
-
-    timings = record.timings()
-    return result | {
-        "output_path": attempt.job.process.training_folder,
-        "store": store and str(store),
-        "loras": [located(lora) for lora in result["loras"]],
-        "last_loras": [located(lora) for lora in result["last_loras"]],
-        "samples": [located(sample) for sample in result["samples"]],
-        "captions_path": record.captions and folder / record.captions.name,
-        "tracking_url": record.tracking_url or result.get("tracking_url"),
-        "timings": timings,
-        "cost": _receipt(attempt, timings),
-        "warnings": record.warnings[:MOST_WARNINGS],
-    }
-
-
-def _receipt(attempt: Attempt, timings: dict[str, float]) -> dict[str, Any]:
-    price, seconds = attempt.record.price, sum(timings.values())
-    seconds_before, usd_before = attempt.ledger.spent_before()
-    usd = price.usd_per_hour * seconds / 3600 if price else None
+def _cost(session: Session, timings: dict[str, float]) -> dict[str, Any]:
+    """Return the time and the cost of this attempt, and of all attempts together."""
+    lease = session.lease
+    price = session.progress.price
+    seconds = sum(timings.values())
+    usd = None
+    total_usd = None
+    if price:
+        exact_usd = price.usd_per_hour * seconds / 3600
+        usd = round(exact_usd, 6)
+        total_usd = round(lease.other_attempts_usd() + exact_usd, 6)
     return {
-        "gpu": attempt.record.gpu,
+        "gpu": session.progress.gpu_name,
         "seconds": round(seconds, 3),
         "phases": timings,
         "usd_per_hour": price and price.usd_per_hour,
         "price_source": price and price.source,
-        "usd": None if usd is None else round(usd, 6),
-        "attempts": len(attempt.ledger.others) + 1,
-        "total_seconds": round(seconds_before + seconds, 3),
-        "total_usd": None if usd is None else round(usd_before + usd, 6),
+        "usd": usd,
+        "attempts": len(lease.other_attempts) + 1,
+        "total_seconds": round(lease.other_attempts_seconds() + seconds, 3),
+        "total_usd": total_usd,
     }

@@ -1,4 +1,4 @@
-"""What the stages of one attempt at a job share."""
+"""The live resources of one attempt at a job: its store, lease, uploads, progress and scratch folder."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from pathlib import Path
 from lorapod.config.checks import trained_experts
 from lorapod.core.errors import JobError
 from lorapod.core.results import publishable
+from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.preflight.dataset import sources_of
@@ -19,98 +20,156 @@ from lorapod.run_state import scratch
 from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
 from lorapod.stores.url import choose_store
+from lorapod.worker.backends.base import Backend
+from lorapod.worker.backends.builtin import BuiltinBackend
+from lorapod.worker.backends.upstream import UpstreamBackend
 from lorapod.worker.context import Context
-from lorapod.worker.deadline import Deadline
+from lorapod.worker.deadline import Deadline, Pace
 from lorapod.worker.readahead import ReadAhead
-from lorapod.worker.train.job_log import JobLog
-from lorapod.worker.train.lease import JobLease
-from lorapod.worker.train.progress import JobProgress
-from lorapod.worker.train.uploader import Uploader
+from lorapod.worker.storage.job_log import JobLog
+from lorapod.worker.storage.lease import JobLease
+from lorapod.worker.storage.restore import Restorer
+from lorapod.worker.storage.uploader import Uploader
+from lorapod.worker.train.progress import JobProgress, ProgressUpdate
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(kw_only=True)
-class Attempt:
-    job: CheckedJob  # a Prepared one, once the dataset has been read
-    context: Context  # whose `stop` is the deadline's
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    """The resources that the stages share. What a stage finds out about the job is its return value."""
+
+    context: Context  # its `stop` is the deadline's, so it is also set when time runs short
+    backend: Backend
     outputs: OutputFolder
-    folder: Path  # for files that can be made again
-    store: StoreLocation | None  # with none, the ledger lies in the output folder
-    in_place: bool  # the output folder is where the ledger lies, so nothing is copied
-    record: JobProgress
-    deadline: Deadline
-    ledger: JobLease
-    mirror: Uploader
+    scratch_folder: Path  # for files that can be made again
+    store_location: StoreLocation | None  # with None, the output folder serves as the store
+    in_place: bool  # the output folder is the job's folder in the store, so nothing needs to be copied
+    lease: JobLease
+    restorer: Restorer
+    uploader: Uploader
+    pace: Pace
+    progress: JobProgress
     log: JobLog
-    stack: contextlib.AsyncExitStack  # closed when the attempt ends
-    sources: dict[str, str] = dataclasses.field(default_factory=dict)
-    read_ahead: ReadAhead = dataclasses.field(default_factory=ReadAhead)
-    setup: str = ""
+    read_ahead: ReadAhead
+    cleanup: contextlib.AsyncExitStack  # for what a stage opens that must last until the attempt ends
+
+    @property
+    def settings(self) -> Settings:
+        return self.context.settings
+
+    @property
+    def deadline(self) -> Deadline:
+        return self.context.deadline
 
 
 @contextlib.asynccontextmanager
-async def attempt_at(job: CheckedJob, context: Context) -> AsyncIterator[Attempt]:
-    """Touches neither the store nor the output folder yet."""
-    settings, outputs = context.settings, OutputFolder.of(job.name, job.process)
+async def open_session(job: CheckedJob, context: Context) -> AsyncIterator[Session]:
+    """Set up an attempt's resources, and release them afterwards. Neither the store nor the outputs are touched yet."""
+    settings = context.settings
     deadline = context.deadline
-    record = JobProgress(job.name, context.on_progress, deadline.started)
-    record.steps_total = job.process.train.steps
-    if seconds := job.params.max_seconds or settings.max_seconds:
-        deadline.limit(seconds, "deadline")
-    store = choose_store(settings, job.name, job.params.store, context.s3_config)
-    place = store or StoreLocation(kind="folder", root=str(outputs.folder.parent))
-    in_place = place.kind == "folder" and Path(place.root, job.name).resolve() == outputs.folder.resolve()
-    # Until it has been written to, a store that does not answer is more likely wrong than down.
-    remote = StoreClient(place, job.name, settings.retry_seconds / 4, context.redactor, own_disk=store is None)
-    ledger = JobLease(remote, outputs, deadline.started, guarded=settings.own_trainer or store is not None)
-    deadline.write_seconds = lambda: ledger.write_seconds
-    ledger.own.job_id, record.usd_before = context.job_id, lambda: ledger.spent_before()[1]
-    record.listeners.append(lambda progress: ledger.own.progress.update(publishable(progress, context.redactor)))
+    max_seconds = job.params.max_seconds or settings.max_seconds
+    if max_seconds:
+        deadline.limit(max_seconds, "deadline")
+    session_context = dataclasses.replace(context, stop=deadline.stop)
+    backend = _choose_backend(session_context)
+    outputs = OutputFolder.of(job.name, job.process)
+    store_location = choose_store(settings, job.name, job.params.store, context.s3_config)
+    lease = _create_lease(context, backend, outputs, store_location)
+    in_place = _is_in_place(outputs, lease.store.place)
+    progress = _create_progress(job, context, lease)
+    job_log = JobLog(context.redactor)
+    restorer = Restorer(lease, outputs, progress.warn, in_place=in_place, caller_chose_folder=job.caller_chose_folder)
+    uploader = Uploader(
+        outputs,
+        trained_experts(job.model, job.process),
+        lease,
+        job_log,
+        deadline,
+        saves_to_keep=job.process.save.max_step_saves_to_keep,
+        interval_seconds=0 if lease.store.place.kind == "folder" else settings.upload_seconds,
+        in_place=in_place,
+    )
+    pace = Pace(uploader.upload_seconds, with_validation=bool(job.process.validation))
+    read_ahead = ReadAhead()
 
-    async with contextlib.AsyncExitStack() as stack:
-        job_log = stack.enter_context(JobLog(context.redactor).listening())
+    async with contextlib.AsyncExitStack() as cleanup:
+        cleanup.enter_context(job_log.capturing())
         log.info("Starting %s", job.name)
-        if context.deployed and store is None:
-            record.warn(_without_store(job))
-        folders = [Path(source) for source, _ in sources_of(job.block) if not is_link(source)]
-        folder = stack.enter_context(scratch.job_folder(settings, job.name, folders))
-        stack.push_async_callback(remote.close)
-        stack.push_async_callback(ledger.close)
-        stack.callback(asyncio.create_task(deadline.watch(context.stop, lambda: ledger.superseded)).cancel)
-        mirror = Uploader(
-            outputs,
-            trained_experts(job.model, job.process),
-            ledger,
-            job_log,
-            deadline,
-            saves_to_keep=job.process.save.max_step_saves_to_keep,
-            interval=0 if place.kind == "folder" else settings.upload_seconds,
-            in_place=in_place,
-        )
-        yield Attempt(
-            job=job,
-            context=dataclasses.replace(context, stop=deadline.stop),
+        if context.deployed and store_location is None:
+            _refuse_or_warn_without_store(job, progress)
+        dataset_folders = [Path(source) for source, _ in sources_of(job.block) if not is_link(source)]
+        scratch_folder = cleanup.enter_context(scratch.job_folder(settings, job.name, dataset_folders))
+        cleanup.push_async_callback(lease.store.close)
+        cleanup.push_async_callback(lease.close)
+        watching = asyncio.create_task(deadline.watch(context.stop, lambda: lease.is_superseded, pace.seconds_to_stop))
+        cleanup.callback(watching.cancel)
+        cleanup.callback(read_ahead.stop)
+        yield Session(
+            context=session_context,
+            backend=backend,
             outputs=outputs,
-            folder=folder,
-            store=store,
+            scratch_folder=scratch_folder,
+            store_location=store_location,
             in_place=in_place,
-            record=record,
-            deadline=deadline,
-            ledger=ledger,
-            mirror=mirror,
+            lease=lease,
+            restorer=restorer,
+            uploader=uploader,
+            pace=pace,
+            progress=progress,
             log=job_log,
-            stack=stack,
+            read_ahead=read_ahead,
+            cleanup=cleanup,
         )
 
 
-def _without_store(job: CheckedJob) -> str:
-    """A warning if the caller chose the folder. That /runpod-volume exists proves nothing: it may hold only the
-    model cache."""
-    if not job.callers_folder:
+def _choose_backend(context: Context) -> Backend:
+    if context.settings.own_trainer:
+        return BuiltinBackend(context)
+    return UpstreamBackend(context)
+
+
+def _create_lease(
+    context: Context, backend: Backend, outputs: OutputFolder, store_location: StoreLocation | None
+) -> JobLease:
+    has_store = store_location is not None
+    location = store_location or StoreLocation(kind="folder", root=str(outputs.folder.parent))
+    # Until it has been written to, a store that does not answer is more likely wrong than down.
+    retry_seconds = context.settings.retry_seconds / 4
+    store = StoreClient(location, outputs.name, retry_seconds, context.redactor, own_disk=not has_store)
+    guarded = has_store or backend.guards_output_folder
+    return JobLease(store, outputs, context.deadline, job_id=context.job_id, guarded=guarded)
+
+
+def _is_in_place(outputs: OutputFolder, location: StoreLocation) -> bool:
+    return location.kind == "folder" and Path(location.root, outputs.name).resolve() == outputs.folder.resolve()
+
+
+def _create_progress(job: CheckedJob, context: Context, lease: JobLease) -> JobProgress:
+    """Send progress to the caller, and keep it in the attempt's record for clients that read the store."""
+
+    def on_progress(update: ProgressUpdate) -> None:
+        context.on_progress(update)
+        lease.attempt.progress.update(publishable(update, context.redactor))
+
+    return JobProgress(
+        job.name,
+        on_progress,
+        context.deadline.started,
+        steps_total=job.process.train.steps,
+        other_attempts_usd=lease.other_attempts_usd,
+    )
+
+
+def _refuse_or_warn_without_store(job: CheckedJob, progress: JobProgress) -> None:
+    """Refuse a serverless job that has no store. If the caller chose the output folder, only warn.
+
+    That /runpod-volume exists proves nothing: it may hold only the model cache.
+    """
+    if not job.caller_chose_folder:
         raise JobError(
             "invalid_request",
             "This job has no store, so its LoRA would vanish with the worker: pass params.store (s3://bucket/prefix, "
             "hf://owner/repo or a folder on a network volume) or s3Config, or set the endpoint's LORAPOD_STORE.",
         )
-    return "This job has no store: its files outlive the worker only if output_path is on a network volume."
+    progress.warn("This job has no store: its files outlive the worker only if output_path is on a network volume.")

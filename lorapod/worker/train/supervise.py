@@ -1,4 +1,4 @@
-"""Running the trainer, with its saves going to the store as they come."""
+"""The training stage: running the trainer, restarting it after a crash, and uploading its saves as they come."""
 
 import asyncio
 import contextlib
@@ -8,139 +8,147 @@ from lorapod.core.errors import JobError, Reason
 from lorapod.formats import events
 from lorapod.formats.output_folder import checkpoints_among
 from lorapod.hardware.machine import usable_cores
-from lorapod.planning import precompile
-from lorapod.process.supervisor import Child
-from lorapod.worker.backends.launch import Launch
-from lorapod.worker.backends.upstream_events import UpstreamFiles
-from lorapod.worker.deadline import Pace
-from lorapod.worker.train import failures, pending_uploads
+from lorapod.worker.backends.base import Launch
+from lorapod.worker.storage import pending_uploads
 from lorapod.worker.train.cache_upload import CacheUpload
-from lorapod.worker.train.session import Attempt
+from lorapod.worker.train.retry_limit import RetryLimit
+from lorapod.worker.train.session import Session
 
-_BUSY_CORES = 3  # with no more than these, the next trainer's imports would slow this one
+_BUSY_CORES = 3  # with no more cores than this, the next trainer's imports would slow the running one
 
 
-async def run_training(attempt: Attempt, launch: Launch) -> None:
-    """Returns once the last save is in the store, or time has run out."""
-    record, mirror = attempt.record, attempt.mirror
-    pace = Pace(mirror.upload_seconds, with_pick=bool(attempt.job.process.validation))
-
-    context = attempt.context
-    sharing = CacheUpload(context.settings, launch.fit) if launch.fit else None
+async def run_training(session: Session, launch: Launch, retry_limit: RetryLimit) -> None:
+    """Train, and return once the last save is in the store or time has run out."""
+    cache_upload = CacheUpload(session.settings, launch.plan.fit) if launch.plan.fit else None
 
     def on_event(event: events.Event) -> None:
-        for listener in (record, pace, mirror):
-            listener.add(event)
-        if sharing:
-            sharing.add(event)
+        for listener in (session.progress, session.pace, session.uploader, cache_upload):
+            if listener:
+                listener.add(event)
         if event == events.Phase(name="loading"):
-            attempt.read_ahead.stop()
-        elif isinstance(event, events.Ready) and usable_cores() > _BUSY_CORES:  # the next job may be waiting
-            context.standby.rest(context.settings)
+            session.read_ahead.stop()
+        elif isinstance(event, events.Ready) and usable_cores() > _BUSY_CORES:
+            session.context.standby.rest(session.settings)  # start the next job's trainer, as that job may be waiting
 
-    pending_uploads.release_all(attempt.outputs)  # of a worker that died
-    attempt.stack.callback(pending_uploads.release_all, attempt.outputs)
-    attempt.deadline.needed = pace.needed
-    uploads = asyncio.create_task(mirror.run())
+    pending_uploads.release_all(session.outputs)  # a worker that died may have left some
+    session.cleanup.callback(pending_uploads.release_all, session.outputs)
+    uploads = asyncio.create_task(session.uploader.run())
     try:
-        await _train(attempt, launch, on_event)
+        await _train_with_restarts(session, launch, retry_limit, on_event)
     except JobError as error:
         with contextlib.suppress(JobError):
-            await _finish_uploads(attempt, uploads)
-        if save := attempt.ledger.own.save:
-            where = attempt.ledger.store.location
-            raise error.followed_by(f"The save of step {save.step} is in {where}.") from None
+            await _finish_uploads(session, uploads, retry_limit)
+        save = session.lease.attempt.save
+        if save:
+            raise error.followed_by(f"The save of step {save.step} is in {session.lease.store.location}.") from None
         raise
     else:
-        shared = asyncio.create_task(sharing.finish(record) if sharing else asyncio.sleep(0))
-        attempt.stack.callback(shared.cancel)
-        await _finish_uploads(attempt, uploads)
-        with contextlib.suppress(StoppedError):
-            await until(attempt.deadline.stop.is_set, shared)
+        if cache_upload:
+            cache_upload.finish(session.progress)
+        await _finish_uploads(session, uploads, retry_limit)
+        if cache_upload:
+            await cache_upload.wait(session.deadline.stop)
     finally:
         uploads.cancel()
-        if sharing:
-            sharing.close()
+        if cache_upload:
+            cache_upload.close()
 
 
-async def _train(attempt: Attempt, launch: Launch, on_event: events.Emit) -> None:
-    """A crash with no known cause may not come again, so the trainer goes on from its checkpoint."""
-    while failure := await _run_once(attempt, launch, on_event):
-        with contextlib.suppress(JobError, StoppedError):  # a worker that has taken over may be the cause
-            await until(attempt.deadline.stop.is_set, attempt.ledger.require_claim())
-        if attempt.ledger.superseded:
+async def _train_with_restarts(
+    session: Session, launch: Launch, retry_limit: RetryLimit, on_event: events.Emit
+) -> None:
+    """Run the trainer, and restart it from its checkpoint after a crash with no known cause, which may not recur."""
+    stop = session.deadline.stop
+    while not stop.is_set():
+        failure = await _run_trainer(session, launch, on_event)
+        if failure is None:
+            return
+        with contextlib.suppress(JobError, StoppedError):  # a worker that has taken over may have caused the failure
+            await until(stop.is_set, session.lease.require_claim())
+        if session.lease.is_superseded:
             raise failure
-        failures.note_failure(attempt, failure)
-        if failure.code != "trainer" or not attempt.outputs.checkpoints():
+        retry_limit.record(failure)
+        if failure.code != "trainer" or not session.outputs.checkpoints():
             raise failure
-        failures.check_retry_limit(attempt)
-        attempt.record.warn(f"The trainer was started again from its last checkpoint. {failure}")
+        retry_limit.check()
+        session.progress.warn(f"The trainer was started again from its last checkpoint. {failure}")
 
 
-async def _run_once(attempt: Attempt, launch: Launch, on_event: events.Emit) -> JobError | None:
-    context, record, deadline = attempt.context, attempt.record, attempt.deadline
-    if deadline.stop.is_set():
+async def _run_trainer(session: Session, launch: Launch, on_event: events.Emit) -> JobError | None:
+    """Run the trainer once. Return its failure, or None if it finished or was stopped."""
+    progress = session.progress
+    reported_failures: list[events.Failed] = []
+
+    def emit(event: events.Event) -> None:
+        if isinstance(event, events.Failed):
+            reported_failures.append(event)
+        on_event(event)
+
+    progress.start_phase(session.backend.first_phase)
+    async with session.context.vram.using(launch.device, lambda: session.deadline.seconds_left() + 1):
+        process_exit = await session.backend.run(launch, emit)
+
+    if progress.saved and progress.saved.final:
+        if process_exit.returncode != 0 and not process_exit.stopped:  # for example, killed during the last previews
+            progress.warn(f"The LoRA is complete, but the trainer did not end cleanly. {process_exit.error('It')}")
         return None
-    record.failure = None
-    record.add(events.Phase(name="starting" if context.settings.own_trainer else "training"))
-    peer = None if context.settings.own_trainer else UpstreamFiles(attempt.job, on_event)
-    async with context.vram.lend(launch.device, lambda: deadline.left() + 1), contextlib.AsyncExitStack() as stack:
-        if peer:
-            stack.callback(asyncio.create_task(peer.watch()).cancel)
-            child = Child(launch.command, env=launch.env, cwd=launch.cwd)
-        else:
-            arguments = [str(launch.job_file)]
-            if launch.precompile:
-                arguments += [precompile.FOLDER_FLAG, str(launch.precompile.folder)]
-                stack.callback(launch.precompile.stop)  # before the VRAM is checked for leaks
-            child = context.standby.take(context.settings, arguments)
-        ending = await child.run(on_event=on_event, stop=deadline.stop, overdue=deadline.is_overdue)
-        if peer:
-            peer.read_last(exited_cleanly=ending.returncode == 0)
-    if record.saved and record.saved.final:
-        if ending.returncode != 0 and not ending.stopped:  # say, killed during the last previews
-            record.warn(f"The LoRA is complete, but the trainer did not end cleanly. {ending.error('It')}")
+    if reported_failures:
+        return reported_failures[-1].as_error()
+    if process_exit.stopped:
         return None
-    if record.failure:
-        return record.failure.as_error()
-    return None if ending.stopped else ending.error("The trainer")
+    return process_exit.error("The trainer")
 
 
-async def _finish_uploads(attempt: Attempt, uploads: asyncio.Task[None]) -> None:
-    ledger, record, store = attempt.ledger, attempt.record, attempt.ledger.store
-    record.add(events.Phase(name="uploading"))
-    attempt.mirror.finish()
+async def _finish_uploads(session: Session, uploads: asyncio.Task[None], retry_limit: RetryLimit) -> None:
+    """Wait for the last uploads while there is time, and report whatever did not reach the store."""
+    store = session.lease.store
+    session.progress.start_phase("uploading")
+    session.uploader.finish()
     try:
-        await until(attempt.deadline.is_overdue, uploads)
+        await until(session.deadline.is_overdue, uploads)
         return
     except StoppedError:
-        trouble = store.failure and store.error(store.failure)
+        store_error = store.error(store.failure) if store.failure else None
     except JobError as error:
         if error.code == "conflict":
             raise
         if error.code not in ("store", "disk_full"):
-            # A bad file must not pass for a result, nor keep the corrected job from its name.
-            failures.note_failure(attempt, error)
-            aside = attempt.outputs.set_aside()
-            raise JobError(
-                error.code, f"{error} This run's files are now in {aside}." if aside else str(error)
-            ) from None
-        trouble = error
-    if not (saved := record.saved):
-        return
-    why = str(trouble or "There was no time left.")
-    kept = f"Sent again, the job goes on from step {max(checkpoints_among(ledger.keys), default=0)}"
-    if ledger.own.save and ledger.own.save.step == saved.step:
-        if attempt.outputs.checkpoints() and saved.step not in checkpoints_among(ledger.keys):
-            record.warn(f"The LoRA of step {saved.step} is in the store, but its checkpoint is not. {why} {kept}.")
+            retry_limit.record(error)
+            raise _reject_bad_lora(session, error) from None
+        store_error = error
+    if session.progress.saved:
+        _report_incomplete_upload(session, session.progress.saved, store_error)
+
+
+def _reject_bad_lora(session: Session, error: JobError) -> JobError:
+    """Set the run's files aside, so that a bad LoRA neither passes for a result nor blocks the corrected job."""
+    aside = session.outputs.set_aside()
+    if aside:
+        return JobError(error.code, f"{error} This run's files are now in {aside}.")
+    return JobError(error.code, str(error))
+
+
+def _report_incomplete_upload(session: Session, saved: events.Saved, store_error: JobError | None) -> None:
+    """Warn of what the store lacks. Raise if that is the LoRA itself, and the cause is the store and not the time."""
+    lease = session.lease
+    cause = str(store_error or "There was no time left.")
+    resumes = f"Sent again, the job goes on from step {lease.checkpoint_step}"
+
+    is_lora_stored = lease.attempt.save is not None and lease.attempt.save.step == saved.step
+    if is_lora_stored:
+        if session.outputs.checkpoints() and saved.step not in checkpoints_among(lease.keys):
+            warning = f"The LoRA of step {saved.step} is in the store, but its checkpoint is not. {cause} {resumes}."
         else:
-            record.warn(f"The last previews are not in the store. {why}")
+            warning = f"The last previews are not in the store. {cause}"
+        session.progress.warn(warning)
         return
-    files = " and ".join(map(str, attempt.outputs.saves().get(None if saved.final else saved.step, [])))
+
+    paths = session.outputs.saves().get(None if saved.final else saved.step, [])
+    files = " and ".join(str(path) for path in paths)
     message = (
-        f"The LoRA of step {saved.step} did not reach the store, and is on this worker at {files}. {why} {kept}, or "
-        f"on this worker from step {saved.step}."
+        f"The LoRA of step {saved.step} did not reach the store, and is on this worker at {files}. {cause} {resumes}, "
+        f"or on this worker from step {saved.step}."
     )
-    if trouble:
-        raise JobError(trouble.code, message, Reason.LORA_NOT_STORED)
-    record.warn(message)
+    if store_error:
+        raise JobError(store_error.code, message, Reason.LORA_NOT_STORED)
+    session.progress.warn(message)

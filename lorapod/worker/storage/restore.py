@@ -1,0 +1,205 @@
+"""Bringing a job's files back from its store into its output folder."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lorapod.core.errors import JobError
+from lorapod.core.files import sha256
+from lorapod.formats.checkpoint import Checkpoint, read_checkpoint
+from lorapod.formats.output_folder import OutputFolder, checkpoints_among, first_and_last_previews, preview_slot
+from lorapod.formats.records import StoredLora, StoredPreview, StoredResult
+from lorapod.run_state import fingerprint
+from lorapod.worker.storage.lease import JobLease
+
+PreviewSlot = tuple[int, int]  # a preview's step, and the index of its prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestoredPreviews:
+    kept: Mapping[PreviewSlot, StoredPreview]
+    stale_keys: Sequence[str]  # to delete from the store, as the trainer generates these previews again
+
+
+class Restorer:
+    """The downloads by which an attempt resumes a job, or returns a finished one."""
+
+    def __init__(
+        self,
+        lease: JobLease,
+        outputs: OutputFolder,
+        warn: Callable[[str], None],
+        *,
+        in_place: bool,
+        caller_chose_folder: bool,
+    ) -> None:
+        self._lease = lease
+        self._outputs = outputs
+        self._warn = warn
+        self._in_place = in_place
+        self._caller_chose_folder = caller_chose_folder
+
+    async def restore_checkpoint(self) -> int:
+        """Leave the newest intact checkpoint, from the store or the disk, for the trainer. Return its step, or 0."""
+        lease = self._lease
+        if self._in_place:  # the files are there already, and the trainer checks them itself
+            return lease.checkpoint_step
+        local = await asyncio.to_thread(self._newest_local_checkpoint)
+        if self._may_hold_another_job(local):
+            self._set_other_job_aside(local)
+            local = None
+        for step, key in reversed(checkpoints_among(lease.keys).items()):
+            if local and local.step >= step:
+                break
+            if await self._download_checkpoint(step, key):
+                return step
+        if local:
+            return local.step
+        if lease.finished_result:
+            self._outputs.require_unfinished(lease.keys, lease.store.location)
+        return 0
+
+    async def restore_loras(self) -> int:
+        """Download the newest LoRAs, for a trainer that resumes from those. Return their step, or 0."""
+        lease = self._lease
+        if self._in_place:
+            return self._outputs.newest_step()
+        self._set_aside_with_warning()
+        step = 0
+        loras: list[StoredLora] = []
+        if lease.finished_result:
+            step = lease.finished_result.steps_done
+            loras = lease.finished_result.loras
+        save = lease.newest_save
+        if save and save.step > step:
+            step = save.step
+            loras = save.loras
+        downloaded = await self._download([lora.file for lora in loras])
+        return step if downloaded else 0
+
+    async def restore_previews(self, resume_step: int) -> RestoredPreviews:
+        """Download the previews that earlier attempts generated up to the step that the job resumes from."""
+        slots: dict[str, PreviewSlot] = {}
+        newest_keys: dict[PreviewSlot, str] = {}
+        for key in sorted(await self._lease.store.keys("samples")):  # a key starts with the time, so oldest first
+            slot = preview_slot(key)
+            if slot is None:
+                continue
+            slots[key] = slot
+            if resume_step > 0 and slot[0] <= resume_step:
+                newest_keys[slot] = key
+
+        wanted = first_and_last_previews([newest_keys[slot] for slot in sorted(newest_keys)])
+        downloaded = await self._download(wanted)
+        digests = await asyncio.to_thread(lambda: {key: sha256(self._outputs.folder / key) for key in downloaded})
+        kept = {}
+        for key, digest in digests.items():
+            step, index = slots[key]
+            kept[step, index] = StoredPreview(file=key, step=step, prompt=self._prompt_of(step, index), sha256=digest)
+
+        if self._in_place:  # the trainer deletes the stale ones itself
+            return RestoredPreviews(kept=kept, stale_keys=[])
+        stale_keys = [key for key, slot in slots.items() if newest_keys.get(slot) != key]
+        return RestoredPreviews(kept=kept, stale_keys=stale_keys)
+
+    async def restore_result(self, result: StoredResult) -> bool:
+        """Download a finished job's LoRAs and previews. Return whether the store still holds those LoRAs unchanged.
+
+        Previews that the store has lost are removed from `result`.
+        """
+        loras = {lora.file: lora for lora in result.loras + result.last_loras}
+        if not self._in_place and await asyncio.to_thread(self._changed_loras, loras):
+            self._set_aside_with_warning()  # another run's LoRAs are in the way
+        preview_keys = [preview.file for preview in result.samples]
+        downloaded = await self._download([*loras, *preview_keys, self._outputs.metrics.name])
+        result.samples = [preview for preview in result.samples if preview.file in downloaded]
+        changed = await asyncio.to_thread(self._changed_loras, loras)
+        if changed:
+            self._discard_changed_loras(changed)
+            return False
+        return all(key in downloaded for key in loras)
+
+    async def _download(self, keys: Sequence[str]) -> list[str]:
+        """Download files into the output folder, and return the keys of those that exist."""
+        return await self._lease.store.get({key: self._outputs.folder / key for key in keys})
+
+    def _newest_local_checkpoint(self) -> Checkpoint | None:
+        for path in reversed(self._outputs.checkpoints().values()):
+            checkpoint = read_checkpoint(path)
+            if checkpoint:
+                return checkpoint
+        return None
+
+    def _may_hold_another_job(self, local: Checkpoint | None) -> bool:
+        """Tell whether the saves in the output folder may belong to another job of the same name."""
+        if local:
+            return bool(fingerprint.differences(local.fingerprint, self._lease.attempt.fingerprint))
+        saves = self._outputs.saves()
+        has_final_save = None in saves
+        return has_final_save or bool(saves and not self._lease.owner)
+
+    def _set_other_job_aside(self, local: Checkpoint | None) -> None:
+        """Move another job's files out of the way.
+
+        The store decides which job owns the name. If it has no owner, a folder that the caller chose decides instead.
+        """
+        outputs = self._outputs
+        if not self._caller_chose_folder:
+            outputs.set_aside()
+            return
+        if self._lease.owner is None:
+            if local:
+                fingerprint.require_same(local.fingerprint, self._lease.attempt.fingerprint, outputs.folder)
+            outputs.require_unfinished(outputs.keys(), outputs.folder)
+        self._set_aside_with_warning()
+
+    def _set_aside_with_warning(self) -> None:
+        aside = self._outputs.set_aside()
+        if aside:
+            self._warn(f"The files of an earlier run of this name are now in {aside}.")
+
+    async def _download_checkpoint(self, step: int, key: str) -> bool:
+        """Download a checkpoint, and return whether it is intact. A damaged one is deleted, from the store too."""
+        lease = self._lease
+        path = self._outputs.checkpoint(step)
+        await lease.store.get({key: path})
+        checkpoint = await asyncio.to_thread(read_checkpoint, path)
+        if checkpoint and checkpoint.step == step:
+            fingerprint.require_same(checkpoint.fingerprint, lease.attempt.fingerprint, lease.store.location)
+            return True
+        self._warn(f"The checkpoint {path.name} is damaged, and was passed over.")
+        path.unlink(missing_ok=True)
+        await lease.put({}, [key])
+        return False
+
+    def _changed_loras(self, loras: Mapping[str, StoredLora]) -> list[str]:
+        """Return the keys of the LoRAs whose file in the output folder differs from its record."""
+        changed = []
+        for key, lora in loras.items():
+            path = self._outputs.folder / key
+            if path.exists() and sha256(path) != lora.sha256:
+                changed.append(key)
+        return changed
+
+    def _discard_changed_loras(self, keys: list[str]) -> None:
+        """Rename LoRAs that have changed in the store, so that the trainer writes them again from its checkpoint."""
+        if not checkpoints_among(self._lease.keys):
+            raise JobError(
+                "store",
+                f"{self._lease.store.location}/{keys[0]} has changed since it was trained, and there is no checkpoint "
+                "to make it from again: delete it to train anew, or choose another name.",
+            )
+        folder = self._outputs.folder
+        for key in keys:
+            aside = (folder / key).rename(folder / f"{key}.changed")
+            self._warn(
+                f"{key} in the store has changed since it was trained, and is made again. What it held is in {aside}."
+            )
+
+    def _prompt_of(self, step: int, index: int) -> str:
+        """Return a preview's prompt from the attempt that generated it, since prompts may change between attempts."""
+        author = self._lease.attempt
+        for other in self._lease.other_attempts:
+            if other.claim and (other.from_step < step or other.from_step == 0):
+                author = other
+        return author.prompts[index] if index < len(author.prompts) else ""

@@ -1,0 +1,100 @@
+"""The stage that reads a job's dataset, and gives it the automatic captions that exist so far."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorapod.config.presets import Block
+from lorapod.core.settings import Settings
+from lorapod.core.urls import is_link
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.formats.checkpoint import Fingerprint
+from lorapod.formats.lora_file import pretrained_files
+from lorapod.preflight.dataset import fetch_and_scan, sources_of, with_pretrained
+from lorapod.preflight.stored_inputs import with_stored_inputs
+from lorapod.preflight.validate import CheckedJob, PreparedJob, with_datasets
+from lorapod.run_state import fingerprint
+from lorapod.worker.train import captions
+from lorapod.worker.train.session import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchedData:
+    """A job's data on this machine, before any automatic captions."""
+
+    checked: CheckedJob  # with local files in place of its `store://` inputs
+    block: Block  # with local paths in place of all of its sources
+    datasets: list[ScannedDataset]  # with the captions from their own files
+    digests: Mapping[Path, str]  # of each picture, clip, control and mask
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobDataset:
+    """A job's data with its automatic captions, and the job that trains on it."""
+
+    job: PreparedJob
+    fingerprint: Fingerprint  # the data's part; it leaves the captions out while some are still to be written
+    fetched: FetchedData
+    automatic_captions: Mapping[Item, str]
+    items_to_caption: list[Item]
+    has_new_captions: bool  # this attempt wrote some, so the store lacks them
+
+
+def has_remote_sources(job: CheckedJob) -> bool:
+    """Tell whether reading the dataset takes a download."""
+    return any(is_link(source) for source, _ in sources_of(job.block))
+
+
+async def read_dataset(session: Session, job: CheckedJob) -> JobDataset:
+    """Fetch and check the job's data, and apply the automatic captions that earlier attempts have stored."""
+    session.progress.start_phase("dataset")
+    folder = session.scratch_folder / "dataset"
+    stop = session.context.stop
+    job = await with_stored_inputs(job, session.lease.store, folder / "stored")
+    block, datasets = await fetch_and_scan(job, folder, session.settings, stop)
+    block = await with_pretrained(block, folder / "pretrained", stop)
+    digests = await asyncio.to_thread(fingerprint.file_digests, datasets)
+    fetched = FetchedData(checked=job, block=block, datasets=datasets, digests=digests)
+
+    stored_captions = {}
+    for item in captions.items_to_caption(datasets, job.params.caption):
+        key = captions.stored_key(item, digests)
+        if key in session.lease.captions:
+            stored_captions[item] = session.lease.captions[key]
+    return await asyncio.to_thread(_assemble, session.settings, fetched, stored_captions, has_new_captions=False)
+
+
+async def with_new_captions(session: Session, dataset: JobDataset, new_captions: Mapping[Item, str]) -> JobDataset:
+    """Return the dataset with the captions that this attempt has written."""
+    all_captions = {**dataset.automatic_captions, **new_captions}
+    return await asyncio.to_thread(_assemble, session.settings, dataset.fetched, all_captions, has_new_captions=True)
+
+
+async def save_caption_files(session: Session, dataset: JobDataset) -> list[Path]:
+    """Write the automatic captions into the output folder for the caller, and return their files."""
+    folder = session.outputs.captions
+    if dataset.automatic_captions:
+        session.progress.captions_folder = folder
+    return await asyncio.to_thread(captions.save_captions, dataset.fetched.datasets, dataset.automatic_captions, folder)
+
+
+def _assemble(
+    settings: Settings, fetched: FetchedData, automatic_captions: Mapping[Item, str], *, has_new_captions: bool
+) -> JobDataset:
+    datasets = captions.with_captions(fetched.datasets, automatic_captions)
+    job = with_datasets(settings, fetched.checked, fetched.block, datasets)
+    pretrained_loras = pretrained_files(job.model, job.process).values()
+    data_fingerprint = fingerprint.of_data(job.process, datasets, fetched.digests, pretrained_loras)
+    wanted = captions.items_to_caption(fetched.datasets, job.params.caption)
+    items_to_caption = [item for item in wanted if item not in automatic_captions]
+    if items_to_caption:
+        del data_fingerprint["captions"]
+    return JobDataset(
+        job=job,
+        fingerprint=data_fingerprint,
+        fetched=fetched,
+        automatic_captions=automatic_captions,
+        items_to_caption=items_to_caption,
+        has_new_captions=has_new_captions,
+    )

@@ -1,0 +1,60 @@
+"""Freeing the worker's disk of outputs that the store holds. A warm worker would otherwise fill it."""
+
+import contextlib
+import shutil
+
+from lorapod.formats import records
+from lorapod.formats.output_folder import OutputFolder, checkpoints_among
+from lorapod.preflight.validate import CheckedJob
+from lorapod.report.model_card import CARD
+from lorapod.report.page import REPORT
+from lorapod.run_state import scratch
+from lorapod.worker.train.session import Session
+
+
+def delete_stored_saves(session: Session, job: CheckedJob, *, keep: list[str]) -> None:
+    """Delete the checkpoints, and all LoRAs except those to `keep`, if the store has the newest checkpoint."""
+    outputs = session.outputs
+    if not (_is_disposable(session, job) and session.lease.has_claimed):
+        return
+    newest_step = max(outputs.checkpoints(), default=None)
+    if newest_step not in checkpoints_among(session.lease.keys):
+        return
+    shutil.rmtree(outputs.folder / records.RESUME, ignore_errors=True)
+    for key in set(_lora_keys(outputs)) - set(keep):
+        with contextlib.suppress(OSError):
+            (outputs.folder / key).unlink()
+
+
+def release_outputs(session: Session, job: CheckedJob, stored_step: int, replayed_keys: list[str]) -> None:
+    """Let a serverless worker delete the job's files a few jobs later, unless the store lacks the newest of them.
+
+    Without a claim, the saves on the disk may be another job's, and only `replayed_keys` are known to be stored.
+    """
+    outputs = session.outputs
+    if not (session.context.deployed and _is_disposable(session, job)):
+        return
+    has_newest_lora = outputs.newest_step() <= stored_step
+    has_newest_checkpoint = max(outputs.checkpoints(), default=0) <= session.lease.checkpoint_step
+    is_all_stored = session.lease.has_claimed and has_newest_lora and has_newest_checkpoint
+
+    keys = list(replayed_keys)
+    if is_all_stored:
+        keys += _lora_keys(outputs)
+        keys += [outputs.key(path) for path in outputs.checkpoints().values()]
+        keys += [outputs.key(path) for path in outputs.captions.rglob("*")]
+        keys += [outputs.key(path) for _, _, path in outputs.samples()]
+    if is_all_stored or replayed_keys:
+        keys += [outputs.job_file.name, outputs.metrics.name, REPORT, CARD, records.RESULT, records.LOG]
+    folders = ["", "samples", records.RESUME, "captions"]  # each is deleted only if it is empty by then
+    paths = [outputs.folder / key for key in folders + keys]
+    scratch.release(session.scratch_folder, (path for path in paths if path.exists()))
+
+
+def _is_disposable(session: Session, job: CheckedJob) -> bool:
+    """Tell whether the output folder is only a working copy: neither the store itself nor the caller's choice."""
+    return not (session.in_place or job.caller_chose_folder)
+
+
+def _lora_keys(outputs: OutputFolder) -> list[str]:
+    return [key for keys in outputs.saves_among(outputs.keys()).values() for key in keys]

@@ -1,0 +1,93 @@
+"""The stages that return a finished job's stored result instead of training it again."""
+
+import asyncio
+
+from lorapod.config.schema import ProcessConfig
+from lorapod.core.errors import JobError
+from lorapod.formats.output_folder import checkpoints_among
+from lorapod.formats.records import StoredResult
+from lorapod.preflight.dataset import SourceGoneError
+from lorapod.preflight.validate import CheckedJob
+from lorapod.run_state import fingerprint
+from lorapod.weights.download_task import local_paths
+from lorapod.worker.train import prepare
+from lorapod.worker.train.dataset import JobDataset, read_dataset, save_caption_files
+from lorapod.worker.train.result import source_digests
+from lorapod.worker.train.session import Session
+
+
+def require_no_unknown_loras(session: Session) -> None:
+    """Raise if the store holds LoRAs under this name, and nothing that tells which job made them."""
+    lease = session.lease
+    has_loras = bool(session.outputs.saves_among(lease.keys))
+    if has_loras and not (session.in_place or lease.owner or checkpoints_among(lease.keys)):
+        raise JobError("conflict", f"{lease.store.location} holds the LoRAs of an unknown job: choose another name.")
+
+
+def find_finished_result(session: Session, job: CheckedJob) -> StoredResult | None:
+    """Return the stored result of a job with the same settings, if this request asks for no more training."""
+    lease = session.lease
+    finished = lease.finished_result
+    if finished is None or not lease.guarded or lease.owner is None:
+        return None
+    if fingerprint.differences(finished.fingerprint, lease.attempt.fingerprint):
+        return None
+    if finished.steps_done >= job.process.train.steps or _would_stop_early_again(job.process, finished):
+        return finished
+    return None
+
+
+async def read_dataset_unless_gone(session: Session, job: CheckedJob, finished: StoredResult) -> JobDataset | None:
+    """Read the dataset, or return None if it is gone and the request names it just as the finished job did.
+
+    Links expire, so the same name is then accepted as proof of the same data.
+    """
+    try:
+        return await read_dataset(session, job)
+    except JobError as error:
+        is_gone = isinstance(error, SourceGoneError) or error.code == "weights"  # "weights": the LoRA to start from
+        if not is_gone or finished.sources.get("data") != source_digests(job)["data"]:
+            raise
+        session.progress.warn(f"The data was not compared with that of the finished job, as it cannot be read. {error}")
+        return None
+
+
+async def restore_if_same_job(
+    session: Session, job: CheckedJob, dataset: JobDataset | None, finished: StoredResult
+) -> bool:
+    """Compare the data and the weights with the finished job's, and download its files. Return whether that worked."""
+    lease = session.lease
+    if dataset:
+        lease.require_same_job(dataset.fingerprint)
+    if await _must_compare_weights(session, job, finished):
+        weights = await prepare.fetch_weights(session, job)
+        lease.require_same_job(weights.fingerprint)
+
+    session.progress.start_phase("restoring")
+    if fingerprint.differences(finished.fingerprint, lease.attempt.fingerprint):
+        return False
+    if dataset and dataset.items_to_caption:  # the captions cannot be compared until they are written
+        return False
+    if not await session.restorer.restore_result(finished):
+        return False
+    if dataset:
+        await save_caption_files(session, dataset)
+    return True
+
+
+async def _must_compare_weights(session: Session, job: CheckedJob, finished: StoredResult) -> bool:
+    """Tell whether the weights are on this worker, or have another name than the finished job's.
+
+    Otherwise the same name is accepted as proof of the same weights, since a download takes paid minutes.
+    """
+    parts = prepare.weights_task(session, job).parts(session.settings)
+    if await asyncio.to_thread(local_paths, parts):
+        return True
+    return finished.sources.get("weights") != source_digests(job)["weights"]
+
+
+def _would_stop_early_again(process: ProcessConfig, finished: StoredResult) -> bool:
+    """Tell whether the job stopped early, and this request has no more patience than it had."""
+    if finished.stop_reason != "early_stop" or not process.validation or not finished.validation:
+        return False
+    return 0 < process.validation.patience <= finished.validation.patience
