@@ -1,3 +1,5 @@
+"""Sending requests to a worker in the test's own process."""
+
 import asyncio
 import json
 import shutil
@@ -8,7 +10,7 @@ from tests.support import ROOT
 
 
 def send(request, job_id="job-1", worker=None, **extra):
-    """One job through the real action table. The result must be strict JSON."""
+    """Run one job through the real action table, and return its result, which must be strict JSON."""
     # The GPU tests use this module on machines that lack the runpod SDK.
     import rp_handler
     from lorapod.worker.dispatch import Worker
@@ -32,6 +34,7 @@ def use_peer(monkeypatch, folder, does=""):
 
 
 def alive(pid):
+    """Tell whether a process is running. A zombie is not."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,4 +1,8 @@
-"""Stands in for the run.py of an ostris/ai-toolkit checkout: it sends no events, and only leaves files."""
+"""A stand-in for the run.py of an ostris/ai-toolkit checkout. It sends no events, and only writes files.
+
+It records what it was given in seen.json. Before its last save it runs the Python in PEER_DOES, which may use this
+module's imports and globals, such as `process`, `folder` and `up` (the LoRA's B matrix).
+"""
 
 import json
 import os
@@ -13,19 +17,21 @@ import yaml
 
 text = re.sub(r"\$\{([^}]+)\}", lambda match: os.environ[match[1]], Path(sys.argv[1]).read_text())
 config = yaml.safe_load(text)["config"]
-process, name = config["process"][0], config["name"]
+process = config["process"][0]
+name = config["name"]
 folder = Path(process["training_folder"], name)
 (folder / "samples").mkdir(parents=True, exist_ok=True)
 components = sorted(path.name for path in Path(process["model"]["name_or_path"]).iterdir() if path.is_dir())
 seen = {"process": process, "components": components, "cwd": str(Path.cwd()), "seed": os.environ.get("SEED")}
-seen["files"] = [sorted(p.name for p in Path(d["folder_path"]).iterdir()) for d in process["datasets"]]
-seen["cards"] = os.environ["CUDA_VISIBLE_DEVICES"]
+seen["files"] = [sorted(path.name for path in Path(entry["folder_path"]).iterdir()) for entry in process["datasets"]]
+seen["gpus"] = os.environ["CUDA_VISIBLE_DEVICES"]
 (folder / "seen.json").write_text(json.dumps(seen))
 up = np.ones((4, 2), np.float16)
 metadata = {"training_info": json.dumps({"step": process["train"]["steps"]})}
 exec(os.environ.get("PEER_DOES", ""))
 
-for suffix in ("_high_noise", "_low_noise") if process["model"]["arch"] == "wan22_14b" else ("",):
+suffixes = ["_high_noise", "_low_noise"] if process["model"]["arch"] == "wan22_14b" else [""]
+for suffix in suffixes:
     tensors = {"x.lora_A.weight": np.ones((2, 4), np.float16), "x.lora_B.weight": up}
     safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors", metadata)
 for step in (0, process["train"]["steps"]):

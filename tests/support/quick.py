@@ -1,3 +1,5 @@
+"""Running a worker on quick_run.py, the stand-in for our trainer."""
+
 import shutil
 from pathlib import Path
 
@@ -5,7 +7,7 @@ from tests.support import ROOT
 
 
 def quick_trainer(folder):
-    """The settings under which a worker runs quick_run.py in place of our trainer."""
+    """Return the environment under which a worker runs quick_run.py in place of our trainer."""
     (folder / "quick" / "lorapod_trainer").mkdir(parents=True)
     shutil.copy(ROOT / "tests" / "support" / "quick_run.py", folder / "quick" / "run.py")
     (folder / "launches").touch()
@@ -13,6 +15,6 @@ def quick_trainer(folder):
 
 
 def held_at(step, gate="go"):
-    """For EACH_STEP: the trainer waits there until the file `gate` exists, or it is stopped."""
+    """Return code for EACH_STEP that holds the trainer at `step` until the file `gate` exists, or it is stopped."""
     path = Path(gate).absolute()
     return f"while step == {step} and not stops and not Path({str(path)!r}).exists(): time.sleep(0.01)"

@@ -1,4 +1,8 @@
-"""Stands in for our run.py where the worker is what is tested: the same files and events, without torch's import."""
+"""A stand-in for our run.py in tests of the worker. It writes the same files and events, but imports no torch.
+
+It runs the Python in AT_START once it knows its first step, and that in EACH_STEP before each step. That code may use
+and replace this module's imports, functions and globals, such as `step`, `first`, `stops` and `outputs`.
+"""
 
 import json
 import os
@@ -20,12 +24,16 @@ from lorapod.process.standby import await_order
 from lorapod.run_state import fingerprint
 
 job = load_job(Path(await_order()[0]))
-process, emit, stops = job.processes[0], events.emitter(), []
-outputs, steps = OutputFolder.of(job.name, process), process.train.steps
+process = job.processes[0]
+emit = events.emitter()
+stops = []
+outputs = OutputFolder.of(job.name, process)
+steps = process.train.steps
 signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
 
 
 def save(new):
+    """Write the LoRA of the current step, and prune old saves. A `new` save has a checkpoint too."""
     if new:
         arrays = {"state": np.full(int(os.environ.get("CHECKPOINT_BYTES", 1000)), step % 256, np.uint8)}
         metadata = checkpoint.metadata_of(step, process.fingerprint, {"precision": "unquantised"}, arrays)
@@ -43,7 +51,8 @@ def save(new):
 
 def preview():
     for index, item in enumerate(process.sample.items):
-        atomic_write(path := outputs.sample(time.time_ns() // 10**6, step, index, "jpg"), f"{step} {index}".encode())
+        path = outputs.sample(time.time_ns() // 10**6, step, index, "jpg")
+        atomic_write(path, f"{step} {index}".encode())
         emit(events.Sample(path=str(path), step=step, prompt=item.prompt))
 
 
@@ -57,7 +66,10 @@ try:
     exec(os.environ.get("AT_START", ""))
     atomic_write(outputs.job_file, b"job: extension\n")
     emit(events.Ready(trainable_parameters=4))
-    save(new=False) if step else preview()
+    if step:
+        save(new=False)
+    else:
+        preview()
     emit(events.Phase(name="training"))
     while step < steps and not stops:
         exec(os.environ["EACH_STEP"])

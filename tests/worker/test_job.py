@@ -31,16 +31,18 @@ def _files(tmp_path):
 
 
 @pytest.fixture
-def peer(tmp_path, monkeypatch):
+def upstream(tmp_path, monkeypatch):
+    """Give a function that installs the stand-in checkout. Its argument is Python that runs before the last save."""
     return lambda does="": use_peer(monkeypatch, tmp_path / "checkout", does)
 
 
 def seen(result):
+    """Return what the stand-in recorded of its job file, its files and its environment."""
     return json.loads(Path(result["output_path"], "n", "seen.json").read_text())
 
 
-def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, gpu, monkeypatch, tmp_path):
-    checkout = peer()
+def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(upstream, gpu, monkeypatch, tmp_path):
+    checkout = upstream()
     monkeypatch.setenv("HF_TOKEN", "the-secret-token")
     config = {"model": {"quantize": True}, "train": {"noise_offset": 0.1}}
     result = train(
@@ -48,23 +50,28 @@ def test_a_checkout_gets_only_keys_that_it_knows_and_text_that_stays_text(peer, 
     )
     saw = seen(result)
     process = saw["process"]
-    assert (saw["cwd"], saw["seed"], saw["cards"]) == (str(checkout), "7", "0")
+    assert saw["cwd"] == str(checkout)
+    assert saw["seed"] == "7"
+    assert saw["gpus"] == "0"
     assert saw["components"] == sorted(path.name for path in (tmp_path / "model").iterdir())
     assert process["trigger_word"] == "${HF_TOKEN}"
     assert saw["files"] == [["000000.png", "000000.txt", "000001.png", "000001.txt"]]
     assert process["sample"]["samples"] == [{"prompt": "a -w 1"}]
     del process["model"]["name_or_path"]
     assert process["model"] == {"arch": "flux", "is_flux": True, "quantize": True, "low_vram": False}
-    assert (process["train"]["gradient_checkpointing"], process["train"]["noise_offset"]) == (False, 0.1)
+    assert process["train"]["gradient_checkpointing"] is False
+    assert process["train"]["noise_offset"] == 0.1
     assert "ignores lora_alpha" in result["warnings"][-1]
     assert not any(b"the-secret-token" in path.read_bytes() for path in (tmp_path / "workspace").rglob("*.yaml"))
 
     plain = seen(train(**PARAMS))["process"]
-    assert ("trigger_word" in plain, "noise_offset" in plain["train"], plain["model"]["quantize"]) == (False,) * 3
+    assert "trigger_word" not in plain
+    assert "noise_offset" not in plain["train"]
+    assert plain["model"]["quantize"] is False
 
 
-def test_a_checkout_gets_edits_control_and_the_experts_turns_as_it_reads_them(peer, tmp_path):
-    peer()
+def test_a_checkout_gets_edits_control_and_the_experts_turns_as_it_reads_them(upstream, tmp_path):
+    upstream()
     options = PARAMS | {"model_path": str(model_folder(tmp_path / "edit", "qwen_image_edit"))}
     result = train("qwen_image_edit", **options, control_path=str(photos(tmp_path / "before")))
     assert [key for key in seen(result)["process"]["sample"]["samples"][0] if "ctrl" in key] == ["ctrl_img"]
@@ -72,27 +79,29 @@ def test_a_checkout_gets_edits_control_and_the_experts_turns_as_it_reads_them(pe
     assert seen(train("wan22_14b", **options, steps=4))["process"]["train"]["switch_boundary_every"] == 2
 
 
-def test_a_crash_after_the_last_save_still_gives_the_lora(peer):
-    peer("import atexit; atexit.register(os._exit, 3)")
+def test_a_crash_after_the_last_save_still_gives_the_lora(upstream):
+    upstream("import atexit; atexit.register(os._exit, 3)")
     result = send(JOB)
-    assert (result["finished"], len(result["loras"])) == (True, 1)
+    assert result["finished"] is True
+    assert len(result["loras"]) == 1
     assert "The LoRA is complete, but" in result["warnings"][-1]
 
 
-def test_a_checkout_gets_a_plain_copy_of_a_messy_dataset(peer, tmp_path):
-    peer("Path(process['datasets'][0]['folder_path'], '_latent_cache').mkdir()")
+def test_a_checkout_gets_a_plain_copy_of_a_messy_dataset(upstream, tmp_path):
+    upstream("Path(process['datasets'][0]['folder_path'], '_latent_cache').mkdir()")
     photo(tmp_path / "data" / "3_cat" / "a.BMP", caption="a cat")
     Image.new("RGBA", (64, 64), "red").save(tmp_path / "data" / "clear.png")
     before = sorted((tmp_path / "data").rglob("*"))
     saw = seen(train(**PARAMS, alpha_mask=True, skip_bad_files=True))
     entries = [(entry["num_repeats"], "mask_path" in entry) for entry in saw["process"]["datasets"]]
-    assert (entries, saw["files"][1]) == ([(1, True), (3, False)], ["000000.png", "000000.txt"])
+    assert entries == [(1, True), (3, False)]
+    assert saw["files"][1] == ["000000.png", "000000.txt"]
     assert not {"skip_bad_files", "alpha_mask", "manifest"} & saw["process"]["datasets"][0].keys()
     assert sorted((tmp_path / "data").rglob("*")) == before
 
 
-def test_a_checkouts_own_environment_runs_it(peer):
-    python = peer() / "venv" / "bin" / "python"
+def test_a_checkouts_own_environment_runs_it(upstream):
+    python = upstream() / "venv" / "bin" / "python"
     python.parent.mkdir(parents=True)
     python.write_text(f'#!/bin/sh\nSEED=its-own exec {sys.executable} "$@"\n')
     python.chmod(0o755)
@@ -100,7 +109,7 @@ def test_a_checkouts_own_environment_runs_it(peer):
 
 
 @pytest.mark.parametrize(
-    ("does", "code", "says"),
+    ("does", "code", "message"),
     [
         ("sys.exit('torch.OutOfMemoryError: CUDA out of memory.')", "out_of_memory", "The GPU ran out of memory"),
         ("os.kill(os.getpid(), 9)", "out_of_memory", "killed by the kernel"),
@@ -115,52 +124,54 @@ def test_a_checkouts_own_environment_runs_it(peer):
         (f"{SAVE_250}; 1 / 0", "trainer", "The save of step 250 is in"),
     ],
 )
-def test_each_failure_comes_back_as_its_own_cause(peer, monkeypatch, does, code, says):
-    peer(does)
+def test_each_failure_comes_back_as_its_own_cause(upstream, monkeypatch, does, code, message):
+    upstream(does)
     monkeypatch.setenv("HF_TOKEN", "the-secret-token")
     result = send(JOB)
-    assert (result["status"], result["code"], result["job_name"]) == ("error", code, "n")
-    assert says in result["error"]
+    assert result["status"] == "error"
+    assert result["code"] == code
+    assert result["job_name"] == "n"
+    assert message in result["error"]
 
 
-def test_a_rejected_lora_is_set_aside_and_frees_its_name(peer, tmp_path):
-    peer("up *= 0")
+def test_a_rejected_lora_is_set_aside_and_frees_its_name(upstream, tmp_path):
+    upstream("up *= 0")
     assert "earlier-1" in send(JOB)["error"]
     assert [path.parent.name for path in (tmp_path / "workspace").rglob("n.safetensors")] == ["earlier-1"]
 
 
-def test_an_earlier_lora_never_passes_for_a_new_one(peer):
-    peer()
-    assert [(r["resumed_from_step"], r["replayed"]) for r in (train(**PARAMS, steps=n) for n in (5, 9, 9))] == [
-        (0, False),
-        (5, False),
-        (9, True),
-    ]
+def test_an_earlier_lora_never_passes_for_a_new_one(upstream):
+    upstream()
+    results = [train(**PARAMS, steps=steps) for steps in (5, 9, 9)]
+    assert [result["resumed_from_step"] for result in results] == [0, 5, 9]
+    assert [result["replayed"] for result in results] == [False, False, True]
     assert [sample["prompt"] for sample in train(**PARAMS, steps=9, sample_prompts=["new"])["samples"]] == ["new"] * 2
-    peer("sys.exit(0)")
+    upstream("sys.exit(0)")
     assert "exited with code 0 and no result" in train(**PARAMS, steps=20)["error"]
 
 
-def test_a_broken_driver_is_not_taken_for_no_gpu_and_a_mig_slice_works(peer, gpu, monkeypatch):
+def test_a_broken_driver_is_not_taken_for_no_gpu_and_a_mig_slice_works(upstream, gpu, monkeypatch):
     def fail(code):
         raise pynvml.NVMLError(code)
 
-    peer()
+    upstream()
     gpu.slices = {0: nvml.mig_slice(gpu, "3g.40gb", gib=39.5)}
     assert send(JOB)["plan"]["device"] == "cuda:0"
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
-    assert (send(JOB)["code"], send({"action": "status"})["environment"]["gpu"]) == ("gpu", {"available": False})
+    assert send(JOB)["code"] == "gpu"
+    assert send({"action": "status"})["environment"]["gpu"] == {"available": False}
 
 
-def test_thousands_of_previews_make_a_small_result(peer):
-    peer("for n in range(1, 2000): (folder / 'samples' / f'1__{n:09d}_0.jpg').touch()")
+def test_thousands_of_previews_make_a_small_result(upstream):
+    upstream("for n in range(1, 2000): (folder / 'samples' / f'1__{n:09d}_0.jpg').touch()")
     result = train(**PARAMS, sample_prompts=["x" * 9000])
-    assert (result["samples"][0]["step"], result["samples"][-1]["step"]) == (0, 2000)
+    assert result["samples"][0]["step"] == 0
+    assert result["samples"][-1]["step"] == 2000
     assert len(json.dumps(result)) < 100_000
 
 
-def test_the_cpu_is_never_used_in_silence(peer):
-    peer()
+def test_the_cpu_is_never_used_in_silence(upstream):
+    upstream()
     result = send(JOB)
     assert result["plan"]["device"] == "cpu"
     assert "trains on the CPU" in result["warnings"][0]
@@ -168,13 +179,14 @@ def test_the_cpu_is_never_used_in_silence(peer):
 
 
 @pytest.mark.parametrize(
-    ("fault", "says"), [({"capability": (7, 5)}, "no native bf16"), ({"cuda": 11080}, "driver of the")]
+    ("fault", "message"), [({"capability": (7, 5)}, "no native bf16"), ({"cuda": 11080}, "driver of the")]
 )
-def test_an_unusable_gpu_is_named_before_the_weights_are_sought(gpu, fault, says, monkeypatch):
+def test_an_unusable_gpu_is_named_before_the_weights_are_sought(gpu, fault, message, monkeypatch):
     monkeypatch.setattr(lorapod.hardware.nvml, "torch_cuda_version", lambda: (13, 0))
     vars(gpu).update(fault)
     result = train(dataset_path="data")
-    assert (result["code"], says in result["error"]) == ("gpu", True)
+    assert result["code"] == "gpu"
+    assert message in result["error"]
 
 
 def test_torchs_cuda_version_is_read_without_importing_it():
@@ -185,22 +197,25 @@ def test_torchs_cuda_version_is_read_without_importing_it():
     )
 
 
-def test_places_that_cannot_be_used(peer, monkeypatch, tmp_path):
+def test_places_that_cannot_be_used(upstream, monkeypatch, tmp_path):
     assert "output_path" in train(**PARAMS, output_path="data/0.png")["error"]
     monkeypatch.setenv("AI_TOOLKIT_DIR", str(tmp_path))
     assert "has no run.py" in send(JOB)["error"]
 
 
-def test_the_next_job_starts_only_once_the_vram_is_back(peer, gpu, tmp_path):
-    """Here the driver needs five looks to take back a dead trainer's memory."""
-    peer(f"held = Path('{tmp_path}/held'); assert not held.exists(); held.write_text('5')")
+def test_the_next_job_starts_only_once_the_vram_is_back(upstream, gpu, tmp_path):
+    """Here the driver needs five polls to take back a dead trainer's memory."""
+    upstream(f"held = Path('{tmp_path}/held'); assert not held.exists(); held.write_text('5')")
 
     def free():
         held = tmp_path / "held"
         if not held.exists():
             return 79 * GIB
-        looks = int(held.read_text()) - 1
-        held.write_text(str(looks)) if looks else held.unlink()
+        polls = int(held.read_text()) - 1
+        if polls:
+            held.write_text(str(polls))
+        else:
+            held.unlink()
         return 10 * GIB
 
     async def both():
@@ -212,8 +227,8 @@ def test_the_next_job_starts_only_once_the_vram_is_back(peer, gpu, tmp_path):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_vram_that_never_returns_replaces_the_worker(peer, gpu, monkeypatch, tmp_path, cancelled):
-    peer(f"Path('{tmp_path}/held').touch(); import time; time.sleep({600 * cancelled})")
+def test_vram_that_never_returns_replaces_the_worker(upstream, gpu, monkeypatch, tmp_path, cancelled):
+    upstream(f"Path('{tmp_path}/held').touch(); import time; time.sleep({600 if cancelled else 0})")
     monkeypatch.setattr(lorapod.hardware.nvml, "RELEASE_SECONDS", 0)
     gpu.free = lambda: (10 if (tmp_path / "held").exists() else 79) * GIB
     worker = Worker(rp_handler.ACTIONS)

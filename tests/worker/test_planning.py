@@ -15,7 +15,7 @@ from lorapod.planning.precompile import RUN_FLAG
 from lorapod.process.standby import FLAG
 from lorapod.worker import readahead
 from lorapod.worker.dispatch import Worker
-from lorapod.worker.train import captions, run
+from lorapod.worker.train import captions, supervise
 from tests.support import eventually, weights
 from tests.support.handler import alive, send
 from tests.support.media import photos
@@ -36,7 +36,7 @@ if fit.plan.compile and not (cache := shared_cache.compile_cache(settings, fit.w
     atomic_write(cache, f"compiled by launch {len(Path(os.environ['LAUNCHES']).read_text())}".encode())
 emit(events.Phase(name="training"))
 """
-MOCKED_CARD = """
+MOCKED_GPU = """
 import pytest
 from tests.support import nvml
 nvml.install(pytest.MonkeyPatch()).free = lambda: {free}
@@ -46,29 +46,31 @@ nvml.install(pytest.MonkeyPatch()).free = lambda: {free}
 @pytest.fixture
 def jobs(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{Path(rp_handler.__file__).parent}")
-    made = Jobs(tmp_path, monkeypatch)
+    jobs = Jobs(tmp_path, monkeypatch)
     (tmp_path / "quick" / "lorapod_trainer" / "__init__.py").write_text(
         f"__path__ = [{str(Path(rp_handler.__file__).parent / 'ai-toolkit' / 'lorapod_trainer')!r}]"
     )
-    return made
+    return jobs
 
 
 def plan(model="flux_dev", **params):
     return send({"action": "plan", "model": model, "params": params})
 
 
-def test_a_plan_and_a_quote_for_a_named_card_need_no_gpu_dataset_or_weights(tmp_path):
-    fast, slow = plan(gpu="H100"), plan(gpu="RTX 4090")
-    assert (fast["plan"]["gpu"], fast["plan"]["qtype"], slow["plan"]["qtype"]) == (
-        "NVIDIA H100 80GB HBM3",
-        None,
-        "qfloat8",
-    )
+def test_a_plan_and_a_quote_for_a_named_gpu_need_no_gpu_dataset_or_weights(tmp_path):
+    fast = plan(gpu="H100")
+    slow = plan(gpu="RTX 4090")
+    assert fast["plan"]["gpu"] == "NVIDIA H100 80GB HBM3"
+    assert fast["plan"]["qtype"] is None
+    assert slow["plan"]["qtype"] == "qfloat8"
     quote = fast["quote"]
-    assert (quote["basis"], quote["measured_jobs"], "list price" in quote["price_source"]) == ("arithmetic", 0, True)
+    assert quote["basis"] == "arithmetic"
+    assert quote["measured_jobs"] == 0
+    assert "list price" in quote["price_source"]
     assert quote["usd"] == pytest.approx(quote["seconds"] * 0.00116, abs=0.001)
     assert 2000 * 0.056 < quote["seconds"] < slow["quote"]["seconds"] < plan(gpu="4090", steps=4000)["quote"]["seconds"]
-    assert (quote["parts"]["previews"] > 0, "no dataset" in fast["warnings"][0]) == (True, True)
+    assert quote["parts"]["previews"] > 0
+    assert "no dataset" in fast["warnings"][0]
     assert plan(gpu="H100", gpu_count=2, batch_size=2)["quote"]["usd_per_hour"] == 2 * quote["usd_per_hour"]
     assert not (tmp_path / "workspace" / "output").exists()
 
@@ -77,22 +79,21 @@ def test_a_quote_includes_the_start_and_only_the_compiling_that_it_cannot_hide(t
     cold = plan(gpu="H100")
     parts = cold["quote"]["parts"]
     assert list(parts) == ["weights", "encoding", "loading", "compiling", "training", "previews", "other"]
-    assert (min(parts.values()) > 0, sum(parts.values())) == (True, pytest.approx(cold["quote"]["seconds"], abs=0.5))
+    assert min(parts.values()) > 0
+    assert sum(parts.values()) == pytest.approx(cold["quote"]["seconds"], abs=0.5)
     assert parts["compiling"] < cold["plan"]["estimated_compile_seconds"] / 2
     bundle = weights.snapshot(tmp_path / "volume" / "huggingface-cache" / "hub", "Aloukik21/trainer")
     weights.model_folder(bundle / "flux-dev", "flux_dev")
     assert plan(gpu="H100")["quote"]["parts"]["weights"] == 0
 
 
-def test_a_plan_for_this_card_follows_its_free_memory_the_dataset_and_the_workers_price(gpu, tmp_path, monkeypatch):
+def test_a_plan_for_this_gpu_follows_its_free_memory_the_dataset_and_the_workers_price(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "7.2")
     params = {"dataset_path": str(photos(tmp_path / "data", size=(1280, 640))), "resolution": [512, 2048]}
     result = plan(**params)
-    assert [(each["width"], each["height"]) for each in result["plan"]["buckets"]] == [(736, 352), (1280, 640)]
-    assert (result["quote"]["usd"], result["warnings"]) == (
-        pytest.approx(result["quote"]["seconds"] / 500, abs=0.001),
-        [],
-    )
+    assert [(bucket["width"], bucket["height"]) for bucket in result["plan"]["buckets"]] == [(736, 352), (1280, 640)]
+    assert result["quote"]["usd"] == pytest.approx(result["quote"]["seconds"] / 500, abs=0.001)
+    assert result["warnings"] == []
     gpu.free = lambda: 30 * GIB
     assert plan(**params)["plan"]["budget_bytes"] == 25 * GIB
 
@@ -110,19 +111,24 @@ def test_a_plan_for_this_card_follows_its_free_memory_the_dataset_and_the_worker
 )
 def test_mistakes_are_named(request_, code, text):
     result = send(request_)
-    assert (result["code"], text in result["error"]) == (code, True), result
+    assert result["code"] == code, result
+    assert text in result["error"], result
 
 
 def test_a_plan_knows_the_caps():
     free, hurried, cheap = (plan(gpu="H100", **cap) for cap in ({}, {"max_seconds": 100}, {"max_cost_usd": 0.1}))
-    assert (free["plan"]["compile"], hurried["plan"]["compile"], len(free["warnings"])) == (True, False, 1)
+    assert free["plan"]["compile"] is True
+    assert hurried["plan"]["compile"] is False
+    assert len(free["warnings"]) == 1
     assert "max_seconds" in hurried["warnings"][-1] and "max_cost_usd" in cheap["warnings"][-1]
 
 
 def test_a_job_that_cannot_fit_is_refused_before_any_download(gpu, hub, tmp_path):
     gpu.free = lambda: 7 * GIB
     result = send({"model": "qwen_image", "params": {"dataset_path": str(photos(tmp_path / "data"))}})
-    assert (result["code"], "take an NVIDIA" in result["error"], hub.requests) == ("out_of_memory", True, [])
+    assert result["code"] == "out_of_memory"
+    assert "take an NVIDIA" in result["error"]
+    assert hub.requests == []
 
 
 def test_an_adapter_in_qtype_must_lie_in_the_allowed_folders(monkeypatch, tmp_path):
@@ -144,8 +150,11 @@ def test_finished_jobs_refine_the_quote_on_other_workers(jobs, make_store, monke
 
     assert quoted()["basis"] == "arithmetic"
     done = jobs(does="time.sleep(0.2)")
-    after, longer = quoted(), quoted(steps=12)
-    assert (after["basis"], after["measured_jobs"], done["plan"]["reasons"] != []) == ("measurement", 1, True)
+    after = quoted()
+    longer = quoted(steps=12)
+    assert after["basis"] == "measurement"
+    assert after["measured_jobs"] == 1
+    assert done["plan"]["reasons"] != []
     assert after["parts"]["training"] == pytest.approx(done["timings"]["training"], abs=0.1)
     assert longer["parts"]["training"] == pytest.approx(2 * done["timings"]["training"], abs=0.2)
     assert quoted(gpu="H100")["basis"] == "arithmetic"
@@ -163,7 +172,8 @@ def test_timings_that_cannot_be_used_are_passed_over_and_a_later_releases_are_ke
     assert json.loads(path.read_text())["format"] == 1
     path.write_bytes(content)
     assert send({"action": "plan"} | jobs.request())["quote"]["basis"] == "arithmetic"
-    assert (jobs()["finished"], path.read_bytes() == content) == (True, b'"format": 2' in content)
+    assert jobs()["finished"] is True
+    assert (path.read_bytes() == content) == (b'"format": 2' in content)
 
 
 @pytest.mark.long
@@ -187,10 +197,11 @@ def test_the_worker_fetches_the_recovery_adapter_that_the_plan_needs(jobs, gpu, 
     name = "qwen_image_torchao_uint3.safetensors"
     weights.tensor_file(hub.repo("ostris/accuracy_recovery_adapters") / name)
     gpu.free = lambda: 20 * GIB
-    monkeypatch.setenv("AT_START", MOCKED_CARD.format(free=20 * GIB) + PLANS)
+    monkeypatch.setenv("AT_START", MOCKED_GPU.format(free=20 * GIB) + PLANS)
     request = jobs.request(model_path=None, config={"model": {"layer_offloading": False}}) | {"model": "qwen_image"}
     result = send(request)
-    assert (result["plan"]["qtype"], result["warnings"]) == ("uint3", []), result
+    assert result["plan"]["qtype"] == "uint3", result
+    assert result["warnings"] == [], result
     assert Path(Path("found").read_text()).name == name
 
 
@@ -207,16 +218,18 @@ def test_nothing_compiles_ahead_while_the_captioner_has_the_gpu(jobs, gpu, monke
         count("captioning")
         return dict.fromkeys(items, "a photo")
 
-    async def run_training(attempt, launch):
+    async def run_training(*_):
         count("training")
         raise JobError("trainer", "This is far enough.")
 
     monkeypatch.setattr(captions, "write_captions", write_captions)
-    monkeypatch.setattr(run, "run_training", run_training)
+    monkeypatch.setattr(supervise, "run_training", run_training)
     result = send(jobs.request(caption="all", config={"device": "cuda:0", "model": {"compile": True}}))
     count("afterwards")
     assert "far enough" in result["error"]
-    assert (compiling["captioning"], compiling["training"] > 0, compiling["afterwards"]) == (0, True, 0)
+    assert compiling["captioning"] == 0
+    assert compiling["training"] > 0
+    assert compiling["afterwards"] == 0
 
 
 def standby_processes():
@@ -237,7 +250,8 @@ def test_the_next_trainer_waits_between_jobs_and_is_replaced_if_it_dies_or_is_st
 
     jobs.request()
     worker.warm_up()
-    assert (used_by("a"), used_by("b")) == (True, True)
+    assert used_by("a") is True
+    assert used_by("b") is True
     monkeypatch.setenv("SEED", "1")
     assert not used_by("c")
     (waiting,) = standby_processes()
@@ -245,16 +259,25 @@ def test_the_next_trainer_waits_between_jobs_and_is_replaced_if_it_dies_or_is_st
     eventually(lambda: not alive(waiting.pid))
     assert send(jobs.request(name="d", same_worker=True), worker=worker)["finished"]
     monkeypatch.setenv("LORAPOD_STANDBY", "0")
-    assert (send(jobs.request(name="e", same_worker=True), worker=worker)["finished"], standby_processes()) == (
-        True,
-        [],
-    )
+    assert send(jobs.request(name="e", same_worker=True), worker=worker)["finished"] is True
+    assert standby_processes() == []
 
 
 def test_imports_and_weight_reads_start_while_the_dataset_downloads(jobs, make_store, monkeypatch):
-    s3, read, real = make_store("s3"), [], readahead._files_of
-    monkeypatch.setattr(readahead, "_files_of", lambda parts: (read.append(path) or path for path in real(parts)))
-    s3.proxy.fault = lambda request: (eventually(Path("go").exists) and None) or None
+    s3 = make_store("s3")
+    read = []
+    weight_files = readahead.weight_files
+
+    def recorded_weight_files(parts):
+        for path in weight_files(parts):
+            read.append(path)
+            yield path
+
+    def hold_until_go(request):
+        eventually(Path("go").exists)
+
+    monkeypatch.setattr(readahead, "weight_files", recorded_weight_files)
+    s3.proxy.fault = hold_until_go
 
     async def run():
         job = jobs.start(dataset_path=f"s3://{s3.bucket}/photos")
@@ -264,5 +287,8 @@ def test_imports_and_weight_reads_start_while_the_dataset_downloads(jobs, make_s
         return waiting, await job
 
     waiting, result = asyncio.run(run())
-    assert (len(waiting), result["code"], standby_processes(), jobs.launches) == (1, "dataset", [], 0)
+    assert len(waiting) == 1
+    assert result["code"] == "dataset"
+    assert standby_processes() == []
+    assert jobs.launches == 0
     assert [path.parent.name for path in read[::2]] == ["vae", "text_encoder", "text_encoder_2", "transformer"]

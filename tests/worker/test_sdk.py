@@ -52,7 +52,9 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
         first = request_for("wan22_14b", steps=30, trigger_word="${HF_TOKEN}")
         queue.submit("first", first, s3Config={"accessSecret": "the-s3-secret"})
         output = queue.result("first")["output"]
-        assert (output["status"], output["steps_done"], len(output["loras"])) == ("success", 30, 2)
+        assert output["status"] == "success"
+        assert output["steps_done"] == 30
+        assert len(output["loras"]) == 2
         assert [sample["prompt"][:11] for sample in output["samples"]] == ["${HF_TOKEN}"] * 4
         assert {"weights", "encoding", "loading", "training", "previews", "saving"} <= output["timings"].keys()
         assert min(output["trainable_parameters"], output["peak_memory_bytes"], *output["loss"].values()) > 0
@@ -69,10 +71,8 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
         queue.stops.put("cancelled")
         queue.submit("bad", {"params": {"steps": "ten"}})
         failed = queue.result("bad")
-        assert (failed["output"], failed["error"][:12]) == (
-            {"status": "error", "code": "invalid_request"},
-            "params.steps",
-        )
+        assert failed["output"] == {"status": "error", "code": "invalid_request"}
+        assert failed["error"][:12] == "params.steps"
         assert not any(alive(process.pid) for process in running)
         assert list(Path(output["store"], "cancelled").glob("cancelled_*.safetensors"))
         assert list(Path(output["store"], "cancelled").glob("resume/*.checkpoint"))
@@ -83,7 +83,8 @@ def test_a_job_a_cancel_and_a_following_job(request_for, tmp_path, monkeypatch):
         assert "trigger_word" not in config["config"]["process"][0]
 
         libraries = " ".join(region.path for region in psutil.Process(worker.pid).memory_maps())
-        assert ("_pydantic_core" in libraries, "libtorch" in libraries) == (True, False)
+        assert "_pydantic_core" in libraries
+        assert "libtorch" not in libraries
         assert queue.progress("cancelled") == [body["output"] for body in queue.posted("cancelled")]
         for job_id in ("first", "cancelled", "following"):
             steps = [update["step"] for update in queue.progress(job_id)]
@@ -107,7 +108,8 @@ def test_sigterm_saves_posts_a_result_and_exits(request_for, tmp_path):
         running = trainers(worker)
         worker.terminate()
         output = queue.result("job")["output"]
-        assert (output["finished"], output["stop_reason"]) == (False, "terminated")
+        assert output["finished"] is False
+        assert output["stop_reason"] == "terminated"
         assert output["loras"][0]["path"].endswith(f"_{output['steps_done']:09d}.safetensors")
         assert worker.wait(120) == 0
         assert not any(alive(process.pid) for process in running)
@@ -135,7 +137,8 @@ def test_a_signal_to_a_local_run_leaves_no_trainer(tmp_path, monkeypatch, number
 def test_test_input(request_, code):
     job = json.dumps({"input": request_, "s3Config": {"accessSecret": "the-s3-secret"}})
     done = subprocess.run([*HANDLER, "--test_input", job], capture_output=True, text=True)
-    assert (done.returncode, "flux_schnell" in done.stdout) == (code, not code)
+    assert done.returncode == code
+    assert ("flux_schnell" in done.stdout) == (code == 0)
     assert "the-s3-secret" not in done.stdout + done.stderr
 
 
@@ -149,7 +152,8 @@ def test_rp_serve_api(tmp_path, monkeypatch):
         port = probe.getsockname()[1]
 
     def post(request):
-        body, headers = json.dumps({"input": request}).encode(), {"Content-Type": "application/json"}
+        body = json.dumps({"input": request}).encode()
+        headers = {"Content-Type": "application/json"}
         with urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/runsync", body, headers)) as reply:
             return json.load(reply)
 
@@ -166,7 +170,7 @@ def test_rp_serve_api(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch):
-    """NVML shows a card, but the trainer's torch has none."""
+    """NVML shows a GPU, but the trainer's torch has none."""
     monkeypatch.setattr("lorapod.hardware.nvml.require_driver", lambda card: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     Path("mocks").mkdir()
@@ -177,7 +181,8 @@ def test_a_gpu_that_torch_cannot_use_fails_by_name(request_for, gpu, monkeypatch
     )
     monkeypatch.setenv("PYTHONPATH", str(Path("mocks").absolute()))
     result = send(request_for())
-    assert (result["code"], "cannot use cuda:0" in result["error"]) == ("gpu", True)
+    assert result["code"] == "gpu"
+    assert "cannot use cuda:0" in result["error"]
 
 
 @pytest.mark.long
@@ -192,7 +197,8 @@ def test_a_loss_that_really_diverges_keeps_the_last_good_save(request_for):
             config={"train": {"dtype": "fp32"}, "save": {"dtype": "fp32"}},
         )
     )
-    assert (result["code"], "lower learning_rate" in result["error"]) == ("diverged", True)
+    assert result["code"] == "diverged"
+    assert "lower learning_rate" in result["error"]
     newest = max(Path("store/n").glob("n_*.safetensors"))
     assert f"The save of step {int(newest.stem[2:])} is in" in result["error"]
     assert verified_lora(newest)

@@ -108,8 +108,10 @@ class Restorer:
         Previews that the store has lost are removed from `result`.
         """
         loras = {lora.file: lora for lora in result.loras + result.last_loras}
-        if not self._in_place and await asyncio.to_thread(self._changed_loras, loras):
-            self._set_aside_with_warning()  # another run's LoRAs are in the way
+        if not self._in_place:
+            from_another_run = await asyncio.to_thread(self._changed_loras, loras)
+            if from_another_run:
+                self._set_aside_with_warning()
         preview_keys = [preview.file for preview in result.samples]
         downloaded = await self._download([*loras, *preview_keys, self._outputs.metrics.name])
         result.samples = [preview for preview in result.samples if preview.file in downloaded]

@@ -11,8 +11,9 @@ from tests.support.media import photos
 
 
 @pytest.mark.long
-def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monkeypatch, make_store):
-    store, disks = make_store("s3"), iter(range(9))
+def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path, monkeypatch, make_store):
+    store = make_store("s3")
+    disks = iter(range(9))
     params = {"name": "n", "dataset_path": str(photos(tmp_path / "data", 4)), "model_path": str(tiny("flux_dev"))}
     params |= {"store": store.url, "resolution": 64, "steps": 60, "save_every": 1, "learning_rate": 0.01}
     frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 4, "gamma": 0}}  # from the fifth step on
@@ -31,20 +32,27 @@ def test_an_early_stop_is_a_finished_job_whose_pick_is_kept(tiny, tmp_path, monk
     result = send(3)
     curve = dict(read_metrics(store.read("metrics.jsonl"))["validation_loss"][1:])
     best = min(curve, key=curve.get)
-    assert (result["finished"], result["stop_reason"], result["steps_done"]) == (True, "early_stop", best + 3)
-    assert (result["loss"]["best_step"], result["loss"]["best_validation"]) == (best, curve[best])
+    assert result["finished"] is True
+    assert result["stop_reason"] == "early_stop"
+    assert result["steps_done"] == best + 3
+    assert result["loss"]["best_step"] == best
+    assert result["loss"]["best_validation"] == curve[best]
     assert [(lora["file"], lora["step"]) for lora in result["loras"]] == [(f"n_{best:09d}.safetensors", best)]
     assert [lora["file"] for lora in result["last_loras"]] == ["n.safetensors"]
     assert [sample["step"] for sample in result["samples"]] == [0, best, best + 3]
     assert result["samples"][1]["file"].encode() in store.read("README.md")
-    assert (len(result["dataset"]["held_out"]), result["replayed"]) == (1, False)
+    assert len(result["dataset"]["held_out"]) == 1
+    assert result["replayed"] is False
     assert json.loads(store.read("result.json"))["stop_reason"] == "early_stop"
 
     again = send(2, steps=90)
-    assert (again["replayed"], again["stop_reason"], again["loss"]) == (True, "early_stop", result["loss"])
+    assert again["replayed"] is True
+    assert again["stop_reason"] == "early_stop"
+    assert again["loss"] == result["loss"]
     assert "starting" not in again["timings"]
     further = send(0, steps=best + 5)
-    assert (further["stop_reason"], further["resumed_from_step"]) == ("completed", best + 3)
+    assert further["stop_reason"] == "completed"
+    assert further["resumed_from_step"] == best + 3
     assert len(read_metrics(store.read("metrics.jsonl"))["loss"]) == best + 5
 
 

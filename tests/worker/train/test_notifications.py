@@ -1,3 +1,5 @@
+"""A job's messages on Discord."""
+
 import asyncio
 import json
 import socket
@@ -7,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from lorapod.worker import dispatch
+from lorapod.worker.deadline import Deadline
 from lorapod.worker.discord import Webhook
 from lorapod.worker.train import notifications
 from tests.support.discord import TOKEN, Discord
@@ -29,7 +33,7 @@ def shows(discord, text):
 
 
 def endings(discord):
-    """How each message begins now, after its title."""
+    """Return the first words after the title, in the latest text of each message."""
     return [message.texts[-1].partition(") ")[2].partition(":")[0] for message in discord.messages]
 
 
@@ -47,30 +51,33 @@ def test_one_message_is_edited_as_the_job_goes_and_a_last_one_has_a_preview(jobs
     assert live.texts[-1].startswith("**n** (flux\\_dev) finished: 6 of 6 steps, ")
     assert len(set(live.texts)) == len(live.texts)
     assert [text.replace("\\", "") for text in last.texts] == [f"{live.texts[-1]}\n{folder.url}/n".replace("\\", "")]
-    assert (last.files, live.thread, last.thread) == ({"preview.jpg": b"6 0"}, "7", "7")
+    assert last.files == {"preview.jpg": b"6 0"}
+    assert live.thread == "7"
+    assert last.thread == "7"
 
     calls = len(discord.statuses)
-    assert (jobs(folder)["replayed"], len(discord.statuses)) == (True, calls)
+    assert jobs(folder)["replayed"] is True
+    assert len(discord.statuses) == calls
 
 
 def test_the_attempts_of_a_job_share_its_message_until_it_has_finished(jobs, folder, discord, monkeypatch):
     async def meets_its_deadline():
         job = jobs.start(folder, does=jobs.held_at(3))
         await jobs.until(shows(discord, "step 3 of 6"))
-        deadlines[0].halt("deadline", 60)
+        deadline.halt("deadline", 60)
         return await job
 
-    deadlines, follow = [], notifications.Notifications.follow
-    monkeypatch.setattr(
-        notifications.Notifications, "follow", lambda self, a: deadlines.append(a.deadline) or follow(self, a)
-    )
+    deadline = Deadline()
     monkeypatch.setenv("RUNPOD_ENDPOINT_ID", "abc123")
-    assert asyncio.run(meets_its_deadline())["stop_reason"] == "deadline"
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "Deadline", lambda: deadline)
+        assert asyncio.run(meets_its_deadline())["stop_reason"] == "deadline"
     assert endings(discord) == ["stopped at its deadline, and can go on"]
 
     before = list(discord.messages[0].texts)
     assert jobs(folder, dataset_path=str(photos(Path("others"), first=2)))["code"] == "conflict"
-    assert (discord.messages[0].texts, endings(discord)[1:]) == (before, ["failed (conflict)"])
+    assert discord.messages[0].texts == before
+    assert endings(discord)[1:] == ["failed (conflict)"]
 
     jobs.unfinished(folder, at=5)
     assert endings(discord) == ["failed (gpu)", "failed (conflict)", "failed (gpu)"]
@@ -87,7 +94,9 @@ def test_a_worker_that_was_taken_over_leaves_the_news_to_the_other(jobs, folder,
         return await asyncio.gather(first, jobs.start(folder))
 
     first, second = asyncio.run(run())
-    assert (first["code"], second["finished"], endings(discord)) == ("conflict", True, ["finished", "finished"])
+    assert first["code"] == "conflict"
+    assert second["finished"] is True
+    assert endings(discord) == ["finished", "finished"]
 
 
 def test_a_deleted_message_is_replaced_by_the_next_attempt(jobs, folder, discord):
@@ -115,14 +124,14 @@ def test_no_mention_and_no_secret_gets_through(jobs, folder, discord):
     assert jobs(folder, does=f"raise JobError('gpu', {cause!a})")["code"] == "gpu"
     assert jobs(folder, name=SECRET)["code"] == "invalid_request"
     assert endings(discord) == ["failed (gpu)", "failed (gpu)", "failed (invalid\\_request)"]
-    said = " ".join(text for message in discord.messages for text in message.texts)
-    assert [text for text in ("@everyone", "<@&", "[a](", SECRET[3:], TOKEN, "signed") if text in said] == []
-    assert "everyone" in said
+    posted = " ".join(text for message in discord.messages for text in message.texts)
+    assert [text for text in ("@everyone", "<@&", "[a](", SECRET[3:], TOKEN, "signed") if text in posted] == []
+    assert "everyone" in posted
 
 
 @pytest.mark.parametrize("trouble", [404, 500, "hangs", "dead", "no link"])
 def test_a_webhook_in_trouble_never_fails_a_job(jobs, folder, discord, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(notifications, "_LAST_SECONDS", 0.3)
+    monkeypatch.setattr(notifications, "FINAL_MESSAGE_SECONDS", 0.3)
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         links = {"dead": f"http://127.0.0.1:{unheard.getsockname()[1]}/{TOKEN}", "no link": f"[{TOKEN}"}
@@ -142,7 +151,9 @@ def test_the_rate_limit_is_waited_for_and_nothing_is_lost_or_shown_twice(discord
         webhook = Webhook(discord.webhook)
         return [await webhook.post(str(n)) for n in range(5)]
 
-    discord.calls, discord.seconds, discord.tells_limit = 2, 0.4, is_told
+    discord.calls = 2
+    discord.seconds = 0.4
+    discord.tells_limit = is_told
     assert asyncio.run(run()) == ["1", "2", "3", "4", "5"]
     assert [message.texts for message in discord.messages] == [[str(n)] for n in range(5)]
     assert not (is_told and 429 in discord.statuses)
@@ -152,7 +163,8 @@ def test_a_preview_that_is_too_large_does_not_cost_the_message(discord):
     discord.largest_file = 10
     Path("a.jpg").write_bytes(bytes(11))
     assert asyncio.run(Webhook(discord.webhook).post("done", Path("a.jpg"))) == "1"
-    assert (discord.statuses, discord.messages[0].files) == ([413, 200], {})
+    assert discord.statuses == [413, 200]
+    assert discord.messages[0].files == {}
 
 
 def test_a_job_without_a_webhook_does_not_import_aiohttp(jobs, folder):

@@ -9,11 +9,11 @@ import pytest
 
 from lorapod.core.redact import Redactor
 from lorapod.stores.hub import scratch_repo
-from lorapod.worker.train import job_log, uploader
+from lorapod.worker.storage import job_log, uploader
 
 
 def uploads(store):
-    """The steps of the checkpoints that were sent."""
+    """Return the steps of the checkpoints that were sent."""
     sent = [r.path for r in store.proxy.seen if r.method == "PUT" and r.path.endswith(".checkpoint")]
     return [int(path[-20:-11]) for path in sent]
 
@@ -21,13 +21,20 @@ def uploads(store):
 def test_a_store_that_cannot_be_written_fails_before_training(jobs, s3):
     s3.proxy.fault = lambda request: 403 if request.method == "PUT" else None
     result = jobs(s3)
-    assert (result["code"], "HTTP 403" in result["error"], jobs.launches) == ("store", True, 0)
+    assert result["code"] == "store"
+    assert "HTTP 403" in result["error"]
+    assert jobs.launches == 0
 
 
 def test_training_never_waits_and_a_newer_checkpoint_replaces_a_waiting_one(jobs, s3, monkeypatch):
     monkeypatch.setenv("LORAPOD_UPLOAD_SECONDS", "0")
     opened = threading.Event()
-    s3.proxy.fault = lambda request: (request.path.endswith(".checkpoint") and opened.wait(120) and None) or None
+
+    def hold_checkpoints(request):
+        if request.path.endswith(".checkpoint"):
+            opened.wait(120)
+
+    s3.proxy.fault = hold_checkpoints
 
     async def run():
         job = jobs.start(s3, steps=12, does=f"{jobs.held_at(3, 'first')}\n{jobs.held_at(11)}")
@@ -47,7 +54,8 @@ def test_training_never_waits_and_a_newer_checkpoint_replaces_a_waiting_one(jobs
         return await job
 
     assert asyncio.run(run())["finished"]
-    assert (uploads(s3), s3.checkpoints()) == ([2, 10, 12], [10, 12])
+    assert uploads(s3) == [2, 10, 12]
+    assert s3.checkpoints() == [10, 12]
     assert not (jobs.disk / "output/n/.sending").exists()
 
 
@@ -60,31 +68,37 @@ def test_the_last_save_does_not_wait_for_an_earlier_one(jobs, s3):
         Path("go").touch()
         return await job
 
-    assert (asyncio.run(run())["finished"], uploads(s3), s3.checkpoints()) == (True, [2, 6], [6])
+    assert asyncio.run(run())["finished"] is True
+    assert uploads(s3) == [2, 6]
+    assert s3.checkpoints() == [6]
 
 
-def test_far_stores_get_a_checkpoint_only_now_and_then_and_a_folder_gets_all(jobs, any_store):
+def test_remote_stores_get_a_checkpoint_only_now_and_then_and_a_folder_gets_all(jobs, any_store):
     config = {"device": "cpu", "save": {"max_step_saves_to_keep": 2}}
     assert jobs(any_store, steps=10, does="time.sleep(0.3 if step % 2 == 0 else 0)", config=config)["finished"]
     saves = sorted(key for key in any_store.versions() if key.startswith("n_"))
     if any_store.kind == "folder":
-        assert (len(saves), len(any_store.checkpoints()), any_store.checkpoints()[0] > 2) == (2, 2, True)
+        assert len(saves) == 2
+        assert len(any_store.checkpoints()) == 2
+        assert any_store.checkpoints()[0] > 2
     else:
-        assert (len(saves) <= 1, any_store.checkpoints()[-1]) == (True, 10)
+        assert len(saves) <= 1
+        assert any_store.checkpoints()[-1] == 10
     if any_store.kind == "hf":
         commits = any_store.hub.commits[scratch_repo("me/loras", "n/")]
         assert ["n/resume/000000010.checkpoint"] in commits
         assert len(commits) + len(any_store.hub.commits["me/loras"]) <= 10
 
 
-def test_an_outage_warns_and_training_goes_on(jobs, s3, monkeypatch):
+def test_an_outage_warns_and_training_continues(jobs, s3, monkeypatch):
     monkeypatch.setenv("LORAPOD_RETRY_SECONDS", "0")
-    monkeypatch.setattr(uploader, "_AFTER_FAILURE_SECONDS", 0.1)
+    monkeypatch.setattr(uploader, "RETRY_PAUSE_SECONDS", 0.1)
 
     async def run():
         job = jobs.start(s3, does=f"{jobs.held_at(1, 'first')}\n{jobs.held_at(5)}")
         await jobs.until(lambda: jobs.launches)
-        s3.proxy.fault, before = lambda request: (503, {"Retry-After": "0.1"}), len(s3.proxy.seen)
+        s3.proxy.fault = lambda request: (503, {"Retry-After": "0.1"})
+        before = len(s3.proxy.seen)
         Path("first").touch()
         await jobs.until(lambda: len(s3.proxy.seen) > before + 6 and list(jobs.disk.glob("output/n/n_*4.*")))
         s3.proxy.fault = lambda request: None
@@ -93,7 +107,8 @@ def test_an_outage_warns_and_training_goes_on(jobs, s3, monkeypatch):
         return await job
 
     result = asyncio.run(run())
-    assert (result["finished"], s3.checkpoints()) == (True, [4, 6])
+    assert result["finished"] is True
+    assert s3.checkpoints() == [4, 6]
     assert [warning for warning in result["warnings"] if "store" in warning] == [
         "The store failed at times (HTTP 503); the job went on."
     ]
@@ -104,24 +119,32 @@ def test_a_final_upload_that_fails_says_where_the_file_is_and_nothing_is_lost(jo
     s3.proxy.fault = lambda r: (500, {"Retry-After": "0.1"}) if r.path.endswith("/n.safetensors") else None
     result = jobs(s3)
     path = jobs.disk / "output" / "n" / "n.safetensors"
-    assert (result["code"], f"is on this worker at {path}." in result["error"], path.exists()) == ("store", True, True)
+    assert result["code"] == "store"
+    assert f"is on this worker at {path}." in result["error"]
+    assert path.exists()
     s3.proxy.fault = lambda request: None
     again = jobs(s3, same_worker=True)
-    assert (again["resumed_from_step"], [sample["step"] for sample in again["samples"]]) == (6, [0, 6])
-    assert (s3.read("n.safetensors"), s3.checkpoints()[-1]) == (path.read_bytes(), 6)
+    assert again["resumed_from_step"] == 6
+    assert [sample["step"] for sample in again["samples"]] == [0, 6]
+    assert s3.read("n.safetensors") == path.read_bytes()
+    assert s3.checkpoints()[-1] == 6
 
 
-def test_a_stored_lora_is_handed_out_whatever_else_fails(jobs, s3):
+def test_a_stored_lora_is_returned_whatever_else_fails(jobs, s3):
     s3.proxy.fault = lambda r: 403 if r.method == "PUT" and r.path.endswith((".checkpoint", "result.json")) else None
     result = jobs(s3)
-    assert (result["finished"], "url" in result["loras"][0]) == (True, True)
+    assert result["finished"] is True
+    assert "url" in result["loras"][0]
     warnings = " ".join(result["warnings"])
-    assert ("but its checkpoint is not" in warnings, "result.json is not in the store" in warnings) == (True, True)
+    assert "but its checkpoint is not" in warnings
+    assert "result.json is not in the store" in warnings
 
 
 def test_a_nan_loss_leaves_the_last_good_save_in_the_store(jobs, s3):
     result = jobs(s3, does="if step == 5: raise JobError('diverged', 'The loss became nan.')")
-    assert (result["code"], s3.checkpoints()[-1], jobs.launches) == ("diverged", 4, 1)
+    assert result["code"] == "diverged"
+    assert s3.checkpoints()[-1] == 4
+    assert jobs.launches == 1
     assert s3.read("n_000000004.safetensors")
 
 
@@ -129,8 +152,11 @@ def test_a_deployed_job_needs_a_store(jobs, monkeypatch, tmp_path):
     monkeypatch.setenv("RUNPOD_WEBHOOK_GET_JOB", "http://127.0.0.1/unused")
     (tmp_path / "volume").mkdir()
     refused = jobs()
-    assert (refused["code"], "LORAPOD_STORE" in refused["error"]) == ("invalid_request", True)
-    assert (jobs.launches, jobs.disk.exists(), list((tmp_path / "volume").iterdir())) == (0, False, [])
+    assert refused["code"] == "invalid_request"
+    assert "LORAPOD_STORE" in refused["error"]
+    assert jobs.launches == 0
+    assert not jobs.disk.exists()
+    assert list((tmp_path / "volume").iterdir()) == []
     assert "only if output_path is on a network volume" in jobs(output_path="out")["warnings"][0]
     assert jobs(job={"job_id": "local_test"})["finished"]
     monkeypatch.setenv("LORAPOD_STORE", "operators")
@@ -146,18 +172,23 @@ def test_push_to_hub(jobs, folder, make_store, monkeypatch, private):
     hub = make_store("hf").hub
     config = {"save": {"push_to_hub": True, "hf_repo_id": "me/cat", "hf_private": private}}
     result = jobs(folder, config=config, does="assert not process.save.push_to_hub")
-    assert (result["pushed_to"], "me/cat" in hub.private) == ("hf://me/cat", private)
+    assert result["pushed_to"] == "hf://me/cat"
+    assert ("me/cat" in hub.private) == private
     assert hub.commits == {"me/cat": [["n.safetensors", result["samples"][-1]["file"], "README.md"]]}
     assert json.loads(folder.read("result.json"))["finished"]
     monkeypatch.setenv("HF_TOKEN", "a-read-token")
-    assert (jobs(folder, config=config, name="other")["code"], jobs.launches) == ("store", 1)
+    assert jobs(folder, config=config, name="other")["code"] == "store"
+    assert jobs.launches == 1
     assert f"The LoRA is complete, in {folder.url}/n," in jobs(folder, config=config)["error"]
 
 
 def test_a_long_log_keeps_its_start_and_its_end(monkeypatch):
-    monkeypatch.setattr(job_log, "MOST_BYTES", 1000)
+    monkeypatch.setattr(job_log, "MAX_BYTES", 1000)
     log = job_log.JobLog(Redactor())
     for number in range(500):
         log.add(f"line {number}")
-    text = log.after(b"first\n")
-    assert (text[:6], text[-9:], b"[...]" in text, len(text) <= 1000) == (b"first\n", b"line 499\n", True, True)
+    text = log.appended_to(b"first\n")
+    assert text[:6] == b"first\n"
+    assert text[-9:] == b"line 499\n"
+    assert b"[...]" in text
+    assert len(text) <= 1000
