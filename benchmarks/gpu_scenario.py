@@ -14,7 +14,6 @@ from benchmarks import default_job, full_size, random_model
 from lorapod.config.request import Params
 from lorapod.core.settings import Settings
 from lorapod.models import Model
-from lorapod.models.blocks import architecture_of
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.workload import Workload
 from lorapod.preflight.dataset import fetch_and_scan
@@ -67,7 +66,7 @@ class Scenario:
         block, datasets = asyncio.run(fetch_and_scan(checked, self.folder / "intake", context.settings, context.stop))
         job = with_datasets(context.settings, checked, block, datasets)
         workload = workload_of(self.model, job.process, job.datasets, {}, {})
-        architecture = architecture_of(self.model.family, self.config)
+        architecture = self.model.spec.architecture(self.config)
         return replace(workload, architecture=architecture, small_encoders=self.is_tiny)
 
     def write_weights(self) -> None:

@@ -1,10 +1,10 @@
 """The image and the disk space that a worker's container needs."""
 
 import math
-import os
 
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
+from lorapod.core.settings import Settings
 from lorapod.models import Model
 
 CUDA_VERSION = "13.0"  # The image's torch is built for this version.
@@ -20,9 +20,9 @@ def disk_gb(model: Model) -> int:
     return 10 * math.ceil(needed_gb / 10)
 
 
-def require_image(requested: str | None) -> str:
+def require_image(settings: Settings, requested: str | None) -> str:
     """Return the requested container image, or else LORAPOD_IMAGE. Raise if there is neither."""
-    image = requested or os.environ.get("LORAPOD_IMAGE")
+    image = requested or settings.image
     if not image:
         raise JobError(
             "invalid_request",

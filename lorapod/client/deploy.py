@@ -101,7 +101,7 @@ def plan_deployment(services: Services, **raw_options: Any) -> Deployment:
 
     body: dict[str, Any] = {
         "name": options.name or current.name or f"lorapod-{model_key}",
-        "image": options.image or current.image or require_image(None),
+        "image": options.image or current.image or require_image(services.settings, None),
         "gpu": {
             "pools": pools,
             "excludedTypes": _excluded_gpus(catalog, pools, current),

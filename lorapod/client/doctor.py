@@ -130,7 +130,7 @@ class Doctor:
         return "RunPod accepts it."
 
     def _check_image(self) -> str:
-        return require_image(self.image)
+        return require_image(self.services.settings, self.image)
 
     def _check_hub_token(self) -> str:
         if not hf_token():

@@ -1,4 +1,4 @@
-"""The folder in which the client records its jobs, and the .env files."""
+"""Reading the .env files."""
 
 import os
 from pathlib import Path
@@ -6,13 +6,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from lorapod.core.errors import JobError
-from lorapod.core.settings import absolute
-
-
-def home_folder() -> Path:
-    """Return LORAPOD_HOME, or else lorapod's folder in the user's state directory."""
-    state_folder = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return absolute(os.environ.get("LORAPOD_HOME") or Path(state_folder, "lorapod"))
+from lorapod.core.settings import home_folder
 
 
 def read_env_files() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx2
 
 from lorapod.core.errors import is_disk_full
+from lorapod.core.urls import silence_http_logs
 
 CONNECTIONS = 16
 RANGE_BYTES = 4 * 2**20
@@ -42,6 +43,7 @@ def in_one_piece(url: str, headers: Mapping[str, str], path: Path, size: int) ->
 
     The download is cut off once it exceeds `size` bytes. The caller checks the content.
     """
+    silence_http_logs()
     try:
         with (
             httpx2.stream("GET", url, headers=dict(headers), follow_redirects=True, timeout=30) as response,

@@ -61,6 +61,6 @@ def _require_higher_limits(record: JobRecord, steps: int | None, max_cost_usd: f
         )
     stopped_at_cap = (record.result or {}).get("stop_reason") == "cost_cap"
     if stopped_at_cap and (max_cost_usd or 0) <= (record.max_cost_usd or 0):
-        raise JobError(
-            "invalid_request", f"{record.name} has reached its cap: pass a max_cost_usd above {record.max_cost_usd:g}."
-        )
+        # A worker's settings can force a cap that the client never learns.
+        cap = f"{record.max_cost_usd:g}" if record.max_cost_usd else "the worker's own"
+        raise JobError("invalid_request", f"{record.name} has reached its cap: pass a max_cost_usd above {cap}.")

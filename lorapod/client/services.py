@@ -1,7 +1,6 @@
 """The client's settings, and its access to the clock, RunPod, stores and the pod guard."""
 
 import functools
-import math
 import os
 import subprocess
 import sys
@@ -9,17 +8,14 @@ import threading
 import time
 from pathlib import Path
 
-from lorapod.client.home import home_folder
 from lorapod.client.job_store import JobStore
 from lorapod.client.store_access import StoreAccess
-from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.runpod_api import queue
 from lorapod.runpod_api.http import Api
 from lorapod.runpod_api.rest import Rest
 
 _MAX_RETRY_SECONDS = 30.0
-_DEFAULT_POLL_SECONDS = 3
 _POLLS_TO_SETTLE = 20
 
 
@@ -42,11 +38,11 @@ class Services:
     """What the parts of one client share. RunPod's key is needed only once RunPod is used."""
 
     def __init__(self, home: Path | None = None, clock: Clock | None = None) -> None:
-        self.home = home or home_folder()
-        self.clock = clock or Clock()
         self.settings = Settings.from_env()
+        self.home = home or self.settings.home
+        self.clock = clock or Clock()
         self.retry_seconds = min(self.settings.retry_seconds, _MAX_RETRY_SECONDS)
-        self.poll_seconds = _read_poll_seconds()
+        self.poll_seconds = self.settings.poll_seconds
 
     @property
     def settle_seconds(self) -> float:
@@ -79,15 +75,5 @@ class Services:
 
     @functools.cached_property
     def _queue_api(self) -> Api:
-        url = os.environ.get("RUNPOD_ENDPOINT_BASE_URL") or queue.DEFAULT_URL
+        url = self.settings.runpod_queue_url or queue.DEFAULT_URL
         return Api(url, os.environ.get("RUNPOD_API_KEY"), self.retry_seconds)
-
-
-def _read_poll_seconds() -> float:
-    try:
-        seconds = float(os.environ.get("LORAPOD_POLL_SECONDS") or _DEFAULT_POLL_SECONDS)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 60:
-        raise JobError("invalid_request", "LORAPOD_POLL_SECONDS must be a number above 0 and at most 60.")
-    return seconds

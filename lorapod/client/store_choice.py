@@ -36,7 +36,7 @@ def resolve_store(services: Services, url: str, volume: str | None) -> StoreAcce
     if not (volume and folder.is_relative_to(VOLUME_MOUNT)):
         raise JobError("invalid_request", f"The store {url} would not outlive the worker: use {_ACCEPTED_FORMS}.")
     data_center = require_data_center(services, volume)
-    s3_url = os.environ.get("LORAPOD_RUNPOD_S3_URL") or f"https://s3api-{data_center.lower()}.runpod.io"
+    s3_url = services.settings.runpod_s3_url or f"https://s3api-{data_center.lower()}.runpod.io"
     return StoreAccess(url=str(folder), volume=volume, s3_url=s3_url)
 
 

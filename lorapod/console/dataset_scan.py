@@ -7,7 +7,6 @@ from typing import Any
 
 from lorapod.client.sync import wait
 from lorapod.config.request import parse_request
-from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset
@@ -35,7 +34,4 @@ def scan_first_dataset(settings: Settings, request: dict[str, Any]) -> ConsoleSc
 
 def unpack(source: str, title: str, scratch: Path) -> Path:
     """Fetch and unpack a link or an archive below `scratch`, and return its folder. Errors call it `title`."""
-    path = wait(fetch_sources({source: title}, scratch, asyncio.Event()))[source]
-    if path.is_file():  # a source that has failed leaves a file with the reason, in place of its folder
-        raise JobError("dataset", path.read_text(encoding="utf-8"))
-    return path
+    return wait(fetch_sources({source: title}, scratch, asyncio.Event()))[source]

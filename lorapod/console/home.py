@@ -5,10 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorapod.client.home import home_folder
 from lorapod.core.errors import JobError
 from lorapod.core.files import is_writable
-from lorapod.core.settings import Settings
+from lorapod.core.settings import Settings, home_folder
 
 # Where a Hugging Face Space and a RunPod pod mount storage that outlasts a restart.
 _MOUNT_POINTS = (Path("/data"), Path("/workspace"), Path("/runpod-volume"))

@@ -6,6 +6,12 @@ import unicodedata
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _DOS_END_OF_FILE = "\x1a"
+# What Notepad and Excel write, on Windows and on a Mac. With more candidates, more short captions would be misread.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac_roman"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("cp874", "cp932", "cp949", "gb18030", "big5hkscs"),
+)
 
 
 def decode_text(data: bytes) -> tuple[str, str | None]:
@@ -15,7 +21,7 @@ def decode_text(data: bytes) -> tuple[str, str | None]:
     """
     import chardet
 
-    detected = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=max(1, len(data)))
+    detected = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max(1, len(data)))
     # chardet names no encoding for data with a stray NUL or control character, which may still be UTF-8.
     encoding = codecs.lookup(detected["encoding"] or "utf-8").name
     try:

@@ -40,7 +40,10 @@ class IdleTimer:
         return now - self._active_at > self._limit_seconds
 
     def _measure_folders(self, now: float) -> None:
-        size = sum(size_of(folder) for folder in self._folders)
+        try:
+            size = sum(size_of(folder) for folder in self._folders)
+        except OSError:  # a failing disk must not end the watch over the pod's time
+            size = self._size or 0
         if self._size is not None and size != self._size:
             self._active_at = now
         self._size = size

@@ -134,7 +134,7 @@ def _asks_for_captions(params: Params) -> bool:
 def _check_param_combinations(model: Model, params: Params) -> None:
     if params.dataset_files is not None and params.dataset_path:
         raise _invalid("params.dataset_files and params.dataset_path are both set: keep one.")
-    if _asks_for_captions(params) and model.max_controls:
+    if _asks_for_captions(params) and model.needs_controls:
         raise _invalid(f'params.caption must be "files" for {model.key}, whose captions are instructions: write them.')
 
 

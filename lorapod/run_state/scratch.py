@@ -86,7 +86,7 @@ def _trim_encoder_cache(settings: Settings) -> None:
         total_bytes = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
             if path.suffix == ".partial":
-                path.unlink()
+                _remove(path)
                 continue
             total_bytes += status.st_size
             if total_bytes > settings.cache_bytes:

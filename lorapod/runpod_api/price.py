@@ -50,8 +50,8 @@ def _own_price(settings: Settings, tries: int) -> Price:
         gpu = nvml.working_gpu()
         if not gpu:
             raise NoPriceError("it has no GPU to look up")
-        return catalog_price(settings, gpu.name, os.environ.get("RUNPOD_GPU_COUNT") or 1, tries)
-    pod_id = os.environ.get("RUNPOD_POD_ID")
+        return catalog_price(settings, gpu.name, settings.billed_gpus or 1, tries)
+    pod_id = settings.pod_id
     if not pod_id:
         raise NoPriceError("it is not on RunPod")
     return Price(_ask_runpod(settings, tries, lambda rest: rest.pod_price(pod_id)), "runpod_pod")

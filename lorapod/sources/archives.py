@@ -48,6 +48,7 @@ _DAMAGE_ERRORS = (
 
 _ZIP_ENCRYPTED_FLAG = 0x1
 _ZIP_UTF8_FLAG = 0x800
+_ZIP_UNICODE_PATH_FIELD = 0x7075
 _ZIP_DIRECTORY_ENTRY = b"PK\x01\x02"
 _ZIP_DIRECTORY_BYTES_PER_FILE = 1024
 _ZIP_END_BYTES = 64 * 1024  # zipfile searches this much for the end record
@@ -140,16 +141,27 @@ def _unpack_zip(path: Path, folder: Folder) -> list[_ArchiveLink]:
     links = []
     with zipfile.ZipFile(path, metadata_encoding=encoding) as archive:
         for entry in archive.infolist():
-            name = entry.orig_filename
+            name = _zip_name(entry)
             if name.endswith(("/", "\\")):
                 continue
-            _check_zip_entry(entry, folder)
+            _check_zip_entry(entry, name, folder)
             with archive.open(entry) as content:
                 if stat.S_ISLNK(entry.external_attr >> 16):
                     links.append(_symlink(name, content.read(4096).decode(errors="replace")))
                 else:
                     folder.write(name, content)
     return links
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """Return an entry's name. WinRAR and Info-ZIP put the real one in an extra field, which Python 3.11 ignores."""
+    extra = entry.extra
+    while len(extra) >= 4:
+        field, length = struct.unpack_from("<2H", extra)
+        if field == _ZIP_UNICODE_PATH_FIELD:
+            return extra[9 : 4 + length].decode()  # after a version and a checksum
+        extra = extra[4 + length :]
+    return entry.orig_filename
 
 
 def _zip_name_encoding(entries: list[zipfile.ZipInfo]) -> str | None:
@@ -169,7 +181,7 @@ def _zip_name_encoding(entries: list[zipfile.ZipInfo]) -> str | None:
     return guess["encoding"]
 
 
-def _check_zip_entry(entry: zipfile.ZipInfo, folder: Folder) -> None:
+def _check_zip_entry(entry: zipfile.ZipInfo, name: str, folder: Folder) -> None:
     if entry.flag_bits & _ZIP_ENCRYPTED_FLAG:
         raise SourceError("is a zip with a password: pack it without one")
     # For other methods, zipfile has no decoder or one whose memory it cannot bound.
@@ -177,9 +189,9 @@ def _check_zip_entry(entry: zipfile.ZipInfo, folder: Folder) -> None:
         method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
         raise SourceError(f"is a zip compressed with {method}: pack it with plain Deflate, or as a tar")
     # A tar may repeat a name, as its later entry is an update. In a zip, one of the two files would be lost.
-    path = folder.prepare_path(entry.orig_filename)
+    path = folder.prepare_path(name)
     if path and os.path.lexists(path):
-        raise SourceError(f"has two files named {shown(entry.orig_filename)}: rename one")
+        raise SourceError(f"has two files named {shown(name)}: rename one")
 
 
 class _BoundedTarStream:

@@ -22,7 +22,9 @@ def test_an_accent_at_the_end_of_a_large_table_is_read():
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, "cp1252") for text in (*WESTERN, "a red coat\u2014smiling", "a 24 m² room")),
+        *((text, "cp1252") for text in (*WESTERN, "a 24 m² room")),
+        *((text, "mac_roman") for text in ("a man\u2019s hat", "Größe über alles", "el niño en el río", "à la plage")),
+        ("1girl, 长发女孩, 微笑", "gbk"),
         ("żółta łódź na jeziorze", "cp1250"),
         ("ohwx, фотография кошки на диване", "cp1251"),
         ("ohwx, 公園で遊ぶ猫の写真", "cp932"),
@@ -39,14 +41,13 @@ def test_a_legacy_encoding_is_recognised_and_reported(text, encoding):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, "mac_roman") for text in (*WESTERN, "à la plage")),
-        *((text, "cp1252") for text in ("à la plage", "black\u2013and\u2013white", "½ cup")),
-        ("1girl, 长发女孩, 微笑", "gbk"),
+        *((text, "mac_roman") for text in ("café", "“hi” \u2014 ok…", "Émile")),
+        *((text, "cp1252") for text in ("à la plage", "black\u2013and\u2013white", "½ cup", "a red coat\u2014smiling")),
         ("yağmurlu bir k\u0131ş günü", "cp1254"),
     ],
 )
 def test_a_guess_that_is_wrong_is_still_reported(text, encoding):
-    """chardet misreads these: they are too short, or in an encoding that it does not consider."""
+    """chardet misreads these: they are too short to tell."""
     data = text.encode(encoding)
     decoded, guessed = decode_text(data)
     assert guessed is not None

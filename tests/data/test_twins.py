@@ -99,7 +99,7 @@ FOLDERS = {
     "Notepad, ANSI": captions(lambda text: text.encode("cp1252")),
     "UTF-16 with no mark": captions(lambda text: text.encode("utf-16-le")),
     "unseen characters": captions(lambda text: text.replace(" ", "\xa0").replace("\n", "\0 \n").encode()),
-    "old Mac line ends": captions(lambda text: text.replace("\n", "\r").encode()),
+    "Mac Roman": captions(lambda text: text.replace("\n", "\r").encode("mac_roman")),
     "a PNG named .jpg": resaved(".jpg", "PNG"),
     "a PNG named .mp4": resaved(".mp4", "PNG"),
     "WebP": resaved(".webp", "WEBP", lossless=True),

@@ -31,12 +31,12 @@ from lorapod.config.request import Params, parse_request
 from lorapod.config.samples import previews_of
 from lorapod.config.supported_keys import check_support
 from lorapod.config.trigger import caption_variants
-from lorapod.core.encodings import decode_text
 from lorapod.core.errors import JobError
 from lorapod.core.limits import Budget, Limits
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.data.metadata import read_rows
+from lorapod.data.text import decode_text
 from lorapod.formats import checkpoint, events, records
 from lorapod.formats.metrics import read_metrics
 from lorapod.models import MODELS

@@ -106,7 +106,7 @@ def test_the_consoles_state_opens_whole(tmp_path):
 
     console = ConsoleState(folder)
 
-    assert_holds_all_of(console.kept.model_dump(), stored)
+    assert_holds_all_of(console.saved.model_dump(), stored)
     params = console.request()["params"]
     assert params["resolution"] == [512, 768]
     report = send({"action": "inspect", "model": "qwen_image", "params": {"dataset_path": params["dataset_path"]}})

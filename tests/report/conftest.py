@@ -15,9 +15,7 @@ from lorapod.report.summary import LoraFile, TrainingSummary
 from tests.support import FORMAT_1
 from tests.support.intake import prepared
 from tests.support.media import photos
-from tests.worker.train.conftest import (
-    s3,  # noqa: F401
-)
+from tests.worker.train.conftest import folder, jobs, s3  # noqa: F401
 
 # For the stand-in trainer: previews that are pictures, and curves.
 _DRAWING = """

@@ -7,7 +7,9 @@ import stat
 import struct
 import tarfile
 import tracemalloc
+import warnings
 import zipfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,23 @@ def test_a_link_within_the_archive_becomes_a_copy():
         "a/b/out/b.png": b"x",
     }
     assert not Path("a/b/out/pipe").exists()
+
+
+def test_names_outside_a_zips_code_page_come_from_its_unicode_field():
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive, warnings.catch_warnings(action="ignore"):  # that a name is repeated
+        for name in ("猫.png", "犬.png"):
+            entry = zipfile.ZipInfo("_.png")
+            field = struct.pack("<BI", 1, zlib.crc32(b"_.png")) + name.encode()
+            entry.extra = struct.pack("<2H", 0x7075, len(field)) + field
+            archive.writestr(entry, name)
+
+    unpack_bytes(data.getvalue())
+
+    assert {path.name: path.read_text() for path in Path("a/b/out").iterdir()} == {
+        "猫.png": "猫.png",
+        "犬.png": "犬.png",
+    }
 
 
 def many_entries():

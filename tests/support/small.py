@@ -38,7 +38,7 @@ def outcome(made, **options):
     """The loss, and all gradients as one vector. A weight that feeds nothing counts as zero."""
     given = batch(made, **options)
     loss, gradients = made.passes.run([given])
-    weights = made.denoiser.loras[given.expert].parameters()
+    weights = made.denoiser.adapters[given.expert].parameters()
     return loss, torch.cat([gradients.get(weight, torch.zeros_like(weight)).flatten() for weight in weights])
 
 

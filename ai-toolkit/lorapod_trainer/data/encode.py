@@ -37,7 +37,8 @@ def fill_cache(
     masks = [view for view in new_views if view.is_mask]
     new_views = [view for view in new_views if not view.is_mask]
     for view, pixels in zip(masks, prefetched(read_pixels, masks, ahead=THREADS, threads=THREADS), strict=True):
-        cache.put(view, {"latents": F.avg_pool2d(pixels / 255, 8).unsqueeze(0)})  # one value for each latent's pixels
+        pooled = F.avg_pool2d(pixels / 255, family.model.spec.latent.spatial)  # one value for each latent's pixels
+        cache.put(view, {"latents": pooled.unsqueeze(0)})
     # Pixels come first: a file that cannot be decoded should fail before a large text encoder loads.
     if new_views:
         _encode_views(family, cache, new_views, plan)

@@ -68,10 +68,6 @@ class Family(ABC):
     def lora_stem(self, module: str) -> str:
         """Return a layer's name in a LoRA file."""
 
-    @property
-    def classifier_free_guidance(self) -> bool:
-        return self.model.uses_cfg
-
     def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
         return self.shift(latent_shape)
 

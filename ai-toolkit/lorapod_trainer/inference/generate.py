@@ -58,7 +58,7 @@ def encoder_inputs(
     pictures = [Picture(path, look_at(path, max_pixels).size) for path in request.controls]
     controls = family.control_views(pictures, (request.width, request.height), (False, False))
     texts = [request.prompt]
-    if family.classifier_free_guidance and request.guidance > 1:
+    if family.model.uses_cfg and request.guidance > 1:
         texts.append(request.negative)
     return tuple(Prompt(text, controls.for_text) for text in texts), controls.for_vae
 

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from lorapod.config.samples import PreviewRequest
+from lorapod.models.spec import LatentSpec
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.model.diffusion_model import DiffusionModel
 
-_CHANNELS = 16
 
-
-def starting_noise(request: PreviewRequest) -> Tensor:
-    shape = (1, _CHANNELS, (request.frames - 1) // 4 + 1, request.height // 8, request.width // 8)
+def starting_noise(latent: LatentSpec, request: PreviewRequest) -> Tensor:
+    shape = (1, *latent.shape((request.width, request.height), request.frames))
     return torch.randn(shape, generator=torch.Generator().manual_seed(request.seed))
 
 
@@ -24,7 +23,7 @@ def denoise(
 ) -> Iterator[Tensor]:
     """Yield the latents after each step, so that the caller can stop between two steps."""
     family = model.family
-    latents = starting_noise(request).to(family.device)
+    latents = starting_noise(family.model.spec.latent, request).to(family.device)
     positive = model.padded(latents, positive)
     if negative is not None:
         negative = model.padded(latents, negative)

@@ -13,8 +13,8 @@ from lorapod.formats.plan import BucketPlan, Plan
 from lorapod.models import Expert
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import Family
-from lorapod_trainer.model.adapters import Adapter, add_adapter
-from lorapod_trainer.model.diffusion_model import DiffusionModel, image_tokens
+from lorapod_trainer.model.adapters import add_adapter
+from lorapod_trainer.model.diffusion_model import DiffusionModel
 from lorapod_trainer.transforms.checkpointing import Checkpointing
 
 
@@ -34,13 +34,8 @@ class Denoiser(DiffusionModel):
         self._has_dropout = process.network.dropout > 0
         self.checkpointing = Checkpointing(blocks, has_dropout=self._has_dropout, keeps_mlp=plan.keeps_mlp_output)
 
-    @property
-    def loras(self) -> dict[Expert, Adapter]:
-        """Return `adapters`, under the name that tests of LoRA use."""
-        return self.adapters
-
     def bucket_plan(self, latents: Tensor, conditioning: Conditioning) -> BucketPlan:
-        return self.plan.bucket_for(image_tokens(latents, conditioning))
+        return self.plan.bucket_for(self.image_tokens(latents, conditioning))
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Return the parameters of all adapters. Checkpoints store them under these names."""

@@ -14,11 +14,6 @@ from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.model.adapters import Adapter
 
 
-def image_tokens(latents: Tensor, conditioning: Conditioning) -> int:
-    """Count the tokens of one item's target and controls."""
-    return sum(image.shape[2:].numel() // 4 for image in (latents, *conditioning.controls))
-
-
 class DiffusionModel:
     """A family's transformers, one for each expert, and the adapters that are on them."""
 
@@ -38,11 +33,16 @@ class DiffusionModel:
         for transformer in transformers.values():
             family.install_attention(transformer, self.attention)
 
+    def image_tokens(self, latents: Tensor, conditioning: Conditioning) -> int:
+        """Count the tokens of one item's target and controls."""
+        latent = self.family.model.spec.latent
+        return sum(latent.tokens_in(image.shape) for image in (latents, *conditioning.controls))
+
     def padded(self, latents: Tensor, conditioning: Conditioning) -> Conditioning:
         """Pad the text if the plan says so. Each new shape costs a cuDNN plan and a CUDA graph."""
         if not self.plan.padded_text:
             return conditioning
-        return self.family.pad_text(conditioning, image_tokens(latents, conditioning), self.longest_text)
+        return self.family.pad_text(conditioning, self.image_tokens(latents, conditioning), self.longest_text)
 
     def predict(
         self,

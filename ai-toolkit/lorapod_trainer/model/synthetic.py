@@ -14,8 +14,6 @@ from lorapod.planning.workload import Bucket
 from lorapod_trainer.batch import Batch, Conditioning
 from lorapod_trainer.model.denoiser import Denoiser
 
-_LATENT_CHANNELS = 16
-
 
 @dataclass
 class RandomWeights:
@@ -48,7 +46,7 @@ def random_batch(denoiser: Denoiser, expert: Expert, bucket: Bucket, items: int 
         return torch.randn(items, *shape, device=family.device)
 
     def latents(width: int, height: int, frames: int = 1) -> Tensor:
-        return random(_LATENT_CHANNELS, (frames - 1) // 4 + 1, height // 8, width // 8)
+        return random(*family.model.spec.latent.shape((width, height), frames))
 
     text = {"sequence": random(bucket.text_tokens, config.get("joint_attention_dim") or config.text_dim)}
     if "pooled_projection_dim" in config:

@@ -19,7 +19,6 @@ from lorapod.planning import precompile
 from lorapod_trainer import flow
 from lorapod_trainer.batch import Batch
 from lorapod_trainer.model.denoiser import Denoiser
-from lorapod_trainer.model.diffusion_model import image_tokens
 from lorapod_trainer.runtime.devices import memory_error, release_memory
 from lorapod_trainer.runtime.reporter import Reporter, one_line
 from lorapod_trainer.transforms import compiling, graphs
@@ -125,7 +124,7 @@ class ForwardBackward:
             batches = self._expected() if self._expected else first_batches
             precompile.wait_for(self._precompile_folder)
             parts = [part for batch in batches for part in self._parts(batch)]
-            parts.sort(key=lambda part: image_tokens(part.latents, part.conditioning), reverse=True)
+            parts.sort(key=lambda part: self.denoiser.image_tokens(part.latents, part.conditioning), reverse=True)
             if plan.compile:
                 self._compile(parts)
             self._capture([part for part in parts if self._bucket_of(part).cuda_graph])

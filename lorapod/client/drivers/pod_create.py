@@ -99,7 +99,7 @@ def _pod_body(
         mounts["persistent"] = {"size": options.volume_gb, "path": "/workspace"}
     body = {
         "name": order.pod_name,
-        "image": options.image if options.template else require_image(options.image),
+        "image": options.image if options.template else require_image(services.settings, options.image),
         "templateId": options.template,
         "registry": options.registry,
         "args": COMMAND,

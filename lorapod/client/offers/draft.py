@@ -18,7 +18,7 @@ from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.files import make_writable_folder
 from lorapod.core.notices import NoticeKind, without_kind
 from lorapod.core.redact import Redactor
-from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, PARAM_PREFIX, Settings, absolute
+from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, Settings, absolute
 from lorapod.core.urls import is_link
 from lorapod.hardware.machine import Machine
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
@@ -186,13 +186,6 @@ class Draft:
             del config["log_dir"]
             self.warnings.append("log_dir is a folder of this computer, and is ignored: metrics.jsonl has the curves.")
         return remote_request
-
-
-def forced_params_in(env: Mapping[str, str]) -> dict[str, str]:
-    """Return the params that the LORAPOD_PARAM_* variables in a worker's environment force on every job."""
-    return {
-        name.removeprefix(PARAM_PREFIX).lower(): value for name, value in env.items() if name.startswith(PARAM_PREFIX)
-    }
 
 
 def describe_gpus(name: str, count: int) -> str:

@@ -10,12 +10,12 @@ from lorapod.client.container import weights_gb
 from lorapod.client.credentials import require_aws_settings, s3_server_url
 from lorapod.client.drivers.endpoint import MAX_RUN_SECONDS
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft, describe_gpus, forced_params_in
+from lorapod.client.offers.draft import Draft, describe_gpus
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.core.errors import JobError
-from lorapod.core.settings import PARAM_PREFIX
+from lorapod.core.settings import PARAM_PREFIX, read_forced_params
 from lorapod.hardware.gpu_table import KNOWN_GPUS, GpuSpec
 from lorapod.hardware.machine import named_machine
 from lorapod.models import Model
@@ -33,7 +33,7 @@ def endpoint_offer(services: Services, request: dict[str, Any], out: Path | str 
     Draft(services.settings, request, out, {})  # A mistake in the request is reported before a key is needed.
     endpoint = find_endpoint(services, endpoint_id)
     env = endpoint.env if endpoint else {}
-    forced_params = {key: value for key, value in forced_params_in(env).items() if value}
+    forced_params = {key: value for key, value in read_forced_params(env).items() if value}
     draft = Draft(services.settings, request, out, forced_params)
     draft.read_dataset()
     store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)

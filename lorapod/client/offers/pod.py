@@ -9,14 +9,14 @@ from typing import Any
 from lorapod.client.container import require_image, weights_gb
 from lorapod.client.credentials import forwarded_environment
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft, describe_gpus, forced_params_in
+from lorapod.client.offers.draft import Draft, describe_gpus
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.services import Services
 from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.config.checks import is_stock
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
-from lorapod.core.settings import PARAM_PREFIX, Settings
+from lorapod.core.settings import PARAM_PREFIX, Settings, read_forced_params
 from lorapod.core.units import duration
 from lorapod.hardware.machine import named_machine
 from lorapod.hub import lookups
@@ -41,10 +41,10 @@ class _QuotedGpu:
 
 def pod_offer(services: Services, request: dict[str, Any], out: Path | str | None, options: RunPodOptions) -> Offer:
     """Check and quote a job for a pod. The quote is for the first of the GPUs that will be tried."""
-    forced_params = forced_params_in(options.env)
+    forced_params = read_forced_params(options.env)
     draft = Draft(services.settings, request, out, forced_params)
     draft.read_dataset()
-    image = options.image if options.template else require_image(options.image)
+    image = options.image if options.template else require_image(services.settings, options.image)
     gpus = _choose_gpus(draft, services.rest.gpu_types(), options)
     store_url = forced_params.get("store") or draft.job.params.store or services.settings.store
     store = resolve_store(services, store_url or default_store_url(), options.network_volume)

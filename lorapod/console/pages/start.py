@@ -12,11 +12,12 @@ import gradio as gr
 from lorapod.client import Offer
 from lorapod.client.display import offer_rows, quote_in_words
 from lorapod.client.doctor import Check
-from lorapod.client.home import home_folder, read_env_files
+from lorapod.client.home import read_env_files
 from lorapod.console.dataset import PICTURES
 from lorapod.console.render import error_message, html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
+from lorapod.core.settings import home_folder
 from lorapod.demo.request import write_demo
 
 DEMO = "demo"  # the view in which this tab offers the demo, and leaves the user's own settings alone

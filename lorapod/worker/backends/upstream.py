@@ -46,8 +46,8 @@ class UpstreamBackend:
         """Do nothing: upstream cannot start without its job file."""
 
     def extra_components(self, model: Model) -> list[str]:
-        """Add FLUX's scheduler config, which upstream reads and lorapod's trainer does not."""
-        return ["scheduler"] if model.family == "flux" else []
+        """Return the folders that upstream reads and lorapod's trainer does not."""
+        return list(model.spec.upstream_components)
 
     def check_gpu(self, gpu: Gpu) -> None:
         """Accept any driver, since the checkout may have another version of torch than lorapod."""
@@ -128,8 +128,8 @@ def _remove_builtin_keys(block: Block) -> None:
 
 def _adapt_previews(block: Block, job: PreparedJob) -> None:
     for sample in block["sample"]["samples"]:
-        if job.model.max_controls == 1 and "ctrl_img_1" in sample:  # upstream reads only ctrl_img for such a model
-            sample["ctrl_img"] = sample.pop("ctrl_img_1")
+        if job.model.controls and "ctrl_img_1" in sample:
+            sample[job.model.controls.upstream_key] = sample.pop("ctrl_img_1")
         if sample.pop("literal", False):  # upstream reads everything after any "--" as flags
             sample["prompt"] = re.sub("-{2,}", "-", sample["prompt"])
 

@@ -34,7 +34,7 @@ def test_a_step_runs_and_the_counts_are_the_real_models(key):
     denoiser = stepper.denoiser
     size, frames = ((832, 480), 81) if model.kind == "video" else ((1024, 1024), 1)
     for expert in model.experts:
-        lora = denoiser.loras[expert]
+        lora = denoiser.adapters[expert]
         frozen = sum(p.numel() for p in denoiser.transformers[expert].parameters() if not p.requires_grad)
         assert (frozen, len(lora.layers), sum(map(torch.numel, lora.parameters()))) == COUNTS[key]
         assert not any(parameter in stepper.optimizer.state for parameter in lora.parameters())

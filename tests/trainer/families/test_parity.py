@@ -130,7 +130,7 @@ def test_a_preview_is_what_the_stock_pipeline_draws(load, tiny, key, monkeypatch
     expected = pipeline(
         prompt="a cat",
         num_inference_steps=4,
-        latents=stock.as_pipeline_latents(pipeline, model.family, starting_noise(shot.preview)),
+        latents=stock.as_pipeline_latents(pipeline, model.family, starting_noise(model.spec.latent, shot.preview)),
         output_type="latent",
         **stock.call_options(model, (shot.preview.width, shot.preview.height), frames, controls, shot.preview.guidance),
     )[0]

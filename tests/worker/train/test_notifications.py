@@ -167,10 +167,10 @@ def test_a_preview_that_is_too_large_does_not_cost_the_message(discord):
     assert discord.messages[0].files == {}
 
 
-def test_a_job_without_a_webhook_does_not_import_aiohttp(jobs, folder):
+def test_a_job_without_a_webhook_does_not_import_httpx2(jobs, folder):
     code = (
         "import asyncio, sys; from lorapod.worker.actions import train; from lorapod.worker.dispatch import Worker; "
         f"result = asyncio.run(Worker({{'train': train}}).handle({{'id': '1', 'input': {jobs.request(folder)!r}}})); "
-        "print(result['finished'], 'aiohttp' in sys.modules)"
+        "print(result['finished'], 'httpx2' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("True False\n")
