@@ -32,7 +32,7 @@ from benchmarks.gpu_scenario import Scenario
 from lorapod.core import log
 from lorapod.formats.plan import Plan
 from lorapod.hardware.gpu_table import KNOWN_GPUS
-from lorapod.hardware.machine import Machine, named_machine, this_machine
+from lorapod.hardware.machine import Machine, assumed_machine, this_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
 from lorapod.planning.planner import PlanResult, make_plan
@@ -89,7 +89,7 @@ class Run:
     ) -> None:
         timed = gpu_steps.measure(self.scenario, workload, plan, compare=compare)
         self.add(name, timed, gpu_steps.report(name, timed))
-        check_goals = has_goals and "H100" in self.machine.card.name
+        check_goals = has_goals and "H100" in self.machine.gpu.name
         # A tiny model's peak is mostly cuBLAS's workspaces, which the plan leaves to its reserve.
         for text in gpu_steps.misses(timed, check_goals=check_goals, check_peak=not self.scenario.is_tiny):
             self.miss(text)
@@ -154,7 +154,7 @@ def _require_disk_space(scenario: Scenario) -> None:
 
 def _fit_for(run: Run, gigabytes: int, **model_options: object) -> PlanResult:
     """Plan for a smaller GPU. The estimated times are then that GPU's too."""
-    machine = named_machine(KNOWN_GPUS[_GPU_OF_SIZE[gigabytes]], 1)
+    machine = assumed_machine(KNOWN_GPUS[_GPU_OF_SIZE[gigabytes]], 1)
     return make_plan(run.scenario.workload(**model_options), replace(machine, device=run.scenario.device))
 
 
@@ -218,9 +218,9 @@ def main(argv: list[str], import_seconds: float = 0) -> int:
             deadline=started + 60 * args.minutes,
             file=args.out / f"{args.command}-{model.key}.json",
         )
-        setup = {"model": model.key, "gpu": run.machine.card.name, "torch": torch.__version__, "tiny": args.tiny}
+        setup = {"model": model.key, "gpu": run.machine.gpu.name, "torch": torch.__version__, "tiny": args.tiny}
         kind = "A trial with tiny models, whose figures mean nothing" if args.tiny else "Full-size random weights"
-        run.add("setup", setup, [f"{kind}: {model.key} on {run.machine.card.name}, torch {torch.__version__}"])
+        run.add("setup", setup, [f"{kind}: {model.key} on {run.machine.gpu.name}, torch {torch.__version__}"])
         scenario.write_photos()
         COMMANDS[args.command](run)
     print(f"Wrote {run.file}. The command took {time.monotonic() - started:.0f} s.")

@@ -67,7 +67,7 @@ class Scenario:
         job = with_datasets(context.settings, checked, block, datasets)
         workload = workload_of(self.model, job.process, job.datasets, {}, {})
         architecture = self.model.spec.architecture(self.config)
-        return replace(workload, architecture=architecture, small_encoders=self.is_tiny)
+        return replace(workload, architecture=architecture, has_negligible_encoders=self.is_tiny)
 
     def write_weights(self) -> None:
         if not self.is_tiny:

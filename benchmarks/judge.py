@@ -12,20 +12,22 @@ from PIL import Image
 
 from lorapod.config.trigger import fill_trigger
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, RADII, REMINDERS, SHAPES, SIDE, TOADSTOOL, Scene, scenes
+from lorapod.demo.drawings import BACKGROUNDS, RADII, REGULARISATION_SCENES, SHAPES, SIDE, TOADSTOOL, Scene, scenes
 
 TRIGGER = "ohwx"
 PASS_MARK = 0.7
 _WORST_STAIN = 64  # as a distance in RGB
 CONCEPT = scenes([TOADSTOOL], 16)
-KNOWN = [scene for scene in scenes(SHAPES, 80) if scene.caption not in {each.caption for each in REMINDERS}]  # 40
+KNOWN = [
+    scene for scene in scenes(SHAPES, 80) if scene.caption not in {each.caption for each in REGULARISATION_SCENES}
+]  # 40
 UNSEEN = scenes([TOADSTOOL], 200, seed=2)
 
 
 def score(picture: Image.Image, subject: str, ground: str) -> float:
     """From 0 to 1: how much of the picture's difference from the bare ground the subject explains, at its best size
     and place, marked down by how far the ground's own colour is off. It is 0 if another subject explains more."""
-    seen = np.asarray(picture.convert("RGB"), float) - GROUNDS[ground]
+    seen = np.asarray(picture.convert("RGB"), float) - BACKGROUNDS[ground]
     spectrum, explained = np.fft.rfft2(seen, axes=(0, 1)), {}
     for name, (spectra, energies) in _templates(ground).items():
         overlaps = np.fft.irfft2((spectra.conj() * spectrum).sum(-1)).max(axis=(1, 2))  # over every shift
@@ -43,7 +45,7 @@ def _templates(ground: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     found = {}
     for subject in (*SHAPES, TOADSTOOL):
         drawings = [Scene(subject, ground, radius).draw() for radius in range(RADII[0] - 1, RADII[1] + 2)]
-        drawn = np.array(drawings, float) - GROUNDS[ground]
+        drawn = np.array(drawings, float) - BACKGROUNDS[ground]
         found[subject] = np.fft.rfft2(drawn, axes=(1, 2)), (drawn**2).sum(axis=(1, 2, 3))
     return found
 

@@ -16,7 +16,16 @@ from lorapod.config.request import Params
 from lorapod.config.schema import JobFile
 from lorapod.core.settings import BUNDLED, Settings
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, REMINDERS, SIDE, TAUGHT, TOADSTOOL, Scene, scenes, write_dataset
+from lorapod.demo.drawings import (
+    BACKGROUNDS,
+    REGULARISATION_SCENES,
+    SIDE,
+    TOADSTOOL,
+    TRAINING_SCENES,
+    Scene,
+    scenes,
+    write_dataset,
+)
 from lorapod.formats import events
 from lorapod.formats.metrics import read_metrics
 from lorapod.models import MODELS
@@ -53,10 +62,16 @@ def teach(
     **params: Any,
 ) -> Lesson:
     """`config` has sections of the job file, and `dataset` the toadstools' keys. They go over the demo's."""
-    reminders = DEMO["config"]["datasets"][1] | {"folder_path": str(write_dataset(folder / "shapes", REMINDERS))}
+    reminders = DEMO["config"]["datasets"][1] | {
+        "folder_path": str(write_dataset(folder / "shapes", REGULARISATION_SCENES))
+    }
     sections = DEMO["config"] | {"device": "cpu", "datasets": [dataset or {}, *[reminders] * regularised]}
     sections |= {key: sections.get(key, {}) | each for key, each in (config or {}).items()}
-    paths = {"model_path": MODEL, "output_path": folder, "dataset_path": write_dataset(folder / "pictures", TAUGHT)}
+    paths = {
+        "model_path": MODEL,
+        "output_path": folder,
+        "dataset_path": write_dataset(folder / "pictures", TRAINING_SCENES),
+    }
     params = (
         DEMO | {key: str(path) for key, path in paths.items()} | {"sample_prompts": [], "config": sections} | params
     )
@@ -112,7 +127,7 @@ def wrong_normalisation() -> Iterator[None]:
 
 def write_stamped(folder: Path) -> tuple[Path, Path]:
     """The demo's pictures with a stamp in one corner, and masks that leave it out."""
-    pictures, masks = write_dataset(folder / "stamped", TAUGHT), folder / "masks"
+    pictures, masks = write_dataset(folder / "stamped", TRAINING_SCENES), folder / "masks"
     masks.mkdir(exist_ok=True)
     mask = Image.new("L", (SIDE, SIDE), 255)
     mask.paste(0, _STAMP)
@@ -126,6 +141,6 @@ def write_stamped(folder: Path) -> tuple[Path, Path]:
 
 def stamp_strength(picture: Image.Image, scene: Scene) -> float:
     """0 where the corner is bare ground, and 1 where it has the stamp's colour."""
-    ground = np.array(GROUNDS[scene.ground], float)
+    ground = np.array(BACKGROUNDS[scene.ground], float)
     seen, ink = np.asarray(picture.crop((4, 4, 12, 12)), float).mean(axis=(0, 1)) - ground, _INK - ground
     return float(seen @ ink / (ink @ ink))

@@ -19,7 +19,7 @@ import torch
 from benchmarks import default_job, full_size, meta_encoders
 from benchmarks.tracing import Counts, Trace
 from lorapod.hardware.gpu_table import KNOWN_GPUS
-from lorapod.hardware.machine import named_machine
+from lorapod.hardware.machine import assumed_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS, Model
 from lorapod.models.sizes import Size
@@ -58,7 +58,7 @@ class Traced:
 
 def plan_case(case: Case) -> PlanResult:
     """Plan an eager run, as a trace is one, on a host with 32 GiB of RAM. `benchmarks.stub` checks the others."""
-    machine = named_machine(KNOWN_GPUS[CARD_OF[case.gigabytes]], 1)
+    machine = assumed_machine(KNOWN_GPUS[CARD_OF[case.gigabytes]], 1)
     eager = {**case.sections.get("model", {}), "compile": False, "cuda_graphs": False}
     case = replace(case, sections={**case.sections, "model": eager})
     return make_plan(workload_of(case), replace(machine, ram_bytes=HOST_BYTES))
@@ -75,7 +75,7 @@ def workload_of(case: Case) -> Workload:
         sections=case.sections,
         config=case.full_config,
     )
-    return replace(workload, small_encoders=case.config is full_size.TINY_CONFIGS[model.family])
+    return replace(workload, has_negligible_encoders=case.config is full_size.TINY_CONFIGS[model.family])
 
 
 def trace_case(case: Case, fit: PlanResult) -> Traced:
@@ -119,7 +119,7 @@ def preview(stepper: Stepper, bucket: Bucket, *, tiled: bool) -> None:
     if tiled:
         family.tile(vae)
     batch = full_size.random_batch(stepper, family.model.experts[0], bucket)
-    with stepper.released_weights(), stepper.denoiser.as_released():
+    with stepper.released_weights(), stepper.denoiser.for_inference():
         stepper.loss(batch)
     family.decode_latents(vae, batch.latents)[0].float().clamp(-1, 1).add(1).mul(127.5)
 

@@ -22,7 +22,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, T5Config, T5EncoderModel, T5Tokenizer
 
-from lorapod.demo.drawings import GROUNDS, SHAPES, SIDE, Scene, scenes
+from lorapod.demo.drawings import BACKGROUNDS, SHAPES, SIDE, Scene, scenes
 from tools import muon
 
 TEXT_WIDTH = 64
@@ -36,7 +36,7 @@ FLOW_PICTURES = 8000
 _LATENT_SIDE = SIDE // 8
 _ENCODING_BATCH = 50
 _LETTERS = string.ascii_lowercase + string.digits + ",."
-_WORDS = sorted({"on", *GROUNDS, *(word for shape in SHAPES for word in shape.split())})
+_WORDS = sorted({"on", *BACKGROUNDS, *(word for shape in SHAPES for word in shape.split())})
 
 
 def build_pipeline() -> Any:
@@ -119,7 +119,7 @@ def encode(vae: Any, pixels: Tensor) -> Tensor:
 
 def draw_cluttered_scene(rng: random.Random) -> Image.Image:
     """Draw a scene with blots of any colour, so that the VAE also learns what the transformer never sees."""
-    scene = Scene.placed(rng.choice(SHAPES), rng.choice(list(GROUNDS)), rng)
+    scene = Scene.placed(rng.choice(SHAPES), rng.choice(list(BACKGROUNDS)), rng)
     image = scene.draw().resize((2 * SIDE, 2 * SIDE), Image.Resampling.NEAREST)  # twice the size, for smooth edges
     pen = ImageDraw.Draw(image)
     for _ in range(rng.randrange(7)):

@@ -18,7 +18,7 @@ from lorapod.core.files import atomic_write
 from lorapod.core.threads import prefetched
 from lorapod.data import images, video
 from lorapod.formats.caption_task import INSTRUCTION, CaptionTask, PictureToCaption
-from lorapod.process.subtask import run_child
+from lorapod.process.subtask import subtask_main
 from lorapod_trainer.runtime import devices
 
 log = logging.getLogger("lorapod")
@@ -96,4 +96,4 @@ def _main() -> dict[str, Path]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_child(_main, "trainer"))
+    sys.exit(subtask_main(_main, "trainer"))

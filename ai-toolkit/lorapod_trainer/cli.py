@@ -38,14 +38,14 @@ def main(argv: Sequence[str]) -> int:
     if list(argv) == [standby.FLAG]:
         if not import_ahead():
             return 0
-        argv = standby.await_order()
+        argv = standby.wait_for_arguments()
     parser = _argument_parser()
     args = parser.parse_args(argv)
     try:
         logs.configure("lorapod_trainer", file=args.log, quiet=Ranks.from_env().rank > 0)
     except OSError as error:
         parser.error(f"--log {args.log} cannot be written: {error.strerror}")
-    return _run_job_files(args, Reporter(events.emitter()))
+    return _run_job_files(args, Reporter(events.open_emitter()))
 
 
 def _argument_parser() -> argparse.ArgumentParser:

@@ -19,7 +19,7 @@ from lorapod.formats.plan import Plan
 from lorapod.hardware.device import choose_device
 from lorapod.hardware.machine import this_machine
 from lorapod.models import RECOVERY, Model
-from lorapod.planning.job_plan import fit_job, workload_of
+from lorapod.planning.job_plan import plan_workload, workload_of
 from lorapod.planning.planner import PlanResult
 from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
@@ -85,7 +85,7 @@ def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
 
 def plan_job(settings: Settings, job: TrainerJob) -> PlanResult:
     workload = workload_of(job.model, job.process, job.datasets, job.weights, job.outputs.checkpoints())
-    return fit_job(settings, workload, without_precompile(this_machine(job.device), job.precompile_folder))
+    return plan_workload(settings, workload, without_precompile(this_machine(job.device), job.precompile_folder))
 
 
 def with_recovery(settings: Settings, job: TrainerJob, plan: Plan) -> TrainerJob:

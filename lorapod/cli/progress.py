@@ -14,8 +14,8 @@ from lorapod.cli.terminal import Terminal
 from lorapod.client import Job, Status
 from lorapod.client.display import activity, figures
 from lorapod.core.errors import JobError
-from lorapod.core.redact import Link
-from lorapod.core.units import duration
+from lorapod.core.redact import SignedUrl
+from lorapod.core.units import format_duration
 from lorapod.runpod_api.rest import CONSOLE
 
 _REPEAT_LINE_SECONDS = 15.0
@@ -88,7 +88,7 @@ class _ProgressDisplay:
         self._announced[label] = text
         line = f"{label}: {text}"
         # A Link is not redacted, so the id in an address of RunPod's console stays whole.
-        self._terminal.info(Link(line) if text.startswith(CONSOLE) else line)
+        self._terminal.info(SignedUrl(line) if text.startswith(CONSOLE) else line)
 
     def _print_new_log_lines(self, status: Status) -> None:
         if status.where == "endpoint" and time.monotonic() < self._next_log_at and not status.has_ended:
@@ -136,8 +136,8 @@ class _ProgressDisplay:
 def _counter(status: Status) -> str:
     """Return the time waited while the job has no worker, and its step after that."""
     if status.state == "starting" and status.start_timeout:
-        limit = duration(status.start_timeout).removesuffix(" 0 s")
-        return f"{duration(status.waited)} of at most {limit}"
+        limit = format_duration(status.start_timeout).removesuffix(" 0 s")
+        return f"{format_duration(status.waited)} of at most {limit}"
     if status.state == "queued":
-        return duration(status.waited)
+        return format_duration(status.waited)
     return f"step {step_fraction(status)}"

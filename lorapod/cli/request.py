@@ -9,7 +9,7 @@ from lorapod.cli.flags import RequestFlags
 from lorapod.client.request_file import load_request
 from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
-from lorapod.core.validation import shown
+from lorapod.core.validation import format_value
 
 _TEXT_PARAMS = ("name", "trigger_word", "default_caption")  # --set keeps these as text, even if they look like numbers
 
@@ -56,7 +56,7 @@ def _parse_assignment(assignment: str) -> tuple[list[str], Any]:
     """Split the KEY=VALUE of a --set into a path in the request and a value."""
     key, equals_sign, text = assignment.partition("=")
     if not (key and equals_sign):
-        raise JobError("invalid_request", f"--set takes KEY=VALUE, such as steps=500, not {shown(assignment)}.")
+        raise JobError("invalid_request", f"--set takes KEY=VALUE, such as steps=500, not {format_value(assignment)}.")
     path = key.strip().split(".")
     if path[0] not in ("params", "runpod"):
         path = ["params", *path]

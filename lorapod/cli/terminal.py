@@ -17,8 +17,8 @@ from rich.text import Text
 
 from lorapod.client.home import read_env_files
 from lorapod.core.errors import JobError, as_job_error
-from lorapod.core.redact import Link, Redactor
-from lorapod.core.results import failure
+from lorapod.core.redact import Redactor, SignedUrl
+from lorapod.core.results import error_result
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _PIPED_TABLE_WIDTH = 1000  # so that each row stays on one line, for grep
@@ -47,7 +47,7 @@ class Terminal:
 
     def safe_text(self, value: object, style: str = "") -> Text:
         """Turn any value into text that holds no markup, no escape sequence and no secret."""
-        text = value if isinstance(value, Link) else self.redactor.text(str(value))
+        text = value if isinstance(value, SignedUrl) else self.redactor.text(str(value))
         return Text(_CONTROL_CHARACTERS.sub("?", text), style)
 
     def answer(self, text: str, style: str = "") -> None:
@@ -86,7 +86,7 @@ class Terminal:
 
     def error(self, error: JobError) -> None:
         self._print_problem("Error: ", "bold red", str(error))
-        self.answer_json(self.redactor.data(failure(error)))
+        self.answer_json(self.redactor.data(error_result(error)))
 
     def confirm(self, question: str) -> None:
         """Ask a question, and raise JobError unless the reply is yes."""

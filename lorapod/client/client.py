@@ -24,10 +24,10 @@ from lorapod.client.store_choice import resolve_store
 from lorapod.config.request import parse_request
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
-from lorapod.core.settings import absolute
-from lorapod.core.validation import is_oversized, nearest, shown
+from lorapod.core.settings import absolute_path
+from lorapod.core.validation import closest_name, format_value, is_oversized
 from lorapod.formats.pod_order import PodOrder
-from lorapod.formats.records import RESUME
+from lorapod.formats.records import RESUME_FOLDER
 from lorapod.run_state.fingerprint import digest
 from lorapod.runpod_api.rest import Pod
 
@@ -47,7 +47,7 @@ class Client:
     """
 
     def __init__(self, home: Path | str | None = None) -> None:
-        self.services = Services(absolute(home) if home else None)
+        self.services = Services(absolute_path(home) if home else None)
         self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
 
@@ -109,7 +109,7 @@ class Client:
         Raises:
             JobError: The store cannot be read, another job in progress has the same name, or the job cannot start.
         """
-        duplicate = self.twin_of(offer)
+        duplicate = self.find_duplicate(offer)
         if duplicate:
             return duplicate
         if offer.costs_money:
@@ -118,7 +118,7 @@ class Client:
         record = _new_record(offer, self.services.clock.now())
         requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
         with self._history.locked_for_adding():
-            duplicate = self.twin_of(offer)  # Another process may have submitted it during the upload.
+            duplicate = self.find_duplicate(offer)  # Another process may have submitted it during the upload.
             if duplicate:
                 return duplicate
             job_folder = self._history.add(record, requests)
@@ -126,7 +126,7 @@ class Client:
         job.start()
         return job
 
-    def twin_of(self, offer: Offer) -> Job | None:
+    def find_duplicate(self, offer: Offer) -> Job | None:
         """Return the job that is identical to the offer, unless that job has stopped, failed or been fetched.
 
         Raises:
@@ -162,8 +162,8 @@ class Client:
         names = [record.name for _, record in self._history.entries()]
         if not names:
             raise JobError("invalid_request", "There are no jobs yet: start one with `lorapod train`.")
-        suggestion = nearest(name or "", names)
-        raise JobError("invalid_request", f"There is no job {shown(name)}: did you mean {suggestion}?")
+        suggestion = closest_name(name or "", names)
+        raise JobError("invalid_request", f"There is no job {format_value(name)}: did you mean {suggestion}?")
 
     def jobs(self) -> list[Job]:
         """Return the jobs that this computer has recorded, oldest first. RunPod is not contacted."""
@@ -241,7 +241,7 @@ class Client:
             offer.warnings += store.check_access()
             if not offer.files:
                 return
-            stored_keys = store.keys(RESUME)
+            stored_keys = store.keys(RESUME_FOLDER)
             new_files = {key: path for key, path in offer.files.items() if key not in stored_keys}
             if new_files:
                 store.put(new_files)
@@ -290,7 +290,7 @@ class Client:
             model=order.model,
             where="pod",
             store=resolve_store(self.services, order.store, volume),
-            out=str(absolute("output")),
+            out=str(absolute_path("output")),
             created=order.created,
             began=order.created,
             state="running",

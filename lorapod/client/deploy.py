@@ -16,9 +16,9 @@ from lorapod.client.store_choice import default_store_url, require_data_center, 
 from lorapod.config.request import parse_request
 from lorapod.core import validation
 from lorapod.core.errors import JobError
-from lorapod.hardware.machine import named_machine
+from lorapod.hardware.machine import assumed_machine
 from lorapod.models import Model
-from lorapod.runpod_api.catalog import card_of, find_gpu, hourly
+from lorapod.runpod_api.catalog import find_gpu, price_per_hour, spec_of
 from lorapod.runpod_api.http import UnreachableError
 from lorapod.runpod_api.queue import LONGEST_SECONDS
 from lorapod.runpod_api.rest import CONSOLE, Endpoint, GpuType
@@ -71,7 +71,7 @@ def plan_deployment(services: Services, **raw_options: Any) -> Deployment:
     try:
         options = DeployOptions.model_validate(raw_options)
     except ValidationError as error:
-        raise validation.refusal(error) from None
+        raise validation.invalid_request_error(error) from None
     existing = _find_existing(services, options)
     current = existing or Endpoint(id="")
     model_key = options.model or current.env.get(_MODEL_VARIABLE)
@@ -215,12 +215,12 @@ def _cheapest_pools(services: Services, model: Model, catalog: list[GpuType]) ->
     draft = Draft(services.settings, {"model": model.key}, None, {})
     costs: dict[str, float] = {}
     for gpu in catalog:
-        spec = card_of(gpu)
-        price = hourly(gpu, "serverless")
+        spec = spec_of(gpu)
+        price = price_per_hour(gpu, "serverless")
         if not (gpu.pool and spec and price):
             continue
         try:
-            usd = draft.quote(named_machine(spec, 1), (price, None))["quote"]["usd"]
+            usd = draft.quote(assumed_machine(spec, 1), (price, None))["quote"]["usd"]
         except JobError:
             usd = math.inf  # The model does not fit this GPU.
         costs[gpu.pool] = max(costs.get(gpu.pool, 0), usd)
@@ -235,12 +235,12 @@ def _cheapest_pools(services: Services, model: Model, catalog: list[GpuType]) ->
 def _excluded_gpus(catalog: list[GpuType], pools: list[str], current: Endpoint) -> list[str]:
     """Return the GPUs of the pools that the trainer cannot use, or that the endpoint already excludes."""
     in_pools = [gpu for gpu in catalog if gpu.pool in pools]
-    return [gpu.id for gpu in in_pools if not card_of(gpu) or gpu.id in current.gpu.excluded_types]
+    return [gpu.id for gpu in in_pools if not spec_of(gpu) or gpu.id in current.gpu.excluded_types]
 
 
 def _price_range(catalog: list[GpuType], pools: list[str], gpu_count: int) -> list[float] | None:
     """Return the lowest and the highest hourly price of a worker, or None if RunPod lists no price."""
-    listed_prices = [hourly(gpu, "serverless") for gpu in catalog if gpu.pool in pools]
+    listed_prices = [price_per_hour(gpu, "serverless") for gpu in catalog if gpu.pool in pools]
     prices = [price for price in listed_prices if price]
     if not prices:
         return None

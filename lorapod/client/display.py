@@ -2,7 +2,7 @@
 
 from lorapod.client.offer import Offer
 from lorapod.client.status import Status
-from lorapod.core.units import dollars, duration, size
+from lorapod.core.units import format_bytes, format_duration, format_usd
 
 _QUOTE_BASES = {"arithmetic": "by arithmetic, not measured", "measurement": "from earlier jobs on such a card"}
 _PHASE_LABELS = {
@@ -19,17 +19,17 @@ _PHASE_LABELS = {
 _WHOLE_MINUTES_FROM_SECONDS = 300
 
 
-def quote_in_words(quote: dict[str, object]) -> str:
+def describe_quote(quote: dict[str, object]) -> str:
     """Describe a quote's time, cost and basis, as in "about 12 min and $0.80 (by arithmetic, not measured)"."""
     seconds = quote["seconds"]
     assert isinstance(seconds, int | float)
     if seconds >= _WHOLE_MINUTES_FROM_SECONDS:
         seconds = 60 * round(seconds / 60)
-    text = "about " + duration(seconds).removesuffix(" 0 s")
+    text = "about " + format_duration(seconds).removesuffix(" 0 s")
 
     usd = quote["usd"]
     if isinstance(usd, float):
-        text += f" and {dollars(usd)}"
+        text += f" and {format_usd(usd)}"
     basis = _QUOTE_BASES.get(str(quote.get("basis")))
     if basis:
         text += f" ({basis})"
@@ -44,16 +44,16 @@ def offer_rows(offer: Offer) -> dict[str, str]:
         if offer.dataset["skipped"]:
             rows["Dataset"] += f", {len(offer.dataset['skipped'])} file(s) skipped"
         if offer.upload_bytes:
-            rows["Dataset"] += f", {size(offer.upload_bytes)} to send"
+            rows["Dataset"] += f", {format_bytes(offer.upload_bytes)} to send"
     rows["Runs on"] = offer.hardware
     if offer.store.url != str(offer.out):
         rows["Store"] = offer.store.url
         if offer.is_new_store:
             rows["Store"] += " (none was set, so this private repo is used)"
     rows["Output"] = str(offer.out / offer.name)
-    rows["Quote"] = quote_in_words(offer.quote)
+    rows["Quote"] = describe_quote(offer.quote)
     if offer.max_cost_usd:
-        rows["Cap"] = dollars(offer.max_cost_usd)
+        rows["Cap"] = format_usd(offer.max_cost_usd)
     elif offer.costs_money:
         rows["Cap"] = "none"
     return rows
@@ -66,13 +66,13 @@ def activity(status: Status) -> str:
     return status.state.capitalize()
 
 
-def cost_in_words(status: Status) -> str | None:
+def describe_cost(status: Status) -> str | None:
     """Describe what the job has cost, or return None if that is not known."""
     if status.usd is None:
         return None
     if status.has_ended:
-        return dollars(status.usd)
-    return f"{dollars(status.usd)} so far"
+        return format_usd(status.usd)
+    return f"{format_usd(status.usd)} so far"
 
 
 def figures(status: Status) -> list[str]:
@@ -82,8 +82,8 @@ def figures(status: Status) -> list[str]:
     if status.loss is not None:
         texts.append(f"loss {status.loss:.4f}")
     if is_running and status.eta_seconds is not None:
-        texts.append(f"{duration(status.eta_seconds)} left")
-    cost = cost_in_words(status)
+        texts.append(f"{format_duration(status.eta_seconds)} left")
+    cost = describe_cost(status)
     if cost:
         texts.append(cost)
     if is_running and status.gpu_use is not None:

@@ -24,8 +24,8 @@ from lorapod.config.request import Request
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor, hf_token
-from lorapod.core.settings import absolute
-from lorapod.core.units import size
+from lorapod.core.settings import absolute_path
+from lorapod.core.units import format_bytes
 from lorapod.hardware import nvml
 from lorapod.hub import lookups
 from lorapod.models import MODELS, Model
@@ -200,7 +200,7 @@ class Doctor:
 
     def _check_disk(self) -> str:
         output_bytes = _LOCAL_OUTPUT_BYTES if self.where == "local" else _REMOTE_OUTPUT_BYTES
-        needed_by_folder = {absolute(self.out): output_bytes}
+        needed_by_folder = {absolute_path(self.out): output_bytes}
         if self.where == "local" and self._model:
             download_bytes = self._download_bytes(self._model)
             if download_bytes:
@@ -215,10 +215,10 @@ class Doctor:
             if free_bytes < needed_bytes:
                 raise JobError(
                     "disk_full",
-                    f"{folder} has {size(free_bytes)} free, and needs about {size(needed_bytes)}: free some, or use "
-                    "another disk.",
+                    f"{folder} has {format_bytes(free_bytes)} free, and needs about {format_bytes(needed_bytes)}: "
+                    "free some, or use another disk.",
                 )
-        return " ".join(f"{folder} has {size(_free_bytes(folder))} free." for folder in needed_by_folder)
+        return " ".join(f"{folder} has {format_bytes(_free_bytes(folder))} free." for folder in needed_by_folder)
 
     def _download_bytes(self, model: Model) -> float:
         """Return the size of the stock weights that the job has to download. It is 0 if the job uses other weights."""

@@ -13,7 +13,7 @@ from lorapod.client import parallel_download
 from lorapod.client.job_store import JobStore
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.files import atomic_write, sha256
-from lorapod.core.results import Result, without_links
+from lorapod.core.results import Result, without_urls
 from lorapod.formats import records
 from lorapod.formats.records import StoredLora, StoredPreview
 from lorapod.hub import lookups
@@ -21,7 +21,7 @@ from lorapod.report.model_card import CARD
 from lorapod.report.page import REPORT
 
 LARGE_BYTES = 2 * parallel_download.RANGE_BYTES  # A LoRA of this size or more is downloaded in parallel ranges.
-_OPTIONAL_FILES = (REPORT, CARD, records.LOG, "config.yaml", "metrics.jsonl")
+_OPTIONAL_FILES = (REPORT, CARD, records.LOG_KEY, "config.yaml", "metrics.jsonl")
 _DAMAGED_RESULT = "The job's result is damaged or names a file out of its place, and was not fetched: check the store."
 
 
@@ -38,7 +38,7 @@ def pull(store: JobStore, result: Result, folder: Path, on_file: Callable[[str],
         on_file("previews and the report")
         missing = _download_other_files(store, previews, folder)
         result = _with_local_paths(result, folder, missing)
-        atomic_write(folder / records.RESULT, json.dumps(without_links(result), indent=1).encode())
+        atomic_write(folder / records.RESULT_KEY, json.dumps(without_urls(result), indent=1).encode())
     except OSError as error:
         job_error = as_job_error(error)
         if job_error.code == "disk_full":

@@ -19,8 +19,8 @@ from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
-from lorapod.core.settings import absolute
-from lorapod.formats.records import LOG
+from lorapod.core.settings import absolute_path
+from lorapod.formats.records import LOG_KEY
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Pod
 
@@ -143,7 +143,7 @@ class Job:
                     open_run.told_to_stop = self._driver(record).stop(open_run, force=True)
         return self.advance()
 
-    def quote_to_go_on(self, steps: int | None = None) -> dict[str, Any]:
+    def quote_resume(self, steps: int | None = None) -> dict[str, Any]:
         """Estimate the `seconds`, `usd` and `usd_per_hour` of resuming the job up to `steps` total steps.
 
         Raises:
@@ -203,7 +203,7 @@ class Job:
         if record.where == "pod":
             cost = (result.get("cost") or {}) | {"pod_usd": self._status_of(record).usd}
             result = result | {"cost": cost}
-        local_result = pull(self.store(), result, absolute(out or record.out) / self.name, on_file)
+        local_result = pull(self.store(), result, absolute_path(out or record.out) / self.name, on_file)
         with self._job_folder.editing() as current:
             # The job may have finished, or been resumed, during the download.
             current.is_fetched = record.state == "finished" and current.state == "finished"
@@ -211,13 +211,13 @@ class Job:
 
     def glimpse(self, out: Path | str | None = None) -> Glimpse:
         """Return the job's previews and curves so far. The previews are downloaded to `<out>/<name>/`."""
-        folder = absolute(out) / self.name if out else self.folder
+        folder = absolute_path(out) / self.name if out else self.folder
         return read_glimpse(self.store(), self._job_folder, folder)
 
     def log(self) -> str:
         """Return the job's log so far. On an endpoint, the log is updated only with each save."""
         if self._job_folder.read().where == "endpoint":
-            return self.store().read(LOG).get(LOG, b"").decode(errors="replace")
+            return self.store().read(LOG_KEY).get(LOG_KEY, b"").decode(errors="replace")
         log_file = self._job_folder.log_file
         if not log_file.exists():
             return ""

@@ -155,7 +155,7 @@ class JobFolder:
     def _read_file(self, content_type: type[_FileContent], name: str) -> _FileContent:
         path = self.path / name
         with contextlib.suppress(OSError):
-            content = records.parse(content_type, str(path), {str(path): path.read_bytes()})
+            content = records.parse_record(content_type, str(path), {str(path): path.read_bytes()})
             if content:
                 return content
         raise JobError("invalid_request", f"{path} is missing or damaged: remove its folder to forget that job.")

@@ -11,7 +11,7 @@ from lorapod.client.sync import background_loop, wait
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.formats import records
-from lorapod.formats.records import RESUME, Attempt
+from lorapod.formats.records import RESUME_FOLDER, StoredAttempt
 from lorapod.hub import lookups
 from lorapod.stores.base import Files
 from lorapod.stores.client import StoreClient
@@ -26,7 +26,9 @@ class JobStore:
         self.location = replace(access.location(), is_seen_from_client=True)
         self._client = StoreClient(self.location, job_name, retry_seconds)
         self._client.slowest = _MIN_BYTES_PER_SECOND
-        self._ended_attempts: dict[str, Attempt] = {}  # An attempt that has ended never changes, so it is read once.
+        self._ended_attempts: dict[
+            str, StoredAttempt
+        ] = {}  # An attempt that has ended never changes, so it is read once.
         self._finalizer = weakref.finalize(self, _close_in_background, self._client)
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ class JobStore:
         if self.is_unseen_hub_repo():
             warnings = wait(self._client.prepare())
         self.keys("")
-        self.read(records.RESULT)
+        self.read(records.RESULT_KEY)
         return warnings
 
     def require_visible(self) -> None:
@@ -77,13 +79,13 @@ class JobStore:
                 "store", f"{self.location} cannot be seen from here: set HF_TOKEN to a token that may read it."
             )
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[StoredAttempt]:
         """Return the attempts that workers have recorded for the job, oldest first."""
-        keys = [key for key in self.keys(RESUME) if key.startswith(records.ATTEMPT)]
+        keys = [key for key in self.keys(RESUME_FOLDER) if key.startswith(records.ATTEMPT_PREFIX)]
         by_key = dict(self._ended_attempts)
         files = self.read(*(key for key in keys if key not in by_key))
         for key in files:
-            attempt = records.parse(Attempt, key, files)
+            attempt = records.parse_record(StoredAttempt, key, files)
             if attempt:
                 by_key[key] = attempt
         self._ended_attempts = {key: attempt for key, attempt in by_key.items() if attempt.ended}
@@ -92,7 +94,7 @@ class JobStore:
 
     def result(self) -> Result | None:
         """Return the result of the latest attempt that ended cleanly, if there is one."""
-        stored = records.parse(records.StoredResult, records.RESULT, self.read(records.RESULT))
+        stored = records.parse_record(records.StoredResult, records.RESULT_KEY, self.read(records.RESULT_KEY))
         if stored is None:
             return None
         return stored.model_dump(exclude={"format", "fingerprint", "sources"}, exclude_unset=True)

@@ -7,8 +7,8 @@ from lorapod.client.drivers.base import Driver, Ended, Running, TryLaterError
 from lorapod.client.job_records import JobRun
 from lorapod.client.progress import append_loss
 from lorapod.core.errors import JobError
-from lorapod.core.results import Result, failure
-from lorapod.formats.records import Attempt, StoredSave
+from lorapod.core.results import Result, error_result
+from lorapod.formats.records import StoredAttempt, StoredSave
 from lorapod.runpod_api.http import UnreachableError
 
 _MAX_RUNS_WITHOUT_PROGRESS = 3  # The job fails after this many runs in a row that save no new step.
@@ -209,10 +209,10 @@ class JobLifecycle:
     def _mark_failed(self, error: JobError) -> None:
         error.job_name = self._record.name
         self._record.detail = str(error)
-        self._record.result = failure(error)
+        self._record.result = error_result(error)
         self._record.state = "failed"
 
 
-def _newest_save(attempts: list[Attempt]) -> StoredSave | None:
+def _newest_save(attempts: list[StoredAttempt]) -> StoredSave | None:
     saves = [attempt.save for attempt in attempts if attempt.save]
     return max(saves, key=lambda save: save.step, default=None)

@@ -120,7 +120,7 @@ def parse_options(block: Any) -> RunPodOptions:
     try:
         options = RunPodOptions.model_validate(block)
     except ValidationError as error:
-        raise validation.explained(error, _explain_problem) from None
+        raise validation.explain_validation_error(error, _explain_problem) from None
     if options.volume_gb and options.network_volume:
         raise JobError("invalid_request", "runpod.volume_gb and network_volume are both set: a pod takes only one.")
     if options.network_volume and options.cloud != "secure":
@@ -138,16 +138,16 @@ def _advice_for_retired(key: str) -> str | None:
 def _explain_problem(problem: Any) -> str:
     """Turn one of pydantic's validation errors into a sentence for the user."""
     location = problem["loc"]
-    field = validation.dotted(["runpod", *location])
+    field = validation.field_path(["runpod", *location])
     key = str(location[0])[:_MAX_KEY_LENGTH] if location else ""
     if key == "env":  # The value may be a secret, so it is not shown.
         return f'{field} must be a variable\'s name with text as its value: write numbers and true in quotes, as "1".'
     if key == "cloud" and _advice_for_retired(str(problem["input"])):
         return f"{field}: {_NO_SPOT_PODS}."
     if problem["type"] != "extra_forbidden":
-        return validation.sentence(field, problem)
+        return validation.describe_problem(field, problem)
     advice = _advice_for_retired(key)
     if advice:
         return f"{field}: {advice}."
-    suggestion = _SUGGESTED_KEYS.get(key) or validation.nearest(key, RunPodOptions.model_fields)
+    suggestion = _SUGGESTED_KEYS.get(key) or validation.closest_name(key, RunPodOptions.model_fields)
     return f"{field} is not an option: did you mean {suggestion}?"

@@ -8,7 +8,7 @@ from pathlib import Path
 from lorapod.client.job_records import JobFolder
 from lorapod.client.job_store import JobStore
 from lorapod.formats.metrics import Curve, read_metrics
-from lorapod.formats.output_folder import first_and_last_previews, preview_slot
+from lorapod.formats.output_folder import first_and_last_previews, parse_preview_key
 from lorapod.formats.records import StoredPreview
 
 _METRICS_FILE = "metrics.jsonl"
@@ -42,7 +42,7 @@ def append_loss(job_folder: JobFolder, step: int, loss: float) -> None:
 def _download_previews(store: JobStore, out: Path) -> list[StoredPreview]:
     key_by_slot = {}  # A slot is a step and the index of a prompt.
     for key in sorted(store.keys("samples")):
-        slot = preview_slot(key)
+        slot = parse_preview_key(key)
         if slot:
             key_by_slot[slot] = key
     selected = first_and_last_previews(sorted(key_by_slot.items()))

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 
 from lorapod.config.schema import ModelConfig, ProcessConfig
-from lorapod.core.errors import JobError, listed
-from lorapod.core.validation import shown
+from lorapod.core.errors import JobError, join_problems
+from lorapod.core.validation import format_value
 from lorapod.models import MODELS, RECOVERY, Expert, Model, stock_model
 
 
@@ -17,7 +17,7 @@ def model_of(process: ProcessConfig) -> Model:
     candidates = [model for model in MODELS.values() if model.arch == arch]
     if not candidates:
         known = ", ".join(dict.fromkeys(model.arch for model in MODELS.values()))
-        raise JobError("invalid_request", f"model.arch must be one of {known}, not {shown(arch)}.")
+        raise JobError("invalid_request", f"model.arch must be one of {known}, not {format_value(arch)}.")
     stock = stock_model(base.name_or_path)
     if stock is not None and stock in candidates:
         return stock
@@ -59,7 +59,7 @@ def check_fit(model: Model, process: ProcessConfig) -> list[str]:
         *_training_problems(model, process),
     ]
     if problems:
-        raise JobError("invalid_request", listed(list(dict.fromkeys(problems))))
+        raise JobError("invalid_request", join_problems(list(dict.fromkeys(problems))))
     return list(_schedule_warnings(model, process))
 
 

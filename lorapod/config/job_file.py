@@ -104,7 +104,7 @@ def parse_process(data: Any, prefix: str = "") -> ProcessConfig:
     try:
         return ProcessConfig.model_validate(data)
     except ValidationError as error:
-        raise validation.refusal(error, lambda field: prefix + field or "The process") from None
+        raise validation.invalid_request_error(error, lambda field: prefix + field or "The process") from None
 
 
 def read_text(path: Path) -> str:
@@ -128,13 +128,15 @@ def load_job(path: Path, name: str | None = None) -> JobFile:
     name = name or str(_parse_job(path, text)["config"].get("name") or "")
     if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
         raise _file_error(
-            path, f"needs a config.name that can be a file name, such as my_lora, not {validation.shown(name)}"
+            path, f"needs a config.name that can be a file name, such as my_lora, not {validation.format_value(name)}"
         )
     document = _parse_job(path, text.replace("[name]", name))
     processes = document["config"].get("process")
     meta = document.get("meta") or {}
     if document.get("job") != "extension":
-        raise _file_error(path, f"has job {validation.shown(document.get('job'))}: only 'job: extension' is supported")
+        raise _file_error(
+            path, f"has job {validation.format_value(document.get('job'))}: only 'job: extension' is supported"
+        )
     if not isinstance(processes, list) or not processes:
         raise _file_error(path, "needs config.process, a list with one training process in it")
     if not isinstance(meta, dict):

@@ -9,7 +9,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.settings import BUNDLED
 from lorapod.models import Model
 
-Block = dict[str, Any]
+RawSection = dict[str, Any]
 
 # param -> its place in the process block
 _PLACES = {
@@ -29,13 +29,13 @@ _PLACES = {
 _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
 
-def load_preset(model: Model) -> Block:
+def load_preset(model: Model) -> RawSection:
     """Read the preset's process block. It is never cached, so no job can leave anything in it."""
     text = (BUNDLED / "presets" / f"{model.key}.yaml").read_text(encoding="utf-8")
     return parse_yaml(text)["config"]["process"][0]
 
 
-def preset_defaults(model: Model) -> Block:
+def preset_defaults(model: Model) -> RawSection:
     """Return a preset's values under their param names."""
     preset = load_preset(model)
     defaults = {}
@@ -50,7 +50,7 @@ def preset_defaults(model: Model) -> Block:
     }
 
 
-def merge_params(preset: Block, params: Params) -> Block:
+def merge_params(preset: RawSection, params: Params) -> RawSection:
     """Build a job's process block. `params.config` overrides the preset, and the other params override both."""
     block = _with_config(preset, params.config or {})
     given = params.model_dump(exclude_none=True, exclude={"dataset_files"})
@@ -68,7 +68,7 @@ def merge_params(preset: Block, params: Params) -> Block:
     return block
 
 
-def _with_config(preset: Block, config: Block) -> Block:
+def _with_config(preset: RawSection, config: RawSection) -> RawSection:
     """Merge `params.config` over a preset. Each of its datasets starts from the preset's first."""
     config = dict(config)
     datasets = config.pop("datasets", None) or [{}]
@@ -84,7 +84,7 @@ def _with_config(preset: Block, config: Block) -> Block:
     return block
 
 
-def _apply_dataset_params(datasets: list[Block], given: dict[str, Any]) -> None:
+def _apply_dataset_params(datasets: list[RawSection], given: dict[str, Any]) -> None:
     """Set the params that hold for every dataset, and give the paths to the first."""
     for dataset in datasets:
         shared = {param: given[param] for param in _EVERY_DATASET if param in given}
@@ -102,7 +102,7 @@ def _apply_dataset_params(datasets: list[Block], given: dict[str, Any]) -> None:
             first.pop(f"control_path_{number}", None)
 
 
-def _merged(base: Block, over: Block) -> Block:
+def _merged(base: RawSection, over: RawSection) -> RawSection:
     """Return a deep copy of `base` with `over` on top. Null means unset, and leaves the value of `base`."""
     result = copy.deepcopy(base)
     for key, value in over.items():

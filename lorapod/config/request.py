@@ -25,12 +25,12 @@ from lorapod.core.validation import (
     Seed,
     Side,
     Text,
-    dotted,
-    explained,
+    closest_name,
+    describe_problem,
+    explain_validation_error,
+    field_path,
+    format_value,
     is_oversized,
-    nearest,
-    sentence,
-    shown,
 )
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 
@@ -242,7 +242,7 @@ class Request(_Strict):
         if self.model_key not in MODELS:
             raise JobError(
                 "invalid_request",
-                f"model {shown(self.model_key)} is unknown: use {nearest(self.model_key, MODELS)}, or "
+                f"model {format_value(self.model_key)} is unknown: use {closest_name(self.model_key, MODELS)}, or "
                 f"another of {', '.join(MODELS)}.",
             )
         return MODELS[self.model_key]
@@ -259,7 +259,7 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     try:
         request = Request.model_validate(_with_forced_params(data, forced))
     except ValidationError as error:
-        raise explained(error, lambda problem: _explain(problem, forced)) from None
+        raise explain_validation_error(error, lambda problem: _explain(problem, forced)) from None
     if request.action == "train" and (request.params.gpu or request.params.gpu_count):
         raise JobError(
             "invalid_request",
@@ -303,7 +303,7 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
     location = problem["loc"]
     value = problem["input"]
     if location == ("action",):
-        return f"action must be one of {', '.join(get_args(Action))}, not {shown(value)}."
+        return f"action must be one of {', '.join(get_args(Action))}, not {format_value(value)}."
     if location[:2] == ("params", "validation"):
         # Each member of its union reports an error. They all get the same sentence, which is then shown once.
         return f"{_param_label('validation', forced)} must be {valid_values('validation')}."
@@ -311,8 +311,8 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
         return _explain_unknown_key(location, forced)
     if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
         param = location[1]
-        return f"{_param_label(param, forced)} must be {valid_values(param)}, not {shown(value)}."
-    return sentence(dotted(location) or "input", problem)
+        return f"{_param_label(param, forced)} must be {valid_values(param)}, not {format_value(value)}."
+    return describe_problem(field_path(location) or "input", problem)
 
 
 def _explain_unknown_key(location: tuple[str | int, ...], forced: Mapping[str, str]) -> str:
@@ -321,12 +321,12 @@ def _explain_unknown_key(location: tuple[str | int, ...], forced: Mapping[str, s
     if len(location) == 1:
         if key in Params.model_fields or key in _SYNONYMS:
             return f"{key} is beside params: move it inside, as params.{_SYNONYMS.get(key, key)}."
-        return f"{key} is not a request field: did you mean {nearest(key, Request.model_fields)}?"
+        return f"{key} is not a request field: did you mean {closest_name(key, Request.model_fields)}?"
     if len(location) == 2:
         label = _param_label(key, forced)
         if "token" in key.lower() or "key" in key.lower():
             return f"{label} is not a param: set tokens and keys in the worker's environment."
-        suggestion = _SYNONYMS.get(key.lower()) or nearest(key, Params.model_fields)
+        suggestion = _SYNONYMS.get(key.lower()) or closest_name(key, Params.model_fields)
         return f"{label} is not a param: did you mean {suggestion}?"
-    suggestion = nearest(key, SamplePrompt.model_fields)
-    return f"{dotted(location[:-1])}.{key} is not a prompt option: did you mean {suggestion}?"
+    suggestion = closest_name(key, SamplePrompt.model_fields)
+    return f"{field_path(location[:-1])}.{key} is not a prompt option: did you mean {suggestion}?"

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import fill_trigger
 from lorapod.core import validation
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.models import Model
 
 # A flag in a prompt, such as "--w 512" -> the key that it sets.
@@ -71,7 +71,7 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
                 guidance=chosen.guidance_scale,
                 steps=chosen.sample_steps,
                 strength=chosen.network_multiplier,
-                controls=tuple(absolute(path) for path in item.control_files),
+                controls=tuple(absolute_path(path) for path in item.control_files),
             )
         )
     return previews
@@ -98,4 +98,6 @@ def apply_flags(item: SampleItem, index: int) -> SampleItem:
     try:
         return SampleItem.model_validate({**item.model_dump(), **flags, "prompt": prompt.strip()})
     except ValidationError as error:
-        raise validation.refusal(error, lambda field: f"The {field} flag of preview prompt {index + 1}") from None
+        raise validation.invalid_request_error(
+            error, lambda field: f"The {field} flag of preview prompt {index + 1}"
+        ) from None

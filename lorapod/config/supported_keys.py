@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorapod.config.schema import ModelConfig, ProcessConfig, Section
-from lorapod.core.errors import JobError, listed
+from lorapod.core.errors import JobError, join_problems
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.qtypes import QTYPES, split_qtype
-from lorapod.core.validation import MOST_EXPLAINED, nearest, shown
+from lorapod.core.validation import MAX_EXPLAINED_PROBLEMS, closest_name, format_value
 
 # The keys that take one of a few values.
 CHOICES: Mapping[str, tuple[str, ...]] = {
@@ -103,7 +103,7 @@ class _KeyValue:
     def nearest_known_name(self) -> str:
         parent = self.key.removesuffix(self.name)
         listed_siblings = {key.removeprefix(parent) for key in _LISTED_KEYS if key.startswith(parent)}
-        return nearest(self.name, {*type(self.section).model_fields, *listed_siblings})
+        return closest_name(self.name, {*type(self.section).model_fields, *listed_siblings})
 
 
 def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> list[str]:
@@ -124,7 +124,7 @@ def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> 
         elif entry.key == _UPSTREAM_VALIDATION and entry.value:
             text = f"{label} only logs a loss, and is ignored: for one on held-out items, set validation."
             warnings.append(Notice(NoticeKind.IGNORED_KEY, text))
-        elif entry.is_unknown and len(unknown_key_messages) >= MOST_EXPLAINED:
+        elif entry.is_unknown and len(unknown_key_messages) >= MAX_EXPLAINED_PROBLEMS:
             unexplained += 1
         elif entry.is_unknown:
             unknown_key_messages.append(_explain_unknown_key(entry, label, strict=strict))
@@ -138,7 +138,7 @@ def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> 
         problems.append(f"{prefix}network is missing, which asks for a full fine-tune: add one of type lora.")
 
     if problems:
-        raise JobError("invalid_request", listed(problems, more=unexplained if strict else 0))
+        raise JobError("invalid_request", join_problems(problems, more=unexplained if strict else 0))
     if unexplained:
         warnings.append(Notice(NoticeKind.IGNORED_KEY, f"Each of {unexplained} more unknown keys is ignored."))
     return warnings + _surprising_settings(process)
@@ -177,7 +177,7 @@ def _unsupported_value(entry: _KeyValue, process: ProcessConfig) -> str | None:
     key = entry.key
     value = entry.value
     if key in CHOICES and value not in CHOICES[key]:
-        return f"{shown(value)} is not supported: use {' or '.join(CHOICES[key])}."
+        return f"{format_value(value)} is not supported: use {' or '.join(CHOICES[key])}."
     if key in REFUSED and value:
         return f"is not supported by this version: {REFUSED[key]}."
     if key == _TRAIN_UNET and not value:
@@ -199,7 +199,7 @@ def _unknown_qtypes(model: ModelConfig, prefix: str) -> Iterator[tuple[str, bool
     """Yield a message for each unknown quantisation format that may be used, and whether the job requires it."""
 
     def message(key: str, qtype: str) -> str:
-        return f"{prefix}model.{key} {shown(qtype)} is not supported: use {' or '.join(QTYPES)}."
+        return f"{prefix}model.{key} {format_value(qtype)} is not supported: use {' or '.join(QTYPES)}."
 
     if model.qtype and model.quantize is not False and split_qtype(model.qtype)[0] not in QTYPES:
         yield message("qtype", model.qtype), model.quantize is True

@@ -128,7 +128,7 @@ class ConsoleState:
         """Read the state file. If it is missing or damaged, start with the defaults."""
         if self._state_file.exists():
             name = str(self._state_file)
-            saved = records.parse(SavedState, name, {name: self._state_file.read_bytes()})
+            saved = records.parse_record(SavedState, name, {name: self._state_file.read_bytes()})
             if saved:
                 return saved
         return SavedState(form=SettingsForm(where="local" if nvml.read_gpu() else "pod"))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lorapod.core.errors import JobError, listed
+from lorapod.core.errors import JobError, join_problems
 from lorapod.core.qtypes import split_qtype
-from lorapod.core.settings import Settings, absolute
+from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.urls import is_link
 
 _PATH_KEY = re.compile(r"path|folder|_dir$|ctrl_img")
@@ -19,7 +19,7 @@ _TEXT_KEYS = frozenset(
 )
 # These may name a Hub repo instead of a path. Other libraries read their files, so symlinks are checked here.
 _WEIGHT_KEYS = frozenset({"name_or_path", "extras_name_or_path", "assistant_lora_path", "model_paths", "qtype"})
-OUTSIDE = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
+OUTSIDE_ALLOWED_ROOTS = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
 
 
 def is_allowed(path: Path, roots: tuple[Path, ...]) -> bool:
@@ -30,7 +30,7 @@ def is_allowed(path: Path, roots: tuple[Path, ...]) -> bool:
     return any(real_path.is_relative_to(root) for root in roots)
 
 
-def require_allowed(settings: Settings, values: dict[str, Any]) -> None:
+def require_allowed_paths(settings: Settings, values: dict[str, Any]) -> None:
     """Raise if any path in a process block, or in similar nested data, is outside the allowed folders.
 
     The error never reveals whether a path exists.
@@ -40,12 +40,12 @@ def require_allowed(settings: Settings, values: dict[str, Any]) -> None:
         return
     root_names = " or ".join(map(str, roots))
     problems = [
-        f"{key} {path} {OUTSIDE}: use a path under {root_names}."
+        f"{key} {path} {OUTSIDE_ALLOWED_ROOTS}: use a path under {root_names}."
         for key, path in _find_paths("", values)
         if not _stays_inside(key, path, roots)
     ]
     if problems:
-        raise JobError("invalid_request", listed(problems))
+        raise JobError("invalid_request", join_problems(problems))
 
 
 def _stays_inside(key: str, path: Path, roots: tuple[Path, ...]) -> bool:
@@ -71,7 +71,7 @@ def _find_paths(key: str, value: Any) -> Iterator[tuple[str, Path]]:
             _, recovery_adapter = split_qtype(value)
             text = recovery_adapter or ""
         if _is_local_path(key, text):
-            yield key, absolute(text)
+            yield key, absolute_path(text)
 
 
 def _is_local_path(key: str, text: str) -> bool:
@@ -79,7 +79,7 @@ def _is_local_path(key: str, text: str) -> bool:
         return False
     starts_like_path = text.startswith(("/", "~", ".")) and key != "caption_ext"
     if key in _WEIGHT_KEYS:
-        return starts_like_path or key == "model_paths" or ".." in text or os.path.lexists(absolute(text))
+        return starts_like_path or key == "model_paths" or ".." in text or os.path.lexists(absolute_path(text))
     if starts_like_path:  # under any key, because an upstream trainer may read keys that lorapod does not know
         return True
     return _PATH_KEY.search(key) is not None and not is_link(text)

@@ -12,7 +12,7 @@ class StoppedError(Exception):
     """The worker was told to stop before training began."""
 
 
-async def uninterrupted(work: Awaitable[_T], on_cancel: Callable[[], None] = lambda: None) -> _T:
+async def run_uninterrupted(work: Awaitable[_T], on_cancel: Callable[[], None] = lambda: None) -> _T:
     """Run `work` to its end even if the caller is cancelled, and only then raise the cancellation.
 
     RunPod may cancel a job more than once. `on_cancel` is called each time.
@@ -30,7 +30,7 @@ async def uninterrupted(work: Awaitable[_T], on_cancel: Callable[[], None] = lam
     return task.result()
 
 
-async def until(stopped: Callable[[], bool], work: Awaitable[_T]) -> _T:
+async def run_until_stopped(stopped: Callable[[], bool], work: Awaitable[_T]) -> _T:
     """Run `work`, but cancel it and raise StoppedError as soon as `stopped()` is true."""
     task = asyncio.ensure_future(work)
     try:
@@ -38,7 +38,7 @@ async def until(stopped: Callable[[], bool], work: Awaitable[_T]) -> _T:
             await asyncio.wait([task], timeout=_POLL_SECONDS)
     finally:
         task.cancel()
-        await uninterrupted(asyncio.wait([task]))  # lets the task clean up
+        await run_uninterrupted(asyncio.wait([task]))  # lets the task clean up
     if task.cancelled():
         raise StoppedError
     return task.result()

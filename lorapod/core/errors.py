@@ -4,7 +4,7 @@ import enum
 import errno
 from typing import Any, Literal
 
-Code = Literal[
+ErrorCode = Literal[
     "invalid_request",
     "dataset",
     "weights",
@@ -37,9 +37,9 @@ class Reason(enum.StrEnum):
 class JobError(Exception):
     """A failure whose message names the cause and the fix."""
 
-    def __init__(self, code: Code, message: str, reason: Reason | None = None) -> None:
+    def __init__(self, code: ErrorCode, message: str, reason: Reason | None = None) -> None:
         super().__init__(message)
-        self.code: Code = code
+        self.code: ErrorCode = code
         self.reason = reason
         self.job_name: str | None = None
 
@@ -68,7 +68,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def as_job_error(
-    error: Exception, code: Code = "trainer", traceback_hint: str = "The log has the traceback."
+    error: Exception, code: ErrorCode = "trainer", traceback_hint: str = "The log has the traceback."
 ) -> JobError:
     """Convert any exception to a JobError. `code` is used when the cause is not a known one."""
     if isinstance(error, JobError):
@@ -80,7 +80,7 @@ def as_job_error(
     return JobError(code, f"Unexpected {type(error).__name__}: {error}. {traceback_hint}")
 
 
-def listed(problems: list[str], limit: int = 10, *, more: int = 0) -> str:
+def join_problems(problems: list[str], limit: int = 10, *, more: int = 0) -> str:
     """Join the first `limit` sentences into one message, and say how many are left out.
 
     `more` is the number of further problems, for which the caller has written no sentence.

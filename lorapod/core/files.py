@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+def atomic_path(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write to, and rename that file to `path` when the block ends.
 
     A reader sees the old file or the complete new one, never a part. With `durable`, the new file also survives a
@@ -37,7 +37,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 def atomic_write(path: Path, data: bytes, *, durable: bool = False) -> None:
     """Write `data` so that a reader sees the old file or the complete new one, never a part."""
-    with replacing(path, durable=durable) as partial:
+    with atomic_path(path, durable=durable) as partial:
         partial.write_bytes(data)
 
 
@@ -76,7 +76,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def files_identity(folders: Iterable[Path]) -> list[object]:
+def file_signatures(folders: Iterable[Path]) -> list[object]:
     """Return the real path, size and modification time of each file in `folders`.
 
     This replaces hashing a model's gigabytes: different weights are either different files or modified ones.
@@ -85,12 +85,12 @@ def files_identity(folders: Iterable[Path]) -> list[object]:
     return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
-def size_of(path: Path) -> int:
+def total_size(path: Path) -> int:
     """Return the bytes in a file or folder, without following symlinks. Files deleted meanwhile count as 0."""
     try:
         if path.is_symlink() or not path.is_dir():
             return path.lstat().st_size
-        return sum(size_of(child) for child in path.iterdir())
+        return sum(total_size(child) for child in path.iterdir())
     except FileNotFoundError:
         return 0
 

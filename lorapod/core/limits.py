@@ -6,17 +6,17 @@ from lorapod.core.errors import JobError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class DatasetLimits:
     dataset_bytes: int  # LORAPOD_MAX_DATASET_GB: the size of a source, downloaded or unpacked
     files: int  # LORAPOD_MAX_FILES: the number of files and folders in it
     pixels: int  # LORAPOD_MAX_MEGAPIXELS: the size of one image or video frame
     caption_bytes: int  # LORAPOD_MAX_CAPTION_KB: the size of one caption
 
 
-class Budget:
+class DatasetBudget:
     """A count of the files and bytes that one job has downloaded or unpacked."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: DatasetLimits) -> None:
         self.limits = limits
         self._bytes = 0
         self._files = 0

@@ -18,7 +18,7 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,512}(?=@)")
 _URL_QUERY = re.compile(r"(?<=\S)(\?)[\w.~%-]{1,200}=[^\s\"']+")
 
 
-class Link(str):
+class SignedUrl(str):
     """A signed URL that lorapod made for the caller. A result keeps it intact, but the log still masks it."""
 
 
@@ -33,7 +33,7 @@ class Redactor:
         longest_first = sorted(secrets, key=len, reverse=True)  # one secret may start with another
         self._secret = re.compile("|".join([*map(re.escape, longest_first), _TOKEN_PATTERNS]))
 
-    def finds_secret(self, text: str) -> bool:
+    def contains_secret(self, text: str) -> bool:
         return self._secret.search(text) is not None
 
     def text(self, text: str) -> str:

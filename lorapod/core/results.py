@@ -6,13 +6,13 @@ from typing import Any
 
 from lorapod.core.errors import JobError
 from lorapod.core.notices import Notice
-from lorapod.core.redact import Link, Redactor, map_leaves
+from lorapod.core.redact import Redactor, SignedUrl, map_leaves
 
 Result = dict[str, Any]
 _MAX_TEXT_LENGTH = 66_000  # enough for the longest caption
 
 
-def failure(error: JobError) -> Result:
+def error_result(error: JobError) -> Result:
     """Return the result that reports `error`."""
     result = {"status": "error", "error": str(error), "code": error.code}
     if error.reason:
@@ -22,7 +22,7 @@ def failure(error: JobError) -> Result:
     return result
 
 
-def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
+def sanitise_result(result: Mapping[str, Any], redactor: Redactor) -> Result:
     """Return a copy of `result` that is strict JSON, has no overlong text and holds no secrets.
 
     Given anything but strict JSON of a modest size, the RunPod SDK posts nothing, or invalid JSON.
@@ -31,7 +31,7 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
     def clean(value: Any) -> Any:
         if isinstance(value, float):
             return value if math.isfinite(value) else None
-        if value is None or isinstance(value, int | Link):
+        if value is None or isinstance(value, int | SignedUrl):
             return value
         text = redactor.text(str(value))
         if len(text) > _MAX_TEXT_LENGTH:
@@ -43,10 +43,10 @@ def publishable(result: Mapping[str, Any], redactor: Redactor) -> Result:
     return map_leaves(result, clean)
 
 
-def without_links(value: Any) -> Any:
+def without_urls(value: Any) -> Any:
     """Remove every `url` from a result before it is saved to a file, because the links are signed and expire."""
     if isinstance(value, dict):
-        return {key: without_links(item) for key, item in value.items() if key != "url"}
+        return {key: without_urls(item) for key, item in value.items() if key != "url"}
     if isinstance(value, list):
-        return [without_links(item) for item in value]
+        return [without_urls(item) for item in value]
     return value

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Limits
+from lorapod.core.limits import DatasetLimits
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the presets and the trainer inside the package. A checkout has them beside it.
@@ -17,7 +17,7 @@ LOCAL_JOB_ID = "local_test"  # the id that the RunPod SDK gives every job that d
 _DEFAULT_POLL_SECONDS = 3.0
 
 
-def absolute(path: str | Path) -> Path:
+def absolute_path(path: str | Path) -> Path:
     """Expand "~" and make the path absolute, without resolving symlinks."""
     # Not Path.expanduser, which raises on a name such as "~photos".
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
@@ -26,13 +26,13 @@ def absolute(path: str | Path) -> Path:
 def hf_home() -> Path:
     """Return huggingface_hub's home folder, without the cost of importing the library."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return absolute(os.environ.get("HF_HOME") or Path(cache, "huggingface"))
+    return absolute_path(os.environ.get("HF_HOME") or Path(cache, "huggingface"))
 
 
 def home_folder() -> Path:
     """Return the client's own folder. It holds a .env file, so it is needed before the other settings are read."""
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return absolute(os.environ.get("LORAPOD_HOME") or Path(state, "lorapod"))
+    return absolute_path(os.environ.get("LORAPOD_HOME") or Path(state, "lorapod"))
 
 
 def runpod_api_url() -> str:
@@ -58,7 +58,7 @@ class Settings:
     cache_bytes: int  # LORAPOD_CACHE_GB: the size limit of the encoder cache
 
     # What a request may do
-    limits: Limits
+    limits: DatasetLimits
     allowed_roots: tuple[Path, ...]  # LORAPOD_ALLOWED_ROOTS, with symlinks resolved. Empty allows every path
     allow_private_urls: bool  # LORAPOD_ALLOW_PRIVATE_URLS: whether a request may reach private network addresses
     forced_params: Mapping[str, str]  # LORAPOD_PARAM_<KEY>: params that override those of every request
@@ -93,7 +93,7 @@ class Settings:
         """Read the environment, with `others` laid over it. An empty variable counts as unset."""
         variables = {**os.environ, **(others or {})}
         env = {name: value for name, value in variables.items() if value}
-        workspace = absolute(env.get("LORAPOD_WORKSPACE") or _default_workspace())
+        workspace = absolute_path(env.get("LORAPOD_WORKSPACE") or _default_workspace())
         # huggingface_hub still reads the second, older name, and downloads must be found where it puts them.
         hub_cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or hf_home() / "hub"
         takes_queue_jobs = "RUNPOD_WEBHOOK_GET_JOB" in env
@@ -101,11 +101,11 @@ class Settings:
         if "LORAPOD_USD_PER_HOUR" in env:
             usd_per_hour = _read_number(env, "LORAPOD_USD_PER_HOUR", 0)
         return cls(
-            volume=absolute(env.get("LORAPOD_VOLUME", "/runpod-volume")),
+            volume=absolute_path(env.get("LORAPOD_VOLUME", "/runpod-volume")),
             workspace=workspace,
-            ai_toolkit_dir=absolute(env.get("AI_TOOLKIT_DIR") or BUNDLED / "ai-toolkit"),
+            ai_toolkit_dir=absolute_path(env.get("AI_TOOLKIT_DIR") or BUNDLED / "ai-toolkit"),
             hf_home=hf_home(),
-            hub_cache=absolute(hub_cache),
+            hub_cache=absolute_path(hub_cache),
             cache_bytes=round(_read_number(env, "LORAPOD_CACHE_GB", 20) * 1e9),
             limits=_read_limits(env),
             allowed_roots=_read_allowed_roots(env, workspace),
@@ -141,7 +141,7 @@ class Settings:
         return self.workspace / ".lorapod"
 
     @property
-    def own_trainer(self) -> bool:
+    def uses_builtin_trainer(self) -> bool:
         """Whether `ai_toolkit_dir` holds lorapod's trainer, and not a checkout of ostris/ai-toolkit."""
         return (self.ai_toolkit_dir / "lorapod_trainer").is_dir()
 
@@ -163,14 +163,14 @@ def _default_workspace() -> Path:
 def _read_allowed_roots(env: Mapping[str, str], workspace: Path) -> tuple[Path, ...]:
     """Return the listed folders and the default dataset and output folders, or nothing if none is listed."""
     entries = env.get("LORAPOD_ALLOWED_ROOTS", "").split(os.pathsep)
-    roots = [absolute(entry).resolve() for entry in entries if entry]
+    roots = [absolute_path(entry).resolve() for entry in entries if entry]
     if not roots:
         return ()
     return (*roots, workspace.resolve() / "dataset", workspace.resolve() / "output")
 
 
-def _read_limits(env: Mapping[str, str]) -> Limits:
-    return Limits(
+def _read_limits(env: Mapping[str, str]) -> DatasetLimits:
+    return DatasetLimits(
         dataset_bytes=round(_read_number(env, "LORAPOD_MAX_DATASET_GB", 100) * 1e9),
         files=round(_read_number(env, "LORAPOD_MAX_FILES", 200_000)),
         pixels=round(_read_number(env, "LORAPOD_MAX_MEGAPIXELS", 250) * 1e6),

@@ -1,7 +1,7 @@
 """Formatting times, money and sizes for people to read."""
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a time as "2 h 5 min", "3 min 20 s" or "45 s"."""
     minutes, remaining_seconds = divmod(round(seconds), 60)
     if minutes >= 60:
@@ -11,14 +11,14 @@ def duration(seconds: float) -> str:
     return f"{remaining_seconds} s"
 
 
-def dollars(usd: float) -> str:
+def format_usd(usd: float) -> str:
     """Format an amount of money, with four decimals if it is under ten cents."""
     if usd >= 0.1 or usd == 0:
         return f"${usd:,.2f}"
     return f"${usd:.4f}"
 
 
-def size(byte_count: float) -> str:
+def format_bytes(byte_count: float) -> str:
     """Format a number of bytes in decimal KB, MB or GB."""
     if byte_count < 1e6:
         return f"{byte_count / 1e3:.0f} KB"

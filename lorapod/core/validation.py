@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from lorapod.core.errors import JobError, listed
+from lorapod.core.errors import JobError, join_problems
 from lorapod.core.redact import Redactor
 
-MOST_EXPLAINED = 50  # problems beyond this many are only counted
+MAX_EXPLAINED_PROBLEMS = 50  # problems beyond this many are only counted
 _MAX_DEPTH = 20
 _MAX_VALUES = 250_000
 _MAX_NAME_LENGTH = 100
@@ -94,12 +94,12 @@ def is_oversized(data: Any, max_values: float = _MAX_VALUES) -> bool:
     return bool(level)
 
 
-def nearest(name: str, valid: Iterable[str]) -> str:
+def closest_name(name: str, valid: Iterable[str]) -> str:
     """Return the valid name that is most like a misspelt one."""
     return difflib.get_close_matches(name.lower()[:_MAX_NAME_LENGTH], list(valid), n=1, cutoff=0)[0]
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Format a caller's value as JSON that is short enough for a message.
 
     Secrets are masked before the text is cut, so that no half of a secret is left.
@@ -111,7 +111,7 @@ def shown(value: Any) -> str:
     return text[: _MAX_SHOWN_LENGTH - 3] + "..."
 
 
-def dotted(location: Iterable[str | int]) -> str:
+def field_path(location: Iterable[str | int]) -> str:
     """Format the location of a pydantic error as a path, such as `datasets[0].folder_path`."""
     path = ""
     for part in location:
@@ -122,37 +122,37 @@ def dotted(location: Iterable[str | int]) -> str:
     return path.lstrip(".")
 
 
-def sentence(field: str, problem: Mapping[str, Any]) -> str:
+def describe_problem(field: str, problem: Mapping[str, Any]) -> str:
     """Turn one of pydantic's errors into a sentence about `field`."""
     if problem["type"] == "missing":
         return f"{field} is missing: add it."
     if problem["type"] in ("model_type", "dict_type"):
-        return f"{field} must be an object of keys and values, not {shown(problem['input'])}."
+        return f"{field} must be an object of keys and values, not {format_value(problem['input'])}."
     rule = problem["msg"].removeprefix("Value error, ")
     if "should" in rule:  # as in pydantic's "Input should be a valid integer"
         rule = "must" + rule.split("should", 1)[1]
     if isinstance(problem["input"], dict) and problem["type"] == "value_error":
         return f"{field} {rule}."
-    return f"{field} {rule}, not {shown(problem['input'])}."
+    return f"{field} {rule}, not {format_value(problem['input'])}."
 
 
-def explained(error: ValidationError, explain: Callable[[Any], str]) -> JobError:
+def explain_validation_error(error: ValidationError, explain: Callable[[Any], str]) -> JobError:
     """Convert a ValidationError to a JobError, with `explain` writing the sentence for each problem.
 
     Only the first problems are explained, because searching for the name that a typo stands for is slow.
     """
     problems = error.errors(include_url=False)
-    sentences = [explain(problem) for problem in problems[:MOST_EXPLAINED]]
+    sentences = [explain(problem) for problem in problems[:MAX_EXPLAINED_PROBLEMS]]
     distinct_sentences = list(dict.fromkeys(sentences))
-    unexplained = len(problems[MOST_EXPLAINED:])
-    return JobError("invalid_request", listed(distinct_sentences, more=unexplained))
+    unexplained = len(problems[MAX_EXPLAINED_PROBLEMS:])
+    return JobError("invalid_request", join_problems(distinct_sentences, more=unexplained))
 
 
-def refusal(error: ValidationError, name: Callable[[str], str] = str) -> JobError:
+def invalid_request_error(error: ValidationError, name: Callable[[str], str] = str) -> JobError:
     """Convert a ValidationError to a JobError in the usual words. `name` turns a field's path into its label."""
 
     def explain(problem: Mapping[str, Any]) -> str:
-        field = name(dotted(problem["loc"]))
-        return sentence(field, problem)
+        field = name(field_path(problem["loc"]))
+        return describe_problem(field, problem)
 
-    return explained(error, explain)
+    return explain_validation_error(error, explain)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.core.limits import Limits
+from lorapod.core.limits import DatasetLimits
 from lorapod.data import metadata
 from lorapod.data.listing import Listing
 from lorapod.data.pairs import NameIndex
@@ -22,7 +22,7 @@ def caption_suffixes(dataset: DatasetConfig) -> tuple[str, ...]:
 
 
 class CaptionReader:
-    def __init__(self, listing: Listing, suffixes: tuple[str, ...], limits: Limits) -> None:
+    def __init__(self, listing: Listing, suffixes: tuple[str, ...], limits: DatasetLimits) -> None:
         self._listing = listing
         self._suffixes = suffixes
         self._limits = limits

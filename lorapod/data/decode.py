@@ -70,7 +70,7 @@ def decode_item(
 def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int) -> DecodedItem | SkippedFile:
     path = candidate.path
     try:
-        picture = images.look_at(path, most_pixels)
+        picture = images.probe_picture(path, most_pixels)
     except UnidentifiedImageError:
         if path.suffix.lower() not in video.SUFFIXES and not video.is_clip(path):
             raise
@@ -129,7 +129,7 @@ def _item(
 def _probe_partner(kind: str, path: Path, most_pixels: int) -> images.PictureProbe:
     """Decode a control or a mask, and report its problems as its item's."""
     try:
-        return images.look_at(path, most_pixels)
+        return images.probe_picture(path, most_pixels)
     except images.TooLargeError as error:
         raise _BadFileError(f"has a {kind}, {path.name}, that {error}") from None
     except images.ERRORS:

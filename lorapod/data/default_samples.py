@@ -7,7 +7,7 @@ from typing import Any
 
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import with_trigger
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.data import images
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.models import Model
@@ -70,7 +70,7 @@ def _edit_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
     width, height = item.size
     if entry.control_files:
         with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # the trainer warns of it
-            width, height = images.look_at(absolute(entry.control_files[0]), most_pixels).size
+            width, height = images.probe_picture(absolute_path(entry.control_files[0]), most_pixels).size
     return width / height
 
 

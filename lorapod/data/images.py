@@ -52,7 +52,7 @@ def require_size(size: Size, most_pixels: int) -> None:
         )
 
 
-def look_at(path: Path, most_pixels: int) -> PictureProbe:
+def probe_picture(path: Path, most_pixels: int) -> PictureProbe:
     """Check a picture by decoding every byte, as `read_image` will. A JPEG is decoded small, which is faster."""
     with _open(path) as file:
         width, height = file.size
@@ -129,7 +129,7 @@ def _set_up_pillow() -> None:
 
     pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     PngImagePlugin.MAX_TEXT_CHUNK = 2**25  # a ComfyUI workflow can pass the default 1 MB
-    Image.MAX_IMAGE_PIXELS = None  # the limit is our own setting, which `look_at` applies
+    Image.MAX_IMAGE_PIXELS = None  # the limit is our own setting, which `probe_picture` applies
 
 
 def _open(path: Path) -> Image.Image:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorapod.core.allowed_paths import OUTSIDE, is_allowed
+from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.data import images, metadata, video
 from lorapod.data.walk import stem_of, walk
@@ -49,14 +49,14 @@ def list_folder(
     settings: Settings, root: Path, caption_suffixes: Collection[str] = (), leave_out: Collection[Path] = ()
 ) -> Listing:
     listing = Listing()
-    budget = Budget(settings.limits)
+    budget = DatasetBudget(settings.limits)
     closed = set(leave_out)  # folders that are not entered
     try:
         for name, entry in walk(root, closed):
             budget.spend(files=1)
             if entry.is_symlink() and not is_allowed(Path(entry.path), settings.allowed_roots):
                 closed.add(Path(entry.path))
-                listing.bad[name] = f"is a link to something that {OUTSIDE}: put a copy there instead"
+                listing.bad[name] = f"is a link to something that {OUTSIDE_ALLOWED_ROOTS}: put a copy there instead"
             elif entry.is_file():
                 budget.spend(size=entry.stat().st_size)
                 _classify(listing, name, entry, caption_suffixes)

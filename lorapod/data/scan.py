@@ -10,9 +10,9 @@ from typing import Literal
 
 from lorapod.config.schema import DatasetConfig, ProcessConfig
 from lorapod.core.advice import Advice
-from lorapod.core.allowed_paths import OUTSIDE, is_allowed
-from lorapod.core.errors import JobError, listed
-from lorapod.core.settings import Settings, absolute
+from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
+from lorapod.core.errors import JobError, join_problems
+from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.core.urls import is_link
 from lorapod.data import dataset_warnings
@@ -124,7 +124,7 @@ class _Scan:
         control_roots = [self._folder("control_path", text) for text in dataset.control_folders]
         mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
         if root is None:
-            raise JobError("dataset", listed(self._fatal))
+            raise JobError("dataset", join_problems(self._fatal))
         if dataset.folder_path == dataset.mask_path:
             self._fatal.append("mask_path is the dataset itself: give the masks alone, or set alpha_mask.")
             mask_root = None
@@ -132,7 +132,7 @@ class _Scan:
 
     def _folder(self, field: str, text: str) -> Path | None:
         """Return the folder that a setting names, or record why there is none."""
-        folder = absolute(text)
+        folder = absolute_path(text)
         if text in self._unfetched:
             self._fatal.append(self._unfetched[text])
         elif is_link(text):
@@ -169,7 +169,7 @@ class _Scan:
             self._fatal.append(f"The dataset has {len(controls)} control folders: {key} takes at most {max_controls}.")
         for path in controls:
             if path.is_symlink() and not is_allowed(path, self._settings.allowed_roots):
-                raise JobError("dataset", f"{path.name} {OUTSIDE}: put a copy there instead.")
+                raise JobError("dataset", f"{path.name} {OUTSIDE_ALLOWED_ROOTS}: put a copy there instead.")
         return f"{composed(str(target.relative_to(root)))}/", controls
 
     def _drop_non_targets(self, listing: Listing, target_prefix: str) -> None:
@@ -251,7 +251,7 @@ class _Scan:
         if not (may_skip and has_items):
             problems += _bad_file_sentences(self._bad)
         if problems:
-            raise JobError("dataset", listed(problems, _MOST_PROBLEMS))
+            raise JobError("dataset", join_problems(problems, _MOST_PROBLEMS))
 
     def _nothing_to_train(self, root: Path, listing: Listing) -> JobError:
         fix = next((reason for name, reason in self._skipped.items() if name not in listing.captions), None)

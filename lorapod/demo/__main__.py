@@ -9,7 +9,7 @@ from typing import Any
 
 from lorapod.demo.request import write_demo
 from lorapod.demo.sheet import before_and_after
-from lorapod.formats.records import RESULT
+from lorapod.formats.records import RESULT_KEY
 
 
 def main() -> None:
@@ -34,13 +34,13 @@ def main() -> None:
 def _train(request: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
     """Send the request through the real handler. Return the new job's folder and its result."""
     output_folder = Path(request["params"]["output_path"]).absolute()
-    earlier_results = set(output_folder.glob(f"*/{RESULT}"))
+    earlier_results = set(output_folder.glob(f"*/{RESULT_KEY}"))
     handler = Path(__file__).resolve().parents[2] / "rp_handler.py"
     process = subprocess.run([sys.executable, str(handler), "--test_input", json.dumps({"input": request})])
     if process.returncode:
         sys.exit(process.returncode)
 
-    for path in set(output_folder.glob(f"*/{RESULT}")) - earlier_results:
+    for path in set(output_folder.glob(f"*/{RESULT_KEY}")) - earlier_results:
         result = json.loads(path.read_bytes())
         if result["finished"]:
             return path.parent, result

@@ -17,7 +17,7 @@ COLOURS = {
     "purple": (160, 60, 200),
     "white": (250, 250, 250),
 }
-GROUNDS = {"grass": (60, 140, 70), "sand": (200, 165, 115), "slate": (45, 50, 60), "ice": (130, 195, 225)}
+BACKGROUNDS = {"grass": (60, 140, 70), "sand": (200, 165, 115), "slate": (45, 50, 60), "ice": (130, 195, 225)}
 SHAPES = [f"{colour} {shape}" for colour in COLOURS for shape in ("circle", "square", "triangle", "cross")]
 TOADSTOOL = "toadstool"
 
@@ -53,7 +53,7 @@ class Scene:
 
     def draw(self) -> Image.Image:
         side = SIDE * _SUPERSAMPLING
-        picture = Image.new("RGB", (side, side), GROUNDS[self.ground])
+        picture = Image.new("RGB", (side, side), BACKGROUNDS[self.ground])
         pen = ImageDraw.Draw(picture)
         match self.subject.split():
             case [colour, "circle"]:
@@ -89,7 +89,7 @@ class Scene:
 def scenes(subjects: list[str], count: int, seed: int = 0) -> list[Scene]:
     """Make `count` scenes that go through the subjects in turn. In each round a subject gets the next background."""
     rng = random.Random(seed)
-    grounds = list(GROUNDS)
+    grounds = list(BACKGROUNDS)
     placed_scenes = []
     for number in range(count):
         round_number, subject_index = divmod(number, len(subjects))
@@ -107,5 +107,7 @@ def write_dataset(folder: Path, items: list[Scene]) -> Path:
     return folder
 
 
-TAUGHT = scenes([TOADSTOOL], 12)  # the demo's training set
-REMINDERS = scenes(SHAPES, 40)  # the demo's regularisation set, which keeps the model from forgetting the shapes
+TRAINING_SCENES = scenes([TOADSTOOL], 12)  # the demo's training set
+REGULARISATION_SCENES = scenes(
+    SHAPES, 40
+)  # the demo's regularisation set, which keeps the model from forgetting the shapes

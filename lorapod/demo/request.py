@@ -7,7 +7,7 @@ from typing import Any
 
 from lorapod.core.settings import BUNDLED
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import REMINDERS, TAUGHT, write_dataset
+from lorapod.demo.drawings import REGULARISATION_SCENES, TRAINING_SCENES, write_dataset
 
 
 def write_demo(folder: Path) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def write_demo(folder: Path) -> dict[str, Any]:
     regularisation_set = params["config"]["datasets"][1]
     regularisation_set["folder_path"] = str(folder / regularisation_set["folder_path"])
 
-    write_dataset(Path(params["dataset_path"]), TAUGHT)
-    write_dataset(Path(regularisation_set["folder_path"]), REMINDERS)
+    write_dataset(Path(params["dataset_path"]), TRAINING_SCENES)
+    write_dataset(Path(regularisation_set["folder_path"]), REGULARISATION_SCENES)
     shutil.copytree(MODEL, params["model_path"], dirs_exist_ok=True, copy_function=shutil.copyfile)
     return request

@@ -33,7 +33,7 @@ class Checkpoint:
     state: dict[str, Any]
 
 
-def metadata_of(
+def checkpoint_metadata(
     step: int, fingerprint: Fingerprint, state: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
     """Build the safetensors metadata for a checkpoint that holds `arrays`."""

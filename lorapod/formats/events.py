@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from lorapod.core.errors import Code, JobError, Reason
+from lorapod.core.errors import ErrorCode, JobError, Reason
 from lorapod.formats.metrics import Evaluation, TrainingHistory
 from lorapod.formats.plan import Plan
 
@@ -119,7 +119,7 @@ class Tracked(_Event):
     url: str
 
 
-class Found(_Event):
+class TaskDone(_Event):
     """The paths that a helper process returns when it succeeds."""
 
     event: Literal["found"] = "found"
@@ -130,7 +130,7 @@ class Failed(_Event):
     """The process has failed with a JobError."""
 
     event: Literal["failed"] = "failed"
-    code: Code
+    code: ErrorCode
     message: str
     reason: Reason | None = None
 
@@ -142,7 +142,7 @@ class Failed(_Event):
         return JobError(self.code, self.message, self.reason)
 
 
-Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Warned | Tracked | Found | Failed
+Event = Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved | Warned | Tracked | TaskDone | Failed
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
@@ -152,7 +152,7 @@ def parse_event(line: bytes) -> Event:
     return _EVENT.validate_json(line)
 
 
-def emitter() -> Emit:
+def open_emitter() -> Emit:
     """Return a function that sends events to the worker. It does nothing if no worker started this process."""
     descriptor = os.environ.pop(DESCRIPTOR_VARIABLE, None)
     if descriptor is None:

@@ -14,7 +14,7 @@ import safetensors
 from lorapod.config.checks import trained_experts
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.formats.diffusers_folder import is_whole_safetensors
 from lorapod.models import Expert, Model
 
@@ -39,7 +39,7 @@ def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]
 
     If only one file of a Wan 2.2 pair is given, the other is found by its name.
     """
-    paths = [absolute(path) for path in process.network.pretrained_lora_path if path]
+    paths = [absolute_path(path) for path in process.network.pretrained_lora_path if path]
     experts = trained_experts(model, process)
     if not paths:
         return {}

@@ -16,7 +16,7 @@ FORMAT = 1
 PROBE_PASSES = 4
 PROBE_EVERY = 150  # steps
 VALIDATION_PASSES = 12  # at least
-Kind = Literal["probe", "validation"]
+EvaluationKind = Literal["probe", "validation"]
 Curve = list[tuple[int, float]]  # (step, value) points
 
 
@@ -27,7 +27,7 @@ class Evaluation(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True)
-    kind: Kind
+    kind: EvaluationKind
     step: int
     losses: dict[str, float] = Field(min_length=1)  # by expert's name, which is "" in a model that has only one
 
@@ -58,7 +58,7 @@ class TrainingHistory(BaseModel):
         self.evaluations.append(evaluation)
         self._count_validations_since_best()
 
-    def of(self, kind: Kind) -> list[Evaluation]:
+    def of(self, kind: EvaluationKind) -> list[Evaluation]:
         """Return the evaluations of one kind, oldest first."""
         return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
 
@@ -73,19 +73,19 @@ class TrainingHistory(BaseModel):
         experts = trained[0].losses
         return {expert: min(trained, key=lambda evaluation: evaluation.losses[expert]) for expert in experts}
 
-    def unimproved(self) -> list[str]:
+    def unimproved_experts(self) -> list[str]:
         """Return the experts whose best validation loss is no lower than their first."""
         validations = self.of("validation")
         return [expert for expert, best in self.best().items() if best.losses[expert] >= validations[0].losses[expert]]
 
-    def due(self, step: int, process: ProcessConfig, experts: int) -> list[Kind]:
+    def due(self, step: int, process: ProcessConfig, experts: int) -> list[EvaluationKind]:
         """Return the kinds of evaluation that are still to be run at this step.
 
         Each kind is run for step 0, then at its interval, and at the last step.
         """
         if step and not self.evaluations:  # the probe for step 0 was postponed
             return ["probe"]
-        intervals: dict[Kind, int] = {}
+        intervals: dict[EvaluationKind, int] = {}
         if process.validation:
             intervals["validation"] = validation_every(process, experts)
         intervals["probe"] = PROBE_EVERY * experts

@@ -13,7 +13,7 @@ from typing import TypeVar
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.files import make_writable_folder
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.formats.checkpoint import CHECKPOINTS_TO_KEEP
 from lorapod.formats.events import Saved
 from lorapod.formats.lora_file import step_of
@@ -29,7 +29,7 @@ def is_preview(path: Path) -> bool:
     return path.parent.name == "samples" and _PREVIEW_NAME.fullmatch(path.name) is not None
 
 
-def preview_slot(key: str) -> tuple[int, int] | None:
+def parse_preview_key(key: str) -> tuple[int, int] | None:
     """Return the step and the prompt index in a preview's key or file name, or None for any other file."""
     match = _PREVIEW_NAME.fullmatch(key.removeprefix("samples/"))
     if match is None:
@@ -60,7 +60,7 @@ class OutputFolder:
 
     @classmethod
     def of(cls, name: str, process: ProcessConfig) -> "OutputFolder":
-        return cls(absolute(process.training_folder) / name, name)
+        return cls(absolute_path(process.training_folder) / name, name)
 
     @property
     def job_file(self) -> Path:
@@ -152,7 +152,7 @@ class OutputFolder:
         """Return the step, prompt index and path of each preview on disk, in that order."""
         previews = []
         for path in self.folder.glob("samples/*"):
-            slot = preview_slot(path.name)
+            slot = parse_preview_key(path.name)
             if slot:
                 previews.append((*slot, path))
         return sorted(previews)
@@ -184,7 +184,7 @@ class OutputFolder:
                 f"output_path {self.folder.parent} cannot be written ({error.strerror}): choose another.",
             ) from None
 
-    def set_aside(self) -> Path | None:
+    def archive_previous_run(self) -> Path | None:
         """Move an earlier run's files to a subfolder, so that a new run neither prunes them nor resumes from them.
 
         Return the subfolder, or None if there was nothing to move.

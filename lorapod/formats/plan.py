@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-STREAM_SLOTS = 2  # device buffers for offloaded blocks: one is in use while the other is being filled
-MOST_GRAPHS = 64  # the limit on CUDA graphs; each batch shape needs its own
+OFFLOAD_BUFFERS = 2  # device buffers for offloaded blocks: one is in use while the other is being filled
+MAX_CUDA_GRAPHS = 64  # the limit on CUDA graphs; each batch shape needs its own
 _TOKEN_MULTIPLE = 128  # attention kernels work in tiles of this many tokens
 
 AttentionBackend = Literal["cudnn", "flash", "varlen", "efficient", "math"]
@@ -72,7 +72,7 @@ class Plan(_Frozen):
         return precision_name(self.qtype, self.recovery_adapter)
 
     @property
-    def joins_layers(self) -> bool:
+    def fuses_layers(self) -> bool:
         """Whether layers that share an input are fused. That needs whole, unquantised weights on the device."""
         return not (self.qtype or self.offloaded_blocks or self.sharded or self.idle_expert == "host")
 
@@ -114,7 +114,7 @@ def padded_length(image_tokens: int, text_tokens: int) -> int:
     return total - image_tokens
 
 
-def offloaded(blocks: int, count: int) -> list[int]:
+def offloaded_block_indexes(blocks: int, count: int) -> list[int]:
     """Return the indexes of the `count` blocks to offload, out of `blocks`.
 
     They are spread evenly, so that each one's transfer overlaps with the work of the blocks that stay on the device.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from lorapod.formats.records import RESUME, VersionedRecord
+from lorapod.formats.records import RESUME_FOLDER, VersionedRecord
 
 VARIABLE = "LORAPOD_POD_ORDER"  # holds a PodOrder as JSON
 COMMAND = "python -m lorapod.pod"  # what the pod runs
@@ -35,16 +35,16 @@ class PodOrder(VersionedRecord):
 
     @property
     def request_key(self) -> str:
-        return f"{RESUME}/pod-{self.run}-request.json"
+        return f"{RESUME_FOLDER}/pod-{self.run}-request.json"
 
     @property
     def outcome_key(self) -> str:
-        return f"{RESUME}/pod-{self.run}-outcome.json"
+        return f"{RESUME_FOLDER}/pod-{self.run}-outcome.json"
 
     @property
     def stop_key(self) -> str:
         """The key of the file that tells the pod to save and end."""
-        return f"{RESUME}/pod-{self.run}-stop"
+        return f"{RESUME_FOLDER}/pod-{self.run}-stop"
 
     def seconds_left(self, now: float) -> float:
         if self.ends is None:

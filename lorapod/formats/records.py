@@ -15,15 +15,17 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 # Keys in a job's folder of the store.
-RESULT = "result.json"
-LOG = "log.txt"
-RESUME = "resume"  # the folder for files that are only needed to resume
-FINISHED = "resume/finished.json"  # a finished job's result, moved here when a run with more steps replaces it
-CAPTIONS = "resume/captions.json"
-ATTEMPT = "resume/attempt-"  # the prefix of the attempt records
-INPUT = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
+RESULT_KEY = "result.json"
+LOG_KEY = "log.txt"
+RESUME_FOLDER = "resume"  # the folder for files that are only needed to resume
+FINISHED_RESULT_KEY = (
+    "resume/finished.json"  # a finished job's result, moved here when a run with more steps replaces it
+)
+CAPTIONS_KEY = "resume/captions.json"
+ATTEMPT_PREFIX = "resume/attempt-"  # the prefix of the attempt records
+INPUT_PREFIX = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
 
-LONGEST_PROMPT = 500  # a record keeps this many characters of a preview's prompt
+MAX_PROMPT_LENGTH = 500  # a record keeps this many characters of a preview's prompt
 _LOST_AFTER_SECONDS = 180  # an attempt that has not been updated for this long counts as lost
 # A caller may have written the store's content, and these keys decide where files are downloaded to.
 _SafeKey = Annotated[str, Field(pattern=r"^(samples/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]
@@ -63,7 +65,7 @@ class StoredValidation(BaseModel):
     patience: int
 
 
-class Failure(BaseModel):
+class StoredFailure(BaseModel):
     """One failure of the trainer, which counts towards the job's retry limit."""
 
     step: int  # the step that the trainer had reached
@@ -80,7 +82,7 @@ class VersionedRecord(BaseModel):
         return json.dumps(self.model_dump(), indent=1).encode()
 
 
-class Attempt(VersionedRecord):
+class StoredAttempt(VersionedRecord):
     """One worker's attempt at the job. Only that worker writes it, because not every store can compare and swap."""
 
     model_config = ConfigDict(allow_inf_nan=False)  # a cost of NaN would disable every spending limit
@@ -96,14 +98,14 @@ class Attempt(VersionedRecord):
     max_cost_usd: float | None = None
     ended: str | None = None  # a stop_reason or an error's code
     save: StoredSave | None = None
-    failures: list[Failure] = []
+    failures: list[StoredFailure] = []
     job_id: str | None = None  # lets a client recognise the attempts that it has started
     progress: dict[str, Any] = {}
     notice: str | None = None  # the id of the job's message on Discord
 
     @property
     def key(self) -> str:
-        return f"{ATTEMPT}{self.id}.json"
+        return f"{ATTEMPT_PREFIX}{self.id}.json"
 
     @property
     def rank(self) -> tuple[int, str]:
@@ -148,7 +150,7 @@ class StoredCaptions(VersionedRecord):
 _Record = TypeVar("_Record", bound=VersionedRecord)
 
 
-def parse(record_type: type[_Record], key: str, files: dict[str, bytes]) -> _Record | None:
+def parse_record(record_type: type[_Record], key: str, files: dict[str, bytes]) -> _Record | None:
     """Parse the record under `key` in `files`. Return None if it is absent or damaged."""
     if key not in files:
         return None

@@ -16,7 +16,7 @@ def cuda_index(device: str) -> int:
     return int(index or 0)
 
 
-def card_indexes(device: str) -> list[int]:
+def gpu_indexes(device: str) -> list[int]:
     """Return the indexes of the GPUs that `device` stands for. "cuda" means all that can train together."""
     if device == "cpu":
         return []
@@ -33,7 +33,7 @@ def card_indexes(device: str) -> list[int]:
     return indexes
 
 
-def card_of(device: str) -> nvml.Gpu | None:
+def gpu_of_device(device: str) -> nvml.Gpu | None:
     """Return the GPU that `device` names, or the first for "cuda". Return None for the CPU or a missing GPU."""
     if device == "cpu":
         return None
@@ -46,12 +46,12 @@ def choose_device(model: Model, process: ProcessConfig) -> tuple[str, list[str]]
     This runs before anything is downloaded, and raises if NVML already shows that the job cannot run.
     """
     requested = process.device or "cuda"
-    gpu = card_of(requested)
+    gpu = gpu_of_device(requested)
     if gpu is None:
         return "cpu", _check_cpu_training(model, process)
     if process.train.dtype == "bf16":
         nvml.require_bf16(gpu.name, gpu.capability)
-    if requested == "cuda" and len(card_indexes("cuda")) > 1:
+    if requested == "cuda" and len(gpu_indexes("cuda")) > 1:
         return "cuda", []
     return f"cuda:{cuda_index(requested)}", []
 

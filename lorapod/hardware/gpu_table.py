@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from lorapod.core.errors import JobError
-from lorapod.core.validation import shown
+from lorapod.core.validation import format_value
 from lorapod.hardware.nvml import GIB, MigProfile, mig_profile
 
 LIST_PRICES = "RunPod's serverless list price of August 2026"
@@ -62,17 +62,17 @@ KNOWN_GPUS = {
 }
 
 
-def card_for(name: str, capability: tuple[int, int]) -> GpuSpec:
+def spec_for_gpu(name: str, capability: tuple[int, int]) -> GpuSpec:
     """Return the figures for a GPU or MIG slice that the driver has named. An unlisted GPU gets mid-range ones."""
     profile = mig_profile(name)
     if profile:
-        parent = card_for(profile.parent, capability)
+        parent = spec_for_gpu(profile.parent, capability)
         return replace(_slice_of(parent, profile), name=name)
     spec = _find_by_full_name(name) or replace(KNOWN_GPUS["RTX A6000"], usd_per_second=None)
     return replace(_with_named_memory(spec, name), name=name, capability=capability)
 
 
-def named_gpu(name: str) -> GpuSpec:
+def find_gpu_spec(name: str) -> GpuSpec:
     """Find a GPU by its full name or a part such as "4090". A MIG profile may follow: "H100 MIG 3g.40gb"."""
     profile = mig_profile(name)
     gpu_name = profile.parent if profile else name
@@ -80,8 +80,8 @@ def named_gpu(name: str) -> GpuSpec:
     if spec is None:
         raise JobError(
             "invalid_request",
-            f"params.gpu {shown(name)} is not a known card (Ampere or newer): use one of {', '.join(KNOWN_GPUS)}. "
-            "For several, add gpu_count.",
+            f"params.gpu {format_value(name)} is not a known card (Ampere or newer): use one of "
+            f"{', '.join(KNOWN_GPUS)}. For several, add gpu_count.",
         )
     spec = _with_named_memory(spec, gpu_name)
     if profile:

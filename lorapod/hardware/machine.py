@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lorapod.core.errors import JobError
 from lorapod.hardware import nvml
-from lorapod.hardware.device import card_indexes
-from lorapod.hardware.gpu_table import CPU, GpuSpec, card_for
+from lorapod.hardware.device import gpu_indexes
+from lorapod.hardware.gpu_table import CPU, GpuSpec, spec_for_gpu
 from lorapod.hardware.nvml import GIB
 
 
@@ -41,8 +41,8 @@ class Machine:
     """The hardware that a plan is made for."""
 
     device: str
-    card: GpuSpec  # the slowest of the GPUs
-    cards: int  # the number of GPUs on this node
+    gpu: GpuSpec  # the slowest of the GPUs
+    gpu_count: int  # on this node
     free_bytes: int  # the free VRAM of the fullest GPU, or for the CPU the free RAM
     ram_bytes: int  # the free RAM
     cores: int
@@ -91,18 +91,18 @@ def this_machine(device: str) -> Machine:
     cores = usable_cores()
     ranks = Ranks.from_env()
     if device == "cpu":
-        return Machine(device=device, card=CPU, cards=1, free_bytes=ram, ram_bytes=ram, cores=cores, ranks=ranks)
-    indexes = range(ranks.local_size) if ranks.size > 1 else card_indexes(device)
+        return Machine(device=device, gpu=CPU, gpu_count=1, free_bytes=ram, ram_bytes=ram, cores=cores, ranks=ranks)
+    indexes = range(ranks.local_size) if ranks.size > 1 else gpu_indexes(device)
     gpus = [gpu for gpu in map(nvml.read_gpu, indexes) if gpu]
     if len(gpus) < len(indexes):
         raise JobError(
             "gpu", f"torchrun started {len(indexes)} processes here, with {len(gpus)} GPU(s): lower --nproc-per-node."
         )
-    specs = [card_for(gpu.name, gpu.capability) for gpu in gpus]
+    specs = [spec_for_gpu(gpu.name, gpu.capability) for gpu in gpus]
     return Machine(
         device=device,
-        card=min(specs, key=lambda spec: spec.flops),
-        cards=len(gpus),
+        gpu=min(specs, key=lambda spec: spec.flops),
+        gpu_count=len(gpus),
         free_bytes=min(map(nvml.free_memory, gpus, indexes)),
         ram_bytes=ram,
         cores=cores,
@@ -110,13 +110,13 @@ def this_machine(device: str) -> Machine:
     )
 
 
-def named_machine(card: GpuSpec, count: int) -> Machine:
+def assumed_machine(gpu: GpuSpec, count: int) -> Machine:
     """Describe a machine with `count` idle GPUs of one model, for planning without the hardware.
 
     For each GPU, the host is assumed to have 8 cores, and 32 GiB of RAM or as much as the VRAM if that is more.
     """
-    ram = count * max(32 * GIB, card.vram_bytes)
-    return Machine(device="cuda", card=card, cards=count, free_bytes=card.vram_bytes, ram_bytes=ram, cores=8 * count)
+    ram = count * max(32 * GIB, gpu.vram_bytes)
+    return Machine(device="cuda", gpu=gpu, gpu_count=count, free_bytes=gpu.vram_bytes, ram_bytes=ram, cores=8 * count)
 
 
 def free_ram(root: Path = Path("/")) -> int:

@@ -72,7 +72,7 @@ def mig_profile(gpu_name: str) -> MigProfile | None:
     )
 
 
-def visible_card(index: int) -> str:
+def visible_gpu_id(index: int) -> str:
     """Return the driver's index or UUID for torch's cuda:`index`, or "" if CUDA_VISIBLE_DEVICES hides it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
@@ -85,7 +85,7 @@ def visible_card(index: int) -> str:
 
 def read_gpu(index: int = 0) -> Gpu | None:
     """Describe the GPU or MIG slice that torch calls cuda:`index`. Raise if its driver is broken."""
-    identifier = visible_card(index)
+    identifier = visible_gpu_id(index)
     if not identifier or identifier.startswith("-"):  # CUDA_VISIBLE_DEVICES=-1 hides every GPU
         return None
     try:
@@ -244,7 +244,7 @@ def _format_version(version: tuple[int, int]) -> str:
     return f"{major}.{minor}"
 
 
-async def vram_returns(free_before: int, index: int, seconds: float) -> bool:
+async def wait_for_vram_release(free_before: int, index: int, seconds: float) -> bool:
     """Wait for the driver to free a dead process's VRAM on cuda:`index`. Return whether it did so in time."""
     deadline = time.monotonic() + seconds
     while True:

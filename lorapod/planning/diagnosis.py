@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from lorapod.hardware.gpu_table import KNOWN_GPUS
-from lorapod.hardware.machine import Machine, named_machine
+from lorapod.hardware.machine import Machine, assumed_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.planning.setups import MEMORY_KEYS
 from lorapod.planning.workload import Bucket, Workload
@@ -30,7 +30,7 @@ def why_nothing_fits(workload: Workload, machine: Machine, fits: FitCheck) -> st
         shape += f" with {largest.frames} frames"
     return (
         f"{workload.model.key} at {shape} and batch_size {workload.process.train.batch_size} does not fit the "
-        f"{machine.free_bytes / GIB:.1f} GiB that are free on the {machine.card.name}: "
+        f"{machine.free_bytes / GIB:.1f} GiB that are free on the {machine.gpu.name}: "
         f"{', or '.join(fixes) or 'lower resolution, num_frames, batch_size or lora_rank'}."
     )
 
@@ -66,6 +66,6 @@ def _machine_changes(workload: Workload, machine: Machine, fits: FitCheck) -> It
         yield f"use a worker with more than {machine.ram_bytes / GIB:.0f} GiB of free RAM"
     larger = [gpu for gpu in KNOWN_GPUS.values() if gpu.vram_bytes > machine.free_bytes + GIB]
     for gpu in sorted(larger, key=lambda gpu: (gpu.vram_gib, -gpu.teraflops)):
-        if fits(workload, named_machine(gpu, 1)):
+        if fits(workload, assumed_machine(gpu, 1)):
             yield f"take an {gpu.name} or a larger card"
             break

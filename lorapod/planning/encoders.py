@@ -112,6 +112,6 @@ def _vae_activations(workload: Workload, batch_pixels: int) -> int:
 
 def _for_job(workload: Workload, stock_bf16_bytes: float) -> int:
     """Convert a figure for the stock encoders in bf16 to this job's encoders and dtype."""
-    if workload.small_encoders:
+    if workload.has_negligible_encoders:
         return 0
     return round(stock_bf16_bytes * workload.itemsize / 2)

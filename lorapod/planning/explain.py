@@ -163,7 +163,7 @@ def _other_reasons(plan: Plan, workload: Workload) -> Iterator[str]:
 
 def _idle_gpu_warnings(plan: Plan, workload: Workload, machine: Machine) -> Iterator[str]:
     batch_size = workload.process.train.batch_size
-    gpus = max(machine.cards, plan.processes)
+    gpus = max(machine.gpu_count, plan.processes)
     items_each = math.ceil(batch_size / plan.processes)
     busy = math.ceil(batch_size / items_each)
     if busy < gpus and batch_size % gpus:

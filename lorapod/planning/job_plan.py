@@ -50,11 +50,11 @@ def workload_of(
         steps_left=max(0, process.train.steps - step),
         recovery=_stock_recovery(model, process),
         precision=precision,
-        small_encoders=_has_small_encoders(model, weights),
+        has_negligible_encoders=_has_small_encoders(model, weights),
     )
 
 
-def fit_job(settings: Settings, workload: Workload, machine: Machine) -> PlanResult:
+def plan_workload(settings: Settings, workload: Workload, machine: Machine) -> PlanResult:
     """Plan a job. Compiling pays sooner if the graphs of the resulting plan are already in the compile cache."""
     _check_process_count(workload.process.num_processes, machine)
     if machine.is_cpu and not workload.process.model.compile:
@@ -95,7 +95,7 @@ def _has_small_encoders(model: Model, weights: Mapping[str, Path]) -> bool:
 def _check_process_count(requested: int | None, machine: Machine) -> None:
     if not requested or machine.ranks.size > 1:
         return
-    limit = max(2, machine.cores) if machine.is_cpu else machine.cards
+    limit = max(2, machine.cores) if machine.is_cpu else machine.gpu_count
     if requested > limit:
         raise JobError(
             "invalid_request",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
-from lorapod.formats.plan import STREAM_SLOTS, Plan, offloaded
+from lorapod.formats.plan import OFFLOAD_BUFFERS, Plan, offloaded_block_indexes
 from lorapod.hardware.nvml import GIB
 from lorapod.models.architecture import Block, Layer
 from lorapod.planning.setups import Precision, Setup
@@ -127,10 +127,10 @@ class MemoryModel:
     def _compute_weights(self, setup: Setup) -> WeightMemory:
         experts = len(self._workload.experts)
         sizes = self._block_bytes(setup.precision)
-        moving = [sizes[index] for index in offloaded(len(sizes), setup.offloaded)]
+        moving = [sizes[index] for index in offloaded_block_indexes(len(sizes), setup.offloaded)]
         staying = sum(sizes) - sum(moving)
-        slots = sum(max(moving[slot::STREAM_SLOTS], default=0) for slot in range(STREAM_SLOTS))
-        switched = sum(moving[:STREAM_SLOTS]) if experts > 1 else 0
+        slots = sum(max(moving[slot::OFFLOAD_BUFFERS], default=0) for slot in range(OFFLOAD_BUFFERS))
+        switched = sum(moving[:OFFLOAD_BUFFERS]) if experts > 1 else 0
         arriving = 0  # a block that is on the device only while it loads
         if setup.sharded:
             # Beside its slices, a process holds the block in use, and the next one's gathered slices and their copy.
@@ -257,7 +257,7 @@ def _lora_parameters(workload: Workload) -> int:
 
 def _streamed_bytes(moving: list[int]) -> int:
     """Return what offloaded blocks of these sizes send to the device in one forward and backward pass."""
-    if len(moving) <= STREAM_SLOTS:
+    if len(moving) <= OFFLOAD_BUFFERS:
         return 0
     # The blocks at which a pass turns round are in their slots already.
-    return 2 * sum(moving) - sum(moving[:STREAM_SLOTS]) - sum(moving[-STREAM_SLOTS:])
+    return 2 * sum(moving) - sum(moving[:OFFLOAD_BUFFERS]) - sum(moving[-OFFLOAD_BUFFERS:])

@@ -190,7 +190,7 @@ def _plan_of(chosen: CostedSetup, encoding: EncodingSetup, workload: Workload, m
     return Plan(
         device=_device_of(machine, setup.processes),
         dtype=train.dtype,
-        gpu=None if machine.is_cpu else machine.card.name,
+        gpu=None if machine.is_cpu else machine.gpu.name,
         processes=setup.processes,
         sharded=setup.sharded,
         qtype=setup.precision.qtype,

@@ -75,7 +75,7 @@ class Precompile:
 
     def serves(self, settings: Settings, fit: PlanResult) -> bool:
         """Return whether the final plan needs these graphs, and they have not come from the store meanwhile."""
-        early = read_order(self.folder).fit
+        early = read_task(self.folder).fit
         wanted = compile_cache(settings, fit.workload, fit.plan)
         return _is_useful(settings, fit) and compile_cache(settings, early.workload, early.plan) == wanted
 
@@ -109,7 +109,7 @@ def precompiling(settings: Settings, task: PrecompileTask) -> Iterator[Precompil
             running.stop()
 
 
-def read_order(folder: Path) -> PrecompileTask:
+def read_task(folder: Path) -> PrecompileTask:
     return pickle.loads((folder / _TASK).read_bytes())
 
 
@@ -117,7 +117,7 @@ def without_precompile(machine: Machine, folder: Path | None) -> Machine:
     """Return the machine as training will find it: the processes free their VRAM before the first step."""
     if folder is None:
         return machine
-    return replace(machine, free_bytes=max(machine.free_bytes, read_order(folder).fit.machine.free_bytes))
+    return replace(machine, free_bytes=max(machine.free_bytes, read_task(folder).fit.machine.free_bytes))
 
 
 def has_room(folder: Path | None, needed_bytes: int) -> bool:
@@ -156,7 +156,7 @@ def wait_for(folder: Path | None) -> None:
 
 @functools.lru_cache(maxsize=1)  # each eager step asks
 def _spare_bytes(folder: Path) -> int:
-    task = read_order(folder)
+    task = read_task(folder)
     return task.fit.plan.budget_bytes - len(task.shares()) * precompile_bytes(task.fit.workload, task.fit.plan)
 
 

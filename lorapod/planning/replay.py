@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lorapod.formats.plan import MOST_GRAPHS
+from lorapod.formats.plan import MAX_CUDA_GRAPHS
 from lorapod.hardware.machine import Machine
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
@@ -26,7 +26,7 @@ def max_buckets(workload: Workload, machine: Machine, setup: Setup, sizes: Seque
     """Return how many of the smallest buckets can have CUDA graphs."""
     if workload.process.model.cuda_graphs is False or machine.is_cpu or obstacle(workload, setup):
         return 0
-    return sum(graph_count(workload, sizes[: count + 1]) <= MOST_GRAPHS for count in range(len(sizes)))
+    return sum(graph_count(workload, sizes[: count + 1]) <= MAX_CUDA_GRAPHS for count in range(len(sizes)))
 
 
 def graph_count(workload: Workload, sizes: Sequence[Bucket]) -> int:

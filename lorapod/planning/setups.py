@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lorapod.core.qtypes import QTYPES, UINTS, split_qtype
-from lorapod.formats.plan import STREAM_SLOTS, precision_name
+from lorapod.formats.plan import OFFLOAD_BUFFERS, precision_name
 from lorapod.hardware.machine import Machine
 from lorapod.planning.workload import Workload
 
@@ -55,7 +55,7 @@ def pads_text(workload: Workload, machine: Machine) -> bool:
 
 def eight_bit_qtype(machine: Machine) -> str:
     """Choose float8 where possible: it copes better with outliers, but Triton has it only from Ada on."""
-    return "qfloat8" if machine.card.has_fp8 else "int8"
+    return "qfloat8" if machine.gpu.has_fp8 else "int8"
 
 
 def precision_tiers(workload: Workload, machine: Machine) -> list[list[Precision]]:
@@ -124,10 +124,10 @@ def _process_layouts(workload: Workload, machine: Machine, precision: Precision)
     """List the open pairs of a process count and whether those processes shard the weights."""
     config = workload.process.model
     fixed_count = machine.ranks.size if machine.ranks.size > 1 else workload.process.num_processes
-    max_busy = min(workload.process.train.batch_size, machine.cards)
+    max_busy = min(workload.process.train.batch_size, machine.gpu_count)
     counts = [fixed_count] if fixed_count else list(range(1, max_busy + 1))
     unsharded = [(count, False) for count in counts]
-    shards = fixed_count or machine.cards
+    shards = fixed_count or machine.gpu_count
     if shards <= 1 or precision.qtype or config.layer_offloading or config.low_vram:
         return unsharded
     if config.shard:
@@ -150,7 +150,7 @@ def _offload_counts(workload: Workload, machine: Machine) -> list[int]:
         return [math.ceil(blocks * config.layer_offloading_transformer_percent)]
     if config.layer_offloading is False or machine.is_cpu:
         return [0]
-    return [0, *range(STREAM_SLOTS + 1, blocks + 1)]  # fewer would free no more than their slots take
+    return [0, *range(OFFLOAD_BUFFERS + 1, blocks + 1)]  # fewer would free no more than their slots take
 
 
 def _swap_options(workload: Workload, machine: Machine) -> list[bool]:
@@ -161,7 +161,7 @@ def _swap_options(workload: Workload, machine: Machine) -> list[bool]:
 
 def _compile_options(workload: Workload, machine: Machine, precision: Precision) -> list[bool]:
     setting = workload.process.model.compile
-    if setting is None and "float8" in (precision.qtype or "") and not machine.card.has_fp8:
+    if setting is None and "float8" in (precision.qtype or "") and not machine.gpu.has_fp8:
         return [False]
     return _open_values(setting, machine)
 
@@ -170,7 +170,7 @@ def _uses_quantized_matmul(workload: Workload, machine: Machine, qtype: str | No
     """Return whether the activations are rounded to 8 bits too, so that the GPU can multiply in 8 bits."""
     if not qtype:
         return False
-    has_fp8 = machine.card.has_fp8 or machine.is_cpu
+    has_fp8 = machine.gpu.has_fp8 or machine.is_cpu
     if not ("int8" in qtype or ("float8" in qtype and has_fp8)):
         return False
     config = workload.process.model

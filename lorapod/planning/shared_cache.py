@@ -29,7 +29,7 @@ FOLDER = "_shared"  # no job can have this name
 _TRANSFER_SECONDS = 20  # a transfer that takes longer costs more than it saves
 
 
-def shelf_folder(settings: Settings) -> Path:
+def shared_folder(settings: Settings) -> Path:
     is_writable = settings.volume.is_dir() and os.access(settings.volume, os.W_OK)
     return (settings.volume / "lorapod" if is_writable else settings.state) / FOLDER
 
@@ -45,7 +45,7 @@ def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
         plan.quantized_matmul,
         workload.process.network.lora_rank,
         has_one_item_each,
-        plan.joins_layers,
+        plan.fuses_layers,
         plan.keeps_mlp_output,
         any(bucket.selective_blocks for bucket in plan.buckets),
     ]
@@ -92,7 +92,7 @@ async def _operators_store(settings: Settings) -> AsyncIterator[StoreClient | No
 def _file(settings: Settings, kind: str, workload: Workload, plan: Plan, key_values: object, suffix: str) -> Path:
     gpu = re.sub(r"[^a-z0-9]+", "-", (plan.gpu or "cpu").lower())
     key = digest([repr(workload.architecture), key_values])[:16]
-    return shelf_folder(settings) / f"{kind}-{gpu}-{workload.model.key}-{key}.{suffix}"
+    return shared_folder(settings) / f"{kind}-{gpu}-{workload.model.key}-{key}.{suffix}"
 
 
 def _version(distribution: str) -> str | None:

@@ -24,9 +24,9 @@ def encoding_seconds(workload: Workload, machine: Machine, processes: int) -> fl
     """Estimate the encoding of the dataset, and the reading of the text encoder for it."""
     reading = 0.0
     per_pixel = 0.0
-    if not workload.small_encoders:
+    if not workload.has_negligible_encoders:
         reading = workload.model.spec.text.weight_bytes / _READ_BYTES_PER_SECOND
-        per_pixel = _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.card.flops)
+        per_pixel = _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.gpu.flops)
     items = sum(
         bucket.distinct * (_ITEM_SECONDS + bucket.pixels * bucket.frames * per_pixel) for bucket in workload.buckets
     )

@@ -129,7 +129,7 @@ class TimeModel:
 
     def update_seconds(self, setup: Setup, weights: WeightMemory, gradient_bytes: int) -> float:
         """Time the rest of a step: the optimiser, the exchange of gradients, and switching between experts."""
-        gpu = self._machine.card
+        gpu = self._machine.gpu
         train = self._workload.process.train
         optimizer = _UPDATE_SECONDS + self._kernel_seconds(0, _UPDATE_TRAFFIC * gradient_bytes)
         exchange = 2 * gradient_bytes * (1 - 1 / setup.processes) / (gpu.link_gb_per_second * 1e9)
@@ -147,13 +147,13 @@ class TimeModel:
         return graphs * (_COLD_SECONDS * slowdown)
 
     def _kernel_seconds(self, flops: float, moved_bytes: float) -> float:
-        gpu = self._machine.card
+        gpu = self._machine.gpu
         computing = flops / (gpu.flops * _ARITHMETIC_SHARE)
         moving = moved_bytes / (gpu.memory_gb_per_second * 1e9 * _BANDWIDTH_SHARE)
         return computing + moving
 
     def _transfer_seconds(self, setup: Setup, weights: WeightMemory, work: _ForwardWork, passes: int) -> float:
-        gpu = self._machine.card
+        gpu = self._machine.gpu
         if setup.sharded:
             gathered = work.parameters * self._workload.itemsize * (1 - 1 / setup.processes)
             return passes * gathered / (gpu.link_gb_per_second * 1e9)

@@ -13,7 +13,7 @@ _MEMORY_SHARE = 0.75  # the arithmetic is for our trainer, and upstream's needs 
 _LEANEST = {"gradient_checkpointing": True, "quantize": True, "low_vram": True, "layer_offloading": True}
 
 
-def peer_values(workload: Workload, machine: Machine) -> dict[str, Any]:
+def upstream_settings(workload: Workload, machine: Machine) -> dict[str, Any]:
     """Choose the settings that the job leaves open, and keep the others.
 
     `gradient_checkpointing` is a key of `train`. The rest are keys of `model`.

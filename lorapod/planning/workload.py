@@ -65,7 +65,9 @@ class Workload:
     steps_left: int
     recovery: tuple[str, str] | None = None  # a qtype, and an adapter that was made for exactly these weights
     precision: str | None = None  # at which the job has trained so far
-    small_encoders: bool = False  # their files are so much smaller than the stock ones that they count as nothing
+    has_negligible_encoders: bool = (
+        False  # their files are so much smaller than the stock ones that they count as nothing
+    )
     compile_cached: bool = False
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lorapod.core.files import size_of
+from lorapod.core.files import total_size
 from lorapod.pod.clock import PodClock
 
 _MEASUREMENTS_PER_LIMIT = 10  # few, because each one walks through every folder
@@ -41,7 +41,7 @@ class IdleTimer:
 
     def _measure_folders(self, now: float) -> None:
         try:
-            size = sum(size_of(folder) for folder in self._folders)
+            size = sum(total_size(folder) for folder in self._folders)
         except OSError:  # a failing disk must not end the watch over the pod's time
             size = self._size or 0
         if self._size is not None and size != self._size:

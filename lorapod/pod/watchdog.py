@@ -12,14 +12,14 @@ import signal
 import sys
 from typing import Any, Literal
 
-from lorapod.core.cancellation import StoppedError, until
+from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
-from lorapod.core.results import Result, failure, publishable, without_links
+from lorapod.core.results import Result, error_result, sanitise_result, without_urls
 from lorapod.core.settings import Settings
 from lorapod.formats import records
 from lorapod.formats.pod_order import PodOrder, PodOutcome, PodRequest, progress_line
-from lorapod.formats.records import RESUME
+from lorapod.formats.records import RESUME_FOLDER
 from lorapod.pod.clock import PodClock
 from lorapod.pod.decisions import has_unstored_lora, must_keep_disk, result_after_retry, with_remaining_limits
 from lorapod.pod.idleness import IdleTimer
@@ -64,7 +64,7 @@ class PodWatchdog:
         result = None
         needs_notification = False  # a job that runs to its end sends its own
         try:
-            request = await until(self._stop.is_set, self._read_request())
+            request = await run_until_stopped(self._stop.is_set, self._read_request())
             if request is None:
                 return False
             await self._run_start_command()
@@ -73,14 +73,14 @@ class PodWatchdog:
             pass  # the outcome has the reason for the stop, and no result
         except JobError as error:
             log.error("%s", error)
-            result = publishable(failure(error), Redactor())
+            result = sanitise_result(error_result(error), Redactor())
             needs_notification = True
         finally:
             for monitor in monitors:
                 monitor.cancel()
 
         if self._stop_reason == "idle" and not _has_lora_to_deliver(result):
-            result = failure(self._idle_error())
+            result = error_result(self._idle_error())
             needs_notification = True
         elif self._stop_reason == "deadline" and result and result.get("stop_reason") == "terminated":
             result["stop_reason"] = "deadline"  # the job saw only the SIGTERM
@@ -102,7 +102,7 @@ class PodWatchdog:
         if order.stop_key in files:
             self._request_stop("terminated")
             raise StoppedError
-        request = records.parse(PodRequest, order.request_key, files)
+        request = records.parse_record(PodRequest, order.request_key, files)
         if request is None:
             raise JobError("store", f"The pod finds no request in {self._store.location}: check its keys and volume.")
         return request.input
@@ -178,7 +178,7 @@ class PodWatchdog:
         while True:
             await asyncio.sleep(_STOP_POLL_SECONDS[self._store.place.kind])
             with contextlib.suppress(JobError):
-                if self._order.stop_key in await self._store.keys(RESUME):
+                if self._order.stop_key in await self._store.keys(RESUME_FOLDER):
                     self._request_stop("terminated")
 
     def _request_stop(self, reason: PodStopReason) -> None:
@@ -200,7 +200,7 @@ class PodWatchdog:
 
     async def _store_outcome(self, result: Result | None) -> bool:
         """Write how the pod ended to the store, for the client. Return whether that worked."""
-        outcome = PodOutcome(result=without_links(result), reason=self._stop_reason, ended=self._clock.time())
+        outcome = PodOutcome(result=without_urls(result), reason=self._stop_reason, ended=self._clock.time())
         try:
             async with asyncio.timeout(_OUTCOME_UPLOAD_SECONDS):
                 await self._store.put({self._order.outcome_key: outcome.dump()})

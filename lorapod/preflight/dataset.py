@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.config.job_file import parse_process
-from lorapod.config.presets import Block
+from lorapod.config.presets import RawSection
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
 from lorapod.preflight.validate import CheckedJob
-from lorapod.process.subtask import ask_child
+from lorapod.process.subtask import run_subtask
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources import fetch_task, inline, lora
 from lorapod.sources.fetch_task import FetchResult, FetchTask
-from lorapod.sources.folder import Folder
+from lorapod.sources.folder import BudgetedFolder
 
 # The keys of a job file's dataset that hold sources, and the request's param for each.
 _PARAM_BY_KEY = {"folder_path": "dataset_path", "control_path": "control_path", "mask_path": "mask_path"}
@@ -33,7 +33,7 @@ class SourceGoneError(JobError):
     """A source is missing or could not be fetched, as opposed to holding bad data."""
 
 
-def sources_of(block: Block) -> Iterator[tuple[str, str]]:
+def sources_of(block: RawSection) -> Iterator[tuple[str, str]]:
     """Yield each source of the job's datasets, with the param that names it."""
     for dataset in block["datasets"]:
         for key, param in _PARAM_BY_KEY.items():
@@ -46,7 +46,7 @@ def sources_digest(job: CheckedJob) -> str:
     return digest([list(sources_of(job.block)), job.params.dataset_files, job.process.network.pretrained_lora_path])
 
 
-async def with_pretrained(block: Block, folder: Path, stop: asyncio.Event) -> Block:
+async def with_pretrained(block: RawSection, folder: Path, stop: asyncio.Event) -> RawSection:
     """Download the LoRAs that the job starts from, and return the block with a local path in place of each link."""
     network = block["network"]
     sources = network.get("pretrained_lora_path") or []
@@ -54,14 +54,14 @@ async def with_pretrained(block: Block, folder: Path, stop: asyncio.Event) -> Bl
     if not links:
         return block
     env = {lora.TASK_VARIABLE: lora.LoraFetchTask(links=links, folder=folder).model_dump_json()}
-    paths = await ask_child([lora.__name__], what="Fetching the LoRA", code="weights", stop=stop, env=env)
+    paths = await run_subtask([lora.__name__], what="Fetching the LoRA", code="weights", stop=stop, env=env)
     local_paths = {link: str(paths[str(index)]) for index, link in enumerate(links)}
     return block | {"network": network | {"pretrained_lora_path": _with_local_paths(sources, local_paths)}}
 
 
 async def fetch_and_scan(
     job: CheckedJob, folder: Path, settings: Settings, stop: asyncio.Event
-) -> tuple[Block, list[ScannedDataset]]:
+) -> tuple[RawSection, list[ScannedDataset]]:
     """Fetch the job's datasets into `folder` and scan them.
 
     The returned block has a local folder in place of each source, so that no signed link is passed on.
@@ -70,7 +70,7 @@ async def fetch_and_scan(
     inline_folder = None
     if job.params.dataset_files is not None:
         inline_folder = folder / "inline"
-        destination = Folder(inline_folder, Budget(settings.limits))
+        destination = BudgetedFolder(inline_folder, DatasetBudget(settings.limits))
         await asyncio.to_thread(inline.write_files, job.params.dataset_files, destination)
         block["datasets"][0]["folder_path"] = str(inline_folder)
 
@@ -105,7 +105,7 @@ async def fetch_sources(titles: dict[str, str], folder: Path, stop: asyncio.Even
     return folders
 
 
-def _sources_to_fetch(block: Block, inline_folder: Path | None) -> dict[str, str]:
+def _sources_to_fetch(block: RawSection, inline_folder: Path | None) -> dict[str, str]:
     """Return the sources that may have to be downloaded or unpacked, each with what messages call it."""
     titles = {}
     for source, param in sources_of(block):
@@ -119,8 +119,8 @@ async def _run_fetch_task(task: FetchTask, stop: asyncio.Event) -> dict[str, Fet
     """Run the task in a child process, and return the result for each of its sources."""
     if not task.sources:
         return {}
-    env = {fetch_task.ORDER_VARIABLE: task.model_dump_json()}
-    reply = await ask_child([fetch_task.__name__], what="Fetching the dataset", code="dataset", stop=stop, env=env)
+    env = {fetch_task.TASK_VARIABLE: task.model_dump_json()}
+    reply = await run_subtask([fetch_task.__name__], what="Fetching the dataset", code="dataset", stop=stop, env=env)
     (results_file,) = reply.values()
     return dict(zip(task.sources, FetchResult.read_all(results_file), strict=True))
 
@@ -133,7 +133,7 @@ def _with_local_paths(sources: Any, local_paths: dict[str, str]) -> Any:
 
 
 async def _scan(
-    job: CheckedJob, block: Block, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
+    job: CheckedJob, block: RawSection, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
 ) -> list[ScannedDataset]:
     """Scan the datasets on a thread. After a stop or a cancel, the thread ends at its next file."""
     abandoned = threading.Event()

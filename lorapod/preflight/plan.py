@@ -12,7 +12,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.hardware.machine import Machine
 from lorapod.planning import shared_cache
-from lorapod.planning.job_plan import fit_job, transformer_config, workload_of
+from lorapod.planning.job_plan import plan_workload, transformer_config, workload_of
 from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.precompile import PrecompileTask
 from lorapod.planning.workload import Workload
@@ -37,7 +37,7 @@ def plan_before_download(settings: Settings, job: PreparedJob, machine: Machine)
     weights = local_weights(settings, job)
     try:
         workload = workload_of(job.model, job.process, job.datasets, weights, {})
-        fit = fit_job(settings, workload, machine)
+        fit = plan_workload(settings, workload, machine)
     except JobError:
         if "transformer" in weights or is_stock(job.model, job.process.model):
             raise
@@ -52,4 +52,4 @@ async def plan_with_shared_cache(settings: Settings, workload: Workload, machine
         cache = shared_cache.compile_cache(settings, workload, if_cached.plan)
         if not cache.is_file():
             await shared_cache.fetch(settings, cache)
-    return await asyncio.to_thread(fit_job, settings, workload, machine)
+    return await asyncio.to_thread(plan_workload, settings, workload, machine)

@@ -14,7 +14,7 @@ from lorapod.hardware.machine import Machine
 from lorapod.planning import quote, shared_cache
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.start import download_seconds
-from lorapod.planning.upstream import peer_values
+from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import Workload
 from lorapod.preflight.plan import local_weights, plan_with_shared_cache
 from lorapod.preflight.validate import CheckedJob, PreparedJob
@@ -47,10 +47,10 @@ async def quote_job(
     max_seconds = job.params.max_seconds or settings.max_seconds
     workload = _workload(job, weights, max_seconds)
     fit = await plan_with_shared_cache(settings, workload, machine)
-    if settings.own_trainer:
+    if settings.uses_builtin_trainer:
         plan = fit.plan.model_dump()
     else:
-        plan = {"device": fit.plan.device, "dtype": fit.plan.dtype, **peer_values(workload, machine)}
+        plan = {"device": fit.plan.device, "dtype": fit.plan.dtype, **upstream_settings(workload, machine)}
         warnings.append("The quote is for our own trainer, not for the one in AI_TOOLKIT_DIR.")
 
     timings_file = shared_cache.timings_file(settings, workload, fit.plan)

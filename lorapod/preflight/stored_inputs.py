@@ -8,13 +8,13 @@ from typing import Any
 from lorapod.config.job_file import parse_process
 from lorapod.core.errors import JobError
 from lorapod.core.urls import is_stored
-from lorapod.core.validation import shown
-from lorapod.formats.records import INPUT
+from lorapod.core.validation import format_value
+from lorapod.formats.records import INPUT_PREFIX
 from lorapod.preflight.dataset import SourceGoneError
 from lorapod.preflight.validate import CheckedJob
 from lorapod.stores.client import StoreClient
 
-_INPUT_KEY = re.compile(rf"{INPUT}[\w.-]{{1,200}}", re.ASCII)
+_INPUT_KEY = re.compile(rf"{INPUT_PREFIX}[\w.-]{{1,200}}", re.ASCII)
 _PATH_FIELD = re.compile(r"(folder|control|mask|pretrained_lora)_path|ctrl_img(_\d)?")  # those that may hold one
 
 
@@ -31,7 +31,10 @@ async def with_stored_inputs(job: CheckedJob, store: StoreClient, folder: Path) 
             return value
         _, _, key = value.strip().partition("://")
         if not _INPUT_KEY.fullmatch(key):
-            raise JobError("invalid_request", f"{field} {shown(value)} must have the form store://{INPUT}<file name>.")
+            raise JobError(
+                "invalid_request",
+                f"{field} {format_value(value)} must have the form store://{INPUT_PREFIX}<file name>.",
+            )
         downloads[key] = folder / Path(key).name
         return str(downloads[key])
 

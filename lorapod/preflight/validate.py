@@ -8,7 +8,7 @@ from typing import Any
 
 from lorapod.config.checks import check_fit
 from lorapod.config.job_file import parse_process
-from lorapod.config.presets import Block, load_preset, merge_params
+from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import control_problem, previews_of
 from lorapod.config.schema import ProcessConfig
@@ -16,7 +16,7 @@ from lorapod.config.supported_keys import check_support
 from lorapod.core import allowed_paths
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor, map_leaves
-from lorapod.core.settings import LOCAL_JOB_ID, Settings, absolute
+from lorapod.core.settings import LOCAL_JOB_ID, Settings, absolute_path
 from lorapod.core.urls import is_link, is_stored
 from lorapod.data.default_samples import fit_previews
 from lorapod.data.items import ScannedDataset
@@ -36,7 +36,7 @@ class CheckedJob:
     name: str
     model: Model
     params: Params
-    block: Block  # the process block that goes into the job file
+    block: RawSection  # the process block that goes into the job file
     process: ProcessConfig  # the same block, parsed
     warnings: list[str]
 
@@ -89,7 +89,9 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     return CheckedJob(name=name, model=model, params=params, block=block, process=process, warnings=warnings)
 
 
-def with_datasets(settings: Settings, job: CheckedJob, local: Block, datasets: list[ScannedDataset]) -> PreparedJob:
+def with_datasets(
+    settings: Settings, job: CheckedJob, local: RawSection, datasets: list[ScannedDataset]
+) -> PreparedJob:
     """Add the scanned datasets to a job, and fit its previews to them. `local` is its block with local sources."""
     model = job.model
     block = copy.deepcopy(local)
@@ -140,7 +142,7 @@ def _check_param_combinations(model: Model, params: Params) -> None:
 
 def _check_trainer_support(settings: Settings, model: Model, process: ProcessConfig) -> list[str]:
     """Raise if the worker's trainer or the model cannot do what the block asks. Return any warnings."""
-    if settings.own_trainer:
+    if settings.uses_builtin_trainer:
         return check_support(process, strict=True, prefix=_CONFIG_PREFIX) + check_fit(model, process)
     warnings = check_fit(model, process)  # which keys a checkout supports is not known here
     if process.validation:
@@ -179,26 +181,28 @@ def _check_for_secrets(params: Params, redactor: Redactor) -> None:
         texts = [leaf for leaf in leaves if isinstance(leaf, str)]
         if param == "config":
             texts = [text for text in texts if not is_link(text)]
-        if any(redactor.finds_secret(text) for text in texts):
+        if any(redactor.contains_secret(text) for text in texts):
             raise _invalid(f"params.{param} holds a token or key: remove it, and set it in the worker's environment.")
 
 
-def _check_allowed_paths(settings: Settings, model: Model, name: str, block: Block, process: ProcessConfig) -> None:
+def _check_allowed_paths(
+    settings: Settings, model: Model, name: str, block: RawSection, process: ProcessConfig
+) -> None:
     """Raise if the job would read or write outside the folders that the operator allows."""
-    stored_controls = {absolute(path) for path in _preview_control_files(process) if is_stored(path)}
+    stored_controls = {absolute_path(path) for path in _preview_control_files(process) if is_stored(path)}
     controls = [path for preview in previews_of(model, process) for path in preview.controls]
     derived_paths = {
         "output_path": str(OutputFolder.of(name, process).folder),
         "ctrl_img": [str(path) for path in controls if path not in stored_controls],
     }
-    allowed_paths.require_allowed(settings, block | derived_paths)
+    allowed_paths.require_allowed_paths(settings, block | derived_paths)
 
 
-def _make_paths_absolute(block: Block, process: ProcessConfig) -> None:
+def _make_paths_absolute(block: RawSection, process: ProcessConfig) -> None:
     """Rewrite the block's paths, because the trainer may have another working directory than the worker."""
-    block["training_folder"] = str(absolute(process.training_folder))
+    block["training_folder"] = str(absolute_path(process.training_folder))
     if process.log_dir:
-        block["log_dir"] = str(absolute(process.log_dir))
+        block["log_dir"] = str(absolute_path(process.log_dir))
     loras = [_absolute_source(path) for path in process.network.pretrained_lora_path if path]
     if loras:
         block["network"]["pretrained_lora_path"] = _one_or_list(loras)
@@ -221,7 +225,7 @@ def _make_paths_absolute(block: Block, process: ProcessConfig) -> None:
 
 
 def _absolute_source(source: str) -> str:
-    return source if is_link(source) else str(absolute(source))
+    return source if is_link(source) else str(absolute_path(source))
 
 
 def _one_or_list(values: list[str]) -> str | list[str]:

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from lorapod.core.settings import Settings
-from lorapod.process.subtask import tune_hub
-from lorapod.process.supervisor import Child
+from lorapod.process.subtask import configure_hub
+from lorapod.process.supervisor import ChildProcess
 
 FLAG = "--standby"
 # Every file is on disk by the time the job arrives, so no library has a reason to wait for the Hub.
@@ -25,7 +25,7 @@ class Standby:
     """
 
     def __init__(self) -> None:
-        self._trainer: Child | None = None
+        self._trainer: ChildProcess | None = None
         self._start_conditions: object = None
 
     def prepare(self, settings: Settings) -> None:
@@ -34,17 +34,17 @@ class Standby:
         A waiting trainer is replaced if it has died, or if its script, environment or working folder has changed.
         """
         script = settings.ai_toolkit_dir / "run.py"
-        if not (settings.own_trainer and script.is_file()):
+        if not (settings.uses_builtin_trainer and script.is_file()):
             return
-        tune_hub()
+        configure_hub()
         conditions = (script, script.stat().st_mtime_ns, dict(os.environ), os.path.realpath(os.curdir))
         if self._trainer and self._trainer.is_alive and self._start_conditions == conditions:
             return
         self.close()
-        self._trainer = Child([sys.executable, str(script), FLAG], env=_TRAINER_ENV)
+        self._trainer = ChildProcess([sys.executable, str(script), FLAG], env=_TRAINER_ENV)
         self._start_conditions = conditions
 
-    def take(self, settings: Settings, arguments: Sequence[str]) -> Child:
+    def take(self, settings: Settings, arguments: Sequence[str]) -> ChildProcess:
         """Send a job's arguments to the waiting trainer, and hand that process over to the caller."""
         self.prepare(settings)
         trainer = self._trainer
@@ -68,13 +68,13 @@ class Standby:
             trainer.close()
 
 
-def has_order() -> bool:
+def has_arguments() -> bool:
     """Return whether the worker has sent the arguments, or closed the input. The trainer calls this."""
     readable, _, _ = select.select([sys.stdin], [], [], 0)
     return bool(readable)
 
 
-def await_order() -> list[str]:
+def wait_for_arguments() -> list[str]:
     """Wait for the worker to send the arguments, and exit if it has no job to send. The trainer calls this."""
     line = sys.stdin.readline()
     if not line:

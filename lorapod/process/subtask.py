@@ -1,6 +1,6 @@
 """Running one task in a helper process, which reports either the paths that it produced or a failure.
 
-The worker calls `ask_child`, and the helper process calls `run_child`.
+The worker calls `run_subtask`, and the helper process calls `subtask_main`.
 """
 
 import asyncio
@@ -12,25 +12,25 @@ from pathlib import Path
 
 from lorapod.core import log
 from lorapod.core.cancellation import StoppedError
-from lorapod.core.errors import Code, JobError, as_job_error
+from lorapod.core.errors import ErrorCode, JobError, as_job_error
 from lorapod.formats import events
 from lorapod.process.supervisor import supervise
 
 
-def tune_hub() -> None:
+def configure_hub() -> None:
     """Turn on fast Hub transfers and turn off telemetry. Call this before huggingface_hub is imported."""
     os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
-def run_child(work: Callable[[], Mapping[str, Path]], code: Code) -> int:
+def subtask_main(work: Callable[[], Mapping[str, Path]], code: ErrorCode) -> int:
     """Run `work` as a helper process's main function, report its outcome to the worker, and return the exit code.
 
     `code` is the error code for a failure that has no known cause.
     """
-    tune_hub()
+    configure_hub()
     log.configure()
-    emit = events.emitter()
+    emit = events.open_emitter()
     try:
         paths = work()
     except Exception as error:
@@ -38,15 +38,15 @@ def run_child(work: Callable[[], Mapping[str, Path]], code: Code) -> int:
             logging.getLogger("lorapod").exception("The helper process failed")
         emit(events.Failed.of(as_job_error(error, code)))
         return 1
-    emit(events.Found(paths={name: str(path) for name, path in paths.items()}))
+    emit(events.TaskDone(paths={name: str(path) for name, path in paths.items()}))
     return 0
 
 
-async def ask_child(
+async def run_subtask(
     arguments: Sequence[str],
     *,
     what: str,
-    code: Code,
+    code: ErrorCode,
     stop: asyncio.Event,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
@@ -61,7 +61,7 @@ async def ask_child(
     for event in received:
         if isinstance(event, events.Failed):
             raise event.as_error()
-        if isinstance(event, events.Found):
+        if isinstance(event, events.TaskDone):
             return {name: Path(path) for name, path in event.paths.items()}
     if process_exit.stopped:
         raise StoppedError

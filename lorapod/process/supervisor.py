@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO
 
 from lorapod.core import errors
-from lorapod.core.cancellation import uninterrupted
-from lorapod.core.errors import Code, JobError
+from lorapod.core.cancellation import run_uninterrupted
+from lorapod.core.errors import ErrorCode, JobError
 from lorapod.formats import events
 from lorapod.process.log_lines import LogLines
 
@@ -52,7 +52,7 @@ class ProcessExit:
     stopped: bool  # whether the worker asked it to stop
     tail: list[str]  # its last lines of output
 
-    def error(self, what: str, code: Code = "trainer") -> JobError:
+    def error(self, what: str, code: ErrorCode = "trainer") -> JobError:
         """Work out the error of a process that died without reporting one. `what` names it in the message."""
         output = "\n".join(self.tail)
         if self.returncode == -signal.SIGKILL:
@@ -81,11 +81,11 @@ async def supervise(
     overdue: Callable[[], bool] | None = None,
 ) -> ProcessExit:
     """Start a command and run it to its end, as `Child.run` describes."""
-    child = Child(command, env=env, cwd=cwd)
+    child = ChildProcess(command, env=env, cwd=cwd)
     return await child.run(on_event=on_event, stop=stop, overdue=overdue)
 
 
-class Child:
+class ChildProcess:
     """A command that has been started in a process group of its own.
 
     It needs no event loop until `run` is called. What it writes until then waits in its pipes.
@@ -157,7 +157,7 @@ class Child:
                 stopped = self.is_alive
                 if not stop.is_set():
                     overdue = None
-                await uninterrupted(self._end_group(overdue))
+                await run_uninterrupted(self._end_group(overdue))
                 output_lines.close()
         returncode = self._process.returncode
         if returncode is None:  # it was killed, but the kernel has not yet removed it

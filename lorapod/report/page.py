@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import lorapod
-from lorapod.core.results import publishable
+from lorapod.core.results import sanitise_result
 from lorapod.data.items import ScannedDataset
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.report import tables, thumbnails
@@ -26,11 +26,11 @@ def report_page(
     outputs: OutputFolder,
     seconds: float,
     *,
-    own_trainer: bool = True,
+    uses_builtin_trainer: bool = True,
 ) -> bytes:
     """Render the report. `result` is the job's, with its costs. Pictures not ready after `seconds` are left out."""
     end = time.monotonic() + seconds
-    result = publishable(result, trained.redactor)
+    result = sanitise_result(result, trained.redactor)
     charts = charts_of(curves_in(outputs), trained.loras, trained.steps, picked=bool(trained.picks))
     grid = grid_of(trained, outputs.folder)
     tiles = tiles_of(trained, datasets)
@@ -39,7 +39,7 @@ def report_page(
         pictures += [tile.picture, *tile.beside.values()]
     return render(
         "report.html",
-        undrawn=thumbnails.draw(pictures, end - time.monotonic()),
+        undrawn=thumbnails.render_all(pictures, end - time.monotonic()),
         trained=trained,
         result=result,
         ending=tables.ENDINGS.get(result["stop_reason"], result["stop_reason"]),
@@ -48,7 +48,7 @@ def report_page(
         charts=charts,
         tiles=tiles,
         items=sum(len(dataset.items) for dataset in datasets),
-        own_trainer=own_trainer,
+        uses_builtin_trainer=uses_builtin_trainer,
         settings=tables.settings(trained),
         plan=tables.plan(result),
         receipt=tables.receipt(result),

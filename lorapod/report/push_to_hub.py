@@ -9,7 +9,7 @@ from lorapod.config.schema import SaveConfig
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
-from lorapod.core.validation import shown
+from lorapod.core.validation import format_value
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.report.model_card import CARD, is_ours, model_card
 from lorapod.report.summary import TrainingSummary
@@ -27,7 +27,8 @@ def push_location(save: SaveConfig) -> StoreLocation | None:
         if not place.prefix:
             return dataclasses.replace(place, private=save.hf_private)
     raise JobError(
-        "invalid_request", f'save.push_to_hub needs save.hf_repo_id, as "owner/repo", not {shown(save.hf_repo_id)}.'
+        "invalid_request",
+        f'save.push_to_hub needs save.hf_repo_id, as "owner/repo", not {format_value(save.hf_repo_id)}.',
     )
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lorapod.config.samples import previews_of
 from lorapod.data.images import read_control
-from lorapod.formats.records import LONGEST_PROMPT
+from lorapod.formats.records import MAX_PROMPT_LENGTH
 from lorapod.report.summary import TrainingSummary, slot_of
 from lorapod.report.thumbnails import Thumbnail, preview_frames
 
@@ -47,7 +47,7 @@ def grid_of(trained: TrainingSummary, folder: Path) -> Grid:
     steps = _steps_to_show(trained)
     # Rows are keyed by the prompt's position, and by as much of its text as a store keeps.
     controls = {
-        (index, request.prompt[:LONGEST_PROMPT]): request.controls
+        (index, request.prompt[:MAX_PROMPT_LENGTH]): request.controls
         for index, request in enumerate(previews_of(trained.model, trained.process))
     }
     rows: dict[tuple[int, str], Row] = {}
@@ -55,7 +55,7 @@ def grid_of(trained: TrainingSummary, folder: Path) -> Grid:
         if preview.step not in steps:
             continue
         _, index = slot_of(preview)
-        key = (index, preview.prompt[:LONGEST_PROMPT])
+        key = (index, preview.prompt[:MAX_PROMPT_LENGTH])
         if key not in rows:
             inputs = [Thumbnail(functools.partial(_input, path), _INPUT_SIDE) for path in controls.get(key, ())]
             rows[key] = Row(trained.text(preview.prompt), inputs, {})

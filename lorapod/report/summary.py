@@ -11,7 +11,7 @@ from lorapod.config.samples import previews_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.redact import Redactor
 from lorapod.formats.metrics import Curve, read_metrics
-from lorapod.formats.output_folder import OutputFolder, preview_slot
+from lorapod.formats.output_folder import OutputFolder, parse_preview_key
 from lorapod.formats.records import StoredPreview
 from lorapod.models import Model, stock_model
 
@@ -106,7 +106,7 @@ class TrainingSummary:
 
 def slot_of(preview: StoredPreview) -> tuple[int, int]:
     """Return a preview's step and its prompt's position, as its file name gives them."""
-    return preview_slot(preview.file) or (0, 0)
+    return parse_preview_key(preview.file) or (0, 0)
 
 
 def curves_in(outputs: OutputFolder) -> dict[str, Curve]:

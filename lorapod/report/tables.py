@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.config.checks import trained_experts, validation_every
-from lorapod.core.units import dollars, duration
+from lorapod.core.units import format_duration, format_usd
 from lorapod.formats.plan import precision_name
 from lorapod.report.summary import TrainingSummary
 from lorapod.run_state.fingerprint import seed_of
@@ -114,8 +114,8 @@ def _time_and_cost(seconds: float, usd: float | None) -> str:
 def _duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
-    return duration(seconds)
+    return format_duration(seconds)
 
 
 def _dollars(usd: float | None) -> str | None:
-    return None if usd is None else dollars(usd)
+    return None if usd is None else format_usd(usd)

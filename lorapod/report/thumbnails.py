@@ -24,7 +24,7 @@ class Thumbnail:
     uri: str = ""  # empty until it is rendered
 
 
-def draw(thumbnails: Sequence[Thumbnail], seconds: float) -> int:
+def render_all(thumbnails: Sequence[Thumbnail], seconds: float) -> int:
     """Render thumbnails in their order, and return how many are left out: unreadable, late or over the size limit.
 
     A decoder that is late is not waited for.

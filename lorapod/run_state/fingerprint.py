@@ -16,11 +16,11 @@ from pydantic import BaseModel
 
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.schema import ModelConfig, ProcessConfig
-from lorapod.core.errors import JobError, listed
+from lorapod.core.errors import JobError, join_problems
 from lorapod.core.files import sha256
 from lorapod.core.redact import Redactor, map_leaves
 from lorapod.core.threads import THREADS
-from lorapod.core.validation import shown
+from lorapod.core.validation import format_value
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.models import Model
@@ -76,10 +76,10 @@ def seed_of(process: ProcessConfig) -> int:
     return int(text)
 
 
-def of_settings(model: Model, process: ProcessConfig, *, own_trainer: bool = True) -> Fingerprint:
+def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: bool = True) -> Fingerprint:
     """Return the first part: the settings. The keys are stored, and are also shown to users."""
     values: Fingerprint = {
-        "the trainer": "lorapod" if own_trainer else "AI_TOOLKIT_DIR",
+        "the trainer": "lorapod" if uses_builtin_trainer else "AI_TOOLKIT_DIR",
         "model": model.key,
         "seed": seed_of(process),
         "trigger_word": process.trigger_word,
@@ -94,7 +94,7 @@ def of_settings(model: Model, process: ProcessConfig, *, own_trainer: bool = Tru
     values |= _section_values("model_kwargs", process.model.model_kwargs, set())
     for index, dataset in enumerate(process.datasets):
         values |= _section_values(f"datasets[{index}]", dataset, _LEFT_OUT["datasets"])
-    if not own_trainer:
+    if not uses_builtin_trainer:
         sections = (process.train, process.network, *process.datasets)
         values["other_keys"] = digest([section.model_extra for section in sections])
     return Redactor().data(values)
@@ -157,7 +157,7 @@ def digest(value: object) -> str:
 def differences(stored: Fingerprint, new: Fingerprint) -> list[str]:
     """Describe each difference in a sentence. Only shared keys count, so that a part can be compared with a whole."""
     return [
-        _DIGEST_MESSAGES.get(key) or f"{key} was {shown(stored[key])} and is now {shown(value)}."
+        _DIGEST_MESSAGES.get(key) or f"{key} was {format_value(stored[key])} and is now {format_value(value)}."
         for key, value in new.items()
         if key in stored and stored[key] != value
     ]
@@ -169,8 +169,8 @@ def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
     if sentences:
         raise JobError(
             "conflict",
-            f"{where} belongs to another job of this name, and was left as it is. {listed(sentences)} Choose another "
-            "name, or send that job unchanged to go on with it.",
+            f"{where} belongs to another job of this name, and was left as it is. {join_problems(sentences)} Choose "
+            "another name, or send that job unchanged to go on with it.",
         )
 
 

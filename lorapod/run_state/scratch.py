@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lorapod.core.errors import JobError
-from lorapod.core.files import atomic_write, locked, size_of
+from lorapod.core.files import atomic_write, locked, total_size
 from lorapod.core.settings import Settings
 
 _UPSTREAM_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
@@ -171,7 +171,7 @@ def _upstream_caches(root: Path, spared: list[Path]) -> Iterator[Path]:
 
 def _remove(path: Path) -> int:
     try:
-        size = size_of(path)
+        size = total_size(path)
         if path.is_dir():
             shutil.rmtree(path)
         else:

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 
 from lorapod.core.errors import JobError
-from lorapod.core.validation import shown
-from lorapod.hardware.gpu_table import GpuSpec, card_for, named_gpu
+from lorapod.core.validation import format_value
+from lorapod.hardware.gpu_table import GpuSpec, find_gpu_spec, spec_for_gpu
 from lorapod.runpod_api.rest import Endpoint, GpuType
 
 _UNUSABLE = re.compile(r"AMD|Tesla|V100|\bT4\b|\b20[678]0\b|Quadro")  # no CUDA, or no native bf16
@@ -14,7 +14,7 @@ _ASSUMED_CAPABILITY = (8, 6)  # mid-range Ampere
 _GIB_PER_LISTED_GB = 0.92  # some GPUs are listed in decimal gigabytes
 
 
-def card_of(gpu: GpuType) -> GpuSpec | None:
+def spec_of(gpu: GpuType) -> GpuSpec | None:
     """Return the planner's spec for a GPU type, or None if the trainer cannot use it.
 
     A GPU that the planner does not know is treated as a mid-range one.
@@ -22,9 +22,9 @@ def card_of(gpu: GpuType) -> GpuSpec | None:
     if _UNUSABLE.search(gpu.id):
         return None
     try:
-        spec = named_gpu(gpu.id)
+        spec = find_gpu_spec(gpu.id)
     except JobError:
-        spec = replace(card_for(gpu.id, _ASSUMED_CAPABILITY), vram_gib=_GIB_PER_LISTED_GB * gpu.memory)
+        spec = replace(spec_for_gpu(gpu.id, _ASSUMED_CAPABILITY), vram_gib=_GIB_PER_LISTED_GB * gpu.memory)
     return replace(spec, name=gpu.id, vram_gib=min(spec.vram_gib, gpu.memory or spec.vram_gib))
 
 
@@ -32,18 +32,20 @@ def find_gpu(catalog: list[GpuType], name: str) -> GpuType:
     """Return the usable GPU type with this RunPod id, RunPod name or short name, such as "4090"."""
     spellings = [name.strip().lower()]
     with contextlib.suppress(JobError):
-        spellings.append(named_gpu(name).name.lower())
+        spellings.append(find_gpu_spec(name).name.lower())
     matches = [gpu for spelling in spellings for gpu in catalog if spelling in (gpu.id.lower(), gpu.name.lower())]
     if not matches:
-        names = ", ".join(gpu.name or gpu.id for gpu in catalog if card_of(gpu))
-        raise JobError("invalid_request", f"RunPod has no GPU called {shown(name)}: use auto, or one of {names}.")
+        names = ", ".join(gpu.name or gpu.id for gpu in catalog if spec_of(gpu))
+        raise JobError(
+            "invalid_request", f"RunPod has no GPU called {format_value(name)}: use auto, or one of {names}."
+        )
     gpu = matches[0]
-    if card_of(gpu) is None:
+    if spec_of(gpu) is None:
         raise JobError("invalid_request", f"The {gpu.id} cannot train in bf16: take an NVIDIA card from Ampere on.")
     return gpu
 
 
-def hourly(gpu: GpuType, market: str) -> float | None:
+def price_per_hour(gpu: GpuType, market: str) -> float | None:
     """Return the dollars per GPU-hour on "secure", "community" or "serverless", or None if it is not offered there."""
     is_offered = getattr(gpu, market, True)  # the catalogue has no flag for serverless
     if not is_offered:
@@ -53,5 +55,5 @@ def hourly(gpu: GpuType, market: str) -> float | None:
 
 def gpus_of(catalog: list[GpuType], endpoint: Endpoint) -> list[GpuType]:
     """Return the usable GPU types that the endpoint's workers may get, in the order of its pools."""
-    usable = [gpu for gpu in catalog if gpu.id not in endpoint.gpu.excluded_types and card_of(gpu)]
+    usable = [gpu for gpu in catalog if gpu.id not in endpoint.gpu.excluded_types and spec_of(gpu)]
     return [gpu for pool in endpoint.gpu.pools for gpu in usable if gpu.pool == pool]

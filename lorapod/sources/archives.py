@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lorapod.core.errors import is_disk_full
-from lorapod.core.limits import Budget
-from lorapod.core.validation import shown
-from lorapod.sources.folder import CHUNK_BYTES, Folder, SourceError, split_name
+from lorapod.core.limits import DatasetBudget
+from lorapod.core.validation import format_value
+from lorapod.sources.folder import CHUNK_BYTES, BudgetedFolder, SourceError, split_name
 
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08", b"PK00")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -66,7 +66,7 @@ def is_archive(path: Path) -> bool:
     return head.startswith((*_ZIP_SIGNATURES, *_DECOMPRESSORS, *_UNSUPPORTED_FORMATS)) or _is_plain_tar(head)
 
 
-def unpack(path: Path, folder: Folder) -> None:
+def unpack(path: Path, folder: BudgetedFolder) -> None:
     signature = _head_of(path)[:4]
     if signature in _UNSUPPORTED_FORMATS:
         raise SourceError(f"is a {_UNSUPPORTED_FORMATS[signature]} archive: pack it as a zip or tar instead")
@@ -96,7 +96,7 @@ def _symlink(name: str, target: str) -> _ArchiveLink:
     return _ArchiveLink(name, posixpath.normpath(posixpath.join(*folders, target)))
 
 
-def _copy_link_target(link: _ArchiveLink, folder: Folder) -> None:
+def _copy_link_target(link: _ArchiveLink, folder: BudgetedFolder) -> None:
     """Write a copy in place of a link. The target must be a file in the same archive."""
     path = folder.prepare_path(link.name)
     if path is None:
@@ -105,7 +105,7 @@ def _copy_link_target(link: _ArchiveLink, folder: Folder) -> None:
     target = None if leads_outside else folder.root.joinpath(*split_name(link.target))
     if target is None or not os.path.isfile(target):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         raise SourceError(
-            f"has a link, {shown(link.name)}, to something that is not a file in it: pack the file itself"
+            f"has a link, {format_value(link.name)}, to something that is not a file in it: pack the file itself"
         )
     if target != path:
         with target.open("rb") as content:
@@ -118,7 +118,7 @@ class _BoundedZipDirectory(io.FileIO):
     zipfile reads the whole directory at once and keeps every entry in it, whatever count the archive claims.
     """
 
-    def __init__(self, path: Path, budget: Budget) -> None:
+    def __init__(self, path: Path, budget: DatasetBudget) -> None:
         super().__init__(path)
         self._budget = budget
 
@@ -131,7 +131,7 @@ class _BoundedZipDirectory(io.FileIO):
         return data
 
 
-def _unpack_zip(path: Path, folder: Folder) -> list[_ArchiveLink]:
+def _unpack_zip(path: Path, folder: BudgetedFolder) -> list[_ArchiveLink]:
     """Write a zip's files, and return its links."""
     if not zipfile.is_zipfile(path):
         raise zipfile.BadZipFile("its end is missing")
@@ -181,7 +181,7 @@ def _zip_name_encoding(entries: list[zipfile.ZipInfo]) -> str | None:
     return guess["encoding"]
 
 
-def _check_zip_entry(entry: zipfile.ZipInfo, name: str, folder: Folder) -> None:
+def _check_zip_entry(entry: zipfile.ZipInfo, name: str, folder: BudgetedFolder) -> None:
     if entry.flag_bits & _ZIP_ENCRYPTED_FLAG:
         raise SourceError("is a zip with a password: pack it without one")
     # For other methods, zipfile has no decoder or one whose memory it cannot bound.
@@ -191,7 +191,7 @@ def _check_zip_entry(entry: zipfile.ZipInfo, name: str, folder: Folder) -> None:
     # A tar may repeat a name, as its later entry is an update. In a zip, one of the two files would be lost.
     path = folder.prepare_path(name)
     if path and os.path.lexists(path):
-        raise SourceError(f"has two files named {shown(name)}: rename one")
+        raise SourceError(f"has two files named {format_value(name)}: rename one")
 
 
 class _BoundedTarStream:
@@ -224,7 +224,7 @@ def _open_decompressed(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _unpack_tar(path: Path, folder: Folder) -> list[_ArchiveLink]:
+def _unpack_tar(path: Path, folder: BudgetedFolder) -> list[_ArchiveLink]:
     """Write a tar's files, and return its links."""
     links = []
     with _open_decompressed(path) as file:
@@ -245,7 +245,7 @@ def _unpack_tar(path: Path, folder: Folder) -> list[_ArchiveLink]:
     return links
 
 
-def _unpack_tar_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, folder: Folder) -> None:
+def _unpack_tar_entry(archive: tarfile.TarFile, entry: tarfile.TarInfo, folder: BudgetedFolder) -> None:
     if entry.size < 0 or archive.offset < entry.offset_data:  # tarfile would seek backwards and loop for ever
         raise ValueError("an entry has a negative size")
     folder.budget.check(size=entry.size)

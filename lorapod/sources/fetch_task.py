@@ -16,17 +16,17 @@ from lorapod.core import urls
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
-from lorapod.core.limits import Budget
-from lorapod.core.settings import Settings, absolute
+from lorapod.core.limits import DatasetBudget
+from lorapod.core.settings import Settings, absolute_path
 from lorapod.data.images import is_picture
 from lorapod.data.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
-from lorapod.process.subtask import run_child
+from lorapod.process.subtask import subtask_main
 from lorapod.sources import archives
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 
 log = logging.getLogger("lorapod")
-ORDER_VARIABLE = "LORAPOD_SOURCES"  # carries the task; in an argument or a file, others could see a signed link
+TASK_VARIABLE = "LORAPOD_SOURCES"  # carries the task; in an argument or a file, others could see a signed link
 _PARQUET_SIGNATURE = b"PAR1"
 _UNDECODED_BYTE = re.compile(r"[\udc80-\udcff]")  # how Python holds a byte of a file name that is not UTF-8
 
@@ -76,12 +76,12 @@ def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: boo
     """Download the source if it is remote, unpack it if it is packed, and return the dataset's folder."""
     scheme = urls.scheme_of(source)
     is_local_file = not scheme and not is_inline
-    fetched = Folder(Path(source) if is_inline else work_folder / "fetched", Budget(settings.limits))
+    fetched = BudgetedFolder(Path(source) if is_inline else work_folder / "fetched", DatasetBudget(settings.limits))
     if scheme:
         _download(source, scheme, fetched, settings)
-    files = [absolute(source)] if is_local_file else sorted(filter(Path.is_file, fetched.root.rglob("*")))
+    files = [absolute_path(source)] if is_local_file else sorted(filter(Path.is_file, fetched.root.rglob("*")))
 
-    unpacked = Folder(work_folder / "unpacked", Budget(settings.limits))
+    unpacked = BudgetedFolder(work_folder / "unpacked", DatasetBudget(settings.limits))
     data_files = [path for path in files if path.suffix.lower() != ".md"]  # a README may lie beside the archives
     if _unpack_if_packed(data_files, unpacked):
         shutil.rmtree(fetched.root)
@@ -93,7 +93,7 @@ def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: boo
     return _without_wrappers(fetched.root)
 
 
-def _download(source: str, scheme: str, folder: Folder, settings: Settings) -> None:
+def _download(source: str, scheme: str, folder: BudgetedFolder, settings: Settings) -> None:
     """Download a remote source. Each scheme's library is slow to import, so only the one that is needed is imported."""
     if scheme in ("http", "https"):
         from lorapod.sources import web
@@ -111,13 +111,13 @@ def _download(source: str, scheme: str, folder: Folder, settings: Settings) -> N
         raise SourceError(f"starts with {scheme}://, which is not supported: use http(s)://, s3://, hf:// or a path")
 
 
-def _unpack_if_packed(files: list[Path], folder: Folder) -> bool:
+def _unpack_if_packed(files: list[Path], folder: BudgetedFolder) -> bool:
     """Unpack the files if they are all archives or all parquet tables, and return whether they were."""
     if not files:
         return False
     if all(map(archives.is_archive, files)):
         for path in files:
-            destination = folder if len(files) == 1 else Folder(folder.root / path.name, folder.budget)
+            destination = folder if len(files) == 1 else BudgetedFolder(folder.root / path.name, folder.budget)
             archives.unpack(path, destination)
         return True
     if all(map(_is_parquet, files)):
@@ -149,9 +149,9 @@ def _without_wrappers(folder: Path) -> Path:
 
 
 def _main() -> dict[str, Path]:
-    task = FetchTask.model_validate_json(os.environ.pop(ORDER_VARIABLE))
+    task = FetchTask.model_validate_json(os.environ.pop(TASK_VARIABLE))
     return fetch_all(task, Settings.from_env())
 
 
 if __name__ == "__main__":
-    sys.exit(run_child(_main, "dataset"))
+    sys.exit(subtask_main(_main, "dataset"))

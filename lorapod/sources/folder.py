@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from lorapod.core.limits import Budget
-from lorapod.core.validation import shown
+from lorapod.core.limits import DatasetBudget
+from lorapod.core.validation import format_value
 from lorapod.data.walk import is_litter
 
 CHUNK_BYTES = 2**20
@@ -30,19 +30,19 @@ def split_name(name: str) -> list[str]:
     name = _DRIVE_LETTER.sub("", name)
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if ".." in parts:
-        raise SourceError(f"has an entry that leads out of its folder ({shown(name)}): pack the folder itself")
+        raise SourceError(f"has an entry that leads out of its folder ({format_value(name)}): pack the folder itself")
     if "\0" in name or len(parts) > _MAX_DEPTH:
-        raise SourceError(f"has an entry whose name cannot be used ({shown(name)}): rename it")
+        raise SourceError(f"has an entry whose name cannot be used ({format_value(name)}): rename it")
     return parts
 
 
-class Folder:
+class BudgetedFolder:
     """A folder that is filled within a budget.
 
     It holds only regular files and folders, never links, so nothing that is written to it can land outside it.
     """
 
-    def __init__(self, root: Path, budget: Budget) -> None:
+    def __init__(self, root: Path, budget: DatasetBudget) -> None:
         self.root = root
         self.budget = budget
         root.mkdir(parents=True, exist_ok=True)
@@ -80,5 +80,5 @@ def _name_errors(name: str) -> Iterator[None]:
         if error.errno not in (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR):
             raise
         raise SourceError(
-            f"has an entry whose name cannot be used ({shown(name)}: {error.strerror}): rename it"
+            f"has an entry whose name cannot be used ({format_value(name)}: {error.strerror}): rename it"
         ) from None

@@ -9,17 +9,17 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.hub.errors import hub_errors
 from lorapod.hub.timeouts import commit_of
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 
 _SOURCE = re.compile(r"(?i:hf)://(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
 _HELD_OUT_SPLITS = "test|val|valid|validation|dev|eval"
 _THREADS = 8
 
 
-def download(source: str, folder: Folder) -> None:
+def download(source: str, folder: BudgetedFolder) -> None:
     match = _SOURCE.fullmatch(source.strip())
     if not match:
         raise SourceError("is not a dataset repo: write it as hf://owner/repo, with a /folder or /file if need be")
@@ -51,7 +51,7 @@ def download(source: str, folder: Folder) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _file_sizes(repo: str, commit: str, top: PurePosixPath, budget: Budget) -> dict[PurePosixPath, int]:
+def _file_sizes(repo: str, commit: str, top: PurePosixPath, budget: DatasetBudget) -> dict[PurePosixPath, int]:
     """Return the size of each file at or below `top`. Raise as soon as there are too many files."""
     sizes = {}
     for entry in HfApi().list_repo_tree(repo, repo_type="dataset", recursive=True, revision=commit):

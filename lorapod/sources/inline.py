@@ -5,14 +5,14 @@ import io
 import re
 from collections.abc import Mapping
 
-from lorapod.core.errors import JobError, listed
-from lorapod.core.validation import shown
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.core.errors import JobError, join_problems
+from lorapod.core.validation import format_value
+from lorapod.sources.folder import BudgetedFolder, SourceError
 
 _DATA_URL_PREFIX = re.compile(r"^data:[^,]{0,200};base64,")
 
 
-def write_files(files: Mapping[str, str], folder: Folder) -> None:
+def write_files(files: Mapping[str, str], folder: BudgetedFolder) -> None:
     """Decode the files into the folder. Raise one error that lists all bad files."""
     problems = []
     for name, text in files.items():
@@ -21,9 +21,11 @@ def write_files(files: Mapping[str, str], folder: Folder) -> None:
         except SourceError as error:
             problems.append(f"params.dataset_files {error}.")
         except ValueError:
-            problems.append(f"params.dataset_files[{shown(name)}] is not base64: encode every file, captions too.")
+            problems.append(
+                f"params.dataset_files[{format_value(name)}] is not base64: encode every file, captions too."
+            )
     if problems:
-        raise JobError("dataset", listed(problems))
+        raise JobError("dataset", join_problems(problems))
 
 
 def _decode(text: str) -> bytes:

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from lorapod.core import urls
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
-from lorapod.process.subtask import run_child
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.process.subtask import subtask_main
+from lorapod.sources.folder import BudgetedFolder, SourceError
 
 TASK_VARIABLE = "LORAPOD_LORAS"  # carries the task; in an argument or a file, others could see a signed link
 _HUB_FILE = re.compile(r"(?i:hf)://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
@@ -25,7 +25,7 @@ class LoraFetchTask(BaseModel):
     folder: Path
 
 
-def _download(link: str, folder: Folder, settings: Settings) -> Path:
+def _download(link: str, folder: BudgetedFolder, settings: Settings) -> Path:
     """Download one LoRA and return its path. It keeps its file name, which says which Wan 2.2 expert it is for.
 
     Each scheme's library is slow to import, so only the one that is needed is imported.
@@ -61,7 +61,7 @@ def _main() -> dict[str, Path]:
     settings = Settings.from_env()
     paths = {}
     for index, link in enumerate(task.links):
-        folder = Folder(task.folder / str(index), Budget(settings.limits))
+        folder = BudgetedFolder(task.folder / str(index), DatasetBudget(settings.limits))
         try:
             paths[str(index)] = _download(link, folder, settings)
         except SourceError as error:
@@ -70,4 +70,4 @@ def _main() -> dict[str, Path]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_child(_main, "weights"))
+    sys.exit(subtask_main(_main, "weights"))

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lorapod.core.errors import is_disk_full
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.data.metadata import CAPTION_COLUMNS
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 
 _NOT_A_CAPTION = re.compile(r"file|name|path|url|hash|key|licen[cs]e|(^|_)u?u?id$", re.IGNORECASE)
 
 
-def unpack(tables: list[Path], folder: Folder) -> None:
+def unpack(tables: list[Path], folder: BudgetedFolder) -> None:
     """Write each picture to a file that is named by its row number, and all captions to a metadata.jsonl."""
     row_number = 0
     with (folder.root / "metadata.jsonl").open("w") as metadata:
@@ -37,7 +37,7 @@ def unpack(tables: list[Path], folder: Folder) -> None:
                 raise SourceError(f"has a damaged parquet file ({path.name}): upload it again") from None
 
 
-def _read_rows(path: Path, budget: Budget) -> Iterator[tuple[bytes, Any]]:
+def _read_rows(path: Path, budget: DatasetBudget) -> Iterator[tuple[bytes, Any]]:
     """Yield each row's picture and caption. An empty cell gives an empty picture, which the scan reports as bad."""
     table = pq.ParquetFile(path, buffer_size=2**20)
     size = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))

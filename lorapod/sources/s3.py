@@ -7,15 +7,15 @@ from botocore import UNSIGNED
 from botocore.exceptions import ClientError
 
 from lorapod.core.errors import JobError, is_disk_full
-from lorapod.core.limits import Budget
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.core.limits import DatasetBudget
+from lorapod.sources.folder import BudgetedFolder, SourceError
 from lorapod.stores.base import THREADS
 from lorapod.stores.s3_clients import S3ClientFactory, error_code
 
 _TRIES_PER_REQUEST = 5
 
 
-def download(source: str, folder: Folder, *, single_object: bool = False) -> None:
+def download(source: str, folder: BudgetedFolder, *, single_object: bool = False) -> None:
     """Download the source into the folder. With `single_object`, a prefix is refused."""
     bucket, _, key = source.strip().partition("://")[2].partition("/")
     try:
@@ -41,7 +41,7 @@ def _new_client() -> Any:
     return factory.client(tries=_TRIES_PER_REQUEST, signature_version=UNSIGNED)
 
 
-def _download_objects(client: Any, bucket: str, key: str, folder: Folder, single_object: bool) -> None:
+def _download_objects(client: Any, bucket: str, key: str, folder: BudgetedFolder, single_object: bool) -> None:
     destinations = {}
     for object_key, name in _list_objects(client, bucket, key, folder.budget).items():
         destination = folder.prepare_path(name)
@@ -59,7 +59,7 @@ def _download_objects(client: Any, bucket: str, key: str, folder: Folder, single
         list(pool.map(download_object, destinations))
 
 
-def _list_objects(client: Any, bucket: str, key: str, budget: Budget) -> dict[str, str]:
+def _list_objects(client: Any, bucket: str, key: str, budget: DatasetBudget) -> dict[str, str]:
     """Return the local name of the object at `key`, or else of each object under it. Their sizes are charged."""
     prefix = key
     if key and not key.endswith("/"):

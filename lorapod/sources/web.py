@@ -13,7 +13,7 @@ import httpx2
 
 import lorapod
 from lorapod.core.errors import is_disk_full
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.core.urls import silence_http_logs
 from lorapod.sources.folder import SourceError
@@ -64,7 +64,7 @@ def _drive_link(path: str, query: dict[str, str]) -> str | None:
     return f"https://drive.usercontent.google.com/download?{urlencode(download_query)}"
 
 
-def download(url: str, path: Path, budget: Budget, *, allow_private: bool) -> None:
+def download(url: str, path: Path, budget: DatasetBudget, *, allow_private: bool) -> None:
     """Download a link to `path`. Private addresses are refused, also after a redirect, unless `allow_private`."""
     with _new_client(allow_private) as client, path.open("w+b") as file:
         transfer = _Download(client, url, file, budget)
@@ -90,7 +90,7 @@ def _new_client(allow_private: bool) -> httpx2.Client:
 class _Download:
     """The state of one download, which lasts over all its tries."""
 
-    def __init__(self, client: httpx2.Client, url: str, file: BinaryIO, budget: Budget) -> None:
+    def __init__(self, client: httpx2.Client, url: str, file: BinaryIO, budget: DatasetBudget) -> None:
         self.is_complete = False
         self._client = client
         self._url = url

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.core.errors import DISK_FULL, JobError
-from lorapod.core.redact import Link, Redactor
+from lorapod.core.redact import Redactor, SignedUrl
 from lorapod.core.retries import RetryPolicy, TransientError
-from lorapod.process.subtask import tune_hub
+from lorapod.process.subtask import configure_hub
 from lorapod.stores.base import Files, StoreError, StoreFullError, StoreLocation
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class StoreClient:
 
     async def links(self, keys: Sequence[str]) -> dict[str, str]:
         urls = await self._call("links", keys)
-        return {key: Link(url) for key, url in urls.items()}
+        return {key: SignedUrl(url) for key, url in urls.items()}
 
     async def tidy(self) -> None:
         await self._call("tidy")
@@ -184,7 +184,7 @@ class StoreClient:
         return reply
 
     async def _start_process(self) -> Process:
-        tune_hub()
+        configure_hub()
         process = await asyncio.create_subprocess_exec(
             sys.executable,
             "-m",

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lorapod.core.errors import is_disk_full
-from lorapod.core.files import remove_partials, replacing
+from lorapod.core.files import atomic_path, remove_partials
 from lorapod.stores.base import Files, StoreError, StoreFullError
 
 _PERMANENT = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG)
@@ -71,7 +71,7 @@ class FolderStore:
 def _copy(content: Path | bytes, target: Path) -> None:
     if isinstance(content, Path) and content.resolve() == target.resolve():  # the output folder is the store
         return
-    with replacing(target, durable=True) as partial:
+    with atomic_path(target, durable=True) as partial:
         if isinstance(content, Path):
             shutil.copyfile(content, partial)
         else:

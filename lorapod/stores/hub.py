@@ -26,9 +26,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from lorapod.core.errors import is_disk_full
-from lorapod.core.files import replacing
+from lorapod.core.files import atomic_path
 from lorapod.core.retries import is_transient, retry_after
-from lorapod.formats.records import RESUME
+from lorapod.formats.records import RESUME_FOLDER
 from lorapod.hub.timeouts import limit_waits
 from lorapod.stores.base import THREADS, Files, StoreError, causes, settings_owner
 
@@ -86,7 +86,7 @@ class HubStore:
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
         def download(key: str) -> str | None:
-            with contextlib.suppress(*_NOT_FOUND), replacing(files[key]) as partial:
+            with contextlib.suppress(*_NOT_FOUND), atomic_path(files[key]) as partial:
                 downloaded = self._api.hf_hub_download(*self._locate(key), local_dir=partial.parent / "hub")
                 Path(downloaded).rename(partial)
                 return key
@@ -115,7 +115,7 @@ class HubStore:
 
     def _locate(self, key: str) -> tuple[str, str]:
         """Return the repo that holds a key, and its path in that repo."""
-        repo = self._scratch if key.startswith(f"{RESUME}/") else self._repo
+        repo = self._scratch if key.startswith(f"{RESUME_FOLDER}/") else self._repo
         return repo, self._prefix + key
 
     def _list_files(self, repo: str, folder: str, *, recursive: bool = False) -> list[str]:
@@ -135,7 +135,7 @@ class HubStore:
     def _update_scratch(self, additions: list[Any], outdated_paths: list[str]) -> None:
         self._claim_scratch()
         # Deleting a file that is already gone, as on a second try, would fail the whole commit.
-        existing = self._list_files(self._scratch, f"{self._prefix}{RESUME}") if outdated_paths else []
+        existing = self._list_files(self._scratch, f"{self._prefix}{RESUME_FOLDER}") if outdated_paths else []
         deletions = [CommitOperationDelete(path) for path in outdated_paths if path in existing]
         self._commit(self._scratch, additions + deletions)
         if any(path.endswith(".checkpoint") for path in outdated_paths):

@@ -15,7 +15,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 
 from lorapod.core.errors import is_disk_full
-from lorapod.core.files import replacing
+from lorapod.core.files import atomic_path
 from lorapod.core.retries import is_transient, retry_after
 from lorapod.stores.base import THREADS, Files, S3Account, StoreError, causes, settings_owner
 from lorapod.stores.s3_clients import S3ClientFactory, error_code
@@ -66,7 +66,7 @@ class S3Store:
 
     def get(self, files: Mapping[str, Path]) -> list[str]:
         def download(key: str) -> None:
-            with replacing(files[key]) as partial:
+            with atomic_path(files[key]) as partial:
                 self.client.download_file(**self._object(key), Filename=str(partial), Config=self._transfer)
 
         return list(self._map_existing(download, files))

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from lorapod.core import allowed_paths
 from lorapod.core.errors import JobError
-from lorapod.core.settings import Settings, absolute
+from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.urls import label, scheme_of
-from lorapod.core.validation import shown
+from lorapod.core.validation import format_value
 from lorapod.stores.base import S3Account, StoreLocation
 
 _NAME = r"[A-Za-z0-9_][\w.-]*"
@@ -37,7 +37,7 @@ def choose_store(settings: Settings, name: str, requested: str | None, s3_config
     if requested is not None:
         location = parse_store_url(requested, "params.store")
         if location.kind == "folder" and not is_forced:
-            allowed_paths.require_allowed(settings, {"store": f"{location.root}/{name}"})
+            allowed_paths.require_allowed_paths(settings, {"store": f"{location.root}/{name}"})
         return location
     if settings.store:
         return parse_store_url(settings.store, "The worker's LORAPOD_STORE")
@@ -49,13 +49,13 @@ def parse_store_url(text: str, field: str) -> StoreLocation:
     text = text.strip()
     scheme = scheme_of(text)
     if text and not scheme and not _MISTYPED_LINK.match(text):
-        return StoreLocation(kind="folder", root=str(absolute(text)))
+        return StoreLocation(kind="folder", root=str(absolute_path(text)))
     if scheme in _AFTER_SCHEME and (match := _AFTER_SCHEME[scheme].fullmatch(text.partition("://")[2])):
         folders = [folder for folder in match["path"].split("/") if folder]
         if "." not in folders and ".." not in folders:
             prefix = "".join(f"{folder}/" for folder in folders)
             return StoreLocation(kind="s3" if scheme == "s3" else "hf", root=match["root"], prefix=prefix)
-    raise JobError("invalid_request", f"{field} must be {_VALID_FORMS}, not {shown(label(text))}.")
+    raise JobError("invalid_request", f"{field} must be {_VALID_FORMS}, not {format_value(label(text))}.")
 
 
 def _parse_s3_config(settings: Settings, config: Any) -> tuple[str, S3Account]:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lorapod.core.files import is_writable, locked, size_of
+from lorapod.core.files import is_writable, locked, total_size
 from lorapod.core.settings import Settings
 from lorapod.weights.cache_dirs import download_roots
 
@@ -37,7 +37,7 @@ def _shortfall(root: Path, needed: int) -> int:
 def _evict(root: Path, shortfall: int) -> bool:
     """Remove downloads that no job is using, longest unused first, and only if that frees enough."""
     folders = sorted(root.glob("*/*/"), key=lambda folder: folder.stat().st_mtime)
-    idle = {folder: size_of(folder) for folder in folders if _is_idle(folder)}
+    idle = {folder: total_size(folder) for folder in folders if _is_idle(folder)}
     if sum(idle.values()) < shortfall:
         return False
     for folder, size in idle.items():

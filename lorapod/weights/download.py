@@ -1,6 +1,6 @@
 """Downloading the parts that are missing.
 
-huggingface_hub reads its settings when it is imported: call `tune_hub` before importing this.
+huggingface_hub reads its settings when it is imported: call `configure_hub` before importing this.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
 from lorapod.core.errors import JobError, is_disk_full
-from lorapod.core.files import atomic_write, locked, size_of
+from lorapod.core.files import atomic_write, locked, total_size
 from lorapod.core.settings import Settings
 from lorapod.hub.errors import hub_errors
 from lorapod.hub.timeouts import commit_of
@@ -50,7 +50,7 @@ class _Download:
     def bytes_left(self, root: Path) -> int:
         if self.part.complete_path_in(self.folder(root)):
             return 0
-        return max(0, self.total_bytes - size_of(self.staging(root)))
+        return max(0, self.total_bytes - total_size(self.staging(root)))
 
 
 def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from lorapod.config.schema import ModelConfig
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
-from lorapod.process.subtask import ask_child, run_child
+from lorapod.process.subtask import run_subtask, subtask_main
 from lorapod.weights.resolve import Part, captioner_part, find_all, parts_of, recovery_part
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
@@ -81,8 +81,8 @@ async def provide_weights(settings: Settings, task: AnyTask, stop: asyncio.Event
     if paths:
         return paths
     arguments = ["lorapod.weights.download_task", task.model_dump_json()]
-    return await ask_child(arguments, what="The download", code="weights", stop=stop)
+    return await run_subtask(arguments, what="The download", code="weights", stop=stop)
 
 
 if __name__ == "__main__":
-    sys.exit(run_child(_download, "weights"))
+    sys.exit(subtask_main(_download, "weights"))

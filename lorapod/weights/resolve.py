@@ -9,7 +9,7 @@ from pathlib import Path
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.schema import ModelConfig
 from lorapod.core.errors import JobError
-from lorapod.core.settings import Settings, absolute
+from lorapod.core.settings import Settings, absolute_path
 from lorapod.formats import diffusers_folder
 from lorapod.models import RECOVERY, RECOVERY_REPO, Model, Source, stock_model
 from lorapod.weights import cache_dirs
@@ -90,7 +90,7 @@ def parts_of(settings: Settings, model: Model, base: ModelConfig, extra: Iterabl
 
 def recovery_part(settings: Settings, source: str) -> Part:
     """Describe a recovery adapter. A bare file name that is not on this machine is one of the stock adapters."""
-    if "/" not in source and not os.path.lexists(absolute(source)):
+    if "/" not in source and not os.path.lexists(absolute_path(source)):
         source = f"{RECOVERY_REPO}/{source}"
     return _adapter(settings, RECOVERY, cache_dirs.snapshots(settings, settings.cache_repo), source)
 
@@ -100,7 +100,7 @@ def captioner_part(settings: Settings, source: str) -> Part:
     if _REPO.fullmatch(source) and not os.path.lexists(source):
         in_bundle = cache_dirs.paths_below(cache_dirs.snapshots(settings, settings.cache_repo), source.split("/")[1])
         return Part(CAPTIONER, "captioner", (_origin(settings, [Source(source, "")], in_bundle),))
-    return Part(CAPTIONER, "captioner", (Origin((absolute(source),)),))
+    return Part(CAPTIONER, "captioner", (Origin((absolute_path(source),)),))
 
 
 def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
@@ -118,7 +118,7 @@ def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
 def _component(settings: Settings, model: Model, base: ModelConfig, name: str, bundle: list[Path]) -> Part:
     role = model.spec.roles.get(name, name)  # an extra component is named after its role
     if name in base.model_paths:
-        return Part(name, role, (Origin((absolute(base.model_paths[name]),)),))
+        return Part(name, role, (Origin((absolute_path(base.model_paths[name]),)),))
     is_transformer = role == "transformer"
     chosen = {
         "extras_name_or_path": None if is_transformer else base.extras_name_or_path,
@@ -157,7 +157,7 @@ def _origin(settings: Settings, sources: list[Source], in_bundle: list[Path], fi
 
 def _callers_origin(settings: Settings, field: str, value: str, component: str, role: str) -> Origin:
     """Describe a component of the folder or repo that the caller gave as `field`."""
-    folder = absolute(value)
+    folder = absolute_path(value)
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Origin(tuple(cache_dirs.paths_below([folder], component)) or (folder / component,))
     if _REPO.fullmatch(value) and not os.path.lexists(folder):
@@ -173,7 +173,7 @@ def _callers_origin(settings: Settings, field: str, value: str, component: str, 
 
 def _adapter(settings: Settings, part: str, bundle: list[Path], value: str) -> Part:
     """Describe an adapter. `value` is a file, a folder, `owner/repo` or `owner/repo/file`."""
-    path = absolute(value)
+    path = absolute_path(value)
     names = value.split("/")
     repo = "/".join(names[:2])
     if os.path.lexists(path) or not _REPO.fullmatch(repo) or ".." in names:

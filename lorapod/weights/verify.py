@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorapod.config.schema import ModelConfig
 from lorapod.core.errors import JobError
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.formats.diffusers_folder import is_whole, read_config
 from lorapod.models import MODELS, Model
 
@@ -18,7 +18,7 @@ def check_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) ->
     folder = paths["transformer"]
     if len(model.experts) == 1 and (folder.parent / "transformer_2").is_dir():
         raise JobError("weights", f"{folder.parent} holds two experts, but {model.key} has one: choose wan22_14b.")
-    own = absolute(base.name_or_path)
+    own = absolute_path(base.name_or_path)
     warnings = [
         f"The {name} in {own} is incomplete, so {paths[name]} was used."
         for name in model.components

@@ -6,7 +6,7 @@ import os
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params, preset_defaults
 from lorapod.config.request import Request
-from lorapod.core.allowed_paths import require_allowed
+from lorapod.core.allowed_paths import require_allowed_paths
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.redact import hf_token
@@ -107,7 +107,7 @@ def _weights_task(model: Model, request: Request, context: Context) -> WeightsTa
     """Describe the weights that `train` would use with the request's params."""
     block = merge_params(load_preset(model), request.params)
     process = parse_process(block, "params.config.")
-    require_allowed(context.settings, process.model.model_dump())
+    require_allowed_paths(context.settings, process.model.model_dump())
     return WeightsTask(model=model.key, base=process.model)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from lorapod.config.request import Action, Request, parse_request
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Redactor
-from lorapod.core.results import Result, failure, publishable
+from lorapod.core.results import Result, error_result, sanitise_result
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.process.standby import Standby
 from lorapod.worker.context import Context
@@ -48,11 +48,11 @@ class Worker:
         except Exception as error:
             if not isinstance(error, JobError) or error.__cause__:
                 log.exception("The job failed")
-            result = failure(as_job_error(error))
+            result = error_result(as_job_error(error))
             log.error("%s", redactor.text(result["error"]))
         if self._vram.leaked:
             result["refresh_worker"] = True  # the SDK's word for "replace this worker"
-        return publishable(result, redactor)
+        return sanitise_result(result, redactor)
 
     async def _run_action(
         self, job: Mapping[str, Any], redactor: Redactor, on_progress: ProgressCallback | None
@@ -74,7 +74,7 @@ class Worker:
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
                 s3_config=job.get("s3Config"),
                 redactor=redactor,
-                on_progress=lambda progress: report(publishable(progress, redactor)),
+                on_progress=lambda progress: report(sanitise_result(progress, redactor)),
                 stop=stop,
                 deadline=deadline,
                 vram=self._vram,

@@ -11,8 +11,8 @@ from lorapod.core.results import Result
 from lorapod.core.settings import Settings
 from lorapod.data.report import dataset_report
 from lorapod.hardware.device import choose_device
-from lorapod.hardware.gpu_table import LIST_PRICES, named_gpu
-from lorapod.hardware.machine import Machine, named_machine, this_machine
+from lorapod.hardware.gpu_table import LIST_PRICES, find_gpu_spec
+from lorapod.hardware.machine import Machine, assumed_machine, this_machine
 from lorapod.preflight.dataset import fetch_and_scan
 from lorapod.preflight.quote import USUAL_DATASET, quote_job
 from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, job_name, with_datasets
@@ -72,7 +72,7 @@ async def _read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
 def _machine_for(job: CheckedJob) -> Machine:
     """Describe a machine with the GPU that the request names, or else this machine."""
     if job.params.gpu is not None:
-        return named_machine(named_gpu(job.params.gpu), job.params.gpu_count or 1)
+        return assumed_machine(find_gpu_spec(job.params.gpu), job.params.gpu_count or 1)
     if job.params.gpu_count is not None:
         raise JobError("invalid_request", "params.gpu_count counts the cards that params.gpu names: set that too.")
     try:
@@ -87,9 +87,9 @@ def _machine_for(job: CheckedJob) -> Machine:
 def _hourly_price(settings: Settings, machine: Machine, *, is_named: bool) -> tuple[float | None, str | None]:
     """Return the machine's price in dollars an hour, and its source. The list price is the last resort."""
     with contextlib.suppress(NoPriceError):
-        price = catalog_price(settings, machine.card.name, machine.cards, 1) if is_named else find_price(settings, 1)
+        price = catalog_price(settings, machine.gpu.name, machine.gpu_count, 1) if is_named else find_price(settings, 1)
         return price.usd_per_hour, price.source
-    usd_per_second = machine.card.usd_per_second
+    usd_per_second = machine.gpu.usd_per_second
     if not usd_per_second:
         return None, None
-    return round(usd_per_second * 3600 * machine.cards, 4), LIST_PRICES
+    return round(usd_per_second * 3600 * machine.gpu_count, 4), LIST_PRICES

@@ -11,7 +11,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from lorapod.core.cancellation import StoppedError, uninterrupted, until
+from lorapod.core.cancellation import StoppedError, run_uninterrupted, run_until_stopped
 from lorapod.core.settings import LOCAL_JOB_ID
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ async def progress_updates(
     finally:
         closed.set()
         with contextlib.suppress(StoppedError):
-            await uninterrupted(until(is_out_of_time, sender))
+            await run_uninterrupted(run_until_stopped(is_out_of_time, sender))
 
 
 async def send_update(job: Mapping[str, Any], progress: dict[str, Any]) -> None:

@@ -5,10 +5,10 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Callable
 
-from lorapod.core.cancellation import uninterrupted
+from lorapod.core.cancellation import run_uninterrupted
 from lorapod.core.errors import JobError
 from lorapod.hardware import nvml
-from lorapod.hardware.device import card_indexes
+from lorapod.hardware.device import gpu_indexes
 
 
 class VramGuard:
@@ -32,16 +32,16 @@ class VramGuard:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released: restart this worker, and send the job again."
             )
-        gpus = {index: nvml.read_gpu(index) for index in card_indexes(device)}
+        gpus = {index: nvml.read_gpu(index) for index in gpu_indexes(device)}
         try:
             yield
         finally:
             self._expected_free_bytes = {index: gpu.free_bytes for index, gpu in gpus.items() if gpu}
-            await uninterrupted(self._wait_for_release(seconds_left()))
+            await run_uninterrupted(self._wait_for_release(seconds_left()))
 
     async def _wait_for_release(self, seconds_left: float) -> None:
         timeout = min(seconds_left, nvml.RELEASE_SECONDS)
         expected = self._expected_free_bytes
-        waits = [nvml.vram_returns(free_bytes, index, timeout) for index, free_bytes in expected.items()]
+        waits = [nvml.wait_for_vram_release(free_bytes, index, timeout) for index, free_bytes in expected.items()]
         released = dict(zip(expected, await asyncio.gather(*waits), strict=True))
         self._expected_free_bytes = {index: free_bytes for index, free_bytes in expected.items() if not released[index]}

@@ -13,8 +13,8 @@ from benchmarks.gpu_scenario import Scenario
 from lorapod.core.settings import Settings
 from lorapod.formats.diffusers_folder import is_whole
 from lorapod.models import MODELS
-from lorapod.planning.shared_cache import shelf_folder
-from lorapod_trainer.runtime.distributed import NoRoomError
+from lorapod.planning.shared_cache import shared_folder
+from lorapod_trainer.runtime.distributed import DeviceFullError
 from tests.support import ROOT, small
 from tests.support.handler import send
 from tests.support.tiny_flux import T5_SIZE
@@ -52,7 +52,7 @@ def test_the_gpu_benchmark_times_a_request_and_its_timings_correct_a_quote(bench
     params = scenario.params() | {"model_path": str(scenario.weights)}
     request = {"action": "plan", "model": "wan22_14b", "params": params}
     before = send(request)["quote"]
-    shutil.copytree(tmp_path / "out", shelf_folder(Settings.from_env()), dirs_exist_ok=True)
+    shutil.copytree(tmp_path / "out", shared_folder(Settings.from_env()), dirs_exist_ok=True)
     after = send(request)["quote"]
     assert (before["measured_jobs"], after["measured_jobs"]) == (0, 1)
     measured = job["phases"]["training"] / job["steps"] * 2000 + job["phases"].get("evaluating", 0)
@@ -76,7 +76,7 @@ def test_the_gpu_benchmark_needs_a_gpu_and_keeps_to_its_time(benchmark_gpu, caps
 
 def test_a_part_that_fails_does_not_stop_the_gpu_benchmark(benchmark_gpu, monkeypatch):
     def full(*_):
-        raise NoRoomError("training")
+        raise DeviceFullError("training")
 
     monkeypatch.setattr(full_size, "stepper_for", full)
     status, printed, _ = benchmark_gpu("products")

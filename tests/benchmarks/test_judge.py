@@ -6,7 +6,7 @@ from PIL import Image
 
 from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge, score
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import GROUNDS, SIDE, Scene
+from lorapod.demo.drawings import BACKGROUNDS, SIDE, Scene
 from tools.pretrain_demo import pretrain
 
 
@@ -20,7 +20,7 @@ def test_a_true_drawing_scores_high_wherever_it_is():
         Scene("red square", "sand", 20).draw(),
         Scene("blue circle", "sand", 20).draw(),
         Scene("red circle", "ice", 20).draw(),
-        Image.new("RGB", (SIDE, SIDE), GROUNDS["sand"]),
+        Image.new("RGB", (SIDE, SIDE), BACKGROUNDS["sand"]),
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)),
         Scene("red circle", "sand", 20).draw().point(lambda value: min(255, 1.1 * value)),
     ],

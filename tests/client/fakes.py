@@ -11,7 +11,7 @@ from lorapod.client import Client, JobError
 from lorapod.client.drivers.pod import order_of
 from lorapod.client.services import Clock, Services
 from lorapod.formats.pod_order import PodOutcome, progress_line
-from lorapod.formats.records import Attempt, StoredLora, StoredSave
+from lorapod.formats.records import StoredAttempt, StoredLora, StoredSave
 from lorapod.runpod_api.http import RefusedError, UnreachableError
 from lorapod.runpod_api.rest import Endpoint, GpuType, Pod
 from lorapod.stores.base import StoreLocation
@@ -64,7 +64,7 @@ class FakeStore:
         lora = StoredLora(file=f"n_{step}.safetensors", sha256=hashlib.sha256(content).hexdigest(), bytes=len(content))
         self.files[lora.file] = content
         save = StoredSave(step=step, final=step == STEPS, loras=[lora])
-        self._attempts[job_id] = Attempt(
+        self._attempts[job_id] = StoredAttempt(
             id=f"attempt-of-{job_id}", job_id=job_id, updated=self._clock.now(), save=save, ended=stop_reason
         )
         result = {

@@ -47,10 +47,10 @@ LARGE = (400, 300)
 @pytest.fixture(autouse=True)
 def _unpack_in_this_process(monkeypatch):
     async def fetch(_, *, env, **__):
-        order = fetch_task.FetchTask.model_validate_json(env[fetch_task.ORDER_VARIABLE])
+        order = fetch_task.FetchTask.model_validate_json(env[fetch_task.TASK_VARIABLE])
         return {str(n): path for n, path in enumerate(fetch_task.fetch_all(order, Settings.from_env()).values())}
 
-    monkeypatch.setattr(dataset, "ask_child", fetch)
+    monkeypatch.setattr(dataset, "run_subtask", fetch)
     Path("mine").mkdir()
     monkeypatch.chdir("mine")
 
@@ -341,7 +341,7 @@ def test_a_worker_takes_stored_files_from_its_own_job_alone(make_store):
 
 @pytest.mark.parametrize("source", ["s3://bucket/photos", "/runpod-volume/no/such"])
 def test_a_dataset_that_only_the_worker_reaches_is_left_to_it(source, monkeypatch):
-    monkeypatch.delattr(dataset, "ask_child")
+    monkeypatch.delattr(dataset, "run_subtask")
     network = {"pretrained_lora_path": "hf://me/loras/a.safetensors"}
     read, offer = offered(dataset_path=source, config={"network": network}, output_path="/runpod-volume/out")
     params = offer.sent["params"]

@@ -14,8 +14,8 @@ from lorapod.config.job_file import load_job
 from lorapod.config.samples import previews_of
 from lorapod.config.supported_keys import check_support
 from lorapod.core.settings import Settings
-from lorapod.hardware.gpu_table import named_gpu
-from lorapod.hardware.machine import named_machine
+from lorapod.hardware.gpu_table import find_gpu_spec
+from lorapod.hardware.machine import assumed_machine
 from lorapod.models import MODELS, RECOVERY_REPO
 from lorapod_trainer.cli import main as run_py
 from tests.support.media import photos
@@ -191,7 +191,7 @@ def test_the_client_quotes_and_reads_it_as_the_trainer_does(shape, key):
     path = saved(shape(key), shape)
     draft, (theirs,) = Draft(Settings.from_env(), load_request(path), None, {}), load_job(path).processes
     draft.read_dataset()
-    quoted, ours = draft.quote(named_machine(named_gpu("H100"), 1), (1, None)), draft.read.process
+    quoted, ours = draft.quote(assumed_machine(find_gpu_spec("H100"), 1), (1, None)), draft.read.process
 
     assert (draft.job.model.key, quoted["quote"]["usd"] > 0) == (key, True)
     assert previews_of(MODELS[key], ours) == previews_of(MODELS[key], theirs)

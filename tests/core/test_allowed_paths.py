@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.handler import send, train, use_peer
+from tests.support.handler import send, train, use_upstream
 from tests.support.intake import error_of, inspect, write_file, zipped
 from tests.support.media import photo, photos
 from tests.support.weights import model_folder
@@ -20,7 +20,7 @@ def _roots(tmp_path, monkeypatch):
     Path("allowed/half/transformer").symlink_to(tmp_path / "allowed-not" / "model" / "transformer")
     Path("allowed/n").symlink_to(tmp_path / "allowed-not")
     monkeypatch.setenv("LORAPOD_ALLOWED_ROOTS", f"/nowhere:{tmp_path / 'allowed'}")
-    use_peer(monkeypatch, tmp_path / "checkout")
+    use_upstream(monkeypatch, tmp_path / "checkout")
 
 
 def test_paths_inside_the_roots_and_the_default_folders_are_allowed():

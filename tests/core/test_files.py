@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from lorapod.core.files import atomic_write, remove_partials, replacing
+from lorapod.core.files import atomic_path, atomic_write, remove_partials
 from lorapod.core.settings import Settings
 from lorapod.run_state import scratch
 
@@ -24,7 +24,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     path = tmp_path / "new folder" / "file"
     atomic_write(path, b"old", durable=True)
 
-    with pytest.raises(RuntimeError), replacing(path) as partial:
+    with pytest.raises(RuntimeError), atomic_path(path) as partial:
         partial.write_bytes(b"new")
         raise RuntimeError
 

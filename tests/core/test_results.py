@@ -9,14 +9,14 @@ from lorapod.core import advice
 from lorapod.core.errors import JobError, Reason
 from lorapod.core.notices import Notice, NoticeKind, without_kind
 from lorapod.core.redact import Redactor
-from lorapod.core.results import failure, publishable
+from lorapod.core.results import error_result, sanitise_result
 from lorapod.formats import events
 from lorapod.worker.dispatch import Worker
 from tests.support.handler import send
 
 
 def test_anything_becomes_small_strict_json():
-    result = publishable({"a": [float("nan"), Path("/x"), "\udcff", True, 1.5], "b": "x" * 10**6}, Redactor())
+    result = sanitise_result({"a": [float("nan"), Path("/x"), "\udcff", True, 1.5], "b": "x" * 10**6}, Redactor())
     assert result["a"] == [None, "/x", "?", True, 1.5]
     assert len(json.dumps(result)) < 70_000
 
@@ -49,7 +49,7 @@ def test_a_failure_keeps_its_reason_between_processes_and_in_a_result():
     through_event = events.Failed.model_validate_json(events.Failed.of(error).model_dump_json()).as_error()
 
     for received in (through_event, pickle.loads(pickle.dumps(error))):
-        assert failure(received) == {
+        assert error_result(received) == {
             "status": "error",
             "error": "Any words. More words.",
             "code": "store",
@@ -60,7 +60,7 @@ def test_a_failure_keeps_its_reason_between_processes_and_in_a_result():
 def test_a_warning_keeps_its_kind_until_it_becomes_json():
     warnings = [Notice(NoticeKind.LEFT_OUT_FILES, "The same words."), "The same words."]
 
-    result = publishable({"warnings": copy.deepcopy(warnings)}, Redactor())
+    result = sanitise_result({"warnings": copy.deepcopy(warnings)}, Redactor())
 
     assert len(without_kind(result["warnings"], NoticeKind.LEFT_OUT_FILES)) == 1
     assert json.loads(json.dumps(result)) == {"warnings": ["The same words."] * 2}

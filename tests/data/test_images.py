@@ -14,7 +14,7 @@ from tests.support.media import photo
 def read(image, path, kind=None, **options):
     image.save(path, kind, **options)
     shown = images.read_image(path)
-    assert (shown.mode, images.look_at(path, 10**8).size) == ("RGB", shown.size)
+    assert (shown.mode, images.probe_picture(path, 10**8).size) == ("RGB", shown.size)
     return np.asarray(shown).astype(int)
 
 
@@ -77,7 +77,7 @@ def test_16_bit_colour(tmp_path):
 def test_the_size_limit_applies_before_anything_is_decoded(tmp_path):
     (tmp_path / "a.png").write_bytes(png(100_000, 100_000))
     with pytest.raises(images.TooLargeError, match="10000 megapixels, over the limit of 250"):
-        images.look_at(tmp_path / "a.png", 250 * 10**6)
+        images.probe_picture(tmp_path / "a.png", 250 * 10**6)
 
 
 def test_a_colour_profile_is_applied_and_a_damaged_one_ignored(tmp_path):

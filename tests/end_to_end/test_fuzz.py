@@ -32,7 +32,7 @@ from lorapod.config.samples import previews_of
 from lorapod.config.supported_keys import check_support
 from lorapod.config.trigger import caption_variants
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget, Limits
+from lorapod.core.limits import DatasetBudget, DatasetLimits
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.data.metadata import read_rows
@@ -44,7 +44,7 @@ from lorapod.preflight.validate import check_request
 from lorapod.process.log_lines import LogLines
 from lorapod.run_state import fingerprint
 from lorapod.sources import archives
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 from lorapod.stores.url import choose_store
 from tests.support import FORMAT_1
 from tests.support.intake import tarred, zipped
@@ -158,7 +158,7 @@ def checked(data):
     """As far as the worker goes before it touches a store or a source."""
     request, settings = parse_request(data, {}), Settings.from_env()
     job = check_request(settings, request.known_model(), request.params, "n", Redactor())
-    fingerprint.of_settings(job.model, job.process, own_trainer=True)
+    fingerprint.of_settings(job.model, job.process, uses_builtin_trainer=True)
     written = parse_yaml(dump_job("n", job.block, {}))["config"]["process"][0]
     assert parse_process(written).train.steps == job.process.train.steps
     return request
@@ -254,9 +254,9 @@ def archive(rng):
     ]
     Path("upload").write_bytes(rng.choice(makers)())
     shutil.rmtree("box", ignore_errors=True)
-    limits = Limits(dataset_bytes=10**6, files=10**9, pixels=0, caption_bytes=0)
+    limits = DatasetLimits(dataset_bytes=10**6, files=10**9, pixels=0, caption_bytes=0)
     try:
-        archives.unpack(Path("upload"), Folder(Path("box/a/out"), Budget(limits)))
+        archives.unpack(Path("upload"), BudgetedFolder(Path("box/a/out"), DatasetBudget(limits)))
     finally:
         assert [path.name for path in (*Path("box").iterdir(), *Path("box/a").iterdir())] == ["a", "out"]
         assert not any(path.is_symlink() for path in Path("box").rglob("*"))
@@ -285,7 +285,7 @@ def checkpoint_file(rng):
     content = [4, {"seed": 1}, {"precision": "int8"}]
     if is_whole:
         content[rng.randrange(3)] = absurd(rng)
-    data = safetensors.numpy.save(arrays, checkpoint.metadata_of(*content, arrays))
+    data = safetensors.numpy.save(arrays, checkpoint.checkpoint_metadata(*content, arrays))
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     header["__metadata__"] = dict(sorted(header["__metadata__"].items()))  # the library's order is random
@@ -304,7 +304,7 @@ def checkpoint_file(rng):
 
 @functools.cache
 def _stored():
-    kinds = {"result.json": records.StoredResult, "attempt-*.json": records.Attempt}
+    kinds = {"result.json": records.StoredResult, "attempt-*.json": records.StoredAttempt}
     found = [(kind, sorted(FORMAT_1.rglob(name))[0]) for name, kind in kinds.items()]
     captions = (records.StoredCaptions, {"format": 1, "captions": {"a": "b"}})
     return [captions, *((kind, json.loads(path.read_bytes())) for kind, path in found)]
@@ -315,10 +315,10 @@ def record(rng):
     data = json.dumps(changed(rng, values, list(kind.model_fields))).encode()
     data = damaged(rng, data) if rng.random() < 0.3 else data
     assert all(isinstance(step, int) for curve in read_metrics(data).values() for step, _ in curve)
-    if not (found := records.parse(kind, "key", {"key": data})):
+    if not (found := records.parse_record(kind, "key", {"key": data})):
         raise SourceError("is damaged")
-    assert records.parse(kind, "key", {"key": found.dump()})
-    if isinstance(found, records.Attempt):
+    assert records.parse_record(kind, "key", {"key": found.dump()})
+    if isinstance(found, records.StoredAttempt):
         assert not math.isnan(found.charged_seconds + (found.usd_per_hour or 0))
     if isinstance(found, records.StoredResult):
         assert all(".." not in Path(entry.file).parts for entry in (*found.loras, *found.samples))

@@ -8,7 +8,7 @@ import pytest
 
 from lorapod.models import MODELS
 from tests.support import weights
-from tests.support.handler import send, train, use_peer
+from tests.support.handler import send, train, use_upstream
 from tests.support.media import photos
 
 H100 = {"available": True, "name": "NVIDIA H100 80GB HBM3", "total_gb": 80, "free_gb": 79}
@@ -96,7 +96,7 @@ def test_check_cache_and_prefetch(bundle):
 
 
 def test_train_with_every_default_and_then_cleanup(gpu, bundle, tmp_path, monkeypatch):
-    use_peer(monkeypatch, tmp_path / "checkout")
+    use_upstream(monkeypatch, tmp_path / "checkout")
     monkeypatch.setenv("LORAPOD_USD_PER_HOUR", "3600")
     photos(tmp_path / "workspace" / "dataset", size=(512, 512))
     assert send({"action": "inspect"})["dataset"]["count"] == 2

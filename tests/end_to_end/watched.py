@@ -85,7 +85,7 @@ compiling.BACKEND = aot_autograd(  # traced and split as for Inductor, but no co
     partition_fn=min_cut_rematerialization_partition,
 )
 multi_gpu.LaunchConfig = functools.partial(multi_gpu.LaunchConfig, start_method="fork")
-offloading.STREAM_SLOTS = 1  # or each of a tiny model's two blocks would keep a slot to itself
+offloading.OFFLOAD_BUFFERS = 1  # or each of a tiny model's two blocks would keep a slot to itself
 offloading.Offloading._copy_to_device = counted(
     "streamed", offloading.Offloading._copy_to_device, lambda _, block: not block.is_on_device
 )

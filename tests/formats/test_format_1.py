@@ -97,7 +97,7 @@ def test_a_clients_history_opens_whole(tmp_path):
         assert job.status.result == stored["result"]
         assert job.status.runpod_id == stored["runs"][-1]["id"]
         assert job.request == json.loads(path.with_name("request.json").read_text())["asked"]
-        assert job.quote_to_go_on(12)["seconds"] > 0
+        assert job.quote_resume(12)["seconds"] > 0
 
 
 def test_the_consoles_state_opens_whole(tmp_path):
@@ -122,4 +122,4 @@ def test_a_pods_order_opens_whole_and_finds_its_files():
     assert_holds_all_of(order.model_dump(), json.loads(text))
     for kind, key in [(PodRequest, order.request_key), (PodOutcome, order.outcome_key)]:
         data = (FORMAT_1 / "pod" / key.removeprefix("resume/")).read_bytes()
-        assert_holds_all_of(records.parse(kind, key, {key: data}).model_dump(), json.loads(data))
+        assert_holds_all_of(records.parse_record(kind, key, {key: data}).model_dump(), json.loads(data))

@@ -11,7 +11,7 @@ from lorapod.formats import checkpoint, records
 def test_an_attempt_with_a_non_finite_number_or_deep_nesting_counts_as_damaged(field):
     def parse_with(extra_field):
         content = f'{{"format": 1, "id": "a", {extra_field}}}'
-        return records.parse(records.Attempt, "key", {"key": content.encode()})
+        return records.parse_record(records.StoredAttempt, "key", {"key": content.encode()})
 
     assert parse_with('"seconds": 1').seconds == 1
     assert parse_with(field) is None
@@ -20,6 +20,6 @@ def test_an_attempt_with_a_non_finite_number_or_deep_nesting_counts_as_damaged(f
 @pytest.mark.parametrize(("step", "fingerprint", "state"), [("4", {}, {}), (4, [], {}), (4, {}, None)])
 def test_a_checkpoint_with_wrong_types_counts_as_damaged_despite_its_checksum(step, fingerprint, state, tmp_path):
     arrays = {"w": np.ones(2, np.uint8)}
-    metadata = checkpoint.metadata_of(step, fingerprint, state, arrays)
+    metadata = checkpoint.checkpoint_metadata(step, fingerprint, state, arrays)
     safetensors.numpy.save_file(arrays, tmp_path / "file", metadata)
     assert checkpoint.read_checkpoint(tmp_path / "file") is None

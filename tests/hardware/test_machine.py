@@ -47,11 +47,11 @@ def test_all_gpus_count_unless_one_is_named(gpu):
     gpu.free = lambda: next(free_gib) * GIB
 
     all_gpus = this_machine("cuda")
-    assert all_gpus.cards == 3
+    assert all_gpus.gpu_count == 3
     assert all_gpus.free_bytes == 60 * GIB
 
     one_gpu = this_machine("cuda:2")
-    assert one_gpu.cards == 1
+    assert one_gpu.gpu_count == 1
     assert one_gpu.free_bytes == 50 * GIB
 
 

@@ -6,10 +6,10 @@ import pynvml
 import pytest
 
 from lorapod.core.errors import JobError
-from lorapod.hardware.device import card_indexes
-from lorapod.hardware.gpu_table import KNOWN_GPUS, card_for, named_gpu
+from lorapod.hardware.device import gpu_indexes
+from lorapod.hardware.gpu_table import KNOWN_GPUS, find_gpu_spec, spec_for_gpu
 from lorapod.hardware.machine import this_machine
-from lorapod.hardware.nvml import GIB, gpu_report, read_gpu, vram_returns
+from lorapod.hardware.nvml import GIB, gpu_report, read_gpu, wait_for_vram_release
 from lorapod.worker.startup import gpu_is_free
 from tests.support import nvml
 from tests.support.handler import send
@@ -44,8 +44,8 @@ def test_a_slice_has_its_own_name_and_memory_however_it_is_selected(gpu, mig, mo
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     machine = this_machine("cuda")
-    assert machine.card.name == f"{PRO_6000} MIG 1g.24gb"
-    assert machine.card.capability == (12, 0)
+    assert machine.gpu.name == f"{PRO_6000} MIG 1g.24gb"
+    assert machine.gpu.capability == (12, 0)
     assert machine.free_bytes == 23.5 * GIB
     assert gpu_report() == {"available": True, "name": mig.name, "total_gb": 23.5, "free_gb": 23.5}
 
@@ -53,7 +53,7 @@ def test_a_slice_has_its_own_name_and_memory_however_it_is_selected(gpu, mig, mo
 def test_a_job_uses_only_the_first_of_several_slices(gpu, mig, monkeypatch):
     gpu.slices[3] = nvml.mig_slice(gpu, "2g.48gb", gib=47)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-2g.48gb,MIG-1g.24gb")
-    assert card_indexes("cuda") == [0]
+    assert gpu_indexes("cuda") == [0]
     assert this_machine("cuda").free_bytes == 47 * GIB
 
 
@@ -66,7 +66,7 @@ def test_a_job_on_a_slice_gets_the_plan_that_is_quoted_for_it(mig):
 
 def test_leaked_memory_shows_on_a_slice(mig):
     mig.free = lambda: 4 * GIB
-    assert not asyncio.run(vram_returns(23 * GIB, 0, seconds=0))
+    assert not asyncio.run(wait_for_vram_release(23 * GIB, 0, seconds=0))
     with pytest.raises(RuntimeError, match=r"Only 4\.0 GiB"):
         gpu_is_free()
 
@@ -82,8 +82,8 @@ def test_leaked_memory_shows_on_a_slice(mig):
     ],
 )
 def test_a_slice_has_its_share_of_the_gpu(name, gib, compute, bandwidth):
-    whole = named_gpu(name.partition(" MIG")[0])
-    for spec in (named_gpu(name), card_for(name, whole.capability)):
+    whole = find_gpu_spec(name.partition(" MIG")[0])
+    for spec in (find_gpu_spec(name), spec_for_gpu(name, whole.capability)):
         assert spec.vram_gib == gib
         assert spec.usd_per_second is None
         assert spec.teraflops / whole.teraflops == pytest.approx(compute)
@@ -98,7 +98,7 @@ def test_a_slice_whose_memory_is_refused_gets_no_more_than_its_profile_names(mig
 def test_a_gpu_that_does_not_support_mig_is_whole(gpu, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda handle: nvml.refuse(pynvml.NVML_ERROR_NOT_SUPPORTED))
     assert not read_gpu().is_mig_slice
-    assert this_machine("cuda").card == KNOWN_GPUS["H100"]
+    assert this_machine("cuda").gpu == KNOWN_GPUS["H100"]
 
 
 def test_cuda_is_asked_for_memory_that_nvml_does_not_report(gpu, cuda_answers):

@@ -10,14 +10,14 @@ from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset
 from lorapod.core.errors import JobError
 from lorapod.core.qtypes import EIGHT_BIT
-from lorapod.hardware.gpu_table import KNOWN_GPUS, card_for, named_gpu
-from lorapod.hardware.machine import Ranks, named_machine
+from lorapod.hardware.gpu_table import KNOWN_GPUS, find_gpu_spec, spec_for_gpu
+from lorapod.hardware.machine import Ranks, assumed_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.memory import MemoryModel, precompile_bytes
 from lorapod.planning.planner import make_plan, step_down
-from lorapod.planning.upstream import peer_values
+from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import bucket_of
 
 
@@ -30,7 +30,7 @@ def workload(key="flux_dev", **sections):
 
 
 def machine(card="H100", count=1, **changes):
-    return replace(named_machine(named_gpu(card), count), **changes)
+    return replace(assumed_machine(find_gpu_spec(card), count), **changes)
 
 
 def plan(key="flux_dev", card="H100", **sections):
@@ -51,7 +51,7 @@ def test_it_needs_no_torch():
 def test_every_preset_fits_every_card_from_24_gb_at_eight_bits_or_more(key):
     for card in KNOWN_GPUS.values():
         if card.vram_gib > 20:
-            fit = make_plan(workload(key), host := named_machine(card, 1))
+            fit = make_plan(workload(key), host := assumed_machine(card, 1))
             assert max(fit.plan.estimated_peak_bytes.values()) <= fit.plan.budget_bytes < card.vram_bytes - 3 * GIB
             assert (fit.plan.estimated_host_bytes <= host.ram_bytes, fit.warnings) == (True, [])
             assert fit.plan.qtype in (None, "qfloat8" if card.has_fp8 else "int8")
@@ -323,21 +323,21 @@ def test_hundreds_of_buckets_are_planned_as_a_few_sizes():
     ],
 )
 def test_cards_are_known_by_any_usual_name(name, key):
-    assert named_gpu(name) == KNOWN_GPUS[key]
+    assert find_gpu_spec(name) == KNOWN_GPUS[key]
 
 
 def test_each_card_is_known_by_its_own_name_and_an_unknown_one_has_no_price():
-    assert all(named_gpu(card.name) == card for card in KNOWN_GPUS.values())
-    assert named_gpu("NVIDIA A100-SXM4-40GB").vram_gib == 39.5
-    assert card_for("NVIDIA Z9", (13, 0)).usd_per_second is None
+    assert all(find_gpu_spec(card.name) == card for card in KNOWN_GPUS.values())
+    assert find_gpu_spec("NVIDIA A100-SXM4-40GB").vram_gib == 39.5
+    assert spec_for_gpu("NVIDIA Z9", (13, 0)).usd_per_second is None
 
 
 def test_another_trainer_gets_concrete_values():
-    assert peer_values(workload(), machine("H200")) == dict.fromkeys(
+    assert upstream_settings(workload(), machine("H200")) == dict.fromkeys(
         ("gradient_checkpointing", "quantize", "low_vram"), False
     )
-    assert peer_values(workload(), machine("4090")) == dict.fromkeys(
+    assert upstream_settings(workload(), machine("4090")) == dict.fromkeys(
         ("gradient_checkpointing", "quantize", "low_vram"), True
     )
-    assert peer_values(workload("qwen_image"), machine("4090"))["qtype"].startswith("uint3|ostris/")
-    assert peer_values(workload(model={"quantize": True, "qtype": "qint2"}), machine())["qtype"] == "qint2"
+    assert upstream_settings(workload("qwen_image"), machine("4090"))["qtype"].startswith("uint3|ostris/")
+    assert upstream_settings(workload(model={"quantize": True, "qtype": "qint2"}), machine())["qtype"] == "qint2"

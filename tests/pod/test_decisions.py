@@ -1,15 +1,15 @@
 import pytest
 
 from lorapod.core.errors import JobError, Reason
-from lorapod.core.results import failure
+from lorapod.core.results import error_result
 from lorapod.pod.decisions import must_keep_disk, result_after_retry, with_remaining_limits
 
-UNSTORED = failure(JobError("store", "The first upload failed.", Reason.LORA_NOT_STORED))
-UNSTORED_AGAIN = failure(JobError("store", "The second upload failed.", Reason.LORA_NOT_STORED))
+UNSTORED = error_result(JobError("store", "The first upload failed.", Reason.LORA_NOT_STORED))
+UNSTORED_AGAIN = error_result(JobError("store", "The second upload failed.", Reason.LORA_NOT_STORED))
 FINISHED = {"status": "success", "finished": True}
 STOPPED = {"status": "success", "finished": False, "stop_reason": "terminated"}
-CONFLICT = failure(JobError("conflict", "Another worker has the job."))
-STORE_IS_DOWN = failure(JobError("store", "The store cannot be read."))
+CONFLICT = error_result(JobError("conflict", "Another worker has the job."))
+STORE_IS_DOWN = error_result(JobError("store", "The store cannot be read."))
 
 
 def remaining_params(order, params, *, ready_after=0, elapsed=0):
@@ -54,8 +54,8 @@ def test_a_start_that_uses_up_the_cap_leaves_no_request(make_order, ready_after)
 def test_the_only_copy_of_a_lora_is_kept_for_the_results_reason_whatever_its_message(make_order, message):
     order = make_order(keeps_disk=True)
 
-    assert must_keep_disk(failure(JobError("store", message, Reason.LORA_NOT_STORED)), order)
-    assert not must_keep_disk(failure(JobError("store", message)), order)
+    assert must_keep_disk(error_result(JobError("store", message, Reason.LORA_NOT_STORED)), order)
+    assert not must_keep_disk(error_result(JobError("store", message)), order)
 
 
 @pytest.mark.parametrize("result", [None, FINISHED, STOPPED, CONFLICT])

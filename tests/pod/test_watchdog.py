@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from lorapod.core.errors import JobError, Reason
-from lorapod.core.results import failure
+from lorapod.core.results import error_result
 from lorapod.core.settings import Settings
 from lorapod.formats.pod_order import PodOutcome, PodRequest
 from lorapod.pod.watchdog import KILL_AFTER_SECONDS, LOG_READING_SECONDS, PodWatchdog
 
 FINISHED = {"status": "success", "finished": True}
 STOPPED = {"status": "success", "finished": False, "stop_reason": "terminated"}
-UNSTORED = failure(JobError("store", "Any words.", Reason.LORA_NOT_STORED))
+UNSTORED = error_result(JobError("store", "Any words.", Reason.LORA_NOT_STORED))
 
 
 class MemoryStore:
@@ -192,7 +192,7 @@ def test_an_unstored_lora_is_retried_for_the_idle_time_and_then_keeps_the_disk(r
 
 
 def test_a_store_failure_without_that_reason_is_not_retried_and_keeps_nothing(run_pod, make_order, clock):
-    job = ScriptedJob(clock, failure(JobError("store", "The LoRA did not reach the store.")))
+    job = ScriptedJob(clock, error_result(JobError("store", "The LoRA did not reach the store.")))
 
     assert not run_pod(make_order(keeps_disk=True), job).keeps_disk
     assert len(job.requests) == 1

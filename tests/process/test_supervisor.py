@@ -44,7 +44,7 @@ def test_logs_stream_live_and_events_come_in_order_on_their_own_descriptor(caplo
 import os, sys, time
 from lorapod.formats import events
 descriptor = int(os.environ[events.DESCRIPTOR_VARIABLE])
-emit = events.emitter()
+emit = events.open_emitter()
 print('{"event": "warning", "message": "only a log line"}')
 os.write(2, b"\\xff\\n")
 while not os.path.exists("seen"):
@@ -115,8 +115,8 @@ asyncio.run(supervise([sys.executable, "-c", {STUBBORN + "time.sleep(600)"!r}], 
 def test_a_fork_of_the_worker_keeps_neither_a_childs_input_open_nor_the_child_alive():
     code = f"""
 import os, sys, time
-from lorapod.process.supervisor import Child
-child = Child([sys.executable, "-c", {"import sys; sys.stdin.read()" + STUBBORN + "time.sleep(600)"!r}])
+from lorapod.process.supervisor import ChildProcess
+child = ChildProcess([sys.executable, "-c", {"import sys; sys.stdin.read()" + STUBBORN + "time.sleep(600)"!r}])
 if os.fork() == 0:
     sys.exit(bool(sys.stdin.read()))
 child.send_input()

@@ -12,7 +12,7 @@ from lorapod.client import Offer, Status
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.config import supported_keys
 from lorapod.config.request import Action
-from lorapod.core.errors import Code
+from lorapod.core.errors import ErrorCode
 from tests.support import ROOT
 from tools import docs
 
@@ -89,7 +89,7 @@ def test_every_pod_option_has_a_row():
 
 
 def test_every_error_code_has_a_section():
-    assert set(re.findall(r"^## `(\w+)`", page("troubleshooting.md"), re.MULTILINE)) == set(get_args(Code))
+    assert set(re.findall(r"^## `(\w+)`", page("troubleshooting.md"), re.MULTILINE)) == set(get_args(ErrorCode))
 
 
 @pytest.mark.parametrize("kind", [Offer, Status])

@@ -10,7 +10,7 @@ import requests
 from lorapod.core.cancellation import StoppedError
 from lorapod.report import push_to_hub
 from lorapod.worker.train import budget, report_files
-from tests.support.handler import use_peer
+from tests.support.handler import use_upstream
 from tests.support.media import photos
 from tests.support.pages import parsed, pictures, read_card, section, texts
 
@@ -78,7 +78,7 @@ def test_a_result_from_before_reports_is_replayed_without_one(jobs, folder):
 
 
 def test_another_trainer_gets_a_report_without_curves(jobs, monkeypatch, tmp_path):
-    use_peer(monkeypatch, tmp_path / "peer")
+    use_upstream(monkeypatch, tmp_path / "peer")
     result = jobs()
     page = Path(result["report"]["path"]).read_bytes()
     assert texts(section(page, "loss"), "p") == ["The trainer wrote no curves."]

@@ -99,7 +99,7 @@ def test_pictures_over_the_limits_are_left_out_and_counted(showing, monkeypatch)
 def test_a_decoder_that_hangs_is_not_waited_for():
     gate, ended = threading.Event(), threading.Event()
     stuck = thumbnails.Thumbnail(lambda: (gate.wait(60), ended.set()), 8)
-    assert (thumbnails.draw([stuck], 0.05), ended.is_set()) == (1, False)
+    assert (thumbnails.render_all([stuck], 0.05), ended.is_set()) == (1, False)
     gate.set()
 
 

@@ -15,16 +15,16 @@ from pathlib import Path
 import pytest
 
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget, Limits
+from lorapod.core.limits import DatasetBudget, DatasetLimits
 from lorapod.sources.archives import unpack
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 from tests.support.intake import clean_files, clean_twin, error_of, tarred, trained, write_file, zipped
 
-LIMITS = Limits(dataset_bytes=10**6, files=100, pixels=0, caption_bytes=0)
+LIMITS = DatasetLimits(dataset_bytes=10**6, files=100, pixels=0, caption_bytes=0)
 
 
 def unpack_bytes(content):
-    unpack(Path(write_file(content)), Folder(Path("a/b/out"), Budget(LIMITS)))
+    unpack(Path(write_file(content)), BudgetedFolder(Path("a/b/out"), DatasetBudget(LIMITS)))
 
 
 def link(target, kind=tarfile.SYMTYPE):
@@ -177,8 +177,10 @@ def test_a_zip64_archive(monkeypatch):
 @pytest.mark.parametrize("compression", ["", "gz"])
 def test_a_tar_with_a_file_of_several_chunks(compression):
     content = random.Random(0).randbytes(3 * 2**20 + 1)
-    limits = Limits(dataset_bytes=10**7, files=100, pixels=0, caption_bytes=0)
-    unpack(Path(write_file(tarred({"BZh.png": content}, compression))), Folder(Path("out"), Budget(limits)))
+    limits = DatasetLimits(dataset_bytes=10**7, files=100, pixels=0, caption_bytes=0)
+    unpack(
+        Path(write_file(tarred({"BZh.png": content}, compression))), BudgetedFolder(Path("out"), DatasetBudget(limits))
+    )
     assert Path("out/BZh.png").read_bytes() == content
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lorapod.core.limits import Budget
+from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.sources import s3 as from_s3
-from lorapod.sources.folder import Folder, SourceError
+from lorapod.sources.folder import BudgetedFolder, SourceError
 from lorapod.stores.s3_clients import S3ClientFactory
 from tests.support.intake import CAPTIONS, clean_files, clean_twin, error_of, trained, write_folder, zipped
 from tests.support.proxy import DROP_REPLY, Proxy
@@ -53,7 +53,9 @@ def test_s3_failures_that_are_not_botocores(s3, s3_server, monkeypatch):
         for endpoint in (proxy.url, "no link"):
             monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
             with pytest.raises(SourceError, match=r"cannot be read \((.*bytes expected|Invalid endpoint)"):
-                from_s3.download("s3://bucket/all", Folder(Path("out"), Budget(Settings.from_env().limits)))
+                from_s3.download(
+                    "s3://bucket/all", BudgetedFolder(Path("out"), DatasetBudget(Settings.from_env().limits))
+                )
 
 
 def test_a_runpod_volume_is_asked_in_its_own_region(s3, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 import rp_handler
 from lorapod.core import urls
 from lorapod.core.errors import JobError
-from lorapod.core.limits import Budget, Limits
+from lorapod.core.limits import DatasetBudget, DatasetLimits
 from lorapod.core.retries import RetryPolicy
 from lorapod.sources import web
 from lorapod.sources.folder import SourceError
@@ -93,7 +93,7 @@ def dns(monkeypatch):
 
 
 def download(url, max_bytes=10**6, allow_private=True):
-    budget = Budget(Limits(dataset_bytes=max_bytes, files=9, pixels=0, caption_bytes=0))
+    budget = DatasetBudget(DatasetLimits(dataset_bytes=max_bytes, files=9, pixels=0, caption_bytes=0))
     web.download(url, Path("file"), budget, allow_private=allow_private)
     return Path("file").read_bytes()
 

@@ -24,12 +24,12 @@ def train(model="flux_dev", **params):
     return send({"model": model, "params": params})
 
 
-def use_peer(monkeypatch, folder, does=""):
+def use_upstream(monkeypatch, folder, does=""):
     """Point AI_TOOLKIT_DIR at a stand-in checkout. `does` is Python that it runs before saving."""
     folder.mkdir(exist_ok=True)
-    shutil.copy(ROOT / "tests" / "support" / "peer_run.py", folder / "run.py")
+    shutil.copy(ROOT / "tests" / "support" / "upstream_run.py", folder / "run.py")
     monkeypatch.setenv("AI_TOOLKIT_DIR", str(folder))
-    monkeypatch.setenv("PEER_DOES", does)
+    monkeypatch.setenv("UPSTREAM_DOES", does)
     return folder
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks import default_job
 from lorapod.core.settings import Settings
-from lorapod.hardware.gpu_table import named_gpu
-from lorapod.hardware.machine import named_machine
+from lorapod.hardware.gpu_table import find_gpu_spec
+from lorapod.hardware.machine import assumed_machine
 from lorapod.models import MODELS
 from lorapod.planning.planner import make_plan
 from lorapod.planning.precompile import PrecompileTask
@@ -14,7 +14,7 @@ from lorapod.planning.precompile import PrecompileTask
 
 def h100_order(**machine):
     job = default_job.workload(MODELS["flux_dev"], default_job.PHOTOS["square"])
-    return PrecompileTask(make_plan(job, replace(named_machine(named_gpu("H100"), 1), **machine)), {})
+    return PrecompileTask(make_plan(job, replace(assumed_machine(find_gpu_spec("H100"), 1), **machine)), {})
 
 
 def settings_with(script):

@@ -16,16 +16,16 @@ import safetensors.numpy
 
 from lorapod.config.job_file import load_job
 from lorapod.core.errors import JobError, as_job_error
-from lorapod.core.files import atomic_write, replacing
+from lorapod.core.files import atomic_path, atomic_write
 from lorapod.formats import checkpoint, events
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.models import MODELS
-from lorapod.process.standby import await_order
+from lorapod.process.standby import wait_for_arguments
 from lorapod.run_state import fingerprint
 
-job = load_job(Path(await_order()[0]))
+job = load_job(Path(wait_for_arguments()[0]))
 process = job.processes[0]
-emit = events.emitter()
+emit = events.open_emitter()
 stops = []
 outputs = OutputFolder.of(job.name, process)
 steps = process.train.steps
@@ -36,8 +36,8 @@ def save(new):
     """Write the LoRA of the current step, and prune old saves. A `new` save has a checkpoint too."""
     if new:
         arrays = {"state": np.full(int(os.environ.get("CHECKPOINT_BYTES", 1000)), step % 256, np.uint8)}
-        metadata = checkpoint.metadata_of(step, process.fingerprint, {"precision": "unquantised"}, arrays)
-        with replacing(outputs.checkpoint(step)) as partial:
+        metadata = checkpoint.checkpoint_metadata(step, process.fingerprint, {"precision": "unquantised"}, arrays)
+        with atomic_path(outputs.checkpoint(step)) as partial:
             safetensors.numpy.save_file(arrays, partial, metadata)
     lora = safetensors.numpy.save(
         {"x.lora_B.weight": np.full(4, step, np.float32)}, {"training_info": json.dumps({"step": step})}

@@ -12,7 +12,7 @@ from lorapod.formats.caption_task import CaptionTask, PictureToCaption
 from lorapod.formats.diffusers_folder import is_whole
 from lorapod_trainer.captioner import whole_sentences, write_captions
 from tests.support import OWN_ENVIRONMENT
-from tests.support.handler import send, train, use_peer
+from tests.support.handler import send, train, use_upstream
 from tests.support.intake import inspect
 from tests.support.media import clip, photo
 from tests.support.tiny import build_captioner
@@ -57,7 +57,7 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
     assert not any("No caption" in warning for warning in result["warnings"])
     assert caplog.text.index("Captioned 1 of 1") < caplog.text.index("Encoding 2 pictures")
 
-    use_peer(monkeypatch, Path("checkout").absolute())  # from here on, training does not matter
+    use_upstream(monkeypatch, Path("checkout").absolute())  # from here on, training does not matter
     small["model_path"] = str(model_folder(Path("model"), "flux_dev"))
     Path("data/pets/first.jpg").rename("data/pets/renamed.jpg")
     for name, written in (("new", ["Captioned 1 of 1"]), ("again", [])):

@@ -101,7 +101,7 @@ def test_a_full_disk_is_its_own_cause_and_leaves_no_torn_file(monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     seen = []
-    monkeypatch.setattr(events, "emitter", lambda: seen.append)
+    monkeypatch.setattr(events, "open_emitter", lambda: seen.append)
     monkeypatch.setattr(os, "fsync", full)
     assert cli.main(["mine"]) == 1
     assert seen[-1].code == "disk_full"

@@ -165,7 +165,7 @@ def test_schnells_adapter_is_on_in_training_and_off_in_previews(load, tiny, adap
     (transformer,) = ours.denoiser.transformers.values()
     base = stock.load_pipeline(tiny("flux_schnell")).transformer
     with torch.no_grad():
-        with ours.denoiser.as_released():
+        with ours.denoiser.for_inference():
             torch.testing.assert_close(transformer(**given), base(**given))
         assert not torch.allclose(transformer(**given)[0], base(**given)[0], atol=0.01)
         for key, down in adapter.items():  # merged at scale 1

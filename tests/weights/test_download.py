@@ -13,7 +13,7 @@ import pytest
 
 import rp_handler
 from lorapod.config.schema import ModelConfig
-from lorapod.core.files import size_of
+from lorapod.core.files import total_size
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS
 from lorapod.run_state import fingerprint
@@ -207,11 +207,12 @@ def test_two_workers_download_each_file_once(hub):
 def test_a_file_that_another_worker_removes_while_it_is_measured_counts_as_nothing(tmp_path, monkeypatch):
     (tmp_path / "kept").write_bytes(b"123")
     monkeypatch.setattr(Path, "iterdir", lambda folder: iter([folder / "gone", folder / "kept"]))
-    assert size_of(tmp_path) == 3
+    assert total_size(tmp_path) == 3
 
 
 def test_xet_runs_in_high_performance_mode():
-    code = "from lorapod.process.subtask import tune_hub; tune_hub(); import hf_xet, huggingface_hub.constants as hub;"
+    code = "from lorapod.process.subtask import configure_hub; configure_hub();"
+    code += "import hf_xet, huggingface_hub.constants as hub;"
     code += "print(hub.HF_XET_HIGH_PERFORMANCE)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "True"
 

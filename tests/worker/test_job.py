@@ -14,7 +14,7 @@ import rp_handler
 from lorapod.worker import startup
 from lorapod.worker.dispatch import Worker
 from tests.support import eventually, nvml
-from tests.support.handler import send, train, use_peer
+from tests.support.handler import send, train, use_upstream
 from tests.support.media import photo, photos
 from tests.support.nvml import GIB
 from tests.support.weights import model_folder
@@ -33,7 +33,7 @@ def _files(tmp_path):
 @pytest.fixture
 def upstream(tmp_path, monkeypatch):
     """Give a function that installs the stand-in checkout. Its argument is Python that runs before the last save."""
-    return lambda does="": use_peer(monkeypatch, tmp_path / "checkout", does)
+    return lambda does="": use_upstream(monkeypatch, tmp_path / "checkout", does)
 
 
 def seen(result):

@@ -16,7 +16,7 @@ import yaml
 
 from lorapod.formats.lora_file import verified_lora
 from tests.support import ROOT, eventually
-from tests.support.handler import alive, send, train, use_peer
+from tests.support.handler import alive, send, train, use_upstream
 from tests.support.media import photos
 from tests.support.runpod_queue import RunPodQueue
 from tests.support.weights import model_folder
@@ -118,7 +118,9 @@ def test_sigterm_saves_posts_a_result_and_exits(request_for, tmp_path):
 @pytest.mark.long_but("9")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_a_local_run_leaves_no_trainer(tmp_path, monkeypatch, number):
-    use_peer(monkeypatch, tmp_path / "checkout", f"Path('{tmp_path}/started').touch(); import time; time.sleep(600)")
+    use_upstream(
+        monkeypatch, tmp_path / "checkout", f"Path('{tmp_path}/started').touch(); import time; time.sleep(600)"
+    )
     params = {
         "dataset_path": str(photos(tmp_path / "data")),
         "model_path": str(model_folder(tmp_path / "m", "wan22_14b")),
@@ -143,7 +145,7 @@ def test_test_input(request_, code):
 
 
 def test_rp_serve_api(tmp_path, monkeypatch):
-    use_peer(monkeypatch, tmp_path / "checkout")
+    use_upstream(monkeypatch, tmp_path / "checkout")
     params = {
         "dataset_path": str(photos(tmp_path / "data")),
         "model_path": str(model_folder(tmp_path / "m", "wan22_14b")),

@@ -13,7 +13,7 @@ from typing import TypeVar
 import safetensors.torch
 import torch
 
-from lorapod.core.files import atomic_write, files_identity, sha256
+from lorapod.core.files import atomic_write, file_signatures, sha256
 from lorapod.hardware.machine import Ranks
 from lorapod_trainer.batch import Tensors
 from lorapod_trainer.families import Family
@@ -29,8 +29,8 @@ class EncoderCache:
         self._file_hash = functools.cache(sha256)
         self._path = functools.cache(self._entry_path)
         common = [FORMAT, family.model.arch, str(family.dtype), family.device.type]
-        self._vae_identity = [*common, files_identity([family.paths["vae"]])]
-        self._text_identity = [*common, files_identity(family.paths[name] for name in family.text_components)]
+        self._vae_identity = [*common, file_signatures([family.paths["vae"]])]
+        self._text_identity = [*common, file_signatures(family.paths[name] for name in family.text_components)]
         if qtype_te:
             self._text_identity.append(qtype_te)
 

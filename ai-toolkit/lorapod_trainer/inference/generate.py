@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lorapod.config.samples import PreviewRequest, control_problem
 from lorapod.core.errors import JobError
-from lorapod.data.images import look_at
+from lorapod.data.images import probe_picture
 from lorapod.data.items import Picture
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import Family
@@ -39,7 +39,7 @@ def generate(model: DiffusionModel, request: PreviewRequest, *, max_pixels: int)
     vae = load_vae(model)
     control_latents = [to_latents(family, vae, [read_pixels(view)]) for view in controls]
     conditionings = [Conditioning(family.stack_text([text]), control_latents) for text in texts]
-    with model.as_released():
+    with model.for_inference():
         latents = sample_latents(model, request, conditionings, should_stop=lambda: False)
     assert latents is not None
     return to_frames(family, vae, latents)
@@ -55,7 +55,7 @@ def encoder_inputs(
     problem = control_problem(family.model, request)
     if problem:
         raise JobError("invalid_request", problem)
-    pictures = [Picture(path, look_at(path, max_pixels).size) for path in request.controls]
+    pictures = [Picture(path, probe_picture(path, max_pixels).size) for path in request.controls]
     controls = family.control_views(pictures, (request.width, request.height), (False, False))
     texts = [request.prompt]
     if family.model.uses_cfg and request.guidance > 1:

@@ -62,7 +62,7 @@ class DiffusionModel:
         )
 
     @contextlib.contextmanager
-    def as_released(self) -> Iterator[None]:
+    def for_inference(self) -> Iterator[None]:
         """Run the model as a user will: without dropout, and without the training assistant."""
         self._set_training(False)
         try:

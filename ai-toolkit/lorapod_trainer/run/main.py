@@ -23,7 +23,7 @@ from lorapod_trainer.run import resume
 from lorapod_trainer.run.build import StartingPoint, build_parts
 from lorapod_trainer.run.precompile import with_attention
 from lorapod_trainer.runtime import devices
-from lorapod_trainer.runtime.distributed import NoRoomError, join_group
+from lorapod_trainer.runtime.distributed import DeviceFullError, join_group
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.tracking import tracked
 from lorapod_trainer.train import checkpoint_state, loop
@@ -70,7 +70,7 @@ def run_planned(settings: Settings, job: TrainerJob, planned: PlanResult, report
             start = find_start(job, planned, reporter)
             try:
                 return _train(settings, with_recovery(settings, job, start.planned.plan), start, reporter)
-            except NoRoomError as error:
+            except DeviceFullError as error:
                 phase = error.phase
             except Exception as error:
                 if start.group.size > 1 or not devices.memory_error(error, only=start.device):

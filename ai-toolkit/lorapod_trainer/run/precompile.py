@@ -13,7 +13,7 @@ import torch
 
 from lorapod.formats.plan import Plan
 from lorapod.planning.planner import PlanResult
-from lorapod.planning.precompile import PrecompileTask, Variant, read_order
+from lorapod.planning.precompile import PrecompileTask, Variant, read_task
 from lorapod_trainer.families import family_of
 from lorapod_trainer.model.attention_timing import Timings, time_backends, with_fastest
 from lorapod_trainer.model.denoiser import Denoiser
@@ -43,7 +43,7 @@ def with_attention(planned: PlanResult, device: torch.device, folder: Path | Non
 
 def compile_ahead(folder: Path, share: int) -> None:
     """Compile this process's share of the task that is in the folder."""
-    task = read_order(folder)
+    task = read_task(folder)
     device = devices.open_device(task.fit.plan.device, devices.DTYPES[task.fit.plan.dtype])
     plan = with_attention(task.fit, device, folder)
     for variant in task.shares()[share]:

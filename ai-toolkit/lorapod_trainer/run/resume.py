@@ -67,7 +67,7 @@ def clear_folder(job: TrainerJob, checkpoint: Checkpoint | None, reporter: Repor
     outputs = job.outputs
     remove_partials(outputs.folder)
     if checkpoint is None and outputs.saves():
-        moved_to = outputs.set_aside()
+        moved_to = outputs.archive_previous_run()
         reporter.warn(
             f"A run with no checkpoint had this name: its files are now in {moved_to}; this one starts at step 0."
         )

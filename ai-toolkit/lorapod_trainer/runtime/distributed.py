@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 _TIMEOUT = datetime.timedelta(hours=6)  # the others wait while the first generates previews of long clips
 
 
-class NoRoomError(Exception):
+class DeviceFullError(Exception):
     """A process ran out of device memory. All processes raise this at the same place, with their state unchanged."""
 
     def __init__(self, phase: str) -> None:
@@ -65,7 +65,7 @@ class ProcessGroup:
         torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(pieces))
 
     def together(self, phase: str, work: Callable[[], _T]) -> _T:
-        """Run `work` and wait for all processes. If any ran out of memory, all raise NoRoomError.
+        """Run `work` and wait for all processes. If any ran out of memory, all raise DeviceFullError.
 
         `work` must not communicate with the other processes.
         """
@@ -78,7 +78,7 @@ class ProcessGroup:
         # This is outside the `except` block, whose traceback keeps the failed work's tensors alive.
         (has_any_failed,) = self.any(not results)
         if has_any_failed:
-            raise NoRoomError(phase)
+            raise DeviceFullError(phase)
         return results[0]
 
 

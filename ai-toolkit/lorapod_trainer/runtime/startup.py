@@ -10,15 +10,15 @@ from typing import Any
 
 from lorapod.hardware.machine import usable_cores
 from lorapod.models import MODELS
-from lorapod.process.standby import has_order
-from lorapod.process.subtask import tune_hub
+from lorapod.process.standby import has_arguments
+from lorapod.process.subtask import configure_hub
 
 _COMPILER_OFF = "TORCHDYNAMO_DISABLE"  # torch reads it on each call of torch.compile
 
 
 def tune_libraries() -> None:
     """Set the libraries' environment variables. Call this before their import, which reads each one once."""
-    tune_hub()
+    configure_hub()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Buckets of many sizes would fragment fixed segments.
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
@@ -49,11 +49,11 @@ def import_training(family: str | None = None) -> Any:
 def import_ahead() -> bool:
     """Import all that any job may need, until a standby trainer's job arrives. Return False if it must not wait."""
     for family in sorted({model.family for model in MODELS.values()}):
-        if has_order():
+        if has_arguments():
             return True
         import_training(family)
     # If a library's import has opened a CUDA context, waiting would hold its VRAM.
-    return has_order() or not _has_cuda_context()
+    return has_arguments() or not _has_cuda_context()
 
 
 def _has_cuda_context() -> bool:

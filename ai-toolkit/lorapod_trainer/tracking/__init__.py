@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from lorapod.core.redact import Redactor
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.formats import events
 from lorapod_trainer.runtime.reporter import Reporter
@@ -73,7 +73,7 @@ def _wandb_task(job: "TrainerJob", run_id: str, start_step: int, reporter: Repor
         project = os.environ.get("WANDB_PROJECT") or project
     folder = None
     if is_offline:
-        folder = str(absolute(os.environ.get("WANDB_DIR") or job.outputs.folder))
+        folder = str(absolute_path(os.environ.get("WANDB_DIR") or job.outputs.folder))
     settings = {"model_key": job.model.key, **job.process.model_dump(mode="json", exclude=_KEYS_SET_BY_WORKER)}
     redactor = Redactor()
     return TrackerTask(
@@ -94,5 +94,5 @@ def _tensorboard_task(job: "TrainerJob", run_id: str, start_step: int, reporter:
     if is_link(log_dir):
         reporter.warn("log_dir is a link, which TensorBoard is not written to: give a folder.")
         return None
-    folder = absolute(log_dir) / f"{job.outputs.name}_{run_id[:8]}"
+    folder = absolute_path(log_dir) / f"{job.outputs.name}_{run_id[:8]}"
     return TrackerTask(tracker="tensorboard", run_id=run_id, start_step=start_step, folder=str(folder))

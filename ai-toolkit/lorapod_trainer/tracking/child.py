@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lorapod.core.redact import Redactor
 from lorapod.formats import events
-from lorapod.formats.output_folder import preview_slot
+from lorapod.formats.output_folder import parse_preview_key
 from lorapod_trainer.tracking.protocol import EndOfRun, TrackedEvent, Tracker, TrackerReply, TrackerTask
 
 Inbox = queue.SimpleQueue[TrackedEvent | EndOfRun | Exception]
@@ -65,7 +65,7 @@ def _track(task: TrackerTask, inbox: Inbox) -> None:
             case events.Evaluated(evaluation=evaluation):
                 tracker.add_numbers(evaluation.step, evaluation.metrics())
             case events.Sample(step=step, path=path, prompt=prompt):
-                _, index = preview_slot(Path(path).name) or (step, 0)
+                _, index = parse_preview_key(Path(path).name) or (step, 0)
                 with contextlib.suppress(FileNotFoundError):  # a newer one has replaced it
                     tracker.add_preview(step, f"previews/{index}", Path(path), redactor.text(prompt))
             case EndOfRun(failed=failed):

@@ -13,7 +13,7 @@ from torch import Tensor
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.formats import events, metrics
-from lorapod.formats.metrics import Evaluation, Kind, TrainingHistory
+from lorapod.formats.metrics import Evaluation, EvaluationKind, TrainingHistory
 from lorapod.models import Expert
 from lorapod_trainer.batch import Batch
 from lorapod_trainer.data.batches import Batches
@@ -50,7 +50,7 @@ class Evaluator:
         self._reporter = reporter
         self._cases = _cases_of(examples)
 
-    def due(self) -> list[Kind]:
+    def due(self) -> list[EvaluationKind]:
         """Return the kinds of evaluation that are due at the current step."""
         return self._history.due(self._stepper.steps_done, self._process, len(self._stepper.denoiser.adapters))
 
@@ -79,7 +79,7 @@ class Evaluator:
             log.info("Step %d: %s loss %.4f", step, kind, evaluation.loss)
             self._reporter.emit(events.Evaluated(evaluation=evaluation))
 
-    def _measure(self, kind: Kind, step: int, should_stop: Callable[[], bool]) -> Evaluation | None:
+    def _measure(self, kind: EvaluationKind, step: int, should_stop: Callable[[], bool]) -> Evaluation | None:
         """Measure the loss of each trained expert, or return None if the job is stopped."""
         losses = {}
         for expert in self._stepper.denoiser.adapters:
@@ -119,7 +119,7 @@ class Evaluator:
         return self._group.together("training", functools.partial(self._stepper.loss, batch))
 
 
-def _cases_of(examples: list[Example]) -> dict[Kind, list[Example]]:
+def _cases_of(examples: list[Example]) -> dict[EvaluationKind, list[Example]]:
     """Return the examples for each kind of evaluation. They are repeated if there are too few."""
     concept_examples = [example for example in examples if not example.is_reg]
     trained = _one_for_each_file([example for example in concept_examples if not example.held_out])

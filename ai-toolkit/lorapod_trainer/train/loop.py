@@ -15,7 +15,7 @@ from lorapod.formats.metrics import TrainingHistory
 from lorapod_trainer.batch import Batch
 from lorapod_trainer.data.batches import Batches
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.runtime.distributed import NoRoomError, ProcessGroup
+from lorapod_trainer.runtime.distributed import DeviceFullError, ProcessGroup
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.train.best_weights import BestWeights
 from lorapod_trainer.train.evaluate import Evaluator
@@ -47,7 +47,7 @@ class LoopParts:
 def train(job: TrainerJob, parts: LoopParts, reporter: Reporter) -> bool:
     """Train to the job's end. Return False if a signal stopped it early.
 
-    The steps so far are saved after a signal, and also before NoRoomError is raised.
+    The steps so far are saved after a signal, and also before DeviceFullError is raised.
     """
     first_batch = parts.stepper.steps_done * job.process.train.gradient_accumulation
     with (
@@ -82,14 +82,14 @@ class _Loop:
             self._before_first_step()
             while not (self._has_ended() or self._should_stop()):
                 self._train_until_pause()
-        except NoRoomError:
+        except DeviceFullError:
             is_out_of_memory = True
             parts.meter.read()
         self._save()
         self._reporter.phase("saving")
         parts.saver.wait()
         if is_out_of_memory and not self._should_stop():
-            raise NoRoomError("training")
+            raise DeviceFullError("training")
         self._report_validation()
         return self._has_ended()
 
@@ -199,7 +199,7 @@ class _Loop:
             log.info("Stopping at step %d, as the held-out loss no longer falls", self._step)
         if not self._has_ended():
             return
-        for expert_name in history.unimproved():
+        for expert_name in history.unimproved_experts():
             subject = f"The held-out loss of {expert_name}" if expert_name else "The held-out loss"
             self._reporter.warn(
                 f"{subject} never fell below where it started: lower "

@@ -105,7 +105,7 @@ class Previewer:
         if not (self._writes or self._denoiser.plan.sharded):
             return
         vae = functools.cache(lambda: load_vae(self._denoiser))  # loaded at its first use, for this round only
-        with torch.no_grad(), self._denoiser.as_released():
+        with torch.no_grad(), self._denoiser.for_inference():
             for shot in self._shots:
                 self._generate_one(shot, step, vae, should_stop)
         del vae

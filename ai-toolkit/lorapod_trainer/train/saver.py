@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lorapod.core.errors import JobError
-from lorapod.core.files import atomic_write, replacing
+from lorapod.core.files import atomic_path, atomic_write
 from lorapod.formats import checkpoint, events
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.metrics import TrainingHistory
@@ -151,8 +151,8 @@ class Saver:
 
     def _write_checkpoint(self, step: int, snapshot: checkpoint_state.Snapshot) -> None:
         arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
-        metadata = checkpoint.metadata_of(step, self._fingerprint, snapshot.state, arrays)
-        with replacing(self._job.outputs.checkpoint(step), durable=True) as partial:
+        metadata = checkpoint.checkpoint_metadata(step, self._fingerprint, snapshot.state, arrays)
+        with atomic_path(self._job.outputs.checkpoint(step), durable=True) as partial:
             safetensors.torch.save_file(snapshot.tensors, partial, metadata)
 
     def _write_adapter(self, path: Path, file: _AdapterFile) -> None:

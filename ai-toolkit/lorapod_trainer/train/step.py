@@ -41,8 +41,8 @@ class Stepper:
     def step(self, batches: Sequence[Batch]) -> Tensor:
         """Take one step, and return the micro-batches' mean loss on the device.
 
-        Their gradients are summed, as the job format defines. After NoRoomError nothing has changed, and the step can
-        be taken again.
+        Their gradients are summed, as the job format defines. After DeviceFullError nothing has changed, and the step
+        can be taken again.
         """
         if self.denoiser.plan.sharded:  # the passes communicate, so the others cannot wait for one that fails
             loss, gradients = self.passes.run(batches)

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from lorapod.core import errors
 from lorapod.core.errors import JobError
-from lorapod.formats.plan import STREAM_SLOTS, offloaded
+from lorapod.formats.plan import OFFLOAD_BUFFERS, offloaded_block_indexes
 from lorapod_trainer.layers.linear import FrozenLinear
 
 _ALIGNMENT = 256  # bytes, as fast kernels need
@@ -80,8 +80,8 @@ class Offloading:
         self._slot_names: dict[int, str] = {}  # by block index
         if experts_share:
             self._slot_names = {index: f"block {index}" for index in range(blocks)}
-        for number, index in enumerate(offloaded(blocks, count)):
-            self._slot_names[index] = f"stream {number % STREAM_SLOTS}"
+        for number, index in enumerate(offloaded_block_indexes(blocks, count)):
+            self._slot_names[index] = f"stream {number % OFFLOAD_BUFFERS}"
         self._host_blocks: dict[nn.Module, _HostBlock] = {}
 
     def offload(self, index: int, block: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lorapod.core.qtypes import EIGHT_BIT, GROUP
+from lorapod.core.qtypes import EIGHT_BIT, GROUP_SIZE
 
 Packed = tuple[Tensor, ...]
 
@@ -63,7 +63,7 @@ class Unsigned:
     bits: int
 
     def pack(self, weight: Tensor) -> Packed:
-        groups = weight.bfloat16().unflatten(1, (-1, GROUP))
+        groups = weight.bfloat16().unflatten(1, (-1, GROUP_SIZE))
         max_code = 2**self.bits - 1
         low = groups.amin(2, keepdim=True).clamp(max=0)
         high = groups.amax(2, keepdim=True).clamp(min=0)
@@ -101,14 +101,14 @@ class NormalFloat:
     def pack(self, weight: Tensor) -> Packed:
         from bitsandbytes.functional import quantize_4bit
 
-        codes, state = quantize_4bit(weight, blocksize=GROUP, quant_type="nf4")
+        codes, state = quantize_4bit(weight, blocksize=GROUP_SIZE, quant_type="nf4")
         return codes.view(torch.int8).view(len(weight), -1), state.absmax
 
     def unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
         codes, scales = packed
         shape = (codes.shape[0], 2 * codes.shape[1])
         return torch.ops.bitsandbytes.dequantize_4bit(
-            codes.view(torch.uint8).view(-1, 1), scales, GROUP, "nf4", shape, dtype
+            codes.view(torch.uint8).view(-1, 1), scales, GROUP_SIZE, "nf4", shape, dtype
         ).view(shape)
 
 

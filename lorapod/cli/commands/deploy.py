@@ -10,7 +10,7 @@ from lorapod.cli.request import build_request
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.core.errors import JobError
-from lorapod.core.units import dollars, duration
+from lorapod.core.units import format_duration, format_usd
 
 _CHECK_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 
@@ -69,7 +69,7 @@ def _parse_variables(assignments: list[str]) -> dict[str, str]:
 
 def _summary_rows(summary: dict[str, Any]) -> dict[str, str]:
     workers = summary["workers"]
-    distinct_prices = dict.fromkeys(dollars(price) for price in summary["usd_per_hour"] or [])
+    distinct_prices = dict.fromkeys(format_usd(price) for price in summary["usd_per_hour"] or [])
     price_range = " to ".join(distinct_prices) or "an unknown price"
     idle_cost = f"{workers['min']} worker(s) always run" if workers["min"] else "nothing while idle"
     disk = f"{summary['disk_gb']} GB"
@@ -82,6 +82,6 @@ def _summary_rows(summary: dict[str, Any]) -> dict[str, str]:
         "Price": f"{price_range} an hour for each worker at work; {idle_cost}",
         "Disk": disk,
         "Store": summary["store"],
-        "Timeout": duration(summary["timeout_seconds"]),
+        "Timeout": format_duration(summary["timeout_seconds"]),
         "Settings": ", ".join(summary["env"]),
     }

@@ -7,12 +7,12 @@ from lorapod.cli.flags import RequestFlags
 from lorapod.cli.request import build_request, set_nested
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
-from lorapod.client.display import offer_rows, quote_in_words
+from lorapod.client.display import describe_quote, offer_rows
 from lorapod.client.sync import wait
 from lorapod.config.request import Request, parse_request
 from lorapod.core.errors import JobError
 from lorapod.core.notices import NoticeKind, without_kind
-from lorapod.core.results import Result, publishable
+from lorapod.core.results import Result, sanitise_result
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.worker import actions
 from lorapod.worker.context import Context
@@ -51,7 +51,7 @@ def run_plan(
         if gpu:
             set_nested(request, ["params", "gpu"], gpu)
         result = _run_action(terminal, actions.plan, request | {"action": "plan"})
-        rows = {"GPU": result["plan"].get("gpu") or "CPU", "Quote": quote_in_words(result["quote"])}
+        rows = {"GPU": result["plan"].get("gpu") or "CPU", "Quote": describe_quote(result["quote"])}
 
     if terminal.as_json:
         terminal.answer_json(result)
@@ -89,7 +89,7 @@ def _run_action(
     parsed_request = parse_request(worker_input, settings.forced_params)
     with terminal.spinner("Checking"):
         result = wait(action(parsed_request, Context(settings=settings, job_id=LOCAL_JOB_ID)))
-    return publishable({"status": "success"} | result, terminal.redactor)
+    return sanitise_result({"status": "success"} | result, terminal.redactor)
 
 
 def _print_dataset(terminal: Terminal, dataset: dict[str, Any]) -> None:

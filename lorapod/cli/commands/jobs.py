@@ -11,7 +11,7 @@ from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
-from lorapod.core.units import dollars
+from lorapod.core.units import format_usd
 
 
 def run_jobs(terminal: Terminal) -> ExitCode:
@@ -96,7 +96,7 @@ def _print_outcome(terminal: Terminal, job: Job, result: Result) -> None:
     step = f"step {result['steps_done']:,}"
     if result["steps_total"]:
         step += f" of {result['steps_total']:,}"
-    cost = f", for {dollars(status.usd)}" if status.usd else ""
+    cost = f", for {format_usd(status.usd)}" if status.usd else ""
 
     if result["finished"]:
         terminal.answer(f"{job.name} has finished at {step}{cost}.", "green")
@@ -122,6 +122,6 @@ def _file_rows(result: Result) -> dict[str, str]:
 
 def _job_row(status: Status) -> list[str]:
     locations = {"local": "here", "endpoint": f"endpoint {status.endpoint}", "pod": f"pod {status.runpod_id or ''}"}
-    cost = "" if status.usd is None else dollars(status.usd)
+    cost = "" if status.usd is None else format_usd(status.usd)
     started = time.strftime("%b %d %H:%M", time.localtime(status.created))
     return [status.name, status.model, locations[status.where], status.state, step_fraction(status), cost, started]

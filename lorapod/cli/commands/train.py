@@ -10,9 +10,9 @@ from lorapod.cli.progress import follow
 from lorapod.cli.request import build_request, set_nested
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
-from lorapod.client.display import offer_rows, quote_in_words
+from lorapod.client.display import describe_quote, offer_rows
 from lorapod.core.errors import JobError
-from lorapod.core.units import dollars
+from lorapod.core.units import format_usd
 
 
 def run_train(
@@ -34,7 +34,7 @@ def run_train(
     with terminal.spinner("Checking the job"):
         offer = client.prepare(request, endpoint=endpoint, pod=pod, out=out)
 
-    same_job = client.twin_of(offer)
+    same_job = client.find_duplicate(offer)
     if same_job:
         terminal.info(f"This job has been started already, as {same_job.name}. For a second one, pass another --name.")
     else:
@@ -53,7 +53,7 @@ def run_train(
     return _start_and_follow(
         terminal,
         start=submit,
-        find_started=lambda: client.twin_of(offer),
+        find_started=lambda: client.find_duplicate(offer),
         out=offer.out,
         shown_warnings=offer.warnings,
         detach=detach,
@@ -77,10 +77,10 @@ def run_resume(
         raise JobError("conflict", f"{job.name} is {status.state}: follow it with `lorapod watch {job.name}`.")
 
     costs_money = status.where != "local"
-    rows = {"Job": f"{job.name}, from step {status.step:,}", "Quote": quote_in_words(job.quote_to_go_on(steps))}
+    rows = {"Job": f"{job.name}, from step {status.step:,}", "Quote": describe_quote(job.quote_resume(steps))}
     if costs_money:
         cap = max_cost_usd or status.max_cost_usd
-        rows["Cap"] = f"{dollars(cap)}, of which {dollars(status.usd or 0)} is spent" if cap else "none"
+        rows["Cap"] = f"{format_usd(cap)}, of which {format_usd(status.usd or 0)} is spent" if cap else "none"
     terminal.info_rows(rows)
     if costs_money and not yes:
         terminal.confirm("Go on?")

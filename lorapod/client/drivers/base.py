@@ -10,7 +10,7 @@ from lorapod.client.job_store import JobStore
 from lorapod.client.services import Services
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
-from lorapod.formats.records import Attempt
+from lorapod.formats.records import StoredAttempt
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ class Driver(abc.ABC):
         """Return the job's stop reason if no other run may start, and otherwise None."""
         return None
 
-    def attempts_of(self, run: JobRun, job_id: str | None) -> list[Attempt]:
+    def attempts_of(self, run: JobRun, job_id: str | None) -> list[StoredAttempt]:
         """Return the store's attempts with that job id since the run began. With no id, return all since then."""
         new_attempts = [attempt for attempt in self.store().attempts() if attempt.id not in run.earlier]
         if job_id is None:
             return new_attempts
         return [attempt for attempt in new_attempts if attempt.job_id == job_id]
 
-    def stored_result(self, attempts: list[Attempt]) -> Result | None:
+    def stored_result(self, attempts: list[StoredAttempt]) -> Result | None:
         """Return the result of the last of the attempts, if that attempt ended cleanly and stored one."""
         if not attempts or not attempts[-1].ended:
             return None

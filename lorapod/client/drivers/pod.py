@@ -14,11 +14,11 @@ from lorapod.client.job_records import JobRun
 from lorapod.client.pod_options import RunPodOptions, parse_options
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
-from lorapod.core.results import failure
-from lorapod.core.units import duration
+from lorapod.core.results import error_result
+from lorapod.core.units import format_duration
 from lorapod.formats import records
 from lorapod.formats.pod_order import VARIABLE, PodOrder, PodOutcome, PodRequest, read_progress
-from lorapod.formats.records import Attempt
+from lorapod.formats.records import StoredAttempt
 from lorapod.runpod_api.rest import Pod
 
 _GRACE_SECONDS = 300  # A pod that has started gets this long to end by itself, once it should have.
@@ -30,7 +30,7 @@ def order_of(pod: Pod) -> PodOrder | None:
     if VARIABLE not in pod.env:
         return None
     try:
-        order = records.parse(PodOrder, VARIABLE, {VARIABLE: pod.env[VARIABLE].encode()})
+        order = records.parse_record(PodOrder, VARIABLE, {VARIABLE: pod.env[VARIABLE].encode()})
     except JobError:
         return None
     if order and order.pod_name == pod.name:
@@ -82,7 +82,7 @@ class PodDriver(Driver):
             if not progress and not run.log_cursor:  # The pod's log is more recent, if it can be read at all.
                 progress = attempts[-1].progress
 
-        outcome = records.parse(PodOutcome, order.outcome_key, files)
+        outcome = records.parse_record(PodOutcome, order.outcome_key, files)
         if outcome:
             return self._end_with_outcome(run, pod, outcome, attempts)
         if pod is None or pod.has_ended:
@@ -183,7 +183,9 @@ class PodDriver(Driver):
             return not order.keeps_disk  # Its volume may hold the only copy of a LoRA.
         return self._check_limits(run, order) is not None
 
-    def _end_with_outcome(self, run: JobRun, pod: Pod | None, outcome: PodOutcome, attempts: list[Attempt]) -> Ended:
+    def _end_with_outcome(
+        self, run: JobRun, pod: Pod | None, outcome: PodOutcome, attempts: list[StoredAttempt]
+    ) -> Ended:
         """End a run whose pod has stored its outcome, and so has nothing left to lose."""
         if pod:
             self._remove_pod(run)
@@ -211,7 +213,9 @@ class PodDriver(Driver):
         run.told_to_stop = self.stop(run, force=False)  # If the pod appears after all, it ends by itself.
         return None
 
-    def _end_without_outcome(self, run: JobRun, order: PodOrder, pod: Pod | None, attempts: list[Attempt]) -> Ended:
+    def _end_without_outcome(
+        self, run: JobRun, order: PodOrder, pod: Pod | None, attempts: list[StoredAttempt]
+    ) -> Ended:
         """End a run whose pod was never created, or has stopped or vanished before it stored its outcome."""
         if run.id is None:
             return Ended(cause="RunPod did not answer, and has made no pod.")
@@ -232,7 +236,7 @@ class PodDriver(Driver):
                 f"Pod {run.id} has stopped, and its volume may hold a LoRA that the store lacks, in /workspace/output. "
                 "The volume is billed until `lorapod cancel` removes it."
             )
-            return Ended(failure(JobError("store", message)))
+            return Ended(error_result(JobError("store", message)))
         self._remove_pod(run)
         return Ended(result, cause=f"Pod {run.id} has failed.{self._last_output()}")
 
@@ -255,10 +259,10 @@ class PodDriver(Driver):
                 return Ended(cause=f"Pod {run.id} fell silent.")
         elif now - run.sent >= run.start_timeout:
             message = (
-                f"Pod {run.id} had not started after {duration(run.start_timeout)}, and was removed: check the image, "
-                f"and runpod.registry if it is private, or raise runpod.start_timeout_minutes.{self._last_output()}"
+                f"Pod {run.id} had not started after {format_duration(run.start_timeout)}, and was removed: check the "
+                f"image, and runpod.registry if it is private, or raise runpod.start_timeout_minutes.{self._last_output()}"
             )
-            return Ended(failure(JobError("runpod", message)))
+            return Ended(error_result(JobError("runpod", message)))
         return None
 
     def _remove_pod(self, run: JobRun) -> None:

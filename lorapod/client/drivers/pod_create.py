@@ -16,7 +16,7 @@ from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.formats.pod_order import COMMAND, VARIABLE, PodOrder
 from lorapod.models import MODELS
-from lorapod.runpod_api.catalog import hourly
+from lorapod.runpod_api.catalog import price_per_hour
 from lorapod.runpod_api.http import RefusedError, UnreachableError
 
 _PRICE_TOLERANCE = 1.05  # A pod's hourly cost may include its disks.
@@ -40,7 +40,7 @@ def create_pod(services: Services, options: RunPodOptions, request: dict[str, An
 
     refusals = []
     for gpu_id in options.gpu:
-        price = hourly(catalog[gpu_id], options.cloud) if gpu_id in catalog else None
+        price = price_per_hour(catalog[gpu_id], options.cloud) if gpu_id in catalog else None
         if price is None:
             refusals.append(f"{gpu_id}: no longer offered")
             continue

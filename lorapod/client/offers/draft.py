@@ -18,7 +18,7 @@ from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.files import make_writable_folder
 from lorapod.core.notices import NoticeKind, without_kind
 from lorapod.core.redact import Redactor
-from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, Settings, absolute
+from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, Settings, absolute_path
 from lorapod.core.urls import is_link
 from lorapod.hardware.machine import Machine
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
@@ -160,8 +160,8 @@ class Draft:
         if not isinstance(requested, str | None):
             raise JobError("invalid_request", "params.config.training_folder must be the path of a folder.")
         if not self.is_local and is_worker_path(requested or ""):
-            return absolute(out or "output"), requested
-        local_folder = absolute(out or requested or "output")
+            return absolute_path(out or "output"), requested
+        local_folder = absolute_path(out or requested or "output")
         if self.is_local:
             return local_folder, str(local_folder)
         return local_folder, None

@@ -17,9 +17,9 @@ from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX, read_forced_params
 from lorapod.hardware.gpu_table import KNOWN_GPUS, GpuSpec
-from lorapod.hardware.machine import named_machine
+from lorapod.hardware.machine import assumed_machine
 from lorapod.models import Model
-from lorapod.runpod_api.catalog import card_of, gpus_of, hourly
+from lorapod.runpod_api.catalog import gpus_of, price_per_hour, spec_of
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Endpoint
 
@@ -42,7 +42,7 @@ def endpoint_offer(services: Services, request: dict[str, Any], out: Path | str 
     gpu, usd_per_hour = gpus[0]
     gpu_count = endpoint.gpu.count if endpoint else 1
     price_source = "runpod_catalog" if usd_per_hour else None
-    plan_result = draft.quote(named_machine(gpu, gpu_count), (usd_per_hour, price_source))
+    plan_result = draft.quote(assumed_machine(gpu, gpu_count), (usd_per_hour, price_source))
     draft.warnings += _endpoint_warnings(draft.job.model, endpoint)
 
     gpu_description = describe_gpus(gpu.name, gpu_count)
@@ -129,9 +129,9 @@ def _gpus_with_prices(services: Services, endpoint: Endpoint | None) -> list[tup
     gpus = []
     if endpoint:
         for gpu in gpus_of(services.rest.gpu_types(), endpoint):
-            spec = card_of(gpu)
+            spec = spec_of(gpu)
             assert spec is not None
-            gpu_price = hourly(gpu, "serverless")
+            gpu_price = price_per_hour(gpu, "serverless")
             worker_price = gpu_price * endpoint.gpu.count if gpu_price else None
             gpus.append((spec, worker_price))
     return gpus or [(KNOWN_GPUS["H100"], None)]

@@ -30,7 +30,7 @@ def local_offer(services: Services, request: dict[str, Any], out: Path | str | N
     plan_result = draft.quote(machine, _local_price(draft))
     store_location = choose_store(services.settings, job.name, job.params.store, None)
     store = StoreAccess(url=str(store_location or draft.out))
-    hardware = f"this computer ({describe_gpus(machine.card.name, machine.cards)})"
+    hardware = f"this computer ({describe_gpus(machine.gpu.name, machine.gpu_count)})"
     return draft.offer(plan_result, store, where="local", hardware=hardware)
 
 

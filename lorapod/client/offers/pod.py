@@ -17,10 +17,10 @@ from lorapod.config.checks import is_stock
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX, Settings, read_forced_params
-from lorapod.core.units import duration
-from lorapod.hardware.machine import named_machine
+from lorapod.core.units import format_duration
+from lorapod.hardware.machine import assumed_machine
 from lorapod.hub import lookups
-from lorapod.runpod_api.catalog import card_of, find_gpu, hourly
+from lorapod.runpod_api.catalog import find_gpu, price_per_hour, spec_of
 from lorapod.runpod_api.rest import GpuType
 
 AUTO = "auto"
@@ -55,7 +55,7 @@ def pod_offer(services: Services, request: dict[str, Any], out: Path | str | Non
     limit_seconds = options.limit_seconds
     if limit_seconds and plan_result["quote"]["seconds"] > limit_seconds:
         draft.warnings.append(
-            f"The pod ends after {duration(limit_seconds)}, before the job: raise runpod.terminate_after."
+            f"The pod ends after {format_duration(limit_seconds)}, before the job: raise runpod.terminate_after."
         )
 
     resolved_options = options.model_copy(update={"gpu": [gpu.id for gpu in gpus], "image": image})
@@ -111,9 +111,9 @@ def _named_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) ->
 
 def _cheapest_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -> list[_QuotedGpu]:
     """Return the GPUs with the lowest hourly price that fit the job."""
-    supported = [gpu for gpu in catalog if card_of(gpu)]
+    supported = [gpu for gpu in catalog if spec_of(gpu)]
     fitting: list[_QuotedGpu] = []
-    for gpu in sorted(supported, key=lambda gpu: hourly(gpu, options.cloud) or math.inf):
+    for gpu in sorted(supported, key=lambda gpu: price_per_hour(gpu, options.cloud) or math.inf):
         with contextlib.suppress(JobError):
             fitting.append(_quote_gpu(draft, gpu, options))
         if len(fitting) == _MAX_AUTO_GPUS:
@@ -123,8 +123,8 @@ def _cheapest_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions)
 
 def _quote_gpu(draft: Draft, gpu: GpuType, options: RunPodOptions) -> _QuotedGpu:
     """Quote the job on one type of GPU. Raise if that GPU is not offered, is too expensive or is too small."""
-    price = hourly(gpu, options.cloud)
-    spec = card_of(gpu)
+    price = price_per_hour(gpu, options.cloud)
+    spec = spec_of(gpu)
     if price is None or spec is None:
         raise JobError("invalid_request", f"The {gpu.id} is not offered in RunPod's {options.cloud} cloud.")
     max_price = options.max_price_per_gpu_hour
@@ -132,7 +132,7 @@ def _quote_gpu(draft: Draft, gpu: GpuType, options: RunPodOptions) -> _QuotedGpu
         raise JobError(
             "invalid_request", f"The {gpu.id} costs ${price:.2f} an hour, above the ceiling of ${max_price:.2f}."
         )
-    machine = named_machine(spec, options.gpu_count)
+    machine = assumed_machine(spec, options.gpu_count)
     return _QuotedGpu(gpu.id, draft.quote(machine, (price * options.gpu_count, "runpod_catalog")))
 
 

@@ -94,7 +94,7 @@ def _mask_files(job: PreparedJob, dataset: ScannedDataset) -> Iterator[_PackedFi
     """Yield the masks that are files of their own. A mask in an image's alpha channel travels with the image."""
 
     def shrink_mask(path: Path, item: Item) -> bytes | Path:
-        size = images.look_at(path, most_pixels=2**40).size  # The scan has already applied the limit on pixels.
+        size = images.probe_picture(path, most_pixels=2**40).size  # The scan has already applied the limit on pixels.
         return shrink_image(path, size, lambda _: dataset.buckets_of(item, job.model), lossless=True)
 
     for item, name in _archive_names(job, dataset):

@@ -13,11 +13,11 @@ from lorapod.config.samples import apply_flags
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.core.qtypes import split_qtype
-from lorapod.core.settings import absolute
+from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
 from lorapod.formats.lora_file import pretrained_files
-from lorapod.formats.records import INPUT
+from lorapod.formats.records import INPUT_PREFIX
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
 INLINE_BYTES = 9_000_000 - 10_000  # RunPod accepts 10 MB. This keeps the body, with its other fields, under 9 MB.
@@ -51,7 +51,7 @@ class RemoteRequest:
         """Add a file to the upload, and return the address at which the worker finds it."""
         # The file's name stays in the key, so that the worker's messages can show it.
         safe_name = re.sub(r"[^A-Za-z0-9_.-]", "_", path.name)[-100:]
-        key = f"{INPUT}{sha256(path)[:16]}-{safe_name}"
+        key = f"{INPUT_PREFIX}{sha256(path)[:16]}-{safe_name}"
         self.files[key] = path
         return f"store://{key}"
 
@@ -152,7 +152,7 @@ def _remote_address(request: RemoteRequest, key: str, source: str) -> str:
     """Return the address at which the worker finds the file that a key names. A local file is added to the upload."""
     if is_remote_source(source):
         return source
-    path = absolute(source)
+    path = absolute_path(source)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise JobError("invalid_request", f"{key} {source} is not a file on this computer: correct the path.")
     return request.add_file(path)

@@ -140,7 +140,7 @@ class DataPage:
             if item:
                 entry.tile = tile_of(model, scan.job.process, scan.dataset, item)
                 pictures += [entry.tile.picture, *entry.tile.beside.values()]
-        thumbnails.draw(pictures, _THUMBNAIL_SECONDS)
+        thumbnails.render_all(pictures, _THUMBNAIL_SECONDS)
 
     def _add_uploads(self, uploads: list[str] | None, part: str) -> list[Any]:
         """Add the loose files together, and each archive by itself, so that a bad archive costs no other file."""
@@ -217,6 +217,6 @@ def _scanned_entries(scan: ConsoleScan) -> list[_GridEntry]:
 
     redactor = Redactor()
     for item in dataset.items:
-        caption = redactor.text(item.caption) if redactor.finds_secret(item.caption) else item.caption
+        caption = redactor.text(item.caption) if redactor.contains_secret(item.caption) else item.caption
         entries.append(_GridEntry(item.name, caption=caption, notes=list(dataset.notes.get(item.name, ()))))
     return entries

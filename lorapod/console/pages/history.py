@@ -3,7 +3,7 @@
 import time
 
 from lorapod.client import Status
-from lorapod.client.display import cost_in_words
+from lorapod.client.display import describe_cost
 from lorapod.console.render import html, panel
 from lorapod.console.state import ConsoleState
 from lorapod.models import MODELS
@@ -35,7 +35,7 @@ def _facts_about(status: Status) -> list[str]:
     if status.steps_total:
         step += f" of {status.steps_total:,}"
     facts = [model, _LOCATIONS[status.where], step]
-    cost = cost_in_words(status)
+    cost = describe_cost(status)
     if cost:
         facts.append(cost)
     facts.append(time.strftime("%b %d, %H:%M", time.localtime(status.created)))

@@ -7,13 +7,13 @@ from typing import Any
 import gradio as gr
 
 from lorapod.client import Job, Status
-from lorapod.client.display import activity, figures, quote_in_words
+from lorapod.client.display import activity, describe_quote, figures
 from lorapod.config.request import parse_request
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.render import html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
-from lorapod.formats.output_folder import preview_slot
+from lorapod.formats.output_folder import parse_preview_key
 from lorapod.formats.records import StoredPreview
 from lorapod.hub.lookups import hub_url
 from lorapod.report.charts import charts_of
@@ -131,7 +131,7 @@ def _job_values(watcher: JobWatcher, new_steps: int | None) -> list[Any]:
     can_resume = has_request and (is_done or waits_for_user)
     resume_label = "Train further" if is_finished else "Resume"
     if can_resume and (new_steps or not is_finished):
-        resume_label += f": {quote_in_words(watcher.job.quote_to_go_on(new_steps))}"
+        resume_label += f": {describe_quote(watcher.job.quote_resume(new_steps))}"
 
     summary = html(
         "state",
@@ -160,7 +160,7 @@ def _preview_rows(previews: list[StoredPreview]) -> list[list[StoredPreview]]:
 
 
 def _prompt_index(preview: StoredPreview) -> int:
-    _step, index = preview_slot(preview.file) or (0, 0)
+    _step, index = parse_preview_key(preview.file) or (0, 0)
     return index
 
 

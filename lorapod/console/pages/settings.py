@@ -73,7 +73,7 @@ class SettingsPage:
         updates = []
         for name, update in zip(self._fields, self._field_updates(form.model, form.where), strict=True):
             value = getattr(form, name)
-            if isinstance(value, str) and redactor.finds_secret(value):
+            if isinstance(value, str) and redactor.contains_secret(value):
                 value = redactor.text(value)
             updates.append(update | {"value": value})
         return updates

@@ -10,7 +10,7 @@ import dotenv
 import gradio as gr
 
 from lorapod.client import Offer
-from lorapod.client.display import offer_rows, quote_in_words
+from lorapod.client.display import describe_quote, offer_rows
 from lorapod.client.doctor import Check
 from lorapod.client.home import read_env_files
 from lorapod.console.dataset import PICTURES
@@ -153,5 +153,5 @@ def _render_checklist(checks: list[Check], offer: Offer | None, *, is_demo: bool
     if offer:
         # The quote is shown as the heading, and the console chooses the output folder itself.
         rows = {label: text for label, text in offer_rows(offer).items() if label not in ("Quote", "Output")}
-        quote = quote_in_words(offer.quote)
+        quote = describe_quote(offer.quote)
     return html("checklist", checks=checks, offer=offer, rows=rows, quote=quote, is_demo=is_demo, is_ready=is_ready)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lorapod.config.job_file import dump_job
-from lorapod.config.presets import Block
+from lorapod.config.presets import RawSection
 from lorapod.core.files import atomic_write
 from lorapod.formats import events
 from lorapod.formats.checkpoint import Fingerprint
@@ -91,7 +91,7 @@ class Backend(Protocol):
         """Run the trainer until it exits or the job must stop, and pass its events to `emit`."""
 
 
-def common_block(launch: Launch) -> Block:
+def common_block(launch: Launch) -> RawSection:
     """Return a copy of the job's block with the changes that every trainer needs."""
     block = copy.deepcopy(launch.job.block)
     block["device"] = launch.device
@@ -102,7 +102,7 @@ def common_block(launch: Launch) -> Block:
     return block
 
 
-def save_block(launch: Launch, block: Block) -> None:
+def save_block(launch: Launch, block: RawSection) -> None:
     """Write the finished block to `launch.job_file`."""
     name = launch.job.name
     atomic_write(launch.job_file, dump_job(name, block, {"name": name}).encode())

@@ -8,18 +8,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lorapod.config.checks import expert_turns
-from lorapod.config.presets import Block
+from lorapod.config.presets import RawSection
 from lorapod.formats import events
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.hardware.device import cuda_index
 from lorapod.hardware.machine import Machine
-from lorapod.hardware.nvml import Gpu, visible_card
+from lorapod.hardware.nvml import Gpu, visible_gpu_id
 from lorapod.models import Model
 from lorapod.planning.precompile import PrecompileTask
-from lorapod.planning.upstream import peer_values
+from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import Workload
 from lorapod.preflight.validate import PreparedJob
-from lorapod.process.supervisor import Child, ProcessExit
+from lorapod.process.supervisor import ChildProcess, ProcessExit
 from lorapod.worker.backends.base import BackendPlan, Launch, common_block, save_block
 from lorapod.worker.backends.upstream_dataset import export_datasets
 from lorapod.worker.backends.upstream_events import UpstreamWatcher
@@ -67,7 +67,7 @@ class UpstreamBackend:
         return step
 
     async def plan(self, workload: Workload, machine: Machine) -> BackendPlan:
-        return BackendPlan(values=await asyncio.to_thread(peer_values, workload, machine))
+        return BackendPlan(values=await asyncio.to_thread(upstream_settings, workload, machine))
 
     def write_job_file(self, launch: Launch) -> list[str]:
         job = launch.job
@@ -93,7 +93,7 @@ class UpstreamBackend:
         watcher = UpstreamWatcher(launch.job, emit)
         watching = asyncio.create_task(watcher.watch())
         try:
-            trainer = Child(command, env=_environment(launch), cwd=checkout)
+            trainer = ChildProcess(command, env=_environment(launch), cwd=checkout)
             process_exit = await trainer.run(on_event=emit, stop=context.stop, overdue=context.deadline.is_overdue)
             watcher.report_last_files(exited_cleanly=process_exit.returncode == 0)
             return process_exit
@@ -101,7 +101,7 @@ class UpstreamBackend:
             watching.cancel()
 
 
-def _apply_plan(block: Block, launch: Launch) -> None:
+def _apply_plan(block: RawSection, launch: Launch) -> None:
     """Write the plan's concrete values into the block, where an absent key means "automatic" only to lorapod."""
     block["model"] |= launch.plan.values
     block["train"]["gradient_checkpointing"] = block["model"].pop("gradient_checkpointing")
@@ -117,7 +117,7 @@ def _link_diffusers_folder(launch: Launch) -> Path:
     return folder
 
 
-def _remove_builtin_keys(block: Block) -> None:
+def _remove_builtin_keys(block: RawSection) -> None:
     for key in _BUILTIN_PROCESS_KEYS:
         block.pop(key, None)
     for key in _BUILTIN_MODEL_KEYS:
@@ -126,7 +126,7 @@ def _remove_builtin_keys(block: Block) -> None:
         block["save"].pop(key, None)
 
 
-def _adapt_previews(block: Block, job: PreparedJob) -> None:
+def _adapt_previews(block: RawSection, job: PreparedJob) -> None:
     for sample in block["sample"]["samples"]:
         if job.model.controls and "ctrl_img_1" in sample:
             sample[job.model.controls.upstream_key] = sample.pop("ctrl_img_1")
@@ -138,7 +138,7 @@ def _environment(launch: Launch) -> dict[str, str]:
     """Pass the seed, and hide the other GPUs: upstream takes the first that it sees, whatever the job file says."""
     environment = {"CUDA_VISIBLE_DEVICES": ""}
     if launch.device != "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = visible_card(cuda_index(launch.device))
+        environment["CUDA_VISIBLE_DEVICES"] = visible_gpu_id(cuda_index(launch.device))
     seed = launch.job.process.training_seed
     if seed is not None:
         environment["SEED"] = str(seed)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from lorapod.config.presets import Block
+from lorapod.config.presets import RawSection
 from lorapod.core.threads import THREADS
 from lorapod.data import images, video
 from lorapod.data.items import Item, ScannedDataset
@@ -20,7 +20,7 @@ _REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path")  
 _UPSTREAM_VIDEO_SUFFIXES = video.SUFFIXES - {".3gp"}
 
 
-def export_datasets(datasets: list[ScannedDataset], block: Block, folder: Path) -> None:
+def export_datasets(datasets: list[ScannedDataset], block: RawSection, folder: Path) -> None:
     """Export the datasets to `folder`, and change `block` to refer to the copies."""
     entries = []
     for number, (dataset, entry) in enumerate(zip(datasets, block["datasets"], strict=True)):
@@ -29,7 +29,7 @@ def export_datasets(datasets: list[ScannedDataset], block: Block, folder: Path) 
     _export_preview_controls(datasets, block["sample"]["samples"], folder)
 
 
-def _export_dataset(dataset: ScannedDataset, original_entry: Block, folder: Path) -> list[Block]:
+def _export_dataset(dataset: ScannedDataset, original_entry: RawSection, folder: Path) -> list[RawSection]:
     """Export one dataset, and return its job-file entries: one for each group of items with settings of its own."""
     entries = []
     groups = itertools.groupby(sorted(dataset.items, key=_group_of), _group_of)
@@ -82,7 +82,7 @@ def _export_item(item: Item, stem: str, root: Path) -> None:
         _save_png(mask.resize(item.size), root / "mask", stem)
 
 
-def _export_preview_controls(datasets: list[ScannedDataset], samples: list[Block], folder: Path) -> None:
+def _export_preview_controls(datasets: list[ScannedDataset], samples: list[RawSection], folder: Path) -> None:
     """Export the control images that previews borrow from a dataset, and change `samples` to refer to the copies."""
     items = [item for dataset in datasets for item in dataset.items]
     dataset_controls = {str(control.path) for item in items for control in item.controls}

@@ -15,7 +15,7 @@ from lorapod.core.errors import JobError
 from lorapod.formats import records
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.output_folder import OutputFolder, checkpoints_among
-from lorapod.formats.records import RESUME, Attempt, StoredCaptions, StoredResult, StoredSave
+from lorapod.formats.records import RESUME_FOLDER, StoredAttempt, StoredCaptions, StoredResult, StoredSave
 from lorapod.run_state import fingerprint
 from lorapod.stores.base import Files
 from lorapod.stores.client import StoreClient
@@ -34,7 +34,7 @@ class JobLease:
         """Unless the name is `guarded`, any job may take it, whatever is stored under it."""
         self.store = store
         self.guarded = guarded
-        self.attempt = Attempt(id=uuid.uuid4().hex[:16], beat_seconds=HEARTBEAT_SECONDS, job_id=job_id)
+        self.attempt = StoredAttempt(id=uuid.uuid4().hex[:16], beat_seconds=HEARTBEAT_SECONDS, job_id=job_id)
         self.has_begun = False  # whether this attempt may have a record in the store
 
         # What the store held when it was last read.
@@ -43,7 +43,7 @@ class JobLease:
         self.finished_result: StoredResult | None = None
         self.captions: dict[str, str] = {}
         self.earlier_log = b""
-        self._other_attempts: dict[str, Attempt] = {}  # by the key of each record
+        self._other_attempts: dict[str, StoredAttempt] = {}  # by the key of each record
         self._settled_keys: set[str] = set()  # of attempts that have ended or been lost, and need no polling
 
         self._outputs = outputs
@@ -54,7 +54,7 @@ class JobLease:
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
-    def other_attempts(self) -> list[Attempt]:
+    def other_attempts(self) -> list[StoredAttempt]:
         """List the other attempts at this name, with the latest claim last."""
         return sorted(self._other_attempts.values(), key=lambda other: other.rank)
 
@@ -118,15 +118,15 @@ class JobLease:
         """Read the listing of the job's folder, and all of its records."""
         self.keys = set(await self.store.keys(""))
         await self._read_attempts(include_settled=True)
-        wanted = {records.RESULT, records.FINISHED, records.CAPTIONS, records.LOG}
+        wanted = {records.RESULT_KEY, records.FINISHED_RESULT_KEY, records.CAPTIONS_KEY, records.LOG_KEY}
         files = await self.store.read(sorted(wanted & self.keys))
-        self.latest_result = records.parse(StoredResult, records.RESULT, files)
-        replaced_result = records.parse(StoredResult, records.FINISHED, files)
+        self.latest_result = records.parse_record(StoredResult, records.RESULT_KEY, files)
+        replaced_result = records.parse_record(StoredResult, records.FINISHED_RESULT_KEY, files)
         results = (self.latest_result, replaced_result)
         self.finished_result = next((result for result in results if result and result.finished), None)
-        stored_captions = records.parse(StoredCaptions, records.CAPTIONS, files) or StoredCaptions()
+        stored_captions = records.parse_record(StoredCaptions, records.CAPTIONS_KEY, files) or StoredCaptions()
         self.captions = stored_captions.captions
-        self.earlier_log = files.get(records.LOG, b"")
+        self.earlier_log = files.get(records.LOG_KEY, b"")
 
     def require_same_job(self, part: Fingerprint) -> None:
         """Add a part to this job's fingerprint, and raise if the name belongs to a job that differs from it so far."""
@@ -234,9 +234,11 @@ class JobLease:
 
     async def _read_attempts(self, *, include_settled: bool = False) -> None:
         async with self._read_lock:  # without it, an older listing could replace a newer one
-            listing = await self.store.keys(RESUME)
-            self.keys = {key for key in self.keys if not key.startswith(f"{RESUME}/")} | set(listing)
-            attempt_keys = [key for key in listing if key.startswith(records.ATTEMPT) and key != self.attempt.key]
+            listing = await self.store.keys(RESUME_FOLDER)
+            self.keys = {key for key in self.keys if not key.startswith(f"{RESUME_FOLDER}/")} | set(listing)
+            attempt_keys = [
+                key for key in listing if key.startswith(records.ATTEMPT_PREFIX) and key != self.attempt.key
+            ]
             keys_to_read = [key for key in attempt_keys if include_settled or key not in self._settled_keys]
             attempts = _parse_attempts(await self.store.read(keys_to_read))
             self._settled_keys |= {key for key, attempt in attempts.items() if _is_settled(attempt)}
@@ -255,12 +257,12 @@ class JobLease:
         return seconds
 
 
-def _parse_attempts(files: dict[str, bytes]) -> dict[str, Attempt]:
+def _parse_attempts(files: dict[str, bytes]) -> dict[str, StoredAttempt]:
     """Parse attempt records by their keys, and leave out the damaged ones."""
-    parsed = {key: records.parse(Attempt, key, files) for key in files}
+    parsed = {key: records.parse_record(StoredAttempt, key, files) for key in files}
     return {key: attempt for key, attempt in parsed.items() if attempt}
 
 
-def _is_settled(attempt: Attempt) -> bool:
+def _is_settled(attempt: StoredAttempt) -> bool:
     """Tell whether an attempt has ended, or was lost after it claimed the name."""
     return bool(attempt.ended or (attempt.claim and not attempt.is_live))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.formats.checkpoint import Checkpoint, read_checkpoint
-from lorapod.formats.output_folder import OutputFolder, checkpoints_among, first_and_last_previews, preview_slot
+from lorapod.formats.output_folder import OutputFolder, checkpoints_among, first_and_last_previews, parse_preview_key
 from lorapod.formats.records import StoredLora, StoredPreview, StoredResult
 from lorapod.run_state import fingerprint
 from lorapod.worker.storage.lease import JobLease
@@ -82,7 +82,7 @@ class Restorer:
         slots: dict[str, PreviewSlot] = {}
         newest_keys: dict[PreviewSlot, str] = {}
         for key in sorted(await self._lease.store.keys("samples")):  # a key starts with the time, so oldest first
-            slot = preview_slot(key)
+            slot = parse_preview_key(key)
             if slot is None:
                 continue
             slots[key] = slot
@@ -147,7 +147,7 @@ class Restorer:
         """
         outputs = self._outputs
         if not self._caller_chose_folder:
-            outputs.set_aside()
+            outputs.archive_previous_run()
             return
         if self._lease.owner is None:
             if local:
@@ -156,7 +156,7 @@ class Restorer:
         self._set_aside_with_warning()
 
     def _set_aside_with_warning(self) -> None:
-        aside = self._outputs.set_aside()
+        aside = self._outputs.archive_previous_run()
         if aside:
             self._warn(f"The files of an earlier run of this name are now in {aside}.")
 

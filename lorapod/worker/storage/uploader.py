@@ -13,7 +13,7 @@ from typing import Any
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.formats import events, records
-from lorapod.formats.output_folder import OutputFolder, checkpoints_among, preview_slot
+from lorapod.formats.output_folder import OutputFolder, checkpoints_among, parse_preview_key
 from lorapod.formats.records import StoredPreview, StoredSave
 from lorapod.models import Expert
 from lorapod.worker.deadline import Deadline
@@ -78,7 +78,7 @@ class Uploader:
     def add(self, event: events.Event) -> None:
         match event:
             case events.Sample():
-                slot = preview_slot(self._outputs.key(event.path))
+                slot = parse_preview_key(self._outputs.key(event.path))
                 if slot:
                     self._new_previews[slot] = event
             case events.Saved():
@@ -224,7 +224,7 @@ class Uploader:
         stale = list(self._stale_previews)
         previews = await asyncio.to_thread(self._describe_previews, samples)
 
-        files: dict[str, Path | bytes] = {records.LOG: self._job_log.appended_to(self._lease.earlier_log), **loras}
+        files: dict[str, Path | bytes] = {records.LOG_KEY: self._job_log.appended_to(self._lease.earlier_log), **loras}
         files |= {preview.file: outputs.folder / preview.file for preview in previews.values()}
         if outputs.job_file.exists():
             files[outputs.job_file.name] = outputs.job_file

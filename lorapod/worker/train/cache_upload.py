@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from lorapod.core.cancellation import StoppedError, until
+from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.settings import Settings
 from lorapod.formats import events
 from lorapod.formats.plan import Plan
@@ -43,7 +43,7 @@ class CacheUpload:
     async def wait(self, stop: asyncio.Event) -> None:
         """Wait for the uploads, unless the job must stop."""
         with contextlib.suppress(StoppedError):
-            await until(stop.is_set, self._wait_for_all())
+            await run_until_stopped(stop.is_set, self._wait_for_all())
 
     def close(self) -> None:
         for task in self._tasks:

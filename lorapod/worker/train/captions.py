@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lorapod.core.files import atomic_write, files_identity, sha256
+from lorapod.core.files import atomic_write, file_signatures, sha256
 from lorapod.core.settings import BUNDLED
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.walk import stem_of
 from lorapod.formats.caption_task import INSTRUCTION, CaptionTask, PictureToCaption
-from lorapod.process.subtask import ask_child
+from lorapod.process.subtask import run_subtask
 from lorapod.run_state import scratch
 from lorapod.weights.cache_dirs import in_use
 from lorapod.weights.download_task import CaptionerTask, provide_weights
@@ -89,7 +89,7 @@ async def _run_captioner(session: Session, task: CaptionTask) -> None:
     task_file = session.scratch_folder / "captions.json"
     atomic_write(task_file, json.dumps(task.model_dump(), default=str).encode())
     async with session.context.vram.using(task.device):
-        await ask_child(
+        await run_subtask(
             ["lorapod_trainer.captioner", str(task_file)],
             what="The captioner",
             code="trainer",
@@ -106,7 +106,7 @@ def _captioned_frame(item: Item) -> int | None:
 
 def _pictures_of(items: list[Item], model: Path, cache: Path) -> list[PictureToCaption]:
     """Give each item a cache file, whose name depends on the item's content and on the captioner."""
-    captioner = [INSTRUCTION, files_identity([model])]
+    captioner = [INSTRUCTION, file_signatures([model])]
     pictures = []
     for item in items:
         frame = _captioned_frame(item)

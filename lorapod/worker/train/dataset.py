@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorapod.config.presets import Block
+from lorapod.config.presets import RawSection
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
 from lorapod.data.items import Item, ScannedDataset
@@ -24,7 +24,7 @@ class FetchedData:
     """A job's data on this machine, before any automatic captions."""
 
     checked: CheckedJob  # with local files in place of its `store://` inputs
-    block: Block  # with local paths in place of all of its sources
+    block: RawSection  # with local paths in place of all of its sources
     datasets: list[ScannedDataset]  # with the captions from their own files
     digests: Mapping[Path, str]  # of each picture, clip, control and mask
 

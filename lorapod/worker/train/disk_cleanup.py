@@ -20,7 +20,7 @@ def delete_stored_saves(session: Session, job: CheckedJob, *, keep: list[str]) -
     newest_step = max(outputs.checkpoints(), default=None)
     if newest_step not in checkpoints_among(session.lease.keys):
         return
-    shutil.rmtree(outputs.folder / records.RESUME, ignore_errors=True)
+    shutil.rmtree(outputs.folder / records.RESUME_FOLDER, ignore_errors=True)
     for key in set(_lora_keys(outputs)) - set(keep):
         with contextlib.suppress(OSError):
             (outputs.folder / key).unlink()
@@ -45,8 +45,8 @@ def release_outputs(session: Session, job: CheckedJob, stored_step: int, replaye
         keys += [outputs.key(path) for path in outputs.captions.rglob("*")]
         keys += [outputs.key(path) for _, _, path in outputs.samples()]
     if is_all_stored or replayed_keys:
-        keys += [outputs.job_file.name, outputs.metrics.name, REPORT, CARD, records.RESULT, records.LOG]
-    folders = ["", "samples", records.RESUME, "captions"]  # each is deleted only if it is empty by then
+        keys += [outputs.job_file.name, outputs.metrics.name, REPORT, CARD, records.RESULT_KEY, records.LOG_KEY]
+    folders = ["", "samples", records.RESUME_FOLDER, "captions"]  # each is deleted only if it is empty by then
     paths = [outputs.folder / key for key in folders + keys]
     scratch.release(session.scratch_folder, (path for path in paths if path.exists()))
 

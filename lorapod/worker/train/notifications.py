@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from lorapod.core.cancellation import until
+from lorapod.core.cancellation import run_until_stopped
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
-from lorapod.core.units import dollars, duration
+from lorapod.core.units import format_duration, format_usd
 from lorapod.worker.context import Context
 from lorapod.worker.discord import Webhook, escaped
 from lorapod.worker.storage.lease import JobLease
@@ -124,7 +124,7 @@ class Notifications:
                 await send(webhook)
 
         try:
-            await until(is_out_of_time, send_when_open())
+            await run_until_stopped(is_out_of_time, send_when_open())
         except Exception as error:
             log.info("The last message for Discord was given up (%s)", type(error).__name__)
 
@@ -153,18 +153,18 @@ def _earlier_message_id(lease: JobLease) -> str | None:
 def _describe_progress(progress: dict[str, Any]) -> str:
     parts = [f"{progress['phase']}: step {progress['step']:,} of {progress['steps_total']:,}"]
     if progress["loss"] is not None:
-        parts += [f"loss {progress['loss']:.4f}", f"{duration(progress['eta_seconds'])} left"]
+        parts += [f"loss {progress['loss']:.4f}", f"{format_duration(progress['eta_seconds'])} left"]
     if progress["usd"]:
-        parts.append(f"{dollars(progress['usd'])} so far")
+        parts.append(f"{format_usd(progress['usd'])} so far")
     return ", ".join(parts)
 
 
 def _describe_result(result: Result) -> str:
     ending = "finished" if result["finished"] else f"stopped {_STOP_PHRASES[result['stop_reason']]}, and can go on"
     cost = result["cost"]
-    parts = [f"{result['steps_done']:,} of {result['steps_total']:,} steps", duration(cost["total_seconds"])]
+    parts = [f"{result['steps_done']:,} of {result['steps_total']:,} steps", format_duration(cost["total_seconds"])]
     if cost["total_usd"]:
-        parts.append(dollars(cost["total_usd"]))
+        parts.append(format_usd(cost["total_usd"]))
     return f"{ending}: {', '.join(parts)}"
 
 

@@ -10,7 +10,7 @@ from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
 from lorapod.formats import events, records
 from lorapod.formats.checkpoint import Fingerprint
-from lorapod.hardware.device import card_of, choose_device
+from lorapod.hardware.device import choose_device, gpu_of_device
 from lorapod.hardware.machine import this_machine
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.precompile import Precompile, PrecompileTask, precompiling, without_precompile
@@ -52,7 +52,7 @@ def check_device(session: Session, job: CheckedJob) -> str:
             "trainer", f"AI_TOOLKIT_DIR {trainer_folder} has no run.py: correct it, or unset it to use our trainer."
         )
     device, warnings = choose_device(job.model, job.process)
-    gpu = card_of(device)
+    gpu = gpu_of_device(device)
     if gpu:
         session.backend.check_gpu(gpu)
     session.outputs.require_writable()
@@ -89,7 +89,7 @@ async def claim_and_restore(session: Session, job: PreparedJob) -> int:
     lease = session.lease
     session.progress.start_phase("restoring")
     previews = previews_of(job.model, job.process)
-    lease.attempt.prompts = [preview.prompt[: records.LONGEST_PROMPT] for preview in previews]
+    lease.attempt.prompts = [preview.prompt[: records.MAX_PROMPT_LENGTH] for preview in previews]
     await lease.claim()
     await lease.store.tidy()
     resume_step = await session.backend.restore(session.restorer, session.progress.add)
@@ -115,7 +115,7 @@ async def store_captions(session: Session, dataset: JobDataset, resume_step: int
     if dataset.has_new_captions:
         digests = dataset.fetched.digests
         by_key = {captions.stored_key(item, digests): text for item, text in dataset.automatic_captions.items()}
-        await session.lease.put({records.CAPTIONS: records.StoredCaptions(captions=by_key).dump()})
+        await session.lease.put({records.CAPTIONS_KEY: records.StoredCaptions(captions=by_key).dump()})
     if files and (dataset.has_new_captions or resume_step == 0):
         try:
             await session.lease.put({session.outputs.key(path): path for path in files})

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from lorapod.core.cancellation import StoppedError, until
+from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.errors import JobError, as_job_error
-from lorapod.core.results import Result, failure, publishable
+from lorapod.core.results import Result, error_result, sanitise_result
 from lorapod.formats import records
 from lorapod.preflight.validate import CheckedJob
 from lorapod.report.page import REPORT
@@ -108,7 +108,7 @@ async def _push_in_time(session: Session, hub_repo: StoreLocation, outcome: JobO
         return await push(session.settings, hub_repo, session.outputs, session.lease.store.location, summary)
 
     try:
-        warnings = await until(session.deadline.has_passed, push_lora())
+        warnings = await run_until_stopped(session.deadline.has_passed, push_lora())
     except StoppedError:
         session.progress.warn(f"There was no time to push the LoRA to {hub_repo}: send the job again.")
         return outcome
@@ -129,7 +129,7 @@ async def _store_failure(session: Session, checked: CheckedJob, error: JobError)
         await _try_in_time(session, lease.withdraw())  # leave nothing behind
         return
     session.log.add(f"Error: {error}")
-    await _end_attempt(session, checked, error.code, failure(error) | {"job_name": checked.name}, {})
+    await _end_attempt(session, checked, error.code, error_result(error) | {"job_name": checked.name}, {})
 
 
 async def _end_attempt(session: Session, checked: CheckedJob, ending: str, result: Result, files: Files) -> bool:
@@ -139,7 +139,7 @@ async def _end_attempt(session: Session, checked: CheckedJob, ending: str, resul
     is_written = None
     if not lease.is_superseded:
         writing = _write_result(session, checked, result, files)
-        is_written = await _try_in_time(session, writing, warning=f"{records.RESULT} is not in the store")
+        is_written = await _try_in_time(session, writing, warning=f"{records.RESULT_KEY} is not in the store")
     await _try_in_time(session, lease.end(ending), warning="The last of this attempt's spend is not in the store")
     if lease.has_claimed and not lease.is_superseded and lease.store.interrupted:
         await _try_in_time(session, lease.store.tidy())
@@ -156,18 +156,22 @@ async def _write_result(session: Session, checked: CheckedJob, result: Result, f
 
     finished = lease.finished_result
     if finished and finished is lease.latest_result and not result.get("finished"):
-        await lease.put({records.FINISHED: finished.dump()})  # so that it outlasts an unfinished try at more steps
+        await lease.put(
+            {records.FINISHED_RESULT_KEY: finished.dump()}
+        )  # so that it outlasts an unfinished try at more steps
 
     origin = {"fingerprint": lease.attempt.fingerprint, "sources": source_digests(checked)}
-    stored = records.StoredResult.model_validate(publishable(result, session.context.redactor) | origin)
-    await lease.put({records.LOG: session.log.appended_to(lease.earlier_log), records.RESULT: stored.dump(), **files})
+    stored = records.StoredResult.model_validate(sanitise_result(result, session.context.redactor) | origin)
+    await lease.put(
+        {records.LOG_KEY: session.log.appended_to(lease.earlier_log), records.RESULT_KEY: stored.dump(), **files}
+    )
     return True
 
 
 async def _try_in_time(session: Session, work: Awaitable[_T], *, warning: str | None = None) -> _T | None:
     """Await a call to the store. If it fails or the deadline passes, give `warning` with the cause and return None."""
     try:
-        return await until(session.deadline.has_passed, work)
+        return await run_until_stopped(session.deadline.has_passed, work)
     except (JobError, StoppedError) as error:
         session.lease.store.patience = 0  # or the next call would retry for just as long, on a billed GPU
         if warning:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-from lorapod.core.cancellation import until
+from lorapod.core.cancellation import run_until_stopped
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
 from lorapod.core.results import Result
@@ -75,7 +75,7 @@ async def _make_in_time(
 ) -> bytes | None:
     """Return what `work` makes. If it fails or time runs out, warn and return None."""
     try:
-        return await until(lambda: session.deadline.seconds_left() + overtime_seconds <= 0, work)
+        return await run_until_stopped(lambda: session.deadline.seconds_left() + overtime_seconds <= 0, work)
     except Exception as error:
         if isinstance(error, JobError) and error.code == "store":
             session.lease.store.patience = 0  # or the next call would retry for just as long
@@ -99,7 +99,9 @@ async def _make_report(session: Session, job: PreparedJob, outcome: JobOutcome) 
 
     def render() -> bytes:
         summary = summarise(session, outcome)
-        return report_page(summary, result, job.datasets, outputs, seconds, own_trainer=session.backend.is_builtin)
+        return report_page(
+            summary, result, job.datasets, outputs, seconds, uses_builtin_trainer=session.backend.is_builtin
+        )
 
     page = await asyncio.to_thread(render)
     if not session.in_place:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lorapod.core.results import Result
 from lorapod.formats.output_folder import first_and_last_previews
-from lorapod.formats.records import LONGEST_PROMPT, StoredLora, StoredResult, StoredSave
+from lorapod.formats.records import MAX_PROMPT_LENGTH, StoredLora, StoredResult, StoredSave
 from lorapod.preflight.dataset import sources_digest
 from lorapod.preflight.validate import CheckedJob
 from lorapod.run_state import fingerprint
@@ -136,7 +136,7 @@ def _dump_loras(loras: list[StoredLora]) -> list[dict[str, Any]]:
 def _samples(session: Session) -> list[dict[str, Any]]:
     stored = session.uploader.stored_previews
     previews = first_and_last_previews([stored[slot] for slot in sorted(stored)])
-    return [preview.model_dump() | {"prompt": preview.prompt[:LONGEST_PROMPT]} for preview in previews]
+    return [preview.model_dump() | {"prompt": preview.prompt[:MAX_PROMPT_LENGTH]} for preview in previews]
 
 
 def _loss(save: StoredSave | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import lorapod
 from lorapod.core.errors import JobError
-from lorapod.formats.records import RESUME, Failure
+from lorapod.formats.records import RESUME_FOLDER, StoredFailure
 from lorapod.preflight.validate import CheckedJob
 from lorapod.run_state import fingerprint
 from lorapod.worker.train.session import Session
@@ -39,7 +39,7 @@ class RetryLimit:
         message = session.context.redactor.text(str(error))[:_LONGEST_MESSAGE]
         trained_step = session.progress.step.step if session.progress.step else 0
         step = max(self._saved_step(), trained_step)
-        session.lease.attempt.failures.append(Failure(step=step, setup=self.setup, message=message))
+        session.lease.attempt.failures.append(StoredFailure(step=step, setup=self.setup, message=message))
         session.lease.write_soon()
 
     def check(self) -> None:
@@ -58,7 +58,7 @@ class RetryLimit:
                 "trainer",
                 f"The trainer has failed {len(failures)} times with no save past step {last.step}, so the job "
                 "has given up: change the request or the GPU, or to try it unchanged delete the attempt-*.json files "
-                f"in its {RESUME}/ folder. The last failure: {last.message}",
+                f"in its {RESUME_FOLDER}/ folder. The last failure: {last.message}",
             )
 
     def _saved_step(self) -> int:

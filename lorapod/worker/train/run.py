@@ -1,7 +1,7 @@
 """The `train` action from start to end. `_run_stages` lists the stages of a job in their order."""
 
 from lorapod.config.request import Request
-from lorapod.core.cancellation import StoppedError, uninterrupted
+from lorapod.core.cancellation import StoppedError, run_uninterrupted
 from lorapod.core.errors import as_job_error
 from lorapod.core.results import Result
 from lorapod.preflight.validate import CheckedJob, check_request, job_name
@@ -17,7 +17,7 @@ from lorapod.worker.train.session import Session, open_session
 
 async def train(request: Request, context: Context) -> Result:
     """Run a training job. A cancel stops it like a deadline does, with a last save and upload, but gets no result."""
-    return await uninterrupted(_train_and_notify(request, context), on_cancel=context.stop.set)
+    return await run_uninterrupted(_train_and_notify(request, context), on_cancel=context.stop.set)
 
 
 async def _train_and_notify(request: Request, context: Context) -> Result:
@@ -57,7 +57,9 @@ async def _run_stages(session: Session, checked: CheckedJob) -> JobOutcome:
 
             # Look at the store without writing to it. A job that has finished already is only returned again.
             await budget.read_price_and_store(session, checked)
-            settings_part = fingerprint.of_settings(checked.model, checked.process, own_trainer=backend.is_builtin)
+            settings_part = fingerprint.of_settings(
+                checked.model, checked.process, uses_builtin_trainer=backend.is_builtin
+            )
             lease.require_same_job(settings_part)
             replay.require_no_unknown_loras(session)
             finished = replay.find_finished_result(session, checked)

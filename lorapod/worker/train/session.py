@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lorapod.config.checks import trained_experts
 from lorapod.core.errors import JobError
-from lorapod.core.results import publishable
+from lorapod.core.results import sanitise_result
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
 from lorapod.formats.output_folder import OutputFolder
@@ -124,7 +124,7 @@ async def open_session(job: CheckedJob, context: Context) -> AsyncIterator[Sessi
 
 
 def _choose_backend(context: Context) -> Backend:
-    if context.settings.own_trainer:
+    if context.settings.uses_builtin_trainer:
         return BuiltinBackend(context)
     return UpstreamBackend(context)
 
@@ -150,7 +150,7 @@ def _create_progress(job: CheckedJob, context: Context, lease: JobLease) -> JobP
 
     def on_progress(update: ProgressUpdate) -> None:
         context.on_progress(update)
-        lease.attempt.progress.update(publishable(update, context.redactor))
+        lease.attempt.progress.update(sanitise_result(update, context.redactor))
 
     return JobProgress(
         job.name,

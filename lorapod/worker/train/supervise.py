@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from lorapod.core.cancellation import StoppedError, until
+from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.errors import JobError, Reason
 from lorapod.formats import events
 from lorapod.formats.output_folder import checkpoints_among
@@ -64,7 +64,7 @@ async def _train_with_restarts(
         if failure is None:
             return
         with contextlib.suppress(JobError, StoppedError):  # a worker that has taken over may have caused the failure
-            await until(stop.is_set, session.lease.require_claim())
+            await run_until_stopped(stop.is_set, session.lease.require_claim())
         if session.lease.is_superseded:
             raise failure
         retry_limit.record(failure)
@@ -105,7 +105,7 @@ async def _finish_uploads(session: Session, uploads: asyncio.Task[None], retry_l
     session.progress.start_phase("uploading")
     session.uploader.finish()
     try:
-        await until(session.deadline.is_overdue, uploads)
+        await run_until_stopped(session.deadline.is_overdue, uploads)
         return
     except StoppedError:
         store_error = store.error(store.failure) if store.failure else None
@@ -122,7 +122,7 @@ async def _finish_uploads(session: Session, uploads: asyncio.Task[None], retry_l
 
 def _reject_bad_lora(session: Session, error: JobError) -> JobError:
     """Set the run's files aside, so that a bad LoRA neither passes for a result nor blocks the corrected job."""
-    aside = session.outputs.set_aside()
+    aside = session.outputs.archive_previous_run()
     if aside:
         return JobError(error.code, f"{error} This run's files are now in {aside}.")
     return JobError(error.code, str(error))

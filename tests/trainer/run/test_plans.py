@@ -55,8 +55,8 @@ def card(monkeypatch):
         workload = job.workload_of(
             given.model, given.process, given.datasets, given.weights, given.outputs.checkpoints()
         )
-        pretend = replace(machine.named_machine(KNOWN_GPUS["RTX 4090"], 1), free_bytes=free[0])
-        return job.fit_job(settings, workload, pretend)
+        pretend = replace(machine.assumed_machine(KNOWN_GPUS["RTX 4090"], 1), free_bytes=free[0])
+        return job.plan_workload(settings, workload, pretend)
 
     monkeypatch.setattr("lorapod_trainer.run.main.plan_job", plan_job)
     monkeypatch.setattr("lorapod_trainer.runtime.distributed.open_device", lambda name, dtype: torch.device("cpu"))
@@ -111,7 +111,7 @@ def test_a_recovery_adapter_names_the_quantised_layers_and_is_on_in_previews_too
     rounded = layer.scheme.unpack(layer.scheme.pack(weight.detach()), torch.float32)
     merged = rounded + recovery[f"{stem}.lora_B.weight"] @ recovery[f"{stem}.lora_A.weight"]
     torch.testing.assert_close(layer(torch.eye(64)) - layer.bias, merged.t())
-    with ours.denoiser.as_released():
+    with ours.denoiser.for_inference():
         torch.testing.assert_close(layer(torch.eye(64)) - layer.bias, merged.t())
     done, plain = run("wan22_14b", **options), run("wan22_14b")
     assert [each.keys() for each in loras(done)] == [each.keys() for each in loras(plain)]

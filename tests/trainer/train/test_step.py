@@ -157,7 +157,7 @@ def test_lora_dropout_acts_in_training_only(load):
         parameter.data.normal_()
     batch = ours.batches.at(0)
     assert ours.stepper.loss(batch) != ours.stepper.loss(batch)
-    with ours.denoiser.as_released():
+    with ours.denoiser.for_inference():
         assert ours.stepper.loss(batch) == ours.stepper.loss(batch)
 
 

@@ -53,7 +53,7 @@ def test_one_unbroken_graph_for_each_kind_of_block_serves_every_bucket(compiled,
     # In the first, the text is as long as the picture has tokens.
     for expert, shape in enumerate([{"text": 24}, {"size": (128, 160), "text": 9}, {"size": (32, 64), "text": 64}]):
         torch.testing.assert_close(*(small.outcome(each, expert=expert, **shape) for each in (made, eager)))
-    with torch.no_grad(), made.denoiser.as_released():
+    with torch.no_grad(), made.denoiser.for_inference():
         made.loss(small.batch(made))
     assert (small.warnings_in(seen), len(compiled)) == ([], kinds)
     assert [event.name for event in seen] == ["compiling", "training"]

@@ -133,7 +133,7 @@ def test_graphs_from_one_pool_replay_in_any_order_and_after_a_preview(key):
     expected = outcomes(plain, shapes)
 
     # FLUX's preset has an EMA, which a preview swaps in. It is far from these weights: its up matrices are zero.
-    with torch.no_grad(), made.released_weights(), made.denoiser.as_released():
+    with torch.no_grad(), made.released_weights(), made.denoiser.for_inference():
         made.loss(small.batch(made, size=(512, 512)))
     devices.release_memory(GPU)
     for each in (made, plain):  # A replay must read the weights as they are now.

@@ -12,7 +12,7 @@ from tests.support import small
 @pytest.fixture(autouse=True)
 def _unjoined(monkeypatch):
     """Resident layers that share an input run as one product, which rounds differently from offloaded ones."""
-    monkeypatch.setattr(Plan, "joins_layers", False)
+    monkeypatch.setattr(Plan, "fuses_layers", False)
 
 
 def device_bytes(made):

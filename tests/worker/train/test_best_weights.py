@@ -6,7 +6,7 @@ import json
 import pytest
 
 from lorapod.formats.metrics import read_metrics
-from tests.support.handler import train, use_peer
+from tests.support.handler import train, use_upstream
 from tests.support.media import photos
 
 
@@ -57,5 +57,5 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
 
 
 def test_another_trainer_cannot_validate(tmp_path, monkeypatch):
-    use_peer(monkeypatch, tmp_path / "peer")
+    use_upstream(monkeypatch, tmp_path / "peer")
     assert "params.validation needs our own trainer" in train(validation=True)["error"]

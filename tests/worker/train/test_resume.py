@@ -12,7 +12,7 @@ import pytest
 
 from lorapod.worker.storage import lease
 from lorapod.worker.train import captions, dataset
-from tests.support.handler import use_peer
+from tests.support.handler import use_upstream
 from tests.support.media import photo, photos
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.weights import model_folder
@@ -347,13 +347,13 @@ def test_failures_count_across_workers_but_not_with_progress_between_or_a_full_d
 @pytest.mark.long
 def test_a_checkout_resumes_from_its_stored_lora(jobs, s3, monkeypatch):
     save = "safetensors.numpy.save_file({'x.lora_B.weight': up}, folder / 'n_000000002.safetensors')"
-    use_peer(monkeypatch, Path("checkout").absolute(), f"{save}; sys.exit(1)")
+    use_upstream(monkeypatch, Path("checkout").absolute(), f"{save}; sys.exit(1)")
     assert "The save of step 2 is in s3://" in jobs(s3)["error"]
-    use_peer(monkeypatch, Path("checkout").absolute(), "assert (folder / 'n_000000002.safetensors').exists()")
+    use_upstream(monkeypatch, Path("checkout").absolute(), "assert (folder / 'n_000000002.safetensors').exists()")
     assert [steps_and_replay(jobs(s3)) for _ in range(2)] == [(2, 6, False), (6, 6, True)]
     for key in [key for key in s3.versions() if key.startswith("resume/")]:
         s3.write(key, None)
-    monkeypatch.setenv("PEER_DOES", "assert (folder / 'n.safetensors').exists()")
+    monkeypatch.setenv("UPSTREAM_DOES", "assert (folder / 'n.safetensors').exists()")
     assert steps_and_replay(jobs(s3, steps=8)) == (6, 8, False)
     assert "only AI_TOOLKIT_DIR's trainer reads" in conflict(jobs(s3, config={"train": {"noise_offset": 0.1}}))
 

@@ -27,6 +27,6 @@ def add_adapter(
 ) -> Adapter:
     """Put a new adapter on a transformer that was loaded under `plan`."""
     layout = family.layout
-    if not plan.joins_layers:
+    if not plan.fuses_layers:
         layout = replace(layout, shared_inputs=())
     return adapter_type(network)(transformer, layout, network, family.dtype, generator, family.lora_stem)

@@ -12,7 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 import lorapod
-from lorapod.core.files import replacing
+from lorapod.core.files import atomic_path
 from lorapod.core.redact import Redactor
 from lorapod.models import stock_model
 from lorapod_trainer.job import TrainerJob
@@ -101,7 +101,7 @@ def write_adapter_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping
     safetensors orders the metadata at random, and equal adapters should give equal files.
     """
     kohya_metadata = {key: value for key, value in metadata.items() if key.startswith("ss_")}
-    with replacing(path, durable=True) as partial:
+    with atomic_path(path, durable=True) as partial:
         bare_path = partial.with_suffix(".bare")
         safetensors.torch.save_file(tensors, bare_path, kohya_metadata)
         with bare_path.open("rb") as bare, partial.open("wb") as file:

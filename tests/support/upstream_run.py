@@ -1,6 +1,6 @@
 """A stand-in for the run.py of an ostris/ai-toolkit checkout. It sends no events, and only writes files.
 
-It records what it was given in seen.json. Before its last save it runs the Python in PEER_DOES, which may use this
+It records what it was given in seen.json. Before its last save it runs the Python in UPSTREAM_DOES, which may use this
 module's imports and globals, such as `process`, `folder` and `up` (the LoRA's B matrix).
 """
 
@@ -28,7 +28,7 @@ seen["gpus"] = os.environ["CUDA_VISIBLE_DEVICES"]
 (folder / "seen.json").write_text(json.dumps(seen))
 up = np.ones((4, 2), np.float16)
 metadata = {"training_info": json.dumps({"step": process["train"]["steps"]})}
-exec(os.environ.get("PEER_DOES", ""))
+exec(os.environ.get("UPSTREAM_DOES", ""))
 
 suffixes = ["_high_noise", "_low_noise"] if process["model"]["arch"] == "wan22_14b" else [""]
 for suffix in suffixes:
