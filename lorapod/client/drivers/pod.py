@@ -260,7 +260,8 @@ class PodDriver(Driver):
         elif now - run.sent >= run.start_timeout:
             message = (
                 f"Pod {run.id} had not started after {format_duration(run.start_timeout)}, and was removed: check the "
-                f"image, and runpod.registry if it is private, or raise runpod.start_timeout_minutes.{self._last_output()}"
+                "image, and runpod.registry if it is private, or raise runpod.start_timeout_minutes."
+                f"{self._last_output()}"
             )
             return Ended(error_result(JobError("runpod", message)))
         return None
