@@ -80,7 +80,7 @@ async def supervise(
     cwd: Path | None = None,
     overdue: Callable[[], bool] | None = None,
 ) -> ProcessExit:
-    """Start a command and run it to its end, as `Child.run` describes."""
+    """Start a command and run it to its end, as `ChildProcess.run` describes."""
     child = ChildProcess(command, env=env, cwd=cwd)
     return await child.run(on_event=on_event, stop=stop, overdue=overdue)
 

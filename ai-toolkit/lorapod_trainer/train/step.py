@@ -16,6 +16,7 @@ from lorapod_trainer.train.ema import Ema
 from lorapod_trainer.train.forward_backward import ForwardBackward
 from lorapod_trainer.train.optimizers import make_optimizer, make_schedule
 from lorapod_trainer.train.update import clip_and_update
+from lorapod_trainer.transforms.graphs import Gradients
 
 # These optimiser options follow from this run's schedule and device, so they are not taken from a checkpoint.
 _UNRESTORED_OPTIONS = ("lr", "initial_lr", "fused", "foreach")
@@ -28,6 +29,8 @@ class Stepper:
         self.passes = passes
         self.denoiser = passes.denoiser
         self._group = group
+        # Each process decides for itself when it runs compiled code, so their passes can differ at any step.
+        self._passes_may_differ = group.size > 1 and self.denoiser.plan.compile
         self.steps_done = 0
         self._not_skipped = torch.zeros((), device=self.denoiser.family.device)
         self.skipped = self._not_skipped  # on the device: 1 if the last step's gradients were not finite
@@ -48,6 +51,8 @@ class Stepper:
             loss, gradients = self.passes.run(batches)
         else:
             loss, gradients = self._group.together("training", functools.partial(self.passes.run, batches))
+        if self._passes_may_differ:
+            gradients = self._with_all_weights(gradients, batches)
         self._group.average([loss, *gradients.values()])
         for weight, gradient in gradients.items():
             if weight.grad is None:
@@ -102,6 +107,15 @@ class Stepper:
         moments = {index: state["optimizer"][name] for index, name in enumerate(weights) if name in state["optimizer"]}
         self.optimizer.load_state_dict({"state": moments, "param_groups": [group]})
         self.steps_done = state["step"]
+
+    def _with_all_weights(self, gradients: Gradients, batches: Sequence[Batch]) -> Gradients:
+        """Give a gradient to every weight of the batches' experts, so that all processes average the same tensors.
+
+        For a layer that feeds nothing, compiled code returns zeros and eager code returns no gradient.
+        """
+        experts = dict.fromkeys(batch.expert for batch in batches)
+        weights = [weight for expert in experts for weight in self.denoiser.adapters[expert].parameters()]
+        return {weight: gradients[weight] if weight in gradients else torch.zeros_like(weight) for weight in weights}
 
     def _update(self) -> None:
         moved = [parameter for parameter in self._parameters if parameter.grad is not None]

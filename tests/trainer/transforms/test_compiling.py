@@ -6,15 +6,18 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 
+from lorapod.config.schema import TrainConfig
 from lorapod.formats import events
 from lorapod.hardware.nvml import GIB
 from lorapod.planning import precompile
+from lorapod_trainer.train.step import Stepper
 from lorapod_trainer.transforms import compiling
 from tests.support import ROOT, small
 from tests.support.precompile import h100_order, settings_with
@@ -89,6 +92,19 @@ def test_a_graph_that_a_later_block_made_also_serves_the_first_block(compiled):
         torch.testing.assert_close(small.outcome(made, size=size), small.outcome(eager, size=size))
 
     assert len(compiled) == 2
+
+
+def test_a_process_that_runs_eagerly_averages_as_many_gradients_as_one_that_has_compiled():
+    """The text stream of Qwen's last block feeds nothing, so an eager pass leaves its weights out."""
+    made = small.stepper("qwen_image", compile=True)
+    averaged = []
+    group = SimpleNamespace(size=2, together=lambda _phase, work: work(), average=averaged.extend)
+    stepper = Stepper(made.passes, TrainConfig(), group)
+    made.denoiser.checkpointing.set_compiler(None)
+
+    stepper.step([small.batch(made)])
+
+    assert [gradient.shape for gradient in averaged[1:]] == [weight.shape for weight in made.denoiser.parameters()]
 
 
 @pytest.mark.parametrize("eager_start_bytes", [GIB, 79 * GIB, None])
