@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import diffusers
 import torch
 
+from lorapod.models import MODELS
 from lorapod_trainer.families.flux import Flux
 
 
@@ -10,7 +13,7 @@ def test_fluxs_vae_takes_our_tile_size():
     vae = diffusers.AutoencoderKL(block_out_channels=[2] * 4, norm_num_groups=1, sample_size=1024, **blocks)
     sides = []
     vae.decoder.register_forward_pre_hook(lambda module, inputs: sides.append(max(inputs[0].shape[2:])))
-    Flux.tile(None, vae)
+    Flux.tile(SimpleNamespace(model=MODELS["flux_dev"]), vae)
     with torch.no_grad():
         assert vae.decode(torch.zeros(1, 4, 4, 64)).sample.shape == (1, 3, 32, 512)
     assert max(sides) == 32
