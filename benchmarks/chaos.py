@@ -79,7 +79,7 @@ def run_job(request: dict[str, Any], store: Any, plan: list[str], seed: int, fol
         for number, moment in enumerate([*plan, *[""] * 3]):
             stored, log = max(store.checkpoints(), default=0), folder / f"{number}.log"
             reply = _attempt(request, store, moment, dice, folder / f"disk{number}", log, outcome)
-            if (start := re.search(r"Going on from step (\d+)|Training .* parameters", log.read_text())) and (
+            if (start := re.search(r"Resuming from step (\d+)|Training .* parameters", log.read_text())) and (
                 int(start[1] or 0) < stored
             ):
                 outcome.problems.append(f"{log}: it started before the stored step {stored}")

@@ -1,7 +1,7 @@
 """Full-size jobs traced on the meta device, beside the planner's estimates: `python -m benchmarks.planner`.
 
 Each job is planned for a card, put together by the trainer's own code and run through every phase. `presets`
-takes each model's defaults to the smallest cards that it is meant for. `shapes` takes other sizes, batches,
+takes each model's defaults to the smallest GPUs that it is meant for. `shapes` takes other sizes, batches,
 ranks and optimisers to 24, 48 and 80 GB. The planner's factors were read from none of these jobs.
 """
 

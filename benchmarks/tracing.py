@@ -1,4 +1,4 @@
-"""Counting what code on the meta device would do on a card: memory, arithmetic, operations and host syncs.
+"""Counting what code on the meta device would do on a GPU: memory, arithmetic, operations and host syncs.
 
 Memory is the sum of the live tensors' storages. It leaves out the CUDA context, libraries' workspaces and
 fragmentation, for which the planner holds back a reserve.

@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
 def _argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="run.py", description="Train the LoRAs that job files describe.")
     parser.add_argument("configs", nargs="+", metavar="CONFIG", help="a job file, or the name of one in config/")
-    parser.add_argument("-r", "--recover", action="store_true", help="go on to the next job after a failure")
+    parser.add_argument("-r", "--recover", action="store_true", help="continue with the next job after a failure")
     parser.add_argument("-n", "--name", help="the job's name, in place of config.name")
     parser.add_argument("-l", "--log", type=Path, metavar="FILE", help="append the log to this file too")
     parser.add_argument(precompile.FOLDER_FLAG, type=Path, help=argparse.SUPPRESS)

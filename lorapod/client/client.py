@@ -93,7 +93,7 @@ class Client:
             offer.warnings.append("The runpod block is for --pod, and was not used.")
         if offer.costs_money and self._is_in_store(offer):
             offer.warnings.append(
-                f"The store has a job named {offer.name}. If this is that job, it goes on; if its data or "
+                f"The store has a job named {offer.name}. If this is that job, it resumes; if its data or "
                 "settings differ, the worker will refuse it."
             )
         offer.asked = original

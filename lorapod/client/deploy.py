@@ -204,7 +204,7 @@ def _named_pools(catalog: list[GpuType], names: list[str]) -> list[str]:
     for name in names:
         pool = name.upper() if name.upper() in known_pools else find_gpu(catalog, name).pool
         if not pool:
-            raise JobError("invalid_request", f"The {name} is only rented as a pod: name another card or a pool.")
+            raise JobError("invalid_request", f"The {name} is only rented as a pod: name another GPU or a pool.")
         if pool not in pools:
             pools.append(pool)
     return pools

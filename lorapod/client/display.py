@@ -4,7 +4,7 @@ from lorapod.client.offer import Offer
 from lorapod.client.status import Status
 from lorapod.core.units import format_bytes, format_duration, format_usd
 
-_QUOTE_BASES = {"arithmetic": "by arithmetic, not measured", "measurement": "from earlier jobs on such a card"}
+_QUOTE_BASES = {"arithmetic": "by arithmetic, not measured", "measurement": "from earlier jobs on such a GPU"}
 _PHASE_LABELS = {
     "store": "Opening the store",
     "dataset": "Checking the dataset",

@@ -161,7 +161,7 @@ class JobLifecycle:
             self._mark_failed(JobError("trainer" if record.where == "local" else "runpod", message))
         else:
             record.state = "paused"
-            record.detail = f"{cause} It goes on from step {result['steps_done']:,}."
+            record.detail = f"{cause} It resumes from step {result['steps_done']:,}."
 
     def _is_stuck(self) -> bool:
         """Tell whether the latest runs all saved no new step. Runs from before the last resume do not count."""

@@ -15,7 +15,7 @@ _HOURS_PER_UNIT = {"s": 1 / 3600, "m": 1 / 60, "min": 1 / 60, "h": 1, "d": 24}
 _MAX_KEY_LENGTH = 100  # Longer keys are cut off before they are matched.
 
 _NO_SPOT_PODS = (
-    "RunPod no longer offers spot pods or bids: remove it, and for the cheapest card that fits set gpu to auto "
+    "RunPod no longer offers spot pods or bids: remove it, and for the cheapest GPU that fits set gpu to auto "
     "(--pod auto), with max_price_per_gpu_hour as the ceiling"
 )
 # Patterns of the keys that RunPod's API has dropped, each with what to do instead.
@@ -23,10 +23,10 @@ _RETIRED_KEYS = {
     r"spot|interruptible|bid": _NO_SPOT_PODS,
     r"min.*(ram|mem)": (
         "RunPod's API cannot choose a host by its RAM: remove it. The job is fitted to the RAM that it finds, and a "
-        "larger card or gpu_count comes with more"
+        "larger GPU or gpu_count comes with more"
     ),
     r"min.*cpu": (
-        "RunPod's API cannot choose a host by its vCPUs: remove it. A larger card or gpu_count comes with more"
+        "RunPod's API cannot choose a host by its vCPUs: remove it. A larger GPU or gpu_count comes with more"
     ),
     r"min.*(bandwidth|download|upload|mbps)": (
         "RunPod's API cannot choose a host by its bandwidth: remove it. Use cloud: secure, or a network_volume that "

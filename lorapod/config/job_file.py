@@ -169,9 +169,9 @@ def parse_document(path: Path, text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold an expanded secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise _file_error(path, f"is not valid YAML: mend line {line} ({str(error.problem)[:200]})") from None
+        raise _file_error(path, f"is not valid YAML: fix line {line} ({str(error.problem)[:200]})") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise _file_error(path, f"cannot be parsed: mend it ({error})") from None
+        raise _file_error(path, f"cannot be parsed: fix it ({error})") from None
     if validation.is_oversized(document):
         raise _file_error(path, "is too large or too deeply nested: keep only what the job needs")
     return document

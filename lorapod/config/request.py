@@ -263,7 +263,7 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     if request.action == "train" and (request.params.gpu or request.params.gpu_count):
         raise JobError(
             "invalid_request",
-            "params.gpu and gpu_count are for the plan action, as train uses the worker's cards: remove them.",
+            "params.gpu and gpu_count are for the plan action, as train uses the worker's GPUs: remove them.",
         )
     return request
 

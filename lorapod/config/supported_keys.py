@@ -62,7 +62,7 @@ REFUSED: Mapping[str, str] = {
     "datasets.auto_frame_count": "set it to false, and give num_frames",
     "train.do_guidance_loss": "set it to false",
     "train.train_text_encoder": "set it to false",
-    "train.start_step": "remove it, as a job goes on from its checkpoint's own step",
+    "train.start_step": "remove it, as a job resumes from its checkpoint's own step",
     "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
     "train.blank_prompt_preservation": "set it to false",
     "train.do_differential_guidance": "set it to false",

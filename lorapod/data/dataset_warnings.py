@@ -113,7 +113,7 @@ def _clip_warnings(model: Model, dataset: DatasetConfig, checked: list[DecodedIt
     if tokens > _MANY_TOKENS:
         yield (
             f"The largest clips make {tokens:,} tokens, more than Wan's own 81 frames at 480p, and may not fit "
-            "the card: lower resolution, to 632 say, or num_frames."
+            "the GPU: lower resolution, to 632 say, or num_frames."
         )
 
 

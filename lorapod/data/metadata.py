@@ -50,13 +50,13 @@ def _json_rows(text: str) -> Iterator[tuple[str, str]]:
         try:
             row = {_column_key(key): value for key, value in json.loads(line).items()}
         except (ValueError, AttributeError, RecursionError):
-            raise ValueError(f"is not one JSON object a line: mend line {number}") from None
+            raise ValueError(f"is not one JSON object a line: fix line {number}") from None
         file = _first_of(row, _FILE_COLUMNS)
         caption = _first_of(row, CAPTION_COLUMNS)
         if isinstance(caption, list):  # tags
             caption = ", ".join(map(str, caption))
         if not isinstance(file, str) or isinstance(caption, dict):
-            raise ValueError(f"needs {_COLUMNS} in every line: mend line {number}")
+            raise ValueError(f"needs {_COLUMNS} in every line: fix line {number}")
         yield file, "" if caption is None else str(caption)
 
 
@@ -68,7 +68,7 @@ def _csv_rows(text: str) -> Iterator[tuple[str, str]]:
         if header is None:
             continue
         if text.count('"') % 2 and _ends_inside_quotes(text, delimiter):
-            raise ValueError("has a quote that is never closed: mend it, or save the file from a spreadsheet")
+            raise ValueError("has a quote that is never closed: fix it, or save the file from a spreadsheet")
         for cells in reader:
             row = collections.defaultdict(str, enumerate(cells))
             if any(cells[len(header.keys) :]):  # typed by hand, with no quotes around the commas

@@ -168,7 +168,7 @@ class OutputFolder:
         if final_loras:
             raise JobError(
                 "conflict",
-                f"{where}/{final_loras[0]} has no checkpoint to go on from, and would be overwritten: choose another "
+                f"{where}/{final_loras[0]} has no checkpoint to resume from, and would be overwritten: choose another "
                 "name, or move it. To train it further, pass it as network.pretrained_lora_path.",
             )
 

@@ -80,7 +80,7 @@ def find_gpu_spec(name: str) -> GpuSpec:
     if spec is None:
         raise JobError(
             "invalid_request",
-            f"params.gpu {format_value(name)} is not a known card (Ampere or newer): use one of "
+            f"params.gpu {format_value(name)} is not a known GPU (Ampere or newer): use one of "
             f"{', '.join(KNOWN_GPUS)}. For several, add gpu_count.",
         )
     spec = _with_named_memory(spec, gpu_name)

@@ -235,7 +235,7 @@ def require_bf16(name: str, capability: tuple[int, int]) -> None:
         raise JobError(
             "gpu",
             f"The {name} has no native bf16 (compute capability {_format_version(capability)}): use an "
-            "Ampere card or newer, such as an A40, RTX 4090 or H100.",
+            "Ampere GPU or newer, such as an A40, RTX 4090 or H100.",
         )
 
 

@@ -67,5 +67,5 @@ def _machine_changes(workload: Workload, machine: Machine, fits: FitCheck) -> It
     larger = [gpu for gpu in KNOWN_GPUS.values() if gpu.vram_bytes > machine.free_bytes + GIB]
     for gpu in sorted(larger, key=lambda gpu: (gpu.vram_gib, -gpu.teraflops)):
         if fits(workload, assumed_machine(gpu, 1)):
-            yield f"take an {gpu.name} or a larger card"
+            yield f"take an {gpu.name} or a larger GPU"
             break

@@ -42,7 +42,7 @@ def warnings(plan: Plan, workload: Workload, machine: Machine) -> list[str]:
 def precision_change(before: str, plan: Plan) -> str:
     return (
         f"The frozen weights were {before} and are now {plan.precision}, as the settings or the memory demand. The "
-        "LoRA goes on against a slightly different model."
+        "LoRA continues to train against a slightly different model."
     )
 
 
@@ -129,7 +129,7 @@ def _compiling_reasons(plan: Plan, fitting: list[CostedSetup], workload: Workloa
             f"{workload.steps_left} steps."
         )
     elif plan.gpu and not plan.compile and "float8" in (plan.qtype or ""):
-        yield f"{choice}: with float8 that needs an Ada card or newer. qtype int8 allows it."
+        yield f"{choice}: with float8 that needs an Ada GPU or newer. qtype int8 allows it."
 
 
 def _cuda_graph_reasons(plan: Plan, setup: Setup, workload: Workload) -> Iterator[str]:
@@ -168,7 +168,7 @@ def _idle_gpu_warnings(plan: Plan, workload: Workload, machine: Machine) -> Iter
     busy = math.ceil(batch_size / items_each)
     if busy < gpus and batch_size % gpus:
         yield (
-            f"batch_size {batch_size} counts over all cards, so it keeps only {busy} of {gpus} at work: make it a "
+            f"batch_size {batch_size} counts over all GPUs, so it keeps only {busy} of {gpus} at work: make it a "
             f"multiple of {gpus}, and lower steps by as much."
         )
 
@@ -200,7 +200,7 @@ def _unused_setting_warnings(plan: Plan, workload: Workload) -> Iterator[str]:
     if config.layer_offloading is None and config.layer_offloading_transformer_percent < 1:
         yield "model.layer_offloading_transformer_percent is not used: it needs layer_offloading: true."
     if config.quantized_matmul and not plan.quantized_matmul:
-        yield "model.quantized_matmul is not used: it needs int8 weights, or float8 ones on an Ada card or newer."
+        yield "model.quantized_matmul is not used: it needs int8 weights, or float8 ones on an Ada GPU or newer."
     if config.shard and not plan.sharded:
         yield (
             "model.shard is not used: it needs several processes, and weights that are neither quantised nor offloaded."

@@ -61,7 +61,7 @@ def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
             raise JobError("out_of_memory", errors.OUT_OF_RAM)
         raise errors.gpu_out_of_memory()
 
-    note = f"Memory ran out while {phase}, so the job went on with a leaner plan."
+    note = f"Memory ran out while {phase}, so the job continued with a leaner plan."
     warnings = [note]
     # For a job that has trained, the new plan's own warnings say this.
     if step <= 0 and leaner.plan.precision != fit.plan.precision:

@@ -170,7 +170,7 @@ def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
         raise JobError(
             "conflict",
             f"{where} belongs to another job of this name, and was left as it is. {join_problems(sentences)} Choose "
-            "another name, or send that job unchanged to go on with it.",
+            "another name, or send that job unchanged to resume it.",
         )
 
 

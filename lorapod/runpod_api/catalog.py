@@ -41,7 +41,7 @@ def find_gpu(catalog: list[GpuType], name: str) -> GpuType:
         )
     gpu = matches[0]
     if spec_of(gpu) is None:
-        raise JobError("invalid_request", f"The {gpu.id} cannot train in bf16: take an NVIDIA card from Ampere on.")
+        raise JobError("invalid_request", f"The {gpu.id} cannot train in bf16: choose an Ampere or newer NVIDIA GPU.")
     return gpu
 
 

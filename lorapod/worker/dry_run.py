@@ -74,13 +74,13 @@ def _machine_for(job: CheckedJob) -> Machine:
     if job.params.gpu is not None:
         return assumed_machine(find_gpu_spec(job.params.gpu), job.params.gpu_count or 1)
     if job.params.gpu_count is not None:
-        raise JobError("invalid_request", "params.gpu_count counts the cards that params.gpu names: set that too.")
+        raise JobError("invalid_request", "params.gpu_count counts the GPUs that params.gpu names: set that too.")
     try:
         device, _ = choose_device(job.model, job.process)
         return this_machine(device)
     except JobError as error:
         raise JobError(
-            error.code, f'{error} To plan for a card that is not here, set params.gpu (--gpu), such as "H100".'
+            error.code, f'{error} To plan for a GPU that is not here, set params.gpu (--gpu), such as "H100".'
         ) from None
 
 

@@ -134,7 +134,7 @@ def test_a_pod_that_falls_silent_is_removed_and_replaced(world):
     job = running_job(world, {"idle_minutes": 10})
 
     assert world.poll_after(10 * MINUTE + GRACE, job).state == "running"
-    assert world.poll_after(3, job).detail == "Pod pod1 fell silent. It goes on from step 2."
+    assert world.poll_after(3, job).detail == "Pod pod1 fell silent. It resumes from step 2."
     assert not world.rest.pods_left
     assert job.advance().runpod_id == "pod2"
 

@@ -292,7 +292,7 @@ def test_a_pod_whose_volume_has_the_only_copy_is_stopped_and_kept_until_cancelle
         ("H100", {"spot": True}, "no longer offers spot pods.*--pod auto"),
         ("H100", {"bid_per_gpu": 0.2}, "no longer offers spot pods"),
         ("H100", {"cloud": "spot"}, "no longer offers spot pods"),
-        ("H100", {"min_memory_in_gb": 64}, "cannot choose a host by its RAM.*larger card"),
+        ("H100", {"min_memory_in_gb": 64}, "cannot choose a host by its RAM.*larger GPU"),
         ("H100", {"min_vcpu_count": 8}, "cannot choose a host by its vCPUs"),
         ("H100", {"min_download": 500}, "bandwidth.*network_volume"),
         ("H100", {"gpu_type": "H100"}, "did you mean gpu"),

@@ -64,7 +64,7 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n
     ("text", "says"),
     [
         ("# ${NOT_SET}\n", r"\$\{NOT_SET\}, which is not set"),
-        ("a: [\nb", "not valid YAML: mend line 2"),
+        ("a: [\nb", "not valid YAML: fix line 2"),
         ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("", "is not a job file"),
         ("job: extension\nconfig: {name: ../x}", "needs a config.name"),
@@ -73,7 +73,7 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}x]\n
         ("job: extension\nconfig: {name: x, process: [{}]}", "datasets is missing"),
         (_BOMB, "too large"),
         ("- " * 5000, "cannot be parsed.*too deeply nested"),
-        ("a: 1\nb: !!bool maybe", r"mend line 2 \(its value is no bool"),
+        ("a: 1\nb: !!bool maybe", r"fix line 2 \(its value is no bool"),
         ("a: !!int ''", "its value is no int"),
         ("a: !!binary eA==", "!!binary is not supported"),
         ("a: !!timestamp [b]", "not valid YAML"),

@@ -70,9 +70,9 @@ def test_a_table_typed_by_hand():
         ("metadata.csv", "a.png,a cat\n", "needs a header row"),
         ("metadata.csv", 'file,text\na.png,"a cat\nb.png,a dog\n', "quote that is never closed"),
         ("metadata.csv", "text,file\na cat, asleep,a.png\n", "too many cells in line 2"),
-        ("metadata.jsonl", '{"file_name": "a", "text": "b"}\n{"file_name": \n', "mend line 2"),
+        ("metadata.jsonl", '{"file_name": "a", "text": "b"}\n{"file_name": \n', "fix line 2"),
         ("metadata.jsonl", '{"label": 1}', "needs a file_name and a text"),
-        ("metadata.jsonl", "[" * 100_000, "mend line 1"),
+        ("metadata.jsonl", "[" * 100_000, "fix line 1"),
     ],
     ids=range(6),
 )

@@ -221,7 +221,7 @@ def test_if_nothing_fits_the_advice_works():
         plan("wan21_14b", "4090", **clips)
     assert raised.value.code == "out_of_memory"
     assert str(raised.value).endswith(
-        "lower resolution to 512, or lower num_frames to 49, or take an NVIDIA GeForce RTX 5090 or a larger card."
+        "lower resolution to 512, or lower num_frames to 49, or take an NVIDIA GeForce RTX 5090 or a larger GPU."
     )
     assert plan("wan21_14b", "4090", datasets={"num_frames": 81, "resolution": 512}).buckets[0].frames == 81
     assert plan("wan21_14b", "4090", datasets={"num_frames": 49}).buckets[0].frames == 49

@@ -90,7 +90,7 @@ def find_start(job: TrainerJob, planned: PlanResult, reporter: Reporter) -> Star
     fingerprint = group.from_first(lambda: resume.fingerprint_of(job))
     checkpoint = group.from_first(lambda: resume.find_checkpoint(job, fingerprint, reporter))
     if checkpoint:
-        log.info("Going on from step %d", checkpoint.step)
+        log.info("Resuming from step %d", checkpoint.step)
         steps = job.process.train.steps
         if checkpoint.step > steps:
             reporter.warn(f"steps is {steps}, but the job had reached step {checkpoint.step} already, and ends there.")
@@ -124,7 +124,7 @@ def _report_if_finished(job: TrainerJob, start: StartingPoint, reporter: Reporte
     if saved is None:
         return False
     limit = "validation.patience" if start.history.has_stalled(job.process) else "steps"
-    log.info("%s is finished, with %d steps: raise %s to go on", job.outputs.name, checkpoint.step, limit)
+    log.info("%s is finished, with %d steps: raise %s to train further", job.outputs.name, checkpoint.step, limit)
     reporter.emit(saved)
     return True
 

@@ -47,7 +47,7 @@ def open_device(name: str, dtype: torch.dtype) -> torch.device:
             raise JobError(
                 "gpu",
                 f"torch {torch.__version__} cannot use {name} ({cause}): use a host whose driver runs CUDA "
-                f"{torch.version.cuda}, with an Ampere card or newer.",
+                f"{torch.version.cuda}, with an Ampere GPU or newer.",
             ) from None
     torch.cuda.reset_peak_memory_stats(device)
     return device

@@ -1,4 +1,4 @@
-"""Copies of tensors on the host, for a save that is written while training goes on."""
+"""Copies of tensors on the host, for a save that is written while training continues."""
 
 import torch
 from torch import Tensor

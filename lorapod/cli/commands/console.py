@@ -26,7 +26,7 @@ def run_console(terminal: Terminal, *, host: str, port: int) -> ExitCode:
 
     url = serve(home, home_note, host, port, open_browser=_has_desktop() and is_loopback(host))
     terminal.info(home_note)
-    terminal.answer(f"The console is at {url}. Ctrl-C closes it, and jobs go on.")
+    terminal.answer(f"The console is at {url}. Ctrl-C closes it, and jobs keep running.")
     with contextlib.suppress(KeyboardInterrupt):
         threading.Event().wait()
     return ExitCode.DONE

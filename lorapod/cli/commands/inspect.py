@@ -38,9 +38,7 @@ def run_plan(
     request = build_request(flags)
     is_remote = endpoint is not None or pod is not None
     if is_remote and gpu:
-        raise JobError(
-            "invalid_request", "--gpu is for a card that is nowhere yet: leave it out, or --pod and --endpoint."
-        )
+        raise JobError("invalid_request", "--gpu cannot be used with --pod or --endpoint: leave one of them out.")
 
     result: Result
     if is_remote:

@@ -32,7 +32,7 @@ def run_jobs(terminal: Terminal) -> ExitCode:
             command = f"lorapod cancel {status.name}"
             terminal.warn(f"The volume of stopped pod {pods} is billed until `{command}` removes it.")
     if any(status.state == "paused" for status in statuses):
-        terminal.info("`lorapod watch NAME` goes on with a paused job.")
+        terminal.info("`lorapod watch NAME` resumes a paused job.")
 
     refresh_errors = [client.trouble, *(status.trouble for status in statuses)]
     distinct_errors = dict.fromkeys(error for error in refresh_errors if error)
@@ -105,7 +105,7 @@ def _print_outcome(terminal: Terminal, job: Job, result: Result) -> None:
         command = f"lorapod resume {job.name}"
         if result["stop_reason"] == "cost_cap":
             command += " --max-cost-usd N"
-        terminal.info(f"`{command}` goes on.")
+        terminal.info(f"`{command}` resumes it.")
     else:
         terminal.answer(f"{job.name} is {status.state}, and its newest save is of {step}.", "yellow")
 

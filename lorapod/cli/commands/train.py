@@ -83,7 +83,7 @@ def run_resume(
         rows["Cap"] = f"{format_usd(cap)}, of which {format_usd(status.usd or 0)} is spent" if cap else "none"
     terminal.info_rows(rows)
     if costs_money and not yes:
-        terminal.confirm("Go on?")
+        terminal.confirm("Continue?")
 
     def resume() -> Job:
         job.resume(steps=steps, max_cost_usd=max_cost_usd)
@@ -97,7 +97,7 @@ def run_watch(terminal: Terminal, name: str | None, *, out: Path | None, logs: b
     try:
         status = follow(terminal, job, logs=logs)
     except KeyboardInterrupt:
-        terminal.info(f"{job.name} goes on. `lorapod cancel {job.name}` stops it.")
+        terminal.info(f"{job.name} keeps running. `lorapod cancel {job.name}` stops it.")
         return ExitCode.INTERRUPTED
     return _report_end(terminal, job, status, out)
 
@@ -162,5 +162,5 @@ def _report_end(
     error.job_name = job.name
     terminal.error(error)
     if status.step:
-        terminal.info(f"`lorapod pull {job.name}` fetches its last save, and `lorapod resume {job.name}` goes on.")
+        terminal.info(f"`lorapod pull {job.name}` fetches its last save, and `lorapod resume {job.name}` resumes it.")
     return ExitCode.FAILED

@@ -47,7 +47,7 @@ def endpoint_offer(services: Services, request: dict[str, Any], out: Path | str 
 
     gpu_description = describe_gpus(gpu.name, gpu_count)
     if len(gpus) > 1:
-        gpu_description += ", or another card of its pools"
+        gpu_description += ", or another GPU of its pools"
     offer = draft.offer(
         plan_result,
         store,

@@ -84,7 +84,7 @@ def _choose_gpus(draft: Draft, catalog: list[GpuType], options: RunPodOptions) -
     cheapest = _cheapest_gpus(draft, catalog, options)
     if not cheapest:
         fix = "raise max_price_per_gpu_hour" if options.max_price_per_gpu_hour else "lower resolution or num_frames"
-        raise JobError("invalid_request", f"RunPod has no card that fits this job at that price: {fix}.")
+        raise JobError("invalid_request", f"RunPod has no GPU that fits this job at that price: {fix}.")
     return cheapest
 
 

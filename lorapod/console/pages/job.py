@@ -39,7 +39,7 @@ class JobPage:
         summary = panel(elem_id="state")
         with gr.Group(visible=False) as resume_options, gr.Row():
             steps_box = gr.Textbox(
-                label="Steps in all", info="More go on from where it is", placeholder="as before", min_width=140
+                label="Total steps", info="Training resumes from the last save", placeholder="as before", min_width=140
             )
             cap_box = gr.Textbox(
                 label="Spending cap ($)", info="Over the whole job", placeholder="as before", min_width=140

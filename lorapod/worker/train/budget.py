@@ -42,7 +42,7 @@ def has_reached_cap(session: Session, job: CheckedJob) -> bool:
 
 
 def stop_at_cap(session: Session) -> NoReturn:
-    session.progress.warn("The job has reached this max_cost_usd: send it with a higher one to go on.")
+    session.progress.warn("The job has reached this max_cost_usd: send it with a higher one to resume.")
     session.deadline.halt("cost_cap")
     raise StoppedError
 
@@ -69,7 +69,7 @@ async def begin_writing(session: Session, job: CheckedJob) -> None:
     # The store has taken a write, so a failure from here on is an outage, which is worth waiting for.
     lease.store.patience = session.settings.retry_seconds
     if not session.in_place:
-        lease.store.on_outage = lambda cause: progress.warn(f"The store failed at times ({cause}); the job went on.")
+        lease.store.on_outage = lambda cause: progress.warn(f"The store failed at times ({cause}); the job continued.")
     location = session.store_location
     if session.context.deployed and location and _is_on_own_disk(location):
         progress.warn(f"The store {location} is on the worker's own disk: put it on a network volume.")

@@ -160,7 +160,7 @@ def _describe_progress(progress: dict[str, Any]) -> str:
 
 
 def _describe_result(result: Result) -> str:
-    ending = "finished" if result["finished"] else f"stopped {_STOP_PHRASES[result['stop_reason']]}, and can go on"
+    ending = "finished" if result["finished"] else f"stopped {_STOP_PHRASES[result['stop_reason']]}, and can be resumed"
     cost = result["cost"]
     parts = [f"{result['steps_done']:,} of {result['steps_total']:,} steps", format_duration(cost["total_seconds"])]
     if cost["total_usd"]:

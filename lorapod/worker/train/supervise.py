@@ -132,7 +132,7 @@ def _report_incomplete_upload(session: Session, saved: events.Saved, store_error
     """Warn of what the store lacks. Raise if that is the LoRA itself, and the cause is the store and not the time."""
     lease = session.lease
     cause = str(store_error or "There was no time left.")
-    resumes = f"Sent again, the job goes on from step {lease.checkpoint_step}"
+    resumes = f"Sent again, the job resumes from step {lease.checkpoint_step}"
 
     is_lora_stored = lease.attempt.save is not None and lease.attempt.save.step == saved.step
     if is_lora_stored:

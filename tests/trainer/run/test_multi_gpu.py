@@ -87,7 +87,7 @@ def test_two_nodes_match_one_process(make_job, run, tmp_path):
         for node in nodes:
             node.terminate()
     assert ([node.returncode for node in nodes], quiet) == ([0, 0], ""), log
-    assert (log.count("Going on from step 4"), log.count("Going on from step 2"), log.count("Memory ran out")) == (
+    assert (log.count("Resuming from step 4"), log.count("Resuming from step 2"), log.count("Memory ran out")) == (
         6,
         1,
         2,

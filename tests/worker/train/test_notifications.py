@@ -72,7 +72,7 @@ def test_the_attempts_of_a_job_share_its_message_until_it_has_finished(jobs, fol
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "Deadline", lambda: deadline)
         assert asyncio.run(meets_its_deadline())["stop_reason"] == "deadline"
-    assert endings(discord) == ["stopped at its deadline, and can go on"]
+    assert endings(discord) == ["stopped at its deadline, and can be resumed"]
 
     before = list(discord.messages[0].texts)
     assert jobs(folder, dataset_path=str(photos(Path("others"), first=2)))["code"] == "conflict"
