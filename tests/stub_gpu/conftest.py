@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from lorapod.models import MODELS
 from tests.support import stub_gpu
 from tests.support.runpod_queue import RunPodQueue
 
@@ -20,7 +21,9 @@ def deep_tiny(tmp_path_factory):
     def build(key):
         from tests.support.tiny import build_model
 
-        return build_model(key, tmp_path_factory.mktemp(key), BLOCKS)
+        model = MODELS[key]
+        kinds = len(model.spec.architecture(model.stock_config).kinds)
+        return build_model(key, tmp_path_factory.mktemp(key), BLOCKS // kinds)
 
     return build
 
