@@ -1,6 +1,7 @@
 """The request that a command line describes: its request file, with the flags applied on top."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,6 +16,8 @@ _TEXT_PARAMS = ("name", "trigger_word", "default_caption")  # --set keeps these 
 
 
 def build_request(flags: RequestFlags) -> dict[str, Any]:
+    if flags.file and Path(flags.file).is_dir():
+        raise JobError("invalid_request", f"{flags.file} is a folder, not a request file: pass it with --dataset.")
     request = load_request(flags.file) if flags.file else {}
     if flags.model is not None:
         request["model"] = flags.model

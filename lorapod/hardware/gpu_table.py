@@ -81,7 +81,8 @@ def find_gpu_spec(name: str) -> GpuSpec:
         raise JobError(
             "invalid_request",
             f"params.gpu {format_value(name)} is not a known GPU (Ampere or newer): use one of "
-            f"{', '.join(KNOWN_GPUS)}. For several, add gpu_count.",
+            f"{', '.join(KNOWN_GPUS)}. For several, add gpu_count. Name a MIG slice with its GPU, as in "
+            '"RTX PRO 6000 MIG 1g.24gb".',
         )
     spec = _with_named_memory(spec, gpu_name)
     if profile:

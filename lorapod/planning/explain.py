@@ -98,7 +98,7 @@ def _checkpointing_reason(plan: Plan, workload: Workload) -> str:
 def _offloading_reasons(plan: Plan, fitting: list[CostedSetup], workload: Workload) -> Iterator[str]:
     config = workload.process.model
     if plan.offloaded_blocks:
-        why = "model.layer_offloading says so" if config.layer_offloading else "no faster way makes that room"
+        why = "model.layer_offloading says so" if config.layer_offloading else "that is the fastest way to fit the job"
         yield f"{plan.offloaded_blocks} of {plan.blocks} blocks are streamed from the host: {why}."
     if not plan.idle_expert:
         return

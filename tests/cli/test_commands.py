@@ -99,6 +99,7 @@ def test_models_inspect_and_plan_answer_as_text_and_as_json(laptop):
         ("train --model flux_dev --dataset nowhere --endpoint abc123", "nowhere does not exist"),
         ("train --model flux_dev --dataset photos --steps many", "steps must be a whole number"),
         ("train --model flux_dev --dataset photos --set stepz=3", "did you mean steps"),
+        ("inspect photos", "pass it with --dataset"),
         ("train --dataset photos --endpoint abc123 --pod H100", "keep one"),
         ("train --model flux_dev --dataset photos --endpoint abc123 --out photos/0.png", "pass another --out"),
         ("train missing.yaml", "missing.yaml"),

@@ -21,9 +21,11 @@ def test_the_stub_gpu_can_be_imported_without_torch():
     assert ended.returncode == 0, ended.stderr
 
 
-def test_the_gpu_tests_can_be_collected_without_av_runpod_or_moto():
+def test_the_gpu_tests_and_the_gpu_benchmark_need_no_av_runpod_or_moto():
     arguments = ["--collect-only", "-m", "gpu", "tests/trainer/transforms/test_cuda.py", "tests/trainer/test_cuda.py"]
 
-    ended = run_without(["av", "runpod", "moto"], f"import pytest; sys.exit(pytest.main({arguments!r}))")
+    ended = run_without(
+        ["av", "runpod", "moto"], f"import benchmarks.gpu, pytest; sys.exit(pytest.main({arguments!r}))"
+    )
 
     assert ended.returncode == 0, ended.stdout + ended.stderr

@@ -110,7 +110,8 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
         assert Path(first["captions_path"], "0.txt").read_text().strip()
     assert list(Path("store/job").glob("job_000000002*.safetensors"))
 
-    params["config"]["model"] |= EAGER  # Each leaner plan would be compiled and captured again, which is slow.
+    if options["compile"]:  # Each leaner plan would be compiled again, which is slow.
+        params["config"]["model"] |= EAGER
     usable_bytes = round(0.65 * first["peak_memory_bytes"])
     second = send_to_worker(gpu, {"model": key, "params": params | {"steps": 8}}, usable_bytes)
 

@@ -1,11 +1,13 @@
 """The stub itself. Other tests and the benchmarks rely on its counts, so it must never count too little."""
 
+import contextlib
 import dataclasses
 import functools
 import mmap
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -131,6 +133,33 @@ def test_a_graph_counts_its_kernels_at_each_replay_and_not_while_it_is_captured(
     for _ in range(2):
         assert_counts(large.replay, launches=1, graph_launches=1, kernels=3, matrix_products=1)
         assert_counts(small.replay, launches=1, graph_launches=1, kernels=1)
+
+
+@on_stub("h100")
+def test_graphs_are_captured_after_the_eager_steps_of_a_jobs_start():
+    from lorapod.planning import precompile
+    from tests.support import small
+    from tests.support.precompile import h100_order, settings_with
+
+    seen = []
+    options = {"cuda_graph": True, "estimated_eager_start_bytes": GIB}
+    stepper = small.stepper("flux_dev", device="cuda", dtype="bf16", events=seen, **options)
+    batch = small.batch(stepper)
+
+    def graph_launches_of_a_step():
+        before = stub_gpu.counts()
+        stepper.step([batch])
+        return (stub_gpu.counts() - before).graph_launches
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with precompile.precompiling(settings_with("time.sleep(600)"), h100_order()) as running:
+            stepper.passes.expect(lambda: [batch], running.folder)
+            assert [graph_launches_of_a_step() for _ in range(2)] == [0, 0]
+            running.stop()
+            stepper.step([batch])  # the warm-up
+        assert graph_launches_of_a_step() == 1
+    assert small.warnings_in(seen) == []
+    assert stub_gpu.counts().illegal_calls == 0
 
 
 @on_stub("5090")
