@@ -105,7 +105,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     check_layout(page, "5-stopped")
     (job,) = Client().jobs()
     stopped_at = job.status.step
-    fill(page, Steps_in_all=str(stopped_at + 5))
+    fill(page, Total_steps=str(stopped_at + 5))
     press(page, "Resume")
     expect(page.locator("#state .badge")).to_have_text("Finished")
     lora = download(page)
