@@ -30,15 +30,15 @@ class JobFailedError(Exception):
     """The job gave no LoRA file."""
 
 
+@dataclass
 class EarlySteps:
     """The steps up to the first that is reported after the warm-up. They may be eager, and so slower than the rest."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.seconds = 0.0
-        self._step_at_warm_up: int | None = None
-        self._phase = ""
-        self._since = 0.0
+    count: int = 0
+    seconds: float = 0
+    _step_at_warm_up: int | None = None
+    _phase: str = ""
+    _since: float = 0
 
     def add(self, progress: dict[str, Any]) -> None:
         if self._step_at_warm_up is not None and self.count > self._step_at_warm_up:
