@@ -118,8 +118,11 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
     assert_finished(second, model, steps=8)
     assert second["resumed_from_step"] == 4
     warnings = warnings_of(second)
-    assert warnings
-    assert all(warning.startswith("Memory ran out") for warning in warnings), warnings
+    assert warnings[0].startswith("Memory ran out")
+    # Memory can also run out during a capture. The job then continues without CUDA graphs.
+    assert all(warning.startswith(("Memory ran out", "A CUDA graph could not be made")) for warning in warnings), (
+        warnings
+    )
     assert second["plan"]["estimated_peak_bytes"]["training"] < first["plan"]["estimated_peak_bytes"]["training"]
 
 
