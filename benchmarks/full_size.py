@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.families import shapes_of
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset
 from lorapod.config.schema import ProcessConfig
@@ -25,26 +26,6 @@ from lorapod_trainer.train.forward_backward import ForwardBackward
 from lorapod_trainer.train.step import Stepper
 
 META = torch.device("meta")
-_HEADS = {"num_attention_heads": 2, "attention_head_dim": 32}
-_ROPE = {"axes_dims_rope": (8, 12, 12), "joint_attention_dim": 64}
-TINY_CONFIGS: dict[str, dict[str, Any]] = {  # of five blocks
-    "flux": {"num_layers": 2, "num_single_layers": 3, "pooled_projection_dim": 64, **_HEADS, **_ROPE},
-    "wan": {"num_layers": 5, "text_dim": 64, "ffn_dim": 128, **_HEADS},
-    "qwen": {"num_layers": 5, **_HEADS, **_ROPE},
-}
-_FLUX_VAE = {
-    "down_block_types": ("DownEncoderBlock2D",) * 4,
-    "up_block_types": ("UpDecoderBlock2D",) * 4,
-    "block_out_channels": (128, 256, 512, 512),
-    "layers_per_block": 2,
-    "latent_channels": 16,
-    "use_quant_conv": False,
-    "use_post_quant_conv": False,
-    "scaling_factor": 0.3611,
-    "shift_factor": 0.1159,
-}
-# Where each family's stock VAE differs from its class's defaults.
-_STOCK_VAES: dict[str, Mapping[str, Any]] = {"flux": _FLUX_VAE, "wan": {}, "qwen": {}}
 
 
 class RandomWeights(synthetic.RandomWeights):
@@ -108,7 +89,7 @@ def stepper_for(
 
 def random_vae(family: Family) -> Any:
     with family.device:
-        vae = family.vae_class(**_STOCK_VAES[family.model.family])
+        vae = family.vae_class(**shapes_of(family.model).VAE_CONFIG)
     return torch.nn.Module.to(vae, family.dtype).requires_grad_(False)
 
 

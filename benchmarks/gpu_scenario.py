@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks import default_job, full_size, random_model
+from benchmarks.families import shapes_of
 from lorapod.config.request import Params
 from lorapod.core.settings import Settings
 from lorapod.models import Model
@@ -38,7 +39,7 @@ class Scenario:
     @property
     def config(self) -> dict[str, Any]:
         """Return the transformer's config."""
-        return self.model.stock_config | (full_size.TINY_CONFIGS[self.model.family] if self.is_tiny else {})
+        return self.model.stock_config | (shapes_of(self.model).TINY_CONFIG if self.is_tiny else {})
 
     @property
     def weights(self) -> Path:

@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 from benchmarks import default_job, full_size, meta_encoders
+from benchmarks.families import shapes_of
 from benchmarks.tracing import Counts, Trace
 from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import assumed_machine
@@ -77,7 +78,7 @@ def workload_of(case: Case) -> Workload:
         sections=case.sections,
         config=case.full_config,
     )
-    return replace(workload, has_negligible_encoders=case.config is full_size.TINY_CONFIGS[model.family])
+    return replace(workload, has_negligible_encoders=case.config is shapes_of(model).TINY_CONFIG)
 
 
 def trace_case(case: Case, fit: PlanResult) -> Traced:
@@ -157,7 +158,7 @@ def _text_encoder_peak(family: Family, fit: PlanResult) -> int:
         for encoder in encoders:
             for weight in encoder.parameters():
                 trace.hold(weight)
-        meta_encoders.encode(family.model, encoders[-1], fit.workload.buckets[-1], fit.plan.encoding_prompts)
+        shapes_of(family.model).encode(family.model, encoders[-1], fit.workload.buckets[-1], fit.plan.encoding_prompts)
     return counts.peak_bytes
 
 

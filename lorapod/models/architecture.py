@@ -51,7 +51,10 @@ class Block:
 class Architecture:
     width: int
     heads: int
-    mlp_width: int
+    # Values for each token. `kept_in_mlp` is what a block's MLP keeps for the backward pass.
+    kept_in_mlp: float
+    backward_temporaries: float  # the most that a block's backward pass needs beside what was kept
+    forward_temporaries: float  # the peak of a pass that keeps nothing
     text_width: int
     blocks: tuple[tuple[str, Block], ...]  # with their module names, in the order in which they run
     other_parameters: int  # outside the blocks' Linears; those in fp32 count twice

@@ -41,7 +41,9 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
         width=width,
         heads=heads,
-        mlp_width=4 * width,
+        kept_in_mlp=8 * width,
+        backward_temporaries=9.25 * width,
+        forward_temporaries=17.5 * width,
         text_width=text_width,
         blocks=repeated("transformer_blocks", block, depth),
         other_parameters=embedders_and_head + biases_and_norms,
@@ -74,7 +76,7 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=128,
-    snippet=SnippetSpec(guidance_argument="true_cfg_scale", vae_in_fp32=False),
+    snippet=SnippetSpec(guidance_argument="true_cfg_scale", guidance_offset=0, vae_in_fp32=False),
     upstream_components=(),
 )
 

@@ -126,6 +126,7 @@ class SnippetSpec:
     """What example code needs to know about the family's diffusers pipelines."""
 
     guidance_argument: str
+    guidance_offset: int  # what that argument takes beyond the ordinary scale, at which 1 is no guidance
     vae_in_fp32: bool
 
 

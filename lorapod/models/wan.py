@@ -34,7 +34,9 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
         width=width,
         heads=heads,
-        mlp_width=mlp_width,
+        kept_in_mlp=2 * mlp_width,
+        backward_temporaries=max(2 * mlp_width + 1.25 * width, 8.25 * width),
+        forward_temporaries=2 * mlp_width + 9.5 * width,
         text_width=text_width,
         blocks=repeated("blocks", block, depth),
         other_parameters=embedders_and_head + biases_and_norms,
@@ -71,7 +73,7 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", vae_in_fp32=True),
+    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=0, vae_in_fp32=True),
     upstream_components=(),
 )
 

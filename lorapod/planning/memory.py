@@ -107,7 +107,7 @@ class MemoryModel:
 
     def forward_bytes(self, bucket: Bucket) -> int:
         """Return the peak, beyond the weights, of a pass that keeps nothing for a backward pass."""
-        per_token = self._itemsize * (2 * self._architecture.mlp_width + 9.5 * self._architecture.width)
+        per_token = self._itemsize * self._architecture.forward_temporaries
         return round((bucket.tokens + bucket.text_tokens) * per_token) + self.input_bytes(bucket)
 
     def input_bytes(self, bucket: Bucket) -> int:
@@ -177,7 +177,7 @@ class MemoryModel:
         hidden = tokens * width * self._itemsize  # the hidden states between two blocks
         inputs = items * self.input_bytes(bucket)
         gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass
-        temporaries = tokens * self._itemsize * max(2 * self._architecture.mlp_width + 1.25 * width, 8.25 * width)
+        temporaries = tokens * self._itemsize * self._architecture.backward_temporaries
         temporaries += inputs
 
         # What each block keeps for the backward pass, if it is selective and if it is not checkpointed at all.
@@ -217,7 +217,7 @@ class MemoryModel:
         width = self._architecture.width
         itemsize = self._itemsize
         per_feature = block.kept_compiled * itemsize / 2 if compiled else block.kept[itemsize]
-        per_token = (per_feature + 0.2) * width + 2 * itemsize * self._architecture.mlp_width
+        per_token = (per_feature + 0.2) * width + itemsize * self._architecture.kept_in_mlp
         if items > 1 and block.joint and any(layer.stream == "text" for layer in block.layers):
             per_token += itemsize * width  # the attention's output, cut into text and image, has to be copied
         per_text_token = per_token if block.joint else (4 + 2 * itemsize) * width

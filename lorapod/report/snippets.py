@@ -59,7 +59,8 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
     if model.needs_controls or (model.controls and preview.controls):
         arguments.append(_image_argument(len(preview.controls) or 1))
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
-    arguments.append(f"{model.spec.snippet.guidance_argument}={preview.guidance:g}")
+    snippet = model.spec.snippet
+    arguments.append(f"{snippet.guidance_argument}={max(0, preview.guidance + snippet.guidance_offset):g}")
     if model.kind != "video":
         return [*_call("image = pipe", arguments, ".images[0]"), 'image.save("output.png")']
     arguments += [f"num_frames={preview.frames}", 'output_type="pil"']

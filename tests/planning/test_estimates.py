@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks import planner
+from benchmarks.families import shapes_of
 from lorapod.models import MODELS
 
-SHALLOW = {"flux": {"num_layers": 2, "num_single_layers": 4}, "wan": {"num_layers": 5}, "qwen": {"num_layers": 5}}
 OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0.8}
 
 
@@ -28,7 +28,7 @@ OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0
 )
 def test_each_phase_is_within_a_tenth_and_never_under(key, frames, model, train):
     sections = {"model": model, "train": train, "datasets": {"resolution": 944}}
-    case = planner.Case(MODELS[key], 24, (1900, 1300), frames, sections, SHALLOW[MODELS[key].family])
+    case = planner.Case(MODELS[key], 24, (1900, 1300), frames, sections, shapes_of(MODELS[key]).SHALLOW_CONFIG)
     fit = planner.plan_case(case)
     traced = planner.trace_case(case, fit)
     assert list(planner.misses(case, fit, traced)) == [], planner.report(case, fit, traced)

@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks import full_size
+from benchmarks.families import shapes_of
 from lorapod.formats.events import Warned
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
@@ -17,7 +18,7 @@ def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choice
     model = MODELS[key]
     process = full_size.preset_process(model, train={"dtype": dtype}, network={"linear": 4, "dropout": dropout})
     family = full_size.family_on(model, process, torch.device(device))
-    config = model.stock_config | full_size.TINY_CONFIGS[model.family]
+    config = model.stock_config | shapes_of(model).TINY_CONFIG
     reporter = Reporter(([] if events is None else events).append)
     built = full_size.stepper_for(family, process, full_size.plain_plan(BLOCKS, **choices), config, reporter)
     torch.manual_seed(0)

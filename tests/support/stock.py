@@ -1,13 +1,10 @@
 """The stock diffusers pipelines, as the reference for what a transformer should be given."""
 
 import contextlib
-import importlib
 import inspect
-from unittest import mock
 
 import diffusers
 import torch
-from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
 
 class FixedLevels(diffusers.FlowMatchEulerDiscreteScheduler):
@@ -15,6 +12,14 @@ class FixedLevels(diffusers.FlowMatchEulerDiscreteScheduler):
 
     def set_timesteps(self, num_inference_steps=None, device=None, sigmas=None, mu=None):
         super().set_timesteps(sigmas=list(self.levels), device=device)
+
+
+def use_levels(pipeline, *levels, shift=1.0):
+    """Make the pipeline visit these noise levels, whatever its number of steps."""
+    scheduler = FixedLevels(shift=shift)
+    scheduler.levels = levels
+    scheduler.set_timesteps()
+    pipeline.scheduler = scheduler
 
 
 def load_pipeline(folder, dtype=torch.float32):
@@ -41,7 +46,9 @@ def first_call(transformers, run):
 
     def capture(module, args, kwargs):
         name = next(name for name, transformer in transformers.items() if transformer is module)
-        raise _CalledError(name, {key: value for key, value in kwargs.items() if value is not None and value != {}})
+        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        raise _CalledError(name, {key: value for key, value in given.items() if value is not None and value != {}})
 
     with contextlib.ExitStack() as hooks:
         for transformer in transformers.values():
@@ -51,51 +58,3 @@ def first_call(transformers, run):
         except _CalledError as called:
             return called.args
     raise AssertionError("no transformer was called")
-
-
-def noised_latents(pipeline, family, frames, noise, level):
-    """Return the latents that the family's stock image-to-image pipeline makes from PIL frames and this noise."""
-    name = {"flux": "FluxImg2ImgPipeline", "wan": "WanVideoToVideoPipeline", "qwen": "QwenImageImg2ImgPipeline"}[family]
-    sibling = getattr(diffusers, name)
-    pipeline.scheduler = FixedLevels()
-    pipeline.scheduler.levels = (level,)
-    pipeline.scheduler.set_timesteps()
-    sibling = sibling(**{k: v for k, v in pipeline.components.items() if k in inspect.signature(sibling).parameters})
-    width, height = frames[0].size
-    common = {"timestep": pipeline.scheduler.timesteps, "batch_size": 1, "num_channels_latents": 16}
-    common |= {"height": height, "width": width, "device": "cpu", "generator": None}
-
-    def given_noise(shape, dtype, **_):
-        return noise.reshape(shape).to(dtype)
-
-    with (
-        torch.no_grad(),
-        mock.patch.object(importlib.import_module(sibling.__module__), "randn_tensor", given_noise),
-        mock.patch.object(DiagonalGaussianDistribution, "sample", lambda self, generator=None: self.mode()),
-    ):
-        if family == "wan":
-            video = sibling.video_processor.preprocess_video(frames, height, width)
-            return sibling.prepare_latents(video, dtype=torch.float32, **common)
-        latents = sibling.prepare_latents(
-            sibling.image_processor.preprocess(frames[0]), dtype=pipeline.vae.dtype, **common
-        )
-        return latents[0] if family == "flux" else latents
-
-
-def call_options(model, size, frames=1, controls=(), guidance=1.0):
-    options = {"width": size[0], "height": size[1]}
-    if model.family == "qwen":
-        options |= {"true_cfg_scale": guidance, "negative_prompt": "" if guidance > 1 else None}
-    else:
-        options["guidance_scale"] = guidance
-    if model.family == "wan":
-        options["num_frames"] = frames
-    if model.max_controls:
-        options["image"] = list(controls) if model.max_controls > 1 else controls[0]
-    return options
-
-
-def as_pipeline_latents(pipeline, family, latents):
-    if family == "wan":
-        return latents
-    return pipeline._pack_latents(latents, 1, 16, *latents.shape[-2:])

@@ -25,12 +25,12 @@ def _encoder_cache_folder():
         return folder
 
 
-def _with_short_prompts(model_folder, shared_folder):
+def _with_short_prompts(key, model_folder, shared_folder):
     from tests.support.tiny import copy_with_short_prompts
 
     folder = shared_folder / model_folder.name
     if not folder.exists():
-        copy_with_short_prompts(model_folder, folder)
+        copy_with_short_prompts(key, model_folder, folder)
     return folder
 
 
@@ -47,6 +47,8 @@ def make_job(request, tiny, tmp_path_factory):
 
     Two things save time on the CPU. Prompts have few tokens, unless `full_prompts` asks for as many as the real model
     has. And the tests share one encoder cache, unless they use the fixture `own_encoder_cache`.
+
+    `controls` counts the control folders. By default only a model that needs controls gets any.
     """
     names = (f"job{number}" for number in itertools.count())
     shared_folder = tmp_path_factory.getbasetemp() / "shared"
@@ -58,7 +60,7 @@ def make_job(request, tiny, tmp_path_factory):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(shared_cache)
 
-    def make_job(key="flux_dev", dataset=None, full_prompts=is_on_gpu, **params):
+    def make_job(key="flux_dev", dataset=None, full_prompts=is_on_gpu, controls=None, **params):
         model = MODELS[key]
         config = {section: params.pop(section, {}) for section in _SECTIONS}
         config["datasets"] = dataset if isinstance(dataset, list) else [dataset or {}]
@@ -69,10 +71,11 @@ def make_job(request, tiny, tmp_path_factory):
         config["model"] = {"assistant_lora_path": "", "model_kwargs": {"match_target_res": True}, **config["model"]}
         if "dataset_path" not in params:
             params["dataset_path"] = _shared_photos(0, shared_folder)
-            if model.max_controls:
-                slots = range(1, model.max_controls + 1)
-                params["control_path"] = [_shared_photos(slot, shared_folder) for slot in slots]
-        model_folder = tiny(key) if full_prompts else _with_short_prompts(tiny(key), shared_folder)
+            if controls is None:
+                controls = model.max_controls if model.needs_controls else 0
+            if controls:
+                params["control_path"] = [_shared_photos(slot, shared_folder) for slot in range(1, controls + 1)]
+        model_folder = tiny(key) if full_prompts else _with_short_prompts(key, tiny(key), shared_folder)
         defaults = {"model_path": str(model_folder), "resolution": 64, "steps": 4, "lora_rank": 4, "sample_prompts": []}
         params = Params.model_validate(defaults | params | {"config": config})
         process = prepared(model, params).process

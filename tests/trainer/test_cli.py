@@ -39,7 +39,7 @@ def _job_file(tiny, tmp_path, monkeypatch):
     (tmp_path / "config").mkdir()
     (tmp_path / "config" / "mine.yml").write_text(JOB)
     monkeypatch.setenv("PHOTOS", str(photos(tmp_path / "photos")))
-    copy_with_short_prompts(tiny("flux_dev"), tmp_path / "model")
+    copy_with_short_prompts("flux_dev", tiny("flux_dev"), tmp_path / "model")
     monkeypatch.setenv("MODEL", str(tmp_path / "model"))
     monkeypatch.setenv("HF_TOKEN", "the-secret-token")
 

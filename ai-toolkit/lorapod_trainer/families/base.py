@@ -80,7 +80,8 @@ class Family(ABC):
     def lora_stem(self, module: str) -> str:
         """Return a layer's name in a LoRA file."""
 
-    def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
+    def sampling_shift(self, latent_shape: Sequence[int], steps: int) -> Shift:
+        """Return the timestep shift for generating latents of this shape in this many steps."""
         return self.shift(latent_shape)
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
@@ -94,6 +95,14 @@ class Family(ABC):
     def pad_text(self, conditioning: Conditioning, image_tokens: int, longest: int) -> Conditioning:
         """Pad the text to one length for all captions of up to `longest` tokens. Fixed-length text is left alone."""
         return conditioning
+
+    def random_conditioning(
+        self, config: Mapping[str, Any], items: int, text_tokens: int, controls: list[Tensor]
+    ) -> Conditioning:
+        """Make a batch's conditioning from random text, for a transformer with this config."""
+        width = self.model.spec.architecture(config).text_width
+        sequence = torch.randn(items, text_tokens, width, device=self.device)
+        return Conditioning({"sequence": sequence.to(self.dtype)}, controls)
 
     def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
         """Describe how to prepare the control pictures of a target that has this size and flip."""
@@ -117,7 +126,7 @@ class Family(ABC):
         return self.load(self.vae_class, "vae")
 
     def blocks_of(self, transformer: Any) -> list[Any]:
-        return [block for name in self.layout.blocks for block in getattr(transformer, name)]
+        return [block for name in self.layout.blocks for block in transformer.get_submodule(name)]
 
     def load(self, model_class: Any, component: str, qtype: str | None = None) -> Any:
         """Load a frozen encoder onto the device. One that is to be quantised goes through the host first."""

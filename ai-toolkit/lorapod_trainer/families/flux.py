@@ -1,6 +1,6 @@
 """FLUX.1 [dev] and [schnell]."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from lorapod.models.flux import T5_XXL_WIDTH
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
+from lorapod_trainer.families.flux_vae import FluxVae
 from lorapod_trainer.families.processors import JointProcessor
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
@@ -21,7 +22,7 @@ from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
 
-class Flux(Family):
+class Flux(FluxVae, Family):
     transformer_class = FluxTransformer2DModel
     vae_class = AutoencoderKL
     layout = Layout(
@@ -57,18 +58,12 @@ class Flux(Family):
 
         return encode
 
-    def encode_pixels(self, vae: Any, pixels: Tensor) -> Tensor:
-        latents = vae.encode(pixels.squeeze(2)).latent_dist.mode().float().unsqueeze(2)
-        return (latents - vae.config.shift_factor) * vae.config.scaling_factor
-
-    def decode_latents(self, vae: Any, latents: Tensor) -> Tensor:
-        latents = latents.squeeze(2) / vae.config.scaling_factor + vae.config.shift_factor
-        return vae.decode(latents.to(vae.dtype)).sample.unsqueeze(2)
-
-    def tile(self, vae: Any) -> None:
-        vae.tile_sample_min_size = 256
-        vae.tile_latent_min_size = 256 // self.model.spec.latent.spatial
-        vae.enable_tiling()
+    def random_conditioning(
+        self, config: Mapping[str, Any], items: int, text_tokens: int, controls: list[Tensor]
+    ) -> Conditioning:
+        text = super().random_conditioning(config, items, text_tokens, controls).text
+        pooled = torch.randn(items, config["pooled_projection_dim"], device=self.device)
+        return Conditioning({**text, "pooled": pooled.to(self.dtype)}, controls)
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
         transformer.set_attn_processor(JointProcessor(attention, text_first=True))
@@ -94,7 +89,7 @@ class Flux(Family):
     def shift(self, latent_shape: Sequence[int]) -> Shift:
         return Shift.by_tokens(self.model.spec.latent.tokens_in(latent_shape), (256, 0.5), (4096, 1.15))
 
-    def sampling_shift(self, latent_shape: Sequence[int]) -> Shift:
+    def sampling_shift(self, latent_shape: Sequence[int], steps: int) -> Shift:
         is_dev = read_config(self.paths["transformer"]).get("guidance_embeds")
         return self.shift(latent_shape) if is_dev else Shift(1.0)
 

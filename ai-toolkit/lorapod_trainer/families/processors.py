@@ -15,6 +15,12 @@ from lorapod_trainer.layers.lora import project
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, with each repeated for both features of its pair
 
 
+def real_rotation(table: Tensor) -> Rotation:
+    """Split a complex rotary table into its cosines and sines."""
+    cosines, sines = (part.repeat_interleave(2, dim=-1) for part in torch.view_as_real(table).unbind(-1))
+    return cosines, sines
+
+
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Apply rotary embeddings to (batch, tokens, heads, head width). Neighbouring features form a pair."""
     cosines, sines = (table.view(-1, 1, table.shape[-1]) for table in rotation)
@@ -43,11 +49,11 @@ class JointProcessor:
         padding: Padding | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over both streams. With no `encoder_hidden_states`, the block has joined the two streams itself."""
-        streams = [_heads(attn, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), hidden_states)]
+        streams = [project_heads(attn, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), hidden_states)]
         if encoder_hidden_states is None:
             return self._attend(*streams[0], image_rotary_emb, padding)
         layers = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
-        streams.append(_heads(attn, layers, (attn.norm_added_q, attn.norm_added_k), encoder_hidden_states))
+        streams.append(project_heads(attn, layers, (attn.norm_added_q, attn.norm_added_k), encoder_hidden_states))
         order = slice(None, None, -1 if self._text_first else 1)
         query, key, value = (torch.cat(parts, dim=1) for parts in zip(*streams[order], strict=True))
         output = self._attend(query, key, value, image_rotary_emb, padding)
@@ -59,7 +65,9 @@ class JointProcessor:
         return self._attention(rotate(query, rotation), rotate(key, rotation), value, padding).flatten(2)
 
 
-def _heads(attn: Any, layers: tuple[Any, ...], norms: tuple[Any, Any], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def project_heads(
+    attn: Any, layers: tuple[Any, ...], norms: tuple[Any, Any], x: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Project one stream to its query, key and value, each (batch, tokens, heads, head width)."""
     query, key, value = (output.unflatten(-1, (attn.heads, -1)) for output in project(layers, x))
     return norms[0](query), norms[1](key), value

@@ -1,23 +1,21 @@
 """Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import AutoencoderKLQwenImage, QwenImageTransformer2DModel
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
 from lorapod.core.errors import JobError
-from lorapod.formats.plan import padded_length
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
-from lorapod_trainer.families.processors import JointProcessor, Rotation
+from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.processors import JointProcessor, Rotation, real_rotation
+from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention, Padding
 from lorapod_trainer.layers.lora import Layout
@@ -37,10 +35,9 @@ _EDIT_OPENING = (
 _OPENING_TOKENS = {_GENERATE_OPENING: 34, _EDIT_OPENING: 64}
 _CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
 _PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
-_CONTROL_TOKEN = re.compile(r"<(?=\|\w+\|>)")
 
 
-class Qwen(CausalVae, Family):
+class Qwen(CausalVae, RaggedText, Family):
     transformer_class = QwenImageTransformer2DModel
     vae_class = AutoencoderKLQwenImage
     depth_keys = ("num_layers",)
@@ -88,29 +85,10 @@ class Qwen(CausalVae, Family):
         return encode
 
     def _user_turn(self, prompt: Prompt) -> str:
-        caption = _CONTROL_TOKEN.sub("< ", prompt.text)  # "<|image_pad|>" in a caption stays text
+        caption = plain_text(prompt.text)
         if self.model.pipeline_class == "QwenImageEditPipeline":  # the later edit models number their pictures
             return _PICTURE + caption
         return "".join(f"Picture {n}: {_PICTURE}" for n in range(1, len(prompt.pictures) + 1)) + caption
-
-    def stack_text(self, items: list[Tensors]) -> Tensors:
-        rows = [item["sequence"] for item in items]
-        text = {"sequence": pad_sequence(rows, batch_first=True)}
-        if len({len(sequence) for sequence in rows}) > 1:  # any mask rules out the flash kernel
-            text["mask"] = pad_sequence(
-                [torch.ones(len(sequence), dtype=torch.long) for sequence in rows], batch_first=True
-            )
-        return text
-
-    def pad_text(self, conditioning: Conditioning, image_tokens: int, longest: int) -> Conditioning:
-        sequence = conditioning.text["sequence"]
-        mask = conditioning.text.get("mask")
-        if mask is None:
-            mask = sequence.new_ones(sequence.shape[:2], dtype=torch.long)
-        length = sequence.shape[1]
-        missing = padded_length(image_tokens, max(longest, length)) - length
-        text = {"sequence": F.pad(sequence, (0, 0, 0, missing)), "mask": F.pad(mask, (0, missing))}
-        return Conditioning(text, conditioning.controls)
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
         # The text goes last, so that its padding is at the end of the sequence.
@@ -165,6 +143,4 @@ def _check_opening_length(tokenizer: Any, opening: str) -> None:
 
 def _as_real_rotation(_module: Any, _inputs: Any, tables: tuple[Tensor, Tensor]) -> Rotation:
     """Join the image's and the text's complex rotary tables, and split them into cosines and sines."""
-    joined = torch.view_as_real(torch.cat(tables))
-    cosines, sines = (part.repeat_interleave(2, dim=1) for part in joined.unbind(-1))
-    return cosines, sines
+    return real_rotation(torch.cat(tables))

@@ -27,7 +27,7 @@ def denoise(
     positive = model.padded(latents, positive)
     if negative is not None:
         negative = model.padded(latents, negative)
-    schedule = family.sampling_shift(latents.shape).schedule(request.steps)
+    schedule = family.sampling_shift(latents.shape, request.steps).schedule(request.steps)
     predict = functools.partial(model.predict, guidance=request.guidance, strength=request.strength)
     for level, next_level in itertools.pairwise(schedule):
         # At the boundary itself diffusers takes the high-noise expert, which is listed first.

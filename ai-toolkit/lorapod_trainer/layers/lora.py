@@ -22,12 +22,22 @@ PEFT_NAME = "default"  # the name under which peft keeps a layer's adapter
 class Layout:
     """Where a transformer's LoRA goes, and which of its layers read the same input."""
 
-    blocks: tuple[str, ...]  # the module lists whose Linears get a LoRA
+    blocks: tuple[
+        str, ...
+    ]  # the module lists whose Linears get a LoRA, by full name and in the order in which they run
     # Layers of one block that its attention processor runs together, through `project`.
     shared_inputs: tuple[tuple[str, ...], ...] = ()
     # Layers of every block that read the SiLU of `time_embedder`'s output.
     modulations: tuple[str, ...] = ()
     time_embedder: str | None = None
+
+    def block_of(self, module: str) -> str | None:
+        """Return the name of the block that a module is in, or that it is. Return None outside the blocks."""
+        for blocks in self.blocks:
+            if module.startswith(f"{blocks}."):
+                index = module.removeprefix(f"{blocks}.").partition(".")[0]
+                return f"{blocks}.{index}"
+        return None
 
 
 class _PassWeights:

@@ -19,6 +19,7 @@ from lorapod.process import liveness
 from lorapod.weights.resolve import ADAPTER
 from lorapod_trainer.families import Family
 from lorapod_trainer.layers.linear import Branch
+from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.model.adapters.frozen import load_frozen_lora
 from lorapod_trainer.runtime.weight_files import Shards, Weights, naming_bad_weights
 from lorapod_trainer.transforms.offloading import Offloading
@@ -72,7 +73,7 @@ def _load_blocks(
     """Load all of the transformer's weights. Yield each block, with its index, as soon as it is complete."""
     assistant, recovery = _load_frozen_loras(family, expert, transformer, plan)
     blocks = family.blocks_of(transformer)
-    block_of_module = _block_indexes(transformer, blocks)
+    block_of_module = _block_indexes(transformer, family.layout, blocks)
     last_module_of_block = {index: name for name, index in block_of_module.items()}
     empty_parameters = dict(transformer.named_parameters())
 
@@ -107,14 +108,14 @@ def _load_blocks(
             setattr(module, key, torch.as_tensor(buffer, device=family.device))
 
 
-def _block_indexes(transformer: nn.Module, blocks: Sequence[nn.Module]) -> dict[str, int | None]:
+def _block_indexes(transformer: nn.Module, layout: Layout, blocks: Sequence[nn.Module]) -> dict[str, int | None]:
     """Map the name of each module that has parameters to the index of its block, or to None outside the blocks."""
     index_of_block = {block: index for index, block in enumerate(blocks)}
     index_of_name = {
         name: index_of_block[module] for name, module in transformer.named_modules() if module in index_of_block
     }
     return {
-        name: index_of_name.get(".".join(name.split(".")[:2]))
+        name: index_of_name.get(layout.block_of(name) or "")
         for name, module in transformer.named_modules()
         if list(module.parameters(recurse=False))
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorapod.models import Expert
 from lorapod.planning.workload import Bucket
-from lorapod_trainer.batch import Batch, Conditioning
+from lorapod_trainer.batch import Batch
 from lorapod_trainer.model.denoiser import Denoiser
 
 
@@ -48,18 +48,13 @@ def random_batch(denoiser: Denoiser, expert: Expert, bucket: Bucket, items: int 
     def latents(width: int, height: int, frames: int = 1) -> Tensor:
         return random(*family.model.spec.latent.shape((width, height), frames))
 
-    text = {"sequence": random(bucket.text_tokens, config.get("joint_attention_dim") or config.text_dim)}
-    if "pooled_projection_dim" in config:
-        text["pooled"] = random(config.pooled_projection_dim)
+    controls = [latents(*size) for size in bucket.controls]
     return Batch(
         latents=latents(*bucket.size, bucket.frames),
         noise=latents(*bucket.size, bucket.frames),
         levels=random().sigmoid(),
         weights=torch.ones(items, 1, 1, 1, 1, device=family.device),
-        conditioning=Conditioning(
-            {name: tensor.to(family.dtype) for name, tensor in text.items()},
-            [latents(*size) for size in bucket.controls],
-        ),
+        conditioning=family.random_conditioning(config, items, bucket.text_tokens, controls),
         expert=expert,
         strength=1.0,
     )

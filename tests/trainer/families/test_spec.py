@@ -9,12 +9,14 @@ from lorapod.config.schema import ModelOptions
 from lorapod.data.items import Picture
 from lorapod.formats.diffusers_folder import is_whole, read_config
 from lorapod.models import MODELS
-from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import family_of
+from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.views import Prompt
 from tests.support.media import photos
 
-SIZE = (96, 64)
+# No transformer pads these.
+SIZE = (256, 64)
+TEXT_TOKENS = 160
 
 
 @pytest.fixture(params=MODELS)
@@ -79,7 +81,7 @@ def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
     linears = {
         name: module
         for name, module in transformer.named_modules()
-        if isinstance(module, torch.nn.Linear) and name.startswith(family.layout.blocks)
+        if isinstance(module, torch.nn.Linear) and family.layout.block_of(name)
     }
     shapes = {name: tuple(module.weight.shape) for name, module in linears.items()}
     assert shapes == {name: (layer.out_features, layer.in_features) for name, layer in described.items()}
@@ -87,11 +89,9 @@ def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
     rows = {}
     for name, module in linears.items():
         module.register_forward_pre_hook(lambda _, inputs, name=name: rows.update({name: inputs[0][..., 0].numel()}))
-    text = {
-        "sequence": torch.zeros(1, 7, architecture.text_width),
-        "pooled": torch.zeros(1, transformer.config.get("pooled_projection_dim", 0)),
-    }
-    family.predict(transformer, torch.zeros(1, *spec.latent.shape(SIZE)), torch.ones(1), Conditioning(text, []), 1.0)
+    conditioning = family.random_conditioning(transformer.config, 1, TEXT_TOKENS, [])
+    family.install_attention(transformer, Attention())
+    family.predict(transformer, torch.zeros(1, *spec.latent.shape(SIZE)), torch.ones(1), conditioning, 1.0)
     image_tokens = spec.latent.tokens(SIZE)
-    expected = {"image": image_tokens, "text": 7, "both": image_tokens + 7, "once": 1}
+    expected = {"image": image_tokens, "text": TEXT_TOKENS, "both": image_tokens + TEXT_TOKENS, "once": 1}
     assert rows == {name: expected[layer.stream] for name, layer in described.items()}

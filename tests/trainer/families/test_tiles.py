@@ -1,10 +1,7 @@
-from types import SimpleNamespace
-
 import diffusers
 import torch
 
-from lorapod.models import MODELS
-from lorapod_trainer.families.flux import Flux
+from lorapod_trainer.families.flux_vae import FluxVae
 
 
 def test_fluxs_vae_decodes_in_tiles_of_256_pixels():
@@ -13,7 +10,7 @@ def test_fluxs_vae_decodes_in_tiles_of_256_pixels():
     vae = diffusers.AutoencoderKL(block_out_channels=[2] * 4, norm_num_groups=1, sample_size=1024, **blocks)
     sides = []
     vae.decoder.register_forward_pre_hook(lambda module, inputs: sides.append(max(inputs[0].shape[2:])))
-    Flux.tile(SimpleNamespace(model=MODELS["flux_dev"]), vae)
+    FluxVae().tile(vae)
     with torch.no_grad():
         assert vae.decode(torch.zeros(1, 4, 4, 64)).sample.shape == (1, 3, 32, 512)
     assert max(sides) == 32

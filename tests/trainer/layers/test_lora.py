@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig
 
 from benchmarks import full_size
+from benchmarks.families import shapes_of
 from lorapod.models import MODELS
 from lorapod_trainer import flow
 from tests.support import small
@@ -44,7 +45,7 @@ def test_the_loss_and_every_gradient_equal_the_stock_models(key, network):
     model = MODELS[key]
     process = full_size.preset_process(model, train={"dtype": "fp32"}, network={"linear": 4, **network})
     family = full_size.family_on(model, process, torch.device("cpu"))
-    config = model.stock_config | full_size.TINY_CONFIGS[model.family]
+    config = model.stock_config | shapes_of(model).TINY_CONFIG
     stepper = full_size.stepper_for(family, process, full_size.plain_plan(small.BLOCKS), config)
     for up in stepper.denoiser.parameters()[1::2]:
         up.data.normal_(std=0.05)

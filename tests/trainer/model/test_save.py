@@ -15,13 +15,7 @@ from lorapod_trainer.model.adapters.save import file_metadata
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.train import loop
 from tests.support import stock
-
-# The forms that ComfyUI maps to each family's layers. Wan's must be its original names.
-_STEMS = {
-    "flux": r"transformer\.(single_)?transformer_blocks\.\d+\.[\w.]+",
-    "qwen": r"diffusion_model\.transformer_blocks\.\d+\.[\w.]+",
-    "wan": r"diffusion_model\.blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])",
-}
+from tests.support.families import reference_for
 
 
 @pytest.mark.parametrize("alpha", [4, 10])
@@ -30,7 +24,8 @@ def test_the_stock_loader_takes_every_key_and_reproduces_the_trained_output(load
     model = MODELS[key]
     parts = load(key, lora_rank=4, lora_alpha=alpha, learning_rate=0.05, save={"dtype": "fp32"})
     assert loop.train(parts.job, parts, Reporter(lambda event: None))
-    pipeline = stock.load_pipeline(tiny(key))
+    reference = reference_for(model)
+    pipeline = reference.load_pipeline(tiny(key))
     for index, expert in enumerate(model.experts):
         batch = parts.batches.at(2 * index)
         assert batch.expert == expert
@@ -43,12 +38,12 @@ def test_the_stock_loader_takes_every_key_and_reproduces_the_trained_output(load
             with parts.stepper.released_weights():
                 trained = parts.denoiser.transformers[expert](**given)[0]
             torch.testing.assert_close(stock_transformer(**given)[0], trained, atol=1e-4, rtol=1e-4)
-        assert (trained - before).abs().max() > 0.01
+        assert (trained[0] - before[0]).abs().max() > 0.01
 
         saved = safetensors.torch.load_file(path)
         loaded = [parameter for name, parameter in stock_transformer.named_parameters() if "lora_" in name]
         assert sorted(t.sum().item() for t in loaded) == sorted(t.sum().item() for t in saved.values())
-        assert all(re.fullmatch(rf"{_STEMS[model.family]}\.lora_[AB]\.weight", name) for name in saved)
+        assert all(re.fullmatch(rf"{reference.stem}\.lora_[AB]\.weight", name) for name in saved)
 
 
 @pytest.mark.long_but("flux_schnell", "wan21_14b", "qwen_image")

@@ -36,7 +36,7 @@ class Lora(Adapter):
         file_stem: FileStem,
     ) -> None:
         """Add the LoRA. This joins the frozen weights of `layout.shared_inputs`, so they must not move afterwards."""
-        self.layers = _inject_layers(transformer, layout.blocks, network)
+        self.layers = _inject_layers(transformer, layout, network)
         self._scale = network.lora_alpha / network.lora_rank
         self._dtype = dtype
         self._file_stem = file_stem
@@ -139,19 +139,19 @@ class Lora(Adapter):
                 layer.current.offset = offset
 
 
-def _inject_layers(transformer: nn.Module, blocks: tuple[str, ...], network: NetworkConfig) -> dict[str, Any]:
+def _inject_layers(transformer: nn.Module, layout: Layout, network: NetworkConfig) -> dict[str, Any]:
     """Replace each Linear layer that is to be trained by a `LoraLinear`, and return those by name."""
     # peft gets full names, because the suffix `proj_out` would also match the final layer.
     names = [
         name
         for name, module in transformer.named_modules()
-        if isinstance(module, nn.Linear) and name.split(".")[0] in blocks and network.network_kwargs.admits(name)
+        if isinstance(module, nn.Linear) and layout.block_of(name) and network.network_kwargs.admits(name)
     ]
     if not names:
         raise JobError(
             "invalid_request",
             "network_kwargs leaves no layer to train. "
-            f"Change its filters to match layer names such as transformer.{blocks[0]}.0.",
+            f"Change its filters to match layer names such as transformer.{layout.blocks[0]}.0.",
         )
     config = LoraConfig(
         r=network.lora_rank,
@@ -181,22 +181,18 @@ def _group_layers(layers: dict[str, Any], layout: Layout) -> tuple[list[list[Any
     groups: list[list[Any]] = []
     modulations: dict[int, list[Any]] = collections.defaultdict(list)
     grouped: set[str] = set()
-    for block in dict.fromkeys(_block_of(name) for name in layers):
+    for block in dict.fromkeys(layout.block_of(name) for name in layers):
         for shared in layout.shared_inputs:
             names = [f"{block}.{name}" for name in shared]
             if all(name in layers for name in names):
                 groups.append([layers[name] for name in names])
                 grouped.update(names)
     for name, layer in layers.items():
-        if name.removeprefix(f"{_block_of(name)}.") in layout.modulations:
+        if name.removeprefix(f"{layout.block_of(name)}.") in layout.modulations:
             modulations[layer.out_features].append(layer)
         elif name not in grouped:
             groups.append([layer])
     return groups, list(modulations.values())
-
-
-def _block_of(layer_name: str) -> str:
-    return ".".join(layer_name.split(".")[:2])
 
 
 def _checked_matrices(path: Path, name: str, tensors: LayerTensors, layer: LoraLinear) -> tuple[Tensor, Tensor]:

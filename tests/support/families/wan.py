@@ -1,0 +1,42 @@
+import diffusers
+import torch
+import transformers
+
+from tests.support import stock
+from tests.support.families.base import BaseReference, prepare_latents_of
+from tests.support.tiny_flux import T5_SIZE, WIDTH, character_tokenizer
+from tests.support.tiny_parts import CAUSAL_VAE, HEADS
+
+_14B = (14_288_491_584, 400, 153_354_240)
+
+
+class Reference(BaseReference):
+    stem = r"diffusion_model\.blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])"  # Wan's original names
+    counts = {"wan21_1b": (1_418_996_800, 300, 43_745_280), "wan21_14b": _14B, "wan22_14b": _14B}
+
+    def components(self, blocks):
+        experts = self.model.experts
+        sizes = {"text_dim": WIDTH, "ffn_dim": 128, "num_layers": blocks, **HEADS}
+        tokenizer = character_tokenizer()
+        text_config = transformers.UMT5Config(vocab_size=len(tokenizer), **T5_SIZE)
+        return {
+            "tokenizer": tokenizer,
+            "text_encoder": transformers.UMT5EncoderModel(text_config),
+            "vae": diffusers.AutoencoderKLWan(**CAUSAL_VAE),
+            "boundary_ratio": 0.875 if len(experts) == 2 else None,
+            **{expert.component: diffusers.WanTransformer3DModel(**sizes) for expert in experts},
+        }
+
+    def call_options(self, size, frames=1, controls=(), guidance=1.0):
+        return super().call_options(size, frames, controls, guidance) | {"num_frames": frames}
+
+    def use_preview_schedule(self, pipeline):
+        stock.use_levels(pipeline, 1, 0.75, 0.5, 0.25, shift=5 if len(self.model.experts) == 2 else 3)
+
+    def noised_latents(self, pipeline, frames, noise, level):
+        return prepare_latents_of(
+            diffusers.WanVideoToVideoPipeline, pipeline, frames, noise, level, dtype=torch.float32
+        )
+
+    def as_pipeline_latents(self, pipeline, latents):
+        return latents
