@@ -167,6 +167,17 @@ class Expert:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sibling:
+    """Other weights of the same class. They may load without an error, so they are refused when they are recognised."""
+
+    title: str
+    repos: tuple[str, ...]
+    config_file: str  # relative to a diffusers folder, such as "model_index.json" or "transformer/config.json"
+    values: Mapping[str, object]  # all of these in that file identify the sibling; None matches a missing key
+    fix: str  # a sentence that tells the user what to do
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """One row of the model table."""
 
@@ -197,6 +208,7 @@ class Model:
     in_channels: int
     identifying_config: Mapping[str, object]  # the transformer's values that tell it from others of its `arch`
     other_config: Mapping[str, object]  # its other values that differ from the class's defaults
+    siblings: tuple[Sibling, ...] = ()
 
     # What a published LoRA says about its base model
     base_model_version: str  # as LoRA managers know it
