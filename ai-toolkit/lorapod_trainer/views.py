@@ -1,7 +1,7 @@
 """The inputs of the encoders: pictures for the VAE, and prompts for the text encoder."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -22,6 +22,12 @@ class View:
     frames: tuple[int, ...] = ()  # the indexes of a clip's frames
     kind: Literal["target", "control", "mask", "alpha"] = "target"  # alpha: a mask from the alpha channel
     cropped: bool = True  # False stretches the picture instead, as the stock edit pipelines do
+    grey_frames: int = 0  # how many mid-grey frames follow those that are read
+
+    @property
+    def frame_count(self) -> int:
+        """The number of frames that the VAE gets."""
+        return max(1, len(self.frames)) + self.grey_frames
 
     @property
     def is_mask(self) -> bool:
@@ -50,6 +56,11 @@ class View:
             return images.flipped(images.cover(image, self.size), *self.flip)
         stretched = image.resize(self.size, Image.Resampling.LANCZOS)
         return images.flipped(stretched, *self.flip)
+
+
+def start_clip(target: View) -> View:
+    """Return what an image-to-video model is given of a clip: its first frame, and mid-grey in place of the others."""
+    return replace(target, frames=target.frames[:1], grey_frames=len(target.frames) - 1)
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,32 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 
 from lorapod.config.schema import ModelConfig, ProcessConfig
-from lorapod.config.supported_models import require_supported_section
+from lorapod.config.siblings import local_reader, refusal_text, sibling_by_config, sibling_by_repo
+from lorapod.config.supported_models import model_of_variant, models_of_arch, require_supported_section
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, join_problems
-from lorapod.models import MODELS, RECOVERY, Expert, Model, stock_model
+from lorapod.models import RECOVERY, Expert, Model, stock_model
+from lorapod.models.upstream import FINE_TUNE_VARIANTS
 
 
 def model_of(process: ProcessConfig) -> Model:
-    """Work out the model from a job file's `arch` and weights."""
+    """Choose among the models of the job file's `arch`, by the surest evidence that the file has.
+
+    That is a stock repo, then the variant in `arch`, then the choice of the worker that wrote the file, and last what
+    a fine-tune's config and path say.
+    """
     base = process.model
-    require_supported_section(dict(base), "model", needs_arch=True)
-    arch = base.arch or "flux"  # only is_flux can stand in for it
-    candidates = [model for model in MODELS.values() if model.arch == arch]
+    arch = _checked_arch(base)
+    candidates = models_of_arch(arch)
     stock = stock_model(base.name_or_path)
     if stock is not None and stock in candidates:
         return stock
-    # For other weights the variant only decides where missing encoders come from, and those are alike.
-    hint = f"{base.name_or_path} {base.assistant_lora_path}".lower()
-    return next((model for model in candidates if model.variant in hint), candidates[0])
+    workers_choice = next((model for model in candidates if model.key == process.fingerprint.get("model")), None)
+    return model_of_variant(arch) or workers_choice or _model_of_fine_tune(candidates, base)
 
 
 def trained_experts(model: Model, process: ProcessConfig) -> list[Expert]:
@@ -59,7 +64,7 @@ def check_fit(model: Model, process: ProcessConfig) -> list[str]:
     ]
     if problems:
         raise JobError("invalid_request", join_problems(list(dict.fromkeys(problems))))
-    return list(_schedule_warnings(model, process))
+    return [*_variant_warnings(model, process.model), *_schedule_warnings(model, process)]
 
 
 def is_stock(model: Model, base: ModelConfig) -> bool:
@@ -85,15 +90,41 @@ def validation_every(process: ProcessConfig, experts: int) -> int:
     return max(requested, round_steps + train.gradient_accumulation_steps - 1)
 
 
+def _checked_arch(base: ModelConfig) -> str:
+    require_supported_section(dict(base), "model", needs_arch=True)
+    return base.arch or "flux"  # only is_flux can stand in for it
+
+
+def _model_of_fine_tune(candidates: list[Model], base: ModelConfig) -> Model:
+    """Rule out the models that would refuse the weights' config, and look for the others' variants in the paths."""
+    read = local_reader(base)
+    fitting = [model for model in candidates if sibling_by_config(model, read) is None] or candidates
+    paths = f"{base.name_or_path} {base.assistant_lora_path}".lower()
+    named_in_path = [model for model in fitting if _mentions(paths, model.variant)]
+    named_as_arch = [model for model in fitting if model.key == model.arch]
+    return (named_in_path or named_as_arch or fitting)[0]
+
+
+def _mentions(text: str, variant: str) -> bool:
+    if variant.isdecimal():  # a date such as 20251201 does not mean 2512
+        return variant in re.findall(r"\d+", text)
+    return variant in text
+
+
 def _weights_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
     base = process.model
     stock = stock_model(base.name_or_path)
-    if stock is not None and stock != model:
+    sibling = sibling_by_repo(model, base.name_or_path)
+    if sibling:
+        yield refusal_text(model, sibling, base.name_or_path)
+    elif stock is not None and stock != model:
         yield (
             f"{base.name_or_path} holds the weights of {stock.key}, not {model.key}. Choose the model "
             f"{stock.key}, or give weights for {model.key}."
         )
-    if model_of(process).arch != model.arch:
+    arch = _checked_arch(base)
+    names_other_variant = stock is None and model_of_variant(arch) not in (None, model)
+    if model not in models_of_arch(arch) or names_other_variant:
         yield f"model.arch does not match {model.key}. Remove model.arch, because the request's model sets it."
     unknown = base.model_paths.keys() - model.components.keys() - {RECOVERY}
     if unknown:
@@ -108,6 +139,11 @@ def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
         controls = len(dataset.control_folders)
         if dataset.num_frames > 1 and model.kind != "video":
             yield f"{num_frames} is {dataset.num_frames}, but {model.key} trains on still images. Remove {num_frames}."
+        if model.starts_from_picture and model.spec.latent.fit_frames(dataset.num_frames) == 1:
+            yield (
+                f"{num_frames} is {dataset.num_frames}, but {model.key} learns how a clip continues from its first "
+                f"frame, and cannot train on still images. Give it clips, and set {num_frames} higher, such as to 33."
+            )
         if controls and not model.max_controls:
             yield f"{control_path} is set, but {model.key} takes no control images. Remove {control_path}."
         elif controls > model.max_controls:
@@ -129,6 +165,15 @@ def _training_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
         yield "train_high_noise and train_low_noise are both false. Set at least one to true."
     elif expert_turns(model, process).length == 0:
         yield f"{param_name('steps')} is 1, but {model.key} trains two experts in turn. Use at least 2 steps."
+
+
+def _variant_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
+    arch = _checked_arch(base)
+    named = model_of_variant(arch)
+    if named is not None and named != model:
+        yield f"model.arch names {named.key}, but the weights are those of {model.key}, so that model is trained."
+    elif arch.lower() in FINE_TUNE_VARIANTS:
+        yield f"model.arch {arch} is trained as a fine-tune of {model.key}."
 
 
 def _schedule_warnings(model: Model, process: ProcessConfig) -> Iterator[str]:

@@ -92,9 +92,12 @@ def _check_size(preview: PreviewRequest, index: int) -> None:
 
 def control_problem(model: Model, preview: PreviewRequest) -> str | None:
     """Say why the model cannot generate this preview from its control pictures, or return None if it can."""
-    if model.needs_controls and not preview.controls:
+    if model.starts_from_picture:
+        if len(preview.controls) != 1:
+            return f"{model.key} makes a video that starts from a picture, so give the prompt exactly one ctrl_img"
+    elif model.needs_controls and not preview.controls:
         return f"{model.key} edits an image, so give the prompt a ctrl_img"
-    if len(preview.controls) > model.max_controls:
+    elif len(preview.controls) > model.max_controls:
         if not model.max_controls:
             return f"{model.key} takes no ctrl_img, so remove it from the prompt"
         return f"{model.key} takes {model.max_controls} ctrl_img at most, so remove the others"

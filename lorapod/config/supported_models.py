@@ -13,21 +13,8 @@ from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
 from lorapod.core.validation import format_value
 from lorapod.models import MODELS, Model, stock_model
+from lorapod.models.upstream import ARCH_BY_FLAG, FINE_TUNE_VARIANTS, OTHER_ARCHES, REFUSED_VARIANTS
 
-# Other models by their `arch` in ostris/ai-toolkit: the title, and the older key that selects the model there.
-_OTHER_MODELS = {
-    "sd1": ("Stable Diffusion 1.5", None),
-    "sd15": ("Stable Diffusion 1.5", None),
-    "sd2": ("Stable Diffusion 2", "is_v2"),
-    "sd3": ("Stable Diffusion 3", "is_v3"),
-    "ssd": ("SSD-1B", "is_ssd"),
-    "vega": ("Segmind Vega", "is_vega"),
-    "sdxl": ("Stable Diffusion XL (SDXL)", "is_xl"),
-    "pixart_sigma": ("PixArt-Sigma", "is_pixart_sigma"),
-    "pixart": ("PixArt", "is_pixart"),
-    "auraflow": ("AuraFlow", "is_auraflow"),
-    "lumina2": ("Lumina 2", "is_lumina2"),
-}
 # Only the makers' own repos count. A word in any other path proves nothing about the weights.
 _ARCH_BY_REPO = {
     r"stabilityai/(stable-diffusion-xl|sdxl)": "sdxl",
@@ -42,11 +29,23 @@ def find_model(key: str) -> Model:
     if key in MODELS:
         return MODELS[key]
     given = f"{param_name('model')} {format_value(key)}"
-    arch = _arch_of_repo(key) or re.sub(r"[ ._-]", "", key.lower())
-    if arch in _OTHER_MODELS:
+    arch = _arch_of_repo(key) or next((arch for arch in OTHER_ARCHES if _compact(arch) == _compact(key)), None)
+    if arch:
         raise _unsupported(arch, given)
     message = f"{given} is not one of {', '.join(MODELS)}. {did_you_mean(key, MODELS)}"
     raise JobError("invalid_request", message.strip())
+
+
+def models_of_arch(arch: str) -> list[Model]:
+    """List the models that share an `arch`. A variant in it is left aside."""
+    return [model for model in MODELS.values() if model.arch == arch.partition(":")[0]]
+
+
+def model_of_variant(arch: str) -> Model | None:
+    """Return the model that `<arch>:<variant>` names, or None if it has no variant, or an unknown one."""
+    variant = arch.partition(":")[2].lower()
+    key = FINE_TUNE_VARIANTS.get(arch.lower())
+    return next((model for model in models_of_arch(arch) if model.variant == variant or model.key == key), None)
 
 
 def require_supported_request(request: Mapping[str, Any]) -> None:
@@ -76,11 +75,11 @@ def require_supported_section(value: Any, path: str, *, needs_arch: bool) -> Non
     section = _as_section(value)
     weights = section.get("name_or_path")
     if section.get("arch"):
-        _require_supported_arch(str(section["arch"]).split(":")[0], f"{path}.arch")
+        _require_supported_arch(str(section["arch"]), f"{path}.arch")
     has_arch = section.get("arch") or section.get("is_flux")
     if not has_arch:
-        for arch, (_, flag) in _OTHER_MODELS.items():
-            if flag and str(section.get(flag)).lower() in ("true", "1"):
+        for flag, arch in ARCH_BY_FLAG.items():
+            if str(section.get(flag)).lower() in ("true", "1"):
                 raise _unsupported(arch, f"{path}.{flag}")
     _require_supported_repo(weights, f"{path}.name_or_path")
     if needs_arch and weights and not has_arch:
@@ -88,12 +87,19 @@ def require_supported_section(value: Any, path: str, *, needs_arch: bool) -> Non
 
 
 def _require_supported_arch(arch: str, field: str) -> None:
-    if arch in _arches():
-        return
+    name, _, variant = arch.partition(":")
     given = f"{field} {format_value(arch)}"
-    if arch.lower() in _OTHER_MODELS:
-        raise _unsupported(arch.lower(), given)
-    suggestion = f"Did you mean {MODELS[arch].arch}?" if arch in MODELS else did_you_mean(arch, _arches())
+    if arch.lower() in REFUSED_VARIANTS:
+        title, fix = REFUSED_VARIANTS[arch.lower()]
+        raise JobError("invalid_request", f"{title} is not supported, and {given} asks for it. {fix}")
+    if name in _arches():
+        if variant and model_of_variant(arch) is None:
+            known = " or ".join(f"{_full_arch(model)} for {model.title}" for model in models_of_arch(arch))
+            raise JobError("invalid_request", f"{given} names a variant that lorapod does not know. Use {known}.")
+        return
+    if name.lower() in OTHER_ARCHES:
+        raise _unsupported(name.lower(), given)
+    suggestion = f"Did you mean {_full_arch(MODELS[name])}?" if name in MODELS else did_you_mean(name, _arches())
     message = f"{given} is not a supported model: {field} must be one of {', '.join(_arches())}. {suggestion}"
     raise JobError("invalid_request", message.strip())
 
@@ -116,7 +122,7 @@ def _missing_arch(weights: str, path: str) -> JobError:
 
 
 def _unsupported(arch: str, given: str) -> JobError:
-    title, _ = _OTHER_MODELS[arch]
+    title = OTHER_ARCHES[arch]
     return JobError(
         "invalid_request",
         f"{title} is not a supported model, and {given} asks for it. The models are {', '.join(MODELS)}.",
@@ -125,6 +131,17 @@ def _unsupported(arch: str, given: str) -> JobError:
 
 def _arch_of_repo(name: str) -> str | None:
     return next((arch for pattern, arch in _ARCH_BY_REPO.items() if re.match(pattern, name.lower())), None)
+
+
+def _compact(name: str) -> str:
+    return re.sub(r"[ ._-]", "", name.lower())
+
+
+def _full_arch(model: Model) -> str:
+    """Return the `arch` that names this model, with its variant if other models share the architecture."""
+    if len(models_of_arch(model.arch)) > 1:
+        return f"{model.arch}:{model.variant}"
+    return model.arch
 
 
 def _arches() -> list[str]:

@@ -78,6 +78,8 @@ def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pix
             raise
         return _decode_clip(candidate, model, dataset, most_pixels)
 
+    if model.starts_from_picture:
+        return SkippedFile(f"{model.key} learns motion from clips, and cannot train on still images: give it clips")
     mask = candidate.mask
     if mask:
         _check_mask_file(mask, picture.size, dataset, most_pixels)
@@ -101,6 +103,8 @@ def _decode_clip(
         return SkippedFile(
             f"clips are not trained while num_frames is 1: set {param_with_flag('num_frames')} higher, such as to 33"
         )
+    if model.starts_from_picture and not is_valid_unicode(str(candidate.path)):  # a preview names it in the job file
+        raise _BadFileError("has a name that is not valid UTF-8: rename it")
     clip = video.probe_clip(candidate.path, most_pixels)
     if candidate.mask:
         _check_mask_file(candidate.mask, clip.size, dataset, most_pixels)

@@ -8,7 +8,7 @@ from typing import Any
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import with_trigger
 from lorapod.core.settings import absolute_path
-from lorapod.data import images
+from lorapod.data import images, start_picture
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.models import Model
 
@@ -34,19 +34,21 @@ def fit_previews(
     if not has_size:
         values |= preview_size(process, sample.width / sample.height)
 
-    # Each prompt is paired with an item, whose controls it takes unless it has its own.
+    # Each prompt is paired with an item, whose controls or first frame it takes unless it has its own ctrl_img.
     if sample.samples is None and "prompts" not in chosen:
-        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not model.needs_controls)
+        differ_by_picture = model.needs_controls or model.starts_from_picture
+        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not differ_by_picture)
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
     values["samples"] = []
     for entry, item in pairs:
         written = entry.model_dump(exclude_unset=True)
-        if model.max_controls:
+        if model.max_controls or model.starts_from_picture:
             if not entry.control_files:
-                written |= {f"ctrl_img_{number}": str(control.path) for number, control in enumerate(item.controls, 1)}
+                paths = [item.path] if model.starts_from_picture else [control.path for control in item.controls]
+                written |= {f"ctrl_img_{number}": str(path) for number, path in enumerate(paths, 1)}
             if not (has_size or entry.width or entry.height):
-                written |= preview_size(process, _edit_aspect(entry, item, most_pixels))
+                written |= preview_size(process, _input_aspect(entry, item, most_pixels))
         values["samples"].append(written)
     return values
 
@@ -65,12 +67,12 @@ def _round_side(side: float) -> int:
     return min(_MAX_SIDE, max(_MIN_SIDE, round(side) // _SIDE_STEP * _SIDE_STEP))
 
 
-def _edit_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
+def _input_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
     """Return the aspect of the prompt's own first control, or else that of the item."""
     width, height = item.size
     if entry.control_files:
         with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # the trainer warns of it
-            width, height = images.probe_picture(absolute_path(entry.control_files[0]), most_pixels).size
+            width, height = start_picture.probe_size(absolute_path(entry.control_files[0]), most_pixels)
     return width / height
 
 

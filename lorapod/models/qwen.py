@@ -1,4 +1,4 @@
-"""Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
+"""Qwen-Image and Qwen-Image-Edit, with their later releases."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +13,7 @@ from lorapod.models.spec import (
     LatentSpec,
     Model,
     PixelCost,
+    Sibling,
     SnippetSpec,
     TextSpec,
     VaeCost,
@@ -36,6 +37,10 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         launches_compiled=131,
         joint=True,
     )
+    forward_temporaries = 17.5 * width
+    if config.get("zero_cond_t"):
+        block = _with_control_modulation(block)
+        forward_temporaries += width
     embedders_and_head = width * (text_width + 3 * width + 400) + 2**20
     biases_and_norms = depth * 31 * width
     return Architecture(
@@ -43,10 +48,21 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         heads=heads,
         kept_in_mlp=8 * width,
         backward_temporaries=9.25 * width,
-        forward_temporaries=17.5 * width,
+        forward_temporaries=forward_temporaries,
         text_width=text_width,
         blocks=repeated("transformer_blocks", block, depth),
         other_parameters=embedders_and_head + biases_and_norms,
+    )
+
+
+def _with_control_modulation(block: Block) -> Block:
+    """Describe a block that modulates the control pictures at time 0, and so chooses a modulation for each token."""
+    return replace(
+        block,
+        layers=tuple(replace(layer, stream="twice") if layer.stream == "once" else layer for layer in block.layers),
+        kept={2: 46, 4: 76.2},
+        moved=670,
+        launches=358,
     )
 
 
@@ -80,6 +96,35 @@ SPEC = FamilySpec(
     upstream_components=(),
 )
 
+_LAYERED = Sibling(
+    title="Qwen-Image-Layered",
+    repos=("Qwen/Qwen-Image-Layered",),
+    config_file="transformer/config.json",
+    values={"use_additional_t_cond": True},
+    fix="lorapod does not train that model. Give other weights.",
+)
+_EDIT_2511 = Sibling(
+    title="Qwen-Image-Edit-2511",
+    repos=("Qwen/Qwen-Image-Edit-2511",),
+    config_file="transformer/config.json",
+    values={"zero_cond_t": True},
+    fix="Choose the model qwen_image_edit_2511, which in a job file is arch qwen_image_edit_plus:2511.",
+)
+# Older configs lack the key. diffusers writes it as false when it saves such weights again.
+_BEFORE_2511 = tuple(
+    Sibling(
+        title="a Qwen-Image model without zero_cond_t",
+        repos=(),
+        config_file="transformer/config.json",
+        values={"zero_cond_t": value},
+        fix=(
+            "Choose the model that they come from, such as qwen_image_edit_2509. If they do come from "
+            "Qwen-Image-Edit-2511, set zero_cond_t to true in transformer/config.json."
+        ),
+    )
+    for value in (None, False)
+)
+
 QWEN_IMAGE = Model(
     key="qwen_image",
     title="Qwen-Image",
@@ -87,7 +132,7 @@ QWEN_IMAGE = Model(
     kind="image",
     spec=SPEC,
     arch="qwen_image",
-    variant="image",
+    variant="2508",
     controls=None,
     uses_cfg=True,
     needs_training_adapter=False,
@@ -101,6 +146,7 @@ QWEN_IMAGE = Model(
     in_channels=64,
     identifying_config={},
     other_config={},
+    siblings=(_LAYERED, _EDIT_2511),
     base_model_version="qwen_image",
     spec_architecture="Qwen-Image",
     licence="Apache-2.0",
@@ -151,4 +197,30 @@ QWEN_IMAGE_EDIT_2509 = replace(
     recovery=("uint3", "qwen_image_edit_2509_torchao_uint3.safetensors"),
     pipeline_class="QwenImageEditPlusPipeline",
     spec_architecture="Qwen-Image-Edit-Plus",
+)
+
+# No config tells this model from Qwen-Image. Only the weights differ.
+QWEN_IMAGE_2512 = replace(
+    QWEN_IMAGE,
+    key="qwen_image_2512",
+    title="Qwen-Image-2512",
+    purpose="Images of a person, an object or a style. It is Qwen-Image with more natural people and finer detail.",
+    variant="2512",
+    repo="Qwen/Qwen-Image-2512",
+    subfolder="qwen-image-2512",
+    recovery=("uint3", "qwen_image_2512_torchao_uint3.safetensors"),
+)
+
+QWEN_IMAGE_EDIT_2511 = replace(
+    QWEN_IMAGE_EDIT_2509,
+    key="qwen_image_edit_2511",
+    title="Qwen-Image-Edit-2511",
+    purpose="An image edit, from up to three 'before' images. It keeps faces and layouts better than 2509 does.",
+    variant="2511",
+    repo="Qwen/Qwen-Image-Edit-2511",
+    subfolder="qwen-image-edit-2511",
+    recovery=("uint3", "qwen_image_edit_2511_torchao_uint3.safetensors"),
+    identifying_config={"zero_cond_t": True},
+    siblings=(_LAYERED, *_BEFORE_2511),
+    spec_architecture="Qwen-Image-Edit-2511",
 )

@@ -5,7 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, mlp_layers, repeated, square_layers
-from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, Source, TextSpec, VaeCost
+from lorapod.models.spec import (
+    Expert,
+    FamilySpec,
+    LatentSpec,
+    Model,
+    PixelCost,
+    Sibling,
+    SnippetSpec,
+    Source,
+    TextSpec,
+    VaeCost,
+)
 
 
 def _architecture(config: Mapping[str, Any]) -> Architecture:
@@ -79,6 +90,35 @@ SPEC = FamilySpec(
 
 _UMT5 = {name: Source("ai-toolkit/umt5_xxl_encoder", name) for name in ("text_encoder", "tokenizer")}
 
+_WAN21_I2V = Sibling(
+    title="Wan 2.1 I2V",
+    repos=("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers"),
+    config_file="transformer/config.json",
+    values={"image_dim": 1280},
+    fix="lorapod does not train that model. For image-to-video, choose wan22_14b_i2v with its own weights.",
+)
+_WAN22_5B = Sibling(
+    title="Wan 2.2 TI2V 5B",
+    repos=("Wan-AI/Wan2.2-TI2V-5B-Diffusers",),
+    config_file="transformer/config.json",
+    values={"in_channels": 48},
+    fix="lorapod does not train that model. Give other weights.",
+)
+_WAN22_I2V = Sibling(
+    title="Wan 2.2 I2V 14B",
+    repos=("ai-toolkit/Wan2.2-I2V-A14B-Diffusers-bf16", "Wan-AI/Wan2.2-I2V-A14B-Diffusers"),
+    config_file="transformer/config.json",
+    values={"in_channels": 36, "image_dim": None},
+    fix="Choose the model wan22_14b_i2v.",
+)
+_TEXT_TO_VIDEO = Sibling(
+    title="a text-to-video Wan",
+    repos=(),
+    config_file="transformer/config.json",
+    values={"in_channels": 16},
+    fix="Choose a text-to-video model, such as wan22_14b, or give image-to-video weights.",
+)
+
 WAN21_1B = Model(
     key="wan21_1b",
     title="Wan 2.1 1.3B",
@@ -101,6 +141,7 @@ WAN21_1B = Model(
     in_channels=16,
     identifying_config={"num_layers": 30},
     other_config={"num_attention_heads": 12, "ffn_dim": 8960},
+    siblings=(_WAN21_I2V, _WAN22_5B, _WAN22_I2V),
     base_model_version="wan_2.1",
     spec_architecture="wan-2_1-text2video-1_3b",
     licence="Apache-2.0",
@@ -127,6 +168,7 @@ WAN22_14B = replace(
     title="Wan 2.2 14B",
     purpose="Video: a look from photos, or a motion from clips. The newest Wan, with two LoRA files.",
     arch="wan22_14b",
+    variant="t2v",
     experts=(Expert("transformer", "high_noise", (0.875, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.875))),
     repo="ai-toolkit/Wan2.2-T2V-A14B-Diffusers-bf16",
     subfolder="wan22-14b",
@@ -138,4 +180,24 @@ WAN22_14B = replace(
     identifying_config={},
     base_model_version="wan_2.2_14b",
     spec_architecture="wan-2_2-text2video-14b",
+)
+
+WAN22_14B_I2V = replace(
+    WAN22_14B,
+    key="wan22_14b_i2v",
+    title="Wan 2.2 I2V 14B",
+    purpose="Video that starts from a picture: a motion or an effect, learned from clips. It has two LoRA files.",
+    arch="wan22_14b_i2v",
+    variant="i2v",
+    experts=(Expert("transformer", "high_noise", (0.9, 1.0)), Expert("transformer_2", "low_noise", (0.0, 0.9))),
+    starts_from_picture=True,
+    repo=_WAN22_I2V.repos[0],
+    subfolder="wan22-14b-i2v",
+    mirrors=_WAN22_I2V.repos[1:],
+    recovery=("uint4", "wan22_14b_i2v_torchao_uint4.safetensors"),
+    pipeline_class="WanImageToVideoPipeline",
+    in_channels=36,  # 16 noisy, 4 of the mask and 16 of the start clip
+    other_config={"in_channels": 36},
+    siblings=(_WAN21_I2V, _WAN22_5B, _TEXT_TO_VIDEO),
+    spec_architecture="wan-2_2-image2video-14b",
 )

@@ -22,7 +22,12 @@ SECTIONS = [
     ({"is_v2": True, "is_xl": False}, "Stable Diffusion 2 is not"),
     ({"is_v3": True}, "Stable Diffusion 3 is not"),
     ({"is_pixart": True}, "PixArt is not"),
-    ({"arch": "hidream"}, '.arch "hidream" is not a supported model'),
+    ({"arch": "hidream"}, "HiDream is not a supported model"),
+    ({"arch": "wan21_i2v:14b480p"}, "Wan 2.1 I2V is not a supported model"),
+    ({"arch": "unheard_of"}, '.arch "unheard_of" is not a supported model'),
+    ({"arch": "qwen_image:layered"}, "qwen_image:2512 for Qwen-Image-2512"),
+    ({"arch": "krea2:turbo"}, "Set arch to krea2 and name_or_path to krea/Krea-2-Raw"),
+    ({"arch": "krea2:o_edit", "name_or_path": "krea/Krea-2-Raw"}, "Edit training on Krea 2 is not supported"),
 ]
 
 
@@ -60,7 +65,8 @@ def test_a_model_section_is_recognised_by_every_route(model, says):
         ({"model": "SDXL", "params": {"steps": 0}}, SDXL),
         ({"action": "plan", "params": {"model": "sd-1.5", "lr": 1}}, SD15),
         ({"model": "flux_dev", "params": {"model_path": "runwayml/stable-diffusion-v1-5"}}, SD15),
-        ({"model": "hidream", "colour": 1}, 'model "hidream" is not one of'),
+        ({"model": "LTX-2.3", "colour": 1}, "LTX-2.3 is not a supported model"),
+        ({"model": "unheard_of", "colour": 1}, 'model "unheard_of" is not one of'),
     ],
 )
 def test_a_request_names_its_model_first(request_, says):

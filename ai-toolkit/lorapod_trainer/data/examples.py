@@ -9,7 +9,7 @@ from lorapod.data.items import Item, ScannedDataset
 from lorapod.models.sizes import Size
 from lorapod_trainer.families import Family
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.views import Prompt, View
+from lorapod_trainer.views import Prompt, View, start_clip
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -17,7 +17,7 @@ class Example:
     target: View
     mask: View | None
     mask_weights: tuple[float, float]  # the loss's weights where the mask is black, and where it is white
-    controls: tuple[View, ...]
+    controls: tuple[View, ...]  # for an image-to-video model, the start clip
     prompts: tuple[Prompt, ...]  # one is drawn for each use
     dropped: Prompt | None  # what caption dropout leaves: the trigger word and the controls
     dropout: float
@@ -60,11 +60,12 @@ def _examples_of_item(job: TrainerJob, family: Family, dataset: ScannedDataset, 
     for size, flip in itertools.product(dataset.buckets_of(item, job.model), flips):
         controls = family.control_views(item.controls, size, flip)
         dropped = Prompt(with_trigger("", trigger), controls.for_text)
+        target = View(path=item.path, size=size, flip=flip, frames=item.frames)
         yield Example(
-            target=View(path=item.path, size=size, flip=flip, frames=item.frames),
+            target=target,
             mask=_mask_view(item, size, flip),
             mask_weights=mask_weights,
-            controls=controls.for_vae,
+            controls=(start_clip(target),) if job.model.starts_from_picture else controls.for_vae,
             prompts=tuple(Prompt(text, controls.for_text) for text in captions),
             dropped=dropped if settings.caption_dropout_rate else None,
             dropout=settings.caption_dropout_rate,

@@ -1,11 +1,13 @@
-"""Qwen-Image, Qwen-Image-Edit and Qwen-Image-Edit-2509."""
+"""Qwen-Image and Qwen-Image-Edit, with their later releases."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLQwenImage, QwenImageTransformer2DModel
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
 from lorapod.core.errors import JobError
@@ -94,6 +96,8 @@ class Qwen(CausalVae, RaggedText, Family):
         # The text goes last, so that its padding is at the end of the sequence.
         transformer.set_attn_processor(JointProcessor(attention, text_first=False))
         transformer.pos_embed.register_forward_hook(_as_real_rotation)
+        if transformer.config.zero_cond_t:
+            _install_clean_control_time(transformer)
 
     def predict(
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
@@ -128,6 +132,52 @@ class Qwen(CausalVae, RaggedText, Family):
 
     def lora_stem(self, module: str) -> str:
         return f"diffusion_model.{module}"
+
+
+class _FirstHalf(nn.Module):
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows[: len(rows) // 2]
+
+
+def _install_clean_control_time(transformer: Any) -> None:
+    """Prepare a transformer with `zero_cond_t`, whose time embedding has a second row for each item, at time 0."""
+    transformer.forward = functools.partial(_forward_with_clean_control_time, transformer)
+    # diffusers drops those rows before the text's modulation. They are dropped after it instead, because the LoRA's
+    # part of all modulations is computed ahead, from the whole embedding.
+    for block in transformer.transformer_blocks:
+        block.zero_cond_t = False
+        block.txt_mod.append(_FirstHalf())
+
+
+def _forward_with_clean_control_time(
+    transformer: Any,
+    *,
+    hidden_states: Tensor,
+    timestep: Tensor,
+    encoder_hidden_states: Tensor,
+    img_shapes: list[list[tuple[int, int, int]]],
+    attention_kwargs: dict[str, Any] | None = None,
+    return_dict: bool,
+) -> tuple[Tensor]:
+    """Run diffusers' blocks as its `forward` does. That copies a list to the GPU, which a CUDA graph cannot do."""
+    image = transformer.img_in(hidden_states)
+    text = transformer.txt_in(transformer.txt_norm(encoder_hidden_states))
+    times = torch.cat([timestep, torch.zeros_like(timestep)]).to(image.dtype)
+    embedding = transformer.time_text_embed(times, image)  # (2 * batch, width)
+    rotation = transformer.pos_embed(img_shapes, max_txt_seq_len=text.shape[1], device=image.device)
+    target_tokens = math.prod(img_shapes[0][0])
+    is_control = torch.arange(image.shape[1], device=image.device)[None] >= target_tokens  # (1, tokens)
+    for block in transformer.transformer_blocks:
+        text, image = block(
+            hidden_states=image,
+            encoder_hidden_states=text,
+            encoder_hidden_states_mask=None,
+            temb=embedding,
+            image_rotary_emb=rotation,
+            joint_attention_kwargs=attention_kwargs,
+            modulate_index=is_control,
+        )
+    return (transformer.proj_out(transformer.norm_out(image, embedding[: len(image)])),)
 
 
 def _check_opening_length(tokenizer: Any, opening: str) -> None:

@@ -21,7 +21,7 @@ from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
-_SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0}
+_SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0, "wan22_14b_i2v": 5.0}
 # ComfyUI knows only Wan's original layer names; diffusers converts them back.
 _ORIGINAL_NAMES = {
     "attn1": "self_attn",
@@ -70,12 +70,25 @@ class Wan(CausalVae, Family):
     def predict(
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
     ) -> Tensor:
+        latents = noisy
+        if self.model.starts_from_picture:
+            (start,) = conditioning.controls
+            latents = torch.cat([noisy, self._given_frames(noisy), start.to(noisy.dtype)], dim=1)
         return transformer(
-            hidden_states=noisy,
+            hidden_states=latents,
             timestep=levels * 1000,  # stays fp32
             encoder_hidden_states=conditioning.text["sequence"],
             return_dict=False,
         )[0]
+
+    def _given_frames(self, noisy: Tensor) -> Tensor:
+        """Return the mask of the frames that are given, with a channel for each frame of a latent frame.
+
+        The first latent frame holds only the start picture, so all of its channels are 1.
+        """
+        items, _, frames, height, width = noisy.shape
+        first = noisy.new_ones(items, self.model.spec.latent.temporal, 1, height, width)
+        return F.pad(first, (0, 0, 0, 0, 0, frames - 1))
 
     def shift(self, latent_shape: Sequence[int]) -> Shift:
         return Shift(_SHIFTS[self.model.arch])

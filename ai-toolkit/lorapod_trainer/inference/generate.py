@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lorapod.config.samples import PreviewRequest, control_problem
 from lorapod.core.errors import JobError
+from lorapod.data import start_picture
 from lorapod.data.images import probe_picture
 from lorapod.data.items import Picture
 from lorapod_trainer.batch import Conditioning
@@ -22,7 +23,7 @@ from lorapod_trainer.inference.sample import denoise
 from lorapod_trainer.model.diffusion_model import DiffusionModel
 from lorapod_trainer.model.pixels import read_pixels, to_frames, to_latents
 from lorapod_trainer.runtime.devices import release_memory
-from lorapod_trainer.views import Prompt, View
+from lorapod_trainer.views import Controls, Prompt, View
 
 
 @torch.no_grad()
@@ -55,12 +56,27 @@ def encoder_inputs(
     problem = control_problem(family.model, request)
     if problem:
         raise JobError("invalid_request", problem)
-    pictures = [Picture(path, probe_picture(path, max_pixels).size) for path in request.controls]
-    controls = family.control_views(pictures, (request.width, request.height), (False, False))
+    if family.model.starts_from_picture:
+        controls = Controls(for_vae=(_start_clip(request, max_pixels),))
+    else:
+        pictures = [Picture(path, probe_picture(path, max_pixels).size) for path in request.controls]
+        controls = family.control_views(pictures, (request.width, request.height), (False, False))
     texts = [request.prompt]
     if family.model.uses_cfg and request.guidance > 1:
         texts.append(request.negative)
     return tuple(Prompt(text, controls.for_text) for text in texts), controls.for_vae
+
+
+def _start_clip(request: PreviewRequest, max_pixels: int) -> View:
+    """Describe the start picture, cropped as a training clip is, and the mid-grey frames that follow it."""
+    (path,) = request.controls
+    start_picture.probe_size(path, max_pixels)  # raises if the file is damaged or too large
+    return View(
+        path=path,
+        size=(request.width, request.height),
+        frames=(0,) if start_picture.is_clip(path) else (),
+        grey_frames=request.frames - 1,
+    )
 
 
 def sample_latents(

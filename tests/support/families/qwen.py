@@ -14,7 +14,9 @@ _COUNTS = (20_430_401_088, 840, 147_456_000)
 
 class Reference(BaseReference):
     stem = r"diffusion_model\.transformer_blocks\.\d+\.[\w.]+"
-    counts = dict.fromkeys(("qwen_image", "qwen_image_edit", "qwen_image_edit_2509"), _COUNTS)
+    counts = dict.fromkeys(
+        ("qwen_image", "qwen_image_edit", "qwen_image_edit_2509", "qwen_image_2512", "qwen_image_edit_2511"), _COUNTS
+    )
     idle_layers = tuple(
         f"transformer_blocks.59.{name}" for name in ("attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2")
     )
@@ -53,7 +55,11 @@ class Reference(BaseReference):
             "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config),
             "vae": diffusers.AutoencoderKLQwenImage(**CAUSAL_VAE),
             "transformer": diffusers.QwenImageTransformer2DModel(
-                joint_attention_dim=WIDTH, axes_dims_rope=(8, 12, 12), num_layers=blocks, **HEADS
+                joint_attention_dim=WIDTH,
+                axes_dims_rope=(8, 12, 12),
+                num_layers=blocks,
+                **HEADS,
+                **self.model.identifying_config,
             ),
         }
         if self.model.max_controls:

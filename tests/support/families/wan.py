@@ -12,18 +12,29 @@ _14B = (14_288_491_584, 400, 153_354_240)
 
 class Reference(BaseReference):
     stem = r"diffusion_model\.blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])"  # Wan's original names
-    counts = {"wan21_1b": (1_418_996_800, 300, 43_745_280), "wan21_14b": _14B, "wan22_14b": _14B}
+    counts = {
+        "wan21_1b": (1_418_996_800, 300, 43_745_280),
+        "wan21_14b": _14B,
+        "wan22_14b": _14B,
+        "wan22_14b_i2v": (14_288_901_184, *_14B[1:]),
+    }
 
     def components(self, blocks):
         experts = self.model.experts
-        sizes = {"text_dim": WIDTH, "ffn_dim": 128, "num_layers": blocks, **HEADS}
+        sizes = {
+            "text_dim": WIDTH,
+            "ffn_dim": 128,
+            "num_layers": blocks,
+            "in_channels": self.model.in_channels,
+            **HEADS,
+        }
         tokenizer = character_tokenizer()
         text_config = transformers.UMT5Config(vocab_size=len(tokenizer), **T5_SIZE)
         return {
             "tokenizer": tokenizer,
             "text_encoder": transformers.UMT5EncoderModel(text_config),
             "vae": diffusers.AutoencoderKLWan(**CAUSAL_VAE),
-            "boundary_ratio": 0.875 if len(experts) == 2 else None,
+            "boundary_ratio": {"wan22_14b": 0.875, "wan22_14b_i2v": 0.9}.get(self.model.key),
             **{expert.component: diffusers.WanTransformer3DModel(**sizes) for expert in experts},
         }
 
