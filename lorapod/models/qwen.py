@@ -61,8 +61,10 @@ def _with_control_modulation(block: Block) -> Block:
         block,
         layers=tuple(replace(layer, stream="twice") if layer.stream == "once" else layer for layer in block.layers),
         kept={2: 46, 4: 76.2},
+        kept_compiled=29,
         moved=670,
         launches=358,
+        launches_compiled=140,
     )
 
 
