@@ -88,7 +88,7 @@ def _matching_sibling(model: Model, transformer: Path) -> Model | None:
         return bool(candidate.identifying_config) and candidate.identifying_config.items() <= config.items()
 
     for other in MODELS.values():
-        if other.family != model.family:
+        if other.spec != model.spec:
             continue
         if pipeline == other.pipeline_class != model.pipeline_class:
             return other
