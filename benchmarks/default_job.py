@@ -56,6 +56,8 @@ def synthetic_workload(
     # The training adapter is a file. It is merged into the weights, so a step does not depend on it.
     process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
 
+    frames = frames if frames > 1 else process.datasets[0].num_frames  # some models cannot train on stills
+
     def bucket(size: Size, photo: Size) -> Bucket:
         return bucket_of(model, process, size, frames, [photo] * controls, _LONGEST_CAPTION)
 

@@ -140,6 +140,8 @@ def _vae_peak(family: Family, fit: PlanResult) -> int:
     buckets = fit.workload.buckets
     targets = {(bucket.size, bucket.frames) for bucket in buckets}
     controls = {(size, 1) for bucket in buckets for size in bucket.controls}
+    if family.model.starts_from_picture:
+        controls = {(preview.size, preview.frames) for preview in fit.workload.previews}
     with Trace().counting() as counts:
         vae = full_size.random_vae(family)
         for (width, height), frames in targets | controls:
@@ -178,6 +180,8 @@ def shapes() -> Iterator[Case]:
         for column, gigabytes in enumerate((24, 48, 80)):
             sections = variations[(row + column) % 3]
             frames = 25 if model.kind == "video" and sections is variations[0] else 1
+            if model.starts_from_picture:  # it cannot train on stills
+                frames = max(frames, 5)
             yield Case(model, gigabytes, (2000, 2500), frames, sections)
 
 

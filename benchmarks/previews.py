@@ -31,6 +31,7 @@ def preview_share(model: Model, frames: int = 1) -> float:
     process = full_size.preset_process(model)
     family = full_size.family_on(model, process)
     sample = process.sample
+    frames = max(frames, process.datasets[0].num_frames)
     expert = model.experts[0]
     # FLUX has twice as many blocks of its second kind as of its first.
     config = model.stock_config | {key: _TRACED * number for number, key in enumerate(family.depth_keys, 1)}

@@ -13,7 +13,7 @@ Tensors = dict[str, Tensor]
 @dataclass(frozen=True)
 class Conditioning:
     text: Tensors
-    controls: list[Tensor]  # latents, one batch for each control slot
+    controls: list[Tensor]  # latents, one batch for each control slot, or an image-to-video model's start clip
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Conditioning":
         """Return a copy in which `change` has been applied to each tensor."""

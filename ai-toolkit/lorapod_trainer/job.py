@@ -10,6 +10,7 @@ from lorapod.config.checks import check_fit, model_of
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.config.supported_keys import check_support
+from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset, load_items
 from lorapod.data.scan import scan_datasets
@@ -25,7 +26,7 @@ from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
 from lorapod.weights.download_task import local_paths
 from lorapod.weights.resolve import Part, parts_of, recovery_part
-from lorapod.weights.verify import check_weights
+from lorapod.weights.verify import check_hub_configs, check_local_configs, check_weights
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
     warnings = check_support(process, strict=False)
     model = model_of(process)
     warnings += check_fit(model, process)
+    check_local_configs(model, process.model)
     previews = previews_of(model, process)
     datasets = _read_datasets(settings, model, process)
     device, device_warnings = choose_device(model, process)
@@ -77,7 +79,10 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
 
 def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
     """Return the job with the paths of its weights. Any that are missing are downloaded."""
-    paths = _find_or_download(settings, parts_of(settings, job.model, job.process.model))
+    parts = parts_of(settings, job.model, job.process.model)
+    if local_paths(parts) is None:
+        check_hub_configs(job.model, job.process.model, hf_token())
+    paths = _find_or_download(settings, parts)
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
     return replace(job, weights=paths)

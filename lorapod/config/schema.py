@@ -31,7 +31,6 @@ def _bool_to_section(value: object) -> object:
 Choice = Annotated[str, AfterValidator(str.lower)]
 Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPE_ALIASES.get(name, name))]
 Optimizer = Annotated[Choice, AfterValidator(lambda name: _OPTIMIZER_ALIASES.get(name, name))]
-ArchName = Annotated[str, AfterValidator(lambda arch: arch.split(":")[0])]
 DeviceName = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d{1,3})?)$")]
 NegativePrompt = Annotated[Text, BeforeValidator(_false_to_empty_text)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -214,7 +213,7 @@ class ModelOptions(Section):
 
 class ModelConfig(Section):
     name_or_path: PathText = Field(description="The base model: a Hub repo or a diffusers folder.")
-    arch: ArchName | None = _key(None, "The model's architecture. It is required unless `is_flux` is `true`.")
+    arch: str | None = _key(None, "The model, as `<arch>` or `<arch>:<variant>`. Required unless `is_flux` is `true`.")
     is_flux: bool = _key(False, "The same as `arch: flux`.")
     assistant_lora_path: OptionalPath = _key(None, "A training adapter, such as FLUX.1 [schnell]'s. It is not saved.")
     extras_name_or_path: OptionalPath = _key(None, "A repo or folder for every component except the transformer.")
@@ -247,7 +246,7 @@ class SampleItem(Section):
     num_frames: validation.Frames | None = _key(None, "This preview's number of frames.")
     fps: validation.Fps | None = _key(None, "This preview's frame rate.")
     network_multiplier: Number | None = _key(None, "The LoRA's strength in this preview.")
-    ctrl_img: OptionalPath = _key(None, "For edit models: the image to edit.")
+    ctrl_img: OptionalPath = _key(None, "The image that an edit model edits, or that a video starts from.")
     ctrl_img_1: OptionalPath = _key(None, "Another name for `ctrl_img`. It wins if both are set.")
     ctrl_img_2: OptionalPath = _key(None, "The second control image.")
     ctrl_img_3: OptionalPath = _key(None, "The third control image.")

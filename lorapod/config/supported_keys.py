@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lorapod.config.checks import model_of
 from lorapod.config.key_places import advice_outside_request, job_file_places
 from lorapod.config.presets import place_of
 from lorapod.config.request import Params
@@ -62,7 +63,7 @@ IGNORED: Mapping[str, str] = {
 # The keys that are refused when they are switched on, each with what to do instead.
 REFUSED: Mapping[str, str] = {
     "datasets.controls": "remove it, and give control images in control_path",
-    "datasets.do_i2v": "set it to false, as these models are text-to-video",
+    "datasets.do_i2v": "set it to false, or choose wan22_14b_i2v, which is always image-to-video and ignores this key",
     "datasets.auto_frame_count": "set it to false, and give num_frames",
     "train.do_guidance_loss": "set it to false",
     "train.train_text_encoder": "set it to false",
@@ -184,6 +185,8 @@ def _unsupported_value(entry: _KeyValue, process: ProcessConfig) -> str | None:
     value = entry.value
     if key in CHOICES and value not in CHOICES[key]:
         return f"{format_value(value)} is not supported: use {' or '.join(CHOICES[key])}."
+    if key == "datasets.do_i2v" and model_of(process).starts_from_picture:
+        return None
     if key in REFUSED and value:
         return f"is not supported by this version: {REFUSED[key]}."
     if key == _TRAIN_UNET and not value:

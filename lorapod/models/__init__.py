@@ -27,6 +27,9 @@ _TABLE = (
     qwen.QWEN_IMAGE_EDIT_2509,
     flux.FLUX_DEV,
     flux.FLUX_SCHNELL,
+    qwen.QWEN_IMAGE_2512,
+    qwen.QWEN_IMAGE_EDIT_2511,
+    wan.WAN22_14B_I2V,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 # The tokens that pass through a layer. "once" is one row for each sample, as in a modulation layer.
-Stream = Literal["image", "text", "both", "once"]
+# "twice" is a modulation with a second row for the control pictures.
+Stream = Literal["image", "text", "both", "once", "twice"]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def proposals(kind: str) -> list[Model]:
 
     def drawbacks(model: Model) -> tuple[bool, ...]:
         is_apache = model.hub_licence["license"] == "apache-2.0"
-        return not is_apache, model.gated, model.needs_controls, model.needs_training_adapter
+        needs_input = model.needs_controls or model.starts_from_picture
+        return not is_apache, model.gated, needs_input, model.needs_training_adapter
 
     newest_first = [model for model in reversed(list(MODELS.values())) if model.kind == kind]
     return sorted(newest_first, key=drawbacks)

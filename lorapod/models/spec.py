@@ -187,11 +187,13 @@ class Model:
     kind: Literal["image", "video", "edit"]
     spec: FamilySpec
     arch: str  # `model.arch` in a job file
-    variant: str  # a word in a fine-tune's path that tells this model from the others of its `arch`
+    variant: str  # tells this model from the others of its `arch`: as `<arch>:<variant>`, or in a fine-tune's path
     controls: ControlSpec | None
     uses_cfg: bool  # whether sampling adds a pass with the negative prompt; distilled models do not
     needs_training_adapter: bool  # whether training without `assistant_lora_path` undoes its distillation
     experts: tuple[Expert, ...]
+    # Image-to-video: the model is given each clip's first frame, and a preview's `ctrl_img`. Those are no controls.
+    starts_from_picture: bool = False
 
     # The weights
     repo: str

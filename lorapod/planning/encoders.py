@@ -105,6 +105,8 @@ def _vae_activations(workload: Workload, batch_pixels: int) -> int:
         return batch_size * area * per_pixel
 
     peaks = [batch_bytes(bucket.pixels, bucket.frames) for bucket in workload.buckets]
+    if workload.model.starts_from_picture:  # a preview's start picture is encoded as a whole clip
+        peaks += [batch_bytes(preview.pixels, preview.frames) for preview in workload.previews]
     for bucket in (*workload.buckets, *workload.previews):
         peaks += [batch_bytes(math.prod(size), 1) for size in bucket.controls]
     return max(peaks)

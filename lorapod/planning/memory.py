@@ -64,7 +64,7 @@ def rows_of(layer: Layer, bucket: Bucket) -> int:
     """Count the rows of one item that pass through a layer."""
     image = bucket.tokens
     text = bucket.text_tokens
-    return {"image": image, "text": text, "both": image + text, "once": 1}[layer.stream]
+    return {"image": image, "text": text, "both": image + text, "once": 1, "twice": 2}[layer.stream]
 
 
 class MemoryModel:

@@ -32,6 +32,8 @@ def encoding_seconds(workload: Workload, machine: Machine, processes: int) -> fl
     items = sum(
         bucket.distinct * (_ITEM_SECONDS + bucket.pixels * bucket.frames * per_pixel) for bucket in workload.buckets
     )
+    if workload.model.starts_from_picture:  # each clip has a start clip of the same size
+        items *= 2
     return reading + items / processes
 
 

@@ -30,6 +30,7 @@ from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import OWNER_FILE
 from lorapod.models import Model
 from lorapod.report.push_to_hub import push_location
+from lorapod.weights.verify import check_local_configs
 
 _CONFIG_PREFIX = "params.config."  # how an error names a key of the process block
 _SOURCE_PARAMS = {"dataset_files", "dataset_path", "control_path", "mask_path"}
@@ -94,6 +95,7 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     _check_for_secrets(params, redactor)
     _make_paths_absolute(block, process)
     _check_allowed_paths(settings, model, name, block, process)
+    check_local_configs(model, process.model)
     process = parse_process(block, _CONFIG_PREFIX)
     return CheckedJob(
         name=name, model=model, params=params, block=block, process=process, warnings=warnings, redactor=redactor

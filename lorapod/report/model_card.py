@@ -32,13 +32,14 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     """Write the model card for a Hub repo, or for the job's folder if `repo` is None."""
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
+    task = "image-to-video" if model.starts_from_picture else _TASKS[model.kind]
     data = {
         "base_model": trained.base_repo,
         "base_model_relation": "adapter",
         **model.hub_licence,
         "library_name": "diffusers",
-        "pipeline_tag": _TASKS[model.kind],
-        "tags": ["lora", "diffusers", model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"],
+        "pipeline_tag": task,
+        "tags": ["lora", "diffusers", model.family, task, "template:diffusion-lora", "lorapod"],
         "instance_prompt": _Quoted(trained.trigger),
         "widget": [
             {"text": _Quoted(trained.text(preview.prompt) or "-"), "output": {"url": preview.file}}

@@ -45,6 +45,9 @@ async def push(
     if not location.private and trained.model.max_controls:
         # An edit model's preview is a near copy of its control image, which by default is one of the dataset's.
         trained = dataclasses.replace(trained, previews=[])
+    if not location.private and trained.model.starts_from_picture:
+        # Such a preview begins with its start picture, which by default is a frame of the dataset.
+        trained = dataclasses.replace(trained, previews=[])
     keys = [lora.file for lora in trained.loras + trained.last_loras] + [preview.file for preview in trained.gallery]
     files = {key: outputs.folder / key for key in keys}
     if not (files and all(map(Path.exists, files.values()))):  # stopped before they had been fetched from the store

@@ -9,6 +9,7 @@ from typing import TypeVar
 from PIL import Image
 
 from lorapod.config.samples import previews_of
+from lorapod.data import start_picture
 from lorapod.data.images import read_small_control
 from lorapod.formats.records import MAX_PROMPT_LENGTH
 from lorapod.report.summary import TrainingSummary, step_and_prompt_index
@@ -83,4 +84,6 @@ def spread(values: Sequence[_T], limit: int) -> list[_T]:
 
 
 def _input(path: Path) -> list[Image.Image]:
+    if start_picture.is_clip(path):
+        return [start_picture.read_first_frame(path)]
     return [read_small_control(path, _INPUT_SIDE)]

@@ -56,7 +56,7 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
     arguments = [f"prompt={_literal(trained.text(preview.prompt))}"]
     if model.uses_cfg:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
-    if model.needs_controls or (model.controls and preview.controls):
+    if model.needs_controls or model.starts_from_picture or (model.controls and preview.controls):
         arguments.append(_image_argument(len(preview.controls) or 1))
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     snippet = model.spec.snippet

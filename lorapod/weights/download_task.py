@@ -8,10 +8,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from lorapod.config.schema import ModelConfig
+from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
 from lorapod.process.task import run_task
 from lorapod.weights.resolve import Part, captioner_part, find_all, parts_of, recovery_part
+from lorapod.weights.verify import check_hub_configs
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
 
@@ -53,6 +55,8 @@ def download_weights(task: AnyTask) -> dict[str, Path]:
     from lorapod.weights.download import download_missing  # only the child process pays for huggingface_hub's import
 
     settings = Settings.from_env()
+    if isinstance(task, WeightsTask):
+        check_hub_configs(MODELS[task.model], task.base, hf_token())
     return download_missing(settings, task.parts(settings))
 
 

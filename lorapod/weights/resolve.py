@@ -103,6 +103,11 @@ def captioner_part(settings: Settings, source: str) -> Part:
     return Part(CAPTIONER, "captioner", (Origin((absolute_path(source),)),))
 
 
+def is_repo(value: str) -> bool:
+    """Tell whether weights are named by a Hub repo, and not by a path on this machine."""
+    return bool(_REPO.fullmatch(value)) and not os.path.lexists(absolute_path(value))
+
+
 def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
     """Find the parts that are on this machine. Raises for a missing one that no download could supply."""
     paths = {}

@@ -141,7 +141,7 @@ def test_a_job_files_name_in_any_letters_becomes_a_lasting_one_of_its_own(monkey
         ("r.yaml", JOB.replace("TRIGGER", "UNSET"), r"uses \${UNSET}, which is not set"),
         ("r.yaml", JOB.replace("job: extension\n", ""), "only 'job: extension' is supported"),
         ("r.yaml", JOB.replace("encoder: false", "encoder: true"), "train_text_encoder is not supported"),
-        ("r.yaml", JOB.replace("is_flux: true", "arch: hidream"), "model.arch must be one of"),
+        ("r.yaml", JOB.replace("is_flux: true", "arch: unheard_of"), "model.arch must be one of"),
         ("r.yaml", JOB.replace("- type", "- &p\n      type").replace("meta", "    - *p\nmeta"), "has 2 processes"),
     ],
     ids=lambda value: value[:20],

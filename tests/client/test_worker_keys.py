@@ -161,3 +161,12 @@ def test_an_endpoint_is_only_warned_about_weights_because_it_may_have_them_cache
     http_world.endpoint.settings["env"]["HF_ENDPOINT"] = closed_hub.url
     warnings = prepare_flux(http_world, endpoint="abc123").warnings
     assert any(f"{FLUX} is gated" in warning and "cached model" in warning for warning in warnings)
+
+
+def test_no_pod_is_rented_for_a_repo_that_holds_a_siblings_weights(world, hub):
+    config = hub.repo("me/tuned") / "transformer" / "config.json"
+    config.parent.mkdir(parents=True)
+    config.write_text('{"zero_cond_t": true}')
+    request = world.request(model_path="me/tuned") | {"model": "qwen_image"}
+    with pytest.raises(JobError, match="holds the weights of Qwen-Image-Edit-2511"):
+        world.client().prepare(request, pod="H100")

@@ -16,7 +16,7 @@ job: extension
 config:
   name: café
   process:
-    - model: {name_or_path: m, arch: "flux:variant"}
+    - model: {name_or_path: m, arch: "flux:dev"}
       training_folder: out/[name]
       datasets:
         - folder_path: ${PHOTOS}/a
@@ -39,7 +39,7 @@ def test_variables_names_and_exponents(tmp_path, monkeypatch, data):
     assert (process.train.lr, process.train.optimizer_params, process.model.arch) == (
         1e-4,
         {"weight_decay": 0.01},
-        "flux",
+        "flux:dev",
     )
     assert job.meta == {"name": "café", "made": "2026-01-02"}
     assert load_job(tmp_path / "j.yaml", "other").processes[0].training_folder == "out/other"

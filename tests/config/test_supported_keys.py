@@ -123,7 +123,7 @@ def test_contradictions():
     with pytest.raises(JobError, match="both false"):
         check_fit(MODELS["wan22_14b"], neither)
     with pytest.raises(JobError, match=r"model\.arch must be one of"):
-        model_of(process({"model.arch": "hidream"}))
+        model_of(process({"model.arch": "unheard_of"}))
 
 
 def test_a_short_job_still_reaches_both_experts():

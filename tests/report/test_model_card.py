@@ -82,15 +82,15 @@ def test_a_card_of_format_1_may_be_replaced_until_it_is_edited(job):
 
 
 @pytest.mark.long_but("qwen_image")
-@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509"])
+@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509", "wan22_14b_i2v"])
 def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 
-    model, sample = MODELS[key], {"width": 48, "height": 32, "num_frames": 5 if key == "wan22_14b" else 1}
+    model, sample = MODELS[key], {"width": 48, "height": 32, "num_frames": 5 if key.startswith("wan22") else 1}
     done = run(key, name="n", steps=2, trigger_word="ohwx", sample=sample, sample_prompts=["[trigger]"])
     _, body = read_card(model_card(TrainingSummary.in_folder(model, done.job.process, done.outputs)))
     monkeypatch.chdir(done.outputs.folder)
-    for number in range(model.max_controls):
+    for number in range(model.max_controls + model.starts_from_picture):
         photo(Path(f"input_{number + 1}.png"))
     for size in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):  # or it would enlarge each control to a megapixel
         monkeypatch.setattr(pipeline_qwenimage_edit_plus, size, 64 * 64)

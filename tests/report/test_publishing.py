@@ -207,9 +207,10 @@ def test_a_push_that_should_be_private_refuses_a_public_repo(jobs, folder, make_
     assert (jobs.launches, hub.commits) == (0, {})
 
 
-def test_a_public_push_leaves_out_previews_that_were_made_from_control_images(make_store):
+@pytest.mark.parametrize("key", ["qwen_image_edit", "wan22_14b_i2v"])
+def test_a_public_push_leaves_out_previews_that_were_made_from_control_images(make_store, key):
     hub = make_store("hf").hub
-    model = MODELS["qwen_image_edit"]
+    model = MODELS[key]
     outputs = OutputFolder(Path("n").absolute(), "n")
     preview = outputs.preview(1, 6, 0, "png")
     preview.parent.mkdir(parents=True)

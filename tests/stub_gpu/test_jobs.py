@@ -10,7 +10,7 @@ from lorapod.core.settings import Settings
 from lorapod.formats.lora_file import verified_lora
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
-from tests.support.media import photo, photos
+from tests.support.media import moving_clips, photo, photos
 from tests.support.tiny_flux import WIDTH
 from tests.support.weights import snapshot
 
@@ -27,6 +27,8 @@ CASES = [
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
     ("wan21_14b", "a100", EAGER | {"quantize": True, "layer_offloading": True}),
     ("qwen_image_edit", "a100", EAGER),
+    ("qwen_image_edit_2511", "a100", EAGER),
+    ("wan22_14b_i2v", "a100", EAGER),
     ("wan21_1b", "mig-24gb", EAGER),
 ]
 PHOTOS = [
@@ -40,6 +42,8 @@ GPU_NAMES = {"h100": "H100", "a100": "A100", "4090": "4090", "5090": "5090", "mi
 
 def write_dataset(model):
     """Write two 4:3 photos and two square ones, and return their params."""
+    if model.starts_from_picture:
+        return {"dataset_path": str(moving_clips(Path("clips"), count=4, size=(1024, 1024))), "num_frames": 5}
     control_folders = [f"before{slot}" for slot in range(min(model.max_controls, 2))]
     for index, (size, caption) in enumerate(PHOTOS):
         photo(Path(f"photos/{index}.jpg"), size, index, caption)

@@ -43,3 +43,22 @@ def clip(path, frames=9, fps=16, size=(64, 64), grey=lambda index: index * 2):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     return path
+
+
+def moving_clips(folder, count=2, frames=5, size=(64, 64)):
+    """Write clips with captions, in each of which a photo moves to the right."""
+    import av
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for n in range(count):
+        with Image.open(importlib.resources.files("skimage") / "data" / _PHOTOS[n % len(_PHOTOS)]) as image:
+            pixels = np.asarray(image.convert("RGB").resize(size))
+        with av.open(str(folder / f"{n}.mp4"), "w") as container:
+            stream = container.add_stream("libx264", rate=16, options={"qp": "0"})
+            stream.width, stream.height = size
+            for index in range(frames):
+                frame = av.VideoFrame.from_ndarray(np.roll(pixels, 4 * index, axis=1), format="rgb24")
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        (folder / f"{n}.txt").write_text(f"clip {'very ' * n}number {n}")
+    return folder

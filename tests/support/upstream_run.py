@@ -30,7 +30,7 @@ up = np.ones((4, 2), np.float16)
 metadata = {"training_info": json.dumps({"step": process["train"]["steps"]})}
 exec(os.environ.get("UPSTREAM_DOES", ""))
 
-suffixes = ["_high_noise", "_low_noise"] if process["model"]["arch"] == "wan22_14b" else [""]
+suffixes = ["_high_noise", "_low_noise"] if process["model"]["arch"].startswith("wan22_14b") else [""]
 for suffix in suffixes:
     tensors = {"x.lora_A.weight": np.ones((2, 4), np.float16), "x.lora_B.weight": up}
     safetensors.numpy.save_file(tensors, folder / f"{name}{suffix}.safetensors", metadata)

@@ -15,7 +15,7 @@ from lorapod_trainer.run.build import build_parts
 from lorapod_trainer.run.main import find_start, run_job
 from lorapod_trainer.runtime.reporter import Reporter
 from tests.support.intake import prepared
-from tests.support.media import photos
+from tests.support.media import moving_clips, photos
 
 _SECTIONS = ("network", "train", "save", "sample", "model")
 
@@ -38,6 +38,13 @@ def _shared_photos(first, shared_folder):
     folder = shared_folder / f"photos{first}"
     if not folder.exists():
         photos(folder, first=first)
+    return str(folder)
+
+
+def _shared_clips(shared_folder):
+    folder = shared_folder / "clips"
+    if not folder.exists():
+        moving_clips(folder)
     return str(folder)
 
 
@@ -69,6 +76,8 @@ def make_job(request, tiny, tmp_path_factory):
         config["train"] = {"dtype": "fp32", **config["train"]}
         config["sample"] = {"sample_steps": 2, **config["sample"]}
         config["model"] = {"assistant_lora_path": "", "model_kwargs": {"match_target_res": True}, **config["model"]}
+        if model.starts_from_picture:
+            params = {"dataset_path": _shared_clips(shared_folder), "num_frames": 5} | params
         if "dataset_path" not in params:
             params["dataset_path"] = _shared_photos(0, shared_folder)
             if controls is None:

@@ -135,6 +135,9 @@ def test_an_image_to_video_transformer_is_refused():
         ("qwen_image", {}, "QwenImageEditPlusPipeline", "looks like qwen_image_edit_2509"),
         ("wan21_14b", {"num_layers": 40}, "WanPipeline", None),
         ("qwen_image_edit", {}, "QwenImageEditPipeline", None),
+        ("qwen_image", {}, "QwenImagePipeline", None),
+        ("qwen_image_2512", {}, "QwenImagePipeline", None),
+        ("qwen_image_edit_2511", {"zero_cond_t": True}, "QwenImageEditPlusPipeline", None),
     ],
 )
 def test_a_siblings_weights_warn(key, config, pipeline, says):

@@ -15,7 +15,7 @@ from lorapod.worker import startup
 from lorapod.worker.dispatch import Worker
 from tests.support import eventually, nvml
 from tests.support.handler import send, train, use_upstream
-from tests.support.media import photo, photos
+from tests.support.media import moving_clips, photo, photos
 from tests.support.nvml import GIB
 from tests.support.weights import model_folder
 
@@ -77,6 +77,15 @@ def test_a_checkout_gets_edits_control_and_the_experts_turns_as_it_reads_them(up
     assert [key for key in seen(result)["process"]["sample"]["samples"][0] if "ctrl" in key] == ["ctrl_img"]
     options = PARAMS | {"model_path": str(model_folder(tmp_path / "wan", "wan22_14b"))}
     assert seen(train("wan22_14b", **options, steps=4))["process"]["train"]["switch_boundary_every"] == 2
+
+
+def test_a_checkout_gets_a_picture_to_start_a_video_from_and_caches_no_latents(upstream, tmp_path):
+    upstream()
+    weights = str(model_folder(tmp_path / "i2v", "wan22_14b_i2v"))
+    options = PARAMS | {"model_path": weights, "dataset_path": str(moving_clips(tmp_path / "clips")), "num_frames": 5}
+    process = seen(train("wan22_14b_i2v", **options, steps=4))["process"]
+    assert [sample["ctrl_img"][-4:] for sample in process["sample"]["samples"]] == [".png", ".png"]
+    assert not any(key.startswith("cache_latents") for key in process["datasets"][0])
 
 
 def test_a_crash_after_the_last_save_still_gives_the_lora(upstream):

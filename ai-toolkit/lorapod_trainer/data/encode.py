@@ -53,10 +53,9 @@ def fill_cache(
 def _encode_views(family: Family, cache: EncoderCache, views: list[View], plan: Plan) -> None:
     def batch_size(view: View) -> int:
         width, height = view.size
-        frames = max(1, len(view.frames))
-        return max(1, plan.encoding_pixels // (width * height * frames))
+        return max(1, plan.encoding_pixels // (width * height * view.frame_count))
 
-    batches = list(_in_batches(family, views, lambda view: (view.size, len(view.frames)), batch_size))
+    batches = list(_in_batches(family, views, lambda view: (view.size, view.frame_count), batch_size))
     in_order = (view for batch in batches for view in batch)
     decoded = prefetched(read_pixels, in_order, ahead=THREADS, threads=THREADS)
     vae = family.load_vae()

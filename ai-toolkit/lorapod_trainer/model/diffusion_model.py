@@ -37,6 +37,8 @@ class DiffusionModel:
     def image_tokens(self, latents: Tensor, conditioning: Conditioning) -> int:
         """Count the tokens of one item's target and controls."""
         latent = self.family.model.spec.latent
+        if self.family.model.starts_from_picture:  # its start clip adds channels, and no tokens
+            return latent.tokens_in(latents.shape)
         return sum(latent.tokens_in(image.shape) for image in (latents, *conditioning.controls))
 
     def padded(self, latents: Tensor, conditioning: Conditioning) -> Conditioning:

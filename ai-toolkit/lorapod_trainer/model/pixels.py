@@ -13,14 +13,21 @@ from lorapod_trainer.views import View
 
 
 def read_pixels(view: View) -> Tensor:
-    """Decode a view as uint8, shaped (frames, height, width, rgb). A mask has no last axis."""
-    return torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
+    """Decode a view to values from 0 to 255, shaped (frames, height, width, rgb). A mask has no last axis."""
+    pixels = torch.from_numpy(np.stack([np.asarray(frame) for frame in view.read()]))
+    if not view.grey_frames:
+        return pixels
+    # Mid-grey must become exactly 0, and no uint8 does. fp16 holds 127.5 and every whole value exactly.
+    grey = torch.full((view.grey_frames, *pixels.shape[1:]), 127.5, dtype=torch.float16)
+    return torch.cat([pixels.half(), grey])
 
 
 def to_latents(family: Family, vae: Any, items: Sequence[Tensor]) -> Tensor:
     """Encode results of `read_pixels` that have one shape, as one batch."""
     pixels = torch.stack(list(items)).to(family.device)
-    pixels = pixels.permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1  # (batch, rgb, frames, height, width)
+    pixels = (
+        pixels.permute(0, 4, 1, 2, 3).contiguous().float().div_(127.5).sub_(1)
+    )  # (batch, rgb, frames, height, width)
     return family.encode_pixels(vae, pixels.to(family.dtype))
 
 

@@ -49,6 +49,8 @@ def random_batch(denoiser: Denoiser, expert: Expert, bucket: Bucket, items: int 
         return random(*family.model.spec.latent.shape((width, height), frames))
 
     controls = [latents(*size) for size in bucket.controls]
+    if family.model.starts_from_picture:
+        controls = [latents(*bucket.size, bucket.frames)]
     return Batch(
         latents=latents(*bucket.size, bucket.frames),
         noise=latents(*bucket.size, bucket.frames),

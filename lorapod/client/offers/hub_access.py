@@ -8,6 +8,7 @@ from lorapod.client.job_needs import JobNeeds
 from lorapod.core.errors import JobError
 from lorapod.hub.access import HubRepo, Refusal, find_refusal
 from lorapod.hub.lookups import hub_url
+from lorapod.weights.verify import check_hub_configs
 
 _PUBLIC_HUB = "https://huggingface.co"
 
@@ -30,6 +31,7 @@ def check_hub_access(job: JobNeeds, worker_env: Mapping[str, str], *, cache: str
         if cache is None or repo in linked_repos:
             raise JobError("dataset" if repo.is_dataset else "weights", f"{problem} Nothing was started.")
         warnings.append(f"{problem} Otherwise the job will fail, unless {cache} has these weights.")
+    check_hub_configs(job.model, job.process.model, worker_env.get(HUB_KEY))
     return warnings
 
 

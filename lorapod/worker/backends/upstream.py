@@ -138,6 +138,8 @@ def _adapt_previews(block: RawSection, job: PreparedJob) -> None:
     for sample in block["sample"]["samples"]:
         if job.model.controls and "ctrl_img_1" in sample:
             sample[job.model.controls.upstream_key] = sample.pop("ctrl_img_1")
+        if job.model.starts_from_picture and "ctrl_img_1" in sample:
+            sample["ctrl_img"] = sample.pop("ctrl_img_1")
         if sample.pop("literal", False):  # upstream reads everything after any "--" as flags
             sample["prompt"] = re.sub("-{2,}", "-", sample["prompt"])
 

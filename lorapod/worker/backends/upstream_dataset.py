@@ -13,7 +13,7 @@ from PIL import Image
 
 from lorapod.config.presets import RawSection
 from lorapod.core.threads import THREADS
-from lorapod.data import images, video
+from lorapod.data import images, start_picture, video
 from lorapod.data.items import Item, ScannedDataset
 
 _REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path")  # the export takes care of these
@@ -93,6 +93,9 @@ def _export_preview_controls(datasets: list[ScannedDataset], samples: list[RawSe
         for key, value in list(sample.items()):
             if key.startswith("ctrl_img") and value in dataset_controls:
                 image = images.read_control(Path(value))
+                sample[key] = str(_save_png(image, folder, f"preview-{number}-{key}"))
+            elif key.startswith("ctrl_img") and value and start_picture.is_clip(Path(value)):
+                image = start_picture.read_first_frame(Path(value))
                 sample[key] = str(_save_png(image, folder, f"preview-{number}-{key}"))
 
 

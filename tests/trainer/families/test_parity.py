@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from lorapod.data.start_picture import is_clip, read_first_frame
 from lorapod.models import MODELS
 from lorapod.models.sizes import control_sizes
 from lorapod_trainer.batch import Conditioning
@@ -58,6 +59,8 @@ def _case(tmp_path, reference):
     if controls:
         params["control_path"] = [str(path.parent) for path in controls]
     params |= {"dataset": {"caption_dropout_rate": 0}, "model": {"model_kwargs": {}}}
+    if model.starts_from_picture:
+        return params, size, [read_first_frame(tmp_path / "data" / "a.mp4")]
     return params, size, [Image.open(path) for path in controls]
 
 
@@ -182,7 +185,7 @@ def test_a_preview_is_what_the_stock_pipeline_generates(load, tiny, reference, m
 
     pipeline = reference.load_pipeline(tiny(model.key))
     reference.use_preview_schedule(pipeline)
-    controls = [Image.open(path) for path in preview.controls]
+    controls = [read_first_frame(path) if is_clip(path) else Image.open(path) for path in preview.controls]
     expected = reference.generate(
         pipeline,
         prompt="a cat",

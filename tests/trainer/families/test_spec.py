@@ -89,9 +89,11 @@ def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
     rows = {}
     for name, module in linears.items():
         module.register_forward_pre_hook(lambda _, inputs, name=name: rows.update({name: inputs[0][..., 0].numel()}))
-    conditioning = family.random_conditioning(transformer.config, 1, TEXT_TOKENS, [])
+    start_clips = [torch.zeros(1, *spec.latent.shape(SIZE))] * family.model.starts_from_picture
+    conditioning = family.random_conditioning(transformer.config, 1, TEXT_TOKENS, start_clips)
     family.install_attention(transformer, Attention())
     family.predict(transformer, torch.zeros(1, *spec.latent.shape(SIZE)), torch.ones(1), conditioning, 1.0)
     image_tokens = spec.latent.tokens(SIZE)
     expected = {"image": image_tokens, "text": TEXT_TOKENS, "both": image_tokens + TEXT_TOKENS, "once": 1}
+    expected["twice"] = 2
     assert rows == {name: expected[layer.stream] for name, layer in described.items()}

@@ -55,8 +55,9 @@ def test_each_preset_trains_in_bf16_to_a_lora_with_a_before_and_an_after(run, ke
     for expert in MODELS[key].experts:
         verified_lora(done.outputs.lora(expert))
         assert {t.dtype for t in safetensors.torch.load_file(done.outputs.lora(expert)).values()} == {torch.float16}
+    suffix = ".webp" if MODELS[key].starts_from_picture else ".jpg"
     assert [(step, index, path.suffix) for step, index, path in done.outputs.samples()] == [
-        (step, index, ".jpg") for step in (0, 4) for index in (0, 1)
+        (step, index, suffix) for step in (0, 4) for index in (0, 1)
     ]
 
 
