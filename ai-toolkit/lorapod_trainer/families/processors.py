@@ -22,8 +22,11 @@ def real_rotation(table: Tensor) -> Rotation:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Apply rotary embeddings to (batch, tokens, heads, head width). Neighbouring features form a pair."""
-    cosines, sines = (table.view(-1, 1, table.shape[-1]) for table in rotation)
+    """Apply rotary embeddings to (batch, tokens, heads, head width). Neighbouring features form a pair.
+
+    A table has one row for each token. If the items' positions differ, it is (batch, tokens, 1, head width).
+    """
+    cosines, sines = (table if table.ndim == x.ndim else table.view(-1, 1, table.shape[-1]) for table in rotation)
     first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
     turned = torch.stack([-second, first], dim=-1).flatten(-2)
     return (x * cosines + turned * sines).to(x.dtype)

@@ -1,0 +1,150 @@
+"""Z-Image-Turbo and Z-Image."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lorapod.models import flux
+from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, Sibling, SnippetSpec, TextSpec
+
+_TIME_WIDTH = 256  # of the time embedding, unless the transformer is narrower
+_TIME_MLP_WIDTH = 1024
+_TURBO_REPO = "Tongyi-MAI/Z-Image-Turbo"
+_BASE_REPO = "Tongyi-MAI/Z-Image"
+# The two transformers have the same config. Only the shift in this file tells their folders apart.
+_SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+TURBO_SHIFT = 3.0
+BASE_SHIFT = 6.0
+
+
+def _architecture(config: Mapping[str, Any]) -> Architecture:
+    """Describe a ZImageTransformer2DModel. What `config` leaves out is that class's default."""
+    width = config.get("dim", 3840)
+    inner_width = int(width / 3 * 8)
+    time_width = min(width, _TIME_WIDTH)
+    text_width = config.get("cap_feat_dim", 2560)
+    depth = config.get("n_layers", 30)
+    refiner_depth = config.get("n_refiner_layers", 2)
+    modulation = Layer("adaLN_modulation.0", 4 * width, time_width, "once")
+    block = Block(
+        layers=(
+            *square_layers("attention", "to_q to_k to_v to_out.0", width, "both"),
+            Layer("feed_forward.w1", inner_width, width, "both"),
+            Layer("feed_forward.w2", width, inner_width, "both"),
+            Layer("feed_forward.w3", inner_width, width, "both"),
+            modulation,
+        ),
+        kept={2: 53.4, 4: 74.8},
+        kept_compiled=24,
+        moved=420,  # with one kernel for each norm, as on a GPU
+        launches=150,
+        launches_compiled=70,
+        joint=True,
+    )
+    # The image and the text each pass through refiner blocks first. These get no LoRA, and the text's no modulation.
+    refiners = refiner_depth * (2 * block.size - modulation.size)
+    embedders_and_head = width * (text_width + time_width + 140) + (_TIME_WIDTH + time_width + 2) * _TIME_MLP_WIDTH
+    biases_and_norms = (depth + 2 * refiner_depth) * 9 * width
+    return Architecture(
+        width=width,
+        heads=config.get("n_heads", 30),
+        kept_in_mlp=3 * inner_width,
+        backward_temporaries=10.75 * width,
+        forward_temporaries=15.5 * width,
+        text_width=text_width,
+        blocks=repeated("layers", block, depth),
+        other_parameters=refiners + embedders_and_head + biases_and_norms,
+    )
+
+
+SPEC = FamilySpec(
+    name="zimage",
+    trainer_class="ZImage",
+    transformer_class="ZImageTransformer2DModel",
+    latent=LatentSpec(channels=16, spatial=8, temporal=1, patch=2, token_multiple=32),
+    side_multiple=16,
+    text=TextSpec(
+        max_tokens=512,
+        fixed_length=False,
+        template_tokens=512,  # none of the template is dropped, but the encoder also reads this much padding
+        weight_bytes=8.045e9,
+        linear_bytes=7.266e9,
+        quantising_bytes=0.25e9,
+        batch_bytes=0,
+        token_bytes=80_000,
+    ),
+    vae_cost=flux.SPEC.vae_cost,
+    roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
+    architecture=_architecture,
+    cached_position_tables=None,
+    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=-1, vae_in_fp32=False),
+    upstream_components=(),
+)
+
+_OMNI = Sibling(
+    title="Z-Image-Omni",
+    repos=(),
+    config_file="model_index.json",
+    values={"_class_name": "ZImageOmniPipeline"},
+    fix="lorapod cannot train it. Give weights of Z-Image or Z-Image-Turbo.",
+)
+
+ZIMAGE = Model(
+    key="zimage",
+    title="Z-Image",
+    purpose="Images of a person, an object or a style. It has more variety than Z-Image-Turbo, but generates slower.",
+    kind="image",
+    spec=SPEC,
+    arch="zimage",
+    variant="base",
+    controls=None,
+    uses_cfg=True,
+    needs_training_adapter=False,
+    experts=(Expert(),),
+    repo=_BASE_REPO,
+    subfolder="zimage",
+    components={"transformer": 12.3, "vae": 0.17, "text_encoder": 8.05, "tokenizer": 0.016},
+    gated=False,
+    pipeline_class="ZImagePipeline",
+    in_channels=16,
+    identifying_config={},
+    other_config={"axes_lens": [1536, 512, 512]},
+    siblings=(
+        Sibling(
+            title="Z-Image-Turbo",
+            repos=(_TURBO_REPO,),
+            config_file=_SCHEDULER_CONFIG,
+            values={"shift": TURBO_SHIFT},
+            fix="Choose the model zimage_turbo, which trains with an adapter that protects the distillation.",
+        ),
+        _OMNI,
+    ),
+    base_model_version="zimage",
+    spec_architecture="Z-Image",
+    licence="Apache-2.0",
+    hub_licence={"license": "apache-2.0"},
+)
+
+ZIMAGE_TURBO = replace(
+    ZIMAGE,
+    key="zimage_turbo",
+    title="Z-Image-Turbo",
+    purpose="Realistic images of a person, an object or a style, in eight steps. It is quick to train and to use.",
+    variant="turbo",
+    needs_training_adapter=True,
+    training_adapter_rank=64,
+    repo=_TURBO_REPO,
+    subfolder="zimage-turbo",
+    components={**ZIMAGE.components, "transformer": 24.6},  # it is stored in fp32
+    siblings=(
+        Sibling(
+            title="Z-Image",
+            repos=(_BASE_REPO,),
+            config_file=_SCHEDULER_CONFIG,
+            values={"shift": BASE_SHIFT},
+            fix="Choose the model zimage, which trains without an adapter.",
+        ),
+        _OMNI,
+    ),
+)
