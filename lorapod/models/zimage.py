@@ -36,10 +36,10 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
             modulation,
         ),
         kept={2: 53.4, 4: 74.8},
-        kept_compiled=24,
+        kept_compiled=22,
         moved=420,  # with one kernel for each norm, as on a GPU
-        launches=150,
-        launches_compiled=70,
+        launches=133,
+        launches_compiled=65,
         joint=True,
     )
     # The image and the text each pass through refiner blocks first. These get no LoRA, and the text's no modulation.
@@ -116,7 +116,10 @@ ZIMAGE = Model(
             repos=(_TURBO_REPO,),
             config_file=_SCHEDULER_CONFIG,
             values={"shift": TURBO_SHIFT},
-            fix="Choose the model zimage_turbo, which trains with an adapter that protects the distillation.",
+            fix=(
+                "Choose the model zimage_turbo. If these weights are not distilled, set shift to "
+                f"{BASE_SHIFT} in their {_SCHEDULER_CONFIG}."
+            ),
         ),
         _OMNI,
     ),
@@ -143,7 +146,17 @@ ZIMAGE_TURBO = replace(
             repos=(_BASE_REPO,),
             config_file=_SCHEDULER_CONFIG,
             values={"shift": BASE_SHIFT},
-            fix="Choose the model zimage, which trains without an adapter.",
+            fix=(
+                f"Choose the model zimage. If these weights are distilled, set shift to {TURBO_SHIFT} in their "
+                f"{_SCHEDULER_CONFIG}."
+            ),
+        ),
+        Sibling(
+            title="Z-Image-De-Turbo",
+            repos=("ostris/Z-Image-De-Turbo",),
+            config_file=_SCHEDULER_CONFIG,
+            values={},
+            fix="It is no longer distilled, so choose the model zimage with these weights.",
         ),
         _OMNI,
     ),

@@ -75,12 +75,14 @@ class ZImage(FluxVae, RaggedText, Family):
         self, transformer: Any, noisy: Tensor, levels: Tensor, conditioning: Conditioning, guidance: float
     ) -> Tensor:
         """Predict the velocity. The model's own time runs from 0 at pure noise to 1, so its output is negated."""
+        mask = conditioning.text.get("mask")
+        masking = {} if mask is None else {"text_mask": mask}
         outputs = transformer(
             list(noisy),
             (1000 - 1000 * levels) / 1000,  # in fp32, and rounded as in the stock pipeline
             list(conditioning.text["sequence"]),
-            text_mask=conditioning.text.get("mask"),
             return_dict=False,
+            **masking,
         )[0]
         return -torch.stack(outputs)
 

@@ -90,7 +90,9 @@ def test_the_blocks_get_as_many_tokens_as_were_planned_for_any_caption(family, s
     noisy = torch.empty(1, *MODEL.spec.latent.shape(size), device="meta")
 
     for length in (8, longest):
-        conditioning = family.pad_text(Conditioning(family.stack_text(random_texts(length)), []), bucket.tokens, longest)
+        conditioning = family.pad_text(
+            Conditioning(family.stack_text(random_texts(length)), []), bucket.tokens, longest
+        )
         family.predict(transformer, noisy, noisy.new_ones(1), conditioning.map(lambda text: text.to("meta")), 1)
 
     assert tokens == {bucket.tokens + bucket.padded().text_tokens}
@@ -105,6 +107,16 @@ def test_the_refiners_keep_nothing_for_the_backward_pass():
 
     assert stepper.loss(small.batch(stepper)).requires_grad
     assert [output.requires_grad for output in outputs] == [False, False]
+
+
+def test_checkpointing_leaves_the_loss_and_the_gradients_unchanged():
+    def outcome(**choices):
+        return small.outcome(small.stepper(MODEL.key, padded_text=True, **choices), items=2)
+
+    expected = outcome()
+
+    assert expected[1].any()
+    torch.testing.assert_close(outcome(whole=2, selective=2, keeps_mlp_output=True), expected, rtol=0, atol=0)
 
 
 def test_empty_and_overlong_captions_are_encoded_as_the_stock_pipeline_does(family, tiny):
