@@ -32,7 +32,7 @@ def workload(model: Model, photos: Sequence[Size]) -> Workload:
         items_per_bucket=PHOTO_COUNT // len(photos),
         controls=min(1, model.max_controls),
         preview_aspect=photos[0][0] / photos[0][1],
-        preview_passes=2 if model.uses_cfg else 1,
+        preview_passes=2 if model.uses_cfg and full_size.preset_process(model).sample.guidance_scale > 1 else 1,
     )
 
 

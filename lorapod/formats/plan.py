@@ -105,12 +105,14 @@ def precision_name(qtype: str | None, adapter: str | None) -> str:
     return qtype or "unquantised"
 
 
-def padded_length(image_tokens: int, text_tokens: int) -> int:
+def padded_length(image_tokens: int, text_tokens: int, token_multiple: int = 1) -> int:
     """Return the length to pad a text to, so that buckets of nearly one size have the same number of tokens in all.
 
-    There is always some padding, so that no kernel meets an empty sequence.
+    There is always some padding, so that no kernel meets an empty sequence. The length includes the tokens with which
+    the transformer fills up the image and the text to `token_multiple`.
     """
-    total = ((image_tokens + text_tokens) // _TOKEN_MULTIPLE + 1) * _TOKEN_MULTIPLE
+    filler = -image_tokens % token_multiple + -text_tokens % token_multiple
+    total = ((image_tokens + text_tokens + filler) // _TOKEN_MULTIPLE + 1) * _TOKEN_MULTIPLE
     return total - image_tokens
 
 

@@ -67,7 +67,7 @@ SPEC = FamilySpec(
     name="flux",
     trainer_class="Flux",
     transformer_class="FluxTransformer2DModel",
-    latent=LatentSpec(channels=16, spatial=8, temporal=1, patch=2),
+    latent=LatentSpec(channels=16, spatial=8, temporal=1, patch=2, token_multiple=1),
     side_multiple=32,
     text=TextSpec(
         max_tokens=512,
@@ -138,6 +138,7 @@ FLUX_SCHNELL = replace(
     purpose="Images in four steps. It generates faster than [dev], with less detail.",
     variant="schnell",
     needs_training_adapter=True,
+    training_adapter_rank=43,  # 0.46 GB
     repo="black-forest-labs/FLUX.1-schnell",
     subfolder="flux-schnell",
     identifying_config={"guidance_embeds": False},

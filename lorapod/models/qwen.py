@@ -54,7 +54,7 @@ SPEC = FamilySpec(
     name="qwen",
     trainer_class="Qwen",
     transformer_class="QwenImageTransformer2DModel",
-    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2),
+    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2, token_multiple=1),
     side_multiple=32,
     text=TextSpec(
         max_tokens=1024,

@@ -25,6 +25,7 @@ class LatentSpec:
     spatial: int  # pixels along each side of one latent
     temporal: int  # frames in one latent frame, except the first, which holds one
     patch: int  # latents along each side of one token
+    token_multiple: int  # the transformer fills up the image's tokens, and the text's, to a multiple of this
 
     @property
     def token_side(self) -> int:
@@ -191,6 +192,7 @@ class Model:
     controls: ControlSpec | None
     uses_cfg: bool  # whether sampling adds a pass with the negative prompt; distilled models do not
     needs_training_adapter: bool  # whether training without `assistant_lora_path` undoes its distillation
+    training_adapter_rank: int = 64  # the planner counts a training adapter as a LoRA of this rank on the blocks
     experts: tuple[Expert, ...]
 
     # The weights

@@ -47,7 +47,7 @@ SPEC = FamilySpec(
     name="wan",
     trainer_class="Wan",
     transformer_class="WanTransformer3DModel",
-    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2),
+    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2, token_multiple=1),
     side_multiple=16,
     text=TextSpec(
         max_tokens=512,

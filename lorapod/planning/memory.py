@@ -20,9 +20,6 @@ _FP32 = 4  # bytes
 # The optimiser's state, in bytes for each parameter.
 _ADAM_STATE_BYTES = 8
 _OTHER_STATE_BYTES = {"adamw8bit": 2.1, "adam8bit": 2.1, "adafactor": 0.5, "prodigy": 16}
-# A training adapter is taken to be as large as FLUX.1 [schnell]'s, in proportion to the transformer's width.
-_TRAINING_ADAPTER_BYTES = 0.46e9
-_TRAINING_ADAPTER_WIDTH = 3072
 _RECOVERY_RANK = 16
 _QUANTISING_BYTES = 10  # for each weight of the layer that is being quantised
 _INPUT_BYTES_PER_TOKEN = 4096  # latents, noise and rotary angles, in a few forms each
@@ -235,13 +232,13 @@ class MemoryModel:
 
     def _frozen_adapter_bytes(self, precision: Precision) -> int:
         """Return the size of one expert's training adapter and recovery adapter."""
-        total = 0
+        rank = 0
         if self._workload.process.model.assistant_lora_path:
-            total += round(_TRAINING_ADAPTER_BYTES * (self._architecture.width / _TRAINING_ADAPTER_WIDTH))
+            rank += self._workload.model.training_adapter_rank
         if precision.adapter:
-            features = sum(layer.in_features + layer.out_features for block in self._blocks for layer in block.layers)
-            total += features * _RECOVERY_RANK * self._itemsize
-        return total
+            rank += _RECOVERY_RANK
+        features = sum(layer.in_features + layer.out_features for block in self._blocks for layer in block.layers)
+        return features * rank * self._itemsize
 
 
 def _lora_parameters(workload: Workload) -> int:

@@ -52,7 +52,7 @@ class Bucket:
 
     def padded(self) -> "Bucket":
         """Return the bucket with its text padded, as it is on a GPU."""
-        return replace(self, text_tokens=padded_length(self.tokens, self.text_tokens))
+        return replace(self, text_tokens=padded_length(self.tokens, self.text_tokens, self.latent.token_multiple))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,7 +97,7 @@ def test_a_row_agrees_with_its_family(key):
 
 
 def test_latents_of_another_geometry():
-    latent = spec.LatentSpec(channels=128, spatial=32, temporal=8, patch=1)
+    latent = spec.LatentSpec(channels=128, spatial=32, temporal=8, patch=1, token_multiple=1)
     assert latent.shape((768, 512), 121) == (128, 16, 16, 24)
     assert latent.tokens((768, 512), 121) == 16 * 16 * 24
     assert [latent.fit_frames(count) for count in (1, 7, 8, 9, 20)] == [1, 1, 9, 9, 17]

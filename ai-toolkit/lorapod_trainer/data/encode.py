@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.formats.plan import Plan
 from lorapod.hardware.machine import Ranks
 from lorapod_trainer.data.cache import EncoderCache
 from lorapod_trainer.families import Family
+from lorapod_trainer.layers.attention import WITHOUT_CUDNN
 from lorapod_trainer.model.pixels import read_pixels, to_latents
 from lorapod_trainer.runtime.devices import release_memory
 from lorapod_trainer.views import Prompt, View
@@ -23,8 +24,6 @@ Key = TypeVar("Key")
 # Rounding depends on what else is in a batch, and so on what the cache lacked. These devices encode one item at a time,
 # so that resuming on them is bit-identical.
 UNBATCHED = ("cpu",)
-# cuDNN would spend about a second on a plan for each new length of text, and use it once.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fill_cache(
@@ -44,7 +43,7 @@ def fill_cache(
         _encode_views(family, cache, new_views, plan)
         release_memory(family.device)
     if new_prompts:
-        with sdpa_kernel(_WITHOUT_CUDNN):
+        with sdpa_kernel(WITHOUT_CUDNN):
             _encode_prompts(family, cache, new_prompts, plan)
         release_memory(family.device)
 

@@ -30,6 +30,7 @@ class Layout:
     # Layers of every block that read the SiLU of `time_embedder`'s output.
     modulations: tuple[str, ...] = ()
     time_embedder: str | None = None
+    modulations_use_silu: bool = True  # False if they read that output as it is
 
     def block_of(self, module: str) -> str | None:
         """Return the name of the block that a module is in, or that it is. Return None outside the blocks."""

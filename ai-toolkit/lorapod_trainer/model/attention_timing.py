@@ -66,7 +66,7 @@ def _shape_of(bucket: Bucket, workload: Workload, plan: Plan) -> AttentionShape:
     text_tokens = bucket.text_tokens if first_block.joint else 0
     padding_tokens = 0
     if plan.padded_text:
-        padding_tokens = padded_length(bucket.tokens, text_tokens) - text_tokens
+        padding_tokens = padded_length(bucket.tokens, text_tokens, bucket.latent.token_multiple) - text_tokens
     return AttentionShape(
         items=math.ceil(workload.process.train.batch_size / plan.processes),
         image_tokens=bucket.tokens,

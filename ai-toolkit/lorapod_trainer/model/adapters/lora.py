@@ -39,6 +39,7 @@ class Lora(Adapter):
         self.layers = _inject_layers(transformer, layout, network)
         self._scale = network.lora_alpha / network.lora_rank
         self._dtype = dtype
+        self._modulations_use_silu = layout.modulations_use_silu
         self._file_stem = file_stem
         self._named_parameters: dict[str, nn.Parameter] = {}
         for name, layer in self.layers.items():
@@ -129,7 +130,7 @@ class Lora(Adapter):
 
     def _compute_modulations(self, _embedder: nn.Module, _inputs: Any, embedding: Tensor) -> None:
         """Compute the LoRA's output for the modulations of all blocks, in two products for each width."""
-        activated = F.silu(embedding)
+        activated = F.silu(embedding) if self._modulations_use_silu else embedding
         for group, (down, up) in zip(self._modulations, self._modulation_weights, strict=True):
             low_ranks = F.linear(activated, down).unflatten(1, (len(group), -1))  # (batch, layers, rank)
             ups = up.unflatten(0, (len(group), -1))  # (layers, out_features, rank)
