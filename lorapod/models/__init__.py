@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan
+from lorapod.models import flux, qwen, wan, zimage
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -30,6 +30,8 @@ _TABLE = (
     qwen.QWEN_IMAGE_2512,
     qwen.QWEN_IMAGE_EDIT_2511,
     wan.WAN22_14B_I2V,
+    zimage.ZIMAGE_TURBO,
+    zimage.ZIMAGE,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}
