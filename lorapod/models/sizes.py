@@ -3,9 +3,11 @@
 import itertools
 import math
 
-from lorapod.models.spec import Model, Size
+from lorapod.models.spec import Canvas, ControlSpec, Model, Size
 
-__all__ = ["Size", "bucket_size", "control_sizes"]
+__all__ = ["Size", "bucket_size", "capped_size", "control_sizes"]
+
+_SHRINKING_STEP = 0.995
 
 
 def bucket_size(size: Size, resolution: int, multiple: int) -> Size:
@@ -27,22 +29,66 @@ def bucket_size(size: Size, resolution: int, multiple: int) -> Size:
     return min(itertools.product(roundings(width * scale), roundings(height * scale)), key=badness)
 
 
-def control_sizes(model: Model, control: Size, target: Size, match_target: bool) -> tuple[Size, Size]:
+def control_sizes(model: Model, control: Size, target: Size, match_target: bool, count: int = 1) -> tuple[Size, Size]:
     """Return a control picture's size for the VAE and for the text encoder. The second is (0, 0) if that sees none.
 
-    With `match_target`, a control that keeps its own aspect is scaled to the target's area.
+    With `match_target`, a control that keeps its own aspect is scaled to the target's area. `count` is the number of
+    the target's controls.
     """
     spec = model.controls
     if spec is None:
         raise ValueError(f"{model.key} takes no control images")
+    capped = capped_size(model, control, match_target, count)
     if spec.vae_area is None:
         for_vae = target
+    elif capped:
+        for_vae = _cropped_or_padded(capped, spec.side_multiple, _canvas_of(spec, count))
     else:
         area = math.prod(target) if match_target else spec.vae_area
         for_vae = _scaled_to_area(control, area, spec.side_multiple)
     if spec.vision is None:
         return for_vae, (0, 0)
     return for_vae, _scaled_to_area(control, spec.vision.area, spec.side_multiple)
+
+
+def capped_size(model: Model, control: Size, match_target: bool, count: int) -> Size | None:
+    """Return the size that a control is scaled to before its edges are cropped or padded for the VAE.
+
+    Returns None if the control is not capped, but scaled straight to the VAE's size.
+    """
+    spec = model.controls
+    if match_target or spec is None or spec.capping is None or spec.vae_area is None:
+        return None
+    canvas = _canvas_of(spec, count)
+    if canvas:
+        return _within_canvas(control, spec.side_multiple, canvas)
+    width, height = control
+    scale = min(1, math.sqrt(spec.vae_area / (width * height)))
+    return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def _canvas_of(spec: ControlSpec, count: int) -> Canvas | None:
+    return spec.capping.lone_canvas if spec.capping and count == 1 else None
+
+
+def _within_canvas(size: Size, multiple: int, canvas: Canvas) -> Size:
+    """Shrink a size until it fits the canvas together with its padding."""
+    width, height = size
+    scale = min(1, math.sqrt(canvas.area / (width * height)), canvas.max_side / max(size))
+    while True:
+        scaled = max(1, round(width * scale)), max(1, round(height * scale))
+        if math.prod(_cropped_or_padded(scaled, multiple, canvas)) <= canvas.area:
+            return scaled
+        scale *= _SHRINKING_STEP
+
+
+def _cropped_or_padded(size: Size, multiple: int, canvas: Canvas | None) -> Size:
+    """Round the sides down to a multiple, or up if there is a canvas."""
+    if canvas:
+        width, height = (max(canvas.min_side, math.ceil(side / multiple) * multiple) for side in size)
+    else:
+        width, height = (max(1, side // multiple) * multiple for side in size)
+    return width, height
 
 
 def _scaled_to_area(size: Size, area: int, multiple: int) -> Size:
