@@ -14,13 +14,14 @@ from lorapod.core.redact import Redactor
 from lorapod.core.unicode import replace_invalid
 from lorapod.core.urls import is_link, label
 from lorapod.data.items import Item
+from lorapod.data.pairs import pair_folders
 from lorapod.data.walk import is_litter, plain_name, stem_of
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources.archives import is_archive
 
 # The two parts of a dataset, which are also the names of its subfolders.
 PICTURES = "pictures"  # the folder of the files to train on
-BEFORE = "before"  # an edit model's control images
+BEFORE = "before"  # the control images of an edit
 
 _PACKED_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".rar", ".7z", ".parquet")
 _CAPTION_SUFFIXES = (".txt", ".caption", ".csv", ".tsv", ".jsonl")
@@ -38,6 +39,10 @@ class ConsoleDataset:
     def files(self, part: str = "") -> list[Path]:
         """List the files of one part, or by default of both."""
         return _files_in(self.folder / part)
+
+    def has_pairs(self) -> bool:
+        """Return whether there are 'before' images, in their own part or in a folder beside the 'after' images."""
+        return bool(self.files(BEFORE) or (self.files(PICTURES) and pair_folders(self.folder / PICTURES)))
 
     def source_params(self, *, with_controls: bool, snapshot: Path | None = None) -> dict[str, str]:
         """Return the params that point a request at this dataset, or at a snapshot of it."""

@@ -31,10 +31,18 @@ _UNUSED_SNAPSHOT_SECONDS = 24 * 3600  # a snapshot of the dataset that no job na
 class SavedState(records.VersionedRecord):
     """The content of desk.json."""
 
+    format: int = 2  # format 1 lacks chosen_kind
     form: SettingsForm = SettingsForm()
     link: str | None = None  # the link that the whole dataset came from, until the dataset is edited
     job: str | None = None  # the id of the job that the Job tab shows
     tab: str = "data"
+    chosen_kind: str = "image"  # what to teach; it counts only for a model that both generates and edits
+
+    @property
+    def kind(self) -> str:
+        """What the user wants to teach: "image", "video" or "edit"."""
+        model = MODELS[self.form.model]
+        return self.chosen_kind if self.chosen_kind in model.kinds else model.kind
 
 
 class ConsoleState:
@@ -65,11 +73,13 @@ class ConsoleState:
         """Build a request from the settings and the dataset. With `snapshot`, later edits do not change its files."""
         with self.lock:
             form = self.saved.form
-            snapshot_folder = self.dataset.snapshot(self._snapshots) if snapshot else None
-            is_edit_model = bool(MODELS[form.model].max_controls)
-            if is_edit_model:  # its captions are instructions, which cannot be generated
+            is_edit = self.saved.kind == "edit"
+            if is_edit:
+                self._require_pairs()
+                # Its captions are instructions, which cannot be generated.
                 form = form.model_copy(update={"write_captions": False})
-            return form.to_request(self.dataset.source_params(with_controls=is_edit_model, snapshot=snapshot_folder))
+            snapshot_folder = self.dataset.snapshot(self._snapshots) if snapshot else None
+            return form.to_request(self.dataset.source_params(with_controls=is_edit, snapshot=snapshot_folder))
 
     def can_reuse(self, job: Job) -> bool:
         """Return whether a new job can start from this one's settings and dataset.
@@ -89,6 +99,7 @@ class ConsoleState:
             form = SettingsForm.from_job(watcher.job.request, watcher.status)
             form.max_cost_usd = form.max_cost_usd or saved.form.max_cost_usd  # a local job has no cap
             saved.form = form
+            saved.chosen_kind = "edit" if self.dataset.has_pairs() else "image"
             saved.link = None
             saved.tab = "data"
 
@@ -125,6 +136,15 @@ class ConsoleState:
         for snapshot in set(self._snapshots.glob("*")) - in_use:
             if time.time() - snapshot.stat().st_mtime > _UNUSED_SNAPSHOT_SECONDS:
                 shutil.rmtree(snapshot, ignore_errors=True)
+
+    def _require_pairs(self) -> None:
+        """Raise if an edit has no 'before' images. A model that also generates would train on the rest as photos."""
+        if self.dataset.files(PICTURES) and not self.dataset.has_pairs():
+            raise JobError(
+                "dataset",
+                "An edit needs 'before' images. On the Data tab, add one with the same file name as each 'after' "
+                "image, or choose another thing to teach.",
+            )
 
     def _load(self) -> SavedState:
         """Read the state file. If it is missing or damaged, start with the defaults."""

@@ -1,6 +1,7 @@
 """Matching files to each other by whole stem."""
 
 import collections
+import os
 import posixpath
 import re
 from collections.abc import Iterable
@@ -69,6 +70,17 @@ class Partners:
 
 def _bare_stem(name: str) -> str:
     return stem_of(posixpath.basename(name))
+
+
+def control_folder_in(name: str) -> str | None:
+    """Return the first folder in a relative file name that is named as a folder of controls is."""
+    return next((folder for folder in name.split("/")[:-1] if _CONTROL.fullmatch(folder.lower())), None)
+
+
+def is_half_of_pairs(root: Path) -> bool:
+    """Return whether a folder is the `after/` or `target/` of pairs whose controls lie beside it."""
+    is_target = TARGET.fullmatch(root.name.lower())
+    return bool(is_target and os.access(root.parent, os.R_OK) and pair_folders(root.parent))
 
 
 def pair_folders(root: Path) -> tuple[Path, list[Path]] | None:

@@ -26,7 +26,7 @@ def dataset_report(
     warnings = [warning for dataset in datasets for warning in dataset.warnings]
     uncaptioned = [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]
     if uncaptioned and not will_caption:
-        warnings.append(_missing_captions_warning(model, uncaptioned, trigger_word))
+        warnings.append(_missing_captions_warning(datasets, uncaptioned, trigger_word))
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
     report: dict[str, Any] = {
@@ -46,10 +46,10 @@ def dataset_report(
     return report
 
 
-def _missing_captions_warning(model: Model, names: list[str], trigger_word: str) -> str:
+def _missing_captions_warning(datasets: list[ScannedDataset], names: list[str], trigger_word: str) -> str:
     prompt = "the trigger word alone" if trigger_word else "an empty prompt"
     fix = str(Advice.WRITE_CAPTIONS)
-    if model.max_controls:
+    if any(dataset.has_pairs for dataset in datasets):
         fix = f"set {param_with_flag('default_caption')} to one instruction for all of them"
     return f"Items with no caption are trained on {prompt}: {name_some(names)}. Add captions, or {fix}."
 

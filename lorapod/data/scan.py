@@ -23,7 +23,7 @@ from lorapod.data.holdout import with_holdout
 from lorapod.data.images import is_picture
 from lorapod.data.items import ScannedDataset
 from lorapod.data.listing import Listing, list_folder
-from lorapod.data.pairs import Partners, pair_folders
+from lorapod.data.pairs import Partners, control_folder_in, is_half_of_pairs, pair_folders
 from lorapod.data.walk import plain_name
 from lorapod.models import Model
 
@@ -122,9 +122,12 @@ class _Scan:
         suffixes = caption_suffixes(dataset)
         listing = list_folder(self._settings, root, suffixes, leave_out=partner_roots)
         self._drop_non_targets(listing, target_prefix)
+        if not control_roots and "edit" in self._model.kinds and not self._fatal:
+            self._check_for_forgotten_pairs(root, listing)
 
         captions = CaptionReader(listing, suffixes, self._settings.limits)
-        checked = self._decode_all(self._candidates(listing, target_prefix, control_roots, mask_root), captions)
+        candidates = self._candidates(listing, target_prefix, control_roots, mask_root)
+        checked = self._decode_all(candidates, captions, needs_controls=bool(control_roots))
         self._skipped |= listing.skipped | dict(captions.orphans())
         self._bad |= listing.bad
         self._raise_problems(has_items=bool(checked))
@@ -208,6 +211,22 @@ class _Scan:
                 raise JobError("dataset", f"{path.name} {OUTSIDE_ALLOWED_ROOTS}. Replace the link with a copy.")
         return f"{plain_name(target.relative_to(root).as_posix())}/", controls
 
+    def _check_for_forgotten_pairs(self, root: Path, listing: Listing) -> None:
+        """Refuse a dataset that seems meant as pairs, for a model that would also train on it as plain images."""
+        controls_name = param_name("control_path")
+        pictures = (name for name in listing.media if name not in listing.unknown)
+        folder = next(filter(None, map(control_folder_in, pictures)), None)
+        if folder:
+            self._fatal.append(
+                f"The dataset has {folder}/, but no after/ or target/ beside it. To learn an edit, move the results "
+                f"there, or give the folder as {controls_name}. To train on its images too, rename the folder."
+            )
+        elif is_allowed(root.parent, self._settings.allowed_roots) and is_half_of_pairs(root):
+            self._fatal.append(
+                f"{controls_name} is missing, but the dataset is {root.name}/, with control images beside it. To learn "
+                f"an edit, give their folder as {controls_name}. To train on {root.name}/ alone, rename it."
+            )
+
     def _drop_non_targets(self, listing: Listing, target_prefix: str) -> None:
         for name in list(listing.media):
             if not name.startswith(target_prefix):
@@ -250,8 +269,14 @@ class _Scan:
         pictures = [name for name, path in listing.media.items() if name not in listing.unknown or is_picture(path)]
         return _PartnerFolder(kind, root, listing.media, Partners(pictures, targets))
 
-    def _decode_all(self, candidates: Iterator[Candidate], captions: CaptionReader) -> list[DecodedItem]:
-        """Return the items that can be trained, with their captions, and record the problems of the others."""
+    def _decode_all(
+        self, candidates: Iterator[Candidate], captions: CaptionReader, *, needs_controls: bool
+    ) -> list[DecodedItem]:
+        """Return the items that can be trained, with their captions, and record the problems of the others.
+
+        In a dataset of pairs every item `needs_controls`. Without one, its instruction would be learned as a
+        description of its image.
+        """
 
         def decode(candidate: Candidate) -> tuple[str, DecodedItem | BadFile | SkippedFile | None]:
             return candidate.name, decode_item(candidate, self._model, self._dataset, self._settings.limits.pixels)
@@ -271,7 +296,7 @@ class _Scan:
                 self._skipped[name] = outcome.reason
             elif isinstance(outcome, BadFile):
                 self._bad[name] = outcome.problem
-            elif self._model.needs_controls and not outcome.item.controls and not self._fatal:
+            elif needs_controls and not outcome.item.controls and not self._fatal:
                 self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: add one with the same file name"
             elif name not in self._bad:
                 item = replace(outcome.item, caption=self._masked(name, caption), caption_file=captions.used.get(name))

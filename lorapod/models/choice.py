@@ -10,16 +10,18 @@ GOALS = {
 }
 
 
-def proposals(kind: str) -> list[Model]:
-    """List the models of a kind, with the best first choice first.
+def proposals(*kinds: str) -> list[Model]:
+    """List the models that can learn these kinds, kind by kind, with the best first choice first.
 
     That is one which anyone may download and use commercially, and which needs nothing but a dataset. Among equals
-    the newest comes first, which is the last in the table.
+    the newest comes first, which is the last in the table. A model that suits several kinds is listed once.
     """
 
     def drawbacks(model: Model) -> tuple[bool, ...]:
         is_apache = model.hub_licence["license"] == "apache-2.0"
         return not is_apache, model.gated, model.needs_controls, model.needs_training_adapter
 
-    newest_first = [model for model in reversed(list(MODELS.values())) if model.kind == kind]
-    return sorted(newest_first, key=drawbacks)
+    newest_first = list(MODELS.values())[::-1]
+    best_first = sorted(newest_first, key=drawbacks)
+    by_key = {model.key: model for kind in kinds for model in best_first if kind in model.kinds}
+    return list(by_key.values())

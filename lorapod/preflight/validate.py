@@ -81,7 +81,7 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
 
 def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> CheckedJob:
     """Merge the params into the model's preset, and raise for any mistake that shows without the dataset."""
-    _check_param_combinations(model, params)
+    _check_param_combinations(params)
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")
@@ -89,6 +89,8 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     process = parse_process(block, _CONFIG_PREFIX)
 
     warnings = _check_trainer_support(settings, model, process)
+    if model.needs_controls or any(dataset.control_folders for dataset in process.datasets):
+        _refuse_automatic_captions(params)
     _check_reserved_keys(process)
     _check_locations(process)
     _check_for_secrets(params, redactor)
@@ -105,6 +107,8 @@ def with_datasets(
 ) -> PreparedJob:
     """Add the scanned datasets to a job, and fit its previews to them. `local` is its block with local sources."""
     model = job.model
+    if any(dataset.has_pairs for dataset in datasets):  # the scan may have found them inside a dataset's folder
+        _refuse_automatic_captions(job.params)
     block = copy.deepcopy(local)
     sample_config = (job.params.config or {}).get("sample") or {}
     keys_set_by_caller = {key for key, value in sample_config.items() if value is not None}
@@ -149,14 +153,17 @@ def _asks_for_captions(params: Params) -> bool:
     return params.caption in ("missing", "all")
 
 
-def _check_param_combinations(model: Model, params: Params) -> None:
+def _check_param_combinations(params: Params) -> None:
     if params.dataset_files is not None and params.dataset_path:
         raise _invalid("params.dataset_files and params.dataset_path are both set. Remove one of them.")
-    if _asks_for_captions(params) and model.needs_controls:
+
+
+def _refuse_automatic_captions(params: Params) -> None:
+    if _asks_for_captions(params):
         caption = param_name("params.caption")
         raise _invalid(
-            f'{caption} must be "files" for {model.key}. Its captions are editing instructions, which you must '
-            "write yourself."
+            f'{caption} must be "files" to learn an edit. The captions of pairs are editing instructions, which you '
+            "must write yourself."
         )
 
 
@@ -164,6 +171,11 @@ def _check_trainer_support(settings: Settings, model: Model, process: ProcessCon
     """Raise if the worker's trainer or the model cannot do what the block asks. Return any warnings."""
     if settings.uses_builtin_trainer:
         return check_support(process, strict=True, prefix=_CONFIG_PREFIX) + check_fit(model, process)
+    if model.spec.upstream_components is None:
+        raise _invalid(
+            f"{model.key} needs lorapod's trainer, because ostris/ai-toolkit reads its weights in another format. "
+            "Choose another model, or unset the worker's AI_TOOLKIT_DIR."
+        )
     warnings = check_fit(model, process)  # which keys a checkout supports is not known here
     if process.validation:
         raise _invalid(

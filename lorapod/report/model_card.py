@@ -32,13 +32,14 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     """Write the model card for a Hub repo, or for the job's folder if `repo` is None."""
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
+    task = _TASKS[_kind_of(trained)]
     data = {
         "base_model": trained.base_repo,
         "base_model_relation": "adapter",
         **model.hub_licence,
         "library_name": "diffusers",
-        "pipeline_tag": _TASKS[model.kind],
-        "tags": ["lora", "diffusers", model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"],
+        "pipeline_tag": task,
+        "tags": ["lora", "diffusers", model.family, task, "template:diffusion-lora", "lorapod"],
         "instance_prompt": _Quoted(trained.trigger),
         "widget": [
             {"text": _Quoted(trained.text(preview.prompt) or "-"), "output": {"url": preview.file}}
@@ -65,6 +66,12 @@ def may_replace(card: bytes | None) -> bool:
         return True
     checksum_length = len(_with_checksum(b""))
     return card == _with_checksum(card[:-checksum_length])
+
+
+def _kind_of(trained: TrainingSummary) -> str:
+    """Return what the LoRA has learned. For a model that both generates and edits, its dataset decides."""
+    has_pairs = trained.has_pairs or any(dataset.control_folders for dataset in trained.process.datasets)
+    return "edit" if has_pairs and "edit" in trained.model.kinds else trained.model.kind
 
 
 def _with_checksum(text: bytes) -> bytes:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
+from lorapod.config.samples import previews_of
 from lorapod.config.schema import SaveConfig
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
@@ -42,8 +43,8 @@ async def push(
     settings: Settings, location: StoreLocation, outputs: OutputFolder, kept_in: str, trained: TrainingSummary
 ) -> list[str]:
     """Upload the LoRA, its previews and its card, and return warnings. `kept_in` is where the LoRA is if this fails."""
-    if not location.private and trained.model.max_controls:
-        # An edit model's preview is a near copy of its control image, which by default is one of the dataset's.
+    if not location.private and _may_show_controls(trained):
+        # The preview of an edit is a near copy of its control image, which by default is one of the dataset's.
         trained = dataclasses.replace(trained, previews=[])
     keys = [lora.file for lora in trained.loras + trained.last_loras] + [preview.file for preview in trained.gallery]
     files = {key: outputs.folder / key for key in keys}
@@ -56,6 +57,16 @@ async def push(
     except JobError as error:
         message = f"The LoRA is complete and is saved in {kept_in}, but was not pushed to the Hub. {error}"
         raise JobError("store", message) from None
+
+
+def _may_show_controls(trained: TrainingSummary) -> bool:
+    """Return whether a preview may have been made from a control image. That is assumed if the dataset is unknown."""
+    model = trained.model
+    if not model.controls:
+        return False
+    if model.kind != "image" or trained.has_pairs is not False:
+        return True
+    return any(preview.controls for preview in previews_of(model, trained.process))
 
 
 async def _prepare(repo: StoreClient) -> list[str]:

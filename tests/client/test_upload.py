@@ -215,6 +215,21 @@ def test_an_edit_models_pairs_arrive(model, targets, controls, params):
     assert sizes == [[(1195, 896), *[(120, 90)] * len(controls[1:])], [(90, 120)]]
 
 
+@pytest.mark.parametrize(("folder", "name"), [("data", "0.png"), ("data/after", "after/0.png")])
+def test_plain_photos_arrive_as_they_are_named_for_a_model_that_also_edits(folder, name):
+    photos(Path(folder), 1, LARGE)
+    _, there = sent_whole("flux2_klein_4b")
+    assert (each(there, "name"), each(there, "controls")) == ([name], [()])
+
+
+def test_capped_controls_arrive_no_smaller_than_they_are_before_their_edges_are_cropped():
+    photos(Path("data/after"), 2, LARGE)
+    photo(Path("data/before/0.bmp"), (1600, 1200), 2)
+    photo(Path("data/before/1.png"), (90, 120), 3)
+    _, there = sent_whole("flux2_klein_4b")
+    assert [control.size for (control,) in each(there, "controls")] == [(1183, 887), (90, 120)]
+
+
 @pytest.mark.parametrize(
     "params",
     [

@@ -9,9 +9,11 @@ import pytest
 
 from lorapod.client import JobError, load_request
 from lorapod.config.request import parse_request
-from lorapod.console.dataset import PICTURES, ConsoleDataset
+from lorapod.console.dataset import BEFORE, PICTURES, ConsoleDataset
 from lorapod.console.dataset_scan import scan_first_dataset
 from lorapod.console.form import SettingsForm
+from lorapod.console.pages.data import DataPage
+from lorapod.console.pages.settings import SettingsPage
 from lorapod.console.pages.start import DEMO, StartPage
 from lorapod.console.request_text import as_curl, as_yaml
 from lorapod.console.state import ConsoleState
@@ -134,6 +136,41 @@ def test_edits_leave_a_jobs_copy_and_the_users_files_alone(console_dataset):
     assert console_dataset.snapshot(Path("snapshots")) != snapshot
     for folder in (snapshot / PICTURES, "mine"):
         assert [item.caption[:7] for item in scan(folder)[0].values()] == ["picture"] * 3
+
+
+def test_a_model_that_generates_and_edits_learns_what_the_user_chose(tmp_path):
+    state = ConsoleState(tmp_path / "console")
+    state.saved.form = SettingsForm(model="flux2_klein_4b", write_captions=True)
+    state.dataset.add(str(photos(Path("mine"))), PICTURES)
+    with gr.Blocks():
+        data = DataPage(state)
+        settings = SettingsPage(state, data.checkboxes)
+
+    settings.choose_kind("edit")
+    with pytest.raises(JobError, match="An edit needs 'before' images"):
+        state.request()
+    state.dataset.add(str(photos(Path("old"), first=2, captions=False)), BEFORE)
+    request = ConsoleState(state.folder).request()
+    grid, kind, before_upload, *_ = data.show()
+    assert request["model"] == "flux2_klein_4b"
+    assert request["params"].keys() & {"control_path", "caption"} == {"control_path"}
+    assert (kind, before_upload["visible"], "as an instruction" in grid) == ("edit", True, True)
+
+    settings.choose_kind("image")
+    grid, kind, before_upload, *_ = data.show()
+    assert state.request()["model"] == "flux2_klein_4b"
+    assert state.request()["params"].keys() & {"control_path", "caption"} == {"caption"}
+    assert (kind, before_upload["visible"], "as an instruction" in grid) == ("image", False, False)
+
+
+@pytest.mark.parametrize(("earlier", "kind"), [("qwen_image_edit", "edit"), ("flux_dev", "image")])
+def test_a_change_to_a_model_that_generates_and_edits_keeps_what_is_taught(tmp_path, earlier, kind):
+    state = ConsoleState(tmp_path)
+    state.saved.form = SettingsForm(model=earlier)
+    with gr.Blocks():
+        settings = SettingsPage(state, {})
+    settings.save_all("flux2_klein_9b", *[None] * (len(settings.inputs) - 1))
+    assert (state.saved.form.model, state.saved.kind) == ("flux2_klein_9b", kind)
 
 
 def test_a_state_file_of_format_1_opens(tmp_path):

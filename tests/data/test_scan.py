@@ -7,12 +7,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from lorapod.config.request import Params
+from lorapod.config.samples import previews_of
 from lorapod.data.pairs import Partners
-from tests.support.intake import error_of, inspect, trained, unpacked, write_file, write_folder, zipped
+from lorapod.models import MODELS
+from tests.support.intake import error_of, inspect, prepared, trained, unpacked, write_file, write_folder, zipped
 from tests.support.media import clip, photo, photos
 
 DATA = Path("data")
 EDIT = "qwen_image_edit_2509"
+BOTH = "flux2_klein_4b"  # it generates and edits
 
 
 def report(key="flux_dev", **params):
@@ -173,14 +177,57 @@ def test_pairs_in_one_archive_train_as_separate_folders_do():
     assert "control_path is missing" in error_of(EDIT, dataset_path="target")
 
 
-def test_a_picture_with_no_control_or_with_two_is_never_dropped_in_silence():
+@pytest.mark.parametrize("key", [EDIT, BOTH])
+def test_a_picture_with_no_control_or_with_two_is_never_dropped_in_silence(key):
     for name in ("data/1.png", "data/10.png", "data/2.png", "before/10.png", "before/2.png", "before/2.jpg"):
         photo(Path(name))
-    error = error_of(EDIT, dataset_path="data", control_path="before")
+    error = error_of(key, dataset_path="data", control_path="before")
     assert "1.png has no control image" in error
     assert "2.png has two control images" in error
-    found = report(EDIT, control_path="before", skip_bad_files=True)
+    found = report(key, control_path="before", skip_bad_files=True)
     assert [entry["file"] for entry in found["skipped"]] == ["1.png", "2.png"]
+
+
+@pytest.mark.parametrize(("folders", "twin"), [(["data"], "qwen_image"), (["data/after", "data/before"], EDIT)])
+def test_a_model_that_generates_and_edits_reads_a_dataset_as_a_model_of_its_kind_does(folders, twin):
+    for number, folder in enumerate(folders):
+        photos(Path(folder), count=3, size=(96, 48), first=number, captions=False)
+    assert report(BOTH) == report(twin)
+
+    def previews(key):
+        job = prepared(MODELS[key], Params(dataset_path="data", default_caption="one for all"))
+        return [(each.prompt, each.width, each.height, each.controls) for each in previews_of(job.model, job.process)]
+
+    assert previews(BOTH) == previews(twin)
+
+
+def test_captions_are_generated_for_photos_but_not_for_pairs():
+    photos(DATA / "after", captions=False)
+    photos(DATA / "before", first=2, captions=False)
+    photos(Path("plain"), captions=False)
+    (warning,) = report(BOTH, dataset_path="plain", caption="missing")["warnings"]
+    assert "will generate 2 caption(s)" in warning
+    for sources in ({"dataset_path": "data"}, {"dataset_path": "plain", "control_path": "data/before"}):
+        assert 'caption must be "files"' in error_of(BOTH, "invalid_request", caption="missing", **sources)
+
+
+def test_forgotten_pairs_are_not_trained_as_plain_photos():
+    photos(DATA / "after")
+    photos(DATA / "before", first=2, captions=False)
+    assert "control_path is missing" in error_of(BOTH, dataset_path="data/after")
+    assert report(dataset_path="data/after")["count"] == 2
+
+    (DATA / "after").rename(DATA / "results")
+    assert "has before/, but no after/" in error_of(BOTH, dataset_path="data")
+    assert report(BOTH, dataset_path="data/results")["count"] == 2
+
+
+def test_photos_and_pairs_train_together_as_two_datasets():
+    photos(DATA / "after")
+    photos(DATA / "before", first=2, captions=False)
+    photos(Path("plain"), count=1)
+    found = report(BOTH, config={"datasets": [{}, {"folder_path": "plain"}]})
+    assert [item["controls"] for item in found["items"]] == [["0.png"], ["1.png"], []]
 
 
 @pytest.mark.parametrize("seed", range(50))

@@ -81,8 +81,19 @@ def test_a_card_of_format_1_may_be_replaced_until_it_is_edited(job):
     assert not may_replace(card.replace(b"A LoRA", b"My LoRA"))
 
 
+@pytest.mark.parametrize(("dataset", "task"), [("photos", "text-to-image"), ("pairs", "image-to-image")])
+def test_the_dataset_decides_the_task_of_a_model_that_generates_and_edits(trained_job, dataset, task):
+    photos(Path("pairs/after"))
+    photos(Path("pairs/before"), first=2, captions=False)
+    job = trained_job("flux2_klein_4b", dataset_path=dataset, sample_prompts=[])
+    data, body = read_card(model_card(job.trained))
+    assert data["pipeline_tag"] == task
+    assert [tag for tag in data["tags"] if "-to-" in tag] == [task]
+    assert ("load_image" in body.find("pre/code").text) == (dataset == "pairs")
+
+
 @pytest.mark.long_but("qwen_image")
-@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509"])
+@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509", "flux2_klein_4b"])
 def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 

@@ -229,6 +229,29 @@ def test_a_public_push_leaves_out_previews_that_were_made_from_control_images(ma
     assert "samples/" not in (hub.repo("me/cat") / "README.md").read_text()
 
 
+@pytest.mark.parametrize(
+    ("params", "shows_previews"),
+    [
+        ({}, True),
+        ({"dataset_path": "pairs"}, False),
+        ({"sample_prompts": [{"prompt": "a cat", "ctrl_img": "pairs/before/0.png"}]}, False),
+    ],
+)
+def test_a_public_push_of_a_model_that_also_edits_shows_only_generated_previews(
+    make_store, trained_job, params, shows_previews
+):
+    hub = make_store("hf").hub
+    photos(Path("pairs/after"))
+    photos(Path("pairs/before"), first=2, captions=False)
+    job = trained_job("flux2_klein_4b", **params)
+    job.write_previews(steps=[4])
+    (job.outputs.folder / "n.safetensors").write_bytes(b"lora")
+    repo = StoreLocation(kind="hf", root="me/cat", private=False)
+    asyncio.run(push_to_hub.push(Settings.from_env(), repo, job.outputs, "here", job.trained))
+    (files,) = hub.commits["me/cat"]
+    assert any(file.startswith("samples/") for file in files) == shows_previews
+
+
 def test_a_job_whose_checkpoint_made_room_is_replayed_but_not_trained_again(jobs, folder):
     jobs(folder)
     assert folder.checkpoints() == [6]

@@ -81,6 +81,7 @@ class _Interview:
         self._key_flags = {RUNPOD_KEY: flags.runpod_key, HUB_TOKEN: flags.hf_token}  # each is tried once
         self._accepted: dict[KeyKind, str] = {}
         self._uses_runpod = False
+        self._kind = flags.teach  # what the user wants to teach, once that is known
         self._default_store = ""  # known once a token is accepted
 
     def run(self) -> None:
@@ -229,8 +230,9 @@ class _Interview:
         if not self._asks:
             return find_model(current_key) if current_key else proposals("image")[0]
         current = MODELS.get(current_key or "")
-        kind = prompts.choose(self._terminal, "What do you want to teach?", GOALS, current.kind if current else "image")
-        models = proposals(kind)
+        default_kind = self._kind or (current.kind if current else "image")
+        self._kind = prompts.choose(self._terminal, "What do you want to teach?", GOALS, default_kind)
+        models = proposals(self._kind)
         default = current if current in models and current != refused else models[0]
         options = {model.key: _describe(model) for model in models}
         question = "Which model? A LoRA works only with the model that it was trained for."
@@ -257,7 +259,7 @@ class _Interview:
         keys = {kind: masked(saved[kind.variable]) if kind.variable in saved else None for kind in _KEY_FLAGS}
         warnings = self._setup.overrides()
         command = "lorapod train ./photos --trigger-word ohwx"
-        if model.needs_controls:
+        if model.needs_controls or self._kind == "edit":
             command += " --control ./before"
 
         terminal.info("")

@@ -23,7 +23,7 @@ from lorapod.data import images, pack_note
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.pairs import TARGET
 from lorapod.data.walk import folded, stem_of
-from lorapod.models.sizes import Size, bucket_size, control_sizes
+from lorapod.models.sizes import Size, bucket_size, capped_size, control_sizes
 from lorapod.preflight.validate import PreparedJob
 
 _MAX_STEM_BYTES = 200  # This leaves room for two suffixes in a file's name.
@@ -81,8 +81,13 @@ def _item_files(job: PreparedJob, dataset: ScannedDataset, scratch: Path) -> Ite
     def image_sizes(size: Size) -> list[Size]:
         return [bucket_size(size, resolution, model.side_multiple) for resolution in dataset.settings.resolution]
 
-    def control_image_sizes(target_sizes: list[Size], size: Size) -> list[Size]:
-        return [used for target in target_sizes for used in control_sizes(model, size, target, match_target_res)]
+    def control_image_sizes(item: Item, size: Size) -> list[Size]:
+        count = len(item.controls)
+        capped = capped_size(model, size, match_target_res, count)
+        sizes = [capped] if capped else []  # it decides how much of the edges is cropped
+        for target in image_sizes(item.size):
+            sizes += control_sizes(model, size, target, match_target_res, count)
+        return sizes
 
     def clean_clip(item: Item) -> _Content:
         copy = scratch / uuid.uuid4().hex
@@ -90,7 +95,7 @@ def _item_files(job: PreparedJob, dataset: ScannedDataset, scratch: Path) -> Ite
         return _Content(copy, {sha256(copy): sha256(item.path)})
 
     for item, name in _archive_names(job, dataset):
-        item_name = f"target/{name}" if model.max_controls else name
+        item_name = f"target/{name}" if item.controls else name
         if item.frames:
             yield _PackedFile(item_name, functools.partial(clean_clip, item))
         else:
@@ -98,7 +103,7 @@ def _item_files(job: PreparedJob, dataset: ScannedDataset, scratch: Path) -> Ite
         if item.caption:
             yield _PackedFile(f"{item_name}.txt", functools.partial(_Content, item.caption.encode()))
         for number, control in enumerate(item.controls, 1):
-            training_sizes = functools.partial(control_image_sizes, image_sizes(item.size))
+            training_sizes = functools.partial(control_image_sizes, item)
             load = functools.partial(_image_content, control.path, control.size, training_sizes)
             yield _PackedFile(f"control_{number}/{name}.png", load)
 
@@ -128,7 +133,7 @@ def _archive_names(job: PreparedJob, dataset: ScannedDataset) -> Iterator[tuple[
     A name is changed only if a worker could not write it, or would match it with another image's caption and mask.
     For example, `a.jpg.png` would get those of `a.jpg`.
     """
-    has_target_folder = job.model.max_controls and not dataset.settings.control_folders
+    has_target_folder = dataset.has_pairs and not dataset.settings.control_folders
     file_names = {folded(posixpath.basename(item.name)) for item in dataset.items}
     for number, item in enumerate(dataset.items):
         name = item.name

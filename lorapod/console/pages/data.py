@@ -86,10 +86,11 @@ class DataPage:
 
     def show(self, problems: Sequence[str] = (), page: int = 0) -> list[Any]:
         model = MODELS[self._state.saved.form.model]
-        is_edit = model.kind == "edit"
+        kind = self._state.saved.kind
+        is_edit = kind == "edit"
         return [
             self._render_grid(model, problems, page),
-            model.kind,
+            kind,
             gr.update(value=None, visible=is_edit),
             gr.update(value=None, label=_EDIT_UPLOAD_LABEL if is_edit else _UPLOAD_LABEL),
             gr.update(visible=not is_edit),
@@ -111,6 +112,7 @@ class DataPage:
         return html(
             "tiles",
             model=model,
+            kind="edit" if scan and scan.dataset.has_pairs else self._state.saved.kind,
             entries=page_entries,
             problems=problems,
             count=len(self._items),

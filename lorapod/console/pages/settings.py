@@ -79,9 +79,10 @@ class SettingsPage:
         return updates
 
     def choose_kind(self, kind: str) -> list[Any]:
-        """Switch to the default model for images, videos or edits, unless the model is already of that kind."""
+        """Switch to the default model for images, videos or edits, unless the model can already learn that kind."""
         with self._state.editing() as saved:
-            if MODELS[saved.form.model].kind != kind:
+            saved.chosen_kind = kind
+            if kind not in MODELS[saved.form.model].kinds:
                 sizes = _CLIP_SIZES if kind == "video" else dict.fromkeys(_CLIP_SIZES, "")
                 saved.form = saved.form.model_copy(update={"model": _DEFAULT_MODELS[kind], **sizes})
         return self.restore()
@@ -106,6 +107,7 @@ class SettingsPage:
     def _save(self, values: dict[str, Any]) -> None:
         changes = {name: value for name, value in values.items() if value is not None}
         with self._state.editing() as saved:
+            saved.chosen_kind = saved.kind  # it stays as it is if the next model can learn it too
             saved.form = SettingsForm.model_validate(saved.form.model_dump() | changes)
 
     def _field_updates(self, model_key: str | None, where: str | None) -> list[dict[str, Any]]:
