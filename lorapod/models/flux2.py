@@ -185,7 +185,7 @@ FLUX2_KLEIN_9B = replace(
     FLUX2_KLEIN_4B,
     key="flux2_klein_9b",
     title="FLUX.2 [klein] base 9B",
-    purpose="Images or an edit from pairs, with more detail than the 4B model gives. It takes about twice as long.",
+    purpose="Images or an edit from pairs, with more detail than the 4B model gives. It costs about twice as much.",
     spec=SPEC_9B,
     arch="flux2_klein_9b",
     variant="9b",

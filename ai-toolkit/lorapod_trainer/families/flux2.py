@@ -70,7 +70,7 @@ class Flux2(Flux2Vae, Family):
         sequence = conditioning.text["sequence"]
         pictures = [noisy, *(control.to(noisy.dtype) for control in conditioning.controls)]  # controls stay clean
         image_positions = [
-            _positions(noisy.device, number * _PICTURE_DISTANCE, *latents.shape[-2:], 1)
+            _positions(noisy.device, number * _PICTURE_DISTANCE, latents.shape[-2], latents.shape[-1], 1)
             for number, latents in enumerate(pictures)
         ]
         tokens = transformer(
