@@ -30,7 +30,7 @@ def workload(model: Model, photos: Sequence[Size]) -> Workload:
         model,
         photos,
         items_per_bucket=PHOTO_COUNT // len(photos),
-        controls=min(1, model.max_controls),
+        controls=int(model.needs_controls),
         preview_aspect=photos[0][0] / photos[0][1],
         preview_passes=2 if model.uses_cfg else 1,
     )

@@ -39,7 +39,7 @@ def preview_share(model: Model, frames: int = 1) -> float:
     stepper = full_size.stepper_for(family, process, full_size.plain_plan(traced), config)
 
     def batch_of(size: Size) -> Batch:
-        bucket = bucket_of(model, process, size, frames, [(4000, 3000)] * min(1, model.max_controls), "x" * 112)
+        bucket = bucket_of(model, process, size, frames, [(4000, 3000)] * int(model.needs_controls), "x" * 112)
         return full_size.random_batch(stepper, expert, bucket)
 
     def step(resolution: int) -> int:

@@ -120,6 +120,7 @@ def _run_job_file(path: Path, name: str | None, precompile_folder: Path | None, 
             return False
         if hub:
             summary = TrainingSummary.in_folder(job.model, process, job.outputs)
+            summary = replace(summary, has_pairs=any(dataset.has_pairs for dataset in job.datasets))
             reporter.warn_all(asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), summary)))
             log.info("Pushed to %s", hub)
     return True

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from PIL import Image
 
 from lorapod.core.errors import JobError
@@ -22,6 +23,7 @@ class View:
     frames: tuple[int, ...] = ()  # the indexes of a clip's frames
     kind: Literal["target", "control", "mask", "alpha"] = "target"  # alpha: a mask from the alpha channel
     cropped: bool = True  # False stretches the picture instead, as the stock edit pipelines do
+    scaled: Size | None = None  # if given, the picture is scaled to this, and only its edges are changed to fit `size`
 
     @property
     def is_mask(self) -> bool:
@@ -48,8 +50,21 @@ class View:
     def _resize_and_flip(self, image: Image.Image) -> Image.Image:
         if self.cropped:
             return images.flipped(images.cover(image, self.size), *self.flip)
-        stretched = image.resize(self.size, Image.Resampling.LANCZOS)
+        stretched = image.resize(self.scaled or self.size, Image.Resampling.LANCZOS)
+        if self.scaled:
+            stretched = _cropped_or_padded(stretched, self.size)
         return images.flipped(stretched, *self.flip)
+
+
+def _cropped_or_padded(image: Image.Image, size: Size) -> Image.Image:
+    """Take `size` pixels from the middle of an RGB image. What it lacks is filled with its mirror image."""
+    missing = (max(0, wanted - side) for wanted, side in zip(size, image.size, strict=True))
+    columns, rows = ((count // 2, count - count // 2) for count in missing)
+    image = Image.fromarray(np.pad(np.asarray(image), (rows, columns, (0, 0)), mode="reflect"))
+    width, height = size
+    left = (image.width - width) // 2
+    top = (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def name_after(dataset: str) -> str | None:
 def _choose_model(default_key: str | None, questions: Questions, *, is_video: bool) -> str:
     if default_key is None:
         kinds = ["video"] if is_video else GOALS
-        return questions.model("No model was chosen.", [model for kind in kinds for model in proposals(kind)])
+        return questions.model("No model was chosen.", proposals(*kinds))
     model = MODELS.get(default_key)
     if is_video and model and model.kind != "video":
         return questions.model(_takes_no_clips(model), proposals("video"))

@@ -36,13 +36,14 @@ def fit_previews(
 
     # Each prompt is paired with an item, whose controls it takes unless it has its own.
     if sample.samples is None and "prompts" not in chosen:
-        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not model.needs_controls)
+        has_pairs = any(dataset.has_pairs for dataset in subjects)
+        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not has_pairs)
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
     values["samples"] = []
     for entry, item in pairs:
         written = entry.model_dump(exclude_unset=True)
-        if model.max_controls:
+        if item.controls or (model.max_controls and entry.control_files):
             if not entry.control_files:
                 written |= {f"ctrl_img_{number}": str(control.path) for number, control in enumerate(item.controls, 1)}
             if not (has_size or entry.width or entry.height):

@@ -45,6 +45,11 @@ class ScannedDataset:
     # The captions that held a secret, as they were written, by the item's name and its masked caption.
     unmasked_captions: Mapping[tuple[str, str], str] = field(default_factory=dict, repr=False)
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the items have control images. In one dataset, either all of them have or none has."""
+        return any(item.controls for item in self.items)
+
     def caption_of(self, item: Item) -> str:
         return item.caption or self.settings.default_caption
 

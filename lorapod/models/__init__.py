@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan
+from lorapod.models import flux, flux2, qwen, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -27,6 +27,8 @@ _TABLE = (
     qwen.QWEN_IMAGE_EDIT_2509,
     flux.FLUX_DEV,
     flux.FLUX_SCHNELL,
+    flux2.FLUX2_KLEIN_4B,
+    flux2.FLUX2_KLEIN_9B,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

@@ -76,7 +76,9 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=128,
-    snippet=SnippetSpec(guidance_argument="true_cfg_scale", guidance_offset=0, vae_in_fp32=False),
+    snippet=SnippetSpec(
+        guidance_argument="true_cfg_scale", guidance_offset=0, takes_negative_prompt=True, vae_in_fp32=False
+    ),
     upstream_components=(),
 )
 
@@ -119,6 +121,7 @@ QWEN_IMAGE_EDIT = replace(
         min_count=1,
         max_count=1,
         vae_area=None,
+        capping=None,
         side_multiple=32,
         vision=ControlVision(area=1024**2, token_side=28),
         upstream_key="ctrl_img",
@@ -142,6 +145,7 @@ QWEN_IMAGE_EDIT_2509 = replace(
         min_count=1,
         max_count=3,
         vae_area=1024**2,
+        capping=None,
         side_multiple=32,
         vision=ControlVision(area=384**2, token_side=28),
         upstream_key="ctrl_img_1",

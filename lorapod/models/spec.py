@@ -104,6 +104,22 @@ class ControlVision:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Canvas:
+    """The limits of a picture that is padded to the next multiple with its mirror image, so that nothing is cut."""
+
+    area: int
+    min_side: int
+    max_side: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlCapping:
+    """Controls are never enlarged. One above `vae_area` is shrunk to it, and each is then cropped to a multiple."""
+
+    lone_canvas: Canvas | None  # if given, an item's only control is fitted into this instead
+
+
+@dataclass(frozen=True, kw_only=True)
 class ControlSpec:
     """The control pictures that a model takes, and how they are sized."""
 
@@ -111,6 +127,7 @@ class ControlSpec:
     max_count: int
     # The VAE gets each control whole, scaled to this area. None aligns it with the target instead: see `is_aligned`.
     vae_area: int | None
+    capping: ControlCapping | None  # None stretches every control to `vae_area`
     side_multiple: int  # of a control that is scaled to an area
     vision: ControlVision | None  # None if only the VAE sees them
     upstream_key: str  # the key of a preview's first control in ostris/ai-toolkit
@@ -127,6 +144,7 @@ class SnippetSpec:
 
     guidance_argument: str
     guidance_offset: int  # what that argument takes beyond the ordinary scale, at which 1 is no guidance
+    takes_negative_prompt: bool
     vae_in_fp32: bool
 
 
@@ -146,7 +164,8 @@ class FamilySpec:
     # How many position tables diffusers caches before it frees one. None if they are computed in every pass.
     cached_position_tables: int | None
     snippet: SnippetSpec
-    upstream_components: tuple[ComponentRole, ...]  # folders, named after their role, that only ostris/ai-toolkit reads
+    # Folders, named after their role, that only ostris/ai-toolkit reads. None if it cannot read a diffusers folder.
+    upstream_components: tuple[ComponentRole, ...] | None
 
 
 @dataclass(frozen=True)
@@ -235,6 +254,13 @@ class Model:
     @property
     def needs_controls(self) -> bool:
         return self.controls is not None and self.controls.min_count > 0
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """What the model can learn. An image model that takes controls also learns edits, from a dataset of pairs."""
+        if self.kind == "image" and self.controls:
+            return self.kind, "edit"
+        return (self.kind,)
 
     @property
     def has_aligned_controls(self) -> bool:

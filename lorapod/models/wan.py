@@ -73,7 +73,9 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=0, vae_in_fp32=True),
+    snippet=SnippetSpec(
+        guidance_argument="guidance_scale", guidance_offset=0, takes_negative_prompt=True, vae_in_fp32=True
+    ),
     upstream_components=(),
 )
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -139,12 +139,12 @@ class Workload:
 
 
 def bucket_of(
-    model: Model, process: ProcessConfig, size: Size, frames: int, controls: Iterable[Size], caption: str
+    model: Model, process: ProcessConfig, size: Size, frames: int, controls: Sequence[Size], caption: str
 ) -> Bucket:
     """Describe one item that is trained at `size`. `controls` are the control pictures' own sizes."""
     match_target = process.model.model_kwargs.match_target_res
     # A preview may name controls for a model that takes none. It is skipped later, with a warning.
-    sized = [control_sizes(model, control, size, match_target) for control in controls if model.controls]
+    sized = [control_sizes(model, control, size, match_target, len(controls)) for control in controls if model.controls]
     for_text_encoder = [for_text for _, for_text in sized]
     return Bucket(
         latent=model.spec.latent,
@@ -183,7 +183,7 @@ def usual_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
         for resolution in dataset.resolution:
             side = resolution // model.side_multiple * model.side_multiple
             size = (side, side)
-            bucket = bucket_of(model, process, size, dataset.num_frames, [size] * controls, _USUAL_CAPTION)
+            bucket = bucket_of(model, process, size, dataset.num_frames, [_large(size)] * controls, _USUAL_CAPTION)
             buckets.append(replace(bucket, distinct=_USUAL_ITEMS, count=_USUAL_ITEMS))
     return buckets
 
@@ -193,11 +193,17 @@ def preview_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
     for preview in previews_of(model, process):
         size = (preview.width, preview.height)
         text = max(preview.prompt, preview.negative, key=len)
-        controls = [size] * len(preview.controls)  # a control's area hardly depends on its shape
+        controls = [_large(size)] * len(preview.controls)  # a control's area hardly depends on its shape
         bucket = bucket_of(model, process, size, preview.frames, controls, text)
         passes_per_step = 2 if model.uses_cfg and preview.guidance > 1 else 1
         buckets.append(replace(bucket, count=preview.steps * passes_per_step))
     return buckets
+
+
+def _large(size: Size) -> Size:
+    """Stand in for a control that has not been read: it has this aspect, and is above any model's cap on the area."""
+    width, height = size
+    return 256 * width, 256 * height
 
 
 def _merge(larger: Bucket, smaller: Bucket) -> Bucket:

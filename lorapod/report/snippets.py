@@ -54,9 +54,9 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
     model = trained.model
     preview = _example_preview(trained)
     arguments = [f"prompt={_literal(trained.text(preview.prompt))}"]
-    if model.uses_cfg:
+    if model.uses_cfg and model.spec.snippet.takes_negative_prompt:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
-    if model.needs_controls or (model.controls and preview.controls):
+    if model.needs_controls or (model.controls and preview.controls) or trained.has_pairs:
         arguments.append(_image_argument(len(preview.controls) or 1))
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     snippet = model.spec.snippet

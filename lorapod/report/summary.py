@@ -34,6 +34,7 @@ class TrainingSummary:
     loras: list[LoraFile]  # the files that the user should load
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
     previews: list[StoredPreview]
+    has_pairs: bool | None = None  # whether a dataset has control images; None if the datasets could not be read
     redactor: Redactor = field(default_factory=Redactor)
 
     @classmethod

@@ -15,6 +15,7 @@ from lorapod.client import JobError
 from lorapod.client.offers import draft
 from lorapod.client.upload import request as upload
 from lorapod.hardware import device
+from lorapod.models.choice import proposals
 from tests.client.fakes import A100, H100
 from tests.support import eventually, nvml
 from tests.support.media import clip, photos
@@ -149,9 +150,9 @@ def test_with_no_model_the_user_is_asked_or_given_the_list(world, monkeypatch):
 
     screen = converse(command, {"Which model?": "1", "Start?": "n"}, code=2)
 
-    assert "(qwen_image, 6 steps)" in screen  # the one that `init` proposes for images
+    assert f"({proposals('image')[0].key}, 6 steps)" in screen  # the one that `init` proposes for images
     assert "Non-Commercial" in screen
-    assert "flux_schnell, flux_dev" in cli_json(*command, "--yes", code=2)["error"]
+    assert ", ".join(model.key for model in proposals("image")) in cli_json(*command, "--yes", code=2)["error"]
     assert "This assumes wan22_14b" in run_cli("inspect", "My Photos").stderr
     assert world.rest.bodies == []
 

@@ -62,6 +62,8 @@ def example(key):
     if model.max_controls:
         train |= {"steps": 3000, "timestep_type": "weighted"}
         del sample["prompts"]
+    if len(model.kinds) > 1:
+        dataset["control_path"], sample["samples"] = "before1", [{"prompt": "redraw", "ctrl_img_1": "before1/0.png"}]
     match key:
         case "flux_schnell":
             base["assistant_lora_path"] = "ostris/FLUX.1-schnell-training-adapter"
@@ -123,7 +125,7 @@ def web_ui(key):
             base["model_kwargs"], train["timestep_type"] = _BOTH_EXPERTS, "linear"
         case "qwen_image_edit":
             dataset["control_path"], item["ctrl_img"] = "before1", "before1/0.png"
-        case "qwen_image_edit_2509":
+        case _ if model.max_controls > 1:
             dataset |= {"control_path_1": "before1", "control_path_2": None, "control_path_3": None}
             base["model_kwargs"], item["ctrl_img_1"] = {"match_target_res": False}, "before1/0.png"
     return top | {
@@ -155,7 +157,7 @@ def made_small(process, key, folder):
     process["device"], base["name_or_path"], process["datasets"][0]["resolution"] = "cpu", str(folder), [64]
     process["train"]["steps"] = 2
     sample |= {"width": 32, "height": 32, "sample_steps": 1, "num_frames": min(8, sample.get("num_frames", 1))}
-    if key == "qwen_image_edit_2509":  # or each control would have a million pixels
+    if MODELS[key].max_controls > 1:  # or each control would have a million pixels
         base["model_kwargs"] = {"match_target_res": True}
     if "|" in base.get("qtype", ""):
         base["qtype"] = f"{base['qtype'].partition('|')[0]}|{adapter_for(key)}"

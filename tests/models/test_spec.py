@@ -106,7 +106,7 @@ def test_latents_of_another_geometry():
 
 def test_one_control_need_not_be_aligned_or_seen_by_the_text_encoder():
     controls = spec.ControlSpec(
-        min_count=0, max_count=1, vae_area=512**2, side_multiple=16, vision=None, upstream_key="ctrl_img"
+        min_count=0, max_count=1, vae_area=512**2, capping=None, side_multiple=16, vision=None, upstream_key="ctrl_img"
     )
     model = dataclasses.replace(MODELS["flux_dev"], controls=controls)
     assert control_sizes(model, (400, 100), (64, 64), match_target=False) == ((1024, 256), (0, 0))

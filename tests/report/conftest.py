@@ -67,6 +67,7 @@ class TrainedJob:
     def trained(self):
         model, process = self.prepared.model, self.prepared.process
         files = {"loras": self.loras, "last_loras": self.last_loras, "previews": self.previews}
+        files["has_pairs"] = any(dataset.has_pairs for dataset in self.prepared.datasets)
         return TrainingSummary(name="n", model=model, process=process, steps=process.train.steps, **files)
 
     def report(self, seconds=600, **more):

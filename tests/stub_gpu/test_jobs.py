@@ -24,6 +24,7 @@ CASES = [
     ("flux_dev", "h100", TUNED),
     ("wan22_14b", "5090", TUNED),
     ("qwen_image_edit_2509", "h100", EAGER | {"cuda_graphs": True}),
+    ("flux2_klein_4b", "4090", EAGER | {"cuda_graphs": True, "quantize_te": True}),
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
     ("wan21_14b", "a100", EAGER | {"quantize": True, "layer_offloading": True}),
     ("qwen_image_edit", "a100", EAGER),

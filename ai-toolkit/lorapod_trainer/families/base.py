@@ -18,7 +18,7 @@ from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
 from lorapod.models import Model
-from lorapod.models.sizes import Size, control_sizes
+from lorapod.models.sizes import Size, capped_size, control_sizes
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
@@ -110,10 +110,12 @@ class Family(ABC):
         control_flip = flip if aligned else (False, False)
         for_vae = []
         for_text = []
+        match_target = self.options.match_target_res
         for picture in pictures:
-            vae_size, text_size = control_sizes(self.model, picture.size, size, self.options.match_target_res)
+            vae_size, text_size = control_sizes(self.model, picture.size, size, match_target, len(pictures))
+            scaled = capped_size(self.model, picture.size, match_target, len(pictures))
             view = functools.partial(View, path=picture.path, kind="control", flip=control_flip)
-            for_vae.append(view(size=vae_size, cropped=aligned))
+            for_vae.append(view(size=vae_size, cropped=aligned, scaled=scaled))
             if self.model.control_vision:
                 for_text.append(view(size=text_size, cropped=False))
         return Controls(tuple(for_vae), tuple(for_text))
@@ -128,13 +130,21 @@ class Family(ABC):
     def blocks_of(self, transformer: Any) -> list[Any]:
         return [block for name in self.layout.blocks for block in transformer.get_submodule(name)]
 
-    def load(self, model_class: Any, component: str, qtype: str | None = None) -> Any:
-        """Load a frozen encoder onto the device. One that is to be quantised goes through the host first."""
+    def load(self, model_class: Any, component: str, qtype: str | None = None, **config: Any) -> Any:
+        """Load a frozen encoder onto the device. One that is to be quantised goes through the host first.
+
+        `config` replaces values of its config file.
+        """
         folder = self.paths[component]
         device = torch.device("cpu") if qtype else self.device
         with naming_bad_weights(folder, model_class):
             model, report = model_class.from_pretrained(
-                folder, dtype=self.dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True
+                folder,
+                dtype=self.dtype,
+                device_map={"": device},
+                use_safetensors=True,
+                output_loading_info=True,
+                **config,
             )
         missing = sorted(report["missing_keys"])
         if missing:  # transformers would fill them in at random

@@ -68,7 +68,7 @@ def _compiled(run: BlockRunner, on_failure: Callable[[Exception], None]) -> Bloc
     compiled = torch.compile(with_own_outputs, backend=BACKEND, dynamic=True, fullgraph=True)
 
     def call(forward: BlockRunner, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        text = {_TEXT: _normalise_input(kwargs[_TEXT])} if _TEXT in kwargs else {}
+        text = {_TEXT: _normalise_input(kwargs[_TEXT])} if kwargs.get(_TEXT) is not None else {}
         try:
             return compiled(forward, block, _normalise_input(hidden), *args, **kwargs | text)
         except TorchDynamoException as error:

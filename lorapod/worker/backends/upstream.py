@@ -48,7 +48,7 @@ class UpstreamBackend:
 
     def extra_components(self, model: Model) -> list[str]:
         """Return the folders that upstream reads and lorapod's trainer does not."""
-        return list(model.spec.upstream_components)
+        return list(model.spec.upstream_components or ())
 
     def check_gpu(self, gpu: Gpu) -> None:
         """Accept any driver, since the checkout may have another version of torch than lorapod."""

@@ -42,7 +42,9 @@ def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
     previews = list(session.uploader.stored_previews.values())
     if not previews:  # a replayed job has only those that its result lists
         previews = [StoredPreview(**sample) for sample in result["samples"]]
+    has_pairs = any(dataset.has_pairs for dataset in job.datasets) if isinstance(job, PreparedJob) else None
     return TrainingSummary(
+        has_pairs=has_pairs,
         name=job.name,
         model=job.model,
         process=job.process,

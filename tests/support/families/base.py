@@ -99,7 +99,9 @@ def prepare_latents_of(sibling_class, pipeline, frames, noise, level, **options)
         pixels = sibling.video_processor.preprocess_video(frames, height, width)
     else:
         pixels = sibling.image_processor.preprocess(frames[0])
-    options = {"batch_size": 1, "num_channels_latents": noise.shape[1], "dtype": pipeline.vae.dtype} | options
+    options = {"batch_size": 1, "dtype": pipeline.vae.dtype} | options
+    if "num_channels_latents" in inspect.signature(sibling.prepare_latents).parameters:
+        options.setdefault("num_channels_latents", noise.shape[1])
 
     def given_noise(shape, dtype, **_):
         return noise.reshape(shape).to(dtype)

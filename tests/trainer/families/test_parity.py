@@ -1,6 +1,7 @@
 """The trainer's inputs to the transformer, its latents and its previews, compared with the stock pipelines'."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 
 from lorapod.models import MODELS
-from lorapod.models.sizes import control_sizes
+from lorapod.models.sizes import capped_size, control_sizes
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.inference.sample import starting_noise
 from tests.support import stock
@@ -29,13 +30,14 @@ def _shrink_controls(monkeypatch, reference, side):
     def shrunk(area):
         return side * side if area == 1024 * 1024 else area
 
-    def trainers_sizes(model, *args):
+    def trainers_sizes(function, model, *args):
         controls = model.controls
         vision = controls.vision and replace(controls.vision, area=shrunk(controls.vision.area))
         controls = replace(controls, vae_area=shrunk(controls.vae_area), vision=vision)
-        return control_sizes(replace(model, controls=controls), *args)
+        return function(replace(model, controls=controls), *args)
 
-    monkeypatch.setattr("lorapod_trainer.families.base.control_sizes", trainers_sizes)
+    for function in (capped_size, control_sizes):
+        monkeypatch.setattr(f"lorapod_trainer.families.base.{function.__name__}", partial(trainers_sizes, function))
     reference.shrink_controls(monkeypatch, shrunk)
 
 
