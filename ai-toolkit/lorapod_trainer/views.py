@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from PIL import Image
 
 from lorapod.core.errors import JobError
@@ -28,6 +29,7 @@ class View:
     def frame_count(self) -> int:
         """The number of frames that the VAE gets."""
         return max(1, len(self.frames)) + self.grey_frames
+    scaled: Size | None = None  # if given, the picture is scaled to this, and only its edges are changed to fit `size`
 
     @property
     def is_mask(self) -> bool:
@@ -54,13 +56,26 @@ class View:
     def _resize_and_flip(self, image: Image.Image) -> Image.Image:
         if self.cropped:
             return images.flipped(images.cover(image, self.size), *self.flip)
-        stretched = image.resize(self.size, Image.Resampling.LANCZOS)
+        stretched = image.resize(self.scaled or self.size, Image.Resampling.LANCZOS)
+        if self.scaled:
+            stretched = _cropped_or_padded(stretched, self.size)
         return images.flipped(stretched, *self.flip)
 
 
 def start_clip(target: View) -> View:
     """Return what an image-to-video model is given of a clip: its first frame, and mid-grey in place of the others."""
     return replace(target, frames=target.frames[:1], grey_frames=len(target.frames) - 1)
+
+
+def _cropped_or_padded(image: Image.Image, size: Size) -> Image.Image:
+    """Take `size` pixels from the middle of an RGB image. What it lacks is filled with its mirror image."""
+    missing = (max(0, wanted - side) for wanted, side in zip(size, image.size, strict=True))
+    columns, rows = ((count // 2, count - count // 2) for count in missing)
+    image = Image.fromarray(np.pad(np.asarray(image), (rows, columns, (0, 0)), mode="reflect"))
+    width, height = size
+    left = (image.width - width) // 2
+    top = (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
 
 
 @dataclass(frozen=True)

@@ -36,14 +36,14 @@ def fit_previews(
 
     # Each prompt is paired with an item, whose controls or first frame it takes unless it has its own ctrl_img.
     if sample.samples is None and "prompts" not in chosen:
-        differ_by_picture = model.needs_controls or model.starts_from_picture
+        differ_by_picture = model.starts_from_picture or any(dataset.has_pairs for dataset in subjects)
         pairs = _prompts_from_captions(items, process.trigger_word, distinct=not differ_by_picture)
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
     values["samples"] = []
     for entry, item in pairs:
         written = entry.model_dump(exclude_unset=True)
-        if model.max_controls or model.starts_from_picture:
+        if model.starts_from_picture or item.controls or (model.max_controls and entry.control_files):
             if not entry.control_files:
                 paths = [item.path] if model.starts_from_picture else [control.path for control in item.controls]
                 written |= {f"ctrl_img_{number}": str(path) for number, path in enumerate(paths, 1)}

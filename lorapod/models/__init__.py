@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from lorapod.models import flux, qwen, wan, zimage
+from lorapod.models import flux, flux2, qwen, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -32,6 +33,8 @@ _TABLE = (
     wan.WAN22_14B_I2V,
     zimage.ZIMAGE_TURBO,
     zimage.ZIMAGE,
+    flux2.FLUX2_KLEIN_4B,
+    flux2.FLUX2_KLEIN_9B,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

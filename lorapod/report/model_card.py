@@ -33,6 +33,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
     task = "image-to-video" if model.starts_from_picture else _TASKS[model.kind]
+    task = _TASKS[_kind_of(trained)]
     data = {
         "base_model": trained.base_repo,
         "base_model_relation": "adapter",
@@ -66,6 +67,12 @@ def may_replace(card: bytes | None) -> bool:
         return True
     checksum_length = len(_with_checksum(b""))
     return card == _with_checksum(card[:-checksum_length])
+
+
+def _kind_of(trained: TrainingSummary) -> str:
+    """Return what the LoRA has learned. For a model that both generates and edits, its dataset decides."""
+    has_pairs = trained.has_pairs or any(dataset.control_folders for dataset in trained.process.datasets)
+    return "edit" if has_pairs and "edit" in trained.model.kinds else trained.model.kind
 
 
 def _with_checksum(text: bytes) -> bytes:
