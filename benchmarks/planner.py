@@ -8,7 +8,7 @@ batches and ranks for GPUs of 24, 48 and 80 GB. None of these jobs was used to s
 import argparse
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -46,6 +46,7 @@ class Case:
     frames: int = 1
     sections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
+    with_controls: bool = True  # if the model takes any
 
     @property
     def full_config(self) -> dict[str, Any]:
@@ -68,12 +69,12 @@ def plan_case(case: Case) -> PlanResult:
 
 
 def workload_of(case: Case) -> Workload:
-    """Describe the case for the planner. An edit model gets as many controls as it takes."""
+    """Describe the case for the planner. With controls, a model gets as many controls as it takes."""
     model = case.model
     workload = default_job.synthetic_workload(
         model,
         [case.picture],
-        controls=model.max_controls,
+        controls=model.max_controls if case.with_controls else 0,
         frames=case.frames,
         sections=case.sections,
         config=case.full_config,
@@ -145,7 +146,7 @@ def _vae_peak(family: Family, fit: PlanResult) -> int:
         for (width, height), frames in targets | controls:
             batch_size = max(1, fit.plan.encoding_pixels // (width * height * frames))
             batch = torch.empty(batch_size, 3, frames, height, width, device=full_size.META)
-            family.encode_pixels(vae, batch.to(family.dtype))
+            family.encode_pixels(vae, batch.to(family.vae_dtype))
     return counts.peak_bytes
 
 
@@ -181,6 +182,14 @@ def shapes() -> Iterator[Case]:
             yield Case(model, gigabytes, (2000, 2500), frames, sections)
 
 
+def with_and_without_controls(cases: Iterable[Case]) -> Iterator[Case]:
+    """Yield each case, and repeat it without controls if its model both generates and edits."""
+    for case in cases:
+        yield case
+        if case.model.controls and not case.model.needs_controls:
+            yield replace(case, with_controls=False)
+
+
 def misses(case: Case, fit: PlanResult, traced: Traced) -> Iterator[str]:
     """Describe each target that the case misses."""
     estimated = fit.plan.estimated_peak_bytes
@@ -209,7 +218,8 @@ def report(case: Case, fit: PlanResult, traced: Traced) -> str:
     )
     over = max(plan.estimated_peak_bytes.values()) / max(traced.peaks.values()) - 1
     return (
-        f"{case.model.key} on {case.gigabytes} GB, {largest.width}x{largest.height}x{largest.frames}: "
+        f"{case.model.key} on {case.gigabytes} GB, {largest.width}x{largest.height}x{largest.frames}"
+        f"{' with controls' if fit.workload.buckets[0].controls else ''}: "
         f"{plan.precision}, {plan.offloaded_blocks} blocks offloaded, "
         f"{largest.checkpointed_blocks} fully and {largest.selective_blocks} selectively checkpointed\n"
         f"  traced GiB (and the estimate's error): {phases}; the highest peak's error is {over:+.1%}\n"
@@ -227,7 +237,7 @@ def main() -> int:
     args = parser.parse_args()
     cases = presets() if args.cases == "presets" else shapes()
     missed = False
-    for case in cases:
+    for case in with_and_without_controls(cases):
         if args.model and case.model.key not in args.model:
             continue
         fit = plan_case(case)

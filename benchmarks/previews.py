@@ -13,17 +13,21 @@ from benchmarks import full_size
 from benchmarks.tracing import Trace
 from lorapod.data.default_samples import PROMPTS, preview_size
 from lorapod.models import MODELS, Model
+from lorapod.models.architecture import Architecture
 from lorapod.models.sizes import Size, bucket_size
-from lorapod.planning.workload import bucket_of
-from lorapod_trainer.batch import Batch
+from lorapod.planning.workload import Bucket, bucket_of
 
-_TRACED = 3  # blocks of the first kind
+_TRACED = 3  # for the first of a family's `depth_keys`
 
 
 def _flops(run: Callable[[], object]) -> int:
     with Trace().counting() as counts:
         run()
     return counts.flops
+
+
+def _linear_work(architecture: Architecture, bucket: Bucket) -> int:
+    return sum(layer.size * bucket.rows(layer.stream) for _, block in architecture.blocks for layer in block.layers)
 
 
 def preview_share(model: Model, frames: int = 1) -> float:
@@ -34,23 +38,26 @@ def preview_share(model: Model, frames: int = 1) -> float:
     expert = model.experts[0]
     # FLUX has twice as many blocks of its second kind as of its first.
     config = model.stock_config | {key: _TRACED * number for number, key in enumerate(family.depth_keys, 1)}
-    traced = len(model.spec.architecture(config).blocks)
-    scale = len(model.spec.architecture(model.stock_config).blocks) / traced
-    stepper = full_size.stepper_for(family, process, full_size.plain_plan(traced), config)
+    traced = model.spec.architecture(config)
+    stepper = full_size.stepper_for(family, process, full_size.plain_plan(len(traced.blocks)), config)
 
-    def batch_of(size: Size) -> Batch:
-        bucket = bucket_of(model, process, size, frames, [(4000, 3000)] * min(1, model.max_controls), "x" * 112)
-        return full_size.random_batch(stepper, expert, bucket)
+    def bucket_at(size: Size) -> Bucket:
+        return bucket_of(model, process, size, frames, [(4000, 3000)] * model.needs_controls, "x" * 112)
 
-    def step(resolution: int) -> int:
-        batch = batch_of(bucket_size((4000, 3000), resolution, model.side_multiple))
-        return _flops(lambda: stepper.step([batch]))
+    def scale(bucket: Bucket) -> float:
+        return _linear_work(model.spec.architecture(model.stock_config), bucket) / _linear_work(traced, bucket)
 
-    training = process.train.steps * scale * statistics.fmean(map(step, process.datasets[0].resolution))
+    def step(resolution: int) -> float:
+        bucket = bucket_at(bucket_size((4000, 3000), resolution, model.side_multiple))
+        batch = full_size.random_batch(stepper, expert, bucket)
+        return scale(bucket) * _flops(lambda: stepper.step([batch]))
+
+    training = process.train.steps * statistics.fmean(map(step, process.datasets[0].resolution))
     size = preview_size(process, sample.width / sample.height)
-    batch = batch_of((size["width"], size["height"]))
+    preview = bucket_at((size["width"], size["height"]))
+    batch = full_size.random_batch(stepper, expert, preview)
     with torch.no_grad():
-        forward = scale * _flops(lambda: stepper.loss(batch))
+        forward = scale(preview) * _flops(lambda: stepper.loss(batch))
         decode = _flops(lambda: family.decode_latents(full_size.random_vae(family), batch.latents))
     passes = sample.sample_steps * (2 if model.uses_cfg else 1)
     rounds = len({0, *range(0, process.train.steps, sample.sample_every), process.train.steps})

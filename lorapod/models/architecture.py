@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-# The tokens that pass through a layer. "once" is one row for each sample, as in a modulation layer.
-Stream = Literal["image", "text", "both", "once"]
+# The tokens that pass through a layer. "image" is the target and its controls, and "both" is those and the text.
+# "once" is one row for each sample, as in a modulation layer.
+Stream = Literal["target", "controls", "image", "text", "both", "once"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,19 @@ class Block:
     moved: int  # bytes read and written in a step by operations other than matrix products
     launches: int  # kernels and matrix products in a step, counted on the stub GPU
     launches_compiled: int
-    joint: bool  # True: text and image attend to each other. False: the image attends to itself, then to the text
+    joint: bool  # True: text and image attend to each other. False: the block's `stream` attends to itself
+
+    @property
+    def stream(self) -> Stream:
+        """The tokens that the block passes on. Unless it is joint, its first layer that takes tokens says which."""
+        if self.joint:
+            return "both"
+        return next(layer.stream for layer in self.layers if layer.stream != "once")
+
+    @property
+    def has_cross_attention(self) -> bool:
+        """Whether the block's tokens also attend to the text, in a second attention that leaves the text as it is."""
+        return self.stream not in ("both", "text") and any(layer.stream == "text" for layer in self.layers)
 
     @property
     def size(self) -> int:
@@ -63,6 +76,20 @@ class Architecture:
     def kinds(self) -> list[Block]:
         """Return one block of each kind, in the transformer's order."""
         return list({id(block): block for _, block in self.blocks}.values())
+
+    @property
+    def graphs(self) -> list[list[Block]]:
+        """Group the kinds of block that share a compiled graph, as they differ only in the tokens that they get."""
+        groups: dict[object, list[Block]] = {}
+        for kind in self.kinds:
+            shapes = tuple((layer.name, layer.out_features, layer.in_features) for layer in kind.layers)
+            groups.setdefault((kind.joint, shapes), []).append(kind)
+        return list(groups.values())
+
+    @property
+    def stream(self) -> Stream:
+        """The longest sequence that passes through a block."""
+        return "both" if any(kind.joint for kind in self.kinds) else "image"
 
 
 def repeated(prefix: str, block: Block, depth: int) -> tuple[tuple[str, Block], ...]:

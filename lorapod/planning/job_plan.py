@@ -16,6 +16,7 @@ from lorapod.formats.diffusers_folder import read_config
 from lorapod.hardware.machine import Machine
 from lorapod.models import RECOVERY, RECOVERY_REPO, Model
 from lorapod.models.architecture import Architecture
+from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.shared_cache import compile_cache
 from lorapod.planning.workload import Workload, dataset_buckets, preview_buckets, usual_buckets
@@ -86,7 +87,7 @@ def _stock_recovery(model: Model, process: ProcessConfig) -> tuple[str, str] | N
 
 
 def _has_small_encoders(model: Model, weights: Mapping[str, Path]) -> bool:
-    folders = [weights[name] for name in model.components_with("text_encoder") if name in weights]
+    folders = [weights[name] for name in model.components_with(*TEXT_ENCODER_ROLES) if name in weights]
     size = sum(file.stat().st_size for folder in folders for file in folder.glob("*.safetensors"))
     return 0 < size < _SMALL_ENCODER_SHARE * model.spec.text.weight_bytes
 

@@ -6,9 +6,11 @@ The activations' factors come from traces. `benchmarks/planner.py` compares the 
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lorapod.config.trained_layers import trained_network
 from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
 from lorapod.formats.plan import OFFLOAD_BUFFERS, Plan, offloaded_block_indexes
 from lorapod.hardware.nvml import GIB
@@ -51,20 +53,13 @@ class WeightMemory:
 
 
 def precompile_bytes(workload: Workload, plan: Plan) -> int:
-    """Return the VRAM of a process that compiles ahead: one block, on the smallest bucket."""
+    """Return the VRAM of a process that compiles ahead: one block of each kind in a graph, on the smallest bucket."""
     architecture = workload.architecture
-    parameters = architecture.other_parameters + max(kind.size for kind in architecture.kinds)
+    parameters = architecture.other_parameters + max(sum(kind.size for kind in kinds) for kinds in architecture.graphs)
     items = math.ceil(workload.process.train.batch_size / plan.processes)
     peaks = MemoryModel(workload).step_peaks(workload.sizes()[0], items, compiled=True, keeps_mlp=False)
     activations = peaks[len(architecture.blocks), 0]
     return _CONTEXT_BYTES + parameters * workload.itemsize + activations
-
-
-def rows_of(layer: Layer, bucket: Bucket) -> int:
-    """Count the rows of one item that pass through a layer."""
-    image = bucket.tokens
-    text = bucket.text_tokens
-    return {"image": image, "text": text, "both": image + text, "once": 1}[layer.stream]
 
 
 class MemoryModel:
@@ -170,37 +165,34 @@ class MemoryModel:
         """Return a step's peak beyond the weights, for each `CheckpointedBlocks` that the search may try."""
         width = self._architecture.width
         depth = len(self._blocks)
-        joint = self._blocks[0].joint
-        tokens = items * bucket.tokens
-        if joint:
-            tokens += items * bucket.text_tokens
-        hidden = tokens * width * self._itemsize  # the hidden states between two blocks
+        joint = self._architecture.stream == "both"
+        tokens = items * bucket.rows(self._architecture.stream)
+        hidden = tokens * width * self._itemsize  # the largest hidden states between two blocks
         inputs = items * self.input_bytes(bucket)
         gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass
         temporaries = tokens * self._itemsize * self._architecture.backward_temporaries
         temporaries += inputs
 
-        # What each block keeps for the backward pass, if it is selective and if it is not checkpointed at all.
-        attention_outputs = 1.02 if joint else 2.04
-        mlp_output = 1 + self._rank / width if keeps_mlp else 0
-        kept_selectively = hidden * (attention_outputs + mlp_output)
-        by_kind = {
-            id(kind): items * self._kept_bytes(kind, bucket, items, compiled) for kind in self._architecture.kinds
-        }
-        kept = [by_kind[id(block)] for block in self._blocks]
+        # What each block keeps for the backward pass: its input if it is checkpointed, more if that is selective, and
+        # most if it is not checkpointed at all.
+        block_inputs = self._for_each_block(lambda kind: items * bucket.rows(kind.stream) * width * self._itemsize)
+        kept_selectively = self._for_each_block(lambda kind: items * self._selective_bytes(kind, bucket, keeps_mlp))
+        kept = self._for_each_block(lambda kind: items * self._kept_bytes(kind, bucket, items, compiled))
+        inputs_before = list(itertools.accumulate(block_inputs, initial=0.0))
+        selective_before = list(itertools.accumulate(kept_selectively, initial=0.0))
         kept_from = list(itertools.accumulate(reversed(kept), initial=0.0))[::-1]  # by this block and all later ones
         heaviest = max(kept)
 
         def peak(whole: int, selective: int) -> int:
             """Take the highest of the moments of the backward pass at which the peak can be."""
             checkpointed = whole + selective
-            stored = checkpointed * hidden + selective * kept_selectively
+            stored = inputs_before[checkpointed] + selective_before[checkpointed] - selective_before[whole]
             at_start = stored + kept_from[checkpointed] + 1.5 * hidden
             # Among the checkpointed blocks, each one's gradients take the place of what was stored for it.
             at_last_checkpoint = stored + gradients * (depth - checkpointed + 1) / depth
             at_last_checkpoint += max(kept[checkpointed - 1], heaviest - hidden)  # a heavier one has one input less
-            if selective:
-                at_last_checkpoint -= kept_selectively  # the block that runs again takes these as its activations
+            if selective:  # the block that runs again takes these as its activations
+                at_last_checkpoint -= kept_selectively[checkpointed - 1]
             at_first_block = gradients + 2 * hidden + heaviest
             recomputing = max(at_last_checkpoint, at_first_block) + (-hidden if joint else hidden)
             converting_gradients = gradients + self.gradient_bytes + inputs
@@ -212,6 +204,17 @@ class MemoryModel:
                 peaks[choice] = peak(*choice)
         return peaks
 
+    def _for_each_block(self, bytes_of: Callable[[Block], float]) -> list[float]:
+        by_kind = {id(kind): bytes_of(kind) for kind in self._architecture.kinds}
+        return [by_kind[id(block)] for block in self._blocks]
+
+    def _selective_bytes(self, block: Block, bucket: Bucket, keeps_mlp: bool) -> float:
+        """Return what a selective block keeps of one item, beside its input."""
+        width = self._architecture.width
+        attention_outputs = 2.04 if block.has_cross_attention else 1.02
+        mlp_output = 1 + self._rank / width if keeps_mlp else 0
+        return bucket.rows(block.stream) * width * self._itemsize * (attention_outputs + mlp_output)
+
     def _kept_bytes(self, block: Block, bucket: Bucket, items: int, compiled: bool) -> float:
         """Return what a block that is not checkpointed keeps of one item for the backward pass."""
         width = self._architecture.width
@@ -220,12 +223,12 @@ class MemoryModel:
         per_token = (per_feature + 0.2) * width + itemsize * self._architecture.kept_in_mlp
         if items > 1 and block.joint and any(layer.stream == "text" for layer in block.layers):
             per_token += itemsize * width  # the attention's output, cut into text and image, has to be copied
-        per_text_token = per_token if block.joint else (4 + 2 * itemsize) * width
+        attended_text = bucket.text_tokens * (4 + 2 * itemsize) * width if block.has_cross_attention else 0
         dropout_copies = 2 if self._workload.process.network.dropout > 0 else 0  # its output and its mask
         lora_values = sum(
-            rows_of(layer, bucket) * (self._rank + dropout_copies * layer.in_features) for layer in block.layers
+            bucket.rows(layer.stream) * (self._rank + dropout_copies * layer.in_features) for layer in block.layers
         )
-        return bucket.tokens * per_token + bucket.text_tokens * per_text_token + lora_values * itemsize
+        return bucket.rows(block.stream) * per_token + attended_text + lora_values * itemsize
 
     def _compute_block_bytes(self, precision: Precision) -> list[int]:
         def layer_bytes(layer: Layer) -> int:
@@ -245,7 +248,7 @@ class MemoryModel:
 
 
 def _lora_parameters(workload: Workload) -> int:
-    network = workload.process.network
+    network = trained_network(workload.model, workload.process)
     features = sum(
         layer.in_features + layer.out_features
         for name, block in workload.architecture.blocks

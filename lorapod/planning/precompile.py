@@ -36,7 +36,7 @@ _LOG = "log.txt"
 class Variant:
     """One graph to compile."""
 
-    kind: int  # of block, in the transformer's order
+    graph: int  # an index into `Architecture.graphs`
     is_selective: bool  # selectively checkpointed
 
 
@@ -62,8 +62,8 @@ class PrecompileTask:
             modes.append(False)
         if any(bucket.selective_blocks for bucket in plan.buckets):
             modes.append(True)
-        kinds = range(len(self.plan_result.workload.architecture.kinds))
-        return [Variant(kind, is_selective) for kind in kinds for is_selective in modes]
+        graphs = range(len(self.plan_result.workload.architecture.graphs))
+        return [Variant(graph, is_selective) for graph in graphs for is_selective in modes]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lorapod.hardware.machine import Machine
 from lorapod.models.architecture import Block
-from lorapod.planning.memory import CheckpointedBlocks, WeightMemory, rows_of
+from lorapod.planning.memory import CheckpointedBlocks, WeightMemory
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
 
@@ -140,7 +140,7 @@ class TimeModel:
 
     def compile_seconds(self, modes: int) -> float:
         """Time the compiler. `modes` counts the ways in which blocks are run: plainly, selectively or both."""
-        graphs = len(self._architecture.kinds) * modes
+        graphs = len(self._architecture.graphs) * modes
         if self._workload.compile_cached:
             return graphs * _WARM_SECONDS
         slowdown = max(1.0, 8 / self._machine.cores) ** 0.5
@@ -167,9 +167,11 @@ class TimeModel:
 
     def _block_work(self, block: Block, bucket: Bucket, items: int) -> _ForwardWork:
         width = self._architecture.width
-        keys = bucket.tokens + bucket.text_tokens
-        queries = keys if block.joint else bucket.tokens
-        flops = {layer: items * 2 * layer.size * rows_of(layer, bucket) for layer in block.layers}
+        queries = bucket.rows(block.stream)
+        if not queries:  # the pass skips this block
+            return _ForwardWork()
+        keys = queries + bucket.text_tokens if block.has_cross_attention else queries
+        flops = {layer: items * 2 * layer.size * bucket.rows(layer.stream) for layer in block.layers}
         return _ForwardWork(
             linear_flops=sum(flops.values()),
             mlp_output_flops=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),

@@ -13,7 +13,7 @@ from lorapod.config.schema import ProcessConfig
 from lorapod.data.items import ScannedDataset
 from lorapod.formats.plan import padded_length
 from lorapod.models import Expert, Model
-from lorapod.models.architecture import Architecture
+from lorapod.models.architecture import Architecture, Stream
 from lorapod.models.sizes import Size, bucket_size, control_sizes
 from lorapod.models.spec import LatentSpec
 
@@ -49,6 +49,18 @@ class Bucket:
     def tokens(self) -> int:
         """The image tokens of one item, with those of its controls."""
         return self.latent.tokens(self.size, self.frames) + sum(map(self.latent.tokens, self.controls))
+
+    def rows(self, stream: Stream) -> int:
+        """Count the rows of one item in a stream."""
+        target = self.latent.tokens(self.size, self.frames)
+        return {
+            "target": target,
+            "controls": self.tokens - target,
+            "image": self.tokens,
+            "text": self.text_tokens,
+            "both": self.tokens + self.text_tokens,
+            "once": 1,
+        }[stream]
 
     def padded(self) -> "Bucket":
         """Return the bucket with its text padded, as it is on a GPU."""
@@ -218,7 +230,7 @@ def _estimate_text_tokens(model: Model, caption: str, pictures: Sequence[Size]) 
     vision = model.control_vision
     if vision and pictures:  # a prompt with pictures is never truncated
         return tokens + sum(vision.tokens(size) + _MARKUP_TOKENS for size in pictures)
-    return min(tokens, text.max_tokens)
+    return text.rows(tokens)
 
 
 def _utf8_length(text: str) -> int:

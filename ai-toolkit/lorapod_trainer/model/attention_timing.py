@@ -62,8 +62,7 @@ def time_backends(workload: Workload, plan: Plan, device: torch.device) -> Timin
 
 def _shape_of(bucket: Bucket, workload: Workload, plan: Plan) -> AttentionShape:
     architecture = workload.architecture
-    _, first_block = architecture.blocks[0]
-    text_tokens = bucket.text_tokens if first_block.joint else 0
+    text_tokens = bucket.rows(architecture.stream) - bucket.tokens
     padding_tokens = 0
     if plan.padded_text:
         padding_tokens = padded_length(bucket.tokens, text_tokens) - text_tokens

@@ -52,18 +52,19 @@ def compile_ahead(folder: Path, share: int) -> None:
 
 
 def _compile(task: PrecompileTask, plan: Plan, variant: Variant, device: torch.device) -> None:
-    """Make a pass through a transformer of one block."""
+    """Make a pass through a transformer that has only the variant's blocks, one of each kind."""
     workload = task.plan_result.workload
     model = workload.model
     process = workload.process
     expert = workload.trained[0]
     family = family_of(model)(model, {}, process.model.model_kwargs, device, devices.DTYPES[plan.dtype])
-    depths = {key: int(kind == variant.kind) for kind, key in enumerate(family.depth_keys)}
-    loading_plan = plan.model_copy(update={"blocks": 1, "offloaded_blocks": 0, "idle_expert": None})
+    depths = {key: int(graph == variant.graph) for graph, key in enumerate(family.depth_keys)}
+    blocks = len(workload.architecture.graphs[variant.graph])
+    loading_plan = plan.model_copy(update={"blocks": blocks, "offloaded_blocks": 0, "idle_expert": None})
     weights = RandomWeights({**task.config, **depths}, device)
     transformers = load_transformers(family, [expert], loading_plan, weights)
 
-    changes = {"checkpointed_blocks": 0, "selective_blocks": int(variant.is_selective), "cuda_graph": False}
+    changes = {"checkpointed_blocks": 0, "selective_blocks": blocks if variant.is_selective else 0, "cuda_graph": False}
     pass_plan = plan.model_copy(update={"buckets": [plan.buckets[0].model_copy(update=changes)]})
     denoiser = Denoiser(family, transformers, process, 0, pass_plan)
     items = math.ceil(process.train.batch_size / plan.processes)

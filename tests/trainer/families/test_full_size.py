@@ -16,7 +16,7 @@ from tests.support.families import reference_for
 def test_a_step_runs_and_the_counts_are_the_real_models(key):
     model = MODELS[key]
     reference = reference_for(model)
-    process = full_size.preset_process(model)
+    process = full_size.preset_process(model, datasets={"control_path": ["before"] * model.max_controls})
     architecture = model.spec.architecture(model.stock_config)
     plan = full_size.plain_plan(len(architecture.blocks))
     stepper = full_size.stepper_for(full_size.family_on(model, process), process, plan, model.stock_config)

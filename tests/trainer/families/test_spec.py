@@ -1,6 +1,7 @@
 """Each model's record, compared with its tiny model."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from lorapod.config.schema import ModelOptions
 from lorapod.data.items import Picture
 from lorapod.formats.diffusers_folder import is_whole, read_config
 from lorapod.models import MODELS
+from lorapod.planning.workload import Bucket
 from lorapod_trainer.families import family_of
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.views import Prompt
@@ -17,6 +19,8 @@ from tests.support.media import photos
 # No transformer pads these.
 SIZE = (256, 64)
 TEXT_TOKENS = 160
+CONTROL_SIZE = (256, 128)
+LONGEST_TEXT = 1024  # a model's own limit is lowered to this, as a longer text takes too long to encode
 
 
 @pytest.fixture(params=MODELS)
@@ -34,8 +38,9 @@ def load_transformer(family):
 def test_the_components_and_their_roles(family):
     model = family.model
     folder = family.paths["transformer"].parent
-    assert {path.name for path in folder.glob("*/")} == {*model.components, "scheduler"}
-    assert json.loads((folder / "model_index.json").read_bytes())["_class_name"] == model.pipeline_class
+    assert {path.name for path in folder.glob("*/")} - {"scheduler"} == model.components.keys() - {"scheduler"}
+    (index,) = folder.glob("*model_index.json")  # a modular pipeline's has a prefix
+    assert json.loads(index.read_bytes())["_class_name"] == model.pipeline_class
     assert {path.parent.name for path in folder.glob("*/*.safetensors")} == set(model.weight_components)
     for name, path in family.paths.items():
         assert is_whole(model.spec.roles[name], path), name
@@ -53,7 +58,8 @@ def test_the_latent_shape(family):
 
 def test_the_text_length(family, tmp_path):
     model = family.model
-    text = model.spec.text
+    text = replace(model.spec.text, max_tokens=min(model.spec.text.max_tokens, LONGEST_TEXT))
+    family.model = replace(model, spec=replace(model.spec, text=text))
     pictures = ()
     if model.needs_controls:
         control = Picture(min(photos(tmp_path / "before").glob("*.png")), SIZE)
@@ -71,6 +77,7 @@ def test_the_text_length(family, tmp_path):
     else:
         assert rows("z " * text.max_tokens) == text.max_tokens
         assert (short == text.max_tokens) == text.fixed_length
+        assert short == text.rows(short)
 
 
 def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
@@ -89,9 +96,24 @@ def test_the_blocks_layers_and_the_tokens_that_pass_through_them(family):
     rows = {}
     for name, module in linears.items():
         module.register_forward_pre_hook(lambda _, inputs, name=name: rows.update({name: inputs[0][..., 0].numel()}))
-    conditioning = family.random_conditioning(transformer.config, 1, TEXT_TOKENS, [])
+    has_control_blocks = any(kind.stream == "controls" for kind in architecture.kinds)
+    controls = (CONTROL_SIZE,) if has_control_blocks else ()
+    control_latents = [torch.zeros(1, *spec.latent.shape(size)) for size in controls]
+    conditioning = family.random_conditioning(transformer.config, 1, TEXT_TOKENS, control_latents)
     family.install_attention(transformer, Attention())
     family.predict(transformer, torch.zeros(1, *spec.latent.shape(SIZE)), torch.ones(1), conditioning, 1.0)
-    image_tokens = spec.latent.tokens(SIZE)
-    expected = {"image": image_tokens, "text": TEXT_TOKENS, "both": image_tokens + TEXT_TOKENS, "once": 1}
-    assert rows == {name: expected[layer.stream] for name, layer in described.items()}
+    bucket = Bucket(latent=spec.latent, size=SIZE, controls=controls, text_tokens=TEXT_TOKENS)
+    assert rows == {name: bucket.rows(layer.stream) for name, layer in described.items()}
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_each_depth_key_counts_the_blocks_of_one_compiled_graph(key):
+    """The processes that compile ahead build the blocks of a graph from its key."""
+    model = MODELS[key]
+    keys = family_of(model).depth_keys
+
+    def blocks_with_only(key):
+        config = model.stock_config | {other: int(other == key) for other in keys}
+        return [block for _, block in model.spec.architecture(config).blocks]
+
+    assert list(map(blocks_with_only, keys)) == model.spec.architecture(model.stock_config).graphs
