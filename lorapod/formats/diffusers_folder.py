@@ -12,6 +12,7 @@ from lorapod.models.spec import ROLES_WITHOUT_WEIGHTS
 _WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _VOCABULARIES = ({"tokenizer.json"}, {"spiece.model"}, {"vocab.json", "merges.txt"})
 _PROCESSOR_CONFIGS = {"preprocessor_config.json", "processor_config.json"}
+_ROLES_WITH_PROCESSOR = ("captioner", "text_encoder_with_processor")  # in the same folder as the weights
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
@@ -26,9 +27,8 @@ def needed_files(role: str, names: Iterable[str]) -> list[str]:
         weights = {name for name in weights if not name.endswith("model.safetensors")}
     if not weights or "config.json" not in present:
         return []
-    if role != "captioner":
+    if role not in _ROLES_WITH_PROCESSOR:
         return sorted({"config.json", *weights})
-    # A captioner's processor is in the same folder.
     if not _has_config_files("processor", present):
         return []
     return sorted(weights | {name for name in present if name.endswith((".json", ".txt", ".jinja", ".model"))})

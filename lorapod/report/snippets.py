@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import SampleItem
+from lorapod.models.spec import ModularSnippetSpec
 from lorapod.report.summary import TrainingSummary
 
 _SAVE_CLIP = 'frames[0].save("output.webp", save_all=True, append_images=frames[1:], duration={duration})'
@@ -37,17 +38,35 @@ def _pipeline_lines(trained: TrainingSummary) -> list[str]:
     """Load the pipeline. A job's own weights may hold only transformers, and then the rest is the stock model's."""
     model = trained.model
     own = trained.own_weights
-    is_whole_pipeline = own is not None and Path(own, "model_index.json").is_file()
+    snippet = model.spec.snippet
+    index = "modular_model_index.json" if isinstance(snippet, ModularSnippetSpec) else "model_index.json"
+    is_whole_pipeline = own is not None and Path(own, index).is_file()
     source = own if own and is_whole_pipeline else model.makers_repo
-    dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if model.spec.snippet.vae_in_fp32 else "torch.bfloat16"
-    arguments = [_literal(source), f"dtype={dtype}"]
+    dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if snippet.vae_in_fp32 else "torch.bfloat16"
+    own_components = []
     lines = []
     if own and not is_whole_pipeline:
         for name in model.components_with("transformer"):
             loading = [_literal(own), f'subfolder="{name}"', "dtype=torch.bfloat16"]
             lines += _call(f"{name} = diffusers.{model.transformer_class}.from_pretrained", loading)
-            arguments.append(f"{name}={name}")
+            own_components.append(f"{name}={name}")
+    if isinstance(snippet, ModularSnippetSpec):
+        return [*lines, *_modular_pipeline_lines(snippet, source, dtype, own_components)]
+    arguments = [_literal(source), f"dtype={dtype}", *own_components]
     return [*lines, *_call(f"pipe = diffusers.{model.pipeline_class}.from_pretrained", arguments, '.to("cuda")')]
+
+
+def _modular_pipeline_lines(
+    snippet: ModularSnippetSpec, source: str, dtype: str, own_components: list[str]
+) -> list[str]:
+    return [
+        f"blocks = diffusers.{snippet.blocks_class}()",
+        f"blocks.sub_blocks.pop({_literal(snippet.prompt_rewriter)})  # use the prompt as it is written",
+        f"pipe = blocks.init_pipeline({_literal(source)})",
+        *(f"pipe.update_components({component})" for component in own_components),
+        f"pipe.load_components(dtype={dtype})",
+        'pipe.to("cuda")',
+    ]
 
 
 def _generating_lines(trained: TrainingSummary) -> list[str]:
@@ -60,7 +79,11 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
         arguments.append(_image_argument(len(preview.controls) or 1))
     arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     snippet = model.spec.snippet
-    arguments.append(f"{snippet.guidance_argument}={max(0, preview.guidance + snippet.guidance_offset):g}")
+    guidance = f"{snippet.guidance_argument}={max(0, preview.guidance + snippet.guidance_offset):g}"
+    if isinstance(snippet, ModularSnippetSpec):
+        guider = f"pipe.update_components(guider=diffusers.ClassifierFreeGuidance({guidance}))"
+        return [guider, *_call("image = pipe", [*arguments, 'output="images"'], "[0]"), 'image.save("output.png")']
+    arguments.append(guidance)
     if model.kind != "video":
         return [*_call("image = pipe", arguments, ".images[0]"), 'image.save("output.png")']
     arguments += [f"num_frames={preview.frames}", 'output_type="pil"']
