@@ -24,7 +24,7 @@ from tests.support import stub_gpu
 
 MAX_LAUNCHES = 100  # in a steady step on an H100
 MAX_FLUX_KERNELS = 4500
-MAX_QWEN_CUDNN_PLANS = 10
+MAX_CUDNN_PLANS = 10  # for each sequence that attends to itself, if the text has no fixed length
 _REPLAYED_ON_H100 = ("flux_dev", "flux_schnell", "qwen_image", "wan22_14b")
 _MAX_FRAGMENTATION = 2 * GIB  # of the 4 or 5 GiB of a plan's safety margin
 _HOST_BYTES = 64 * GIB
@@ -129,8 +129,11 @@ def misses(key: str, gpu: str, measured: Measured) -> Iterator[str]:
         yield f"more than {MAX_LAUNCHES} launches"
     if gpu == "h100" and key == "flux_dev" and any(bucket.kernels > MAX_FLUX_KERNELS for bucket in buckets):
         yield f"more than {MAX_FLUX_KERNELS} kernels"
-    if not MODELS[key].spec.text.fixed_length and measured.cudnn_plans > MAX_QWEN_CUDNN_PLANS:
-        yield f"more than {MAX_QWEN_CUDNN_PLANS} cuDNN plans"
+    model = MODELS[key]
+    sequences = {kind.stream for kind in model.spec.architecture(model.stock_config).kinds} - {"controls"}
+    max_plans = MAX_CUDNN_PLANS * len(sequences)
+    if not model.spec.text.fixed_length and measured.cudnn_plans > max_plans:
+        yield f"more than {max_plans} cuDNN plans"
 
 
 def report(key: str, gpu: str, measured: Measured) -> Iterator[str]:
