@@ -5,6 +5,8 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
 from lorapod.models.spec import (
+    Canvas,
+    ControlCapping,
     ControlSpec,
     Expert,
     FamilySpec,
@@ -101,11 +103,12 @@ SPEC = FamilySpec(
     snippet=ModularSnippetSpec(
         guidance_argument="guidance_scale",
         guidance_offset=0,
+        takes_negative_prompt=True,
         vae_in_fp32=True,
         blocks_class="Flux3AutoBlocks",
         prompt_rewriter="prompt_upsampler",
     ),
-    upstream_components=(),
+    upstream_components=None,
 )
 
 _REPO = "black-forest-labs/flux-3-image-klein-base"
@@ -119,7 +122,14 @@ FLUX3_KLEIN = Model(
     arch="flux3",
     variant="base",
     controls=ControlSpec(
-        min_count=0, max_count=3, vae_area=1024**2, side_multiple=16, vision=None, upstream_key="ctrl_img_1"
+        min_count=0,
+        max_count=3,
+        vae_area=1024**2,
+        # The stock pipeline allows a lone control four times this area, which is 16,384 tokens.
+        capping=ControlCapping(lone_canvas=Canvas(area=1024**2, min_side=64, max_side=4096)),
+        side_multiple=16,
+        vision=None,
+        upstream_key="ctrl_img_1",
     ),
     uses_cfg=True,
     needs_training_adapter=False,

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -21,7 +22,7 @@ from lorapod.weights.download import download_missing
 from lorapod.weights.resolve import parts_of
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.views import Prompt
-from tests.support import stock
+from tests.support import small, stock
 from tests.support.families import reference_for
 from tests.support.media import photo
 from tests.support.tasks import use_hub_here
@@ -60,6 +61,24 @@ def test_the_forward_pass_is_the_stock_one_for_items_at_different_noise_levels(l
     assert (given - expected).float().norm() < tolerance * expected.float().norm()
 
 
+def test_a_lone_control_is_padded_as_the_stock_pipeline_pads_it(load, tiny):
+    photo(Path("after/a.png"), (64, 64))
+    control = photo(Path("before/a.png"), (75, 50), which=1)
+    options = {"model_kwargs": {"match_target_res": False}}
+    parts = load(KEY, dataset_path="after", control_path="before", default_caption="a cat", model=options)
+    pipeline = REFERENCE.load_pipeline(tiny(KEY))
+    call_options = REFERENCE.call_options((64, 64), controls=[Image.open(control)])
+
+    _, given = stock.first_call(parts.denoiser.transformers, lambda: parts.stepper.loss(parts.batches.at(0)))
+    _, expected = stock.first_call(
+        {"transformer": pipeline.transformer}, lambda: REFERENCE.generate(pipeline, prompt="a cat", **call_options)
+    )
+
+    assert given["image_cond_ids"].shape == (5 * 4, 4)
+    for name in ("image_cond_hidden_states", "image_cond_ids"):
+        torch.testing.assert_close(given[name], expected[name])
+
+
 def test_the_vae_runs_in_fp32_in_a_bf16_job(load):
     in_bf16, in_fp32 = (load(KEY, train={"dtype": dtype}).batches.at(0).latents for dtype in ("bf16", "fp32"))
     assert torch.equal(in_bf16, in_fp32)
@@ -74,6 +93,26 @@ def test_the_blocks_for_controls_are_trained_only_in_a_job_that_has_controls(run
     assert len(ups) == layers
     assert any(".image_cond." in name for name in ups) == bool(controls)
     assert all(tensor.any() for tensor in ups.values())
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [{"whole": 2, "selective": 3, "keeps_mlp_output": True}, {"whole": 3, "offloaded_blocks": small.BLOCKS}],
+    ids=["checkpointing", "offloading"],
+)
+def test_passes_with_and_without_controls_can_alternate_under_any_plan(choices):
+    """A pass without controls skips blocks in the middle of the transformer's order."""
+
+    def outcomes(stepper):
+        edit = small.batch(stepper, items=2)
+        plain = replace(edit, conditioning=Conditioning(edit.conditioning.text, []))
+        results = [stepper.forward_backward.run([batch]) for batch in (plain, edit, plain)]
+        return [(loss, list(gradients.values())) for loss, gradients in results]
+
+    expected = outcomes(small.stepper(KEY, padded_text=True))
+
+    assert [len(gradients) for _, gradients in expected] == [48, 60, 48]
+    torch.testing.assert_close(outcomes(small.stepper(KEY, padded_text=True, **choices)), expected)
 
 
 @pytest.mark.parametrize("is_whole_pipeline", [True, False])
