@@ -30,7 +30,7 @@ def workload(model: Model, photos: Sequence[Size]) -> Workload:
         model,
         photos,
         items_per_bucket=PHOTO_COUNT // len(photos),
-        controls=min(1, model.max_controls),
+        controls=int(model.needs_controls),
         preview_aspect=photos[0][0] / photos[0][1],
         preview_passes=2 if model.uses_cfg else 1,
     )
@@ -52,7 +52,9 @@ def synthetic_workload(
 
     `config` is the transformer's, and defaults to the stock one. `preview_passes` are for each sampling step.
     """
-    process = full_size.preset_process(model, **(sections or {}))
+    sections = dict(sections or {})
+    sections["datasets"] = {**sections.get("datasets", {}), "control_path": ["before"] * controls}
+    process = full_size.preset_process(model, **sections)
     # The training adapter is a file. It is merged into the weights, so a step does not depend on it.
     process = process.model_copy(update={"model": process.model.model_copy(update={"assistant_lora_path": None})})
 

@@ -90,7 +90,7 @@ def stepper_for(
 def random_vae(family: Family) -> Any:
     with family.device:
         vae = family.vae_class(**shapes_of(family.model).VAE_CONFIG)
-    return torch.nn.Module.to(vae, family.dtype).requires_grad_(False)
+    return torch.nn.Module.to(vae, family.vae_dtype).requires_grad_(False)
 
 
 def random_batch(stepper: Stepper, expert: Expert, bucket: Bucket, items: int = 1) -> Batch:

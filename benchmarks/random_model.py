@@ -20,6 +20,7 @@ from torch import Tensor
 
 from benchmarks import full_size, meta_encoders
 from lorapod.models import Model
+from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.model.load import empty_transformer
 from tests.support.tiny import build_model
 
@@ -39,7 +40,8 @@ def write_model(model: Model, config: Mapping[str, Any], folder: Path) -> None:
     """Write the model whose transformer has this config. Only its tokenizers are the tiny test model's."""
     build_model(model.key, folder)
     for component in model.weight_components:
-        shutil.rmtree(folder / component)
+        for file in (folder / component).glob("*.safetensors*"):  # a text encoder's folder may hold its tokenizer
+            file.unlink()
 
     family = full_size.family_on(model, full_size.preset_process(model))
     first, *other_experts = model.experts
@@ -47,7 +49,7 @@ def write_model(model: Model, config: Mapping[str, Any], folder: Path) -> None:
     for expert in other_experts:
         shutil.copytree(folder / first.component, folder / expert.component, copy_function=os.link)
     write_diffusers_model(full_size.random_vae(family), folder / "vae")
-    names = model.components_with("text_encoder")
+    names = model.components_with(*TEXT_ENCODER_ROLES)
     for name, encoder in zip(names, meta_encoders.empty_encoders(model), strict=True):
         write_text_encoder(encoder, folder / name)
 

@@ -49,7 +49,9 @@ def account() -> HubAccount | None:
 
 def may_download(repo: str) -> bool:
     """Return whether the token may download a model. It asks for a file, as even a gated repo lists its files."""
-    return _request("HEAD", f"{repo}/resolve/main/model_index.json").status_code < 400
+    reply = _request("HEAD", f"{repo}/resolve/main/model_index.json")
+    # A modular pipeline's repo lacks this file, which the Hub says only to those who have access.
+    return reply.status_code < 400 or reply.headers.get("X-Error-Code") == "EntryNotFound"
 
 
 def can_see(repo: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan
+from lorapod.models import flux, flux3, qwen, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -27,6 +27,7 @@ _TABLE = (
     qwen.QWEN_IMAGE_EDIT_2509,
     flux.FLUX_DEV,
     flux.FLUX_SCHNELL,
+    flux3.FLUX3_KLEIN,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

@@ -72,6 +72,7 @@ SPEC = FamilySpec(
     text=TextSpec(
         max_tokens=512,
         fixed_length=True,
+        length_multiple=1,
         template_tokens=0,
         weight_bytes=9.771e9,
         linear_bytes=9.261e9,

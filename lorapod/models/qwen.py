@@ -59,6 +59,7 @@ SPEC = FamilySpec(
     text=TextSpec(
         max_tokens=1024,
         fixed_length=False,
+        length_multiple=1,
         template_tokens=64,
         weight_bytes=16.585e9,
         linear_bytes=15.489e9,

@@ -13,7 +13,17 @@ from lorapod.models.architecture import Architecture
 
 Size = tuple[int, int]  # width, height
 # What a folder of weights is for. It decides which files the folder needs, and whether it is fingerprinted.
-ComponentRole = Literal["transformer", "vae", "text_encoder", "tokenizer", "processor", "scheduler", "captioner"]
+ComponentRole = Literal[
+    "transformer",
+    "vae",
+    "text_encoder",
+    "text_encoder_with_processor",
+    "tokenizer",
+    "processor",
+    "scheduler",
+    "captioner",
+]
+TEXT_ENCODER_ROLES: tuple[ComponentRole, ...] = ("text_encoder", "text_encoder_with_processor")
 ROLES_WITHOUT_WEIGHTS = ("tokenizer", "processor", "scheduler")
 
 
@@ -62,12 +72,17 @@ class TextSpec:
 
     max_tokens: int
     fixed_length: bool  # True: always `max_tokens` rows. False: as many rows as the caption has tokens
+    length_multiple: int  # of the rows; the model attends to the padding up to this multiple
     template_tokens: int  # the most tokens that the encoder reads before the caption, and that are then dropped
     weight_bytes: float
     linear_bytes: float  # the part of `weight_bytes` that can be quantised
     quantising_bytes: float  # the extra peak while the encoder is being quantised
     batch_bytes: float  # activations, for each batch
     token_bytes: float  # activations, for each token of a batch
+
+    def rows(self, tokens: int) -> int:
+        """Count the rows for a prompt of this many tokens, if the text has no fixed length."""
+        return min(math.ceil(tokens / self.length_multiple) * self.length_multiple, self.max_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +143,14 @@ class SnippetSpec:
     guidance_argument: str
     guidance_offset: int  # what that argument takes beyond the ordinary scale, at which 1 is no guidance
     vae_in_fp32: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModularSnippetSpec(SnippetSpec):
+    """The same for a modular pipeline. Its guider takes `guidance_argument`."""
+
+    blocks_class: str
+    prompt_rewriter: str  # the block that example code removes, as it would download a large language model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,9 @@ BLOCKS = 5
 def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choices):
     """Build a stepper whose LoRA has random `up` matrices. With zeros, half of the gradients would be zero."""
     model = MODELS[key]
-    process = full_size.preset_process(model, train={"dtype": dtype}, network={"linear": 4, "dropout": dropout})
+    datasets = {"control_path": ["before"] if model.controls else []}  # as `batch` has one
+    network = {"linear": 4, "dropout": dropout}
+    process = full_size.preset_process(model, datasets=datasets, train={"dtype": dtype}, network=network)
     family = full_size.family_on(model, process, torch.device(device))
     config = model.stock_config | shapes_of(model).TINY_CONFIG
     reporter = Reporter(([] if events is None else events).append)

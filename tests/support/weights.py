@@ -34,6 +34,8 @@ def component(folder, name, class_name="Model", size=4):
 def model_folder(folder, key, only=None, size=4):
     for name in only or (*MODELS[key].components, "scheduler"):
         component(folder / name, name, MODELS[key].transformer_class, size)
+        if MODELS[key].spec.roles.get(name) == "text_encoder_with_processor":
+            component(folder / name, "processor")
     return folder
 
 

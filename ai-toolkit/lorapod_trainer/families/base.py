@@ -7,7 +7,7 @@ that `model.spec.latent` gives. A picture has one frame.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
 from lorapod.models import Model
 from lorapod.models.sizes import Size, control_sizes
+from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
@@ -43,7 +44,7 @@ class Family(ABC):
     transformer_class: ClassVar[Any]
     vae_class: ClassVar[Any]
     layout: ClassVar[Layout]
-    depth_keys: ClassVar[tuple[str, ...]]  # in the config: how many blocks there are of each kind
+    depth_keys: ClassVar[tuple[str, ...]]  # in the config: the depth of each of the architecture's `graphs`
     precise: ClassVar[tuple[str, ...]] = ()  # the modules that are never quantised
 
     @abstractmethod
@@ -120,10 +121,14 @@ class Family(ABC):
 
     @property
     def text_components(self) -> list[str]:
-        return self.model.components_with("text_encoder", "tokenizer", "processor")
+        return self.model.components_with(*TEXT_ENCODER_ROLES, "tokenizer", "processor")
+
+    @property
+    def vae_dtype(self) -> torch.dtype:
+        return self.dtype
 
     def load_vae(self) -> Any:
-        return self.load(self.vae_class, "vae")
+        return replace(self, dtype=self.vae_dtype).load(self.vae_class, "vae")
 
     def blocks_of(self, transformer: Any) -> list[Any]:
         return [block for name in self.layout.blocks for block in transformer.get_submodule(name)]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lorapod.config.checks import trained_experts
 from lorapod.config.schema import ProcessConfig
+from lorapod.config.trained_layers import trained_network
 from lorapod.formats.plan import BucketPlan, Plan
 from lorapod.models import Expert
 from lorapod_trainer.batch import Conditioning
@@ -26,9 +27,10 @@ class Denoiser(DiffusionModel):
     ) -> None:
         super().__init__(family, transformers, plan)
         generator = torch.Generator().manual_seed(seed)
+        network = trained_network(family.model, process)
         for expert, transformer in transformers.items():
             if expert in trained_experts(family.model, process):
-                self.adapters[expert] = add_adapter(family, transformer, process.network, plan, generator)
+                self.adapters[expert] = add_adapter(family, transformer, network, plan, generator)
             transformer.train()
         blocks = [family.blocks_of(transformer) for transformer in transformers.values()]
         self._has_dropout = process.network.dropout > 0

@@ -21,7 +21,7 @@ def to_latents(family: Family, vae: Any, items: Sequence[Tensor]) -> Tensor:
     """Encode results of `read_pixels` that have one shape, as one batch."""
     pixels = torch.stack(list(items)).to(family.device)
     pixels = pixels.permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1  # (batch, rgb, frames, height, width)
-    return family.encode_pixels(vae, pixels.to(family.dtype))
+    return family.encode_pixels(vae, pixels.to(family.vae_dtype))
 
 
 def to_frames(family: Family, vae: Any, latents: Tensor) -> list[Image.Image]:

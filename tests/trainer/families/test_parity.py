@@ -57,7 +57,7 @@ def _case(tmp_path, reference):
     ]
     if controls:
         params["control_path"] = [str(path.parent) for path in controls]
-    params |= {"dataset": {"caption_dropout_rate": 0}, "model": {"model_kwargs": {}}}
+    params |= {"dataset": {"caption_dropout_rate": 0}, "model": {"model_kwargs": {"match_target_res": False}}}
     return params, size, [Image.open(path) for path in controls]
 
 
