@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from lorapod.models import flux, qwen, wan, zimage
 from lorapod.models import flux, flux2, qwen, wan
+from lorapod.models import flux, flux3, qwen, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -35,6 +36,7 @@ _TABLE = (
     zimage.ZIMAGE,
     flux2.FLUX2_KLEIN_4B,
     flux2.FLUX2_KLEIN_9B,
+    flux3.FLUX3_KLEIN,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}
