@@ -14,6 +14,7 @@ from lorapod_trainer.layers.selective import with_kept_attention
 _SDPA_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
+    "varlen": SDPBackend.FLASH_ATTENTION,  # for a call that has no padding
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
@@ -26,17 +27,28 @@ class Padding:
     bias: Tensor  # (batch, 1, 1, tokens): 0 for a real token, and minus infinity for padding
     # (2 * batch + 1,): where each sequence starts if the items are joined, and their padding counts as sequences.
     boundaries: Tensor
+    query_boundaries: Tensor | None = None  # the same for the queries, if they are fewer than the keys
 
     @classmethod
-    def of(cls, text_mask: Tensor, image_tokens: int, dtype: torch.dtype) -> "Padding":
+    def of(
+        cls, text_mask: Tensor, image_tokens: int, dtype: torch.dtype, *, image_queries: int | None = None
+    ) -> "Padding":
         """Describe the padding of a text that follows the image. `text_mask` is (batch, text tokens).
 
-        Nothing is read back from the GPU.
+        `image_queries` counts the queries before the text's, if not all image tokens have one. Nothing is read back
+        from the GPU.
         """
         is_real = F.pad(text_mask.bool(), (image_tokens, 0), value=True)
         bias = torch.zeros_like(is_real, dtype=dtype).masked_fill_(~is_real, -torch.inf)
-        lengths = torch.stack([is_real.sum(1), (~is_real).sum(1)], dim=1).flatten()
-        return cls(bias[:, None, None], F.pad(lengths.cumsum(0), (1, 0)).int())
+        query_boundaries = None
+        if image_queries is not None and image_queries < image_tokens:
+            query_boundaries = _boundaries(is_real[:, image_tokens - image_queries :])
+        return cls(bias[:, None, None], _boundaries(is_real), query_boundaries)
+
+
+def _boundaries(is_real: Tensor) -> Tensor:
+    lengths = torch.stack([is_real.sum(1), (~is_real).sum(1)], dim=1).flatten()
+    return F.pad(lengths.cumsum(0), (1, 0)).int()
 
 
 class Attention:
@@ -50,25 +62,36 @@ class Attention:
         return with_kept_attention(self._attend, query, key, value, padding)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, padding: Padding | None) -> Tensor:
-        if self.backend == "varlen":
-            assert padding is not None, "the varlen backend is only chosen for padded text"
+        if self.backend == "varlen" and padding is not None:
             return _as_sequences(query, key, value, padding)
+        bias = padding.bias if padding else None
         if self.backend is None:
-            return _scaled_dot_product(query, key, value, padding)
+            return _scaled_dot_product(query, key, value, bias)
         with sdpa_kernel(_SDPA_BACKENDS[self.backend]):
-            return _scaled_dot_product(query, key, value, padding)
+            return _scaled_dot_product(query, key, value, bias)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    """Compute the attention of a few queries, with a (queries, keys) bias that is added to their scores.
+
+    The job's backend may take no bias. cuDNN is left out, as it would build a plan for each shape.
+    """
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return _scaled_dot_product(query, key, value, bias)
 
 
 def _as_sequences(query: Tensor, key: Tensor, value: Tensor, padding: Padding) -> Tensor:
     """Let each item's padding attend to itself alone. That needs no mask, which the fastest kernels do not take."""
-    items, tokens = query.shape[:2]
+    items, queries = query.shape[:2]
+    keys = key.shape[1]
+    query_boundaries = padding.boundaries if padding.query_boundaries is None else padding.query_boundaries
     query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
-    output = varlen_attn(query, key, value, padding.boundaries, padding.boundaries, tokens, tokens)
+    output = varlen_attn(query, key, value, query_boundaries, padding.boundaries, queries, keys)
     assert isinstance(output, Tensor)
-    return output.unflatten(0, (items, tokens))
+    return output.unflatten(0, (items, queries))
 
 
-def _scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, padding: Padding | None) -> Tensor:
+def _scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, attn_mask=padding.bias if padding else None)
+    output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
     return output.transpose(1, 2)
