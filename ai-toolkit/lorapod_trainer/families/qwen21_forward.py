@@ -25,7 +25,7 @@ TOKENS_PER_SLOT = 4  # the text encoder has one slot for 2x2 tokens of a picture
 # The template's tokens before the first control, and between two controls.
 _FIRST_GAP = 8
 _LATER_GAP = 6
-_MASK_ALIGNMENT = 16  # attention would copy a mask whose rows are not aligned, and would be compiled twice
+_BIAS_ALIGNMENT = 16  # values, as the attention kernel needs for each row
 
 
 def text_runs(text_tokens: int, controls: int) -> list[int]:
@@ -133,8 +133,9 @@ def forward(
 
 
 def _text_bias(prefix: Sequence[int], like: Tensor) -> Tensor:
+    """Return `_Segments.text_bias`. Its rows are aligned and always have a gap, so one compiled graph fits all."""
     tokens = sum(prefix)
-    columns = torch.arange(math.ceil(tokens / _MASK_ALIGNMENT) * _MASK_ALIGNMENT, device=like.device)
+    columns = torch.arange((tokens // _BIAS_ALIGNMENT + 1) * _BIAS_ALIGNMENT, device=like.device)
     rows = torch.cat(columns[:tokens].split(prefix)[::2])
     is_later = columns > rows[:, None]
     bias = torch.zeros_like(is_later, dtype=like.dtype).masked_fill_(is_later, -torch.inf)
