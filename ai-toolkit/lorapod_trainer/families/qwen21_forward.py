@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorapod_trainer.families.processors import Rotation, project_heads, rotate
-from lorapod_trainer.layers.attention import Attention, Padding, masked_attention
+from lorapod_trainer.layers.attention import Attention, Padding, causal_attention
 
 Grid = tuple[int, int, int]  # a picture's frames, rows and columns of tokens
 TOKENS_PER_SLOT = 4  # the text encoder has one slot for 2x2 tokens of a picture
@@ -45,7 +45,7 @@ class _Segments:
 
     target: int  # tokens
     prefix: list[int]  # the lengths of the runs of text and of the controls between them
-    text_bias: Tensor  # (text tokens, prefix tokens): minus infinity for the tokens that come after a text token
+    text_bias: Tensor | None  # for `causal_attention`, if there are controls
     padding: Padding | None
 
 
@@ -64,7 +64,7 @@ class BlockCausalProcessor:
 
         # As many queries follow the target's as the text has tokens, so that the padding has some. Their results are
         # dropped. Without controls, this is the plain self-attention that the job's backend was chosen for.
-        queries = start + len(segments.text_bias)
+        queries = start + sum(segments.prefix[::2])
         target = self._attention(query[:, :queries], key, value, segments.padding)[:, :start]
         prefix = self._attend_in_prefix(query[:, start:], key[:, start:], value[:, start:], segments)
         return attn.to_out[0](torch.cat([target, *prefix], dim=1).flatten(2))
@@ -72,7 +72,7 @@ class BlockCausalProcessor:
     def _attend_in_prefix(self, query: Tensor, key: Tensor, value: Tensor, segments: _Segments) -> list[Tensor]:
         """Return the output of each run. The padding comes last, so no real token sees it."""
         queries = query.split(segments.prefix, dim=1)
-        text = masked_attention(torch.cat(queries[::2], dim=1), key, value, segments.text_bias)
+        text = causal_attention(torch.cat(queries[::2], dim=1), key, value, segments.text_bias)
         controls = []
         for index in range(1, len(queries), 2):
             end = sum(segments.prefix[: index + 1])
@@ -111,7 +111,8 @@ def forward(
         padding = Padding.of(mask, hidden_states.shape[1], hidden.dtype, image_queries=target_tokens)
         padding_tokens = (mask == 0).sum(1)
     prefix = interleaved(runs, control_tokens)
-    segments = _Segments(target_tokens, prefix, _text_bias(prefix, hidden), padding)
+    text_bias = _text_bias(prefix, hidden) if control_tokens else None
+    segments = _Segments(target_tokens, prefix, text_bias, padding)
     rotation = _rotation(transformer.pos_embed, _positions(runs, grids, padding_tokens))
 
     is_target = None
@@ -133,7 +134,7 @@ def forward(
 
 
 def _text_bias(prefix: Sequence[int], like: Tensor) -> Tensor:
-    """Return `_Segments.text_bias`. Its rows are aligned and always have a gap, so one compiled graph fits all."""
+    """Hide the later tokens from each text token. A gap follows each row, so that one compiled graph fits all sizes."""
     tokens = sum(prefix)
     columns = torch.arange((tokens // _BIAS_ALIGNMENT + 1) * _BIAS_ALIGNMENT, device=like.device)
     rows = torch.cat(columns[:tokens].split(prefix)[::2])

@@ -71,13 +71,14 @@ class Attention:
             return _scaled_dot_product(query, key, value, bias)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    """Compute the attention of a few queries, with a (queries, keys) bias that is added to their scores.
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """Let a few queries attend to the keys up to their own. Eager selective blocks compute this again.
 
-    The job's backend may take no bias. cuDNN is left out, as it would build a plan for each shape.
+    If only some keys have a query, `bias` is (queries, keys), with minus infinity for each query's later keys. The
+    job's backend may take no bias, and cuDNN would build a plan for each shape, so torch chooses among the others.
     """
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return _scaled_dot_product(query, key, value, bias)
+        return _scaled_dot_product(query, key, value, bias, is_causal=bias is None)
 
 
 def _as_sequences(query: Tensor, key: Tensor, value: Tensor, padding: Padding) -> Tensor:
@@ -91,7 +92,9 @@ def _as_sequences(query: Tensor, key: Tensor, value: Tensor, padding: Padding) -
     return output.unflatten(0, (items, queries))
 
 
-def _scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+def _scaled_dot_product(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *, is_causal: bool = False
+) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias)
+    output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, is_causal=is_causal)
     return output.transpose(1, 2)

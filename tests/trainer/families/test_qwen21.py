@@ -2,6 +2,7 @@
 
 import inspect
 import shutil
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from diffusers import QwenImage21Pipeline, QwenImage21Transformer2DModel
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_dimensions
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Qwen3VLProcessor
 
 from benchmarks.families.qwen21 import TINY_CONFIG
@@ -23,18 +25,31 @@ from lorapod.data.items import Picture
 from lorapod.models import MODELS
 from lorapod.models.sizes import control_sizes
 from lorapod.planning.workload import bucket_of
+from lorapod.report.snippets import diffusers_snippet
+from lorapod.report.summary import TrainingSummary
 from lorapod_trainer.families import family_of
 from lorapod_trainer.inference.sample import starting_noise
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.model.pixels import to_frames
 from lorapod_trainer.views import Prompt
-from tests.support import stock
+from tests.support import small, stock
 from tests.support.families import reference_for
 from tests.support.media import photo
 from tests.support.tiny_parts import qwen_tokenizer, with_random_vectors
 
 KEY = "qwen_image_21"
 MODEL = MODELS[KEY]
+
+
+class _AttentionCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.by_queries = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            self.by_queries[args[0].shape[2]] += 1
+        return func(*args, **kwargs or {})
 
 
 @pytest.fixture
@@ -103,6 +118,31 @@ def test_every_output_row_and_gradient_equals_the_stock_passes(family, causal_co
     expected = outcome()
     family.install_attention(transformer, Attention())
     torch.testing.assert_close(outcome(), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("keeps_mlp", [False, True])
+def test_a_selective_block_gives_the_same_bits_and_repeats_only_the_texts_attention(keeps_mlp):
+    """The target's and the controls' outputs, which are kept, are as large as the planner takes them to be."""
+
+    def run(**checkpointing):
+        stepper = small.stepper(KEY, **checkpointing)
+        with _AttentionCalls() as calls:
+            return small.outcome(stepper, text=20), calls.by_queries
+
+    expected, queries = run()
+    outcome, more_queries = run(selective=small.BLOCKS, keeps_mlp_output=keeps_mlp)
+    torch.testing.assert_close(outcome, expected, rtol=0, atol=0)
+    assert queries == dict.fromkeys((24 + 20, 16, 20), small.BLOCKS)  # the target and the text, the control, the text
+    assert more_queries - queries == {20: small.BLOCKS}
+
+
+def test_the_model_cards_snippet_runs(run, monkeypatch):
+    done = run(KEY, steps=2, sample={"width": 96, "height": 64}, sample_prompts=["a cat"])
+    code = diffusers_snippet(TrainingSummary.in_folder(MODEL, done.job.process, done.outputs))
+    monkeypatch.chdir(done.outputs.folder)
+    exec(code.replace('"cuda"', '"cpu"'), names := {})
+    assert Image.open("output.png").size == (96, 64)
+    assert len(names["pipe"].transformer.peft_config) == 1
 
 
 def test_a_control_below_the_real_processors_smallest_size_keeps_its_slots(family, tmp_path):
