@@ -66,17 +66,20 @@ class BlockCausalProcessor:
         # dropped. Without controls, this is the plain self-attention that the job's backend was chosen for.
         queries = start + sum(segments.prefix[::2])
         target = self._attention(query[:, :queries], key, value, segments.padding)[:, :start]
-        prefix = self._attend_in_prefix(query[:, start:], key[:, start:], value[:, start:], segments)
+        prefix = self._attend_in_prefix(query, key, value, segments)
         return attn.to_out[0](torch.cat([target, *prefix], dim=1).flatten(2))
 
     def _attend_in_prefix(self, query: Tensor, key: Tensor, value: Tensor, segments: _Segments) -> list[Tensor]:
         """Return the output of each run. The padding comes last, so no real token sees it."""
-        queries = query.split(segments.prefix, dim=1)
-        text = causal_attention(torch.cat(queries[::2], dim=1), key, value, segments.text_bias)
+        start = segments.target
+        bias = segments.text_bias
+        queries = query[:, start:].split(segments.prefix, dim=1)
+        first = start if bias is None else key.shape[1] - bias.shape[1]
+        text = causal_attention(torch.cat(queries[::2], dim=1), key[:, first:], value[:, first:], bias)
         controls = []
         for index in range(1, len(queries), 2):
-            end = sum(segments.prefix[: index + 1])
-            controls.append(self._attention(queries[index], key[:, :end], value[:, :end]))
+            end = start + sum(segments.prefix[: index + 1])
+            controls.append(self._attention(queries[index], key[:, start:end], value[:, start:end]))
         return interleaved(text.split(segments.prefix[::2], dim=1), controls)
 
 
@@ -111,7 +114,7 @@ def forward(
         padding = Padding.of(mask, hidden_states.shape[1], hidden.dtype, image_queries=target_tokens)
         padding_tokens = (mask == 0).sum(1)
     prefix = interleaved(runs, control_tokens)
-    text_bias = _text_bias(prefix, hidden) if control_tokens else None
+    text_bias = _text_bias(prefix, target_tokens, hidden) if control_tokens else None
     segments = _Segments(target_tokens, prefix, text_bias, padding)
     rotation = _rotation(transformer.pos_embed, _positions(runs, grids, padding_tokens))
 
@@ -133,14 +136,17 @@ def forward(
     return (output.roll(-target_tokens, dims=1),)
 
 
-def _text_bias(prefix: Sequence[int], like: Tensor) -> Tensor:
-    """Hide the later tokens from each text token. A gap follows each row, so that one compiled graph fits all sizes."""
-    tokens = sum(prefix)
-    columns = torch.arange((tokens // _BIAS_ALIGNMENT + 1) * _BIAS_ALIGNMENT, device=like.device)
-    rows = torch.cat(columns[:tokens].split(prefix)[::2])
-    is_later = columns > rows[:, None]
-    bias = torch.zeros_like(is_later, dtype=like.dtype).masked_fill_(is_later, -torch.inf)
-    return bias[:, :tokens].detach()  # if it counted as a view, the compiler would also guard on its base
+def _text_bias(prefix: Sequence[int], target_tokens: int, like: Tensor) -> Tensor:
+    """Hide the later tokens from each text token.
+
+    The columns begin with the target's last few tokens, which are hidden too. That aligns the rows of a padded
+    sequence. The attention kernel would copy other rows, and their block would be compiled again.
+    """
+    extra = target_tokens % _BIAS_ALIGNMENT
+    columns = torch.arange(-extra, sum(prefix), device=like.device)
+    rows = torch.cat(columns[extra:].split(prefix)[::2])
+    is_hidden = (columns < 0) | (columns > rows[:, None])
+    return torch.zeros_like(is_hidden, dtype=like.dtype).masked_fill_(is_hidden, -torch.inf)
 
 
 def _positions(runs: Sequence[int], grids: Sequence[Grid], padding_tokens: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers import QwenImage21Pipeline, QwenImage21Transformer2DModel
 from diffusers.pipelines.qwenimage21.pipeline_qwenimage21 import calculate_dimensions
 from PIL import Image
@@ -134,6 +135,15 @@ def test_a_selective_block_gives_the_same_bits_and_repeats_only_the_texts_attent
     torch.testing.assert_close(outcome, expected, rtol=0, atol=0)
     assert queries == dict.fromkeys((24 + 20, 16, 20), small.BLOCKS)  # the target and the text, the control, the text
     assert more_queries - queries == {20: small.BLOCKS}
+
+
+@pytest.mark.parametrize("size", [(96, 64), (96, 96), (128, 128)])
+def test_the_texts_bias_has_aligned_rows_in_a_padded_edit_of_any_size(size):
+    """Inductor compiles a block again for a bias whose rows are not a multiple of 8 long."""
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attend:
+        small.outcome(small.stepper(KEY, padded_text=True), size=size)
+    biases = [call.kwargs["attn_mask"] for call in attend.call_args_list]
+    assert {bias.shape[1] % 8 for bias in biases if bias is not None and bias.ndim == 2} == {0}
 
 
 def test_the_model_cards_snippet_runs(run, monkeypatch):
