@@ -56,6 +56,7 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
         return []
     sample = process.sample
     latent = model.spec.latent
+    multiple = model.preview_multiple or latent.token_side
     previews = []
     for index, written in enumerate(sample.items):
         item = apply_flags(written, index)
@@ -65,8 +66,8 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
             PreviewRequest(
                 prompt=fill_trigger(item.prompt, process.trigger_word),
                 negative=fill_trigger(chosen.neg, process.trigger_word),
-                width=chosen.width // latent.token_side * latent.token_side,
-                height=chosen.height // latent.token_side * latent.token_side,
+                width=chosen.width // multiple * multiple,
+                height=chosen.height // multiple * multiple,
                 frames=latent.fit_frames(chosen.num_frames) if model.kind == "video" else 1,
                 fps=chosen.fps,
                 seed=chosen.seed,

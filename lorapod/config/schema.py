@@ -6,13 +6,15 @@ decides whether to ignore or refuse it. `python -m tools.docs` writes docs/job-f
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from lorapod.core import validation
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
+from lorapod.models import MODELS
 
 _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 _OPTIMIZER_ALIASES = {"prodigyopt": "prodigy"}  # the name that ostris/ai-toolkit's web UI writes
+_QTYPE_ALIASES = {"convrot8": "int8"}  # ostris/ai-toolkit's int8 that rotates the weights first
 
 
 def _false_to_empty_text(value: object) -> object:
@@ -31,6 +33,7 @@ def _bool_to_section(value: object) -> object:
 Choice = Annotated[str, AfterValidator(str.lower)]
 Dtype = Annotated[Choice, AfterValidator(lambda name: _DTYPE_ALIASES.get(name, name))]
 Optimizer = Annotated[Choice, AfterValidator(lambda name: _OPTIMIZER_ALIASES.get(name, name))]
+QtypeAlias = AfterValidator(lambda name: _QTYPE_ALIASES.get(name, name))
 ArchName = Annotated[str, AfterValidator(lambda arch: arch.split(":")[0])]
 DeviceName = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d{1,3})?)$")]
 NegativePrompt = Annotated[Text, BeforeValidator(_false_to_empty_text)]
@@ -209,7 +212,15 @@ class TrainConfig(Section):
 class ModelOptions(Section):
     train_high_noise: bool = _key(True, "For Wan 2.2: train the high-noise expert.")
     train_low_noise: bool = _key(True, "For Wan 2.2: train the low-noise expert.")
-    match_target_res: bool = _key(False, "For Qwen-Image-Edit-2509: scale control images to their target's area.")
+    match_target_res: bool = _key(False, "Scale control images to their target's area. On for Qwen-Image-2.1.")
+
+
+def _with_defaults_of_arch(options: ModelOptions, info: ValidationInfo) -> ModelOptions:
+    """Switch `match_target_res` on if it is left out, and the architecture has it on by default."""
+    is_on = any(model.matches_target_by_default for model in MODELS.values() if model.arch == info.data.get("arch"))
+    if is_on and "match_target_res" not in options.model_fields_set:
+        return options.model_copy(update={"match_target_res": True})
+    return options
 
 
 class ModelConfig(Section):
@@ -219,11 +230,15 @@ class ModelConfig(Section):
     assistant_lora_path: OptionalPath = _key(None, "A training adapter, such as FLUX.1 [schnell]'s. It is not saved.")
     extras_name_or_path: OptionalPath = _key(None, "A repo or folder for every component except the transformer.")
     model_paths: dict[str, PathText] = _key({}, "A folder for each component, such as `vae`. The worker fills it in.")
-    model_kwargs: ModelOptions = ModelOptions()
+    model_kwargs: Annotated[ModelOptions, AfterValidator(_with_defaults_of_arch)] = Field(
+        default=ModelOptions(), validate_default=True
+    )
     quantize: bool | None = _key(None, "Quantise the transformer's frozen weights. Automatic if not set.")
-    qtype: OptionalPath = _key(None, "The quantisation format, as `<type>` or `<type>|<recovery adapter>`.")
+    qtype: Annotated[OptionalPath, QtypeAlias] = _key(
+        None, "The quantisation format, as `<type>` or `<type>|<recovery adapter>`."
+    )
     quantize_te: bool | None = _key(None, "Quantise the text encoder. Automatic if not set.")
-    qtype_te: Choice | None = _key(None, "The text encoder's quantisation format.")
+    qtype_te: Annotated[Choice | None, QtypeAlias] = _key(None, "The text encoder's quantisation format.")
     low_vram: bool | None = _key(None, "For Wan 2.2: keep the idle expert in RAM. Automatic if not set.")
     layer_offloading: bool | None = _key(None, "Keep blocks in RAM until they are needed. Automatic if not set.")
     layer_offloading_transformer_percent: Fraction = _key(

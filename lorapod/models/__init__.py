@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan
+from lorapod.models import flux, qwen, qwen21, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -27,6 +27,7 @@ _TABLE = (
     qwen.QWEN_IMAGE_EDIT_2509,
     flux.FLUX_DEV,
     flux.FLUX_SCHNELL,
+    qwen21.QWEN_IMAGE_21,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}
@@ -39,6 +40,6 @@ RECOVERY_REPO = "ostris/accuracy_recovery_adapters"
 def stock_model(repo: str) -> Model | None:
     """Return the model whose stock weights this Hub repo holds."""
     for model in MODELS.values():
-        if repo.lower() in map(str.lower, model.repos):
+        if repo.lower() in map(str.lower, (*model.repos, *model.repacks)):
             return model
     return None

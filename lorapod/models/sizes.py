@@ -42,6 +42,8 @@ def control_sizes(model: Model, control: Size, target: Size, match_target: bool)
         for_vae = _scaled_to_area(control, area, spec.side_multiple)
     if spec.vision is None:
         return for_vae, (0, 0)
+    if spec.vision.area is None:
+        return for_vae, for_vae
     return for_vae, _scaled_to_area(control, spec.vision.area, spec.side_multiple)
 
 

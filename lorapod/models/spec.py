@@ -96,7 +96,9 @@ class VaeCost:
 class ControlVision:
     """How a text encoder that can see gets the control pictures."""
 
-    area: int  # each is scaled to this many pixels
+    # Each is scaled to this many pixels. With None it has the VAE's size, and the encoder's tokens for it are only
+    # slots, which the transformer fills with its latents.
+    area: int | None
     token_side: int  # pixels along each side of one of the encoder's tokens
 
     def tokens(self, size: Size) -> int:
@@ -192,6 +194,8 @@ class Model:
     uses_cfg: bool  # whether sampling adds a pass with the negative prompt; distilled models do not
     needs_training_adapter: bool  # whether training without `assistant_lora_path` undoes its distillation
     experts: tuple[Expert, ...]
+    preview_multiple: int | None = None  # of a generated picture's sides, if that is more than a token's side
+    matches_target_by_default: bool = False  # `match_target_res` if a job leaves it out, as in ostris/ai-toolkit
 
     # The weights
     repo: str
@@ -199,6 +203,7 @@ class Model:
     components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, in GB
     gated: bool
     mirrors: tuple[str, ...] = ()  # other repos that hold these same weights; the maker's comes last
+    repacks: tuple[str, ...] = ()  # repos that hold them as single files; a job that names one loads `repo`
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for components that `repo` may lack
     bf16_copies: Mapping[str, Source] = field(default_factory=dict)  # of components that `repo` holds in fp32
     recovery: tuple[str, str] | None = None  # a qtype, and the file in RECOVERY_REPO that was made for it

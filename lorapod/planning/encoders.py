@@ -87,7 +87,7 @@ def _encoding_setup(workload: Workload, pixels: int, prompts: int, qtype: str | 
 def _text_encoder_peak(workload: Workload, prompts: int, qtype: str | None) -> float:
     text = workload.model.spec.text
     buckets = [*workload.buckets, *workload.previews]
-    tokens = max(bucket.text_tokens for bucket in buckets) + text.template_tokens
+    tokens = max(bucket.text_tokens + bucket.slot_tokens for bucket in buckets) + text.template_tokens
     seen_pixels = max(bucket.seen_pixels for bucket in buckets)
     activations = text.batch_bytes + prompts * (tokens * text.token_bytes + seen_pixels * _VISION_BYTES_PER_PIXEL)
     if not qtype:

@@ -37,6 +37,7 @@ class Bucket:
     controls: tuple[Size, ...] = ()  # as the VAE gets them
     text_tokens: int  # of the longest caption
     seen_pixels: int = 0  # the controls' pixels that the text encoder sees
+    slot_tokens: int = 0  # the text encoder's tokens for them, if those are not among `text_tokens`
     distinct: int = 1  # pictures or clips to encode
     shapes: int = 1  # how many buckets of the dataset were merged into this one
     count: float = 1  # items in an epoch; for a preview, passes through the transformer
@@ -146,12 +147,15 @@ def bucket_of(
     # A preview may name controls for a model that takes none. It is skipped later, with a warning.
     sized = [control_sizes(model, control, size, match_target) for control in controls if model.controls]
     for_text_encoder = [for_text for _, for_text in sized]
+    vision = model.control_vision
+    slot_tokens = sum(map(vision.tokens, for_text_encoder)) if vision and vision.area is None else 0
     return Bucket(
         latent=model.spec.latent,
         size=size,
         frames=frames,
         controls=tuple(for_vae for for_vae, _ in sized),
-        text_tokens=_estimate_text_tokens(model, caption, for_text_encoder),
+        text_tokens=_estimate_text_tokens(model, caption, for_text_encoder) - slot_tokens,
+        slot_tokens=slot_tokens,
         seen_pixels=sum(map(math.prod, for_text_encoder)),
     )
 

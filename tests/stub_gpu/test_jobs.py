@@ -23,6 +23,7 @@ CASES = [
     ("qwen_image", "4090", TUNED | {"quantize": True, "quantize_te": True, "quantized_matmul": True}),
     ("flux_dev", "h100", TUNED),
     ("wan22_14b", "5090", TUNED),
+    ("qwen_image_21", "h100", TUNED),
     ("qwen_image_edit_2509", "h100", EAGER | {"cuda_graphs": True}),
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
     ("wan21_14b", "a100", EAGER | {"quantize": True, "layer_offloading": True}),
