@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from lorapod.models import flux, qwen, wan, zimage
 from lorapod.models import flux, flux2, qwen, wan
 from lorapod.models import flux, flux3, qwen, wan
+from lorapod.models import flux, qwen, qwen21, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -37,6 +38,7 @@ _TABLE = (
     flux2.FLUX2_KLEIN_4B,
     flux2.FLUX2_KLEIN_9B,
     flux3.FLUX3_KLEIN,
+    qwen21.QWEN_IMAGE_21,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}
@@ -49,6 +51,6 @@ RECOVERY_REPO = "ostris/accuracy_recovery_adapters"
 def stock_model(repo: str) -> Model | None:
     """Return the model whose stock weights this Hub repo holds."""
     for model in MODELS.values():
-        if repo.lower() in map(str.lower, model.repos):
+        if repo.lower() in map(str.lower, (*model.repos, *model.repacks)):
             return model
     return None

@@ -112,7 +112,9 @@ class VaeCost:
 class ControlVision:
     """How a text encoder that can see gets the control pictures."""
 
-    area: int  # each is scaled to this many pixels
+    # Each is scaled to this many pixels. With None it has the VAE's size, and the encoder's tokens for it are only
+    # slots, which the transformer fills with its latents.
+    area: int | None
     token_side: int  # pixels along each side of one of the encoder's tokens
 
     def tokens(self, size: Size) -> int:
@@ -238,6 +240,8 @@ class Model:
     experts: tuple[Expert, ...]
     # Image-to-video: the model is given each clip's first frame, and a preview's `ctrl_img`. Those are no controls.
     starts_from_picture: bool = False
+    preview_multiple: int | None = None  # of a generated picture's sides, if that is more than a token's side
+    matches_target_by_default: bool = False  # `match_target_res` if a job leaves it out, as in ostris/ai-toolkit
 
     # The weights
     repo: str
@@ -245,6 +249,7 @@ class Model:
     components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, in GB
     gated: bool
     mirrors: tuple[str, ...] = ()  # other repos that hold these same weights; the maker's comes last
+    repacks: tuple[str, ...] = ()  # repos that hold them as single files; a job that names one loads `repo`
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for components that `repo` may lack
     bf16_copies: Mapping[str, Source] = field(default_factory=dict)  # of components that `repo` holds in fp32
     recovery: tuple[str, str] | None = None  # a qtype, and the file in RECOVERY_REPO that was made for it
