@@ -11,7 +11,7 @@ from lorapod.config.schema import ModelConfig
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
 from lorapod.process.task import run_task
-from lorapod.weights.resolve import Part, captioner_part, find_all, parts_of, recovery_part
+from lorapod.weights.resolve import Part, captioner_part, distilled_part, find_all, parts_of, recovery_part
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
 
@@ -20,9 +20,23 @@ class WeightsTask(BaseModel):
     model: str
     base: ModelConfig
     extra: list[str] = []
+    with_distilled: bool = False
 
     def parts(self, settings: Settings) -> list[Part]:
-        return parts_of(settings, MODELS[self.model], self.base, self.extra)
+        parts = parts_of(settings, MODELS[self.model], self.base, self.extra)
+        if self.with_distilled:
+            parts.append(distilled_part(settings, MODELS[self.model], self.base))
+        return parts
+
+
+class DistilledTask(BaseModel):
+    """The distilled transformer alone, so that a job can do without it."""
+
+    model: str
+    base: ModelConfig
+
+    def parts(self, settings: Settings) -> list[Part]:
+        return [distilled_part(settings, MODELS[self.model], self.base)]
 
 
 class CaptionerTask(BaseModel):
@@ -39,7 +53,7 @@ class RecoveryTask(BaseModel):
         return [recovery_part(settings, self.adapter)]
 
 
-AnyTask = WeightsTask | CaptionerTask | RecoveryTask
+AnyTask = WeightsTask | DistilledTask | CaptionerTask | RecoveryTask
 
 
 def local_paths(parts: list[Part]) -> dict[str, Path] | None:
@@ -67,7 +81,7 @@ def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | Non
         "cached": not missing,
         "path": str(transformer.parent) if transformer else None,
         "components": {name: str(path) if path else None for name, path in paths.items()},
-        "missing_bytes": round(sum(model.components.get(name, _ADAPTER_GB) for name in missing) * 1e9),
+        "missing_bytes": round(sum(model.gigabytes.get(name, _ADAPTER_GB) for name in missing) * 1e9),
     }
     if missing:
         entry["reason"] = f"missing: {', '.join(missing)}"

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorapod.config.checks import has_stock_weights
+from lorapod.config.distilled import distilled_source
 from lorapod.config.schema import ModelConfig
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.formats import diffusers_folder
-from lorapod.models import RECOVERY, RECOVERY_REPO, Model, Source, stock_model
+from lorapod.models import DISTILLED, RECOVERY, RECOVERY_REPO, Model, Source, stock_model
 from lorapod.weights import cache_dirs
 
 ADAPTER = "assistant_lora"
@@ -86,6 +87,21 @@ def parts_of(settings: Settings, model: Model, base: ModelConfig, extra: Iterabl
     if base.assistant_lora_path:
         parts.append(_adapter(settings, ADAPTER, bundle, base.assistant_lora_path))
     return parts
+
+
+def distilled_part(settings: Settings, model: Model, base: ModelConfig) -> Part:
+    """Describe the distilled transformer of a job that has one. Its other components are the trained model's."""
+    source = distilled_source(model, base)
+    assert model.distilled and source
+    if DISTILLED in base.model_paths:
+        origin = Origin((absolute_path(source),))
+    elif source.lower() == model.distilled.repo.lower():
+        bundle = cache_dirs.snapshots(settings, settings.cache_repo)
+        in_bundle = cache_dirs.paths_below(bundle, f"{model.distilled.subfolder}/transformer")
+        origin = _origin(settings, [Source(model.distilled.repo, "transformer")], in_bundle)
+    else:
+        origin = _callers_origin(settings, "distilled_name_or_path", source, "transformer", "transformer")
+    return Part(DISTILLED, "transformer", (origin,))
 
 
 def recovery_part(settings: Settings, source: str) -> Part:

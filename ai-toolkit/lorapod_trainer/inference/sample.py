@@ -10,6 +10,7 @@ from torch import Tensor
 from lorapod.config.samples import PreviewRequest
 from lorapod.models.spec import LatentSpec
 from lorapod_trainer.batch import Conditioning
+from lorapod_trainer.flow import Shift
 from lorapod_trainer.model.diffusion_model import DiffusionModel
 
 
@@ -27,7 +28,8 @@ def denoise(
     positive = model.padded(latents, positive)
     if negative is not None:
         negative = model.padded(latents, negative)
-    schedule = family.sampling_shift(latents.shape, request.steps).schedule(request.steps)
+    shift = Shift(request.shift) if request.shift else family.sampling_shift(latents.shape, request.steps)
+    schedule = shift.schedule(request.steps)
     predict = functools.partial(model.predict, guidance=request.guidance, strength=request.strength)
     for level, next_level in itertools.pairwise(schedule):
         # At the boundary itself diffusers takes the high-noise expert, which is listed first.

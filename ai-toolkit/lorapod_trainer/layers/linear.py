@@ -1,6 +1,6 @@
 """A Linear layer that is not trained, and the frozen low-rank branches that may be added to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ class Branch(nn.Module):
 
     def merge_for_training(self, layer: nn.Linear) -> "Branch":
         """Add this LoRA to the layer's weight. Return the branch that subtracts it again in previews."""
-        layer.weight.copy_(torch.addmm(layer.weight.float(), self.up.float(), self.down.float()))
+        layer.weight.copy_(_merged(layer.weight, self.down, self.up))
         return Branch(self.down, -self.up, only_in_previews=True)
 
 
@@ -30,6 +30,7 @@ class FrozenLinear(nn.Linear):
     """A Linear layer that takes over another's weight, and adds its frozen branches to the output."""
 
     is_quantised = False
+    ends_mlp = False
 
     def __init__(self, layer: nn.Linear) -> None:
         nn.Module.__init__(self)  # nn.Linear's constructor would allocate another weight
@@ -38,6 +39,8 @@ class FrozenLinear(nn.Linear):
         self.weight = layer.weight
         self.bias = layer.bias
         self.branches = nn.ModuleList()
+        # It writes new values of `packed`. Offloading and sharding, which keep those elsewhere, replace it.
+        self.store: Callable[[FrozenLinear, Sequence[Tensor]], None] = _store_in_place
 
     @property
     def packed(self) -> tuple[Tensor, ...]:
@@ -48,6 +51,18 @@ class FrozenLinear(nn.Linear):
     def active_branches(self) -> list[Branch]:
         branches: Any = self.branches
         return [branch for branch in branches if not (self.training and branch.only_in_previews)]
+
+    def pack(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """Return what `packed` would be for another weight."""
+        return (weight,)
+
+    def overwrite(self, weight: Tensor) -> None:
+        """Hold another weight in the same memory, as if it had been loaded instead."""
+        branches: Any = self.branches
+        for branch in branches:
+            if branch.only_in_previews:  # it subtracts a LoRA that is merged into the weight
+                weight = _merged(weight, branch.down, -branch.up)
+        self.store(self, self.pack(weight))
 
     def own_product(self, rows: Tensor) -> Tensor:
         """Apply the weight and the bias, without the branches."""
@@ -73,6 +88,15 @@ class JoinedLinears:
     def __init__(self, layers: Sequence[FrozenLinear]) -> None:
         self.weight = _join([layer.weight for layer in layers])
         self.bias = None if layers[0].bias is None else _join([layer.bias for layer in layers])
+
+
+def _merged(weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    return torch.addmm(weight.float(), up.float(), down.float()).to(weight.dtype)
+
+
+def _store_in_place(layer: FrozenLinear, packed: Sequence[Tensor]) -> None:
+    for tensor, values in zip(layer.packed, packed, strict=True):
+        tensor.copy_(values)
 
 
 def _join(parameters: Sequence[Tensor]) -> nn.Parameter:

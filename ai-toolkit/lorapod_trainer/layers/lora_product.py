@@ -15,17 +15,20 @@ from torch import Tensor
 from lorapod_trainer.layers import selective
 
 
-def lora_product(rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int) -> Tensor:
+def lora_product(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, ends_mlp: bool = False
+) -> Tensor:
     """Return each layer's `rows weight^T + bias + rows down^T up^T`, side by side.
 
     rows: (rows, in). weight: (layers * out, in). down: (layers * rank, in). up: (layers * out, rank).
+    `ends_mlp` marks the product whose result selective checkpointing may keep.
     """
     product = _opaque_forward if torch.compiler.is_compiling() else _EagerProduct.apply
-    return product(rows, weight, bias, down, up, layers)[0]
+    return product(rows, weight, bias, down, up, layers, ends_mlp)[0]
 
 
 def _forward(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, ends_mlp: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the low-rank activations that the backward pass needs."""
     output = F.linear(rows, weight, bias)
@@ -72,7 +75,7 @@ _opaque_backward = torch.library.custom_op("lorapod::lora_product_backward", _ba
 
 @_opaque_forward.register_fake
 def _forward_shapes(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, ends_mlp: bool
 ) -> tuple[Tensor, Tensor]:
     return rows.new_empty(rows.shape[0], weight.shape[0]), rows.new_empty(rows.shape[0], down.shape[0])
 
@@ -93,7 +96,7 @@ def _backward_shapes(
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """Keep what the backward pass needs. torch passes these arguments by name."""
-    rows, weight, _bias, down, up, ctx.layers = inputs
+    rows, weight, _bias, down, up, ctx.layers, _ends_mlp = inputs
     ctx.needs_rows = rows.requires_grad
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -103,9 +106,9 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _input_gradients(backward: Any, context: Any, gradient: Tensor | None, _unused: None) -> tuple[Tensor | None, ...]:
     """Call `backward`, and return one gradient or None for each argument of `_forward`."""
     if gradient is None:
-        return (None,) * 6
+        return (None,) * 7
     rows, down, up = backward(gradient, *context.saved_tensors, context.layers, context.needs_rows)
-    return rows if context.needs_rows else None, None, None, down, up, None
+    return rows if context.needs_rows else None, None, None, down, up, None, None
 
 
 _opaque_forward.register_autograd(
@@ -118,7 +121,7 @@ class _EagerProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = selective.with_kept_mlp(inputs[1], _forward, *inputs)
+        output = selective.with_kept_mlp(inputs[-1], _forward, *inputs)
         _save_for_backward(context, inputs, output)
         return output
 

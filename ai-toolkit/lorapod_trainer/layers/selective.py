@@ -59,17 +59,12 @@ def with_kept_attention(attend: Callable[..., Tensor], *args: Any) -> Tensor:
         return attend(*args)
 
 
-def with_kept_mlp(weight: Tensor, product: Callable[..., _Result], *args: Any) -> _Result:
-    """Call `product`. Its result is kept if `weight` is an MLP's last, so it must not be changed in place."""
+def with_kept_mlp(ends_mlp: bool, product: Callable[..., _Result], *args: Any) -> _Result:
+    """Call `product`. Its result is kept if it is an MLP's last, so it must not be changed in place."""
     run = _current_run.get()
-    if run and run.keeps_mlp and _ends_mlp(weight):
+    if run and run.keeps_mlp and ends_mlp:
         return run.call(product, *args)
     return product(*args)
-
-
-def _ends_mlp(weight: Tensor) -> bool:
-    """Return whether this is an MLP's last weight. No other layer of a block has fewer outputs than inputs."""
-    return weight.shape[0] < weight.shape[1]
 
 
 def _eager_contexts(keeps_mlp: bool) -> tuple[Any, Any]:
@@ -117,7 +112,7 @@ def _keep_attention(_context: Any, operator: Any, *_: Any, **__: Any) -> Checkpo
 
 
 def _keep_attention_and_mlp(context: Any, operator: Any, *args: Any, **_: Any) -> CheckpointPolicy:
-    if operator is torch.ops.lorapod.lora_product.default and _ends_mlp(args[1]):
+    if operator is torch.ops.lorapod.lora_product.default and args[-1]:  # the operator's `ends_mlp`
         return CheckpointPolicy.MUST_SAVE
     return _keep_attention(context, operator)
 

@@ -25,7 +25,7 @@ from lorapod_trainer.runtime.weight_files import Shards, Weights, naming_bad_wei
 from lorapod_trainer.transforms.offloading import Offloading
 from lorapod_trainer.transforms.quantising import quantised
 
-_READERS = 8  # they wait on the disk or the network, not on a core
+READERS = 8  # they wait on the disk or the network, not on a core
 
 
 def load_transformers(
@@ -76,6 +76,7 @@ def _load_blocks(
     block_of_module = _block_indexes(transformer, family.layout, blocks)
     last_module_of_block = {index: name for name, index in block_of_module.items()}
     empty_parameters = dict(transformer.named_parameters())
+    width = family.model.spec.architecture(weights.config).width
 
     def read(name: str) -> Tensor:
         return weights.read(name, empty_parameters[name])
@@ -85,7 +86,7 @@ def _load_blocks(
             return name in recovery and not name.startswith(family.precise)
         return block_of_module[name] is not None
 
-    with contextlib.closing(prefetched(read, empty_parameters, ahead=_READERS, threads=_READERS)) as tensors:
+    with contextlib.closing(prefetched(read, empty_parameters, ahead=READERS, threads=READERS)) as tensors:
         for name, index in block_of_module.items():
             liveness.report_work()
             module = transformer.get_submodule(name)
@@ -100,6 +101,7 @@ def _load_blocks(
                 qtype = plan.qtype if is_quantised(name) else None
                 module = quantised(module, qtype, true_product=plan.quantized_matmul)
                 module.branches.extend(branches)
+                module.ends_mlp = module.in_features > module.out_features == width
                 transformer.set_submodule(name, module)
             if index is not None and last_module_of_block[index] == name:
                 yield index, blocks[index]

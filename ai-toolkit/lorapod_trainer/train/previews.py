@@ -1,6 +1,9 @@
 """Previews: the pictures and clips that are generated during training.
 
 A preview that fails is only a warning, unless other processes would be left waiting.
+
+Previews on a distilled model overwrite the frozen weights with that model's, and afterwards with the trained model's
+again. Both are read from their files, so the second model takes neither VRAM nor RAM.
 """
 
 import functools
@@ -8,6 +11,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,15 +20,18 @@ from PIL import Image
 from lorapod.config.samples import PreviewRequest
 from lorapod.core.files import atomic_write
 from lorapod.formats import events
+from lorapod.models import DISTILLED
 from lorapod_trainer.data.batches import load_conditioning
 from lorapod_trainer.data.cache import EncoderCache
 from lorapod_trainer.families import Family
 from lorapod_trainer.inference.generate import encoder_inputs, image_file, load_vae, sample_latents
 from lorapod_trainer.job import TrainerJob
 from lorapod_trainer.model.denoiser import Denoiser
+from lorapod_trainer.model.overwrite import overwrite_frozen
 from lorapod_trainer.model.pixels import to_frames
 from lorapod_trainer.runtime.devices import memory_error, release_memory
 from lorapod_trainer.runtime.reporter import Reporter, one_line
+from lorapod_trainer.runtime.weight_files import Shards, naming_bad_weights
 from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
@@ -78,6 +85,12 @@ class Previewer:
         self._denoiser = denoiser
         self._reporter = reporter
         self._writes = writes
+        self._loaded: Path | None = job.weights["transformer"]  # whose frozen weights the model has; None for a mixture
+
+    @property
+    def overwrites_weights(self) -> bool:
+        """Whether previews are generated on a distilled model's weights."""
+        return DISTILLED in self._job.weights
 
     def is_due(self, step: int, *, is_last: bool = False) -> bool:
         """Return whether previews are due. They come before training, after it, and at intervals in between."""
@@ -100,10 +113,44 @@ class Previewer:
         written = {index for file_step, index, _ in self._job.outputs.samples() if file_step == step}
         return any(preview.index not in written for preview in self._previews)
 
-    def generate(self, step: int, should_stop: Callable[[], bool]) -> None:
-        """Generate one round of previews with the current weights, and label it with `step`."""
+    def generate(self, step: int, should_stop: Callable[[], bool], *, is_last: bool = False) -> None:
+        """Generate one round of previews with the current adapters, and label it with `step`.
+
+        Afterwards the model has the frozen weights of training again, unless it was stopped or the round `is_last`.
+        """
         if not (self._writes or self._denoiser.plan.sharded):
             return
+        if not self.overwrites_weights or self._load_distilled(step, should_stop):
+            self._generate_all(step, should_stop)
+        if not is_last:
+            self.restore_weights(should_stop)
+
+    def restore_weights(self, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Give the model the frozen weights of training, unless it has them. Raise if they cannot be read."""
+        self._load(self._job.weights["transformer"], should_stop)
+
+    def _load_distilled(self, step: int, should_stop: Callable[[], bool]) -> bool:
+        """Give the model the distilled weights, and return whether it has all of them."""
+        folder = self._job.weights[DISTILLED]
+        try:
+            self._load(folder, should_stop)
+        except Exception as error:
+            if self._denoiser.plan.sharded and memory_error(error):  # the other processes would wait for this one
+                raise
+            self._reporter.warn(f"The previews at step {step} failed ({one_line(error, 400)}).")
+        return self._loaded == folder
+
+    def _load(self, folder: Path, should_stop: Callable[[], bool]) -> None:
+        if self._loaded == folder:
+            return
+        family = self._denoiser.family
+        (transformer,) = self._denoiser.transformers.values()
+        self._loaded = None
+        with naming_bad_weights(folder, family.transformer_class):
+            if overwrite_frozen(family, transformer, Shards(folder), should_stop):
+                self._loaded = folder
+
+    def _generate_all(self, step: int, should_stop: Callable[[], bool]) -> None:
         vae = functools.cache(lambda: load_vae(self._denoiser))  # loaded at its first use, for this round only
         with torch.no_grad(), self._denoiser.for_inference():
             for preview in self._previews:

@@ -1,7 +1,7 @@
 """Keeping blocks' frozen weights on the host, and copying them to the device just ahead of their use.
 
 Blocks share slots of device memory. A block's weights are permanent views of its slot, so autograd and compiled code
-need not know. Nothing is ever copied back, because frozen weights do not change.
+need not know. Nothing is ever copied back, because training does not change frozen weights.
 """
 
 import collections
@@ -111,6 +111,10 @@ class Offloading:
             offloaded_blocks[block] = _OffloadedBlock(slot, host_block.host)
             for position in host_block.positions:
                 position.weight.data = position.view_of(slot.memory)
+            host_views = {position.weight: position.view_of(host_block.host) for position in host_block.positions}
+            for layer in block.modules():
+                if isinstance(layer, FrozenLinear):
+                    layer.store = functools.partial(self._store, offloaded_blocks[block], host_views)
         for expert_blocks in blocks:
             in_order = [offloaded_blocks.get(block) for block in expert_blocks]
             for index, block in enumerate(expert_blocks):
@@ -122,6 +126,16 @@ class Offloading:
         for block in self._host_blocks.values():
             sizes[block.slot_name] = max(sizes[block.slot_name], len(block.host))
         return {name: _Slot(torch.empty(size, dtype=torch.uint8, device=self._device)) for name, size in sizes.items()}
+
+    def _store(
+        self, block: _OffloadedBlock, host_views: dict[Tensor, Tensor], layer: FrozenLinear, packed: Sequence[Tensor]
+    ) -> None:
+        """Write a layer's new weight on the host, and in its slot if that holds the layer's block."""
+        self._api.synchronize(self._device)  # a copy from the host may still be running
+        for tensor, values in zip(layer.packed, packed, strict=True):
+            host_views[tensor].copy_(values)
+            if block.is_on_device:
+                tensor.copy_(values)
 
     def _hook_backward(self, coming: list[_OffloadedBlock | None], block: nn.Module, inputs: Any, outputs: Any) -> None:
         """Have `_before_block` called before the block's backward pass.

@@ -33,6 +33,9 @@ class QuantisedLinear(FrozenLinear):
         # The compiler of torch 2.11 cannot unpack a ParameterList itself.
         return (self.weight, *self.scales.parameters())
 
+    def pack(self, weight: Tensor) -> Packed:
+        return self.scheme.pack(weight)
+
     def own_product(self, rows: Tensor) -> Tensor:
         if self.true_product and rows.shape[0] > _ALIGNMENT:
             assert isinstance(self.scheme, RowScaled)

@@ -3,10 +3,15 @@
 The adapter is added afterwards, so every process has all of it, as it does without sharding.
 """
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 
 from lorapod_trainer.layers.linear import FrozenLinear
 
@@ -17,7 +22,10 @@ class Sharding:
 
     def shard(self, block: nn.Module) -> None:
         """Shard the frozen Linear weights of a block that has just been loaded."""
-        weights = {layer.weight for layer in block.modules() if isinstance(layer, FrozenLinear)}
+        layers = [layer for layer in block.modules() if isinstance(layer, FrozenLinear)]
+        weights = {layer.weight for layer in layers}
+        for layer in layers:
+            layer.store = functools.partial(_store_slice, block)
         fully_shard(
             block, mesh=self._mesh, reshard_after_forward=True, ignored_params=set(block.parameters()) - weights
         )
@@ -25,3 +33,13 @@ class Sharding:
     def finish(self, transformer: nn.Module) -> None:
         """Make the transformer FSDP's root, so that each block prefetches the next. Its own few weights stay whole."""
         fully_shard(transformer, mesh=self._mesh, ignored_params=set(transformer.parameters()))
+
+
+def _store_slice(block: Any, layer: FrozenLinear, packed: Sequence[Tensor]) -> None:
+    """Write this process's slice of a new weight, and all of its scales. No process waits for another."""
+    block.reshard()  # a pass that failed may have left the block gathered
+    weight: Any = layer.weight
+    own_slice = distribute_tensor(packed[0], weight.device_mesh, weight.placements, src_data_rank=None)
+    weight.to_local().copy_(own_slice.to_local())
+    for scales, values in zip(layer.packed[1:], packed[1:], strict=True):
+        scales.copy_(values)
