@@ -5,7 +5,7 @@ from lorapod.config.schema import ModelConfig, ProcessConfig
 from lorapod.models import DISTILLED, Model
 from lorapod.models.spec import Distilled
 
-PREVIEWS_WITHOUT_DISTILLED = "Only previews need these weights, and with sample.distilled set to false they do not."
+PREVIEWS_WITHOUT_DISTILLED = "Only previews need these weights. To do without them, set sample.distilled to false."
 
 
 def distilled_source(model: Model, base: ModelConfig) -> str | None:

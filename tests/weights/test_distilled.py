@@ -15,6 +15,7 @@ from lorapod.config.request import Params
 from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
 from lorapod.models import DISTILLED, MODELS
+from lorapod.run_state import fingerprint
 from lorapod.weights import download_task
 from tests.support.handler import send, train
 from tests.support.media import photos
@@ -90,27 +91,52 @@ def test_a_token_that_lacks_only_turbo_is_told_before_anything_starts(hub):
     assert doctor.gate_problem([MODEL], Params(**ON_RAW)) is None
 
 
+@pytest.mark.parametrize(
+    ("key", "keys", "message"),
+    [
+        ("qwen_image", {"distilled_name_or_path": TURBO}, "qwen_image has no distilled model"),
+        ("krea2", {"distilled_name_or_path": RAW}, "is not a distilled krea2"),
+        ("krea2", {"model_kwargs": {"edit": True}}, "model_kwargs.edit is not supported"),
+    ],
+)
+def test_keys_that_cannot_be_honoured_are_refused(key, keys, message):
+    result = send({"action": "plan", "model": key, "params": {"config": {"model": keys}}})
+    assert message in result["error"]
+
+
+def test_the_distilled_weights_are_no_part_of_the_fingerprint():
+    def parts(**config):
+        process = parse_process(merge_params(load_preset(MODEL), Params(config=config)))
+        paths = dict.fromkeys(MODEL.gigabytes, Path("unread"))
+        return fingerprint.of_settings(MODEL, process) | fingerprint.of_weights(MODEL, process.model, paths)
+
+    assert parts() == parts(sample={"distilled": False})
+    assert parts() == parts(model={"distilled_name_or_path": "me/turbo"})
+    assert parts() == parts(model={"model_paths": {DISTILLED: "/turbo"}})
+
+
 @pytest.mark.long
-def test_a_worker_previews_on_raw_without_access_and_resumes_on_turbo_with_it(hub, tiny):
+def test_a_worker_previews_on_the_trained_model_without_access_and_resumes_on_turbo_with_it(hub, tiny):
     from tests.support.families.krea2 import save_transformer
 
-    for repo in (RAW, TURBO):
-        shutil.rmtree(hub.repo(repo))
-    shutil.copytree(tiny(MODEL.key), hub.repo(RAW))
+    tuned = "me/tuned"
+    shutil.copytree(tiny(MODEL.key), hub.repo(tuned))
+    shutil.rmtree(hub.repo(TURBO))
     save_transformer(hub.repo(TURBO), seed=1)
-    config = {"device": "cpu", "train": {"dtype": "fp32"}, "sample": {"sample_steps": 2}}
+    config = {"model": {"distilled_name_or_path": TURBO}, "train": {"dtype": "fp32"}, "sample": {"sample_steps": 2}}
     params = {"name": "job", "dataset_path": str(photos(Path("photos"))), "resolution": 64, "config": config}
+    params["model_path"] = tuned
 
     def previewed_on(result):
         folder = Path(result["loras"][0]["path"]).parent
-        (repo,) = (repo for repo in (RAW, TURBO) if f"on `{repo}`.\n" in (folder / "README.md").read_text())
+        (repo,) = (repo for repo in (tuned, TURBO) if f"on `{repo}`.\n" in (folder / "README.md").read_text())
         assert f"generated on <code>{repo}</code>" in (folder / "report.html").read_text()
         assert f'from_pretrained(\n    "{TURBO}"' in (folder / "README.md").read_text()
         return repo
 
     hub.gated[TURBO] = "another-token"
     refused = train(MODEL.key, steps=1, **params)
-    assert (refused["status"], previewed_on(refused)) == ("success", RAW)
+    assert (refused["status"], previewed_on(refused)) == ("success", tuned)
     assert any(f"{TURBO} is gated" in warning for warning in refused["warnings"])
 
     del hub.gated[TURBO]
