@@ -65,12 +65,13 @@ def synthetic_workload(
         buckets.append(replace(bucket(size, photo), distinct=items_per_bucket, count=items_per_bucket))
     sides = preview_size(process, preview_aspect or process.sample.width / process.sample.height)
     preview = bucket((sides["width"], sides["height"]), photos[0])
+    passes = model.distilled.steps if model.distilled else process.sample.sample_steps * preview_passes
     return Workload(
         model=model,
         process=process,
         architecture=model.spec.architecture(config or model.stock_config),
         buckets=buckets,
-        previews=[replace(preview, count=process.sample.sample_steps * preview_passes)] * PROMPTS,
+        previews=[replace(preview, count=passes)] * PROMPTS,
         steps_left=process.train.steps,
     )
 

@@ -53,6 +53,8 @@ def preview_share(model: Model, frames: int = 1) -> float:
         forward = scale * _flops(lambda: stepper.loss(batch))
         decode = _flops(lambda: family.decode_latents(full_size.random_vae(family), batch.latents))
     passes = sample.sample_steps * (2 if model.uses_cfg else 1)
+    if model.distilled:
+        passes = model.distilled.steps
     rounds = len({0, *range(0, process.train.steps, sample.sample_every), process.train.steps})
     return rounds * PROMPTS * (passes * forward + decode) / training
 

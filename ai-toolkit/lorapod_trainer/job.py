@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.config.checks import check_fit, model_of
+from lorapod.config.distilled import previewed_distilled, with_previews_on
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.config.supported_keys import check_support
+from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset, load_items
 from lorapod.data.scan import scan_datasets
@@ -23,8 +25,9 @@ from lorapod.planning.job_plan import plan_workload, workload_of
 from lorapod.planning.planner import PlanResult
 from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
+from lorapod.weights.distilled import check_distilled, fallback_warning
 from lorapod.weights.download_task import local_paths
-from lorapod.weights.resolve import Part, parts_of, recovery_part
+from lorapod.weights.resolve import Part, distilled_part, parts_of, recovery_part
 from lorapod.weights.verify import check_weights
 
 log = logging.getLogger(__name__)
@@ -80,7 +83,7 @@ def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
     paths = _find_or_download(settings, parts_of(settings, job.model, job.process.model))
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
-    return replace(job, weights=paths)
+    return _with_distilled(settings, replace(job, weights=paths))
 
 
 def plan_job(settings: Settings, job: TrainerJob) -> PlanResult:
@@ -95,6 +98,20 @@ def with_recovery(settings: Settings, job: TrainerJob, plan: Plan) -> TrainerJob
     source = job.process.model.model_paths.get(RECOVERY, plan.recovery_adapter)
     recovery_paths = _find_or_download(settings, [recovery_part(settings, source)])
     return replace(job, weights={**job.weights, **recovery_paths})
+
+
+def _with_distilled(settings: Settings, job: TrainerJob) -> TrainerJob:
+    """Add the distilled transformer if previews need it. If it cannot be had, they use the model that is trained."""
+    if not (job.previews and previewed_distilled(job.model, job.process)):
+        return job
+    try:
+        paths = {**job.weights, **_find_or_download(settings, [distilled_part(settings, job.model, job.process.model)])}
+        check_distilled(job.model, paths)
+    except JobError as error:
+        log.warning("%s", fallback_warning(error))
+        process = with_previews_on(job.process, distilled=False)
+        return replace(job, process=process, previews=previews_of(job.model, process))
+    return replace(job, weights=paths)
 
 
 def _find_or_download(settings: Settings, parts: list[Part]) -> dict[str, Path]:

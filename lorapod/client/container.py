@@ -8,7 +8,7 @@ CUDA_VERSION = "13.0"  # The pinned torch is built for this version.
 
 
 def weights_gb(model: Model) -> float:
-    return sum(model.components.values())
+    return sum(model.gigabytes.values())
 
 
 def disk_gb(model: Model) -> int:

@@ -398,6 +398,8 @@ def _manual_steps(model: Model, env: dict[str, str], store_url: str) -> list[str
             f"Accept the terms at https://huggingface.co/{model.repo}, and enter your Hugging Face token for the "
             "cached model."
         )
+    if model.distilled and model.distilled.gated:
+        steps.append(f"Accept the terms at https://huggingface.co/{model.distilled.repo} too. Previews use that model.")
     if not env.get("HF_TOKEN") and (model.gated or store_url.startswith("hf:")):
         steps.append("Set HF_TOKEN in the endpoint's environment. Or set it on this computer, and deploy again.")
     if store_url.startswith("s3:") and not env.get("AWS_ACCESS_KEY_ID"):

@@ -18,9 +18,10 @@ from lorapod.client.stock_image import own_image
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.config.checks import is_stock
+from lorapod.config.distilled import PREVIEWS_WITHOUT_DISTILLED, previewed_distilled
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
-from lorapod.config.request import Request
+from lorapod.config.request import Params, Request
 from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor, hf_token
@@ -30,9 +31,10 @@ from lorapod.hardware import nvml
 from lorapod.hardware.device import require_training_system
 from lorapod.hub import lookups
 from lorapod.models import MODELS, Model
+from lorapod.models.spec import Distilled
 from lorapod.stores.url import parse_store_url
 from lorapod.weights.cache_dirs import download_roots
-from lorapod.weights.resolve import parts_of
+from lorapod.weights.resolve import distilled_part, parts_of
 
 _LOCAL_OUTPUT_BYTES = 5e9  # LoRAs and checkpoints
 _REMOTE_OUTPUT_BYTES = 1e9  # only LoRAs
@@ -171,10 +173,10 @@ class Doctor:
             return "The job does not use the stock weights." if self._is_remote else "The weights are on this computer."
 
         models = [chosen_model] if chosen_model else list(MODELS.values())
-        gated_repos = [model.repo for model in models if model.gated]
+        gated_repos = [weights.repo for weights in _gated_weights(models, self.request.params)]
         if not gated_repos:
             return "The model is not gated, so anyone can download it."
-        message = gate_problem(models)
+        message = gate_problem(models, self.request.params)
         if not message:
             return f"{' and '.join(gated_repos)} can be downloaded."
 
@@ -246,21 +248,40 @@ class Doctor:
 
     def _download_bytes(self, model: Model) -> float:
         """Return the size of the stock weights that the job has to download. It is 0 if the job uses other weights."""
-        model_config = parse_process(merge_params(load_preset(model), self.request.params)).model
+        process = parse_process(merge_params(load_preset(model), self.request.params))
+        model_config = process.model
         if not is_stock(model, model_config):
             return 0
         parts = parts_of(self.services.settings, model, model_config)
+        if previewed_distilled(model, process) and not model_config.distilled_name_or_path:
+            parts.append(distilled_part(self.services.settings, model, model_config))
         missing_parts = [part for part in parts if self._is_remote or not part.find()]
-        return 1e9 * sum(model.components.get(part.name, 0) for part in missing_parts)
+        return 1e9 * sum(model.gigabytes.get(part.name, 0) for part in missing_parts)
 
 
-def gate_problem(models: list[Model]) -> str | None:
+def gate_problem(models: list[Model], params: Params | None = None) -> str | None:
     """Say which of the models the token may not download, and how to get access. Return None if it may have all."""
-    denied = [model for model in models if model.gated and not lookups.may_download(model.repo)]
-    if not denied:
+    gates = []
+    for weights in _gated_weights(models, params or Params()):
+        if not lookups.may_download(weights.repo):
+            gates.append(f"{weights.title} is gated. Accept its terms at {lookups.hub_url()}/{weights.repo}.")
+            if isinstance(weights, Distilled):
+                gates.append(PREVIEWS_WITHOUT_DISTILLED)
+    if not gates:
         return None
-    gates = [f"{model.title} is gated. Accept its terms at {lookups.hub_url()}/{model.repo}." for model in denied]
     return f"{' '.join(gates)} HF_TOKEN must be a token of the same account that may read gated repos."
+
+
+def _gated_weights(models: list[Model], params: Params) -> list[Model | Distilled]:
+    """List the models that are gated, and the gated distilled models that their previews need."""
+    needed: list[Model | Distilled] = []
+    for model in models:
+        needed.append(model)
+        if model.distilled:
+            process = parse_process(merge_params(load_preset(model), params))
+            if previewed_distilled(model, process) and not process.model.distilled_name_or_path:
+                needed.append(model.distilled)
+    return [weights for weights in needed if weights.gated]
 
 
 def _run_check(name: str, function: Callable[[], str]) -> Check:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from lorapod.client.credentials import HUB_KEY, S3_KEY, Needs, store_needs
 from lorapod.config.checks import is_stock
+from lorapod.config.distilled import distilled_source, previewed_distilled
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params, parse_request
@@ -66,6 +67,8 @@ class JobNeeds:
         base = self.process.model
         preset_sources = _weight_sources(parse_process(merge_params(load_preset(self.model), Params())).model)
         sources = [source for source in _weight_sources(base) if source not in preset_sources]
+        if previewed_distilled(self.model, self.process):
+            sources.append(distilled_source(self.model, base) or "")
         if self.params.caption in ("missing", "all"):
             sources.append(self.worker_env.get("LORAPOD_CAPTION_MODEL", ""))
         names = [match["repo"] for match in map(_WEIGHTS_IN_REPO.fullmatch, sources) if match]

@@ -8,7 +8,7 @@ from lorapod.config.schema import ModelConfig, ProcessConfig
 from lorapod.config.supported_models import require_supported_section
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, join_problems
-from lorapod.models import MODELS, RECOVERY, Expert, Model, stock_model
+from lorapod.models import DISTILLED, MODELS, RECOVERY, Expert, Model, stock_model
 
 
 def model_of(process: ProcessConfig) -> Model:
@@ -69,7 +69,7 @@ def is_stock(model: Model, base: ModelConfig) -> bool:
 
 def has_stock_weights(model: Model, base: ModelConfig) -> bool:
     """Return whether every component is the stock one."""
-    return is_stock(model, base) and not base.model_paths and not base.extras_name_or_path
+    return is_stock(model, base) and base.model_paths.keys() <= {DISTILLED} and not base.extras_name_or_path
 
 
 def validation_every(process: ProcessConfig, experts: int) -> int:
@@ -95,7 +95,11 @@ def _weights_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
         )
     if model_of(process).arch != model.arch:
         yield f"model.arch does not match {model.key}. Remove model.arch, because the request's model sets it."
-    unknown = base.model_paths.keys() - model.components.keys() - {RECOVERY}
+    if base.distilled_name_or_path and not model.distilled:
+        yield f"model.distilled_name_or_path is set, but {model.key} has no distilled model to preview on. Remove it."
+    elif stock_model(base.distilled_name_or_path or ""):
+        yield f"{base.distilled_name_or_path} is not a distilled {model.key}. Remove model.distilled_name_or_path."
+    unknown = base.model_paths.keys() - model.gigabytes.keys() - {RECOVERY}
     if unknown:
         components = ", ".join(model.components)
         yield f"model.model_paths.{min(unknown)} is not a part of {model.key}. Use one of {components}."

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from lorapod.config.distilled import previewed_distilled
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import fill_trigger
 from lorapod.core import validation
@@ -49,6 +50,7 @@ class PreviewRequest:
     steps: int
     strength: float
     controls: tuple[Path, ...]
+    shift: float | None = None  # a distilled model's timestep shift; None leaves it to the family
 
 
 def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
@@ -56,11 +58,15 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
         return []
     sample = process.sample
     latent = model.spec.latent
+    distilled = previewed_distilled(model, process)
     previews = []
     for index, written in enumerate(sample.items):
         item = apply_flags(written, index)
         default_seed = sample.seed + index if sample.walk_seed else sample.seed
         chosen = sample.model_copy(update={"seed": default_seed} | item.model_dump(exclude_none=True))
+        if distilled:  # the job's own guidance and steps are meant for the model that it trains
+            settings = {"guidance_scale": distilled.guidance, "sample_steps": item.sample_steps or distilled.steps}
+            chosen = chosen.model_copy(update=settings)
         previews.append(
             PreviewRequest(
                 prompt=fill_trigger(item.prompt, process.trigger_word),
@@ -74,6 +80,7 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
                 steps=chosen.sample_steps,
                 strength=chosen.network_multiplier,
                 controls=tuple(absolute_path(path) for path in item.control_files),
+                shift=distilled.shift if distilled else None,
             )
         )
         _check_size(previews[-1], index)

@@ -218,6 +218,9 @@ class ModelConfig(Section):
     is_flux: bool = _key(False, "The same as `arch: flux`.")
     assistant_lora_path: OptionalPath = _key(None, "A training adapter, such as FLUX.1 [schnell]'s. It is not saved.")
     extras_name_or_path: OptionalPath = _key(None, "A repo or folder for every component except the transformer.")
+    distilled_name_or_path: OptionalPath = _added_key(
+        None, "For Krea 2: the repo or folder of the Turbo to preview on. A fine-tune has none by default."
+    )
     model_paths: dict[str, PathText] = _key({}, "A folder for each component, such as `vae`. The worker fills it in.")
     model_kwargs: ModelOptions = ModelOptions()
     quantize: bool | None = _key(None, "Quantise the transformer's frozen weights. Automatic if not set.")
@@ -268,6 +271,11 @@ class SampleConfig(Section):
     walk_seed: bool = _key(False, "Add 1 to the seed for each further prompt.")
     guidance_scale: Number = _key(7, "The guidance scale.")
     sample_steps: validation.SampleSteps = _key(20, "The number of denoising steps.")
+    distilled: bool = _added_key(
+        True,
+        "For Krea 2: preview on Turbo, in 8 steps without guidance. `false` previews on the model that is trained, "
+        "with `guidance_scale` and `sample_steps`.",
+    )
     num_frames: validation.Frames = _key(1, "For Wan: the number of frames in a preview.")
     fps: validation.Fps = _key(16, "The frame rate of a preview clip.")
     network_multiplier: Number = _key(1, "The LoRA's strength in previews.")

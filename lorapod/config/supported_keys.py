@@ -70,6 +70,13 @@ REFUSED: Mapping[str, str] = {
     "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
     "train.blank_prompt_preservation": "set it to false",
     "train.do_differential_guidance": "set it to false",
+    "model.model_kwargs.edit": "remove it, and choose an edit model to learn an edit",
+    "model.model_kwargs.kv_cache": "remove it, and choose an edit model to learn an edit",
+    "model.model_kwargs.max_text_length": "remove it, as each model reads as many tokens as it was trained on",
+    "model.model_kwargs.mmdit_config": "remove it, as the sizes are read from the transformer's config.json",
+    "model.model_kwargs.checkpoint_filename": "remove it, and give the weights in model.name_or_path",
+    "model.model_kwargs.text_encoder_path": "remove it, and give the folder in model.model_paths.text_encoder",
+    "model.model_kwargs.vae_path": "remove it, and give the folder in model.model_paths.vae",
 }
 _TRAIN_UNET = "train.train_unet"
 _DATASET_BATCH_SIZE = "datasets.batch_size"

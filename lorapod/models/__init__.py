@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan
-from lorapod.models.spec import Expert, FamilySpec, Model, Source
+from lorapod.models import flux, krea2, qwen, wan
+from lorapod.models.spec import DISTILLED, Expert, FamilySpec, Model, Source
 
 __all__ = [
     "DEFAULT_MODEL",
+    "DISTILLED",
     "FAMILIES",
     "MODELS",
     "RECOVERY",
@@ -27,6 +28,7 @@ _TABLE = (
     qwen.QWEN_IMAGE_EDIT_2509,
     flux.FLUX_DEV,
     flux.FLUX_SCHNELL,
+    krea2.KREA2,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

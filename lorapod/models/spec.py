@@ -15,6 +15,7 @@ Size = tuple[int, int]  # width, height
 # What a folder of weights is for. It decides which files the folder needs, and whether it is fingerprinted.
 ComponentRole = Literal["transformer", "vae", "text_encoder", "tokenizer", "processor", "scheduler", "captioner"]
 ROLES_WITHOUT_WEIGHTS = ("tokenizer", "processor", "scheduler")
+DISTILLED = "distilled_transformer"  # the name of a distilled model's transformer among a job's weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +179,20 @@ class Sibling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Distilled:
+    """A few-step copy of a model, on which that model's LoRAs are used. Only its one transformer's weights differ."""
+
+    title: str
+    repo: str
+    subfolder: str  # in the bundle repo
+    gigabytes: float  # the rough size of its transformer on the Hub
+    gated: bool
+    steps: int
+    guidance: float
+    shift: float  # the factor of its timestep shift, at every size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """One row of the model table."""
 
@@ -198,6 +213,7 @@ class Model:
     subfolder: str  # in the bundle repo
     components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, in GB
     gated: bool
+    distilled: Distilled | None = None
     mirrors: tuple[str, ...] = ()  # other repos that hold these same weights; the maker's comes last
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for components that `repo` may lack
     bf16_copies: Mapping[str, Source] = field(default_factory=dict)  # of components that `repo` holds in fp32
@@ -247,6 +263,12 @@ class Model:
     @property
     def repos(self) -> tuple[str, ...]:
         return (self.repo, *self.mirrors)
+
+    @property
+    def gigabytes(self) -> dict[str, float]:
+        """The rough size on the Hub of each component, and of the distilled transformer."""
+        distilled = {DISTILLED: self.distilled.gigabytes} if self.distilled else {}
+        return {**self.components, **distilled}
 
     @property
     def makers_repo(self) -> str:

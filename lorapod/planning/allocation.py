@@ -49,6 +49,8 @@ class Allocator:
         weight_bytes = weights.device + weights.unpacking
         tiled = weight_bytes + self._whole_preview_bytes > budget
         preview_bytes = self._tiled_preview_bytes if tiled else self._whole_preview_bytes
+        if self._workload.previews_on_distilled:
+            preview_bytes = max(preview_bytes, self._memory.overwriting_bytes(setup.precision))
         outside_steps = max(preview_bytes, self._between_passes)
 
         # The graphs never release their memory pool. Everything that runs eagerly needs its memory beside it.

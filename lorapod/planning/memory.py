@@ -110,6 +110,11 @@ class MemoryModel:
         per_token = self._itemsize * self._architecture.forward_temporaries
         return round((bucket.tokens + bucket.text_tokens) * per_token) + self.input_bytes(bucket)
 
+    def overwriting_bytes(self, precision: Precision) -> int:
+        """Return the peak, beyond the weights, while they are overwritten with a distilled model's or restored."""
+        is_converted = precision.qtype or self._workload.process.model.assistant_lora_path
+        return self._largest_layer * (self._itemsize + (_QUANTISING_BYTES if is_converted else 0))
+
     def input_bytes(self, bucket: Bucket) -> int:
         """Return the size of one item's inputs, with the text's embeddings."""
         per_text_token = _FP32 * (self._architecture.text_width + self._architecture.width)

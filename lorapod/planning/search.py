@@ -137,6 +137,7 @@ class SetupSearch:
         preview_seconds = workload.preview_rounds * sum(
             preview.count * self._time.forward_seconds(setup, weights, preview) for preview in workload.previews
         )
+        preview_seconds += start.overwriting_seconds(workload)
         compile_seconds = self._compile_seconds(setup, allocation.choices)
         compile_wait = start.compile_wait(workload, machine, compile_seconds, self._time_to_precompile(setup))
         capture_seconds = replay.graph_count(workload, self._buckets[:replayed]) * CAPTURE_SECONDS

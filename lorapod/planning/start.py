@@ -16,9 +16,10 @@ _VAE_SHARE = 0.3  # of the GPU's peak
 _ITEM_SECONDS = 0.05
 
 
-def download_seconds(model: Model, present: Collection[str]) -> float:
+def download_seconds(model: Model, present: Collection[str], *, with_distilled: bool = False) -> float:
     """Estimate the download of the model's components, except those named in `present`."""
-    gigabytes = sum(size for name, size in model.components.items() if name not in present)
+    sizes = model.gigabytes if with_distilled else model.components
+    gigabytes = sum(size for name, size in sizes.items() if name not in present)
     return gigabytes * 1e9 / _DOWNLOAD_BYTES_PER_SECOND
 
 
@@ -38,6 +39,13 @@ def encoding_seconds(workload: Workload, machine: Machine, processes: int) -> fl
 def loading_seconds(workload: Workload) -> float:
     """Estimate the reading of the transformers, whose files are in bf16."""
     return 2 * workload.block_parameters / _READ_BYTES_PER_SECOND
+
+
+def overwriting_seconds(workload: Workload) -> float:
+    """Estimate the reading of the distilled transformer for each round of previews, and of the trained one after it."""
+    if not workload.previews_on_distilled:
+        return 0
+    return max(0, 2 * workload.preview_rounds - 1) * loading_seconds(workload)  # no training follows the last round
 
 
 def compile_wait(workload: Workload, machine: Machine, compiling: float, meanwhile: float) -> float:

@@ -172,7 +172,7 @@ class TimeModel:
         flops = {layer: items * 2 * layer.size * rows_of(layer, bucket) for layer in block.layers}
         return _ForwardWork(
             linear_flops=sum(flops.values()),
-            mlp_output_flops=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),
+            mlp_output_flops=sum(count for layer, count in flops.items() if layer.in_features > width),
             attention_flops=items * 4 * queries * keys * width,
             moved_bytes=items * queries * width * block.moved * _FORWARD_SHARE,
             launches=block.launches * _FORWARD_SHARE,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lorapod.config.checks import trained_experts
+from lorapod.config.distilled import previewed_distilled
 from lorapod.config.samples import previews_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.data.items import ScannedDataset
@@ -92,6 +93,10 @@ class Workload:
         if self.previews:
             return self.model.experts
         return self.trained
+
+    @property
+    def previews_on_distilled(self) -> bool:
+        return bool(self.previews and previewed_distilled(self.model, self.process))
 
     @property
     def preview_rounds(self) -> int:

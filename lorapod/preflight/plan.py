@@ -4,10 +4,12 @@ The trainer makes its own plan with the same planner.
 """
 
 import asyncio
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
 from lorapod.config.checks import is_stock
+from lorapod.config.distilled import previewed_distilled
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.hardware.machine import Machine
@@ -17,12 +19,16 @@ from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.precompile import PrecompileTask
 from lorapod.planning.workload import Workload
 from lorapod.preflight.validate import CheckedJob, PreparedJob
-from lorapod.weights.resolve import parts_of
+from lorapod.weights.resolve import distilled_part, parts_of
 
 
 def local_weights(settings: Settings, job: CheckedJob) -> dict[str, Path]:
     """Return the job's components that are on this machine already."""
-    paths = {part.name: part.find() for part in parts_of(settings, job.model, job.process.model)}
+    parts = parts_of(settings, job.model, job.process.model)
+    if previewed_distilled(job.model, job.process):
+        with contextlib.suppress(JobError):  # a job can do without it
+            parts.append(distilled_part(settings, job.model, job.process.model))
+    paths = {part.name: part.find() for part in parts}
     return {name: path for name, path in paths.items() if path}
 
 

@@ -72,7 +72,8 @@ async def quote_job(
     if install_seconds is None:
         installs_here = not runs_elsewhere and settings.uses_builtin_trainer and not trainer.is_installed()
         install_seconds = INSTALL_SECONDS if installs_here else 0
-    estimate = quote.estimate(fit.workload, machine, fit.plan, download_seconds(model, downloaded), install_seconds)
+    downloading = download_seconds(model, downloaded, with_distilled=workload.previews_on_distilled)
+    estimate = quote.estimate(fit.workload, machine, fit.plan, downloading, install_seconds)
     if runs_elsewhere and install_seconds:
         estimate["installing"] += SETUP_SECONDS
     quoted = quote.quote(estimate, timings_file)

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from lorapod.config.distilled import with_previews_on
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import SampleItem
 from lorapod.report.summary import TrainingSummary
@@ -37,8 +38,12 @@ def _pipeline_lines(trained: TrainingSummary) -> list[str]:
     """Load the pipeline. A job's own weights may hold only transformers, and then the rest is the stock model's."""
     model = trained.model
     own = trained.own_weights
+    stock = model.makers_repo
+    if model.distilled and trained.distilled_weights:
+        stock = model.distilled.repo
+        own = None if trained.distilled_weights == stock else trained.distilled_weights
     is_whole_pipeline = own is not None and Path(own, "model_index.json").is_file()
-    source = own if own and is_whole_pipeline else model.makers_repo
+    source = own if own and is_whole_pipeline else stock
     dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if model.spec.snippet.vae_in_fp32 else "torch.bfloat16"
     arguments = [_literal(source), f"dtype={dtype}"]
     lines = []
@@ -69,7 +74,7 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
 
 def _example_preview(trained: TrainingSummary) -> PreviewRequest:
     """Return the job's first preview, or make one up from its sampling settings."""
-    process = trained.process
+    process = with_previews_on(trained.process, distilled=True)  # as `_pipeline_lines` loads that model
     previews = previews_of(trained.model, process)
     if previews:
         return previews[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from lorapod.config.checks import trained_experts
+from lorapod.config.distilled import distilled_source, previewed_distilled
 from lorapod.config.samples import previews_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.redact import Redactor
@@ -86,6 +87,21 @@ class TrainingSummary:
         if stock_model(source) == self.model:
             return None
         return self.text(source)
+
+    @property
+    def distilled_weights(self) -> str | None:
+        """The repo or folder of the distilled model on which the LoRA is used, if there is one."""
+        source = distilled_source(self.model, self.process.model)
+        return source and self.text(source)
+
+    @property
+    def preview_weights(self) -> str | None:
+        """The repo or folder that previews are generated on, or None if the model leaves no choice."""
+        if self.model.distilled is None:
+            return None
+        if previewed_distilled(self.model, self.process):
+            return self.distilled_weights
+        return self.own_weights or self.model.makers_repo
 
     @property
     def base_repo(self) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from lorapod.config.distilled import previewed_distilled
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params, preset_defaults
 from lorapod.config.request import Request
@@ -110,7 +111,7 @@ def _weights_task(model: Model, request: Request, context: Context) -> WeightsTa
     block = merge_params(load_preset(model), request.params)
     process = parse_process(block, "params.config.")
     require_allowed_paths(context.settings, process.model.model_dump())
-    return WeightsTask(model=model.key, base=process.model)
+    return WeightsTask(model=model.key, base=process.model, with_distilled=bool(previewed_distilled(model, process)))
 
 
 def _unknown_model(request: Request) -> Result:

@@ -23,6 +23,7 @@ CASES = [
     ("qwen_image", "4090", TUNED | {"quantize": True, "quantize_te": True, "quantized_matmul": True}),
     ("flux_dev", "h100", TUNED),
     ("wan22_14b", "5090", TUNED),
+    ("krea2", "h100", TUNED),
     ("qwen_image_edit_2509", "h100", EAGER | {"cuda_graphs": True}),
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
     ("wan21_14b", "a100", EAGER | {"quantize": True, "layer_offloading": True}),
@@ -90,6 +91,8 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
             "sample": {"sample_steps": 2, "width": 128, "height": 128},
         },
     }
+    if model.distilled:
+        params["config"]["model"]["distilled_name_or_path"] = params["model_path"]
 
     first = send_to_worker(gpu, {"model": key, "params": params | {"steps": 4}})
 

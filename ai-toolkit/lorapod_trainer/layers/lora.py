@@ -74,7 +74,7 @@ class LoraLinear(lora.Linear):
             low_rank = F.linear(self.lora_dropout[PEFT_NAME](rows), current.down)
             output = base.product(rows).addmm_(low_rank, current.up.t())
         else:
-            output = lora_product(rows, base.weight, base.bias, current.down, current.up, 1)
+            output = lora_product(rows, base.weight, base.bias, current.down, current.up, 1, base.ends_mlp)
         return output.view(*x.shape[:-1], self.out_features)
 
     @property

@@ -117,12 +117,15 @@ class _Loop:
         """Take steps until something else is due. Then evaluate, save and preview, each if it is due."""
         parts = self._parts
         train = self._process.train
+        parts.previewer.restore_weights()  # no step may run on the weights that previews were generated on
         is_save_due = self._take_steps()
         updates = math.ceil(self._step / train.gradient_accumulation_steps)
         if self._step == train.steps and parts.skips.count == updates:
             raise parts.skips.diverged()
         self._evaluate()
-        is_full_save = is_save_due or self._has_ended()
+        # Training could not go on if its frozen weights, once overwritten, could not be read again.
+        will_overwrite = parts.previewer.overwrites_weights and parts.previewer.is_due(self._step)
+        is_full_save = is_save_due or will_overwrite or self._has_ended()
         if is_full_save:
             self._save()
         if not parts.previewer.is_due(self._step, is_last=self._has_ended()):
@@ -188,7 +191,7 @@ class _Loop:
         should_stop = self._should_stop if parts.stepper.denoiser.plan.sharded else self._stop.is_set
         self._preview_best_weights(should_stop)
         with parts.stepper.released_weights():
-            parts.previewer.generate(self._step, should_stop)
+            parts.previewer.generate(self._step, should_stop, is_last=self._has_ended())
         self._save_schedule.preview_seconds = time.monotonic() - started
 
     def _preview_best_weights(self, should_stop: Callable[[], bool]) -> None:
@@ -199,7 +202,7 @@ class _Loop:
             return
         if parts.group.from_first(lambda: parts.previewer.is_missing(best_step)):
             with parts.best_weights.applied():
-                parts.previewer.generate(best_step, should_stop)
+                parts.previewer.generate(best_step, should_stop, is_last=True)
 
     def _report_validation(self) -> None:
         history = self._parts.history

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from lorapod.client.credentials import HUB_KEY, is_secret_reference
 from lorapod.client.job_needs import JobNeeds
+from lorapod.config.distilled import PREVIEWS_WITHOUT_DISTILLED, distilled_source
 from lorapod.core.errors import JobError
 from lorapod.hub.access import HubRepo, Refusal, find_refusal
 from lorapod.hub.lookups import hub_url
@@ -27,9 +28,13 @@ def check_hub_access(job: JobNeeds, worker_env: Mapping[str, str], *, cache: str
         problem = _find_problem(job, repo, worker_env.get(HUB_KEY), token_fix)
         if problem is None:
             continue
+        is_for_previews = repo.name == distilled_source(job.model, job.process.model)
+        if is_for_previews:
+            problem += f" {PREVIEWS_WITHOUT_DISTILLED}"
         if cache is None or repo in linked_repos:
             raise JobError("dataset" if repo.is_dataset else "weights", f"{problem} Nothing was started.")
-        warnings.append(f"{problem} Otherwise the job will fail, unless {cache} has these weights.")
+        outcome = "previews will be generated on the model that is trained" if is_for_previews else "the job will fail"
+        warnings.append(f"{problem} Otherwise {outcome}, unless {cache} has these weights.")
     return warnings
 
 
@@ -48,7 +53,8 @@ def _find_problem(job: JobNeeds, repo: HubRepo, token: str | None, token_fix: st
             f"{repo.name} is gated, and {lack}. Accept its terms at {repo.url}. {token_fix} a token of the same "
             "account that may read gated repos."
         )
+    distilled = job.model.distilled
     # The stock repo exists, so a mirror that does not know it proves nothing about the token.
-    if refusal is Refusal.NOT_FOUND and repo.name != job.model.repo:
+    if refusal is Refusal.NOT_FOUND and repo.name not in (job.model.repo, distilled and distilled.repo):
         return f"{repo.name} does not exist, or it is private and {lack}. Check its name. {token_fix} a token for it."
     return None

@@ -188,6 +188,7 @@ def _refuse_local_weights(job: CheckedJob) -> None:
     sources = [
         model_config.name_or_path,
         model_config.extras_name_or_path,
+        model_config.distilled_name_or_path,
         model_config.assistant_lora_path,
         *model_config.model_paths.values(),
         qtype_adapter,

@@ -9,6 +9,7 @@ from lorapod.run_state import fingerprint
 from lorapod.worker.context import Context
 from lorapod.worker.train import budget, captions, install, prepare, publish, replay, supervise
 from lorapod.worker.train.dataset import JobDataset, has_remote_sources, read_dataset, with_new_captions
+from lorapod.worker.train.distilled import add_distilled
 from lorapod.worker.train.notifications import Notifications
 from lorapod.worker.train.placement import place_job
 from lorapod.worker.train.result import JobOutcome, replayed_outcome, trained_outcome
@@ -105,6 +106,7 @@ async def _run_stages(session: Session, checked: CheckedJob) -> JobOutcome:
                 precompile = prepare.start_precompile(session, precompile_task)
                 dataset = await with_new_captions(session, dataset, new_captions)
                 lease.require_same_job(dataset.fingerprint)
+            dataset, weights = await add_distilled(session, dataset, weights)
 
             # Claim the name, restore the work of earlier attempts, and write the trainer's job file.
             resume_step = await prepare.claim_and_restore(session, dataset.job)

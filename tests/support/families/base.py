@@ -58,6 +58,10 @@ class BaseReference(ABC):
         """Call the pipeline, and return its pictures, clips or latents."""
         return pipeline(**options)[0]
 
+    def without_masked_text(self, call):
+        """Remove the masked text rows from the pipeline's call of its transformer, if the trainer leaves them out."""
+        return call
+
     def use_preview_schedule(self, pipeline):  # noqa: B027
         """Give the pipeline the real repo's scheduler, for four steps, if the tiny model has another."""
 

@@ -102,6 +102,7 @@ def test_every_transformer_input_equals_the_stock_pipelines(load, tiny, tmp_path
             {e.component: getattr(pipeline, e.component) for e in model.experts},
             lambda options=options: reference.generate(pipeline, prompt=CAPTION, num_inference_steps=1, **options),
         )
+        expected = reference.without_masked_text(expected)
         assert called == stock_called
         assert given.keys() == expected.keys()
         for name, value in expected.items():
