@@ -7,9 +7,12 @@ from lorapod.models import flux, flux2, qwen, wan
 from lorapod.models import flux, flux3, qwen, wan
 from lorapod.models import flux, qwen, qwen21, wan
 from lorapod.models.spec import Expert, FamilySpec, Model, Source
+from lorapod.models import flux, krea2, qwen, wan
+from lorapod.models.spec import DISTILLED, Expert, FamilySpec, Model, Source
 
 __all__ = [
     "DEFAULT_MODEL",
+    "DISTILLED",
     "FAMILIES",
     "MODELS",
     "RECOVERY",
@@ -39,6 +42,7 @@ _TABLE = (
     flux2.FLUX2_KLEIN_9B,
     flux3.FLUX3_KLEIN,
     qwen21.QWEN_IMAGE_21,
+    krea2.KREA2,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

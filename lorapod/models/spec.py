@@ -25,6 +25,7 @@ ComponentRole = Literal[
 ]
 TEXT_ENCODER_ROLES: tuple[ComponentRole, ...] = ("text_encoder", "text_encoder_with_processor")
 ROLES_WITHOUT_WEIGHTS = ("tokenizer", "processor", "scheduler")
+DISTILLED = "distilled_transformer"  # the name of a distilled model's transformer among a job's weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +224,20 @@ class Sibling:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Distilled:
+    """A few-step copy of a model, on which that model's LoRAs are used. Only its one transformer's weights differ."""
+
+    title: str
+    repo: str
+    subfolder: str  # in the bundle repo
+    gigabytes: float  # the rough size of its transformer on the Hub
+    gated: bool
+    steps: int
+    guidance: float
+    shift: float  # the factor of its timestep shift, at every size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """One row of the model table."""
 
@@ -248,6 +263,7 @@ class Model:
     subfolder: str  # in the bundle repo
     components: Mapping[str, float]  # diffusers subfolder -> rough size on the Hub, in GB
     gated: bool
+    distilled: Distilled | None = None
     mirrors: tuple[str, ...] = ()  # other repos that hold these same weights; the maker's comes last
     repacks: tuple[str, ...] = ()  # repos that hold them as single files; a job that names one loads `repo`
     borrowed: Mapping[str, Source] = field(default_factory=dict)  # for components that `repo` may lack
@@ -305,6 +321,12 @@ class Model:
     @property
     def repos(self) -> tuple[str, ...]:
         return (self.repo, *self.mirrors)
+
+    @property
+    def gigabytes(self) -> dict[str, float]:
+        """The rough size on the Hub of each component, and of the distilled transformer."""
+        distilled = {DISTILLED: self.distilled.gigabytes} if self.distilled else {}
+        return {**self.components, **distilled}
 
     @property
     def makers_repo(self) -> str:

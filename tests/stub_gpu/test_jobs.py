@@ -26,6 +26,7 @@ CASES = [
     ("zimage", "4090", TUNED),
     ("flux3_klein", "h100", TUNED),
     ("qwen_image_21", "h100", TUNED),
+    ("krea2", "h100", TUNED),
     ("qwen_image_edit_2509", "h100", EAGER | {"cuda_graphs": True}),
     ("flux2_klein_4b", "4090", EAGER | {"cuda_graphs": True, "quantize_te": True}),
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
@@ -98,6 +99,8 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
             "sample": {"sample_steps": 2, "width": 128, "height": 128},
         },
     }
+    if model.distilled:
+        params["config"]["model"]["distilled_name_or_path"] = params["model_path"]
 
     first = send_to_worker(gpu, {"model": key, "params": params | {"steps": 4}})
 
