@@ -85,11 +85,11 @@ _BELL_MEAN = fmean(_bell(step / 1000) for step in range(1, 1001))
 
 def loss_weight(level: float, train: TrainConfig) -> float:
     """Return the factor on the loss at this noise level."""
-    if train.linear_timesteps:
-        return _bell(level) / _BELL_MEAN
     if train.timestep_type == "weighted":
         timesteps, weights = zip(*_WEIGHTED_CURVE, strict=True)
         return float(np.interp(level * 1000, timesteps, weights))
+    if train.linear_timesteps:
+        return _bell(level) / _BELL_MEAN
     return 1.0
 
 

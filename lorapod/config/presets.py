@@ -19,6 +19,7 @@ _PLACES = {
     "steps": ("train", "steps"),
     "batch_size": ("train", "batch_size"),
     "learning_rate": ("train", "lr"),
+    "network_type": ("network", "type"),
     "lora_rank": ("network", "linear"),
     "lora_alpha": ("network", "linear_alpha"),
     "save_every": ("save", "save_every"),
@@ -67,6 +68,8 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         section[key] = given[param]
     if "lora_rank" in given:
         block["network"].pop("rank", None)
+        if block["network"]["type"] == "lokr":  # or the rank that was asked for would be ignored
+            block["network"]["lokr_full_rank"] = False
     _apply_dataset_params(block["datasets"], given)
     if "sample_prompts" in given:
         block["sample"].pop("prompts", None)

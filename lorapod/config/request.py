@@ -53,6 +53,7 @@ _SYNONYMS = {
     "alpha": "lora_alpha",
     "linear_alpha": "lora_alpha",
     "network_alpha": "lora_alpha",
+    "algo": "network_type",
     "epochs": "steps",
     "max_steps": "steps",
     "num_steps": "steps",
@@ -182,6 +183,11 @@ class Params(_Strict):
     batch_size: BatchSize | None = _param("The number of images or clips in one step.", "a whole number from 1 to 1024")
     learning_rate: Positive | None = _param(
         "How far each step changes the LoRA's weights.", "a number above 0, such as 1e-4"
+    )
+    network_type: Literal["lora", "lokr"] | None = _param(
+        "The kind of adapter: `lora` (the default) or [`lokr`](training-advice.md#lora-or-lokr). "
+        "A LoKr has full rank unless you give `lora_rank`.",
+        '"lora" or "lokr"',
     )
     lora_rank: Rank | None = _param(
         "The LoRA's rank. A higher rank can learn more detail, and makes a larger file.",

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from lorapod.core import validation
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
 
+SQUARE_FACTOR = -1  # the `lokr_factor` that cuts each layer near the square root of its width
 _DTYPE_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 _OPTIMIZER_ALIASES = {"prodigyopt": "prodigy"}  # the name that ostris/ai-toolkit's web UI writes
 
@@ -26,6 +27,12 @@ def _bool_to_section(value: object) -> object:
     if value is False:
         return None
     return value
+
+
+def _check_factor(factor: int) -> int:
+    if factor < 1 and factor != SQUARE_FACTOR:
+        raise ValueError("must be -1, or a whole number above 0")
+    return factor
 
 
 Choice = Annotated[str, AfterValidator(str.lower)]
@@ -44,6 +51,7 @@ ControlPaths = Annotated[
 LoraPaths = Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(validation.as_list)]
 LayerNames = Annotated[list[Text], Field(max_length=2000)]
 Accumulation = Annotated[Count, Field(le=1024)]
+Factor = Annotated[int, Field(le=1024), AfterValidator(_check_factor)]
 
 
 def _key(default: object, description: str) -> Any:
@@ -75,11 +83,20 @@ class LayerFilter(Section):
 
 
 class NetworkConfig(Section):
+    type: Choice = _key("lora", "The kind of adapter: a LoRA, or a [LoKr](training-advice.md#lora-or-lokr).")
     linear: validation.Rank = _key(4, "The LoRA's rank.")
     rank: validation.Rank | None = _key(None, "Another name for `linear`. It wins if both are set.")
     linear_alpha: Positive | None = _key(None, "The LoRA trains at a scale of alpha / rank. By default it is the rank.")
     alpha: Positive | None = _key(None, "Another name for `linear_alpha`, which wins if both are set.")
-    dropout: FractionBelowOne = _key(0, "The dropout rate of the LoRA's input.")
+    dropout: FractionBelowOne = _key(0, "The dropout rate of the activations between a LoRA's two matrices.")
+    lokr_factor: Factor = _key(
+        SQUARE_FACTOR,
+        "For LoKr: the number of groups that a layer's width is cut into. Fewer groups learn more, and make a larger "
+        "file. -1 takes about the square root of the width, which makes the smallest file.",
+    )
+    lokr_full_rank: bool = _key(
+        True, "For LoKr: train both matrices whole, and ignore the rank and alpha. With `false`, w2 has the job's rank."
+    )
     network_kwargs: LayerFilter = LayerFilter()
     pretrained_lora_path: LoraPaths = _key(
         [], "A LoRA to start from. For Wan 2.2, lorapod also takes a list of two files, high noise first."
@@ -92,6 +109,20 @@ class NetworkConfig(Section):
     @property
     def lora_alpha(self) -> float:
         return self.linear_alpha or self.alpha or self.lora_rank
+
+    @property
+    def is_lokr(self) -> bool:
+        return self.type == "lokr"
+
+    @property
+    def has_rank(self) -> bool:
+        """Whether the rank and alpha count."""
+        return not (self.is_lokr and self.lokr_full_rank)
+
+    @property
+    def lora_dropout(self) -> float:
+        """The dropout rate that is applied. A LoKr has none."""
+        return 0 if self.is_lokr else self.dropout
 
 
 class SaveConfig(Section):
@@ -175,7 +206,9 @@ class TrainConfig(Section):
         1, "The number of steps in one update. Set either this or `gradient_accumulation`."
     )
     timestep_type: Choice = _key("sigmoid", "The distribution of noise levels. `weighted` also weights their losses.")
-    linear_timesteps: bool = _key(False, "Sample noise levels evenly, and give the middle ones more weight.")
+    linear_timesteps: bool = _key(
+        False, "Sample noise levels evenly, and give the middle ones more weight. `timestep_type: weighted` wins."
+    )
     content_or_style: Choice = _key("balanced", "`content` favours high noise levels, and `style` favours low ones.")
     loss_type: Choice = _key("mse", "The loss: mean squared error or mean absolute error.")
     reg_weight: Positive = _key(1, "The loss of a dataset with `is_reg` is multiplied by this.")

@@ -18,7 +18,7 @@ from lorapod.core.validation import MAX_EXPLAINED_PROBLEMS, format_value
 # The keys that take one of a few values.
 CHOICES: Mapping[str, tuple[str, ...]] = {
     "type": ("sd_trainer", "diffusion_trainer", "ui_trainer"),
-    "network.type": ("lora",),
+    "network.type": ("lora", "lokr"),
     "save.dtype": ("fp16", "bf16", "fp32"),
     "train.dtype": ("bf16", "fp32"),  # fp16 overflows on these models
     "train.noise_scheduler": ("flowmatch",),
@@ -44,8 +44,7 @@ IGNORED: Mapping[str, str] = {
     "logging.verbose": _BOOKKEEPING,
     "network.conv": _NO_CONV,
     "network.conv_alpha": _NO_CONV,
-    "network.lokr_full_rank": _REFUSED_FEATURE,
-    "network.lokr_factor": _REFUSED_FEATURE,
+    "network.old_lokr_format": "A LoKr's layers are always named as a LoRA's are.",
     "save.save_format": "A LoRA is always saved as safetensors.",
     "datasets.cache_latents": _ALWAYS_CACHED,
     "datasets.cache_latents_to_disk": _ALWAYS_CACHED,
@@ -76,7 +75,6 @@ _DATASET_BATCH_SIZE = "datasets.batch_size"
 _UPSTREAM_VALIDATION = "train.validation_config"
 # The keys that are not in the schema and have a rule of their own, each with that rule.
 SPECIAL: Mapping[str, str] = {
-    "network.type": "It must be `lora`.",
     "train.noise_scheduler": "It must be `flowmatch`.",
     "sample.sampler": "It must be `flowmatch`.",
     _TRAIN_UNET: "It must be `true`.",
@@ -84,6 +82,8 @@ SPECIAL: Mapping[str, str] = {
     _UPSTREAM_VALIDATION: "It is ignored with a warning. Use `validation` instead.",
 }
 _LISTED_KEYS = {*CHOICES, *IGNORED, *REFUSED, *SPECIAL}
+# With AI_TOOLKIT_DIR, a job's fingerprint depends on whether these are set. So their defaults are never filled in.
+LOKR_KEYS = ("lokr_factor", "lokr_full_rank")
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,9 @@ def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> 
         else:
             warnings.append(message)
     if "network" not in process.model_fields_set:
-        problems.append(f"{prefix}network is missing, but only LoRAs can be trained. Add a network of type lora.")
+        problems.append(
+            f"{prefix}network is missing, but only adapters can be trained. Add a network of type lora or lokr."
+        )
 
     if problems:
         raise JobError("invalid_request", join_problems(problems, more=unexplained if strict else 0))
@@ -151,7 +153,7 @@ def check_support(process: ProcessConfig, *, strict: bool, prefix: str = "") -> 
 
 
 def known_keys(section: Section, prefix: str = "") -> dict[str, Any]:
-    """Return a section as plain data, with every default filled in and without the unknown keys."""
+    """Return a section as plain data, with the defaults filled in and without the unknown keys."""
 
     def to_plain_data(value: Any, name: str) -> Any:
         if isinstance(value, Section):
@@ -161,8 +163,11 @@ def known_keys(section: Section, prefix: str = "") -> dict[str, Any]:
         return value
 
     fields = type(section).model_fields
+    unset = set(LOKR_KEYS) - section.model_fields_set
     return {
-        name: to_plain_data(value, name) for name, value in section if name in fields or prefix + name in _LISTED_KEYS
+        name: to_plain_data(value, name)
+        for name, value in section
+        if (name in fields or prefix + name in _LISTED_KEYS) and name not in unset
     }
 
 
@@ -235,7 +240,11 @@ def _surprising_settings(process: ProcessConfig) -> list[str]:
     """Return warnings for settings that are obeyed, but that may not do what the user expects."""
     network = process.network
     warnings = []
-    if network.lora_alpha != network.lora_rank:
+    if network.is_lokr and network.dropout:
+        warnings.append("network.dropout is ignored, because a LoKr has no dropout.")
+    if network.lora_alpha != network.lora_rank and not network.has_rank:
+        warnings.append("linear_alpha is ignored, because a LoKr of full rank always trains at scale 1.")
+    elif network.lora_alpha != network.lora_rank:
         warnings.append(
             f"linear_alpha {network.lora_alpha:g} differs from the rank {network.lora_rank}, so the LoRA trains "
             f"at scale {network.lora_alpha / network.lora_rank:g}, where ostris/ai-toolkit would use 1. The "

@@ -1,5 +1,6 @@
-"""Finding and checking LoRA files without torch."""
+"""Finding and checking LoRA and LoKr files without torch."""
 
+import collections
 import hashlib
 import json
 import os
@@ -12,7 +13,8 @@ import numpy as np
 import safetensors
 
 from lorapod.config.checks import trained_experts
-from lorapod.config.schema import ProcessConfig
+from lorapod.config.schema import NetworkConfig, ProcessConfig
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
 from lorapod.formats.diffusers_folder import is_whole_safetensors
@@ -22,6 +24,7 @@ from lorapod.models import Expert, Model
 _FLOATS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0x7F800000)}
 _DOWN_MATRICES = (".lora_A.weight", ".lora_down.weight")
 _UP_MATRICES = (".lora_B.weight", ".lora_up.weight")
+_LOKR_MATRIX = ".lokr_"  # comes between a layer's name and that of its matrix
 _EXPERT_SUFFIX = re.compile(r"_(high|low)_noise(?=\.safetensors$)")
 
 
@@ -35,7 +38,7 @@ def step_of(path: Path) -> int:
 
 
 def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]:
-    """Return the file that each trained expert starts from. Raise if one is missing or damaged.
+    """Return the file that each trained expert starts from. Raise if one is missing, damaged or of another kind.
 
     If only one file of a Wan 2.2 pair is given, the other is found by its name.
     """
@@ -61,8 +64,24 @@ def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]
             if expert.name:
                 fix += " Keep the two experts' files in one folder, or list both, high noise first."
             raise JobError("weights", f"pretrained_lora_path {path} {problem}. {fix}")
+        _check_kind(path, process.network)
         files[expert] = path
     return files
+
+
+def _check_kind(path: Path, network: NetworkConfig) -> None:
+    """Raise if a LoRA job would start from a LoKr, or a LoKr job from anything else."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            names = file.keys()
+    except safetensors.SafetensorError as error:
+        raise JobError("weights", f"pretrained_lora_path {path} does not load ({error}). Give another file.") from None
+    is_lokr = any(_LOKR_MATRIX in name for name in names)
+    if is_lokr == network.is_lokr:
+        return
+    problem = "is a LoKr, but this job trains a LoRA" if is_lokr else "is not a LoKr, but this job trains one"
+    fix = f"Set {param_name('network_type')} to {'lokr' if is_lokr else 'lora'}, or give another file."
+    raise JobError("weights", f"pretrained_lora_path {path.name} {problem}. {fix}")
 
 
 def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | None = None) -> dict[str, Any]:
@@ -84,7 +103,8 @@ def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | No
         ) from None
     is_nonzero = {}
     for name, tensor in tensors:
-        if tensor["dtype"] not in _FLOATS:
+        # An alpha is not trained. ostris/ai-toolkit gives a LoKr of full rank one that is infinite in fp16.
+        if tensor["dtype"] not in _FLOATS or name.endswith(".alpha"):
             continue
         unsigned, exponent = _FLOATS[tensor["dtype"]]
         bits = np.frombuffer(tensor["data"], unsigned)
@@ -104,10 +124,17 @@ def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | No
 def _has_learned(is_nonzero: Mapping[str, bool]) -> bool:
     """Return whether an adapter can have any effect, given which of its tensors are not all zeros.
 
-    A LoRA has none until a B matrix leaves zero. Another kind of adapter passes unless it is all zeros: the job has
-    been paid for, and must not fail only because its keys are unknown here.
+    A LoRA has none until a B matrix leaves zero, and a LoKr has none until all matrices of a layer have. Another kind
+    of adapter passes unless it is all zeros: the job has been paid for, and must not fail only because its keys are
+    unknown here.
     """
     is_lora = any(name.endswith(_DOWN_MATRICES + _UP_MATRICES) for name in is_nonzero)
     if is_lora:
         return any(is_nonzero[name] for name in is_nonzero if name.endswith(_UP_MATRICES))
+    lokr_layers = collections.defaultdict(list)
+    for name in is_nonzero:
+        if _LOKR_MATRIX in name:
+            lokr_layers[name.partition(_LOKR_MATRIX)[0]].append(is_nonzero[name])
+    if lokr_layers:
+        return any(map(all, lokr_layers.values()))
     return any(is_nonzero.values())

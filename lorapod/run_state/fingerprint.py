@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.schema import ModelConfig, ProcessConfig
+from lorapod.config.supported_keys import LOKR_KEYS
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.files import sha256
 from lorapod.core.redact import Redactor, map_leaves
@@ -30,6 +31,7 @@ from lorapod.weights.resolve import ADAPTER
 
 DEFAULT_SEED = 42
 STOCK = "stock"
+_ADAPTER_KIND_KEYS = {"type", *LOKR_KEYS}  # of `network`
 # Keys that cannot change what is learned, or whose effect is in the digest of the pixels or the captions.
 _LEFT_OUT = {
     "train": {
@@ -42,7 +44,7 @@ _LEFT_OUT = {
         "force_first_sample",
         "disable_sampling",
     },
-    "network": {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path"},
+    "network": {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", *_ADAPTER_KIND_KEYS},
     "datasets": {
         "folder_path",
         "control_path",
@@ -79,25 +81,30 @@ def seed_of(process: ProcessConfig) -> int:
 
 def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: bool = True) -> Fingerprint:
     """Return the first part: the settings. The keys are stored, and are also shown to users."""
+    network = process.network
     values: Fingerprint = {
         "the trainer": "lorapod" if uses_builtin_trainer else "AI_TOOLKIT_DIR",
         "model": model.key,
         "seed": seed_of(process),
         "trigger_word": process.trigger_word,
-        "lora_rank": process.network.lora_rank,
-        "lora_alpha": process.network.lora_alpha,
+        "lora_rank": network.lora_rank,
+        "lora_alpha": network.lora_alpha,
         "the number of datasets": len(process.datasets),
         "validation.holdout": process.validation and (process.validation.holdout or "the default"),
         "train.unload_text_encoder": process.train.discards_captions,
     }
+    if network.is_lokr:  # a LoRA's fingerprint has none of these keys
+        values["network_type"] = network.type
+        values |= {f"network.{key}": getattr(network, key) for key in LOKR_KEYS}
     values |= _section_values("train", process.train, _LEFT_OUT["train"])
-    values |= _section_values("network", process.network, _LEFT_OUT["network"])
+    values |= _section_values("network", network, _LEFT_OUT["network"])
     values |= _section_values("model_kwargs", process.model.model_kwargs, set())
     for index, dataset in enumerate(process.datasets):
         values |= _section_values(f"datasets[{index}]", dataset, _LEFT_OUT["datasets"])
     if not uses_builtin_trainer:
-        sections = (process.train, process.network, *process.datasets)
-        values["other_keys"] = digest([section.model_extra for section in sections])
+        network_keys = (network.model_extra or {}) | network.model_dump(include=_ADAPTER_KIND_KEYS, exclude_unset=True)
+        dataset_keys = [dataset.model_extra for dataset in process.datasets]
+        values["other_keys"] = digest([process.train.model_extra, network_keys, *dataset_keys])
     return Redactor().data(values)
 
 
@@ -158,9 +165,10 @@ def digest(value: object) -> str:
 
 def differences(stored: Fingerprint, new: Fingerprint) -> list[str]:
     """Describe each difference in a sentence. Only shared keys count, so that a part can be compared with a whole."""
+    stored = _with_network_type(stored)
     return [
         _DIGEST_MESSAGES.get(key) or f"{key} was {format_value(stored[key])} and is now {format_value(value)}."
-        for key, value in new.items()
+        for key, value in _with_network_type(new).items()
         if key in stored and stored[key] != value
     ]
 
@@ -174,6 +182,13 @@ def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
             f"{where} belongs to another job of this name, and was left as it is. {join_problems(sentences)} Choose "
             "another name, or send the original request again to resume that job.",
         )
+
+
+def _with_network_type(values: Fingerprint) -> Fingerprint:
+    """Name the kind of adapter in the settings of a LoRA. With AI_TOOLKIT_DIR, `other_keys` may stand for any kind."""
+    if "lora_rank" in values and "other_keys" not in values:
+        return {"network_type": "lora"} | values
+    return values
 
 
 def _section_values(name: str, section: BaseModel, left_out: set[str]) -> Fingerprint:

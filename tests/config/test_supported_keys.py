@@ -70,7 +70,7 @@ def test_every_key_of_the_format_is_known():
     ("key", "value"),
     [
         ("type", "concept_slider"),
-        ("network.type", "lokr"),
+        ("network.type", "dora"),
         ("datasets[0].controls", ["depth"]),
         ("datasets[0].do_i2v", True),
         ("datasets[0].auto_frame_count", True),
@@ -101,6 +101,26 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
 def test_what_is_ignored_or_surprising_warns(key):
     (warning,) = check_support(process({key: True}), strict=False)
     assert warning.startswith(key + " ")
+
+
+@pytest.mark.parametrize(
+    ("changes", "warnings"),
+    [
+        ({}, []),
+        ({"network.dropout": 0.1}, ["network.dropout is ignored"]),
+        ({"network.linear_alpha": 4}, ["linear_alpha is ignored"]),
+        ({"network.linear_alpha": 4, "network.lokr_full_rank": False}, ["linear_alpha 4 differs from the rank 16"]),
+    ],
+)
+def test_a_lokr_is_accepted_and_says_what_it_ignores(changes, warnings):
+    given = check_support(process({"network.type": "lokr", **changes}), strict=True)
+    assert [warning.partition(",")[0] for warning in given] == warnings
+
+
+@pytest.mark.parametrize("factor", [0, -2, 1025, "auto"])
+def test_a_factor_that_means_nothing_is_refused(factor):
+    with pytest.raises(JobError, match="lokr_factor"):
+        process({"network.lokr_factor": factor})
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,9 @@ def adapter_file(folder, values):
         {"x.lora_A.weight": 1, "x.lora_B.weight": 1},
         {"x.lora_down.weight": 1, "x.lora_up.weight": 1},
         {"x.lokr_w1": 1, "x.lokr_w2": 1},
+        {"x.lokr_w1": 1, "x.lokr_w2": 1, "x.alpha": np.inf},
+        {"x.lokr_w1": 1, "x.lokr_w2_a": 1, "x.lokr_w2_b": 1, "y.lokr_w1": 1, "y.lokr_w2": 0},
+        {"x.hada_w1_a": 1},
     ],
 )
 def test_a_trained_adapter_of_any_kind_passes(tmp_path, values):
@@ -30,7 +33,9 @@ def test_a_trained_adapter_of_any_kind_passes(tmp_path, values):
     [
         {"x.lora_A.weight": 1, "x.lora_B.weight": -0.0, "x.alpha": 4},
         {"x.lora_A.weight": 1},
-        {"x.lokr_w1": 0, "x.lokr_w2": 0},
+        {"x.lokr_w1": 1, "x.lokr_w2": 0, "x.alpha": 4},
+        {"x.lokr_w1": 1, "x.lokr_w2_a": 1, "x.lokr_w2_b": 0},
+        {"x.hada_w1_a": 0},
         {},
     ],
 )

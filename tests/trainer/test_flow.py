@@ -64,6 +64,11 @@ def test_loss_weights():
     assert flow.loss_weight(0.3, TrainConfig()) == 1
 
 
+def test_weighted_wins_over_linear_timesteps():
+    both = TrainConfig(timestep_type="weighted", linear_timesteps=True)
+    assert [flow.loss_weight(level, both) for level in (1, 0.9)] == pytest.approx([0.91, 1.51])
+
+
 @pytest.mark.long_but("wan21_1b-64-3-None")
 @pytest.mark.parametrize(
     ("key", "side", "factor", "terminal"),

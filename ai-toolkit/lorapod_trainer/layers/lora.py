@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -62,6 +63,7 @@ class LoraLinear(lora.Linear):
         super().__init__(*args, **kwargs)
         self.current: Any = _PassWeights()
         self.has_dropout = isinstance(self.lora_dropout[PEFT_NAME], nn.Dropout)
+        self.rank: int = self.r[PEFT_NAME]
         self.joined: JoinedLinears | None = None  # in the first of several layers that share an input
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -70,11 +72,14 @@ class LoraLinear(lora.Linear):
         if current.offset is not None:
             return base(x) + current.offset
         rows = x.reshape(-1, self.in_features)
-        if base.is_quantised or self.has_dropout or base.active_branches:
-            low_rank = F.linear(self.lora_dropout[PEFT_NAME](rows), current.down)
+        mask = _dropout_mask([self], rows)
+        if base.is_quantised or base.active_branches:
+            low_rank = F.linear(rows, current.down)
+            if mask is not None:
+                low_rank = low_rank * mask
             output = base.product(rows).addmm_(low_rank, current.up.t())
         else:
-            output = lora_product(rows, base.weight, base.bias, current.down, current.up, 1)
+            output = lora_product(rows, base.weight, base.bias, current.down, current.up, 1, mask)
         return output.view(*x.shape[:-1], self.out_features)
 
     @property
@@ -94,8 +99,22 @@ def project(layers: Sequence[Any], x: Tensor) -> list[Tensor]:
     rows = x.reshape(-1, first.in_features)
     joined = first.joined
     current = first.current
-    outputs = lora_product(rows, joined.weight, joined.bias, current.down, current.up, len(layers))
+    mask = _dropout_mask(layers, rows)
+    outputs = lora_product(rows, joined.weight, joined.bias, current.down, current.up, len(layers), mask)
     return [
         layer.base_layer.add_branches(output, rows).unflatten(0, x.shape[:-1])
         for layer, output in zip(layers, outputs.split(first.out_features, dim=1), strict=True)
     ]
+
+
+def _dropout_mask(layers: Sequence[LoraLinear], rows: Tensor) -> Tensor | None:
+    """Draw the factors for the layers' low-rank activations: (rows, layers * rank). Return None without dropout.
+
+    Each layer draws its own, so that a job drops the same values whether or not its plan joins the layers.
+    """
+    first = layers[0]
+    if not first.has_dropout:
+        return None
+    ones = rows.new_ones(rows.shape[0], first.rank)
+    masks = [layer.lora_dropout[PEFT_NAME](ones) for layer in layers]
+    return torch.cat(masks, dim=1) if len(masks) > 1 else masks[0]

@@ -15,21 +15,26 @@ from torch import Tensor
 from lorapod_trainer.layers import selective
 
 
-def lora_product(rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int) -> Tensor:
+def lora_product(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, mask: Tensor | None
+) -> Tensor:
     """Return each layer's `rows weight^T + bias + rows down^T up^T`, side by side.
 
     rows: (rows, in). weight: (layers * out, in). down: (layers * rank, in). up: (layers * out, rank).
+    Dropout's `mask` multiplies `rows down^T`, and has its shape.
     """
     product = _opaque_forward if torch.compiler.is_compiling() else _EagerProduct.apply
-    return product(rows, weight, bias, down, up, layers)[0]
+    return product(rows, weight, bias, down, up, layers, mask)[0]
 
 
 def _forward(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the low-rank activations that the backward pass needs."""
     output = F.linear(rows, weight, bias)
     low_rank = F.linear(rows, down)
+    if mask is not None:
+        low_rank.mul_(mask)
     if layers == 1:
         output.addmm_(low_rank, up.t())
     else:
@@ -44,6 +49,7 @@ def _backward(
     weight: Tensor,
     down: Tensor,
     up: Tensor,
+    mask: Tensor | None,
     layers: int,
     needs_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,6 +62,8 @@ def _backward(
         low_rank_gradient = torch.empty_like(low_rank)
         _by_layer(low_rank_gradient, layers).baddbmm_(by_layer, up.unflatten(0, (layers, -1)), beta=0)
         up_gradient = torch.bmm(by_layer.mT, _by_layer(low_rank, layers)).flatten(0, 1)
+    if mask is not None:
+        low_rank_gradient.mul_(mask)
     down_gradient = low_rank_gradient.t() @ rows
     rows_gradient = (gradient @ weight).addmm_(low_rank_gradient, down) if needs_rows else rows.new_empty(0)
     return rows_gradient, down_gradient, up_gradient
@@ -72,7 +80,7 @@ _opaque_backward = torch.library.custom_op("lorapod::lora_product_backward", _ba
 
 @_opaque_forward.register_fake
 def _forward_shapes(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int
+    rows: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, layers: int, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     return rows.new_empty(rows.shape[0], weight.shape[0]), rows.new_empty(rows.shape[0], down.shape[0])
 
@@ -85,6 +93,7 @@ def _backward_shapes(
     weight: Tensor,
     down: Tensor,
     up: Tensor,
+    mask: Tensor | None,
     layers: int,
     needs_rows: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,19 +102,19 @@ def _backward_shapes(
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """Keep what the backward pass needs. torch passes these arguments by name."""
-    rows, weight, _bias, down, up, ctx.layers = inputs
+    rows, weight, _bias, down, up, ctx.layers, mask = inputs
     ctx.needs_rows = rows.requires_grad
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(rows, output[1], weight, down, up)
+    ctx.save_for_backward(rows, output[1], weight, down, up, mask)
 
 
 def _input_gradients(backward: Any, context: Any, gradient: Tensor | None, _unused: None) -> tuple[Tensor | None, ...]:
     """Call `backward`, and return one gradient or None for each argument of `_forward`."""
     if gradient is None:
-        return (None,) * 6
+        return (None,) * 7
     rows, down, up = backward(gradient, *context.saved_tensors, context.layers, context.needs_rows)
-    return rows if context.needs_rows else None, None, None, down, up, None
+    return rows if context.needs_rows else None, None, None, down, up, None, None
 
 
 _opaque_forward.register_autograd(

@@ -31,7 +31,7 @@ class Denoiser(DiffusionModel):
                 self.adapters[expert] = add_adapter(family, transformer, process.network, plan, generator)
             transformer.train()
         blocks = [family.blocks_of(transformer) for transformer in transformers.values()]
-        self._has_dropout = process.network.dropout > 0
+        self._has_dropout = process.network.lora_dropout > 0
         self.checkpointing = Checkpointing(blocks, has_dropout=self._has_dropout, keeps_mlp=plan.keeps_mlp_output)
 
     def bucket_plan(self, latents: Tensor, conditioning: Conditioning) -> BucketPlan:

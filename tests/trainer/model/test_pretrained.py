@@ -39,6 +39,16 @@ def test_the_model_starts_as_the_lora_left_it_at_any_larger_rank_and_alpha(train
         assert losses(wider) == expected
 
 
+def test_the_ranks_that_a_smaller_lora_lacks_learn_too(trained, load):
+    (path,), _ = trained()
+    parts = load(lora_rank=6, **starting(path))
+    (lora,) = parts.denoiser.adapters.values()
+    layer = lora.layers["transformer_blocks.0.attn.to_q"]
+    assert not layer.up[:, 4:].any()
+    parts.stepper.step([parts.batches.at(0)])
+    assert layer.up[:, 4:].any(dim=0).all()
+
+
 def test_other_trainers_forms(trained, load, tmp_path):
     files, expected = trained("wan22_14b")
     both = {}

@@ -52,10 +52,11 @@ def test_the_default_optimiser_is_fused_adamw_with_the_formats_epsilon(load):
         ("linear", {}, [1, 0.75, 0.5, 0.25]),
         ("linear", {"start_factor": 0.2, "end_factor": 1}, [0.2, 0.4, 0.6, 0.8]),
         ("cosine", {}, [(1 + math.cos(math.pi * n / 4)) / 2 for n in range(4)]),
+        ("cosine", {"T_max": 2}, [1, 0.5, 0, 0.5]),
         ("cosine_with_restarts", {"T_0": 2}, [1, 0.5, 1, 0.5]),
         ("step", {"step_size": 2, "gamma": "1e-1"}, [1, 1, 0.1, 0.1]),
     ],
-    ids=["constant", "warmup", "linear", "linear_rising", "cosine", "restarts", "step"],
+    ids=["constant", "warmup", "linear", "linear_rising", "cosine", "own_t_max", "restarts", "step"],
 )
 def test_schedules(name, params, factors):
     train = TrainConfig(steps=4, lr=1, lr_scheduler=name, lr_scheduler_params=params)
@@ -99,8 +100,19 @@ def test_accumulated_gradients_are_summed_in_both_forms(load):
     assert older.stepper.optimizer.param_groups[0]["lr"] == pytest.approx(0.5e-4)
 
 
-def test_gradients_are_clipped(load):
-    parts = load(train={"max_grad_norm": 0.001})
+def test_a_max_grad_norm_of_zero_leaves_the_gradients_as_they_are(load):
+    parts = load(train={"max_grad_norm": 0})
+    seen = gradients_at_updates(parts)
+    batch = parts.batches.at(0)
+    _, gradients = parts.stepper.forward_backward.run([batch])
+    parts.stepper.step([batch])
+    assert seen[0].any()
+    torch.testing.assert_close(seen[0], torch.cat([gradient.flatten() for gradient in gradients.values()]))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_gradients_are_clipped(load, optimizer):
+    parts = load(train={"max_grad_norm": 0.001, "optimizer": optimizer})
     seen = gradients_at_updates(parts)
     parts.stepper.step([parts.batches.at(0)])
     assert seen[0].norm().item() == pytest.approx(0.001, rel=1e-3)

@@ -12,14 +12,15 @@ from lorapod.config.schema import NetworkConfig
 from lorapod.formats.plan import Plan
 from lorapod_trainer.families import Family
 from lorapod_trainer.model.adapters.base import Adapter
+from lorapod_trainer.model.adapters.lokr import Lokr
 from lorapod_trainer.model.adapters.lora import Lora
 
 __all__ = ["Adapter", "adapter_type", "add_adapter"]
 
 
 def adapter_type(network: NetworkConfig) -> type[Adapter]:
-    """Return the kind of adapter that the settings ask for. LoRA is the only kind."""
-    return Lora
+    """Return the kind of adapter that the settings ask for."""
+    return Lokr if network.is_lokr else Lora
 
 
 def add_adapter(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lorapod.config.schema import NetworkConfig
+from lorapod.core.errors import JobError
 from lorapod.models import Expert, Model
 from lorapod_trainer.layers.lora import Layout
 
@@ -62,3 +63,19 @@ class Adapter(ABC):
     @abstractmethod
     def file_metadata(network: NetworkConfig) -> dict[str, Any]:
         """Return the entries of a file's metadata that describe this kind of adapter."""
+
+
+def layers_to_train(transformer: nn.Module, layout: Layout, network: NetworkConfig) -> dict[str, Any]:
+    """Return the Linear layers that get an adapter, by their full names."""
+    layers = {
+        name: module
+        for name, module in transformer.named_modules()
+        if isinstance(module, nn.Linear) and layout.block_of(name) and network.network_kwargs.admits(name)
+    }
+    if not layers:
+        raise JobError(
+            "invalid_request",
+            "network_kwargs leaves no layer to train. "
+            f"Change its filters to match layer names such as transformer.{layout.blocks[0]}.0.",
+        )
+    return layers

@@ -16,13 +16,12 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
 from lorapod.config.schema import NetworkConfig
-from lorapod.core.errors import JobError
 from lorapod.models import Expert, Model
 from lorapod_trainer.layers.linear import JoinedLinears
 from lorapod_trainer.layers.lora import PEFT_NAME, Layout, LoraLinear
 from lorapod_trainer.layers.stacking import cast_and_stack, unstack
-from lorapod_trainer.model.adapters.base import Adapter, FileStem
-from lorapod_trainer.model.adapters.lora_reader import LayerTensors, matrices_fit, pop_layer, read_layers
+from lorapod_trainer.model.adapters.base import Adapter, FileStem, layers_to_train
+from lorapod_trainer.model.adapters.lora_reader import LayerTensors, file_error, matrices_fit, read_trained_layers
 
 
 class Lora(Adapter):
@@ -46,9 +45,7 @@ class Lora(Adapter):
             self._named_parameters[f"{name}.down"] = layer.down
             self._named_parameters[f"{name}.up"] = layer.up
 
-        # With dropout each layer drops other values of its input, so none can share a product.
-        sharing = Layout(blocks=layout.blocks) if network.dropout else layout
-        self._groups, self._modulations = _group_layers(self.layers, sharing)
+        self._groups, self._modulations = _group_layers(self.layers, layout)
         for group in self._groups:
             if len(group) > 1:
                 group[0].joined = JoinedLinears([layer.base_layer for layer in group])
@@ -82,21 +79,12 @@ class Lora(Adapter):
             self._set_matrices(layer, tensors[down_key], tensors[up_key])
 
     def load_file(self, path: Path, model: Model, expert: Expert) -> list[str]:
-        unused = read_layers(path, expert)
-        total = len(unused)
-        for name, layer in self.layers.items():
-            tensors = pop_layer(unused, name, self._file_stem)
-            if tensors:
-                down, up = _checked_matrices(path, name, tensors, layer)
-                self._set_matrices(layer, down, up)
-        if len(unused) == total:
-            raise _file_error(path, f"has none of the layers that this job trains. Give a LoRA for {model.key}")
-        if not unused:
-            return []
-        return [
-            f"{len(unused)} of the {total} layers in {path.name}, such as {min(unused)}, were left out, "
-            "because this job does not train them."
-        ]
+        tensors_by_layer, warnings = read_trained_layers(path, model, expert, self.layers, self._file_stem)
+        for name, tensors in tensors_by_layer.items():
+            layer = self.layers[name]
+            down, up = _checked_matrices(path, name, tensors, layer)
+            self._set_matrices(layer, down, up)
+        return warnings
 
     @staticmethod
     def file_metadata(network: NetworkConfig) -> dict[str, Any]:
@@ -132,6 +120,7 @@ class Lora(Adapter):
         activated = F.silu(embedding)
         for group, (down, up) in zip(self._modulations, self._modulation_weights, strict=True):
             low_ranks = F.linear(activated, down).unflatten(1, (len(group), -1))  # (batch, layers, rank)
+            low_ranks = group[0].lora_dropout[PEFT_NAME](low_ranks)
             ups = up.unflatten(0, (len(group), -1))  # (layers, out_features, rank)
             offsets = torch.bmm(low_ranks.transpose(0, 1), ups.transpose(1, 2))
             # Each gets memory of its own: a compiled block would tell a slice at offset 0 from the others.
@@ -142,17 +131,7 @@ class Lora(Adapter):
 def _inject_layers(transformer: nn.Module, layout: Layout, network: NetworkConfig) -> dict[str, Any]:
     """Replace each Linear layer that is to be trained by a `LoraLinear`, and return those by name."""
     # peft gets full names, because the suffix `proj_out` would also match the final layer.
-    names = [
-        name
-        for name, module in transformer.named_modules()
-        if isinstance(module, nn.Linear) and layout.block_of(name) and network.network_kwargs.admits(name)
-    ]
-    if not names:
-        raise JobError(
-            "invalid_request",
-            "network_kwargs leaves no layer to train. "
-            f"Change its filters to match layer names such as transformer.{layout.blocks[0]}.0.",
-        )
+    names = list(layers_to_train(transformer, layout, network))
     config = LoraConfig(
         r=network.lora_rank,
         lora_alpha=network.lora_alpha,
@@ -198,20 +177,16 @@ def _group_layers(layers: dict[str, Any], layout: Layout) -> tuple[list[list[Any
 def _checked_matrices(path: Path, name: str, tensors: LayerTensors, layer: LoraLinear) -> tuple[Tensor, Tensor]:
     """Return a file's matrices for one layer, with its alpha applied. Raise if the layer cannot take them."""
     if not matrices_fit(tensors, layer.base_layer):
-        raise _file_error(path, f"does not fit this transformer (at {name}). Give a LoRA that was made for this model")
+        raise file_error(path, f"does not fit this transformer (at {name}). Give a LoRA that was made for this model")
     down = tensors["down"].float()
     up = tensors["up"].float()
     rank = len(down)
     if rank > len(layer.down):
-        raise _file_error(
+        raise file_error(
             path, f"has rank {rank}, but this job has rank {len(layer.down)}. Set lora_rank to {rank} or more"
         )
     if not (down.isfinite().all() and up.isfinite().all()):
-        raise _file_error(path, f"has NaN or infinite weights (at {name}). Give another LoRA")
+        raise file_error(path, f"has NaN or infinite weights (at {name}). Give another LoRA")
     if "alpha" in tensors:
         up = up * tensors["alpha"].float() / rank
     return down, up
-
-
-def _file_error(path: Path, problem: str) -> JobError:
-    return JobError("weights", f"pretrained_lora_path {path.name} {problem}.")

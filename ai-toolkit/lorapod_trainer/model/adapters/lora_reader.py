@@ -1,15 +1,17 @@
-"""Reading LoRA files in the key formats that other trainers write."""
+"""Reading LoRA and LoKr files in the key formats that other trainers write."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor, nn
 
-from lorapod.models import Expert
+from lorapod.core.errors import JobError
+from lorapod.models import Expert, Model
 from lorapod_trainer.model.adapters.base import FileStem
 
-LayerTensors = dict[str, Tensor]  # by role: "down", "up", "alpha" or "other"
+LayerTensors = dict[str, Tensor]  # by role: "down", "up", "alpha", the name of a LoKr's matrix, or "other"
 _PREFIX = re.compile(r"^(?:transformer\.|diffusion_model\.)?(?:transformer_([12])\.)?")
 _EXPERT_NUMBERS = {"high_noise": "1", "low_noise": "2"}  # in a Wan 2.2 file that holds both experts
 _ROLES = {
@@ -18,6 +20,7 @@ _ROLES = {
     ".lora_B.weight": "up",
     ".lora_up.weight": "up",
     ".alpha": "alpha",
+    **{f".lokr_{name}": f"lokr_{name}" for name in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b")},
 }
 
 
@@ -31,6 +34,32 @@ def read_layers(path: Path, expert: Expert) -> dict[str, LayerTensors]:
             stem, role = _split_role(key)
             layers.setdefault(stem[prefix.end() :], {})[role] = tensor
     return layers
+
+
+def read_trained_layers(
+    path: Path, model: Model, expert: Expert, names: Iterable[str], file_stem: FileStem
+) -> tuple[dict[str, LayerTensors], list[str]]:
+    """Read a file to start from. Return its tensors for those of the named layers that it has, and warnings."""
+    unused = read_layers(path, expert)
+    total = len(unused)
+    layers = {}
+    for name in names:
+        tensors = pop_layer(unused, name, file_stem)
+        if tensors:
+            layers[name] = tensors
+    if not layers:
+        raise file_error(path, f"has none of the layers that this job trains. Give a LoRA for {model.key}")
+    if not unused:
+        return layers, []
+    warning = (
+        f"{len(unused)} of the {total} layers in {path.name}, such as {min(unused)}, were left out, "
+        "because this job does not train them."
+    )
+    return layers, [warning]
+
+
+def file_error(path: Path, problem: str) -> JobError:
+    return JobError("weights", f"pretrained_lora_path {path.name} {problem}.")
 
 
 def pop_layer(layers: dict[str, LayerTensors], name: str, file_stem: FileStem) -> LayerTensors | None:
