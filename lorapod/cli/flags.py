@@ -119,7 +119,7 @@ class RequestFlags:
     learning_rate: Annotated[str | None, value_option("X", "The learning rate, such as 1e-4.")] = None
     network_type: Annotated[
         str | None,
-        value_option("TYPE", "The kind of adapter: lora, or lokr, which makes a much smaller file. Default: lora."),
+        value_option("TYPE", "The kind of adapter: lora or lokr. A LoKr's file is smaller. Default: lora."),
     ] = None
     lora_rank: Annotated[
         str | None, value_option("N", "The LoRA's rank. A higher rank can learn more, and makes a larger file.")

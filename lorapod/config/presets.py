@@ -27,6 +27,8 @@ _PLACES = {
     "model_path": ("model", "name_or_path"),
     "validation": ("validation",),
 }
+# For the param `network_type`. The job file's own default, -1, leaves a LoKr about 5% of a LoRA's parameters.
+_LOKR_FACTOR = 16
 _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
 
@@ -66,6 +68,8 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         *sections, key = _PLACES[param]
         section = block[sections[0]] if sections else block
         section[key] = given[param]
+    if params.network_type == "lokr":
+        block["network"].setdefault("lokr_factor", _LOKR_FACTOR)
     if "lora_rank" in given:
         block["network"].pop("rank", None)
         if block["network"]["type"] == "lokr":  # or the rank that was asked for would be ignored

@@ -186,7 +186,7 @@ class Params(_Strict):
     )
     network_type: Literal["lora", "lokr"] | None = _param(
         "The kind of adapter: `lora` (the default) or [`lokr`](training-advice.md#lora-or-lokr). "
-        "A LoKr has full rank unless you give `lora_rank`.",
+        "A LoKr has factor 16 unless `config` sets one, and full rank unless you give `lora_rank`.",
         '"lora" or "lokr"',
     )
     lora_rank: Rank | None = _param(

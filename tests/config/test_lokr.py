@@ -36,3 +36,16 @@ def test_the_shapes_for_an_mlps_first_layer(keys, shapes):
 def test_a_lokr_has_full_rank_unless_the_request_gives_a_rank(params, is_lokr, has_rank):
     network = parse_process(merge_params(load_preset(MODELS["flux_dev"]), Params(**params))).network
     assert (network.is_lokr, network.has_rank) == (is_lokr, has_rank)
+
+
+@pytest.mark.parametrize(
+    ("params", "factor"),
+    [
+        ({"network_type": "lokr"}, 16),
+        ({"network_type": "lokr", "config": {"network": {"lokr_factor": -1}}}, -1),
+        ({"config": {"network": {"type": "lokr"}}}, -1),
+    ],
+)
+def test_the_param_has_its_own_default_factor_and_a_job_file_keeps_upstreams(params, factor):
+    network = parse_process(merge_params(load_preset(MODELS["flux_dev"]), Params(**params))).network
+    assert network.lokr_factor == factor

@@ -21,8 +21,8 @@ FULL = {"network_type": "lokr", "lora_rank": None}
 LOW_RANK = {"network_type": "lokr", "lora_rank": 2, "lora_alpha": 3}
 
 
-def starting(path, **network):
-    return {"network": {"pretrained_lora_path": str(path), **network}}
+def starting(path):
+    return {"network": {"pretrained_lora_path": str(path), "lokr_factor": 8}}
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def trained(run, load):
     """Train a job. Return its first file, and its parts with the trained weights."""
 
     def trained(key="flux_dev", **options):
-        options |= {"name": "first", **EXACT}
+        options |= {"name": "first", "network": {"lokr_factor": 8}, **EXACT}
         return run(key, **options).outputs.saves()[None][0], load(key, **options)
 
     return trained
@@ -72,7 +72,7 @@ def test_the_card_has_a_diffusers_snippet_only_if_it_gives_the_trained_model(tra
     loading = [line for code in body.iter("code") for line in code.text.splitlines() if ".load_lora" in line]
     pipeline = stock.load_pipeline(tiny(key))
 
-    assert "as a LoKr with factor -1" in texts(body, "p")[0]
+    assert "as a LoKr with factor 8" in texts(body, "p")[0]
     assert ("library_name" in data) == ("diffusers" in data["tags"]) == snippet.pipeline_loads_lokr
     assert bool(loading) == bool(snippet.pipeline_loads_lokr or snippet.lokr_prefix)
     if not snippet.pipeline_loads_lokr:
