@@ -24,6 +24,7 @@ _CHECKBOXES: dict[str, tuple[str, str | bool]] = {
     "write_captions": ("caption", "missing"),
     "skip_bad_files": ("skip_bad_files", True),
     "validation": ("validation", True),
+    "lokr": ("network_type", "lokr"),
 }
 # The params that a new job does not take over from an earlier one.
 _NOT_REUSED = ("name", "output_path", "model", "dataset_path", "dataset_files", "control_path")
@@ -52,6 +53,7 @@ class SettingsForm(BaseModel):
     seed: str = ""
     sample_prompts: str = ""
     validation: bool = False
+    lokr: bool = False
     more: str = ""  # "Other params": YAML with any other params, and the runpod block
 
     def to_request(self, source_params: dict[str, str]) -> dict[str, Any]:

@@ -90,7 +90,13 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=0, vae_in_fp32=False),
+    snippet=SnippetSpec(
+        guidance_argument="guidance_scale",
+        guidance_offset=0,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=False,
+        lokr_prefix="transformer",
+    ),
     upstream_components=("scheduler",),
 )
 

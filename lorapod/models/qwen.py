@@ -76,7 +76,13 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=128,
-    snippet=SnippetSpec(guidance_argument="true_cfg_scale", guidance_offset=0, vae_in_fp32=False),
+    snippet=SnippetSpec(
+        guidance_argument="true_cfg_scale",
+        guidance_offset=0,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=False,
+        lokr_prefix="diffusion_model",
+    ),
     upstream_components=(),
 )
 

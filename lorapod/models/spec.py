@@ -128,6 +128,10 @@ class SnippetSpec:
     guidance_argument: str
     guidance_offset: int  # what that argument takes beyond the ordinary scale, at which 1 is no guidance
     vae_in_fp32: bool
+    pipeline_loads_lokr: bool  # whether `load_lora_weights` takes a LoKr
+    # What a file's keys have before diffusers' name of a layer. The transformer's `load_lora_adapter` needs it to load
+    # a LoKr. None if the keys have other names than diffusers'.
+    lokr_prefix: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

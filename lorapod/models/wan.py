@@ -73,7 +73,13 @@ SPEC = FamilySpec(
     },
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=0, vae_in_fp32=True),
+    snippet=SnippetSpec(
+        guidance_argument="guidance_scale",
+        guidance_offset=0,
+        vae_in_fp32=True,
+        pipeline_loads_lokr=False,
+        lokr_prefix=None,
+    ),
     upstream_components=(),
 )
 

@@ -13,6 +13,7 @@ from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
 from lorapod.formats.plan import OFFLOAD_BUFFERS, Plan, offloaded_block_indexes
 from lorapod.hardware.nvml import GIB
 from lorapod.models.architecture import Block, Layer
+from lorapod.planning.adapter_costs import largest_temporaries, layer_cost, trained_parameters
 from lorapod.planning.setups import Precision, Setup
 from lorapod.planning.workload import Bucket, Workload
 
@@ -75,11 +76,12 @@ class MemoryModel:
         self._architecture = workload.architecture
         self._blocks = [block for _, block in workload.architecture.blocks]
         self._rank = workload.process.network.lora_rank
+        self._adapter_temporaries = largest_temporaries(workload.process.network, workload.architecture)
         self._itemsize = workload.itemsize
         self._largest_layer = max(layer.size for block in self._blocks for layer in block.layers)
 
         # These three are for one expert.
-        self.lora_parameters = _lora_parameters(workload)
+        self.lora_parameters = trained_parameters(workload.process.network, workload.architecture)
         self.gradient_bytes = _FP32 * self.lora_parameters
         self.update_bytes = self._update_bytes()
 
@@ -107,7 +109,7 @@ class MemoryModel:
 
     def forward_bytes(self, bucket: Bucket) -> int:
         """Return the peak, beyond the weights, of a pass that keeps nothing for a backward pass."""
-        per_token = self._itemsize * self._architecture.forward_temporaries
+        per_token = self._itemsize * (self._architecture.forward_temporaries + self._adapter_temporaries)
         return round((bucket.tokens + bucket.text_tokens) * per_token) + self.input_bytes(bucket)
 
     def input_bytes(self, bucket: Bucket) -> int:
@@ -178,7 +180,7 @@ class MemoryModel:
         inputs = items * self.input_bytes(bucket)
         gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass
         temporaries = tokens * self._itemsize * self._architecture.backward_temporaries
-        temporaries += inputs
+        temporaries += inputs + tokens * self._itemsize * self._adapter_temporaries
 
         # What each block keeps for the backward pass, if it is selective and if it is not checkpointed at all.
         attention_outputs = 1.02 if joint else 2.04
@@ -221,10 +223,8 @@ class MemoryModel:
         if items > 1 and block.joint and any(layer.stream == "text" for layer in block.layers):
             per_token += itemsize * width  # the attention's output, cut into text and image, has to be copied
         per_text_token = per_token if block.joint else (4 + 2 * itemsize) * width
-        dropout_copies = 2 if self._workload.process.network.dropout > 0 else 0  # its output and its mask
-        lora_values = sum(
-            rows_of(layer, bucket) * (self._rank + dropout_copies * layer.in_features) for layer in block.layers
-        )
+        network = self._workload.process.network
+        lora_values = sum(rows_of(layer, bucket) * layer_cost(network, layer).kept for layer in block.layers)
         return bucket.tokens * per_token + bucket.text_tokens * per_text_token + lora_values * itemsize
 
     def _compute_block_bytes(self, precision: Precision) -> list[int]:
@@ -242,17 +242,6 @@ class MemoryModel:
             features = sum(layer.in_features + layer.out_features for block in self._blocks for layer in block.layers)
             total += features * _RECOVERY_RANK * self._itemsize
         return total
-
-
-def _lora_parameters(workload: Workload) -> int:
-    network = workload.process.network
-    features = sum(
-        layer.in_features + layer.out_features
-        for name, block in workload.architecture.blocks
-        for layer in block.layers
-        if network.network_kwargs.admits(f"{name}.{layer.name}")
-    )
-    return network.lora_rank * features
 
 
 def _streamed_bytes(moving: list[int]) -> int:

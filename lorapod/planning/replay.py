@@ -14,7 +14,7 @@ def obstacle(workload: Workload, setup: Setup) -> str | None:
     """Return why this set-up cannot use CUDA graphs, as a clause that follows "because". Return None if it can."""
     if setup.offloaded or setup.swaps_experts or setup.sharded:
         return "they need the whole base model to stay on the GPU"
-    if workload.process.network.dropout:
+    if workload.process.network.lora_dropout:
         return "they do not work with network.dropout"
     cached_tables = workload.model.spec.cached_position_tables
     if cached_tables is not None and _position_tables(workload) > cached_tables:

@@ -186,5 +186,5 @@ def _selective_modes(workload: Workload, precision: Precision, *, compiled: bool
     if compiled:
         yield False, False  # this spares the compiler a graph
     yield True, False
-    if not (precision.qtype or workload.process.network.dropout):  # only then is a layer with its LoRA one product
+    if not (precision.qtype or workload.process.network.is_lokr):  # only then is a layer with its LoRA one product
         yield True, True

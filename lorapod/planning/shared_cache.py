@@ -45,6 +45,7 @@ def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
         plan.precision,
         plan.quantized_matmul,
         workload.process.network.lora_rank,
+        workload.process.network.model_dump(include={"type", "dropout", "lokr_factor", "lokr_full_rank"}),
         has_one_item_each,
         plan.fuses_layers,
         plan.keeps_mlp_output,
@@ -54,7 +55,8 @@ def compile_cache(settings: Settings, workload: Workload, plan: Plan) -> Path:
 
 
 def timings_file(settings: Settings, workload: Workload, plan: Plan) -> Path:
-    return _file(settings, "timings", workload, plan, [plan.dtype, plan.processes], "json")
+    kind = ["lokr"] if workload.process.network.is_lokr else []
+    return _file(settings, "timings", workload, plan, [plan.dtype, plan.processes, *kind], "json")
 
 
 async def fetch(settings: Settings, path: Path) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from lorapod.hardware.machine import Machine
 from lorapod.models.architecture import Block
+from lorapod.planning.adapter_costs import layer_cost
 from lorapod.planning.memory import CheckpointedBlocks, WeightMemory, rows_of
 from lorapod.planning.setups import Setup
 from lorapod.planning.workload import Bucket, Workload
@@ -31,6 +32,7 @@ _QUANTISED_LAUNCH_FACTOR = 1.4
 _FORWARD_SHARE = 0.39  # of the launches, and of the bytes that they move
 _LINEAR_PASSES = 2  # frozen weights need no gradient of their own
 _ATTENTION_PASSES = 3.5
+_ADAPTER_PASSES = 3.5
 
 # What is not hidden by overlapping
 _EXPOSED_TRANSFER_SHARE = 0.15  # of a transfer, even beside longer work
@@ -70,6 +72,7 @@ class _ForwardWork:
     linear_flops: float = 0
     mlp_output_flops: float = 0  # a part of `linear_flops`
     attention_flops: float = 0
+    adapter_seconds: float = 0  # of a LoKr's kernels, which the compiler cannot fuse
     moved_bytes: float = 0
     launches: float = 0
     launches_compiled: float = 0
@@ -116,6 +119,7 @@ class TimeModel:
         moved += weight_uses * _unpacking_bytes(setup.precision.qtype, compiled=setup.compile)
 
         device = self._kernel_seconds(flops, moved) + launches * _KERNEL_GAP_SECONDS
+        device += _ADAPTER_PASSES * forward.adapter_seconds + repeated.adapter_seconds
         return StepTime(device, host, self._transfer_seconds(setup, weights, forward, passes=2))
 
     def forward_seconds(self, setup: Setup, weights: WeightMemory, bucket: Bucket) -> float:
@@ -124,6 +128,7 @@ class TimeModel:
         moved = work.moved_bytes + work.parameters * _unpacking_bytes(setup.precision.qtype, compiled=False)
         launches = _launches(setup, work.launches)
         device = self._kernel_seconds(work.linear_flops + work.attention_flops, moved) + launches * _KERNEL_GAP_SECONDS
+        device += work.adapter_seconds
         transfer = self._transfer_seconds(setup, weights, work, passes=1)
         return StepTime(device, launches * _LAUNCH_SECONDS, transfer).seconds()
 
@@ -170,13 +175,21 @@ class TimeModel:
         keys = bucket.tokens + bucket.text_tokens
         queries = keys if block.joint else bucket.tokens
         flops = {layer: items * 2 * layer.size * rows_of(layer, bucket) for layer in block.layers}
+        adapter_seconds = 0.0
+        adapter_launches = 0
+        for layer in block.layers:
+            cost = layer_cost(self._workload.process.network, layer)
+            row_seconds = self._kernel_seconds(2 * cost.products, cost.moved * self._workload.itemsize)
+            adapter_seconds += items * rows_of(layer, bucket) * row_seconds
+            adapter_launches += cost.launches
         return _ForwardWork(
+            adapter_seconds=adapter_seconds,
             linear_flops=sum(flops.values()),
             mlp_output_flops=sum(count for layer, count in flops.items() if layer.out_features < layer.in_features),
             attention_flops=items * 4 * queries * keys * width,
             moved_bytes=items * queries * width * block.moved * _FORWARD_SHARE,
-            launches=block.launches * _FORWARD_SHARE,
-            launches_compiled=block.launches_compiled * _FORWARD_SHARE,
+            launches=block.launches * _FORWARD_SHARE + adapter_launches,
+            launches_compiled=block.launches_compiled * _FORWARD_SHARE + adapter_launches,
             parameters=block.size,
         )
 

@@ -6,6 +6,7 @@ import re
 
 import yaml
 
+from lorapod.report.adapter_facts import description, pipeline_loads
 from lorapod.report.rendering import render
 from lorapod.report.snippets import comfy_snippet, diffusers_snippet
 from lorapod.report.summary import TrainingSummary
@@ -32,13 +33,18 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     """Write the model card for a Hub repo, or for the job's folder if `repo` is None."""
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
+    # For this library the Hub shows a snippet of its own, which calls `load_lora_weights`.
+    library = "diffusers" if pipeline_loads(trained) else None
+    tags = ["lora", library, model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"]
+    if trained.process.network.is_lokr:
+        tags.append("lokr")
     data = {
         "base_model": trained.base_repo,
         "base_model_relation": "adapter",
         **model.hub_licence,
-        "library_name": "diffusers",
+        "library_name": library,
         "pipeline_tag": _TASKS[model.kind],
-        "tags": ["lora", "diffusers", model.family, _TASKS[model.kind], "template:diffusion-lora", "lorapod"],
+        "tags": [tag for tag in tags if tag],
         "instance_prompt": _Quoted(trained.trigger),
         "widget": [
             {"text": _Quoted(trained.text(preview.prompt) or "-"), "output": {"url": preview.file}}
@@ -51,6 +57,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
         front_matter=yaml.dump(given, Dumper=_CardDumper, sort_keys=False, allow_unicode=True, width=math.inf),
         trained=trained,
         gallery=gallery,
+        adapter=description(trained.process.network),
         diffusers=diffusers_snippet(trained, repo),
         comfy=comfy_snippet(trained),
         code=_markdown_code,

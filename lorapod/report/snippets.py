@@ -6,17 +6,28 @@ from pathlib import Path
 
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import SampleItem
+from lorapod.report.adapter_facts import pipeline_loads, transformer_prefix
 from lorapod.report.summary import TrainingSummary
 
 _SAVE_CLIP = 'frames[0].save("output.webp", save_all=True, append_images=frames[1:], duration={duration})'
 
 
-def diffusers_snippet(trained: TrainingSummary, repo: str | None = None) -> str:
-    """Write code that generates the first preview. It loads the LoRA from `repo`, or else from the working folder."""
+def diffusers_snippet(trained: TrainingSummary, repo: str | None = None) -> str | None:
+    """Write code that generates the first preview. It loads the LoRA from `repo`, or else from the working folder.
+
+    Return None if diffusers cannot load the job's LoKr.
+    """
+    prefix = transformer_prefix(trained)
+    if not (pipeline_loads(trained) or prefix):
+        return None
     lines = ["import diffusers", "import torch", "", *_pipeline_lines(trained)]
     second_experts = [expert.name for expert in trained.model.experts[1:]]
     for lora in trained.loras:
         arguments = [_literal(repo), f"weight_name={_literal(lora.file)}"] if repo else [_literal(lora.file)]
+        if not pipeline_loads(trained):
+            transformer = "transformer_2" if lora.expert in second_experts else "transformer"
+            lines.append(f"pipe.{transformer}.load_lora_adapter({', '.join(arguments)}, prefix={_literal(prefix)})")
+            continue
         if lora.expert in second_experts:
             arguments.append("load_into_transformer_2=True")
         lines.append(f"pipe.load_lora_weights({', '.join(arguments)})")

@@ -34,6 +34,7 @@ class TrainingSummary:
     loras: list[LoraFile]  # the files that the user should load
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
     previews: list[StoredPreview]
+    uses_builtin_trainer: bool = True
     redactor: Redactor = field(default_factory=Redactor)
 
     @classmethod

@@ -13,17 +13,19 @@ FAMILIES = ["flux_dev", "wan22_14b", "qwen_image_edit_2509"]
 BLOCKS = 5
 
 
-def stepper(key, *, device="cpu", dtype="fp32", dropout=0, events=None, **choices):
+def stepper(key, *, device="cpu", dtype="fp32", dropout=0, network=None, events=None, **choices):
     """Build a stepper whose LoRA has random `up` matrices. With zeros, half of the gradients would be zero."""
     model = MODELS[key]
-    process = full_size.preset_process(model, train={"dtype": dtype}, network={"linear": 4, "dropout": dropout})
+    network = {"linear": 4, "dropout": dropout, **(network or {})}
+    process = full_size.preset_process(model, train={"dtype": dtype}, network=network)
     family = full_size.family_on(model, process, torch.device(device))
     config = model.stock_config | shapes_of(model).TINY_CONFIG
     reporter = Reporter(([] if events is None else events).append)
     built = full_size.stepper_for(family, process, full_size.plain_plan(BLOCKS, **choices), config, reporter)
     torch.manual_seed(0)
-    for up in built.denoiser.parameters()[1::2]:
-        up.data.normal_(std=0.02)
+    for name, weight in built.denoiser.named_parameters().items():
+        if name.endswith((".up", ".lokr_w2", ".lokr_w2_b")):
+            weight.data.normal_(std=0.02)
     return built
 
 

@@ -32,6 +32,7 @@ def test_list_models():
         "licence": "FLUX.1 [dev] Non-Commercial License",
         "gated": True,
         "defaults": {
+            "network_type": "lora",
             "steps": 2000,
             "batch_size": 1,
             "learning_rate": 1e-4,

@@ -8,8 +8,10 @@ from typing import Any
 from lorapod.client.container import disk_gb, weights_gb
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.store_access import VOLUME_MOUNT
+from lorapod.config.schema import NetworkConfig
 from lorapod.core.settings import read_forced_params
 from lorapod.models import MODELS, Model
+from lorapod.planning.adapter_costs import equivalent_rank
 
 USD_PER_GB_DAY = 0.20 / 30  # RunPod's price for the volume of a stopped pod
 _WORKSPACE = "/workspace"
@@ -59,6 +61,9 @@ def _needed_gb(model: Model, params: dict[str, Any], options: RunPodOptions) -> 
     config = params["config"] if isinstance(params.get("config"), dict) else {}
     network, train, save, sample = (config.get(key) or {} for key in ("network", "train", "save", "sample"))
     rank = max(_numbers(_USUAL_RANK, params.get("lora_rank"), network.get("linear"), network.get("rank")))
+    if (params.get("network_type") or network.get("type")) == "lokr":  # at full rank it is at its largest
+        lokr = NetworkConfig.model_validate({"type": "lokr", "lokr_factor": network.get("lokr_factor")})
+        rank = max(rank, equivalent_rank(lokr, model.spec.architecture(model.stock_config)))
     steps = _numbers(params.get("steps"), train.get("steps"), _USUAL_STEPS)[0]
     intervals = [params.get("save_every"), save.get("save_every")]
     intervals += [params.get("sample_every"), sample.get("sample_every")]  # A previewed step is saved too.

@@ -160,6 +160,7 @@ def _advanced_fields() -> dict[str, Any]:
     fields["validation"] = gr.Checkbox(
         label="Keep some files out of training, and stop early when the LoRA no longer improves on them"
     )
+    fields["lokr"] = gr.Checkbox(label="Train a LoKr instead of a LoRA. Its file is smaller")
     fields["more"] = _textbox(
         "Other params",
         "Any other params of a request, in YAML. A runpod block also goes here",

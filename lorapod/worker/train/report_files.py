@@ -46,6 +46,7 @@ def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
         name=job.name,
         model=job.model,
         process=job.process,
+        uses_builtin_trainer=session.backend.is_builtin,
         redactor=session.context.redactor,
         steps=result["steps_done"],
         loras=[LoraFile(**lora) for lora in result["loras"]],
