@@ -11,8 +11,8 @@ from lorapod.config.distilled import previewed_distilled, with_previews_on
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.config.supported_keys import check_support
-from lorapod.core.redact import hf_token
 from lorapod.core.errors import JobError
+from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset, load_items
 from lorapod.data.scan import scan_datasets
@@ -28,10 +28,8 @@ from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
 from lorapod.weights.distilled import check_distilled, fallback_warning
 from lorapod.weights.download_task import local_paths
-from lorapod.weights.resolve import Part, parts_of, recovery_part
-from lorapod.weights.verify import check_hub_configs, check_local_configs, check_weights
 from lorapod.weights.resolve import Part, distilled_part, parts_of, recovery_part
-from lorapod.weights.verify import check_weights
+from lorapod.weights.verify import check_hub_configs, check_local_configs, check_weights
 
 log = logging.getLogger(__name__)
 

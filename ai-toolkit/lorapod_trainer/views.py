@@ -29,6 +29,7 @@ class View:
     def frame_count(self) -> int:
         """The number of frames that the VAE gets."""
         return max(1, len(self.frames)) + self.grey_frames
+
     scaled: Size | None = None  # if given, the picture is scaled to this, and only its edges are changed to fit `size`
 
     @property

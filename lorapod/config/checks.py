@@ -10,9 +10,8 @@ from lorapod.config.siblings import local_reader, refusal_text, sibling_by_confi
 from lorapod.config.supported_models import model_of_variant, models_of_arch, require_supported_section
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, join_problems
-from lorapod.models import RECOVERY, Expert, Model, stock_model
+from lorapod.models import DISTILLED, RECOVERY, Expert, Model, stock_model
 from lorapod.models.upstream import FINE_TUNE_VARIANTS
-from lorapod.models import DISTILLED, MODELS, RECOVERY, Expert, Model, stock_model
 
 
 def model_of(process: ProcessConfig) -> Model:

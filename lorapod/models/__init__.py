@@ -2,12 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorapod.models import flux, qwen, wan, zimage
-from lorapod.models import flux, flux2, qwen, wan
-from lorapod.models import flux, flux3, qwen, wan
-from lorapod.models import flux, qwen, qwen21, wan
-from lorapod.models.spec import Expert, FamilySpec, Model, Source
-from lorapod.models import flux, krea2, qwen, wan
+from lorapod.models import flux, flux2, flux3, krea2, qwen, qwen21, wan, zimage
 from lorapod.models.spec import DISTILLED, Expert, FamilySpec, Model, Source
 
 __all__ = [
@@ -35,14 +30,14 @@ _TABLE = (
     flux.FLUX_SCHNELL,
     qwen.QWEN_IMAGE_2512,
     qwen.QWEN_IMAGE_EDIT_2511,
-    wan.WAN22_14B_I2V,
     zimage.ZIMAGE_TURBO,
     zimage.ZIMAGE,
+    krea2.KREA2,
+    wan.WAN22_14B_I2V,
     flux2.FLUX2_KLEIN_4B,
     flux2.FLUX2_KLEIN_9B,
     flux3.FLUX3_KLEIN,
     qwen21.QWEN_IMAGE_21,
-    krea2.KREA2,
 )
 
 MODELS: Mapping[str, Model] = {model.key: model for model in _TABLE}

@@ -87,11 +87,12 @@ SPEC_4B = FamilySpec(
     trainer_class="Flux2",
     transformer_class="Flux2Transformer2DModel",
     # The VAE's 2x2 patches count as latents, because its statistics and the stock pipeline's noise are for those.
-    latent=LatentSpec(channels=128, spatial=16, temporal=1, patch=1),
+    latent=LatentSpec(channels=128, spatial=16, temporal=1, patch=1, token_multiple=1),
     side_multiple=32,
     text=TextSpec(
         max_tokens=512,
         fixed_length=True,
+        length_multiple=1,
         template_tokens=0,
         weight_bytes=6.229e9,
         linear_bytes=5.450e9,
@@ -104,7 +105,12 @@ SPEC_4B = FamilySpec(
     architecture=_architecture,
     cached_position_tables=None,
     snippet=SnippetSpec(
-        guidance_argument="guidance_scale", guidance_offset=0, takes_negative_prompt=False, vae_in_fp32=False
+        guidance_argument="guidance_scale",
+        guidance_offset=0,
+        takes_negative_prompt=False,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=True,
+        lokr_prefix="transformer",
     ),
     upstream_components=None,
 )

@@ -64,11 +64,12 @@ SPEC = FamilySpec(
     name="krea2",
     trainer_class="Krea2",
     transformer_class="Krea2Transformer2DModel",
-    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2),
+    latent=LatentSpec(channels=16, spatial=8, temporal=4, patch=2, token_multiple=1),
     side_multiple=16,
     text=TextSpec(
         max_tokens=512,
         fixed_length=False,
+        length_multiple=1,
         template_tokens=34,
         weight_bytes=8.876e9,
         linear_bytes=8.088e9,
@@ -80,8 +81,15 @@ SPEC = FamilySpec(
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=-1, vae_in_fp32=False),
-    upstream_components=(),
+    snippet=SnippetSpec(
+        guidance_argument="guidance_scale",
+        guidance_offset=-1,
+        takes_negative_prompt=True,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=False,
+        lokr_prefix="transformer",
+    ),
+    upstream_components=None,
 )
 
 _TURBO = Distilled(

@@ -59,11 +59,12 @@ SPEC = FamilySpec(
     name="qwen21",
     trainer_class="Qwen21",
     transformer_class="QwenImage21Transformer2DModel",
-    latent=LatentSpec(channels=64, spatial=16, temporal=1, patch=1),
+    latent=LatentSpec(channels=64, spatial=16, temporal=1, patch=1, token_multiple=1),
     side_multiple=32,
     text=TextSpec(
         max_tokens=8191,  # the stock pipeline never truncates, but has no positions for a longer text
         fixed_length=False,
+        length_multiple=1,
         template_tokens=14,
         weight_bytes=16.29e9,  # without the output head, which is not loaded
         linear_bytes=15.03e9,
@@ -75,8 +76,15 @@ SPEC = FamilySpec(
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "processor": "processor"},
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="true_cfg_scale", guidance_offset=0, vae_in_fp32=False),
-    upstream_components=(),
+    snippet=SnippetSpec(
+        guidance_argument="true_cfg_scale",
+        guidance_offset=0,
+        takes_negative_prompt=True,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=False,
+        lokr_prefix="transformer",
+    ),
+    upstream_components=None,
 )
 
 QWEN_IMAGE_21 = Model(
@@ -95,6 +103,7 @@ QWEN_IMAGE_21 = Model(
         max_count=3,
         vae_area=1024**2,
         side_multiple=32,
+        capping=None,
         vision=ControlVision(area=None, token_side=32),
         upstream_key="ctrl_img_1",
     ),

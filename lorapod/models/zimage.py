@@ -67,6 +67,7 @@ SPEC = FamilySpec(
     text=TextSpec(
         max_tokens=512,
         fixed_length=False,
+        length_multiple=1,
         template_tokens=512,  # none of the template is dropped, but the encoder also reads this much padding
         weight_bytes=8.045e9,
         linear_bytes=7.266e9,
@@ -78,7 +79,14 @@ SPEC = FamilySpec(
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
     cached_position_tables=None,
-    snippet=SnippetSpec(guidance_argument="guidance_scale", guidance_offset=-1, vae_in_fp32=False),
+    snippet=SnippetSpec(
+        guidance_argument="guidance_scale",
+        guidance_offset=-1,
+        takes_negative_prompt=True,
+        vae_in_fp32=False,
+        pipeline_loads_lokr=True,
+        lokr_prefix="diffusion_model",
+    ),
     upstream_components=(),
 )
 

@@ -15,6 +15,7 @@ from lorapod.core.qtypes import EIGHT_BIT, weight_bytes
 from lorapod.formats.plan import OFFLOAD_BUFFERS, Plan, offloaded_block_indexes
 from lorapod.hardware.nvml import GIB
 from lorapod.models.architecture import Block, Layer
+from lorapod.planning.adapter_costs import largest_temporaries, layer_cost, trained_parameters
 from lorapod.planning.setups import Precision, Setup
 from lorapod.planning.workload import Bucket, Workload
 
@@ -67,11 +68,14 @@ class MemoryModel:
         self._architecture = workload.architecture
         self._blocks = [block for _, block in workload.architecture.blocks]
         self._rank = workload.process.network.lora_rank
+        self._adapter_temporaries = largest_temporaries(workload.process.network, workload.architecture)
         self._itemsize = workload.itemsize
         self._largest_layer = max(layer.size for block in self._blocks for layer in block.layers)
 
         # These three are for one expert.
-        self.lora_parameters = _lora_parameters(workload)
+        self.lora_parameters = trained_parameters(
+            trained_network(workload.model, workload.process), workload.architecture
+        )
         self.gradient_bytes = _FP32 * self.lora_parameters
         self.update_bytes = self._update_bytes()
 
@@ -99,7 +103,7 @@ class MemoryModel:
 
     def forward_bytes(self, bucket: Bucket) -> int:
         """Return the peak, beyond the weights, of a pass that keeps nothing for a backward pass."""
-        per_token = self._itemsize * self._architecture.forward_temporaries
+        per_token = self._itemsize * (self._architecture.forward_temporaries + self._adapter_temporaries)
         return round((bucket.tokens + bucket.text_tokens) * per_token) + self.input_bytes(bucket)
 
     def overwriting_bytes(self, precision: Precision) -> int:
@@ -173,7 +177,7 @@ class MemoryModel:
         inputs = items * self.input_bytes(bucket)
         gradients = self.lora_parameters * self._itemsize  # in the activations' dtype until the end of the pass
         temporaries = tokens * self._itemsize * self._architecture.backward_temporaries
-        temporaries += inputs
+        temporaries += inputs + tokens * self._itemsize * self._adapter_temporaries
 
         # What each block keeps for the backward pass: its input if it is checkpointed, more if that is selective, and
         # most if it is not checkpointed at all.
@@ -226,10 +230,8 @@ class MemoryModel:
         if items > 1 and block.joint and any(layer.stream == "text" for layer in block.layers):
             per_token += itemsize * width  # the attention's output, cut into text and image, has to be copied
         attended_text = bucket.text_tokens * (4 + 2 * itemsize) * width if block.has_cross_attention else 0
-        dropout_copies = 2 if self._workload.process.network.dropout > 0 else 0  # its output and its mask
-        lora_values = sum(
-            bucket.rows(layer.stream) * (self._rank + dropout_copies * layer.in_features) for layer in block.layers
-        )
+        network = self._workload.process.network
+        lora_values = sum(bucket.rows(layer.stream) * layer_cost(network, layer).kept for layer in block.layers)
         return bucket.rows(block.stream) * per_token + attended_text + lora_values * itemsize
 
     def _compute_block_bytes(self, precision: Precision) -> list[int]:
@@ -247,17 +249,6 @@ class MemoryModel:
             rank += _RECOVERY_RANK
         features = sum(layer.in_features + layer.out_features for block in self._blocks for layer in block.layers)
         return features * rank * self._itemsize
-
-
-def _lora_parameters(workload: Workload) -> int:
-    network = trained_network(workload.model, workload.process)
-    features = sum(
-        layer.in_features + layer.out_features
-        for name, block in workload.architecture.blocks
-        for layer in block.layers
-        if network.network_kwargs.admits(f"{name}.{layer.name}")
-    )
-    return network.lora_rank * features
 
 
 def _streamed_bytes(moving: list[int]) -> int:

@@ -36,6 +36,7 @@ class TrainingSummary:
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
     previews: list[StoredPreview]
     has_pairs: bool | None = None  # whether a dataset has control images; None if the datasets could not be read
+    uses_builtin_trainer: bool = True
     redactor: Redactor = field(default_factory=Redactor)
 
     @classmethod

@@ -12,9 +12,8 @@ from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
 from lorapod.process.task import run_task
-from lorapod.weights.resolve import Part, captioner_part, find_all, parts_of, recovery_part
-from lorapod.weights.verify import check_hub_configs
 from lorapod.weights.resolve import Part, captioner_part, distilled_part, find_all, parts_of, recovery_part
+from lorapod.weights.verify import check_hub_configs
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
 

@@ -93,7 +93,9 @@ def test_the_dataset_decides_the_task_of_a_model_that_generates_and_edits(traine
 
 
 @pytest.mark.long_but("qwen_image")
-@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509", "wan22_14b_i2v", "flux2_klein_4b"])
+@pytest.mark.parametrize(
+    "key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509", "wan22_14b_i2v", "flux2_klein_4b"]
+)
 def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
     from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 

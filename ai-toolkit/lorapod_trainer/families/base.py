@@ -19,7 +19,6 @@ from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
 from lorapod.models import Model
 from lorapod.models.sizes import Size, capped_size, control_sizes
-from lorapod.models.sizes import Size, control_sizes
 from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift

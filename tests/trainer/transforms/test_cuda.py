@@ -107,7 +107,7 @@ def test_the_joined_lora_product_equals_separate_layers(rows, rank):
     bias = random_matrix(layers * width, 1).flatten() / 100
     inputs = [random_matrix(rows, width), random_matrix(layers * rank, width), random_matrix(layers * width, rank)]
     x, down, up = (tensor.requires_grad_() for tensor in inputs)
-    output = lora_product(x, weight, bias, down, up, layers)
+    output = lora_product(x, weight, bias, down, up, layers, None)
     gradient = torch.randn_like(output)
     found = [output, *torch.autograd.grad(output, inputs, gradient)]
 
