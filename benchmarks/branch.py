@@ -3,6 +3,7 @@
 It traces a forward and a backward pass of 4,608 tokens through a bf16 Linear of width 3,072, at rank 16.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -37,8 +38,10 @@ def _layer() -> nn.Linear:
 
 
 def _with_lorapod_lora() -> nn.Module:
-    model = nn.Sequential(FrozenLinear(_layer()))
-    Lora(model, Layout(blocks=("0",)), NetworkConfig(linear=RANK), torch.bfloat16, torch.Generator(), file_stem=str)
+    model = nn.Sequential(OrderedDict(blocks=nn.Sequential(FrozenLinear(_layer()))))
+    Lora(
+        model, Layout(blocks=("blocks",)), NetworkConfig(linear=RANK), torch.bfloat16, torch.Generator(), file_stem=str
+    )
     return model
 
 

@@ -33,8 +33,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     """Write the model card for a Hub repo, or for the job's folder if `repo` is None."""
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
-    task = "image-to-video" if model.starts_from_picture else _TASKS[model.kind]
-    task = _TASKS[_kind_of(trained)]
+    task = "image-to-video" if model.starts_from_picture else _TASKS[_kind_of(trained)]
     # For this library the Hub shows a snippet of its own, which calls `load_lora_weights`.
     library = "diffusers" if pipeline_loads(trained) else None
     tags = ["lora", library, model.family, task, "template:diffusion-lora", "lorapod"]

@@ -21,6 +21,16 @@ DEFAULTS = {
     "qwen_image": (16, 2000, "sigmoid", False, 3, 25),
     "qwen_image_edit": (16, 3000, "weighted", False, 3, 25),
     "qwen_image_edit_2509": (16, 3000, "weighted", False, 3, 25),
+    "qwen_image_2512": (16, 2000, "weighted", False, 3, 25),
+    "qwen_image_edit_2511": (16, 3000, "weighted", False, 3, 25),
+    "zimage_turbo": (32, 3000, "weighted", False, 1, 8),
+    "zimage": (32, 3000, "weighted", False, 4, 30),
+    "krea2": (32, 2000, "linear", False, 5.5, 28),
+    "wan22_14b_i2v": (32, 2000, "linear", False, 3.5, 25),
+    "flux2_klein_4b": (32, 3000, "weighted", False, 4, 30),
+    "flux2_klein_9b": (32, 3000, "weighted", False, 4, 30),
+    "flux3_klein": (32, 2000, "shift", False, 3.5, 28),
+    "qwen_image_21": (32, 2000, "shift", False, 1, 40),
 }
 
 
@@ -42,10 +52,10 @@ def test_each_preset_is_a_job_file_with_the_learning_defaults(key):
     found = (process.network.lora_rank, train.steps, train.timestep_type, train.ema_config.use_ema)
     assert (*found, sample.guidance_scale, sample.sample_steps) == DEFAULTS[key]
     assert (train.lr, train.optimizer, train.dtype, dataset.caption_dropout_rate) == (1e-4, "adamw", "bf16", 0.05)
-    assert dataset.resolution == ([632] if key.startswith("wan21") else [512, 768, 1024])
+    assert dataset.resolution == ([632] if key in ("wan21_1b", "wan21_14b", "wan22_14b_i2v") else [512, 768, 1024])
     assert not process.trigger_word
     assert not train.discards_captions
-    assert bool(process.model.assistant_lora_path) == (key == "flux_schnell")
+    assert bool(process.model.assistant_lora_path) == (key in ("flux_schnell", "zimage_turbo"))
     if key.startswith("wan"):
         assert (dataset.shrink_video_to_frames, dataset.fps) == (False, 16)
     planned = ("quantize", "qtype", "low_vram", "gradient_checkpointing", "layer_offloading", "compile")

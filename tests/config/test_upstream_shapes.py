@@ -18,8 +18,8 @@ from lorapod.hardware.gpu_table import find_gpu_spec
 from lorapod.hardware.machine import assumed_machine
 from lorapod.models import MODELS, RECOVERY_REPO
 from lorapod_trainer.cli import main as run_py
-from tests.support.media import photos
-from tests.support.stock import load_pipeline
+from tests.support.families import reference_for
+from tests.support.media import moving_clips, photos
 
 _ADAPTERS = {
     "wan22_14b": f"uint4|{RECOVERY_REPO}/wan22_14b_t2i_torchao_uint4.safetensors",
@@ -27,7 +27,25 @@ _ADAPTERS = {
     "qwen_image_edit": "uint3|qwen_image_edit_torchao_uint3.safetensors",
     "qwen_image_edit_2509": f"uint3|{RECOVERY_REPO}/qwen_image_edit_2509_torchao_uint3.safetensors",
 }
-_UI_ARCHS = {"wan21_1b": "wan21:1b", "wan21_14b": "wan21:14b", "wan22_14b": "wan22_14b:t2v"}
+_EXAMPLES = list(MODELS)[:8]  # it has example files only for these
+_UI_ARCHS = {
+    "wan21_1b": "wan21:1b",
+    "wan21_14b": "wan21:14b",
+    "wan22_14b": "wan22_14b:t2v",
+    "qwen_image_2512": "qwen_image:2512",
+    "qwen_image_edit_2511": "qwen_image_edit_plus:2511",
+    "zimage_turbo": "zimage:turbo",
+    "zimage": "zimage",
+    "krea2": "krea2",
+    "wan22_14b_i2v": "wan22_14b_i2v",
+    "flux2_klein_4b": "flux2_klein_4b",
+    "flux2_klein_9b": "flux2_klein_9b",
+    "flux3_klein": "flux3",
+    "qwen_image_21": "qwen_image_2",
+}
+_UI_TIMESTEPS = {"qwen": "weighted", "zimage": "weighted", "flux2": "weighted", "krea2": "linear"}
+_UI_TIMESTEPS |= {"flux3": "shift", "qwen21": "shift"}
+_TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 _BOTH_EXPERTS = {"train_high_noise": True, "train_low_noise": True}
 _SAMPLE = {"sampler": "flowmatch", "sample_every": 250, "sample_start_step": 0, "width": 1024, "height": 1024}
 _SAMPLE |= {"neg": "", "seed": 42, "walk_seed": True}
@@ -62,8 +80,6 @@ def example(key):
     if model.max_controls:
         train |= {"steps": 3000, "timestep_type": "weighted"}
         del sample["prompts"]
-    if len(model.kinds) > 1:
-        dataset["control_path"], sample["samples"] = "before1", [{"prompt": "redraw", "ctrl_img_1": "before1/0.png"}]
     match key:
         case "flux_schnell":
             base["assistant_lora_path"] = "ostris/FLUX.1-schnell-training-adapter"
@@ -108,13 +124,13 @@ def web_ui(key):
     train |= {"steps": 3000, "gradient_accumulation": 1, "lr": 1e-4, "optimizer_params": {"weight_decay": 1e-4}}
     train |= {"content_or_style": "balanced", "loss_type": "mse", "ema_config": {"use_ema": False, "ema_decay": 0.99}}
     train |= {"diff_output_preservation_multiplier": 1, "diff_output_preservation_class": "person"}
-    train |= {"switch_boundary_every": 1, "timestep_type": "weighted" if model.family == "qwen" else "sigmoid"}
+    train |= {"switch_boundary_every": 1, "timestep_type": _UI_TIMESTEPS.get(model.family, "sigmoid")}
     base = {"name_or_path": model.repo, "arch": _UI_ARCHS.get(key, model.arch), "model_kwargs": {}, "compile": False}
     base |= {"quantize": key != "wan21_1b", "qtype": "qfloat8", "quantize_te": True, "qtype_te": "qfloat8"}
-    base["low_vram"] = key in _ADAPTERS
+    base["low_vram"] = key in _ADAPTERS or key not in _EXAMPLES
     item = {"prompt": "a heron on a roof", "network_multiplier": "0.8"}  # the form writes this number as text
     sample = _SAMPLE | {"samples": [item], "guidance_scale": 4, "sample_steps": 30, "num_frames": 1, "fps": 1}
-    if key in _ADAPTERS:
+    if base["low_vram"]:
         base |= {f"layer_offloading_{part}_percent": 1 for part in ("text_encoder", "transformer")}
         base["layer_offloading"] = False
     if model.family == "wan":
@@ -123,11 +139,23 @@ def web_ui(key):
     match key:
         case "wan22_14b":
             base["model_kwargs"], train["timestep_type"] = _BOTH_EXPERTS, "linear"
+        case "wan22_14b_i2v":
+            base["model_kwargs"], train["timestep_type"] = _BOTH_EXPERTS, "linear"
+            dataset |= {"folder_path": "clips", "num_frames": 5, "do_i2v": True}
+            item["ctrl_img"] = "before1/0.png"
+        case "zimage_turbo":
+            base["assistant_lora_path"] = _TURBO_ADAPTER
+            sample |= {"guidance_scale": 1, "sample_steps": 9}
         case "qwen_image_edit":
             dataset["control_path"], item["ctrl_img"] = "before1", "before1/0.png"
         case _ if model.max_controls > 1:
             dataset |= {"control_path_1": "before1", "control_path_2": None, "control_path_3": None}
             base["model_kwargs"], item["ctrl_img_1"] = {"match_target_res": False}, "before1/0.png"
+    if key == "flux3_klein":
+        base |= {"qtype": "convrot8", "qtype_te": "convrot8", "model_kwargs": {"match_target_res": True}}
+    if key == "qwen_image_21":
+        base |= {"qtype": "convrot8", "qtype_te": "convrot8", "model_kwargs": {"rgba": False}}
+        base["name_or_path"] = "Comfy-Org/Qwen-Image-2.1"
     return top | {
         "network": network,
         "save": save,
@@ -138,12 +166,14 @@ def web_ui(key):
     }
 
 
-SHAPES = [(example, key) for key in MODELS] + [(web_ui, key) for key in MODELS if key != "flux_schnell"]
+SHAPES = [(example, key) for key in _EXAMPLES] + [(web_ui, key) for key in MODELS if key != "flux_schnell"]
 
 
 def saved(process, shape):
     for number, folder in enumerate(("after", "before1", "before2", "before3")):
         photos(Path(folder), first=number)
+    if process["datasets"][0]["folder_path"] == "clips":
+        moving_clips(Path("clips"))
     job = {"job": "extension", "config": {"name": "mine", "process": [process]}}
     job["meta"] = {"name": "[name]", "version": "1.0"}
     path = Path("job.yaml" if shape is example else "job.json")
@@ -170,6 +200,8 @@ def adapter_for(key):
     stems = ["transformer.transformer_blocks.0.attn.to_q"]
     if key == "wan22_14b":
         stems = [f"diffusion_model.transformer_{n}.blocks.0.self_attn.q" for n in (1, 2)]
+    if key == "zimage_turbo":
+        stems = ["diffusion_model.layers.0.attention.to_q"]
     shapes = {"A": (2, 64), "B": (64, 2)}
     tensors = {f"{stem}.lora_{half}.weight": torch.full(shapes[half], 0.01) for stem in stems for half in shapes}
     safetensors.torch.save_file(tensors, "adapter.safetensors")
@@ -177,7 +209,7 @@ def adapter_for(key):
 
 
 def require_lora(key, folder):
-    pipeline, experts = load_pipeline(folder), MODELS[key].experts
+    pipeline, experts = reference_for(MODELS[key]).load_pipeline(folder), MODELS[key].experts
     for expert in experts:
         file = f"mine_{expert.name}.safetensors" if experts[1:] else "mine.safetensors"
         second = {"load_into_transformer_2": True} if expert.component == "transformer_2" else {}

@@ -1,7 +1,7 @@
 """A covering array: any two values of any two features meet in some row, unless the product declines them.
 
-No array is shorter. Each of the four quantised types needs a row for each family, sharding needs three more, and
-unquantised weights must also meet one process and two. Of such arrays, this one spares the slow combinations.
+No array is shorter. Each family needs a row for each of the four quantised types, and one for sharding. Unquantised
+weights must also meet one process and two. Of such arrays, this one spares the slow combinations.
 """
 
 from typing import NamedTuple
@@ -30,8 +30,9 @@ class Row(NamedTuple):
 
 
 FLUX, WAN, QWEN = "flux_dev", "wan22_14b", "qwen_image_edit_2509"
+ZIMAGE, KREA, FLUX2, FLUX3, QWEN21 = "zimage", "krea2", "flux2_klein_4b", "flux3_klein", "qwen_image_21"
 VALUES = dict.fromkeys(Row._fields, (OFF, ON)) | {
-    "model": (FLUX, WAN, QWEN),
+    "model": (FLUX, WAN, QWEN, ZIMAGE, KREA, FLUX2, FLUX3, QWEN21),
     "qtype": (None, "int8", "qfloat8", "nf4", "uint3"),
     "processes": ("one", "two", "sharded"),
     "accumulation": (None, "passes", "steps"),
@@ -62,5 +63,30 @@ ROWS = [
     Row(WAN,  "uint3",   "two",     "steps",  "s3",     1, "bf16", OFF, ON,  OFF, ON,  OFF, ON,  OFF),
     Row(QWEN, "uint3",   "one",     None,     "folder", 3, "fp32", ON,  OFF, ON,  OFF, ON,  OFF, OFF),
     Row(FLUX, "uint3",   "one",     "passes", "hf",     3, "bf16", OFF, ON,  OFF, ON,  OFF, OFF, ON),
+    Row(ZIMAGE, None,      "sharded", "passes", "hf",     1, "fp32", ON,  OFF, OFF, OFF, ON,  OFF, OFF),
+    Row(ZIMAGE, "int8",    "two",     None,     "hf",     1, "bf16", OFF, ON,  OFF, OFF, ON,  OFF, OFF),
+    Row(ZIMAGE, "qfloat8", "one",     "passes", "s3",     1, "bf16", OFF, OFF, OFF, OFF, OFF, OFF, OFF),
+    Row(ZIMAGE, "nf4",     "one",     "steps",  "folder", 3, "fp32", OFF, OFF, OFF, OFF, OFF, ON,  OFF),
+    Row(ZIMAGE, "uint3",   "one",     "steps",  "s3",     1, "fp32", OFF, ON,  ON,  ON,  ON,  OFF, ON),
+    Row(KREA,   None,      "sharded", None,     "hf",     3, "bf16", OFF, OFF, OFF, ON,  OFF, ON,  OFF),
+    Row(KREA,   "int8",    "one",     "steps",  "folder", 3, "fp32", OFF, OFF, ON,  ON,  OFF, OFF, ON),
+    Row(KREA,   "qfloat8", "two",     None,     "folder", 1, "bf16", ON,  OFF, OFF, ON,  ON,  OFF, OFF),
+    Row(KREA,   "nf4",     "one",     None,     "s3",     1, "fp32", OFF, OFF, OFF, OFF, ON,  OFF, OFF),
+    Row(KREA,   "uint3",   "one",     "passes", "hf",     1, "bf16", ON,  ON,  OFF, OFF, OFF, OFF, OFF),
+    Row(FLUX2,  None,      "sharded", None,     "hf",     3, "bf16", ON,  OFF, OFF, ON,  OFF, ON,  OFF),
+    Row(FLUX2,  "int8",    "one",     "passes", "s3",     1, "fp32", ON,  ON,  OFF, ON,  ON,  OFF, OFF),
+    Row(FLUX2,  "qfloat8", "one",     "steps",  "s3",     1, "fp32", ON,  OFF, ON,  OFF, OFF, ON,  ON),
+    Row(FLUX2,  "nf4",     "one",     "steps",  "folder", 1, "fp32", OFF, OFF, OFF, ON,  OFF, ON,  OFF),
+    Row(FLUX2,  "uint3",   "two",     "steps",  "hf",     3, "fp32", ON,  OFF, OFF, OFF, OFF, ON,  OFF),
+    Row(FLUX3,  None,      "sharded", "steps",  "s3",     3, "bf16", OFF, OFF, OFF, ON,  ON,  OFF, OFF),
+    Row(FLUX3,  "int8",    "one",     "passes", "folder", 3, "bf16", OFF, ON,  OFF, OFF, OFF, OFF, OFF),
+    Row(FLUX3,  "qfloat8", "two",     None,     "folder", 3, "fp32", OFF, ON,  OFF, OFF, OFF, OFF, OFF),
+    Row(FLUX3,  "nf4",     "one",     "passes", "s3",     3, "bf16", ON,  OFF, OFF, ON,  ON,  OFF, ON),
+    Row(FLUX3,  "uint3",   "one",     "steps",  "hf",     1, "bf16", ON,  ON,  ON,  OFF, ON,  ON,  OFF),
+    Row(QWEN21, None,      "sharded", None,     "hf",     1, "fp32", OFF, OFF, OFF, ON,  OFF, OFF, OFF),
+    Row(QWEN21, "int8",    "two",     "steps",  "s3",     1, "fp32", OFF, OFF, OFF, OFF, ON,  ON,  OFF),
+    Row(QWEN21, "qfloat8", "one",     None,     "hf",     3, "fp32", OFF, ON,  OFF, OFF, ON,  ON,  ON),
+    Row(QWEN21, "nf4",     "one",     "passes", "s3",     3, "bf16", OFF, OFF, OFF, ON,  OFF, ON,  OFF),
+    Row(QWEN21, "uint3",   "one",     "steps",  "folder", 1, "fp32", ON,  OFF, ON,  OFF, ON,  OFF, OFF),
 ]
 # fmt: on

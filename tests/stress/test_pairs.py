@@ -28,7 +28,7 @@ from lorapod_trainer.runtime.devices import DTYPES
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.transforms.schemes import scheme_of
 from tests.stress.rows import DECLINED, OFF, ROWS, VALUES, WAN
-from tests.support import stock
+from tests.support.families import reference_for
 from tests.support.handler import send
 from tests.support.intake import prepared
 from tests.support.media import clip, photos
@@ -72,6 +72,8 @@ def params_of(tiny, tmp_path):
             "shard": row.processes == "sharded",
             "model_kwargs": {"match_target_res": True},
         }
+        if MODELS[row.model].distilled:
+            model["distilled_name_or_path"] = str(tiny(row.model))
         train = {
             "dtype": row.dtype,
             "gradient_checkpointing": row.checkpointing,
@@ -180,7 +182,7 @@ def ups(data):
 
 
 def assert_the_stock_pipeline_loads(folder, model, files):
-    pipeline = stock.load_pipeline(folder)
+    pipeline = reference_for(model).load_pipeline(folder)
     for index, (expert, data) in enumerate(zip(model.experts, files, strict=True)):
         pipeline.load_lora_weights(safetensors.torch.load(data), **({"load_into_transformer_2": True} if index else {}))
         loaded = [weight for name, weight in getattr(pipeline, expert.component).named_parameters() if "lora_B" in name]

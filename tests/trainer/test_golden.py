@@ -45,7 +45,20 @@ def digest_of(path):
     }
 
 
-@pytest.mark.parametrize("key", ["flux_dev", "wan22_14b", "qwen_image", "qwen_image_edit_2509"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "flux_dev",
+        "wan22_14b",
+        "qwen_image",
+        "qwen_image_edit_2509",
+        "zimage",
+        "krea2",
+        "flux2_klein_4b",
+        "flux3_klein",
+        "qwen_image_21",
+    ],
+)
 def test_training_gives_the_stored_losses_and_lora(run, key):
     train = {"switch_boundary_every": 2} if key == "wan22_14b" else {}
     done = run(key, full_prompts=True, steps=8, seed=1, learning_rate=0.003, train=train, save={"dtype": "float32"})

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLQwenImage, Krea2Transformer2DModel
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import Qwen2Tokenizer, Qwen3VLModel
 
 from lorapod_trainer.batch import Conditioning, Tensors
@@ -19,7 +19,7 @@ from lorapod_trainer.families.chat import plain_text
 from lorapod_trainer.families.processors import Rotation, rotate
 from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
-from lorapod_trainer.layers.attention import Attention, Padding
+from lorapod_trainer.layers.attention import WITHOUT_CUDNN, Attention, Padding
 from lorapod_trainer.layers.lora import Layout, project
 from lorapod_trainer.views import Prompt
 
@@ -30,7 +30,6 @@ _OPENING = (
 )
 _CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
 _TEXT_LAYERS = range(2, 36, 3)  # among the encoder's hidden states, of which the first is the embeddings
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Krea2(CausalVae, RaggedText, Family):
@@ -118,7 +117,7 @@ def _forward_with_text_last(
         text_mask = encoder_attention_mask.bool()[:, None, None]
         padding = Padding.of(encoder_attention_mask, image_tokens, hidden_states.dtype)
     # The fusion has no LoRA, and keeps its stock attention. cuDNN would make a plan for each length of text.
-    with torch.no_grad(), sdpa_kernel(_WITHOUT_CUDNN):
+    with torch.no_grad(), sdpa_kernel(WITHOUT_CUDNN):
         text = transformer.txt_in(transformer.text_fusion(encoder_hidden_states, text_mask))
 
     time = transformer.time_embed(timestep, dtype=hidden_states.dtype)

@@ -22,6 +22,7 @@ class BaseReference(ABC):
         dict  # by model key: one transformer's parameters, and its LoRA's layers and parameters at the preset's rank
     )
     idle_layers = ()  # at full size, those that feed nothing
+    matches_target = False  # whether `call_options` makes the pipeline scale controls to the target's area
     noisy_argument = "hidden_states"  # of the transformer
 
     def __init__(self, model):

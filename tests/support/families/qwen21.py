@@ -14,6 +14,7 @@ from tests.support.tiny_parts import HEADS, qwen3_tokenizer, qwen3_vl_config, wi
 class Reference(BaseReference):
     stem = r"transformer\.transformer_blocks\.\d+\.(attn\.to_(q|k|v|out\.0)|img_mlp\.(proj|gate_layer|out))"
     counts = {"qwen_image_21": (7_115_124_736, 224, 83_886_080)}
+    matches_target = True
 
     def components(self, blocks):
         # With these pieces, the template has as many tokens around a control as with the real vocabulary.

@@ -60,7 +60,10 @@ def _case(tmp_path, reference):
     ]
     if controls:
         params["control_path"] = [str(path.parent) for path in controls]
-    params |= {"dataset": {"caption_dropout_rate": 0}, "model": {"model_kwargs": {"match_target_res": False}}}
+    params |= {
+        "dataset": {"caption_dropout_rate": 0},
+        "model": {"model_kwargs": {"match_target_res": reference.matches_target}},
+    }
     if model.starts_from_picture:
         return params, size, [read_first_frame(tmp_path / "data" / "a.mp4")]
     return params, size, [Image.open(path) for path in controls]
