@@ -32,8 +32,8 @@ CASES = [
     ("flux_schnell", "4090", EAGER | {"quantize": True}),
     ("wan21_14b", "a100", EAGER | {"quantize": True, "layer_offloading": True}),
     ("qwen_image_edit", "a100", EAGER),
-    ("qwen_image_edit_2511", "a100", EAGER),
-    ("wan22_14b_i2v", "a100", EAGER),
+    ("qwen_image_edit_2511", "h100", EAGER | {"cuda_graphs": True}),
+    ("wan22_14b_i2v", "a100", EAGER | {"cuda_graphs": True}),
     ("wan21_1b", "mig-24gb", EAGER),
 ]
 PHOTOS = [
@@ -125,10 +125,9 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
     assert second["resumed_from_step"] == 4
     warnings = second["warnings"]
     assert warnings[0].startswith("Memory ran out")
-    # Memory can also run out during a capture. The job then continues without CUDA graphs.
-    assert all(warning.startswith(("Memory ran out", "A CUDA graph could not be made")) for warning in warnings), (
-        warnings
-    )
+    # The job continues without CUDA graphs if a leaner plan has no room for them, or if a capture runs out of memory.
+    expected = ("Memory ran out", "model.cuda_graphs is not used", "A CUDA graph could not be made")
+    assert all(warning.startswith(expected) for warning in warnings), warnings
     assert second["plan"]["estimated_peak_bytes"]["training"] < first["plan"]["estimated_peak_bytes"]["training"]
 
 
