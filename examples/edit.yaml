@@ -1,5 +1,5 @@
-# An edit for Qwen-Image-Edit-2509, from before-and-after pairs. See docs/guides/edit.md.
-model: qwen_image_edit_2509
+# An edit for FLUX.2 [klein] 4B, from before-and-after pairs. See docs/guides/edit.md.
+model: flux2_klein_4b
 params:
   name: edit
   dataset_path: ./pairs # holds before/ and after/

@@ -1,5 +1,5 @@
 # A person, from a zip of phone photos with no captions. See docs/guides/person.md.
-model: flux_dev
+model: zimage_turbo
 params:
   name: person
   dataset_path: ./photos.zip

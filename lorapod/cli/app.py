@@ -59,7 +59,7 @@ def _show_version(is_requested: bool) -> None:
 def _main(
     version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Train a LoRA for FLUX.1, Wan or Qwen-Image on this computer, a RunPod endpoint or a rented pod."""
+    """Train a LoRA for an image, video or edit model on this computer, a RunPod endpoint or a rented pod."""
 
 
 @app.command()
@@ -174,7 +174,7 @@ def plan(
 
 @app.command()
 def models(as_json: JsonFlag = False) -> None:
-    """List the models that you can train."""
+    """List the models, with what each is good for, its licence, VRAM and price."""
     from lorapod.cli.commands.inspect import run_models
 
     _run(run_models, as_json=as_json)

@@ -9,6 +9,8 @@ from lorapod.client.proposal import Proposal
 from lorapod.client.questions import NO_PROMPT_WORDS, Questions, UnansweredError
 from lorapod.core.errors import JobError
 from lorapod.models import Model
+from lorapod.models.choice import RECOMMENDED
+from lorapod.models.licences import terms_of
 
 _NOTHING_STARTED = "Nothing was started."
 _DECLINED = ("", "n", "no")
@@ -22,8 +24,9 @@ class TerminalQuestions(Questions):
     def model(self, reason: str, models: Sequence[Model]) -> str:
         with self._terminal.pausing_spinner():
             self._terminal.info(reason)
-            rows = [[number, model.key, model.purpose, model.licence] for number, model in enumerate(models, 1)]
-            self._terminal.info_table(["", "Model", "What it makes", "Licence"], rows)
+            rows = [[number, *_model_row(model)] for number, model in enumerate(models, 1)]
+            self._terminal.info_table(["", "Model", "Learns", "Commercial use", "Notes"], rows)
+            self._terminal.info("`lorapod models` says what each is good for, and what it costs.")
             keys = [model.key for model in models]
             return keys[_choose(self._terminal, f"Which model? [1-{len(keys)}]", keys)]
 
@@ -63,6 +66,15 @@ def choose_pod(terminal: Terminal, proposal: Proposal, *, may_ask: bool) -> Offe
         terminal.confirm("Rent this pod?")
         return offers[0]
     return offers[_choose(terminal, "Rent a pod? Type 1 for the cheapest, or 2 for the fastest. [1/2/N]", labels)]
+
+
+def _model_row(model: Model) -> list[str]:
+    notes = [f"recommended for {kind}" for kind in model.kinds if RECOMMENDED[kind] == model.key]
+    if model.starts_from_picture:
+        notes.append("image-to-video")
+    if model.gated:
+        notes.append("gated")
+    return [model.key, ", ".join(model.kinds), terms_of(model).commercial_use, ", ".join(notes)]
 
 
 def _choose(terminal: Terminal, question: str, names: Sequence[str]) -> int:

@@ -107,7 +107,9 @@ def _is_video(source: str) -> bool:
 def _video_params(model: Model, params: Params, source: str, most_pixels: int) -> dict[str, Any]:
     """Return the frames and the resolution for a single video. A request that sets the frames is left as it is."""
     dataset = parse_process(merge_params(load_preset(model), params), "params.config.").datasets[0]
-    if dataset.num_frames > 1 or params.num_frames:
+    configs = as_list((params.config or {}).get("datasets") or [])
+    config_sets_frames = dataset.num_frames > 1 and any(config.get("num_frames") for config in configs)
+    if config_sets_frames or params.num_frames:
         return {}
     frames = _VIDEO_FRAMES
     if not is_link(source):
@@ -115,7 +117,6 @@ def _video_params(model: Model, params: Params, source: str, most_pixels: int) -
             available = video.count_frames(absolute_path(source), dataset.fps, most_pixels, at_most=frames)
             fitting = model.spec.latent.frames_within(available)
             frames = fitting if fitting > 1 else frames
-    configs = as_list((params.config or {}).get("datasets") or [])
     if params.resolution or any(config.get("resolution") for config in configs):
         return {"num_frames": frames}
     return {"num_frames": frames, "resolution": _VIDEO_RESOLUTION}

@@ -8,6 +8,8 @@ from lorapod.client.offers.draft import describe_gpus
 from lorapod.client.offers.quote_range import describe_range, format_estimate
 from lorapod.client.status import Status
 from lorapod.core.units import format_bytes, format_duration, format_usd
+from lorapod.models import Model
+from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
 
 _QUOTE_BASES = {"arithmetic": "calculated, not measured", "measurement": "from earlier jobs on this GPU type"}
 _PHASE_LABELS = {
@@ -40,6 +42,12 @@ def describe_quote(quote: dict[str, object]) -> str:
     if basis:
         text += f" ({basis})"
     return text
+
+
+def describe_default_job(model: Model, kind: str) -> str:
+    """Describe the price of the default job in which a model learns this kind, and the VRAM that it needs."""
+    job = DEFAULT_JOBS[model.key, kind]
+    return f"about {format_usd(job.usd)} on an {QUOTED_GPU}, or your own GPU with {job.min_vram_gb} GB"
 
 
 def offer_rows(offer: Offer) -> dict[str, str]:

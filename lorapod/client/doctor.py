@@ -22,7 +22,7 @@ from lorapod.config.distilled import PREVIEWS_WITHOUT_DISTILLED, previewed_disti
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params, Request
-from lorapod.core.advice import Advice
+from lorapod.core.advice import Advice, param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor, hf_token
 from lorapod.core.settings import absolute_path
@@ -31,6 +31,7 @@ from lorapod.hardware import nvml
 from lorapod.hardware.device import require_training_system
 from lorapod.hub import lookups
 from lorapod.models import MODELS, Model
+from lorapod.models.licences import describe_licence
 from lorapod.models.spec import Distilled
 from lorapod.stores.url import parse_store_url
 from lorapod.weights.cache_dirs import download_roots
@@ -89,6 +90,8 @@ class Doctor:
             functions["Image"] = self._check_image
         functions["Hugging Face token"] = self._check_hub_token
         functions["Model access"] = self._check_model_access
+        if self.request.named_model:
+            functions["Licence"] = self._check_licence
         functions["Store"] = self._check_store
         functions["Disk"] = self._check_disk
         with ThreadPoolExecutor() as pool:
@@ -168,22 +171,26 @@ class Doctor:
         return f"The token belongs to {account.name}, and has {permission} access."
 
     def _check_model_access(self) -> str:
-        chosen_model = self._model
-        if chosen_model and not self._download_bytes(chosen_model):
+        model = self._model
+        if model is None:
+            return _check_every_gate(self.request.params)
+        if not self._download_bytes(model):
             return "The job does not use the stock weights." if self._is_remote else "The weights are on this computer."
 
-        models = [chosen_model] if chosen_model else list(MODELS.values())
-        gated_repos = [weights.repo for weights in _gated_weights(models, self.request.params)]
+        gated_repos = [weights.repo for weights in _gated_weights([model], self.request.params)]
         if not gated_repos:
             return "The model is not gated, so anyone can download it."
-        message = gate_problem(models, self.request.params)
+        message = gate_problem([model], self.request.params)
         if not message:
             return f"{' and '.join(gated_repos)} can be downloaded."
 
         may_be_cached = self.where == "endpoint" or self.volume
-        if chosen_model and not may_be_cached:
+        if not may_be_cached:
             raise JobError("weights", message)
         raise _WarningError(message)
+
+    def _check_licence(self) -> str:
+        return describe_licence(self.request.known_model())
 
     def _check_store(self) -> str:
         requested_url = self.request.params.store or self.services.settings.store
@@ -270,6 +277,16 @@ def gate_problem(models: list[Model], params: Params | None = None) -> str | Non
     if not gates:
         return None
     return f"{' '.join(gates)} HF_TOKEN must be a token of the same account that may read gated repos."
+
+
+def _check_every_gate(params: Params) -> str:
+    refused = [key for key, model in MODELS.items() if gate_problem([model], params)]
+    if refused:
+        raise _WarningError(
+            f"These models are gated, and HF_TOKEN does not give access to them: {', '.join(refused)}. The others can "
+            f"be downloaded. To see how to get access to one, set {param_name('model')} to it."
+        )
+    return "Every model can be downloaded."
 
 
 def _gated_weights(models: list[Model], params: Params) -> list[Model | Distilled]:

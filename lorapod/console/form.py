@@ -15,6 +15,7 @@ from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.validation import as_list, is_oversized
+from lorapod.models.choice import RECOMMENDED
 
 # The fields that have a param of the same name.
 _TEXT_FIELDS = ("name", "trigger_word", "store")
@@ -33,7 +34,7 @@ _NOT_REUSED = ("name", "output_path", "model", "dataset_path", "dataset_files", 
 class SettingsForm(BaseModel):
     """The values of the Settings tab. The names of the fields are keys in desk.json."""
 
-    model: str = "flux_dev"
+    model: str = RECOMMENDED["image"]
     trigger_word: str = ""
     steps: str = ""
     max_cost_usd: str = "5"

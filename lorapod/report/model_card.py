@@ -6,6 +6,7 @@ import re
 
 import yaml
 
+from lorapod.models.licences import terms_of
 from lorapod.report.adapter_facts import description, pipeline_loads
 from lorapod.report.rendering import render
 from lorapod.report.snippets import comfy_snippet, diffusers_snippet
@@ -33,8 +34,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
     """Write the model card for a Hub repo, or for the job's folder if `repo` is None."""
     model = trained.model
     gallery = trained.gallery[:_MAX_PICTURES]
-    task = "image-to-video" if model.starts_from_picture else _TASKS[model.kind]
-    task = _TASKS[_kind_of(trained)]
+    task = "image-to-video" if model.starts_from_picture else _TASKS[_kind_of(trained)]
     # For this library the Hub shows a snippet of its own, which calls `load_lora_weights`.
     library = "diffusers" if pipeline_loads(trained) else None
     tags = ["lora", library, model.family, task, "template:diffusion-lora", "lorapod"]
@@ -59,6 +59,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
         front_matter=yaml.dump(given, Dumper=_CardDumper, sort_keys=False, allow_unicode=True, width=math.inf),
         trained=trained,
         gallery=gallery,
+        terms=terms_of(model).summary,
         adapter=description(trained.process.network),
         diffusers=diffusers_snippet(trained, repo),
         comfy=comfy_snippet(trained),

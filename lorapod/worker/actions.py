@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import asdict
 
 from lorapod.config.distilled import previewed_distilled
 from lorapod.config.job_file import parse_process
@@ -14,6 +15,9 @@ from lorapod.core.redact import hf_token
 from lorapod.core.results import Result
 from lorapod.hardware.nvml import gpu_report
 from lorapod.models import MODELS, Model
+from lorapod.models.choice import GOALS, proposals
+from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
+from lorapod.models.licences import terms_of
 from lorapod.run_state import scratch
 from lorapod.weights.download_task import WeightsTask, cache_entry, provide_weights
 from lorapod.worker.context import Context
@@ -39,19 +43,11 @@ async def plan(request: Request, context: Context) -> Result:
 
 
 async def list_models(request: Request, context: Context) -> Result:
-    details = {
-        key: {
-            "title": model.title,
-            "purpose": model.purpose,
-            "repo": model.repo,
-            "kind": model.kind,
-            "licence": model.licence,
-            "gated": model.gated,
-            "defaults": preset_defaults(model),
-        }
-        for key, model in MODELS.items()
+    return {
+        "models": list(MODELS),
+        "details": {key: _model_details(model) for key, model in MODELS.items()},
+        "proposals": {kind: [model.key for model in proposals(kind)] for kind in GOALS},
     }
-    return {"models": list(MODELS), "details": details}
 
 
 async def status(request: Request, context: Context) -> Result:
@@ -104,6 +100,23 @@ async def prefetch(request: Request, context: Context) -> Result:
 async def cleanup(request: Request, context: Context) -> Result:
     freed_bytes = await asyncio.to_thread(scratch.cleanup, context.settings)
     return {"message": "Cleanup complete", "gpu": gpu_report(), "freed_bytes": freed_bytes}
+
+
+def _model_details(model: Model) -> Result:
+    terms = terms_of(model)
+    return {
+        "title": model.title,
+        "purpose": model.purpose,
+        "repo": model.repo,
+        "kind": model.kind,
+        "kinds": list(model.kinds),
+        "licence": model.licence,
+        "commercial_use": terms.commercial_use,
+        "licence_summary": terms.summary,
+        "gated": model.gated,
+        "defaults": preset_defaults(model),
+        "estimates": {kind: asdict(DEFAULT_JOBS[model.key, kind]) | {"gpu": QUOTED_GPU} for kind in model.kinds},
+    }
 
 
 def _weights_task(model: Model, request: Request, context: Context) -> WeightsTask:

@@ -1,6 +1,7 @@
 """The commands, run in this process."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,23 @@ def test_models_inspect_and_plan_answer_as_text_and_as_json(laptop):
     plan = run_cli("plan", "--model", "flux_dev", "--gpu", "H100").stdout
     assert "H100" in plan
     assert "Quote" in plan
+
+
+def test_models_helps_to_choose_within_80_columns():
+    text = run_cli("models").stdout
+    for_images, for_video, for_edits, _ = text.split("\n\n")
+    details = json_of("models")["details"]
+
+    assert max(map(len, text.splitlines())) <= 80
+    for kind, section in {"image": for_images, "video": for_video, "edit": for_edits}.items():
+        entries = {entry.split()[0]: " ".join(entry.split()) for entry in re.split(r"\n  (?=\S)", section)[1:]}
+        assert entries.keys() == {key for key in details if kind in details[key]["kinds"]}
+        assert [key for key in entries if "(recommended)" in entries[key]] == list(entries)[:1]
+        for key, entry in entries.items():
+            estimate = details[key]["estimates"][kind]
+            assert f"{estimate['min_vram_gb']} GB of VRAM about ${estimate['usd']:.2f}" in entry
+            assert all(details[key][name] in entry for name in ("purpose", "licence", "licence_summary"))
+            assert ("(gated)" in entry) == details[key]["gated"]
 
 
 @pytest.mark.parametrize(

@@ -214,6 +214,12 @@ def test_it_says_what_overrides_a_saved_value(monkeypatch):
     assert result["next_command"] == f"{NEXT_COMMAND} --control ./before"
 
 
+def test_a_model_that_takes_no_photos_is_given_clips():
+    output = run_cli("init", "--no-runpod", "--model", "wan22_14b_i2v").stdout
+    assert "lorapod train ./clips" in output
+    assert "photos" not in output.partition("Put your")[2]
+
+
 def test_a_home_that_cannot_be_written_is_named_before_any_key_is_tried(cloud):
     FILE.parent.touch()
     assert "set LORAPOD_HOME" in run_cli("init", "--runpod-key", KEY, code=2).stderr

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from lorapod.client import Client
+from lorapod.models import MODELS
 from tests.support.hub import READ_TOKEN, WRITE_TOKEN
+from tests.support.licences import LICENCES
 from tests.support.terminal import cli_json, run_cli
 
 FLUX = "black-forest-labs/FLUX.1-dev"
@@ -26,7 +28,7 @@ def failures(**where):
 def test_a_sound_set_up_passes_and_nothing_is_made(laptop):
     answer = cli_json("doctor", "--model", "flux_dev", "--pod", "H100")
 
-    names = ["RunPod key", "Image", "Hugging Face token", "Model access", "Store", "Disk"]
+    names = ["RunPod key", "Image", "Hugging Face token", "Model access", "Licence", "Store", "Disk"]
     assert {check["name"]: check["state"] for check in answer["checks"]} == dict.fromkeys(names, "ok")
     assert not laptop.store.hub.repo("me").exists()
 
@@ -43,6 +45,26 @@ def test_each_fault_comes_with_its_fix(laptop, monkeypatch):
     found = failures(pod="H100")
     assert {name: fix in found[name] for name, fix in fixes.items()} == dict.fromkeys(found, True)
     assert said.count("failed") == 3
+
+
+def test_each_model_has_its_licence_and_its_gate(laptop):
+    hub = laptop.store.hub
+    gated_keys = [key for key in MODELS if LICENCES[key].gated]
+    for repo in [*(MODELS[key].repo for key in gated_keys), "krea/Krea-2-Turbo"]:
+        hub.repo(repo).mkdir(parents=True, exist_ok=True)
+        hub.gated[repo] = "someone-else"
+
+    for key in MODELS:
+        checks = {check.name: check for check in Client().check({"model": key}, pod="H100")}
+        assert checks["Licence"].text.startswith(LICENCES[key].name), key
+        assert LICENCES[key].words in checks["Licence"].text, key
+        assert (checks["Model access"].state == "failed") == LICENCES[key].gated, key
+        assert (MODELS[key].repo in checks["Model access"].text) == LICENCES[key].gated, key
+
+    with_no_model = {check.name: check for check in Client().check({})}
+    assert "Licence" not in with_no_model
+    assert with_no_model["Model access"].state == "warning"
+    assert f": {', '.join(gated_keys)}." in with_no_model["Model access"].text
 
 
 def test_a_public_store_fails_as_it_does_in_train(laptop):

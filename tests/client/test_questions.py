@@ -151,7 +151,7 @@ def test_with_no_model_the_user_is_asked_or_given_the_list(world, monkeypatch):
     screen = converse(command, {"Which model?": "1", "Start?": "n"}, code=2)
 
     assert f"({proposals('image')[0].key}, 6 steps)" in screen  # the one that `init` proposes for images
-    assert "Non-Commercial" in screen
+    assert "flux_dev image no gated" in " ".join(screen.split())  # under "Commercial use"
     assert ", ".join(model.key for model in proposals("image")) in cli_json(*command, "--yes", code=2)["error"]
     assert "This assumes wan22_14b" in run_cli("inspect", "My Photos").stderr
     assert world.rest.bodies == []
@@ -160,7 +160,7 @@ def test_with_no_model_the_user_is_asked_or_given_the_list(world, monkeypatch):
 def test_a_video_is_given_to_a_model_that_takes_clips(world):
     command = ["train", str(clip(Path("spin.mp4"))), "--trigger-word", "ohwx", "--pod", "H100"]
 
-    screen = converse(command, {"Which model? [1-3]": "wan21_1b", "Start?": "n"}, code=2)
+    screen = converse(command, {"Which model? [1-4]": "wan21_1b", "Start?": "n"}, code=2)
 
     assert "qwen_image trains only on still images" in screen
     assert "(wan21_1b, " in screen

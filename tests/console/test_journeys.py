@@ -40,7 +40,10 @@ def fill(page, **values):
 
 def fill_settings(page, model, more="", **values):
     press(page, "Next: settings")
-    expect(page.locator("#about-model")).to_contain_text("Licence")
+    expect(page.locator("#about-model")).to_contain_text("Apache-2.0")
+    page.get_by_label("Model", exact=True).click()
+    page.get_by_role("option", name="FLUX.1 [dev]").click()
+    expect(page.locator("#about-model")).to_contain_text("Commercial use is not allowed")
     press(page, "More settings")
     fill(page, Resolution="64", Other_params=f"model_path: {model}\n{more}", **values)
 

@@ -18,10 +18,12 @@ from lorapod.console.pages.start import DEMO, StartPage
 from lorapod.console.request_text import as_curl, as_yaml
 from lorapod.console.state import ConsoleState
 from lorapod.core.settings import Settings
+from lorapod.models.default_jobs import DEFAULT_JOBS
 from tests.support.media import photo, photos
 
 TEXT = 'it\'s $HOME `x` "é"'
 FULL_FORM = SettingsForm(
+    model="flux_dev",
     trigger_word=TEXT,
     steps="10",
     where="pod",
@@ -106,7 +108,7 @@ def test_a_second_table_of_captions_leaves_the_first_alone(console_dataset):
 def test_start_refuses_a_quote_that_is_not_of_the_settings_as_they_are(laptop):
     state = ConsoleState(laptop.folder / "state/console")
     state.dataset.add("photos", PICTURES)
-    state.saved.form = SettingsForm(where="endpoint", endpoint="abc123", more="model_path: me/flux")
+    state.saved.form = SettingsForm(model="flux_dev", where="endpoint", endpoint="abc123", more="model_path: me/flux")
     with gr.Blocks():
         page = StartPage(state, gr.State())
     shown_offer = list(page.check("start"))[-1][-1]
@@ -171,6 +173,39 @@ def test_a_change_to_a_model_that_generates_and_edits_keeps_what_is_taught(tmp_p
         settings = SettingsPage(state, {})
     settings.save_all("flux2_klein_9b", *[None] * (len(settings.inputs) - 1))
     assert (state.saved.form.model, state.saved.kind) == ("flux2_klein_9b", kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "frames"),
+    [("image", "zimage_turbo", ""), ("video", "wan22_14b", "33"), ("edit", "flux2_klein_4b", "")],
+)
+def test_a_new_console_proposes_the_recommended_model(tmp_path, kind, key, frames):
+    state = ConsoleState(tmp_path)
+    with gr.Blocks():
+        settings = SettingsPage(state, {})
+    settings.choose_kind(kind)
+    about_model, *_ = settings.show()
+
+    assert (state.saved.form.model, state.saved.form.num_frames) == (key, frames)
+    assert f"${DEFAULT_JOBS[key, kind].usd:.2f}" in about_model
+    assert "Commercial use is allowed" in about_model
+
+
+@pytest.mark.parametrize(("key", "takes_photos"), [("wan22_14b", True), ("wan22_14b_i2v", False)])
+def test_photos_are_advised_only_for_a_video_model_that_takes_them(tmp_path, key, takes_photos):
+    state = ConsoleState(tmp_path)
+    state.saved.form = SettingsForm(model=key)
+    with gr.Blocks():
+        grid, *_ = DataPage(state).show()
+    assert ("Use photos" in grid, "no photos" in grid) == (takes_photos, not takes_photos)
+
+
+def test_the_settings_link_to_both_of_krea_2s_gates(tmp_path):
+    state = ConsoleState(tmp_path)
+    state.saved.form = SettingsForm(model="krea2")
+    with gr.Blocks():
+        about_model, *_ = SettingsPage(state, {}).show()
+    assert all(f"https://huggingface.co/krea/Krea-2-{name}" in about_model for name in ("Raw", "Turbo"))
 
 
 def test_a_state_file_of_format_1_opens(tmp_path):

@@ -2,13 +2,24 @@ import pytest
 
 from lorapod.models import MODELS
 from lorapod.models.choice import GOALS, proposals
+from tests.support.licences import LICENCES
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("image", "zimage_turbo"), ("video", "wan22_14b"), ("edit", "flux2_klein_4b")]
+)
+def test_the_first_proposal_is_open_to_everyone(kind, key):
+    first = proposals(kind)[0]
+    assert first.key == key
+    assert kind in first.kinds
+    assert (first.licence, first.gated) == ("Apache-2.0", False)
 
 
 @pytest.mark.parametrize("kind", GOALS)
-def test_the_first_proposal_is_open_to_everyone(kind):
-    first = proposals(kind)[0]
-    assert kind in first.kinds
-    assert (first.licence, first.gated) == ("Apache-2.0", False)
+def test_a_freer_model_comes_first(kind):
+    licences = [LICENCES[model.key] for model in proposals(kind)]
+    limits = [(["yes", "limited", "no"].index(licence.commercial_use), licence.gated) for licence in licences]
+    assert limits == sorted(limits)
 
 
 def test_no_two_models_are_described_alike():

@@ -13,6 +13,9 @@ from lorapod.client.pod_options import RunPodOptions
 from lorapod.config import supported_keys
 from lorapod.config.request import Action
 from lorapod.core.errors import ErrorCode
+from lorapod.models import MODELS
+from lorapod.models.choice import RECOMMENDED
+from lorapod.models.default_jobs import DEFAULT_JOBS
 from tests.support import ROOT
 from tools import docs
 
@@ -62,6 +65,20 @@ def anchors_in(path):
 @pytest.mark.parametrize("name", docs.GENERATORS)
 def test_a_generated_table_is_current(name):
     assert docs.regenerate(name) == page(name), "run python -m tools.docs"
+
+
+def test_the_figures_that_lorapod_models_shows_are_current():
+    assert docs.regenerate_default_jobs() == docs.DEFAULT_JOBS_MODULE.read_text(), "run python -m tools.docs"
+
+
+def test_what_the_prose_says_of_the_models_is_true():
+    assert f"[{len(MODELS)} image, video and edit models]" in PAGES[README]
+    for text in (PAGES[README], section("models.md", "Choosing a model"), page("training-advice.md")):
+        assert all(f"`{key}`" in text for key in RECOMMENDED.values())
+    above_16_gb = {key: job.min_vram_gb for (key, _), job in DEFAULT_JOBS.items() if job.min_vram_gb > 16}
+    assert above_16_gb == {"wan22_14b_i2v": 24}
+    assert f"at least {DEFAULT_JOBS['zimage_turbo', 'image'].min_vram_gb} GB of VRAM" in page("quick-start-local.md")
+    assert DEFAULT_JOBS["flux2_klein_4b", "edit"].usd < DEFAULT_JOBS["qwen_image_edit_2511", "edit"].usd / 2
 
 
 def test_every_key_with_a_choice_of_values_is_in_the_reference():

@@ -10,17 +10,20 @@ import pillow_heif
 import pytest
 import torch
 
+from lorapod.config.presets import load_preset
+from lorapod.models import MODELS
 from tests.support import ROOT
 from tests.support.cloud.stock import add_offline_stock_image
 from tests.support.laptop import LORAPOD, steps_in
 from tests.support.media import clip, photo
 from tests.support.stock import load_pipeline
 from tests.support.terminal import PseudoTerminal, cli_json, run_cli
-from tests.support.weights import model_folder
+from tests.support.weights import model_folder, tensor_file
 from tests.trainer import test_captioner
 
 smolvlm = test_captioner.smolvlm
 SMALL = ["--steps", "2", "--resolution", "64", "--set", "config.sample.sample_steps=1"]
+NO_ADAPTER = ["--set", 'config.model.assistant_lora_path=""']  # the stock one does not fit a tiny model
 
 
 def page(name):
@@ -77,19 +80,18 @@ def test_a_guides_data_is_read_with_no_call_for_captions(guide):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("guide", "key"), [("person", "flux_dev"), ("motion", "wan22_14b"), ("edit", "qwen_image_edit_2509")]
+    ("guide", "key"), [("person", "zimage_turbo"), ("motion", "wan22_14b"), ("edit", "flux2_klein_4b")]
 )
 def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, laptop, tiny, request):
     set_up(guide)
     laptop.cloud.image_env = {"LORAPOD_PARAM_MODEL_PATH": str(tiny(key)), "FOREIGN_FOLDER": str(laptop.folder)}
     if guide == "person":
         laptop.cloud.image_env["LORAPOD_CAPTION_MODEL"] = str(request.getfixturevalue("smolvlm"))
-    small_controls = ["--set", "config.model.model_kwargs.match_target_res=true"] if guide == "edit" else []
     _, *others, train = commands(f"guides/{guide}")
     for words in others:
         assert "calculated, not measured" in run_cli(*words).stdout
 
-    done = laptop.run(*train, *SMALL, *small_controls, typed="y\n")
+    done = laptop.run(*train, *SMALL, *NO_ADAPTER, typed="y\n")
 
     assert "with no caption" not in done.stderr
     result = json.loads(Path("output", guide, "result.json").read_text())
@@ -108,8 +110,10 @@ def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, lapto
 @pytest.mark.parametrize("laptop", ["hf"], indirect=True)
 def test_the_quick_starts_commands_lead_to_a_lora(laptop, monkeypatch):
     add_offline_stock_image(laptop.cloud, monkeypatch)
-    laptop.cloud.image_env["LORAPOD_PARAM_MODEL_PATH"] = str(model_folder(laptop.cloud.folder / "qwen", "qwen_image"))
-    laptop.cloud.image_env["LORAPOD_ALLOWED_ROOTS"] = str(laptop.cloud.folder / "qwen")
+    weights = str(model_folder(laptop.cloud.folder / "zimage", "zimage_turbo"))
+    laptop.cloud.image_env |= {"LORAPOD_PARAM_MODEL_PATH": weights, "LORAPOD_ALLOWED_ROOTS": weights}
+    adapter_repo, _, adapter_file = load_preset(MODELS["zimage_turbo"])["model"]["assistant_lora_path"].rpartition("/")
+    tensor_file(laptop.store.hub.repo(adapter_repo) / adapter_file)
     monkeypatch.delenv("LORAPOD_STORE")
     init, train, *checks = commands("quick-start")
 

@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge
 from lorapod.bootstrap.lock import pinned_version
+from lorapod.client.container import disk_gb
 from lorapod.config.request import parse_request
 from lorapod.models import MODELS
 from tests.support import OWN_ENVIRONMENT, ROOT
@@ -89,7 +90,7 @@ def test_the_hub_listing_suits_the_image_and_the_largest_model():
     versions = [version.split(".") for version in config["allowedCudaVersions"]]
     assert versions[0] == needed
     assert versions[1] == [needed[0], str(int(needed[1]) + 1)]  # RunPod matches each one exactly.
-    assert config["containerDiskInGb"] > 1.5 * max(sum(model.components.values()) for model in MODELS.values())
+    assert config["containerDiskInGb"] >= max(map(disk_gb, MODELS.values()))
     for test in json.loads((ROOT / ".runpod" / "tests.json").read_text())["tests"]:
         assert send(test["input"])["status"] == "success"
     request = '{"input": {"action": "status"}}'

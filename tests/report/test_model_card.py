@@ -10,7 +10,8 @@ from lorapod.models import MODELS
 from lorapod.report.model_card import may_replace, model_card
 from lorapod.report.summary import TrainingSummary
 from tests.support import FORMAT_1
-from tests.support.media import photo, photos
+from tests.support.licences import LICENCES
+from tests.support.media import moving_clips, photo, photos
 from tests.support.pages import MARKUP, read_card, texts
 from tests.trainer.conftest import make_job, run  # noqa: F401
 
@@ -90,6 +91,25 @@ def test_the_dataset_decides_the_task_of_a_model_that_generates_and_edits(traine
     assert data["pipeline_tag"] == task
     assert [tag for tag in data["tags"] if "-to-" in tag] == [task]
     assert ("load_image" in body.find("pre/code").text) == (dataset == "pairs")
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_the_card_has_the_models_licence_and_task(trained_job, key):
+    model, licence = MODELS[key], LICENCES[key]
+    params = {}
+    task = f"text-to-{model.kind}"
+    if model.needs_controls:
+        params = {"control_path": str(photos(Path("before"), first=2, captions=False))}
+        task = "image-to-image"
+    if model.starts_from_picture:
+        params = {"dataset_path": str(moving_clips(Path("clips"))), "num_frames": 5}
+        task = "image-to-video"
+
+    data, body = read_card(model_card(trained_job(key, **params).trained))
+
+    assert (data.get("license_name", data["license"]), data["pipeline_tag"]) == (licence.on_the_hub, task)
+    assert licence.name in texts(body, "p")[-1]
+    assert licence.words in texts(body, "p")[-1]
 
 
 @pytest.mark.long_but("qwen_image")

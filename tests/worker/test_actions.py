@@ -9,10 +9,15 @@ import pytest
 from lorapod.models import MODELS
 from tests.support import weights
 from tests.support.handler import send, train, use_upstream
+from tests.support.licences import LICENCES
 from tests.support.media import photos
 
 H100 = {"available": True, "name": "NVIDIA H100 80GB HBM3", "total_gb": 80, "free_gb": 79}
-KEYS = "wan21_1b wan21_14b wan22_14b qwen_image qwen_image_edit qwen_image_edit_2509 flux_dev flux_schnell"
+KEYS = """
+    wan21_1b wan21_14b wan22_14b qwen_image qwen_image_edit qwen_image_edit_2509 flux_dev flux_schnell
+    qwen_image_2512 qwen_image_edit_2511 zimage_turbo zimage krea2 wan22_14b_i2v flux2_klein_4b flux2_klein_9b
+    flux3_klein qwen_image_21
+"""
 
 
 @pytest.fixture
@@ -24,12 +29,16 @@ def bundle(tmp_path):
 def test_list_models():
     result = send({"action": "list_models"})
     assert result["models"] == KEYS.split() == list(result["details"])
+    assert result["details"]["flux_dev"].pop("estimates").keys() == {"image"}
     assert result["details"]["flux_dev"] == {
         "title": "FLUX.1 [dev]",
         "purpose": MODELS["flux_dev"].purpose,
         "repo": "black-forest-labs/FLUX.1-dev",
         "kind": "image",
         "licence": "FLUX.1 [dev] Non-Commercial License",
+        "kinds": ["image"],
+        "commercial_use": "no",
+        "licence_summary": "Commercial use is not allowed.",
         "gated": True,
         "defaults": {
             "network_type": "lora",
@@ -44,6 +53,25 @@ def test_list_models():
             "num_frames": 1,
         },
     }
+
+
+def test_list_models_has_every_licence_and_gate():
+    details = send({"action": "list_models"})["details"]
+    assert details.keys() == LICENCES.keys()
+    for key, licence in LICENCES.items():
+        assert details[key]["licence"].startswith(licence.name), key
+        assert licence.words in details[key]["licence_summary"], key
+        assert (details[key]["commercial_use"], details[key]["gated"]) == (licence.commercial_use, licence.gated), key
+
+
+def test_list_models_has_the_quote_of_each_thing_that_a_model_learns():
+    result = send({"action": "list_models"})
+    key = result["proposals"]["edit"][0]
+    estimates = result["details"][key]["estimates"]
+    for kind, params in {"image": {}, "edit": {"control_path": "before"}}.items():
+        quote = send({"action": "plan", "model": key, "params": {"gpu": estimates[kind]["gpu"], **params}})["quote"]
+        assert estimates[kind]["usd"] == round(quote["usd"], 2)
+    assert estimates["edit"]["usd"] > estimates["image"]["usd"]
 
 
 def test_status_on_a_laptop():

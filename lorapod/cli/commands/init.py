@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from lorapod.cli import prompts
 from lorapod.cli.terminal import ExitCode, Terminal
+from lorapod.client.display import describe_default_job
 from lorapod.client.pasted_keys import HUB_TOKEN, RUNPOD_KEY, KeyKind, KeyRefusedError, masked
 from lorapod.client.setup import MODEL, STORE, ClientSetup, ServiceDownError
 from lorapod.client.store_choice import store_url_for
@@ -18,6 +19,7 @@ from lorapod.hardware import nvml
 from lorapod.hardware.device import can_train_here
 from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, proposals
+from lorapod.models.licences import describe_licence
 
 _Result = TypeVar("_Result")
 _KEY_FLAGS = {RUNPOD_KEY: "--runpod-key", HUB_TOKEN: "--hf-token"}
@@ -234,7 +236,7 @@ class _Interview:
         self._kind = prompts.choose(self._terminal, "What do you want to teach?", GOALS, default_kind)
         models = proposals(self._kind)
         default = current if current in models and current != refused else models[0]
-        options = {model.key: _describe(model) for model in models}
+        options = {model.key: _describe(model, self._kind) for model in models}
         question = "Which model? A LoRA works only with the model that it was trained for."
         return MODELS[prompts.choose(self._terminal, question, options, (default or models[0]).key)]
 
@@ -258,7 +260,8 @@ class _Interview:
         saved = self._setup.saved()
         keys = {kind: masked(saved[kind.variable]) if kind.variable in saved else None for kind in _KEY_FLAGS}
         warnings = self._setup.overrides()
-        command = "lorapod train ./photos --trigger-word ohwx"
+        files, folder = ("clips", "clips") if model.starts_from_picture else ("images", "photos")
+        command = f"lorapod train ./{folder} --trigger-word ohwx"
         if model.needs_controls or self._kind == "edit":
             command += " --control ./before"
 
@@ -266,11 +269,11 @@ class _Interview:
         rows = {kind.label: key or "none" for kind, key in keys.items()}
         rows["Store"] = saved.get(STORE, "none: LoRAs stay on this computer")
         rows["Model"] = f"{model.title} ({model.key})"
-        rows["Licence"] = model.licence
+        rows["Licence"] = describe_licence(model)
         rows["Saved in"] = str(self._setup.file)
         terminal.answer_rows(rows)
         terminal.warn(*warnings)
-        terminal.answer("\nPut your images in a folder named photos. Then train your first LoRA with:")
+        terminal.answer(f"\nPut your {files} in a folder named {folder}. Then train your first LoRA with:")
         terminal.answer(f"  {command}", "bold")
         terminal.answer_json(
             {
@@ -292,8 +295,8 @@ def _is_on_hub(store_url: str | None) -> bool:
     return not store_url or store_url.strip().lower().startswith("hf:")
 
 
-def _describe(model: Model) -> str:
-    lines = [f"{model.title}. Licence: {model.licence}.", model.purpose]
+def _describe(model: Model, kind: str) -> str:
+    lines = [f"{model.title}: {describe_default_job(model, kind)}", model.purpose, describe_licence(model)]
     if model.gated:
         lines.append("You must accept its terms on Hugging Face.")
     return "\n     ".join(lines)

@@ -6,6 +6,7 @@ from typing import Any
 from lorapod.bootstrap import trainer
 from lorapod.cli.flags import RequestFlags
 from lorapod.cli.install import confirm_install
+from lorapod.cli.model_list import print_models
 from lorapod.cli.request import build_request, set_nested
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
@@ -72,13 +73,10 @@ def run_plan(
 
 
 def run_models(terminal: Terminal) -> ExitCode:
-    result = _run_action(terminal, actions.list_models, {"action": "list_models"})
     if terminal.as_json:
-        terminal.answer_json(result)
+        terminal.answer_json(_run_action(terminal, actions.list_models, {"action": "list_models"}))
     else:
-        rows = [_model_row(key, details) for key, details in result["details"].items()]
-        terminal.answer_table(["Model", "Kind", "Licence"], rows)
-        terminal.info("To use a gated model, accept its terms on Hugging Face and set HF_TOKEN.")
+        print_models(terminal)
     return ExitCode.DONE
 
 
@@ -136,10 +134,3 @@ def _item_row(item: dict[str, Any]) -> list[str]:
     if len(caption) > _MAX_CAPTION_LENGTH:
         caption = caption[: _MAX_CAPTION_LENGTH - 3] + "..."
     return [item["file"], size, caption]
-
-
-def _model_row(key: str, details: dict[str, Any]) -> list[str]:
-    licence = details["licence"]
-    if details["gated"]:
-        licence += " (gated)"
-    return [key, details["kind"], licence]

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from lorapod.client.display import describe_default_job
 from lorapod.config.presets import preset_defaults
 from lorapod.console.form import SettingsForm
 from lorapod.console.render import IN_BACKGROUND, error_message, html, panel
@@ -14,10 +15,11 @@ from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.validation import as_list
 from lorapod.models import MODELS
+from lorapod.models.choice import GOALS, RECOMMENDED, proposals
+from lorapod.models.licences import terms_of
 
 _WHERE_CHOICES = [("This computer", "local"), ("A rented pod", "pod"), ("A serverless endpoint", "endpoint")]
-_DEFAULT_MODELS = {"image": "flux_dev", "video": "wan22_14b", "edit": "qwen_image_edit_2509"}  # by kind
-_CLIP_SIZES = {"num_frames": "33", "resolution": "632"}  # filled in for video, because the presets are for stills
+_CLIP_SIZES = {"num_frames": "33", "resolution": "632"}  # filled in for video, because most presets are for stills
 # The fields that are visible only for some choices of "Run on".
 _VISIBLE_ON = {"endpoint": ["endpoint"], "pod": ["pod"], "image": ["pod"], "store": ["endpoint", "pod"]}
 
@@ -27,7 +29,7 @@ class SettingsPage:
         """Create the tab. `checkboxes` are the fields of the form that the Data tab shows."""
         self._state = state
         fields: dict[str, Any] = dict(checkboxes)  # by their names in SettingsForm
-        model_choices = [(model.title, key) for key, model in MODELS.items()]
+        model_choices = [(f"{model.title} ({', '.join(model.kinds)})", model.key) for model in proposals(*GOALS)]
         fields["model"] = gr.Dropdown(model_choices, label="Model", filterable=False)
         about_model = panel(elem_id="about-model")
         fields |= _main_fields()
@@ -60,7 +62,10 @@ class SettingsPage:
             curl_text = as_curl(request, form.endpoint, self._state.saved.link)
         except JobError as error:
             yaml_text = curl_text = f"# {error_message(error)}"
-        return [html("model", model=MODELS[form.model]), yaml_text, curl_text]
+        model = MODELS[form.model]
+        default_job = describe_default_job(model, self._state.saved.kind)
+        about_model = html("model", model=model, terms=terms_of(model).summary, default_job=default_job)
+        return [about_model, yaml_text, curl_text]
 
     def save_all(self, *values: Any) -> None:
         """Save the values of all `inputs`, so that the job gets what this window shows, whatever another has saved."""
@@ -79,12 +84,12 @@ class SettingsPage:
         return updates
 
     def choose_kind(self, kind: str) -> list[Any]:
-        """Switch to the default model for images, videos or edits, unless the model can already learn that kind."""
+        """Switch to the recommended model for images, videos or edits, unless the model can already learn that kind."""
         with self._state.editing() as saved:
             saved.chosen_kind = kind
             if kind not in MODELS[saved.form.model].kinds:
                 sizes = _CLIP_SIZES if kind == "video" else dict.fromkeys(_CLIP_SIZES, "")
-                saved.form = saved.form.model_copy(update={"model": _DEFAULT_MODELS[kind], **sizes})
+                saved.form = saved.form.model_copy(update={"model": RECOMMENDED[kind], **sizes})
         return self.restore()
 
     def _clear_clip_sizes(self, model_key: str) -> list[Any]:
