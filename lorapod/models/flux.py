@@ -105,7 +105,7 @@ SPEC = FamilySpec(
 FLUX_DEV = Model(
     key="flux_dev",
     title="FLUX.1 [dev]",
-    purpose="Images of a person, an object or a style. Many tools and guides are made for it.",
+    purpose="Images, from an older model for which many tools and guides are made.",
     kind="image",
     spec=SPEC,
     arch="flux",
@@ -143,7 +143,7 @@ FLUX_SCHNELL = replace(
     FLUX_DEV,
     key="flux_schnell",
     title="FLUX.1 [schnell]",
-    purpose="Images in four steps. It generates faster than [dev], with less detail.",
+    purpose="Images in 4 steps, from an older model with less detail than FLUX.1 [dev].",
     variant="schnell",
     needs_training_adapter=True,
     training_adapter_rank=43,  # 0.46 GB

@@ -155,7 +155,7 @@ def _other_size(title: str, key: str, size: Mapping[str, int]) -> Sibling:
 FLUX2_KLEIN_4B = Model(
     key="flux2_klein_4b",
     title="FLUX.2 [klein] base 4B",
-    purpose="Images of a person, an object or a style, or an edit from pairs. It is small, and so cheap to train.",
+    purpose="Images or edits, from one small model that is cheap to train.",
     kind="image",
     spec=SPEC_4B,
     arch="flux2_klein_4b",
@@ -191,7 +191,7 @@ FLUX2_KLEIN_9B = replace(
     FLUX2_KLEIN_4B,
     key="flux2_klein_9b",
     title="FLUX.2 [klein] base 9B",
-    purpose="Images or an edit from pairs, with more detail than the 4B model gives. It costs about twice as much.",
+    purpose="Images or edits, with more detail than klein 4B, at about twice the price.",
     spec=SPEC_9B,
     arch="flux2_klein_9b",
     variant="9b",

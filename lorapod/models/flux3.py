@@ -118,7 +118,7 @@ _REPO = "black-forest-labs/flux-3-image-klein-base"
 FLUX3_KLEIN = Model(
     key="flux3_klein",
     title="FLUX.3 [klein] base",
-    purpose="Images of a person, an object or a style, or an image edit. It needs long captions and prompts.",
+    purpose="Images or edits, from a small model that needs long captions and prompts.",
     kind="image",
     spec=SPEC,
     arch="flux3",
@@ -156,7 +156,7 @@ FLUX3_KLEIN = Model(
     ),
     base_model_version="flux3",
     spec_architecture="flux-3-image-klein",
-    licence="FLUX Kommunity License (non-commercial, with an exception for small companies' outputs)",
+    licence="FLUX Kommunity License",
     hub_licence={
         "license": "other",
         "license_name": "flux-kommunity-license",

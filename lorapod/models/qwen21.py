@@ -90,10 +90,7 @@ SPEC = FamilySpec(
 QWEN_IMAGE_21 = Model(
     key="qwen_image_21",
     title="Qwen-Image-2.1",
-    purpose=(
-        "Images of a person, an object or a style, or an edit learned from 'before' and 'after' images. "
-        "It is a third of Qwen-Image's size, and is not for commercial use."
-    ),
+    purpose="Images or edits, from a model of a third of Qwen-Image's size.",
     kind="image",
     spec=SPEC,
     arch="qwen_image_2",
@@ -132,7 +129,7 @@ QWEN_IMAGE_21 = Model(
     ),
     base_model_version="qwen_image_2",
     spec_architecture="Qwen-Image-2.1",
-    licence="Qwen Research License (non-commercial)",
+    licence="Qwen Research License",
     hub_licence={
         "license": "other",
         "license_name": "qwen-research",

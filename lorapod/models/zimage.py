@@ -101,7 +101,7 @@ _OMNI = Sibling(
 ZIMAGE = Model(
     key="zimage",
     title="Z-Image",
-    purpose="Images of a person, an object or a style. It has more variety than Z-Image-Turbo, but generates slower.",
+    purpose="Images with more variety than Z-Image-Turbo gives. It generates slower.",
     kind="image",
     spec=SPEC,
     arch="zimage",
@@ -141,7 +141,7 @@ ZIMAGE_TURBO = replace(
     ZIMAGE,
     key="zimage_turbo",
     title="Z-Image-Turbo",
-    purpose="Realistic images of a person, an object or a style, in eight steps. It is quick to train and to use.",
+    purpose="Realistic images in 8 steps. It is small, and quick to train and to use.",
     variant="turbo",
     needs_training_adapter=True,
     training_adapter_rank=64,

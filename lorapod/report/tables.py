@@ -6,6 +6,7 @@ from typing import Any
 from lorapod.config.checks import trained_experts, validation_every
 from lorapod.core.units import format_duration, format_usd
 from lorapod.formats.plan import precision_name
+from lorapod.models.licences import describe_licence
 from lorapod.report.summary import TrainingSummary
 from lorapod.run_state.fingerprint import seed_of
 
@@ -48,7 +49,7 @@ def settings(trained: TrainingSummary) -> Rows:
     rows = {
         "Model": trained.model.key,
         "Weights": trained.own_weights or trained.model.makers_repo,
-        "Model's licence": trained.model.licence,
+        "Model's licence": describe_licence(trained.model),
         "Adapter": network.is_lokr and f"LoKr with factor {network.lokr_factor}",
         "Rank": network.lora_rank if network.has_rank else "full",
         "Alpha": network.has_rank and f"{network.lora_alpha:g}",
