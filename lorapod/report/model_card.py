@@ -6,6 +6,7 @@ import re
 
 import yaml
 
+from lorapod.models.licences import terms_of
 from lorapod.report.adapter_facts import description, pipeline_loads
 from lorapod.report.rendering import render
 from lorapod.report.snippets import comfy_snippet, diffusers_snippet
@@ -58,6 +59,7 @@ def model_card(trained: TrainingSummary, repo: str | None = None) -> bytes:
         front_matter=yaml.dump(given, Dumper=_CardDumper, sort_keys=False, allow_unicode=True, width=math.inf),
         trained=trained,
         gallery=gallery,
+        terms=terms_of(model).summary,
         adapter=description(trained.process.network),
         diffusers=diffusers_snippet(trained, repo),
         comfy=comfy_snippet(trained),
