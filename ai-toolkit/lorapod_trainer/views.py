@@ -23,14 +23,13 @@ class View:
     frames: tuple[int, ...] = ()  # the indexes of a clip's frames
     kind: Literal["target", "control", "mask", "alpha"] = "target"  # alpha: a mask from the alpha channel
     cropped: bool = True  # False stretches the picture instead, as the stock edit pipelines do
+    scaled: Size | None = None  # if given, the picture is scaled to this, and only its edges are changed to fit `size`
     grey_frames: int = 0  # how many mid-grey frames follow those that are read
 
     @property
     def frame_count(self) -> int:
         """The number of frames that the VAE gets."""
         return max(1, len(self.frames)) + self.grey_frames
-
-    scaled: Size | None = None  # if given, the picture is scaled to this, and only its edges are changed to fit `size`
 
     @property
     def is_mask(self) -> bool:
