@@ -5,6 +5,8 @@ import logging
 import re
 import ssl
 import string
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit
@@ -38,6 +40,19 @@ class _InterruptedDownloadError(Exception):
     """A try that failed for a temporary cause. The text names that cause, and never quotes the link."""
 
 
+class UnreachableError(SourceError):
+    """A source that could not be read this time, which does not show that it is wrong."""
+
+
+@dataclass(frozen=True)
+class FileStart:
+    """The first bytes of a remote file."""
+
+    data: bytes
+    total_bytes: int | None  # None if the server does not tell
+    version: str | None  # the file's ETag or date
+
+
 def direct_link(url: str) -> str:
     """Return the link to the file behind a Dropbox or Google Drive share link. Other links are returned unchanged."""
     parts = urlsplit(url)
@@ -68,13 +83,59 @@ def _drive_link(path: str, query: dict[str, str]) -> str | None:
 def download(url: str, path: Path, budget: DatasetBudget, *, allow_private: bool) -> None:
     """Download a link to `path`. Private addresses are refused, also after a redirect, unless `allow_private`."""
     with _new_client(allow_private) as client, path.open("w+b") as file:
-        transfer = _LinkDownload(client, url, file, budget)
-        while not transfer.is_complete:
-            RETRIES.call(transfer.advance)
-        liveness.report_work()
+        _LinkDownload(client, url, file, lambda size: budget.check(size=size)).finish()
         file.seek(0)
         if _WEB_PAGE.match(file.read(4096).removeprefix(_UTF8_MARK)):
             raise SourceError(f"leads to a web page, such as a login page, instead of a file. {_SHARING_ADVICE}")
+
+
+def resume_download(url: str, path: Path, size: int, version: str | None, *, allow_private: bool) -> None:
+    """Download a file of a known size. If it has a `version`, the part of it that `path` holds already is kept."""
+
+    def check_size(reached: int) -> None:
+        if reached > size:
+            raise SourceError("is longer than its header says, or has changed. Send the job again")
+
+    with _new_client(allow_private) as client, path.open("ab" if version else "wb") as file:
+        if file.tell() < size:
+            _LinkDownload(client, url, file, check_size, version).finish()
+
+
+def read_start(url: str, count: int, *, allow_private: bool) -> FileStart:
+    """Read at most `count` bytes of a link, in one try. The same addresses are refused as in `download`."""
+    try:
+        with _new_client(allow_private) as client, _without_library_messages():
+            reply = _get(client, direct_link(url.strip()), {"Range": f"bytes=0-{count - 1}"})
+            with contextlib.closing(reply):
+                _check_status(reply)
+                return start_of(reply, count)
+    except _InterruptedDownloadError as cause:
+        raise UnreachableError(f"could not be read ({cause}). Check the link, and send the job again") from None
+
+
+def start_of(reply: httpx2.Response, count: int) -> FileStart:
+    """Read the reply to a request for a file's first bytes. If the server sends all of the file, the rest is left."""
+    data = bytearray()
+    for chunk in reply.iter_raw():
+        data += chunk
+        if len(data) >= count:
+            break
+    part = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+    total = int(part["total"] or 0) if part else _announced_size(reply)
+    return FileStart(bytes(data[:count]), total or None, _version_of(reply))
+
+
+@contextlib.contextmanager
+def _without_library_messages() -> Iterator[None]:
+    """Translate the errors of a request. No library's message is passed on, as it may quote the link."""
+    try:
+        yield
+    except (OSError, httpx2.HTTPError) as error:
+        if is_disk_full(error):
+            raise
+        raise _InterruptedDownloadError(_cause_of(error)) from None
+    except (ValueError, OverflowError, httpx2.InvalidURL):
+        raise SourceError("is not a valid link. Copy the link again") from None
 
 
 def _new_client(allow_private: bool) -> httpx2.Client:
@@ -92,16 +153,28 @@ def _new_client(allow_private: bool) -> httpx2.Client:
 class _LinkDownload:
     """The state of one download, which lasts over all its tries."""
 
-    def __init__(self, client: httpx2.Client, url: str, file: BinaryIO, budget: DatasetBudget) -> None:
-        self.is_complete = False
+    def __init__(
+        self,
+        client: httpx2.Client,
+        url: str,
+        file: BinaryIO,
+        check_size: Callable[[int], None],
+        version: str | None = None,
+    ) -> None:
+        self._is_complete = False
         self._client = client
         self._url = url
         self._file = file
-        self._budget = budget
-        self._version: str | None = None  # the file's ETag or date
+        self._check_size = check_size
+        self._version = version  # the file's ETag or date
         self._most_bytes = 0  # that any try has reached
 
-    def advance(self) -> None:
+    def finish(self) -> None:
+        while not self._is_complete:
+            RETRIES.call(self._advance)
+        liveness.report_work()
+
+    def _advance(self) -> None:
         """Try once to get the rest of the file. Raise TransientError if it got no further than an earlier try."""
         try:
             self._request_rest()
@@ -113,21 +186,14 @@ class _LinkDownload:
                 raise TransientError(failure) from None
             self._most_bytes = size
         else:
-            self.is_complete = True
+            self._is_complete = True
 
     def _request_rest(self) -> None:
-        """Request and write the rest of the file. No library's message is passed on, as it may quote the link."""
-        try:
+        with _without_library_messages():
             reply = _get(self._client, direct_link(self._url.strip()), self._range_headers())
             with contextlib.closing(reply):
                 _check_status(reply)
                 self._write(reply)
-        except (OSError, httpx2.HTTPError) as error:
-            if is_disk_full(error):
-                raise
-            raise _InterruptedDownloadError(_cause_of(error)) from None
-        except (ValueError, OverflowError, httpx2.InvalidURL):
-            raise SourceError("is not a valid link. Copy the link again") from None
 
     def _range_headers(self) -> dict[str, str]:
         headers = {}
@@ -148,13 +214,13 @@ class _LinkDownload:
             self._version = _version_of(reply)
         else:
             raise SourceError(f"answered with HTTP {reply.status_code} instead of a file. Check the link")
-        self._budget.check(size=total)
+        self._check_size(total)
         self._file.seek(start)
         self._file.truncate()
         for chunk in reply.iter_raw():
             self._file.write(chunk)
             liveness.report_bytes(len(chunk))
-            self._budget.check(size=self._file.tell())
+            self._check_size(self._file.tell())
         if self._file.tell() < total:
             raise _InterruptedDownloadError("IncompleteRead")
 
