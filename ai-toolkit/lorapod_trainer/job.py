@@ -27,9 +27,15 @@ from lorapod.planning.planner import PlanResult
 from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
 from lorapod.weights.distilled import check_distilled, fallback_warning
-from lorapod.weights.download_task import local_paths
+from lorapod.weights.download_task import local_paths, settled_paths
 from lorapod.weights.resolve import Part, distilled_part, parts_of, recovery_part
-from lorapod.weights.verify import check_hub_configs, check_local_configs, check_weights
+from lorapod.weights.verify import (
+    check_hub_configs,
+    check_hub_files,
+    check_local_configs,
+    check_weights,
+    fits_local_files,
+)
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +58,7 @@ class TrainerJob:
 def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> TrainerJob:
     """Check a process block, scan its datasets and choose its device. Nothing is downloaded."""
     warnings = check_support(process, strict=False)
-    model = model_of(process)
+    model = model_of(process, fits_local_files)
     warnings += check_fit(model, process)
     check_local_configs(model, process.model)
     previews = previews_of(model, process)
@@ -85,6 +91,7 @@ def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
     parts = parts_of(settings, job.model, job.process.model)
     if local_paths(parts) is None:
         check_hub_configs(job.model, job.process.model, hf_token())
+        check_hub_files(job.model, parts, hf_token())
     paths = _find_or_download(settings, parts)
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
@@ -110,7 +117,9 @@ def _with_distilled(settings: Settings, job: TrainerJob) -> TrainerJob:
     if not (job.previews and previewed_distilled(job.model, job.process)):
         return job
     try:
-        paths = {**job.weights, **_find_or_download(settings, [distilled_part(settings, job.model, job.process.model)])}
+        parts = [distilled_part(settings, job.model, job.process.model)]
+        check_hub_files(job.model, parts, hf_token())
+        paths = {**job.weights, **_find_or_download(settings, parts)}
         check_distilled(job.model, paths)
     except JobError as error:
         log.warning("%s", fallback_warning(error))
@@ -120,7 +129,7 @@ def _with_distilled(settings: Settings, job: TrainerJob) -> TrainerJob:
 
 
 def _find_or_download(settings: Settings, parts: list[Part]) -> dict[str, Path]:
-    paths = local_paths(parts)
+    paths = settled_paths(parts)
     if paths is None:
         from lorapod.weights.download import download_missing
 

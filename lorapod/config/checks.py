@@ -3,22 +3,24 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lorapod.config.schema import ModelConfig, ProcessConfig
 from lorapod.config.siblings import local_reader, refusal_text, sibling_by_config, sibling_by_repo
+from lorapod.config.single_files import transformer_sources
 from lorapod.config.supported_models import model_of_variant, models_of_arch, require_supported_section
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, join_problems
+from lorapod.core.hub_files import hub_file_of
 from lorapod.models import DISTILLED, RECOVERY, Expert, Model, stock_model
 from lorapod.models.upstream import FINE_TUNE_VARIANTS
 
 
-def model_of(process: ProcessConfig) -> Model:
+def model_of(process: ProcessConfig, fits: Callable[[Model, ModelConfig], bool] = lambda model, base: True) -> Model:
     """Choose among the models of the job file's `arch`, by the surest evidence that the file has.
 
     That is a stock repo, then the variant in `arch`, then the choice of the worker that wrote the file, and last what
-    a fine-tune's config and path say.
+    a fine-tune's config and path say. `fits` may rule models out, by the header of a single file.
     """
     base = process.model
     arch = _checked_arch(base)
@@ -27,7 +29,8 @@ def model_of(process: ProcessConfig) -> Model:
     if stock is not None and stock in candidates:
         return stock
     workers_choice = next((model for model in candidates if model.key == process.fingerprint.get("model")), None)
-    return model_of_variant(arch) or workers_choice or _model_of_fine_tune(candidates, base)
+    fitting = [model for model in candidates if fits(model, base)] or candidates
+    return model_of_variant(arch) or workers_choice or _model_of_fine_tune(fitting, base)
 
 
 def trained_experts(model: Model, process: ProcessConfig) -> list[Expert]:
@@ -64,12 +67,17 @@ def check_fit(model: Model, process: ProcessConfig) -> list[str]:
     ]
     if problems:
         raise JobError("invalid_request", join_problems(list(dict.fromkeys(problems))))
-    return [*_variant_warnings(model, process.model), *_schedule_warnings(model, process)]
+    return [
+        *_variant_warnings(model, process.model),
+        *_expert_warnings(model, process.model),
+        *_schedule_warnings(model, process),
+    ]
 
 
 def is_stock(model: Model, base: ModelConfig) -> bool:
     """Return whether the job trains the stock transformer."""
-    return stock_model(base.name_or_path) == model and "transformer" not in base.model_paths
+    is_replaced = "transformer" in base.model_paths or base.low_noise_name_or_path
+    return stock_model(base.name_or_path) == model and not is_replaced
 
 
 def has_stock_weights(model: Model, base: ModelConfig) -> bool:
@@ -99,7 +107,8 @@ def _model_of_fine_tune(candidates: list[Model], base: ModelConfig) -> Model:
     """Rule out the models that would refuse the weights' config, and look for the others' variants in the paths."""
     read = local_reader(base)
     fitting = [model for model in candidates if sibling_by_config(model, read) is None] or candidates
-    paths = f"{base.name_or_path} {base.assistant_lora_path}".lower()
+    name = base.name_or_path.partition("?")[0]  # a link's signature may hold any word
+    paths = f"{name} {base.assistant_lora_path}".lower()
     named_in_path = [model for model in fitting if _mentions(paths, model.variant)]
     named_as_arch = [model for model in fitting if model.key == model.arch]
     return (named_in_path or named_as_arch or fitting)[0]
@@ -114,14 +123,10 @@ def _mentions(text: str, variant: str) -> bool:
 def _weights_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
     base = process.model
     stock = stock_model(base.name_or_path)
-    sibling = sibling_by_repo(model, base.name_or_path)
-    if sibling:
-        yield refusal_text(model, sibling, base.name_or_path)
-    elif stock is not None and stock != model:
-        yield (
-            f"{base.name_or_path} holds the weights of {stock.key}, not {model.key}. Choose the model "
-            f"{stock.key}, or give weights for {model.key}."
-        )
+    for source in filter(None, (base.name_or_path, base.low_noise_name_or_path)):
+        yield from _repo_problems(model, source)
+    if base.low_noise_name_or_path and len(model.experts) == 1:
+        yield f"{param_name('low_noise_model_path')} is set, but {model.key} has only one transformer. Remove it."
     arch = _checked_arch(base)
     names_other_variant = stock is None and model_of_variant(arch) not in (None, model)
     if model not in models_of_arch(arch) or names_other_variant:
@@ -134,6 +139,21 @@ def _weights_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
     if unknown:
         components = ", ".join(model.components)
         yield f"model.model_paths.{min(unknown)} is not a part of {model.key}. Use one of {components}."
+
+
+def _repo_problems(model: Model, source: str) -> Iterator[str]:
+    """Refuse another model's repo, or a file in it."""
+    file = hub_file_of(source)
+    repo = file.repo if file else source
+    stock = stock_model(repo)
+    sibling = sibling_by_repo(model, repo)
+    if sibling:
+        yield refusal_text(model, sibling, source)
+    elif stock is not None and stock != model:
+        yield (
+            f"{source} holds the weights of {stock.key}, not {model.key}. Choose the model "
+            f"{stock.key}, or give weights for {model.key}."
+        )
 
 
 def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
@@ -178,6 +198,13 @@ def _variant_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
         yield f"model.arch names {named.key}, but the weights are those of {model.key}, so that model is trained."
     elif arch.lower() in FINE_TUNE_VARIANTS:
         yield f"model.arch {arch} is trained as a fine-tune of {model.key}."
+
+
+def _expert_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
+    sources = transformer_sources(model, base)
+    stock = [expert for expert in model.experts if stock_model(sources[expert.component]) == model]
+    if 0 < len(stock) < len(model.experts):
+        yield f"The {stock[0].name} expert is the stock one, and only the other expert has your own weights."
 
 
 def _schedule_warnings(model: Model, process: ProcessConfig) -> Iterator[str]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from lorapod.core import urls
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
@@ -94,12 +95,12 @@ def _require_supported_arch(arch: str, field: str) -> None:
         raise JobError("invalid_request", f"{title} is not supported, and {given} asks for it. {fix}")
     if name in _arches():
         if variant and model_of_variant(arch) is None:
-            known = " or ".join(f"{_full_arch(model)} for {model.title}" for model in models_of_arch(arch))
+            known = " or ".join(f"{full_arch(model)} for {model.title}" for model in models_of_arch(arch))
             raise JobError("invalid_request", f"{given} names a variant that lorapod does not know. Use {known}.")
         return
     if name.lower() in OTHER_ARCHES:
         raise _unsupported(name.lower(), given)
-    suggestion = f"Did you mean {_full_arch(MODELS[name])}?" if name in MODELS else did_you_mean(name, _arches())
+    suggestion = f"Did you mean {full_arch(MODELS[name])}?" if name in MODELS else did_you_mean(name, _arches())
     message = f"{given} is not a supported model: {field} must be one of {', '.join(_arches())}. {suggestion}"
     raise JobError("invalid_request", message.strip())
 
@@ -117,7 +118,7 @@ def _missing_arch(weights: str, path: str) -> JobError:
     return JobError(
         "invalid_request",
         "Stable Diffusion 1.5 is not a supported model, and a job file with no arch asks for it. If "
-        f"{format_value(weights)} is another model, set {path}.arch to one of {', '.join(_arches())}.",
+        f"{format_value(urls.label(weights))} is another model, set {path}.arch to one of {', '.join(_arches())}.",
     )
 
 
@@ -137,7 +138,7 @@ def _compact(name: str) -> str:
     return re.sub(r"[ ._-]", "", name.lower())
 
 
-def _full_arch(model: Model) -> str:
+def full_arch(model: Model) -> str:
     """Return the `arch` that names this model, with its variant if other models share the architecture."""
     if len(models_of_arch(model.arch)) > 1:
         return f"{model.arch}:{model.variant}"

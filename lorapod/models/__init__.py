@@ -13,6 +13,7 @@ __all__ = [
     "RECOVERY",
     "RECOVERY_REPO",
     "Expert",
+    "FamilySpec",
     "Model",
     "Source",
     "stock_model",

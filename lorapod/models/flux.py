@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, double_stream_layers, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, TextSpec, VaeCost
 
 T5_XXL_WIDTH = 4096
@@ -63,6 +64,29 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("img_in.weight", "x_embedder.weight")
+    (head_width,) = shapes.of(
+        "double_blocks.0.img_attn.norm.key_norm.scale",
+        "double_blocks.0.img_attn.norm.key_norm.weight",
+        "transformer_blocks.0.attn.norm_k.weight",
+    )
+    return {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("double_blocks", "transformer_blocks"),
+        "num_single_layers": shapes.depth("single_blocks", "single_transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "attention_head_dim": head_width,
+        "joint_attention_dim": shapes.of("txt_in.weight", "context_embedder.weight")[1],
+        "pooled_projection_dim": shapes.of(
+            "vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight"
+        )[1],
+        "guidance_embeds": shapes.has(
+            "guidance_in.in_layer.weight", "time_text_embed.guidance_embedder.linear_1.weight"
+        ),
+    }
+
+
 SPEC = FamilySpec(
     name="flux",
     trainer_class="Flux",
@@ -90,6 +114,14 @@ SPEC = FamilySpec(
         "tokenizer_2": "tokenizer",
     },
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="double_blocks.0.img_attn.qkv.bias",
+        diffusers_key="single_transformer_blocks.0.proj_mlp.weight",
+        sizes=_sizes,
+        switches=("guidance_embeds",),
+        other_models={"distilled_guidance_layer": "Chroma"},
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     ControlCapping,
     ControlSpec,
@@ -82,6 +83,26 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("img_in.weight", "x_embedder.weight")
+    (head_width,) = shapes.of(
+        "double_blocks.0.img_attn.norm.key_norm.scale",
+        "double_blocks.0.img_attn.norm.key_norm.weight",
+        "transformer_blocks.0.attn.norm_k.weight",
+    )
+    return {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("double_blocks", "transformer_blocks"),
+        "num_single_layers": shapes.depth("single_blocks", "single_transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "attention_head_dim": head_width,
+        "joint_attention_dim": shapes.of("txt_in.weight", "context_embedder.weight")[1],
+        "guidance_embeds": shapes.has(
+            "guidance_in.in_layer.weight", "time_guidance_embed.guidance_embedder.linear_1.weight"
+        ),
+    }
+
+
 SPEC_4B = FamilySpec(
     name="flux2",
     trainer_class="Flux2",
@@ -103,6 +124,14 @@ SPEC_4B = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.169e9, picture=PixelCost(encoding=1290, decoding=1540), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="double_stream_modulation_img.lin.weight",
+        diffusers_key="double_stream_modulation_img.linear.weight",
+        sizes=_sizes,
+        switches=("guidance_embeds",),
+        other_models={},
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     Canvas,
     ControlCapping,
@@ -78,6 +79,25 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("emb_in.image.weight", "x_embedders.image.weight")
+    (head_width,) = shapes.of(
+        "single_blocks.0.norm.key_norm.scale",
+        "single_blocks.0.norm.key_norm.weight",
+        "single_transformer_blocks.0.attn.norm_k.weight",
+    )
+    return {
+        "in_channels": in_channels,
+        "cond_in_channels": shapes.of("emb_in.image_cond.weight", "x_embedders.image_cond.weight")[1],
+        "num_layers": shapes.depth("txt_mode_blocks"),
+        "num_single_layers": shapes.depth("single_blocks", "single_transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "attention_head_dim": head_width,
+        "joint_attention_dim": shapes.of("txt_in.weight", "context_embedder.weight")[1],
+        "flow_map": shapes.has("ref_time_in.in_layer.weight", "target_timestep_embedder.linear_1.weight"),
+    }
+
+
 SPEC = FamilySpec(
     name="flux3",
     trainer_class="Flux3",
@@ -99,6 +119,14 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.337e9, picture=PixelCost(encoding=2580, decoding=3080), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder_with_processor"},
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="content_mode_blocks.image.0.attn_out.weight",
+        diffusers_key="mode_blocks.image.0.attn.to_out.0.weight",
+        sizes=_sizes,
+        switches=("flow_map",),
+        other_models={},
+        fused={"qkv": ("q_proj", "k_proj", "v_proj")},
+    ),
     cached_position_tables=None,
     snippet=ModularSnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     Distilled,
     Expert,
@@ -60,6 +61,22 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("first.weight", "img_in.weight")
+    (head_width,) = shapes.of("blocks.0.attn.qknorm.knorm.scale", "transformer_blocks.0.attn.norm_k.weight")
+    key_width, _ = shapes.of("blocks.0.attn.wk.weight", "transformer_blocks.0.attn.to_k.weight")
+    return {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("blocks", "transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "num_key_value_heads": key_width // head_width,
+        "attention_head_dim": head_width,
+        "intermediate_size": shapes.of("blocks.0.mlp.up.weight", "transformer_blocks.0.ff.up.weight")[0],
+        "num_layerwise_text_blocks": shapes.depth("txtfusion.layerwise_blocks", "text_fusion.layerwise_blocks"),
+        "num_refiner_text_blocks": shapes.depth("txtfusion.refiner_blocks", "text_fusion.refiner_blocks"),
+    }
+
+
 SPEC = FamilySpec(
     name="krea2",
     trainer_class="Krea2",
@@ -80,6 +97,14 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.254e9, picture=PixelCost(encoding=1940, decoding=3470), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="txtfusion.projector.weight",
+        diffusers_key="text_fusion.projector.weight",
+        sizes=_sizes,
+        switches=(),
+        other_models={},
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, double_stream_layers, repeated
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -68,6 +69,22 @@ def _with_control_modulation(block: Block) -> Block:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("img_in.weight")
+    (head_width,) = shapes.of("transformer_blocks.0.attn.norm_k.weight")
+    sizes = {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "attention_head_dim": head_width,
+        "joint_attention_dim": shapes.of("txt_in.weight")[1],
+        "use_additional_t_cond": shapes.has("time_text_embed.addition_t_embedding.weight"),
+    }
+    if shapes.has("__index_timestep_zero__"):  # ComfyUI's marker for 2511. Many files of that model lack it.
+        sizes["zero_cond_t"] = True
+    return sizes
+
+
 SPEC = FamilySpec(
     name="qwen",
     trainer_class="Qwen",
@@ -94,6 +111,14 @@ SPEC = FamilySpec(
         "processor": "processor",
     },
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key=None,
+        diffusers_key="transformer_blocks.0.img_mod.1.weight",
+        sizes=_sizes,
+        switches=("zero_cond_t", "use_additional_t_cond"),
+        other_models={},
+        fused={},
+    ),
     cached_position_tables=128,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

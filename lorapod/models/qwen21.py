@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -55,6 +56,18 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels = shapes.of("img_in.weight")
+    (head_width,) = shapes.of("transformer_blocks.0.attn.norm_k.weight")
+    return {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("transformer_blocks"),
+        "num_attention_heads": width // head_width,
+        "attention_head_dim": head_width,
+        "mlp_ratio": shapes.of("transformer_blocks.0.img_mlp.out.weight")[1] // width,
+    }
+
+
 SPEC = FamilySpec(
     name="qwen21",
     trainer_class="Qwen21",
@@ -75,6 +88,14 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.676e9, picture=PixelCost(encoding=2140, decoding=6440), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "processor": "processor"},
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="transformer_blocks.0.img_mlp.gate_up.weight",
+        diffusers_key="transformer_blocks.0.img_mlp.gate_layer.weight",
+        sizes=_sizes,
+        switches=(),
+        other_models={},
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

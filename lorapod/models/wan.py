@@ -1,10 +1,12 @@
 """Wan 2.1, and Wan 2.2 with its two experts."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, mlp_layers, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import (
     Expert,
     FamilySpec,
@@ -54,6 +56,23 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    width, in_channels, *_ = shapes.of("patch_embedding.weight")
+    heads = math.ceil(width / 128)  # no tensor shows this, as the norms span all heads
+    sizes = {
+        "in_channels": in_channels,
+        "num_layers": shapes.depth("blocks"),
+        "num_attention_heads": heads,
+        "attention_head_dim": width // heads,
+        "ffn_dim": shapes.of("blocks.0.ffn.0.weight", "blocks.0.ffn.net.0.proj.weight")[0],
+        "text_dim": shapes.of("text_embedding.0.weight", "condition_embedder.text_embedder.linear_1.weight")[1],
+    }
+    image_norms = ("img_emb.proj.0.weight", "condition_embedder.image_embedder.norm1.weight")
+    if shapes.has(*image_norms):
+        sizes["image_dim"] = shapes.of(*image_norms)[0]
+    return sizes
+
+
 SPEC = FamilySpec(
     name="wan",
     trainer_class="Wan",
@@ -84,6 +103,19 @@ SPEC = FamilySpec(
         "tokenizer": "tokenizer",
     },
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="blocks.0.cross_attn.norm_k.weight",
+        diffusers_key="blocks.0.attn2.norm_k.weight",
+        sizes=_sizes,
+        switches=(),
+        other_models={
+            "vace_blocks": "Wan VACE",
+            "audio_injector": "Wan S2V",
+            "face_adapter": "Wan Animate",
+            "control_adapter": "Wan Fun Camera",
+        },
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models import flux
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.file_layout import FileLayout, Shapes
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, Sibling, SnippetSpec, TextSpec
 
 _TIME_WIDTH = 256  # of the time embedding, unless the transformer is narrower
@@ -58,6 +59,20 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     )
 
 
+def _sizes(shapes: Shapes) -> dict[str, Any]:
+    _, width = shapes.of("cap_pad_token")  # Lumina 2 has the same blocks, but not this
+    (head_width,) = shapes.of("layers.0.attention.k_norm.weight", "layers.0.attention.norm_k.weight")
+    return {
+        "in_channels": shapes.of("x_embedder.weight", "all_x_embedder.2-1.weight")[1] // 4,
+        "dim": width,
+        "n_layers": shapes.depth("layers"),
+        "n_refiner_layers": shapes.depth("noise_refiner"),
+        "n_heads": width // head_width,
+        "n_kv_heads": width // head_width,
+        "cap_feat_dim": shapes.of("cap_embedder.1.weight")[1],
+    }
+
+
 SPEC = FamilySpec(
     name="zimage",
     trainer_class="ZImage",
@@ -78,6 +93,14 @@ SPEC = FamilySpec(
     vae_cost=flux.SPEC.vae_cost,
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    file_layout=FileLayout(
+        native_key="noise_refiner.0.attention.qkv.weight",
+        diffusers_key="noise_refiner.0.attention.to_q.weight",
+        sizes=_sizes,
+        switches=(),
+        other_models={"siglip_embedder": "Z-Image-Omni"},
+        fused={},
+    ),
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,21 +5,27 @@ The trainer makes its own plan with the same planner.
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from lorapod.config.checks import is_stock
 from lorapod.config.distilled import previewed_distilled
+from lorapod.config.single_files import file_sources
 from lorapod.core.errors import JobError
+from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
+from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
+from lorapod.models import Model
 from lorapod.planning import shared_cache
 from lorapod.planning.job_plan import plan_workload, transformer_config, workload_of
 from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.precompile import PrecompileTask
 from lorapod.planning.workload import Workload
 from lorapod.preflight.validate import CheckedJob, PreparedJob
-from lorapod.weights.resolve import distilled_part, parts_of
+from lorapod.weights.resolve import distilled_part, find_all, parts_of
+from lorapod.weights.single_file import read_remote_files
 
 
 def local_weights(settings: Settings, job: CheckedJob) -> dict[str, Path]:
@@ -28,8 +34,21 @@ def local_weights(settings: Settings, job: CheckedJob) -> dict[str, Path]:
     if previewed_distilled(job.model, job.process):
         with contextlib.suppress(JobError):  # a job can do without it
             parts.append(distilled_part(settings, job.model, job.process.model))
+    find_all(part for part in parts if part.name in file_sources(job.model, job.process.model))  # raises if one is gone
     paths = {part.name: part.find() for part in parts}
     return {name: path for name, path in paths.items() if path}
+
+
+def remote_files(settings: Settings, job: CheckedJob) -> tuple[dict[str, ModelFile], list[str]]:
+    """Check the headers of the job's single files that are links or Hub files. Return them, and any warnings."""
+    sources = file_sources(job.model, job.process.model)
+    return read_remote_files(job.model, sources, hub_token=hf_token(), allow_private=settings.allow_private_urls)
+
+
+def with_file_sizes(model: Model, files: Mapping[str, ModelFile]) -> Model:
+    """Return the model with the download sizes of these files in place of the stock ones."""
+    gigabytes = {name: file.header.file_bytes / 1e9 for name, file in files.items()}
+    return replace(model, components={**model.components, **gigabytes})
 
 
 def plan_before_download(settings: Settings, job: PreparedJob, machine: Machine) -> PrecompileTask | None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from lorapod.core.advice import param_name
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.settings import Settings
 from lorapod.data.default_samples import PROMPTS, preview_size
+from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
 from lorapod.planning import quote, shared_cache
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.start import INSTALL_SECONDS, SETUP_SECONDS, download_seconds
 from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import Workload
-from lorapod.preflight.plan import local_weights, plan_with_shared_cache
+from lorapod.preflight.plan import local_weights, plan_with_shared_cache, remote_files, with_file_sizes
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
 USUAL_DATASET = "20 square pictures or clips at each resolution"
@@ -35,6 +37,7 @@ async def quote_job(
     *,
     runs_elsewhere: bool = False,
     install_seconds: float | None = None,
+    files: Mapping[str, ModelFile] | None = None,
 ) -> dict[str, Any]:
     """Return the result of the `plan` action. `price` is in dollars an hour, with its source.
 
@@ -43,6 +46,8 @@ async def quote_job(
 
     `install_seconds` is the time of the trainer's install, if that is still to come. By default it is counted only for
     a job on this machine, and only if the trainer is missing here.
+
+    `files` is the result of `remote_files`, if the caller has read it already.
     """
     model = job.model
     usd_per_hour, price_source = price
@@ -50,8 +55,12 @@ async def quote_job(
     weights: dict[str, Path] = {}
     if not (runs_elsewhere and _has_missing_folder(job.process.model)):
         weights = await asyncio.to_thread(local_weights, settings, job)
+    if files is None:
+        cached = not runs_elsewhere and "transformer" in weights  # its link may have expired since
+        files, unchecked = ({}, []) if cached else await asyncio.to_thread(remote_files, settings, job)
+        warnings += unchecked
     uses_stock_weights = is_stock(model, job.process.model)
-    if "transformer" not in weights and not uses_stock_weights:
+    if "transformer" not in {*weights, *files} and not uses_stock_weights:
         warnings.append(
             f"The weights in {param_name('model_path')} are not on this machine, so the quote assumes the size of "
             f"{model.key}'s own."
@@ -59,6 +68,8 @@ async def quote_job(
 
     max_seconds = job.params.max_seconds or settings.max_seconds
     workload = _workload(job, weights, max_seconds)
+    if "transformer" in files:
+        workload = replace(workload, architecture=model.spec.architecture(files["transformer"].config(model)))
     fit = await plan_with_shared_cache(settings, workload, machine)
     if settings.uses_builtin_trainer:
         plan = fit.plan.model_dump()
@@ -68,11 +79,13 @@ async def quote_job(
 
     timings_file = shared_cache.timings_file(settings, workload, fit.plan)
     await shared_cache.fetch(settings, timings_file)
-    downloaded = {} if runs_elsewhere and uses_stock_weights else weights
+    downloaded = {} if runs_elsewhere and (uses_stock_weights or files) else weights
     if install_seconds is None:
         installs_here = not runs_elsewhere and settings.uses_builtin_trainer and not trainer.is_installed()
         install_seconds = INSTALL_SECONDS if installs_here else 0
-    downloading = download_seconds(model, downloaded, with_distilled=workload.previews_on_distilled)
+    downloading = download_seconds(
+        with_file_sizes(model, files), downloaded, with_distilled=workload.previews_on_distilled
+    )
     estimate = quote.estimate(fit.workload, machine, fit.plan, downloading, install_seconds)
     if runs_elsewhere and install_seconds:
         estimate["installing"] += SETUP_SECONDS
@@ -106,8 +119,8 @@ async def quote_job(
 
 
 def _has_missing_folder(base: ModelConfig) -> bool:
-    """Tell whether the weights are in a folder that this machine lacks, such as one on a worker's network volume."""
-    sources = (base.name_or_path, base.extras_name_or_path)
+    """Tell whether the weights are at a path that this machine lacks, such as one on a worker's network volume."""
+    sources = (base.name_or_path, base.low_noise_name_or_path, base.extras_name_or_path)
     return any(source and source.startswith("/") and not os.path.lexists(source) for source in sources)
 
 

@@ -16,6 +16,7 @@ from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import control_problem, previews_of
 from lorapod.config.schema import ProcessConfig
+from lorapod.config.single_files import file_sources
 from lorapod.config.supported_keys import check_support
 from lorapod.core import allowed_paths
 from lorapod.core.advice import option_name, param_name, param_with_flag
@@ -34,6 +35,13 @@ from lorapod.weights.verify import check_local_configs
 
 _CONFIG_PREFIX = "params.config."  # how an error names a key of the process block
 _SOURCE_PARAMS = {"dataset_files", "dataset_path", "control_path", "mask_path"}
+_WEIGHT_PARAMS = {
+    "model_path",
+    "low_noise_model_path",
+    "name_or_path",
+    "low_noise_name_or_path",
+    "distilled_name_or_path",
+}
 _OUTPUT_KEYS = {"training_folder", "output_path", "log_dir"}
 _SOURCE_KEY = re.compile(r"(folder|control|mask|pretrained_lora)_path(_\d)?")  # those of a job file that take a link
 
@@ -178,6 +186,11 @@ def _check_trainer_support(settings: Settings, model: Model, process: ProcessCon
             f"{model.key} needs lorapod's trainer, because ostris/ai-toolkit reads its weights in another format. "
             "Choose another model, or unset the worker's AI_TOOLKIT_DIR."
         )
+    if file_sources(model, process.model):
+        raise _invalid(
+            "A base model in a single file needs lorapod's trainer. Give a diffusers folder or repo, or unset the "
+            "worker's AI_TOOLKIT_DIR."
+        )
     warnings = check_fit(model, process)  # which keys a checkout supports is not known here
     if process.validation:
         raise _invalid(
@@ -236,7 +249,7 @@ def _texts_but_sources(key: str, value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _texts_but_sources(key, item)
-    elif isinstance(value, str) and not (is_link(value) and _SOURCE_KEY.fullmatch(key)):
+    elif isinstance(value, str) and not (is_link(value) and (_SOURCE_KEY.fullmatch(key) or key in _WEIGHT_PARAMS)):
         yield value
 
 
@@ -249,6 +262,7 @@ def _check_allowed_paths(
     derived_paths = {
         "output_path": str(OutputFolder.of(name, process).folder),
         "ctrl_img": [str(path) for path in controls if path not in stored_controls],
+        "name_or_path": list(file_sources(model, process.model).values()),  # one may be found by the other's name
     }
     allowed_paths.require_allowed_paths(settings, block | derived_paths)
     if settings.serverless:

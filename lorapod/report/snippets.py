@@ -1,14 +1,20 @@
 """Code that loads a LoRA, in diffusers and in ComfyUI."""
 
 import json
+import os
 import re
 from pathlib import Path
 
-from lorapod.config.distilled import with_previews_on
+from lorapod.config.distilled import distilled_source, with_previews_on
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import SampleItem
+from lorapod.config.single_files import is_single_file, transformer_sources
+from lorapod.core import urls
+from lorapod.core.hub_files import hub_file_of
+from lorapod.models import stock_model
 from lorapod.models.spec import ModularSnippetSpec
 from lorapod.report.adapter_facts import pipeline_loads, transformer_prefix
+from lorapod.report.single_file_snippet import IMPORTS, loading_arguments, reader_lines
 from lorapod.report.summary import TrainingSummary
 
 _SAVE_CLIP = 'frames[0].save("output.webp", save_all=True, append_images=frames[1:], duration={duration})'
@@ -22,7 +28,7 @@ def diffusers_snippet(trained: TrainingSummary, repo: str | None = None) -> str 
     prefix = transformer_prefix(trained)
     if not (pipeline_loads(trained) or prefix):
         return None
-    lines = ["import diffusers", "import torch", "", *_pipeline_lines(trained)]
+    lines = [*_opening_lines(trained), *_pipeline_lines(trained)]
     second_experts = [expert.name for expert in trained.model.experts[1:]]
     for lora in trained.loras:
         arguments = [_literal(repo), f"weight_name={_literal(lora.file)}"] if repo else [_literal(lora.file)]
@@ -46,26 +52,47 @@ def comfy_snippet(trained: TrainingSummary) -> str:
     return re.sub(r"\[\n\s+(.+)\n\s+0\n\s+\]", r"[\1 0]", json.dumps(nodes, indent=2))  # a link on one line
 
 
+def _own_transformers(trained: TrainingSummary) -> dict[str, str]:
+    """Return the source of each transformer on which the LoRA is used, by component, unless it is the stock one."""
+    model = trained.model
+    distilled = distilled_source(model, trained.process.model)
+    if model.distilled and distilled:
+        return {} if distilled == model.distilled.repo else {"transformer": distilled}
+    sources = transformer_sources(model, trained.process.model)
+    return {name: source for name, source in sources.items() if stock_model(source) != model}
+
+
+def _opening_lines(trained: TrainingSummary) -> list[str]:
+    if any(map(is_single_file, _own_transformers(trained).values())):
+        return ["import diffusers", *IMPORTS, "import torch", "", *reader_lines(trained.model)]
+    return ["import diffusers", "import torch", ""]
+
+
+def _transformer_lines(trained: TrainingSummary, component: str, source: str) -> list[str]:
+    loader = f"{component} = diffusers.{trained.model.transformer_class}"
+    if not is_single_file(source):
+        subfolder = [] if source in trained.process.model.model_paths.values() else [f'subfolder="{component}"']
+        arguments = [_literal(trained.text(source)), *subfolder, "dtype=torch.bfloat16"]
+        return _call(f"{loader}.from_pretrained", arguments)
+    lines = _call(f"{loader}.from_single_file", loading_arguments(trained, component, source))
+    if urls.is_link(source) and not hub_file_of(source):
+        lines.insert(0, f"# First download {component}.safetensors from {trained.source_name(source)}.")
+    return lines
+
+
 def _pipeline_lines(trained: TrainingSummary) -> list[str]:
     """Load the pipeline. A job's own weights may hold only transformers, and then the rest is the stock model's."""
     model = trained.model
-    own = trained.own_weights
-    stock = model.makers_repo
-    if model.distilled and trained.distilled_weights:
-        stock = model.distilled.repo
-        own = None if trained.distilled_weights == stock else trained.distilled_weights
+    own = _own_transformers(trained)
+    source = model.distilled.repo if model.distilled and trained.distilled_weights else model.makers_repo
     snippet = model.spec.snippet
     index = "modular_model_index.json" if isinstance(snippet, ModularSnippetSpec) else "model_index.json"
-    is_whole_pipeline = own is not None and Path(own, index).is_file()
-    source = own if own and is_whole_pipeline else stock
+    if "transformer" in own and os.path.isfile(Path(own["transformer"], index)):  # noqa: PTH113 (never raises)
+        source = trained.text(own["transformer"])
+        own = {name: other for name, other in own.items() if other != own["transformer"]}
     dtype = '{"default": torch.bfloat16, "vae": torch.float32}' if snippet.vae_in_fp32 else "torch.bfloat16"
-    own_components = []
-    lines = []
-    if own and not is_whole_pipeline:
-        for name in model.components_with("transformer"):
-            loading = [_literal(own), f'subfolder="{name}"', "dtype=torch.bfloat16"]
-            lines += _call(f"{name} = diffusers.{model.transformer_class}.from_pretrained", loading)
-            own_components.append(f"{name}={name}")
+    own_components = [f"{name}={name}" for name in own]
+    lines = [line for name, other in own.items() for line in _transformer_lines(trained, name, other)]
     if isinstance(snippet, ModularSnippetSpec):
         return [*lines, *_modular_pipeline_lines(snippet, source, dtype, own_components)]
     arguments = [_literal(source), f"dtype={dtype}", *own_components]

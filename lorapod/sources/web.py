@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import ssl
 import string
@@ -96,7 +97,9 @@ def resume_download(url: str, path: Path, size: int, version: str | None, *, all
         if reached > size:
             raise SourceError("is longer than its header says, or has changed. Send the job again")
 
-    with _new_client(allow_private) as client, path.open("ab" if version else "wb") as file:
+    can_resume = version and path.exists() and path.stat().st_size <= size
+    with _new_client(allow_private) as client, path.open("r+b" if can_resume else "wb") as file:
+        file.seek(0, os.SEEK_END)
         if file.tell() < size:
             _LinkDownload(client, url, file, check_size, version).finish()
 

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lorapod.core.errors import JobError
-from lorapod.formats.diffusers_folder import read_config
+from lorapod.formats.model_file import transformer_config
 from lorapod.models import DISTILLED, Model
+from lorapod.weights.single_file import read_local_file
 
 
 def check_distilled(model: Model, paths: Mapping[str, Path]) -> None:
     """Raise unless the distilled transformer can take the place of the one that is trained."""
-    trained, distilled = (read_config(paths[name]) for name in ("transformer", DISTILLED))
+    if paths[DISTILLED].is_file():
+        read_local_file(model, paths[DISTILLED])
+    trained, distilled = (transformer_config(model, paths[name]) for name in ("transformer", DISTILLED))
     is_same_class = distilled.get("_class_name", model.transformer_class) == model.transformer_class
     with contextlib.suppress(TypeError, ValueError):  # sizes that are not numbers
         if is_same_class and model.spec.architecture(distilled) == model.spec.architecture(trained):

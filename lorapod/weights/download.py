@@ -25,6 +25,7 @@ from lorapod.models import Source
 from lorapod.process import hub_download, liveness
 from lorapod.weights import cache_dirs
 from lorapod.weights.disk_space import roots_with_room
+from lorapod.weights.link_download import LinkDownload, locate_link
 from lorapod.weights.resolve import Origin, Part
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,15 @@ _RepoListing = tuple[str, dict[PurePosixPath, int]]  # the commit, and each file
 
 
 @dataclass(frozen=True)
-class _Download:
+class _RepoDownload:
     part: Part
     source: Source
     commit: str
     sizes: dict[str, int]  # by file name
+
+    @property
+    def origin(self) -> str:
+        return self.source.repo
 
     @property
     def total_bytes(self) -> int:
@@ -47,22 +52,42 @@ class _Download:
     def folder(self, root: Path) -> Path:
         return cache_dirs.download_folder(root, self.source.repo, self.part.unit(self.source))
 
-    def staging(self, root: Path) -> Path:
-        return self.folder(root).with_name(f".{self.folder(root).name}.partial")
+    def fetch_into(self, staging: Path) -> Path:
+        """Download the files, and return the folder that holds them."""
 
-    def bytes_left(self, root: Path) -> int:
-        if self.part.complete_path_in(self.folder(root)):
-            return 0
-        return max(0, self.total_bytes - total_size(self.staging(root)))
+        def fetch_file(name: str) -> None:
+            path_in_repo = str(PurePosixPath(self.source.folder, name))
+            with hub_errors(self.source.repo, "weights"):
+                hub_download.download_file(self.source.repo, path_in_repo, revision=self.commit, folder=staging)
+
+        for unfinished in staging.rglob("*.incomplete"):  # finished files of a killed attempt are kept
+            unfinished.unlink()
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            list(pool.map(fetch_file, self.sizes))
+        return staging / self.source.folder
+
+
+_Download = _RepoDownload | LinkDownload
+
+
+def _staging(download: _Download, root: Path) -> Path:
+    folder = download.folder(root)
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def _bytes_left(download: _Download, root: Path) -> int:
+    if download.part.complete_path_in(download.folder(root)):
+        return 0
+    return max(0, download.total_bytes - total_size(_staging(download, root)))
 
 
 def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     """Return every part's path. All repos are listed, and room is found, before the first byte is fetched."""
     list_repo = functools.cache(_list_repo)
     paths = {}
-    downloads = []
+    downloads: list[_Download] = []
     for part in parts:
-        located = _locate(part, list_repo)
+        located = locate_link(settings, part, part.link) if part.link else _locate(part, list_repo)
         if isinstance(located, Path):
             paths[part.name] = located
         else:
@@ -73,7 +98,7 @@ def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     downloads.sort(key=lambda download: download.total_bytes)
 
     def bytes_left(root: Path) -> int:
-        return sum(download.bytes_left(root) for download in downloads)
+        return sum({download.folder(root): _bytes_left(download, root) for download in downloads}.values())
 
     with contextlib.ExitStack() as in_use:
         in_use.enter_context(cache_dirs.in_use(settings, paths.values()))
@@ -95,7 +120,7 @@ def download_missing(settings: Settings, parts: list[Part]) -> dict[str, Path]:
     )
 
 
-def _locate(part: Part, list_repo: Callable[[str], _RepoListing]) -> Path | _Download:
+def _locate(part: Part, list_repo: Callable[[str, str], _RepoListing]) -> Path | _RepoDownload:
     """Return the part's path on this machine, or else its download, from the first origin that has it."""
     for origin in part.origins:
         path = part.local(origin)
@@ -103,7 +128,7 @@ def _locate(part: Part, list_repo: Callable[[str], _RepoListing]) -> Path | _Dow
             return path
         if origin.may_download:
             for source in origin.sources:
-                download = _download_from(part, source, list_repo(source.repo))
+                download = _download_from(part, source, list_repo(source.repo, source.revision))
                 if download:
                     return download
         _mark_absent(origin)
@@ -114,13 +139,13 @@ def _locate(part: Part, list_repo: Callable[[str], _RepoListing]) -> Path | _Dow
     )
 
 
-def _download_from(part: Part, source: Source, listing: _RepoListing) -> _Download | None:
+def _download_from(part: Part, source: Source, listing: _RepoListing) -> _RepoDownload | None:
     commit, files = listing
     sizes = {path.name: size for path, size in files.items() if path.parent == PurePosixPath(source.folder)}
     names = part.files_in(sizes)
     if not names:
         return None
-    return _Download(part, source, commit, {name: sizes[name] for name in names})
+    return _RepoDownload(part, source, commit, {name: sizes[name] for name in names})
 
 
 def _mark_absent(origin: Origin) -> None:
@@ -131,9 +156,9 @@ def _mark_absent(origin: Origin) -> None:
             return
 
 
-def _list_repo(repo: str) -> _RepoListing:
+def _list_repo(repo: str, revision: str) -> _RepoListing:
     with hub_errors(repo, "weights"):
-        commit = commit_of(repo, "model", "main")
+        commit = commit_of(repo, "model", revision)
         tree = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
         return commit, {PurePosixPath(entry.path): entry.size for entry in tree if isinstance(entry, RepoFile)}
 
@@ -146,7 +171,7 @@ def _fetch_unless_full(download: _Download, root: Path) -> Path | None:
         if not is_disk_full(error):
             raise
         log.warning("The disk that holds %s is full", root)
-        shutil.rmtree(download.staging(root), ignore_errors=True)
+        shutil.rmtree(_staging(download, root), ignore_errors=True)
         return None
 
 
@@ -168,30 +193,21 @@ def _download_lock(folder: Path, staging: Path) -> Iterator[None]:
 def _fetch(download: _Download, root: Path) -> Path:
     """Download into a staging folder, and rename that into place once it is complete."""
     part = download.part
-    source = download.source
     folder = download.folder(root)
-    staging = download.staging(root)
-
-    def fetch_file(name: str) -> None:
-        path_in_repo = str(PurePosixPath(source.folder, name))
-        with hub_errors(source.repo, "weights"):
-            hub_download.download_file(source.repo, path_in_repo, revision=download.commit, folder=staging)
-
+    staging = _staging(download, root)
     with _download_lock(folder, staging):
         path = part.complete_path_in(folder)
         if path:  # another process fetched it during the wait for the lock
             return path
-        log.info("Downloading %s from %s (%.2f GB)", part.name, source.repo, download.total_bytes / 1e9)
+        log.info("Downloading %s from %s (%.2f GB)", part.name, download.origin, download.total_bytes / 1e9)
         staging.mkdir(exist_ok=True)
-        for unfinished in staging.rglob("*.incomplete"):  # finished files of a killed attempt are kept
-            unfinished.unlink()
-        with locked(staging, shared=True), ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-            list(pool.map(fetch_file, download.sizes))
-        if part.complete_path_in(staging / source.folder):
+        with locked(staging, shared=True):
+            fetched = download.fetch_into(staging)
+        if part.complete_path_in(fetched):
             shutil.rmtree(folder, ignore_errors=True)
-            (staging / source.folder).rename(folder)
+            fetched.rename(folder)
         shutil.rmtree(staging, ignore_errors=True)
         path = part.complete_path_in(folder)
         if path:
             return path
-    raise JobError("weights", f"The {part.name} in {source.repo} is incomplete or damaged. Use another repo.")
+    raise JobError("weights", f"The {part.name} in {download.origin} is incomplete or damaged. Use another repo.")

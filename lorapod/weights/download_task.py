@@ -13,7 +13,7 @@ from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
 from lorapod.process.task import run_task
 from lorapod.weights.resolve import Part, captioner_part, distilled_part, find_all, parts_of, recovery_part
-from lorapod.weights.verify import check_hub_configs
+from lorapod.weights.verify import check_hub_configs, check_hub_files
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
 
@@ -64,14 +64,23 @@ def local_paths(parts: list[Part]) -> dict[str, Path] | None:
     return paths if len(paths) == len(parts) else None
 
 
+def settled_paths(parts: list[Part]) -> dict[str, Path] | None:
+    """Return `local_paths`, unless a part comes from a link, whose file may have been replaced since its download."""
+    paths = local_paths(parts)
+    return None if any(part.link for part in parts) else paths
+
+
 def download_weights(task: AnyTask) -> dict[str, Path]:
     """Download the parts that are missing, and return every part's path."""
     from lorapod.weights.download import download_missing  # only the child process pays for huggingface_hub's import
 
     settings = Settings.from_env()
+    parts = task.parts(settings)
     if isinstance(task, WeightsTask):
         check_hub_configs(MODELS[task.model], task.base, hf_token())
-    return download_missing(settings, task.parts(settings))
+    if isinstance(task, WeightsTask | DistilledTask):
+        check_hub_files(MODELS[task.model], parts, hf_token())
+    return download_missing(settings, parts)
 
 
 def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | None]) -> dict[str, Any]:
@@ -94,7 +103,7 @@ def cache_entry(settings: Settings, model: Model, paths: Mapping[str, Path | Non
 
 async def provide_weights(settings: Settings, task: AnyTask, stop: asyncio.Event) -> dict[str, Path]:
     """Return every part's path, after downloading those that are missing."""
-    paths = await asyncio.to_thread(lambda: local_paths(task.parts(settings)))
+    paths = await asyncio.to_thread(lambda: settled_paths(task.parts(settings)))
     if paths:
         return paths
     return await run_task(download_weights, task, what="The weights download", code="weights", stop=stop)

@@ -1,19 +1,25 @@
 """The parts that a job needs, and where each may come from, in order."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.distilled import distilled_source
 from lorapod.config.schema import ModelConfig
+from lorapod.config.single_files import is_single_file, local_file, transformer_sources
+from lorapod.core import urls
 from lorapod.core.errors import JobError
+from lorapod.core.hub_files import MAIN, hub_file_of
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.formats import diffusers_folder
+from lorapod.formats.model_file import ModelFile
 from lorapod.models import DISTILLED, RECOVERY, RECOVERY_REPO, Model, Source, stock_model
-from lorapod.weights import cache_dirs
+from lorapod.weights import cache_dirs, link_cache
+from lorapod.weights.single_file import read_local_file
 
 ADAPTER = "assistant_lora"
 CAPTIONER = "captioner"
@@ -36,13 +42,22 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Link:
+    """A link to a single file, and the model that the file must fit."""
+
+    url: str = field(repr=False)
+    model: Model
+
+
+@dataclass(frozen=True)
 class Part:
     """One component or adapter that a job needs."""
 
     name: str
     role: str  # a `ComponentRole`, or "adapter"
     origins: tuple[Origin, ...]  # a later one counts only if the earlier ones do not have the part
-    file: str | None = None  # an adapter is one file; a component is a folder
+    file: str | None = None  # an adapter is one file, and a transformer may be; any other component is a folder
+    link: Link | None = None  # the origins then hold only what it last led to
 
     def complete_path_in(self, folder: Path) -> Path | None:
         """Return the part's path, if this folder holds all of it."""
@@ -93,6 +108,8 @@ def distilled_part(settings: Settings, model: Model, base: ModelConfig) -> Part:
     """Describe the distilled transformer of a job that has one. Its other components are the trained model's."""
     source = distilled_source(model, base)
     assert model.distilled and source
+    if is_single_file(source):
+        return _single_file(settings, model, DISTILLED, source)
     if DISTILLED in base.model_paths:
         origin = Origin((absolute_path(source),))
     elif source.lower() == model.distilled.repo.lower():
@@ -121,7 +138,7 @@ def captioner_part(settings: Settings, source: str) -> Part:
 
 def is_repo(value: str) -> bool:
     """Tell whether weights are named by a Hub repo, and not by a path on this machine."""
-    return bool(_REPO.fullmatch(value)) and not os.path.lexists(absolute_path(value))
+    return bool(_REPO.fullmatch(value)) and not (os.path.lexists(absolute_path(value)) or is_single_file(value))
 
 
 def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
@@ -129,25 +146,40 @@ def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
     paths = {}
     for part in parts:
         paths[part.name] = part.find()
-        if paths[part.name] is None and not any(origin.sources for origin in part.origins):
+        if paths[part.name] is None and not (part.link or any(origin.sources for origin in part.origins)):
             expected = part.origins[0].folders[0] / (part.file or "")
             needs = "be a complete safetensors file" if part.file else "hold its config and every safetensors shard"
             raise JobError("weights", f"The {part.name} is missing or incomplete. {expected} must {needs}.")
     return paths
 
 
+def found_files(settings: Settings, model: Model, base: ModelConfig) -> dict[str, ModelFile]:
+    """Describe those of a job's single files that are on this machine, by their source."""
+    sources = [*transformer_sources(model, base).values(), distilled_source(model, base)]
+    files = {}
+    for source in filter(is_single_file, filter(None, sources)):
+        path = _single_file(settings, model, "transformer", source).find()
+        if path:
+            with contextlib.suppress(JobError):  # a job does without a distilled model that does not fit
+                files[source] = read_local_file(model, path)
+    return files
+
+
 def _component(settings: Settings, model: Model, base: ModelConfig, name: str, bundle: list[Path]) -> Part:
     role = model.spec.roles.get(name, name)  # an extra component is named after its role
+    is_transformer = role == "transformer"
+    source = transformer_sources(model, base)[name] if is_transformer else base.name_or_path
+    if is_transformer and is_single_file(source):
+        return _single_file(settings, model, name, source)
     if name in base.model_paths:
         return Part(name, role, (Origin((absolute_path(base.model_paths[name]),)),))
-    is_transformer = role == "transformer"
     chosen = {
         "extras_name_or_path": None if is_transformer else base.extras_name_or_path,
-        "model_path": base.name_or_path,
+        "model_path": None if is_single_file(source) else source,
     }
     origins = [
-        _callers_origin(settings, field, value, name, role)
-        for field, value in chosen.items()
+        _callers_origin(settings, key, value, name, role)
+        for key, value in chosen.items()
         if value and stock_model(value) != model
     ]
     # Encoders may be the stock ones, but a caller's transformer is never swapped for another.
@@ -158,17 +190,31 @@ def _component(settings: Settings, model: Model, base: ModelConfig, name: str, b
     return Part(name, role, tuple(origins))
 
 
+def _single_file(settings: Settings, model: Model, name: str, source: str) -> Part:
+    """Describe a transformer that is one file, at a path, on the Hub or behind a link."""
+    path = local_file(source)
+    if path:
+        return Part(name, "transformer", (Origin((path.parent,)),), path.name)
+    hub_file = hub_file_of(source)
+    if hub_file:
+        folder, _, file = hub_file.path.rpartition("/")
+        origin = _origin(settings, [Source(hub_file.repo, folder, hub_file.revision)], [], file)
+        return Part(name, "transformer", (origin,), file)
+    origin = Origin(link_cache.last_folders(settings, source))
+    return Part(name, "transformer", (origin,), link_cache.FILE_NAME, Link(source, model))
+
+
 def _unit(source: Source, file: str | None) -> str:
-    if file:
-        return Path(source.folder, file).as_posix()
-    return source.folder
+    unit = Path(source.folder, file).as_posix() if file else source.folder
+    return unit if source.revision == MAIN else f"@{source.revision}/{unit}"
 
 
 def _origin(settings: Settings, sources: list[Source], in_bundle: list[Path], file: str | None = None) -> Origin:
     """Look in the bundle repo first, then in each source's Hub cache and in lorapod's own downloads of it."""
     folders = list(in_bundle)
     for source in sources:
-        folders += cache_dirs.paths_below(cache_dirs.snapshots(settings, source.repo), source.folder)
+        if source.revision == MAIN:
+            folders += cache_dirs.paths_below(cache_dirs.snapshots(settings, source.repo), source.folder)
         folders += [
             cache_dirs.download_folder(root, source.repo, _unit(source, file))
             for root in cache_dirs.download_roots(settings)
@@ -176,8 +222,8 @@ def _origin(settings: Settings, sources: list[Source], in_bundle: list[Path], fi
     return Origin(tuple(folders), tuple(sources))
 
 
-def _callers_origin(settings: Settings, field: str, value: str, component: str, role: str) -> Origin:
-    """Describe a component of the folder or repo that the caller gave as `field`."""
+def _callers_origin(settings: Settings, key: str, value: str, component: str, role: str) -> Origin:
+    """Describe a component of the folder or repo that the caller gave as `key`."""
     folder = absolute_path(value)
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Origin(tuple(cache_dirs.paths_below([folder], component)) or (folder / component,))
@@ -187,7 +233,7 @@ def _callers_origin(settings: Settings, field: str, value: str, component: str, 
         return replace(_origin(settings, [Source(value, component)], []), absence_markers=markers)
     raise JobError(
         "weights",
-        f"{field} {value} is neither a folder on this machine nor a Hub repo. Give a folder in diffusers' "
+        f"{key} {urls.label(value)} is neither a folder on this machine nor a Hub repo. Give a folder in diffusers' "
         "layout, or owner/repo.",
     )
 

@@ -21,7 +21,7 @@ from lorapod_trainer.families import Family
 from lorapod_trainer.layers.linear import Branch
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.model.adapters.frozen import load_frozen_lora
-from lorapod_trainer.runtime.weight_files import Shards, Weights, naming_bad_weights
+from lorapod_trainer.runtime.weight_files import Weights, naming_bad_weights, open_weights
 from lorapod_trainer.transforms.offloading import Offloading
 from lorapod_trainer.transforms.quantising import quantised
 
@@ -43,7 +43,7 @@ def load_transformers(
         with contextlib.ExitStack() as stack:
             if weights is None:
                 stack.enter_context(naming_bad_weights(family.paths[expert.component], family.transformer_class))
-            source = weights or Shards(family.paths[expert.component])
+            source = weights or open_weights(family.model, family.paths[expert.component])
             transformer = empty_transformer(family, source.config)
             transformers[expert] = transformer
             for index, block in _load_blocks(family, expert, transformer, source, plan):

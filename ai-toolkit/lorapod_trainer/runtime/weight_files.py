@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lorapod.core.errors import JobError
 from lorapod.formats.diffusers_folder import needed_files, read_config
+from lorapod.models import Model
 from lorapod_trainer.runtime.devices import memory_error
 from lorapod_trainer.runtime.reporter import one_line
+from lorapod_trainer.runtime.single_file import SingleFile
 
 
 class Weights(Protocol):
@@ -51,9 +53,14 @@ class Shards:
         return tensor.to(like.dtype, copy=True)
 
 
+def open_weights(model: Model, path: Path) -> Weights:
+    """Open a transformer's folder or single file."""
+    return Shards(path) if path.is_dir() else SingleFile(model, path)
+
+
 @contextlib.contextmanager
-def naming_bad_weights(folder: Path, model_class: type) -> Iterator[None]:
-    """Turn an error while loading into a JobError that names the folder, unless memory ran out."""
+def naming_bad_weights(path: Path, model_class: type) -> Iterator[None]:
+    """Turn an error while loading into a JobError that names the folder or file, unless memory ran out."""
     try:
         yield
     except Exception as error:
@@ -61,5 +68,5 @@ def naming_bad_weights(folder: Path, model_class: type) -> Iterator[None]:
             raise
         cause = "some tensors are missing" if "meta tensor" in str(error) else one_line(error, 300)
         raise JobError(
-            "weights", f"{folder} cannot be loaded as a {model_class.__name__} ({cause}). Use other weights."
+            "weights", f"{path} cannot be loaded as a {model_class.__name__} ({cause}). Use other weights."
         ) from error

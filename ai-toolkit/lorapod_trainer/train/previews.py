@@ -31,7 +31,7 @@ from lorapod_trainer.model.overwrite import overwrite_frozen
 from lorapod_trainer.model.pixels import to_frames
 from lorapod_trainer.runtime.devices import memory_error, release_memory
 from lorapod_trainer.runtime.reporter import Reporter, one_line
-from lorapod_trainer.runtime.weight_files import Shards, naming_bad_weights
+from lorapod_trainer.runtime.weight_files import naming_bad_weights, open_weights
 from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
@@ -131,24 +131,24 @@ class Previewer:
 
     def _load_distilled(self, step: int, should_stop: Callable[[], bool]) -> bool:
         """Give the model the distilled weights, and return whether it has all of them."""
-        folder = self._job.weights[DISTILLED]
+        path = self._job.weights[DISTILLED]
         try:
-            self._load(folder, should_stop)
+            self._load(path, should_stop)
         except Exception as error:
             if self._denoiser.plan.sharded and memory_error(error):  # the other processes would wait for this one
                 raise
             self._reporter.warn(f"The previews at step {step} failed ({one_line(error, 400)}).")
-        return self._loaded == folder
+        return self._loaded == path
 
-    def _load(self, folder: Path, should_stop: Callable[[], bool]) -> None:
-        if self._loaded == folder:
+    def _load(self, path: Path, should_stop: Callable[[], bool]) -> None:
+        if self._loaded == path:
             return
         family = self._denoiser.family
         (transformer,) = self._denoiser.transformers.values()
         self._loaded = None
-        with naming_bad_weights(folder, family.transformer_class):
-            if overwrite_frozen(family, transformer, Shards(folder), should_stop):
-                self._loaded = folder
+        with naming_bad_weights(path, family.transformer_class):
+            if overwrite_frozen(family, transformer, open_weights(family.model, path), should_stop):
+                self._loaded = path
 
     def _generate_all(self, step: int, should_stop: Callable[[], bool]) -> None:
         vae = functools.cache(lambda: load_vae(self._denoiser))  # loaded at its first use, for this round only

@@ -24,9 +24,11 @@ from lorapod.core.notices import NoticeKind, without_kind
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, PARAM_PREFIX, Settings, absolute_path
 from lorapod.core.urls import is_link
+from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
 from lorapod.planning.start import INSTALL_SECONDS
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
+from lorapod.preflight.plan import local_weights, remote_files
 from lorapod.preflight.quote import USUAL_DATASET, quote_job
 from lorapod.preflight.validate import PreparedJob, check_request, job_name, with_datasets
 
@@ -34,7 +36,7 @@ from lorapod.preflight.validate import PreparedJob, check_request, job_name, wit
 class Draft:
     """A request on its way to an offer. It is checked by the same code that the worker runs.
 
-    Construction checks the request. Then call `read_dataset`, `quote` and `offer`, in that order.
+    Construction checks the request. Then call `check_model_files`, `read_dataset`, `quote` and `offer`, in that order.
 
     Args:
         forced_params: The params that a remote worker's LORAPOD_PARAM_* variables force, which may be none. It is
@@ -43,6 +45,7 @@ class Draft:
     Attributes:
         job: The checked request.
         dataset: The job with its scanned dataset, if `read_dataset` has read one.
+        model_files: The base model's remote files that `check_model_files` has read, by component.
         has_chosen_name: Whether the request names the job, which may then be in the store already.
         installs_on_worker: Whether a remote worker starts from the stock image. Set it before `quote`.
         out: The output folder on this computer.
@@ -84,9 +87,20 @@ class Draft:
         changes = {"name": name, "output_path": output_path, "config": config, "model": None}
         self.job = check_request(settings, model, parsed.params.model_copy(update=changes), name, Redactor())
         self.dataset: PreparedJob | None = None
+        self.model_files: dict[str, ModelFile] = {}
         self._local_block: RawSection = {}  # the job's block, with the folders that its sources were fetched to
         self._packed: RemoteRequest | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="lorapod-")
+
+    def check_model_files(self, worker_env: Mapping[str, str]) -> None:
+        """Read the headers of the base model's links and Hub files, and raise if one does not fit the model."""
+        if self.is_local and "transformer" in local_weights(self.settings, self.job):
+            return  # It was downloaded for an earlier job, and its link may have expired since.
+        settings = self.settings
+        if worker_env.get("LORAPOD_ALLOW_PRIVATE_URLS") == "1":
+            settings = replace(settings, allow_private_urls=True)
+        self.model_files, warnings = remote_files(settings, self.job)
+        self.warnings += warnings
 
     def read_dataset(self) -> None:
         """Fetch and scan the dataset, unless all of it is remote and left for the worker to fetch."""
@@ -126,7 +140,14 @@ class Draft:
         job = self.dataset or self.job
         install_seconds = INSTALL_SECONDS if self.installs_on_worker else None
         quoting = quote_job(
-            self.settings, job, machine, price, [], runs_elsewhere=not self.is_local, install_seconds=install_seconds
+            self.settings,
+            job,
+            machine,
+            price,
+            [],
+            runs_elsewhere=not self.is_local,
+            install_seconds=install_seconds,
+            files=self.model_files,
         )
         return wait(quoting)
 

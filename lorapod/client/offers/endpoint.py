@@ -47,6 +47,7 @@ def endpoint_offer(
     forced_params = {key: value for key, value in read_forced_params(env).items() if value}
     draft = Draft(services.settings, request, out, forced_params)
     draft.installs_on_worker = endpoint is None or uses_stock_image(endpoint)
+    draft.check_model_files(env)
     draft.read_dataset()
     store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)
     require_prompt_words(services, draft, store, questions)

@@ -25,6 +25,7 @@ def local_offer(services: Services, request: dict[str, Any], out: Path | str | N
     """Check and quote a job for this computer. With no store, the output folder serves as one."""
     require_training_system()
     draft = Draft(services.settings, request, out, None)
+    draft.check_model_files({})
     draft.read_dataset()
     job = draft.job
     try:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.container import weights_gb
+from lorapod.client import stock_image
+from lorapod.client.container import disk_gb, weights_gb
 from lorapod.client.credentials import WorkerKeys, is_secret_reference
 from lorapod.client.drivers.pod_create import pod_keys
 from lorapod.client.job_needs import JobNeeds
@@ -24,6 +25,7 @@ from lorapod.client.store_choice import default_store_url, resolve_store
 from lorapod.config.checks import is_stock
 from lorapod.core.settings import Settings, read_forced_params
 from lorapod.core.units import format_duration
+from lorapod.preflight.plan import with_file_sizes
 
 
 def pod_offer(
@@ -56,6 +58,7 @@ def _offers(
     """Return an offer for each list of GPUs to try. The dataset is read and packed once for all of them."""
     forced_params = read_forced_params(options.env)
     draft = Draft(services.settings, request, out, forced_params)
+    draft.check_model_files(options.env)
     draft.read_dataset()
     image = options.image if options.template else own_image(options.image, services.settings.image)
     draft.installs_on_worker = not (image or options.template)
@@ -78,11 +81,14 @@ def _offer(
     store_url: str | None,
 ) -> Offer:
     needed_ram_gb = max(gpu.ram_gb_per_gpu(options.gpu_count) for gpu in gpus)
-    resolved = {
+    resolved: dict[str, object] = {
         "gpu": [gpu.id for gpu in gpus],
         "image": image,
         "min_ram_per_gpu_gb": max(needed_ram_gb, options.min_ram_per_gpu_gb or 0) or None,
     }
+    model = with_file_sizes(draft.job.model, draft.model_files)
+    if disk_gb(model) > disk_gb(draft.job.model) and not options.container_disk_gb:
+        resolved["container_disk_gb"] = disk_gb(model) + (stock_image.DISK_GB if draft.installs_on_worker else 0)
     offer = draft.offer(
         with_range([gpu.plan_result for gpu in gpus]),
         store,
