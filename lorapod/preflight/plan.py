@@ -24,7 +24,7 @@ from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.precompile import PrecompileTask
 from lorapod.planning.workload import Workload
 from lorapod.preflight.validate import CheckedJob, PreparedJob
-from lorapod.weights.resolve import distilled_part, find_all, parts_of
+from lorapod.weights.resolve import distilled_part, find_all, found_files, parts_of
 from lorapod.weights.single_file import read_remote_files
 
 
@@ -34,8 +34,10 @@ def local_weights(settings: Settings, job: CheckedJob) -> dict[str, Path]:
     if previewed_distilled(job.model, job.process):
         with contextlib.suppress(JobError):  # a job can do without it
             parts.append(distilled_part(settings, job.model, job.process.model))
-    find_all(part for part in parts if part.name in file_sources(job.model, job.process.model))  # raises if one is gone
-    paths = {part.name: part.find() for part in parts}
+    sources = file_sources(job.model, job.process.model)
+    find_all(part for part in parts if part.name in sources)  # raises if a path leads to no file
+    fitting = found_files(settings, job.model, job.process.model)  # a cached file may be for another model
+    paths = {part.name: part.find() for part in parts if part.name not in sources or sources[part.name] in fitting}
     return {name: path for name, path in paths.items() if path}
 
 

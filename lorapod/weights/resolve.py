@@ -154,13 +154,13 @@ def find_all(parts: Iterable[Part]) -> dict[str, Path | None]:
 
 
 def found_files(settings: Settings, model: Model, base: ModelConfig) -> dict[str, ModelFile]:
-    """Describe those of a job's single files that are on this machine, by their source."""
+    """Describe those of a job's single files that are on this machine and fit its model, by their source."""
     sources = [*transformer_sources(model, base).values(), distilled_source(model, base)]
     files = {}
     for source in filter(is_single_file, filter(None, sources)):
         path = _single_file(settings, model, "transformer", source).find()
         if path:
-            with contextlib.suppress(JobError):  # a job does without a distilled model that does not fit
+            with contextlib.suppress(JobError):
                 files[source] = read_local_file(model, path)
     return files
 

@@ -104,6 +104,13 @@ def test_a_file_that_was_replaced_behind_its_link_is_downloaded_again(file, mode
     assert downloaded(model_site.share(retrained)) == retrained
 
 
+def test_a_cached_file_is_not_quoted_for_another_model(file, model_site):
+    link = model_site.share(file.read_bytes())
+    prefetch(link)
+    result = send({"action": "plan", "model": "qwen_image", "params": {"gpu": "H100", "model_path": link}})
+    assert "and not qwen_image" in result["error"]
+
+
 def test_a_link_needs_room_on_the_disk(file, model_site, monkeypatch):
     monkeypatch.setattr(disk_space, "SPARE_BYTES", 10**18)
     assert prefetch(model_site.share(file.read_bytes()))["code"] == "disk_full"
