@@ -105,6 +105,17 @@ def hub(tmp_path, monkeypatch):
         hub.resume.set()
 
 
+@pytest.fixture
+def model_site(monkeypatch):
+    from lorapod.core.retries import RetryPolicy
+    from tests.support.single_files import ModelSite
+
+    monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
+    monkeypatch.setattr("lorapod.sources.web.RETRIES", RetryPolicy(first_pause=0, longest_pause=0, tries=2))
+    with ModelSite() as site:
+        yield site
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     with S3Server() as server:

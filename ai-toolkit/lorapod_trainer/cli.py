@@ -21,6 +21,7 @@ from lorapod.planning import precompile
 from lorapod.process import liveness, standby
 from lorapod.report.push_to_hub import push, push_location, try_push
 from lorapod.report.summary import TrainingSummary
+from lorapod.weights.resolve import found_files
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.runtime.reporter import Reporter
 from lorapod_trainer.runtime.startup import import_ahead, import_training, tune_libraries
@@ -121,6 +122,7 @@ def _run_job_file(path: Path, name: str | None, precompile_folder: Path | None, 
         if hub:
             summary = TrainingSummary.in_folder(job.model, process, job.outputs)
             summary = replace(summary, has_pairs=any(dataset.has_pairs for dataset in job.datasets))
+            summary = replace(summary, model_files=found_files(settings, job.model, process.model))
             reporter.warn_all(asyncio.run(push(settings, hub, job.outputs, str(job.outputs.folder), summary)))
             log.info("Pushed to %s", hub)
     return True

@@ -143,7 +143,10 @@ class RequestFlags:
     ] = False
     model_path: Annotated[
         str | None,
-        value_option("SOURCE", "Your own weights for the base model: a diffusers folder or a Hugging Face repo."),
+        value_option("SOURCE", "Your own weights for the base model: a folder, a Hub repo, or a file's path or link."),
+    ] = None
+    low_noise_model_path: Annotated[
+        str | None, value_option("SOURCE", "For Wan 2.2: the low-noise expert's file, beside --model-path's.")
     ] = None
     use_wandb: Annotated[
         bool, Option("--wandb", help="Send losses and previews to Weights & Biases, with the key in WANDB_API_KEY.")

@@ -12,7 +12,9 @@ from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params, parse_request
 from lorapod.config.schema import ModelConfig, ProcessConfig
+from lorapod.config.single_files import is_single_file
 from lorapod.core import consent
+from lorapod.core.hub_files import hub_file_of
 from lorapod.core.qtypes import split_qtype
 from lorapod.core.settings import read_forced_params
 from lorapod.core.urls import scheme_of
@@ -72,8 +74,10 @@ class JobNeeds:
         if self.params.caption in ("missing", "all"):
             sources.append(self.worker_env.get("LORAPOD_CAPTION_MODEL", ""))
         names = [match["repo"] for match in map(_WEIGHTS_IN_REPO.fullmatch, sources) if match]
+        names += [file.repo for file in map(hub_file_of, sources) if file]
         repos = [HubRepo(name) for name in names if stock_model(name) != self.model and name != RECOVERY_REPO]
-        if self.model.gated and is_stock(self.model, base):
+        takes_stock_encoders = is_single_file(base.name_or_path) and not base.extras_name_or_path
+        if self.model.gated and (is_stock(self.model, base) or takes_stock_encoders):
             repos.insert(0, HubRepo(self.model.repo))
         return list(dict.fromkeys(repos))
 
@@ -103,4 +107,4 @@ def requested_services(params: Params, process: ProcessConfig) -> dict[consent.S
 def _weight_sources(base: ModelConfig) -> list[str]:
     _, recovery_adapter = split_qtype(base.qtype or "")
     sources = (base.name_or_path, base.extras_name_or_path, base.assistant_lora_path, recovery_adapter)
-    return [source for source in sources if source]
+    return [source for source in (*sources, base.low_noise_name_or_path) if source]

@@ -14,6 +14,7 @@ from lorapod.config.supported_keys import advice_for_job_key, check_support, kno
 from lorapod.core.errors import JobError
 from lorapod.core.notices import NoticeKind, is_of_kind
 from lorapod.run_state.fingerprint import digest
+from lorapod.weights.verify import fits_local_files
 
 
 class IgnoredKeyWarning(UserWarning):
@@ -87,7 +88,10 @@ def _request_from_job_file(path: Path) -> dict[str, Any]:
     if name != job.name:
         _warn(f"The job was renamed to {name}, because a name may contain only A-Z, a-z, digits, '.', '_' and '-'.")
     output_path = config.pop("training_folder")
-    return {"model": model_of(process).key, "params": {"name": name, "output_path": output_path, "config": config}}
+    return {
+        "model": model_of(process, fits_local_files).key,
+        "params": {"name": name, "output_path": output_path, "config": config},
+    }
 
 
 def _store_safe_name(name: str) -> str:

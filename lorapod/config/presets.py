@@ -25,6 +25,7 @@ _PLACES = {
     "save_every": ("save", "save_every"),
     "sample_every": ("sample", "sample_every"),
     "model_path": ("model", "name_or_path"),
+    "low_noise_model_path": ("model", "low_noise_name_or_path"),
     "validation": ("validation",),
 }
 # For the param `network_type`. The job file's own default, -1, leaves a LoKr about 5% of a LoRA's parameters.

@@ -175,7 +175,11 @@ class Params(_Strict):
     )
     model_path: PathText | None = _param(
         "Your own base weights, instead of the stock ones. They must have the same architecture.",
-        "the path of a diffusers folder, or a Hub repo",
+        "a diffusers folder, a Hub repo, or one .safetensors file as a path, a link or owner/repo/file",
+    )
+    low_noise_model_path: PathText | None = _param(
+        "For Wan 2.2: the low-noise expert's weights. `model_path` then gives the high-noise expert.",
+        "one .safetensors file as a path, a link or owner/repo/file, a diffusers folder, or a Hub repo",
     )
     steps: Count | None = _param(
         "The total number of training steps.", "a whole number from 1 to 100,000,000, such as 2000"

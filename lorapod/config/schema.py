@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from lorapod.core import validation
+from lorapod.core.hub_files import without_hub_address
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
 from lorapod.models import MODELS
 
@@ -47,6 +48,8 @@ NonNegative = Annotated[Number, Field(ge=0)]
 FractionBelowOne = Annotated[Fraction, Field(lt=1)]
 # ostris/ai-toolkit's web UI writes "" for a path that is not set.
 OptionalPath = Annotated[PathText | None, BeforeValidator(lambda path: path or None)]
+WeightsPath = Annotated[PathText, AfterValidator(without_hub_address)]
+OptionalWeights = Annotated[WeightsPath | None, BeforeValidator(lambda path: path or None)]
 ControlPaths = Annotated[
     list[OptionalPath], Field(max_length=validation.MAX_CONTROLS), BeforeValidator(validation.as_list)
 ]
@@ -256,13 +259,18 @@ def _with_defaults_of_arch(options: ModelOptions, info: ValidationInfo) -> Model
 
 
 class ModelConfig(Section):
-    name_or_path: PathText = Field(description="The base model: a Hub repo or a diffusers folder.")
+    name_or_path: WeightsPath = Field(
+        description="The base model: a Hub repo, a diffusers folder, or one `.safetensors` file's path or link."
+    )
+    low_noise_name_or_path: OptionalWeights = _added_key(
+        None, "For Wan 2.2: the low-noise expert's weights. `name_or_path` then gives the high-noise expert."
+    )
     arch: str | None = _key(None, "The model, as `<arch>` or `<arch>:<variant>`. Required unless `is_flux` is `true`.")
     is_flux: bool = _key(False, "The same as `arch: flux`.")
     assistant_lora_path: OptionalPath = _key(None, "A training adapter, such as FLUX.1 [schnell]'s. It is not saved.")
-    extras_name_or_path: OptionalPath = _key(None, "A repo or folder for every component except the transformer.")
-    distilled_name_or_path: OptionalPath = _added_key(
-        None, "For Krea 2: the repo or folder of the Turbo to preview on. A fine-tune has none by default."
+    extras_name_or_path: OptionalWeights = _key(None, "A repo or folder for every component except the transformer.")
+    distilled_name_or_path: OptionalWeights = _added_key(
+        None, "For Krea 2: the repo, folder or file of the Turbo to preview on. A fine-tune has none by default."
     )
     model_paths: dict[str, PathText] = _key({}, "A folder for each component, such as `vae`. The worker fills it in.")
     model_kwargs: Annotated[ModelOptions, AfterValidator(_with_defaults_of_arch)] = Field(

@@ -12,6 +12,7 @@ FLAGS = "flags"  # a command line whose values all come from their own flags
 FLAGS_AND_PARAMS = "flags_and_params"  # one that also has a request file or --set
 
 _PARAMS_WITH_OWN_FLAG = (
+    "low_noise_model_path",
     *("model", "name", "steps", "max_cost_usd", "max_seconds", "store", "allow_public_store", "model_path", "gpu"),
     *("trigger_word", "caption", "default_caption", "skip_bad_files", "resolution", "num_frames", "batch_size"),
     *("learning_rate", "lora_rank", "lora_alpha", "seed", "save_every", "sample_every", "validation"),

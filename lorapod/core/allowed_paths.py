@@ -20,6 +20,7 @@ _TEXT_KEYS = frozenset(
 # These may name a Hub repo instead of a path. Other libraries read their files, so symlinks are checked here.
 _WEIGHT_KEYS = frozenset(
     {"name_or_path", "extras_name_or_path", "distilled_name_or_path", "assistant_lora_path", "model_paths", "qtype"}
+    | {"low_noise_name_or_path"}
 )
 OUTSIDE_ALLOWED_ROOTS = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
 
@@ -96,6 +97,8 @@ def _is_local_path(key: str, text: str) -> bool:
         return False
     starts_like_path = text.startswith(("/", "~", ".")) and key != "caption_ext"
     if key in _WEIGHT_KEYS:
+        if key.endswith("name_or_path") and is_link(text) and key != "extras_name_or_path":
+            return False
         return starts_like_path or key == "model_paths" or ".." in text or os.path.lexists(absolute_path(text))
     if starts_like_path:  # under any key, because an upstream trainer may read keys that lorapod does not know
         return True

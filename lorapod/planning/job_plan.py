@@ -11,8 +11,8 @@ from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset
+from lorapod.formats import model_file
 from lorapod.formats.checkpoint import newest_precision
-from lorapod.formats.diffusers_folder import read_config
 from lorapod.hardware.machine import Machine
 from lorapod.models import RECOVERY, RECOVERY_REPO, Model
 from lorapod.models.architecture import Architecture
@@ -28,7 +28,7 @@ _SMALL_ENCODER_SHARE = 0.1  # of the stock text encoders' size
 def transformer_config(model: Model, weights: Mapping[str, Path]) -> Mapping[str, Any]:
     """Return the config of the weights, or the stock one if they are not there yet."""
     if "transformer" in weights:
-        return read_config(weights["transformer"])
+        return model_file.transformer_config(model, weights["transformer"])
     return model.stock_config
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
@@ -10,8 +11,11 @@ from lorapod.config.checks import trained_experts
 from lorapod.config.distilled import distilled_source, previewed_distilled
 from lorapod.config.samples import previews_of
 from lorapod.config.schema import ProcessConfig
+from lorapod.config.single_files import is_single_file, transformer_sources
+from lorapod.core import urls
 from lorapod.core.redact import Redactor
 from lorapod.formats.metrics import Curve, read_metrics
+from lorapod.formats.model_file import ModelFile
 from lorapod.formats.output_folder import OutputFolder, parse_preview_key
 from lorapod.formats.records import StoredPreview
 from lorapod.models import Model, stock_model
@@ -36,6 +40,7 @@ class TrainingSummary:
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
     previews: list[StoredPreview]
     has_pairs: bool | None = None  # whether a dataset has control images; None if the datasets could not be read
+    model_files: Mapping[str, ModelFile] = field(default_factory=dict)  # from `found_files`
     uses_builtin_trainer: bool = True
     redactor: Redactor = field(default_factory=Redactor)
 
@@ -73,6 +78,10 @@ class TrainingSummary:
             return text
         return f"{text[:_MAX_TEXT_LENGTH]}…"
 
+    def source_name(self, source: str) -> str:
+        """Name a source of weights. A link is named by its host alone."""
+        return self.text(urls.label(source))
+
     @property
     def best_loras(self) -> list[LoraFile]:
         """The best checkpoints, if validation chose them."""
@@ -84,17 +93,17 @@ class TrainingSummary:
 
     @property
     def own_weights(self) -> str | None:
-        """The folder or repo of the user's own weights, or None if the job used the stock weights."""
-        source = self.process.model.name_or_path
-        if stock_model(source) == self.model:
+        """The folder, repo or files of the user's own weights, or None if the job used the stock weights."""
+        sources = transformer_sources(self.model, self.process.model).values()
+        if all(stock_model(source) == self.model for source in sources):
             return None
-        return self.text(source)
+        return " and ".join(dict.fromkeys(map(self.source_name, sources)))
 
     @property
     def distilled_weights(self) -> str | None:
         """The repo or folder of the distilled model on which the LoRA is used, if there is one."""
         source = distilled_source(self.model, self.process.model)
-        return source and self.text(source)
+        return source and self.source_name(source)
 
     @property
     def preview_weights(self) -> str | None:
@@ -109,7 +118,7 @@ class TrainingSummary:
     def base_repo(self) -> str:
         """The Hub repo of the job's own weights, or else that of the stock model."""
         own = self.own_weights
-        if own and _REPO.fullmatch(own) and not os.path.lexists(own):
+        if own and _REPO.fullmatch(own) and not os.path.lexists(own) and not is_single_file(own):
             return own
         return self.model.makers_repo
 

@@ -139,9 +139,8 @@ def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fi
 
 def weights_by_name(base: ModelConfig) -> str:
     """Hash the settings that say where the weights come from."""
-    return digest(
-        base.model_dump(include={"name_or_path", "assistant_lora_path", "extras_name_or_path", "model_paths"})
-    )
+    names = base.model_dump(include={"name_or_path", "assistant_lora_path", "extras_name_or_path", "model_paths"})
+    return digest(names | base.model_dump(include={"low_noise_name_or_path"}, exclude_none=True))
 
 
 def file_digests(datasets: list[ScannedDataset]) -> dict[Path, str]:

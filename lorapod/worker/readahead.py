@@ -58,6 +58,8 @@ def weight_files(parts: Iterable[Part]) -> Iterator[Path]:
         if name not in parts_by_name:
             continue
         folder = parts_by_name[name].find()
-        if folder:
+        if folder and folder.is_file():
+            yield folder
+        elif folder:
             file_names = needed_files(name, (path.name for path in folder.iterdir()))
             yield from (folder / file_name for file_name in file_names if file_name.endswith(".safetensors"))

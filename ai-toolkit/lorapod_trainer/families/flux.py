@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL, FluxTransformer2DModel
 from torch import Tensor
 from transformers import CLIPTextModel, CLIPTokenizer, T5EncoderModel, T5Tokenizer
 
-from lorapod.formats.diffusers_folder import read_config
+from lorapod.formats.model_file import transformer_config
 from lorapod.models.flux import T5_XXL_WIDTH
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
@@ -90,7 +90,7 @@ class Flux(FluxVae, Family):
         return Shift.by_tokens(self.model.spec.latent.tokens_in(latent_shape), (256, 0.5), (4096, 1.15))
 
     def sampling_shift(self, latent_shape: Sequence[int], steps: int) -> Shift:
-        is_dev = read_config(self.paths["transformer"]).get("guidance_embeds")
+        is_dev = transformer_config(self.model, self.paths["transformer"]).get("guidance_embeds")
         return self.shift(latent_shape) if is_dev else Shift(1.0)
 
     def lora_stem(self, module: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from lorapod.client.upload.archive import as_inline_files, pack_dataset
 from lorapod.client.upload.clean_picture import clean_picture
 from lorapod.config.samples import apply_flags
+from lorapod.config.single_files import is_single_file, local_file
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write, sha256
 from lorapod.core.qtypes import split_qtype
@@ -187,6 +188,7 @@ def _refuse_local_weights(job: CheckedJob) -> None:
     _, qtype_adapter = split_qtype(model_config.qtype or "")
     sources = [
         model_config.name_or_path,
+        model_config.low_noise_name_or_path,
         model_config.extras_name_or_path,
         model_config.distilled_name_or_path,
         model_config.assistant_lora_path,
@@ -196,10 +198,11 @@ def _refuse_local_weights(job: CheckedJob) -> None:
     for source in sources:
         if not source or is_worker_path(source):
             continue
-        if source.startswith(("/", "~", ".")) or Path(source).drive or os.path.lexists(source):
+        is_file = is_single_file(source) and local_file(source) is not None
+        if is_file or source.startswith(("/", "~", ".")) or Path(source).drive or os.path.lexists(source):
             raise JobError(
                 "invalid_request",
                 f"The weights {source} are on this computer, where a worker cannot read them. Upload them to Hugging "
-                "Face and give their owner/repo. Or put them on a network volume and give their path under "
-                "/runpod-volume.",
+                "Face and give their owner/repo. For a single file, give owner/repo/file or its download link. Or put "
+                "them on a network volume and give their path under /runpod-volume.",
             )

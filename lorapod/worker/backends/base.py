@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from lorapod.config.job_file import dump_job
 from lorapod.config.presets import RawSection
+from lorapod.core import urls
 from lorapod.core.files import atomic_write
 from lorapod.formats import events
 from lorapod.formats.checkpoint import Fingerprint
@@ -96,6 +97,9 @@ def common_block(launch: Launch) -> RawSection:
     block = copy.deepcopy(launch.job.block)
     block["device"] = launch.device
     block["save"].pop("push_to_hub", None)  # the worker pushes, within its deadline
+    for key, source in block["model"].items():
+        if key.endswith("name_or_path") and source:  # a link may be signed, and the trainer gets its file's path
+            block["model"][key] = urls.label(source)
     block["model"].pop("assistant_lora_path", None)
     if ADAPTER in launch.weights:
         block["model"]["assistant_lora_path"] = str(launch.weights[ADAPTER])

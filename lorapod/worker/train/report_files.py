@@ -13,6 +13,7 @@ from lorapod.report.model_card import CARD, may_replace, model_card
 from lorapod.report.page import REPORT, report_page
 from lorapod.report.summary import LoraFile, TrainingSummary
 from lorapod.stores.privacy import require_private
+from lorapod.weights.resolve import found_files
 from lorapod.worker.storage.lease import JobLease
 from lorapod.worker.train.result import JobOutcome, complete_result
 from lorapod.worker.train.session import Session
@@ -45,6 +46,7 @@ def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
     has_pairs = any(dataset.has_pairs for dataset in job.datasets) if isinstance(job, PreparedJob) else None
     return TrainingSummary(
         has_pairs=has_pairs,
+        model_files=found_files(session.settings, job.model, job.process.model),
         name=job.name,
         model=job.model,
         process=job.process,

@@ -85,7 +85,8 @@ def _kohya_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, Any]:
             }
         },
     }
-    if stock_model(job.process.model.name_or_path) == model:
+    base = job.process.model
+    if stock_model(base.name_or_path) == model and not base.low_noise_name_or_path:
         values["ss_sd_model_name"] = model.makers_repo
     return values
 
