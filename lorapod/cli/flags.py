@@ -117,6 +117,14 @@ class RequestFlags:
     ] = None
     batch_size: Annotated[str | None, value_option("N", "The number of images or clips in each step.")] = None
     learning_rate: Annotated[str | None, value_option("X", "The learning rate, such as 1e-4.")] = None
+    from_lora: Annotated[
+        list[str] | None,
+        value_option(
+            "SOURCE",
+            "A LoRA to train further: a .safetensors file, a link or a Hugging Face file. The job takes its rank. "
+            "For Wan 2.2, give the flag twice, with the high-noise file first.",
+        ),
+    ] = None
     network_type: Annotated[
         str | None,
         value_option("TYPE", "The kind of adapter: lora or lokr. A LoKr's file is smaller. Default: lora."),

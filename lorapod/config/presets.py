@@ -34,6 +34,8 @@ _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "
 
 def place_of(param: str) -> str | None:
     """Return the path in a process block that a param sets, such as "train.lr", if it sets just one."""
+    if param == "from_lora":
+        return "network.pretrained_lora_path"
     if param == "dataset_path":
         return "datasets[0].folder_path"
     return ".".join(_PLACES[param]) if param in _PLACES else None
@@ -68,6 +70,8 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         *sections, key = _PLACES[param]
         section = block[sections[0]] if sections else block
         section[key] = given[param]
+    if params.from_lora:
+        block["network"]["pretrained_lora_path"] = list(params.from_lora)
     if params.network_type == "lokr":
         block["network"].setdefault("lokr_factor", _LOKR_FACTOR)
     if "lora_rank" in given:

@@ -33,6 +33,7 @@ from lorapod.core.validation import (
     Seed,
     Side,
     Text,
+    as_list,
     describe_problem,
     explain_validation_error,
     field_path,
@@ -54,6 +55,8 @@ _SYNONYMS = {
     "linear_alpha": "lora_alpha",
     "network_alpha": "lora_alpha",
     "algo": "network_type",
+    "network_weights": "from_lora",
+    "init_lora": "from_lora",
     "epochs": "steps",
     "max_steps": "steps",
     "num_steps": "steps",
@@ -73,7 +76,7 @@ _PLAN_PARAMS = ("gpu", "gpu_count")  # the runpod block has keys of the same nam
 _SECRET_NAME = re.compile(r"(token|key|key_?id|secret)$", re.IGNORECASE)
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
 # The params whose LORAPOD_PARAM_<KEY> variable may hold JSON.
-_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config")
+_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config", "from_lora")
 # The actions that take train's params. None stands for the default action.
 _ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
 
@@ -177,6 +180,11 @@ class Params(_Strict):
         "Your own base weights, instead of the stock ones. They must have the same architecture.",
         "the path of a diffusers folder, or a Hub repo",
     )
+    from_lora: Annotated[list[PathText], Field(max_length=2), BeforeValidator(as_list)] | None = _param(
+        "A LoRA or LoKr to [start from](job-file.md#starting-from-a-lora), which any common trainer may have written. "
+        "The job takes its kind and rank.",
+        "a .safetensors file as a path, a Hub file or an http(s)://, s3:// or hf:// link, or a list of two for Wan 2.2",
+    )
     steps: Count | None = _param(
         "The total number of training steps.", "a whole number from 1 to 100,000,000, such as 2000"
     )
@@ -190,7 +198,8 @@ class Params(_Strict):
         '"lora" or "lokr"',
     )
     lora_rank: Rank | None = _param(
-        "The LoRA's rank. A higher rank can learn more detail, and makes a larger file.",
+        "The LoRA's rank. A higher rank can learn more detail, and makes a larger file. "
+        "With `from_lora`, the default and the minimum are that file's rank.",
         "a whole number from 1 to 1024, such as 16",
     )
     lora_alpha: Positive | None = _param(

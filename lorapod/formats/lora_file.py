@@ -13,11 +13,11 @@ import numpy as np
 import safetensors
 
 from lorapod.config.checks import trained_experts
-from lorapod.config.schema import NetworkConfig, ProcessConfig
-from lorapod.core.advice import param_name
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
-from lorapod.formats.diffusers_folder import is_whole_safetensors
+from lorapod.core.urls import is_link, label
+from lorapod.formats.safetensors_header import Header, HeaderError, read_header
 from lorapod.models import Expert, Model
 
 # For each dtype: the unsigned type of its width, and its exponent bits, which are all set in inf and NaN.
@@ -37,51 +37,63 @@ def step_of(path: Path) -> int:
         return 0
 
 
-def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]:
-    """Return the file that each trained expert starts from. Raise if one is missing, damaged or of another kind.
+def starting_error(name: str, problem: str) -> JobError:
+    """Return the error for a file that a job cannot start from. `problem` follows its name, and ends with the fix."""
+    return JobError("weights", f"The starting LoRA {name} {problem}.")
+
+
+def source_name(source: str) -> str:
+    """Return what messages call a starting LoRA."""
+    return f"({label(source)})" if is_link(source) else Path(source).name
+
+
+def pretrained_sources(model: Model, process: ProcessConfig) -> dict[Expert, str]:
+    """Return the path or link that each trained expert starts from.
 
     If only one file of a Wan 2.2 pair is given, the other is found by its name.
     """
-    paths = [absolute_path(path) for path in process.network.pretrained_lora_path if path]
-    experts = trained_experts(model, process)
-    if not paths:
-        return {}
-    if len(paths) > len(model.experts):
-        raise JobError(
-            "invalid_request", f"pretrained_lora_path lists two files, but {model.key} takes one. Remove one of them."
-        )
-    files = {}
-    for expert in experts:
-        if len(paths) > 1:
-            path = paths[model.experts.index(expert)]
-        elif expert.name:
-            path = paths[0].with_name(_EXPERT_SUFFIX.sub(f"_{expert.name}", paths[0].name))
-        else:
-            path = paths[0]
-        if not is_whole_safetensors(path):
-            problem = "is not a complete safetensors file" if os.path.lexists(path) else "does not exist"
-            fix = "Give the path or the link of a LoRA's .safetensors file."
-            if expert.name:
-                fix += " Keep the two experts' files in one folder, or list both, high noise first."
-            raise JobError("weights", f"pretrained_lora_path {path} {problem}. {fix}")
-        _check_kind(path, process.network)
-        files[expert] = path
+    sources = [source for source in process.network.pretrained_lora_path if source]
+    if len(sources) > len(model.experts):
+        raise JobError("invalid_request", f"Two starting LoRAs are given, but {model.key} takes one. Remove one.")
+    experts = trained_experts(model, process) if sources else ()
+    if len(sources) > 1:
+        return {expert: sources[model.experts.index(expert)] for expert in experts}
+    return {expert: _source_for(expert, sources[0]) for expert in experts}
+
+
+def pretrained_files(model: Model, process: ProcessConfig) -> dict[Expert, Path]:
+    """Return the file that each trained expert starts from. Raise if one is missing or incomplete."""
+    files = {expert: absolute_path(source) for expert, source in pretrained_sources(model, process).items()}
+    for path in files.values():
+        header_of(path)
     return files
 
 
-def _check_kind(path: Path, network: NetworkConfig) -> None:
-    """Raise if a LoRA job would start from a LoKr, or a LoKr job from anything else."""
+def header_of(path: Path) -> Header:
+    """Read the header of a starting LoRA. Raise unless it is a complete safetensors file."""
+    if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        problem = "is not a file" if os.path.lexists(path) else "does not exist"
+        fix = "Give the path or the link of a LoRA's .safetensors file"
+        if re.search("high|low", path.name, re.IGNORECASE):
+            fix += ". Keep a pair's two files in one folder, "
+            fix += "or list both, high noise first. One file for both is listed twice"
+        raise starting_error(str(path), f"{problem}. {fix}")
     try:
-        with safetensors.safe_open(path, "np") as file:
-            names = file.keys()
-    except safetensors.SafetensorError as error:
-        raise JobError("weights", f"pretrained_lora_path {path} does not load ({error}). Give another file.") from None
-    is_lokr = any(_LOKR_MATRIX in name for name in names)
-    if is_lokr == network.is_lokr:
-        return
-    problem = "is a LoKr, but this job trains a LoRA" if is_lokr else "is not a LoKr, but this job trains one"
-    fix = f"Set {param_name('network_type')} to {'lokr' if is_lokr else 'lora'}, or give another file."
-    raise JobError("weights", f"pretrained_lora_path {path.name} {problem}. {fix}")
+        return read_header(path)
+    except HeaderError as error:
+        raise starting_error(str(path), str(error)) from None
+
+
+def _source_for(expert: Expert, source: str) -> str:
+    """Return the expert's own file, if `source` is named as one of a pair."""
+    if not expert.name:
+        return source
+    if not is_link(source):
+        return _EXPERT_SUFFIX.sub(f"_{expert.name}", source)
+    suffix = _EXPERT_SUFFIX.search(source.partition("?")[0])
+    if suffix and suffix[0] != f"_{expert.name}":
+        raise starting_error(source_name(source), "is one file of a pair. List both links, high noise first")
+    return source
 
 
 def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | None = None) -> dict[str, Any]:

@@ -83,6 +83,11 @@ class TrainingSummary:
         return self.text(self.process.trigger_word)
 
     @property
+    def first_previews_label(self) -> str:
+        """What the previews of step 0 show."""
+        return "Starting LoRA" if any(self.process.network.pretrained_lora_path) else "Base model"
+
+    @property
     def own_weights(self) -> str | None:
         """The folder or repo of the user's own weights, or None if the job used the stock weights."""
         source = self.process.model.name_or_path

@@ -66,7 +66,7 @@ _DIGEST_MESSAGES = {
     "weights": "The base weights differ.",
     "adapter": "The training adapter (assistant_lora_path) differs.",
     "other_keys": "A key of train, network or datasets that only AI_TOOLKIT_DIR's trainer reads has changed.",
-    "pretrained_lora": "The LoRA to start from (pretrained_lora_path) differs.",
+    "pretrained_lora": "The LoRA to start from (from_lora or pretrained_lora_path) differs.",
 }
 
 
@@ -106,6 +106,12 @@ def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: b
         dataset_keys = [dataset.model_extra for dataset in process.datasets]
         values["other_keys"] = digest([process.train.model_extra, network_keys, *dataset_keys])
     return Redactor().data(values)
+
+
+def without_network(settings: Fingerprint) -> Fingerprint:
+    """Leave out of the first part the values that a starting LoRA decides, for a job that has not read it yet."""
+    open_keys = {"lora_rank", "lora_alpha", "network_type", *(f"network.{key}" for key in LOKR_KEYS)}
+    return {key: value for key, value in settings.items() if key not in open_keys}
 
 
 def of_data(

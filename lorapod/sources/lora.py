@@ -1,5 +1,6 @@
 """The task that downloads the LoRAs that a job starts from. It runs in a child process, which a cancel kills."""
 
+import contextlib
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -7,9 +8,10 @@ from urllib.parse import unquote
 from pydantic import BaseModel
 
 from lorapod.core import urls
-from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
+from lorapod.formats.lora_file import source_name, starting_error
+from lorapod.formats.peft_config import PEFT_CONFIG, PEFT_WEIGHTS
 from lorapod.sources.folder import BudgetedFolder, SourceError
 
 _HUB_FILE = re.compile(r"(?i:hf)://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
@@ -30,7 +32,7 @@ def fetch_loras(task: LoraFetchTask) -> list[Path]:
         try:
             paths.append(_download(link, folder, settings))
         except SourceError as error:
-            raise JobError("weights", f"pretrained_lora_path ({urls.label(link)}) {error}.") from None
+            raise starting_error(source_name(link), str(error)) from None
     return paths
 
 
@@ -54,12 +56,24 @@ def _download(link: str, folder: BudgetedFolder, settings: Settings) -> Path:
         return next(folder.root.iterdir())
     hub_file = _HUB_FILE.fullmatch(link.strip())
     if hub_file:
-        from lorapod.hub.errors import hub_errors
-        from lorapod.process.hub_download import download_file
-
-        revision = unquote(hub_file["revision"] or "main")
-        with hub_errors(hub_file["repo"], "weights"):
-            return download_file(hub_file["repo"], hub_file["path"], revision=revision, folder=folder.root)
+        return _download_from_hub(hub_file["repo"], unquote(hub_file["revision"] or "main"), hub_file["path"], folder)
     raise SourceError(
         "does not point to a LoRA file. Use a path, an http(s):// link, s3://bucket/key or hf://owner/repo/file"
     )
+
+
+def _download_from_hub(repo: str, revision: str, name: str, folder: BudgetedFolder) -> Path:
+    """Download a repo's file. PEFT keeps a LoRA's alpha in a second file, which is put beside it."""
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    from lorapod.hub.errors import hub_errors
+    from lorapod.process.hub_download import download_file
+
+    with hub_errors(repo, "weights"):
+        path = download_file(repo, name, revision=revision, folder=folder.root)
+        if path.name == PEFT_WEIGHTS:
+            with contextlib.suppress(RemoteEntryNotFoundError):
+                download_file(
+                    repo, name.removesuffix(PEFT_WEIGHTS) + PEFT_CONFIG, revision=revision, folder=folder.root
+                )
+    return path

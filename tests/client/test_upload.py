@@ -27,7 +27,8 @@ from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.data import video
-from lorapod.formats.lora_file import pretrained_files
+from lorapod.formats.lora_file import header_of, pretrained_files
+from lorapod.formats.peft_config import peft_config_of
 from lorapod.models.sizes import bucket_size, control_sizes
 from lorapod.preflight import dataset
 from lorapod.preflight.stored_inputs import with_stored_inputs
@@ -37,6 +38,7 @@ from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
 from lorapod.worker.context import Context
 from lorapod_trainer.views import View
+from tests.support import lora_headers
 from tests.support.intake import tarred, write_file, zipped
 from tests.support.media import clip, photo, photos
 from tests.support.tasks import run_tasks_here
@@ -140,8 +142,8 @@ def opened(which=0, size=LARGE):
 
 
 def lora(name, value):
-    safetensors.numpy.save_file({"x.lora_B.weight": np.full(4, value, np.float32)}, name)
-    return name
+    shapes = lora_headers.lora(lora_headers.WAN_LAYER, 2, 5120, 5120) if "_noise" in name or name[0] == "b" else None
+    return lora_headers.save(name, shapes or lora_headers.lora(), value)
 
 
 @pytest.mark.parametrize("may_inline", [True, False])
@@ -262,9 +264,31 @@ def test_clips_and_the_loras_to_start_from_arrive(given, experts, values):
     config = {"network": {"pretrained_lora_path": given}, "model": {"model_kwargs": experts}}
     _, there = sent_whole("wan22_14b", num_frames=5, config=config)
     files = pretrained_files(there.model, there.process).values()
-    assert [safetensors.numpy.load_file(path)["x.lora_B.weight"][0] for path in files] == values
+    assert [safetensors.numpy.load_file(path)[f"{lora_headers.WAN_LAYER}.alpha"] for path in files] == values
     assert np.array_equal(list(video.read_frames(each(there, "path")[0], range(12))), made)
     assert len(each(there, "frames")[0]) == 5
+
+
+def test_from_lora_arrives_with_its_rank_and_pefts_config():
+    photos(Path("data"))
+    path = lora_headers.save("adapter_model.safetensors", lora_headers.lora(rank=40))
+    Path("adapter_config.json").write_text('{"r": 40, "lora_alpha": 5}')
+
+    _, offer = offered(from_lora=path)
+    there = received(offer.sent, UploadedFiles(offer.files))
+
+    (arrived,) = pretrained_files(there.model, there.process).values()
+    assert offer.sent["params"]["from_lora"][0].startswith("store://")
+    assert there.process.network.lora_rank == 40
+    assert peft_config_of("", header_of(arrived).metadata).lora_alpha == 5
+
+
+def test_a_lora_that_only_the_worker_reaches_is_left_to_it_with_a_warning():
+    photos(Path("data"))
+    _, offer = offered(from_lora="/runpod-volume/no/such.safetensors")
+    assert offer.sent["params"]["from_lora"] == ["/runpod-volume/no/such.safetensors"]
+    assert "network" not in offer.sent["params"]["config"]
+    assert "the quote assumes rank 16" in offer.warnings[0]
 
 
 def test_files_in_the_request_itself_are_shrunk_too():
@@ -370,7 +394,7 @@ def test_a_dataset_that_only_the_worker_reaches_is_left_to_it(source, monkeypatc
         ({"model_path": "./data"}, "weights ./data are on this computer"),
         ({"config": {"model": {"quantize": True, "qtype": "uint3|./fix.safetensors"}}}, "are on this computer"),
         ({"config": {"network": {"pretrained_lora_path": "typo.safetensors"}}}, "typo.safetensors does not exist"),
-        ({"config": {"network": {"pretrained_lora_path": "data/0.png"}}}, "is not a complete safetensors file"),
+        ({"config": {"network": {"pretrained_lora_path": "data/0.png"}}}, "is not a safetensors file"),
         ({"output_path": "data/0.png"}, "cannot be written"),
     ],
 )

@@ -134,3 +134,9 @@ def test_the_settings_give_the_validation_interval_that_held():
     process = parse_process(load_preset(model) | {"validation": {"every": 1}})
     trained = TrainingSummary(name="n", model=model, process=process, steps=1, loras=[], previews=[])
     assert tables.settings(trained)["Validation"].startswith(f"every {2 * process.train.switch_boundary_every} steps,")
+
+
+def test_the_first_previews_of_a_job_with_a_starting_lora_are_not_called_the_base_model(trained_job):
+    job = trained_job(from_lora="old.safetensors")
+    job.write_previews(steps=(0, 4))
+    assert texts(section(job.report(), "previews"), ".//figcaption")[:2] == ["Starting LoRA", "Step 4"]

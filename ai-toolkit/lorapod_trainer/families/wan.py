@@ -11,6 +11,8 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch import Tensor
 from transformers import UMT5EncoderModel
 
+from lorapod.formats.lora_keys import INDEX, without_index
+from lorapod.models.lora_names import WAN_NAMES
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
@@ -23,16 +25,7 @@ from lorapod_trainer.views import Prompt
 
 _SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0, "wan22_14b_i2v": 5.0}
 # ComfyUI knows only Wan's original layer names; diffusers converts them back.
-_ORIGINAL_NAMES = {
-    "attn1": "self_attn",
-    "attn2": "cross_attn",
-    "to_q": "q",
-    "to_k": "k",
-    "to_v": "v",
-    "to_out.0": "o",
-    "net.0.proj": "0",
-    "net.2": "2",
-}
+_ORIGINAL_NAMES = {name: original for original, (name,) in WAN_NAMES.original.items()}
 
 
 class Wan(CausalVae, Family):
@@ -94,9 +87,8 @@ class Wan(CausalVae, Family):
         return Shift(_SHIFTS[self.model.arch])
 
     def lora_stem(self, module: str) -> str:
-        for name, original in _ORIGINAL_NAMES.items():
-            module = module.replace(name, original)
-        return f"diffusion_model.{module}"
+        original = _ORIGINAL_NAMES[without_index(module)]
+        return f"diffusion_model.{original.replace(INDEX, module.partition('.')[2].partition('.')[0])}"
 
 
 def _cleaned(text: str) -> str:

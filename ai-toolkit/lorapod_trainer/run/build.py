@@ -16,7 +16,9 @@ from lorapod.formats import events
 from lorapod.formats.checkpoint import Checkpoint, Fingerprint
 from lorapod.formats.lora_file import pretrained_files
 from lorapod.formats.metrics import TrainingHistory
+from lorapod.models import Expert
 from lorapod.planning import precompile
+from lorapod.planning.job_plan import transformer_config
 from lorapod.planning.planner import PlanResult
 from lorapod.planning.shared_cache import compile_cache
 from lorapod.run_state import scratch
@@ -27,8 +29,9 @@ from lorapod_trainer.data.encode import fill_cache
 from lorapod_trainer.data.examples import Example, examples_of
 from lorapod_trainer.families import Family, family_of
 from lorapod_trainer.job import TrainerJob
+from lorapod_trainer.model.adapters.lora_reader import Matrices, read_adapter_file
 from lorapod_trainer.model.denoiser import Denoiser
-from lorapod_trainer.model.load import load_transformers
+from lorapod_trainer.model.load import empty_transformer, load_transformers
 from lorapod_trainer.runtime import devices
 from lorapod_trainer.runtime.distributed import ProcessGroup
 from lorapod_trainer.runtime.reporter import Reporter
@@ -90,6 +93,9 @@ def _build(
     devices.release_memory(family.device)  # an earlier plan, or an earlier job in this process, may have left some
 
     reporter.phase("encoding")
+    # A resumed job needs its starting file again only for the layers that it keeps untrained.
+    needs_file = group.from_first(lambda: checkpoint is None or checkpoint.state.get("keeps_layers", False))
+    starting_layers = _read_pretrained(job, family, reporter) if needs_file else {}
     examples = examples_of(job, family)
     previews = plan_previews(job, family, reporter)
     captions = _captions_of(examples)
@@ -108,8 +114,8 @@ def _build(
         denoiser = Denoiser(family, load_transformers(family, experts, plan), job.process, job.seed, plan)
         if plan.padded_text:
             denoiser.longest_text = cache.longest_text(captions)
-        if not checkpoint:
-            reporter.warn_all(_load_pretrained(job, denoiser))
+        for expert in list(starting_layers):
+            denoiser.adapters[expert].start_from(starting_layers.pop(expert), job.model.spec.lora_names)
         stepper = Stepper(ForwardBackward(denoiser, train, reporter, compile_cache_path), train, group)
         if saved_state:
             stepper.load_state(saved_state)
@@ -171,9 +177,12 @@ def _views_of(examples: list[Example], previews: list[PlannedPreview]) -> Iterat
         yield from preview.controls
 
 
-def _load_pretrained(job: TrainerJob, denoiser: Denoiser) -> list[str]:
-    """Start the adapters from `network.pretrained_lora_path`, if it is set. Return warnings."""
-    warnings = []
+def _read_pretrained(job: TrainerJob, family: Family, reporter: Reporter) -> dict[Expert, dict[str, Matrices]]:
+    """Read the layers that each expert starts from, before any model is loaded."""
+    layers = {}
     for expert, path in pretrained_files(job.model, job.process).items():
-        warnings += denoiser.adapters[expert].load_file(path, job.model, expert)
-    return warnings
+        transformer = empty_transformer(family, transformer_config(job.model, job.weights))
+        file = read_adapter_file(path, job.model, expert, transformer)
+        reporter.warn_all(file.warnings)
+        layers[expert] = file.layers
+    return layers

@@ -19,6 +19,7 @@ from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
 from lorapod.data import images
 from lorapod.formats.lora_file import pretrained_files
+from lorapod.formats.peft_config import self_contained
 from lorapod.formats.records import INPUT_PREFIX
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
@@ -71,7 +72,7 @@ def build_remote_request(
     _refuse_local_weights(job)
     request = RemoteRequest(copy.deepcopy(job.params.model_dump(exclude_none=True)))
     request.params.setdefault("config", {})
-    _add_pretrained_loras(request, job)
+    _add_pretrained_loras(request, job, folder / "loras")
     _add_preview_controls(request, job, folder / "previews")
     if scanned_job:
         _add_datasets(request, scanned_job, folder, may_inline=may_inline)
@@ -110,22 +111,25 @@ def _inline_files_if_small(params: dict[str, Any], archive: Path) -> dict[str, s
     return inline_files
 
 
-def _add_pretrained_loras(request: RemoteRequest, job: CheckedJob) -> None:
+def _add_pretrained_loras(request: RemoteRequest, job: CheckedJob, folder: Path) -> None:
     sources = [source for source in job.process.network.pretrained_lora_path if source]
-    local_sources = [source for source in sources if not is_remote_source(source)]
-    if not local_sources:
-        return
-    if local_sources == sources:
+    key = "from_lora" if job.params.from_lora else "pretrained_lora_path"
+    if sources and not any(map(is_remote_source, sources)):
         # On this computer, one file of a pair stands for both. The worker must be given each expert's file.
         file_by_expert = pretrained_files(job.model, job.process)
         first_file = next(iter(file_by_expert.values()))
         sources = [str(file_by_expert.get(expert) or first_file) for expert in job.model.experts]
     addresses = [
-        source if is_remote_source(source) else request.add_file(_local_file("pretrained_lora_path", source))
-        for source in sources
+        source
+        if is_remote_source(source)
+        else request.add_file(self_contained(_local_file(key, source), folder / str(index)))
+        for index, source in enumerate(sources)
     ]
-    config = request.params["config"]
-    config["network"] = (config.get("network") or {}) | {"pretrained_lora_path": addresses}
+    if job.params.from_lora:
+        request.params[key] = addresses
+    elif addresses != sources:
+        config = request.params["config"]
+        config["network"] = (config.get("network") or {}) | {key: addresses}
 
 
 def _add_preview_controls(request: RemoteRequest, job: CheckedJob, folder: Path) -> None:

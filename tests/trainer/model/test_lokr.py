@@ -133,8 +133,8 @@ def test_a_files_alpha_counts_only_with_a_rank(load, tensors, scale):
         ({"lora_A.weight": (4, 64), "lora_B.weight": (64, 4)}, FULL, "Set network_type to lora"),
         ({"lokr_w1": (8, 8), "lokr_w2": (8, 8)}, LOW_RANK, "lokr_full_rank to true"),
         ({"lokr_w1": (8, 8), "lokr_w2_a": (8, 3), "lokr_w2_b": (3, 8)}, LOW_RANK, "Set lora_rank to 3"),
-        ({"lokr_w1": (8, 8), "lokr_w2": (8, 9)}, FULL, "does not fit this transformer"),
-        ({"lokr_w1": (8, 8), "lokr_w2_a": (8, 3)}, FULL, "does not fit this transformer"),
+        ({"lokr_w1": (8, 8), "lokr_w2": (8, 9)}, FULL, "a model of other sizes"),
+        ({"lokr_w1": (8, 8), "lokr_w2_a": (8, 3)}, FULL, "do not belong together"),
     ],
 )
 def test_a_file_that_the_job_cannot_start_from_is_refused_with_the_fix(load, tensors, options, says):
@@ -143,3 +143,21 @@ def test_a_file_that_the_job_cannot_start_from_is_refused_with_the_fix(load, ten
     safetensors.torch.save_file({f"{stem}.{role}": torch.ones(shape) for role, shape in tensors.items()}, path)
     with pytest.raises(JobError, match=says):
         load(**options, **starting(path))
+
+
+def test_a_lokr_of_a_layer_that_is_not_trained_is_kept(load):
+    base = load(**FULL)
+    (transformer,) = base.denoiser.transformers.values()
+    layer = transformer.x_embedder
+    w1 = torch.randn(2, 4) / 4
+    w2 = torch.randn(layer.out_features // 2, layer.in_features // 4) / 4
+    safetensors.torch.save_file({"lycoris_x_embedder.lokr_w1": w1, "lycoris_x_embedder.lokr_w2": w2}, "a.safetensors")
+    before = losses(base)
+    layer.weight.data += torch.kron(w1, w2)
+
+    parts = load(**FULL, **starting("a.safetensors"))
+
+    assert losses(parts) == pytest.approx(losses(base), rel=1e-5)
+    assert losses(parts) != pytest.approx(before, rel=1e-5)
+    (lokr,) = parts.denoiser.adapters.values()
+    assert torch.equal(lokr.file_tensors()["transformer.x_embedder.lokr_w2"], w2)

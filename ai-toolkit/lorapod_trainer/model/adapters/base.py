@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch import Tensor, nn
 
 from lorapod.config.schema import NetworkConfig
 from lorapod.core.errors import JobError
-from lorapod.models import Expert, Model
+from lorapod.models.lora_names import LoraNames
 from lorapod_trainer.layers.lora import Layout
+from lorapod_trainer.model.adapters.kept import KeptLayers
+from lorapod_trainer.model.adapters.lora_reader import Matrices
 
 FileStem = Callable[[str], str]  # turns a layer's name in the transformer into its name in a file
 
@@ -20,8 +21,8 @@ class Adapter(ABC):
     """The trainable weights on one transformer. A new adapter does not change what the transformer computes."""
 
     strength: float = 1.0  # multiplies the adapter's effect, from the next pass on
+    layers: dict[str, Any]  # those that are trained, by their full names
 
-    @abstractmethod
     def __init__(
         self,
         transformer: nn.Module,
@@ -32,6 +33,9 @@ class Adapter(ABC):
         file_stem: FileStem,
     ) -> None:
         """Add the adapter to the transformer. It computes in `dtype`, and `generator` gives its random start."""
+        self._dtype = dtype
+        self._file_stem = file_stem
+        self.kept = KeptLayers(transformer, dtype, lambda: self.strength)
 
     @abstractmethod
     def named_parameters(self) -> dict[str, nn.Parameter]:
@@ -44,20 +48,32 @@ class Adapter(ABC):
     def dropouts(self) -> list[nn.Module]:
         """Return the modules that apply dropout, so that an evaluation can switch them off."""
 
-    @abstractmethod
     def file_tensors(self) -> dict[str, Tensor]:
         """Return the tensors of the adapter's file, by key. They may share memory with the parameters."""
+        return self._trained_tensors() | self.kept.file_tensors(self._file_stem)
+
+    @abstractmethod
+    def _trained_tensors(self) -> dict[str, Tensor]:
+        """Return the file's tensors for the layers that are trained."""
 
     @abstractmethod
     def load_file_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         """Set the parameters from what `file_tensors` once returned."""
 
-    @abstractmethod
-    def load_file(self, path: Path, model: Model, expert: Expert) -> list[str]:
-        """Set the parameters from a file that any trainer may have written, and return warnings.
+    def start_from(self, layers: Mapping[str, Matrices], names: LoraNames) -> None:
+        """Take the layers of a file of this adapter's kind. The adapter's rank and factor must suit the file.
 
         Afterwards the transformer computes what it would with that file at strength 1.
         """
+        for name, matrices in layers.items():
+            if name in self.layers:
+                self._start_layer(self.layers[name], matrices)
+            else:
+                self.kept.add(name, matrices, names)
+
+    @abstractmethod
+    def _start_layer(self, layer: Any, matrices: Matrices) -> None:
+        """Copy a file's matrices into a layer. If their rank is lower, the rest of the layer stays as it is."""
 
     @staticmethod
     @abstractmethod

@@ -7,7 +7,6 @@ in the activations' dtype, which are all made at its start.
 import collections
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +15,11 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
 from lorapod.config.schema import NetworkConfig
-from lorapod.models import Expert, Model
 from lorapod_trainer.layers.linear import JoinedLinears
 from lorapod_trainer.layers.lora import PEFT_NAME, Layout, LoraLinear
 from lorapod_trainer.layers.stacking import cast_and_stack, unstack
 from lorapod_trainer.model.adapters.base import Adapter, FileStem, layers_to_train
-from lorapod_trainer.model.adapters.lora_reader import LayerTensors, file_error, matrices_fit, read_trained_layers
+from lorapod_trainer.model.adapters.lora_reader import Matrices
 
 
 class Lora(Adapter):
@@ -35,11 +33,10 @@ class Lora(Adapter):
         file_stem: FileStem,
     ) -> None:
         """Add the LoRA. This joins the frozen weights of `layout.shared_inputs`, so they must not move afterwards."""
+        super().__init__(transformer, layout, network, dtype, generator, file_stem)
         self.layers = _inject_layers(transformer, layout, network)
         self._scale = network.lora_alpha / network.lora_rank
-        self._dtype = dtype
         self._modulations_use_silu = layout.modulations_use_silu
-        self._file_stem = file_stem
         self._named_parameters: dict[str, nn.Parameter] = {}
         for name, layer in self.layers.items():
             _initialise(layer, generator)
@@ -64,7 +61,7 @@ class Lora(Adapter):
     def dropouts(self) -> list[nn.Module]:
         return [layer.lora_dropout for layer in self.layers.values()]
 
-    def file_tensors(self) -> dict[str, Tensor]:
+    def _trained_tensors(self) -> dict[str, Tensor]:
         """Return each layer's A and B. B includes alpha / rank, because loaders disagree on how to read an alpha."""
         tensors = {}
         for name, layer in self.layers.items():
@@ -77,15 +74,7 @@ class Lora(Adapter):
     def load_file_tensors(self, tensors: Mapping[str, Tensor]) -> None:
         for name, layer in self.layers.items():
             down_key, up_key = self._file_keys(name)
-            self._set_matrices(layer, tensors[down_key], tensors[up_key])
-
-    def load_file(self, path: Path, model: Model, expert: Expert) -> list[str]:
-        tensors_by_layer, warnings = read_trained_layers(path, model, expert, self.layers, self._file_stem)
-        for name, tensors in tensors_by_layer.items():
-            layer = self.layers[name]
-            down, up = _checked_matrices(path, name, tensors, layer)
-            self._set_matrices(layer, down, up)
-        return warnings
+            self._start_layer(layer, {"down": tensors[down_key], "up": tensors[up_key]})
 
     @staticmethod
     def file_metadata(network: NetworkConfig) -> dict[str, Any]:
@@ -97,11 +86,10 @@ class Lora(Adapter):
         return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
     @torch.no_grad()
-    def _set_matrices(self, layer: LoraLinear, down: Tensor, up: Tensor) -> None:
-        """Copy a file's matrices into a layer. If their rank is lower, the rest of the layer stays as it is."""
-        rank = len(down)
-        layer.down[:rank] = down
-        layer.up[:, :rank] = up / self._scale
+    def _start_layer(self, layer: LoraLinear, matrices: Matrices) -> None:
+        rank = len(matrices["down"])
+        layer.down[:rank] = matrices["down"]
+        layer.up[:, :rank] = matrices["up"] / self._scale
 
     def _begin_pass(self, *_: Any) -> None:
         """Give each layer its copies. The scale is folded in here, so that no compiled graph depends on it."""
@@ -173,21 +161,3 @@ def _group_layers(layers: dict[str, Any], layout: Layout) -> tuple[list[list[Any
         elif name not in grouped:
             groups.append([layer])
     return groups, list(modulations.values())
-
-
-def _checked_matrices(path: Path, name: str, tensors: LayerTensors, layer: LoraLinear) -> tuple[Tensor, Tensor]:
-    """Return a file's matrices for one layer, with its alpha applied. Raise if the layer cannot take them."""
-    if not matrices_fit(tensors, layer.base_layer):
-        raise file_error(path, f"does not fit this transformer (at {name}). Give a LoRA that was made for this model")
-    down = tensors["down"].float()
-    up = tensors["up"].float()
-    rank = len(down)
-    if rank > len(layer.down):
-        raise file_error(
-            path, f"has rank {rank}, but this job has rank {len(layer.down)}. Set lora_rank to {rank} or more"
-        )
-    if not (down.isfinite().all() and up.isfinite().all()):
-        raise file_error(path, f"has NaN or infinite weights (at {name}). Give another LoRA")
-    if "alpha" in tensors:
-        up = up * tensors["alpha"].float() / rank
-    return down, up
