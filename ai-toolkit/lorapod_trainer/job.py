@@ -16,9 +16,11 @@ from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset, load_items
 from lorapod.data.scan import scan_datasets
-from lorapod.formats.lora_file import pretrained_files
+from lorapod.formats.lora_check import check_lora
+from lorapod.formats.lora_file import header_of, pretrained_files
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.plan import Plan
+from lorapod.formats.starting_network import network_values
 from lorapod.hardware.device import choose_device
 from lorapod.hardware.machine import this_machine
 from lorapod.models import RECOVERY, Model
@@ -51,8 +53,10 @@ class TrainerJob:
 
 def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> TrainerJob:
     """Check a process block, scan its datasets and choose its device. Nothing is downloaded."""
-    warnings = check_support(process, strict=False)
+    check_support(process, strict=False)
     model = model_of(process)
+    process = _with_starting_network(model, process)
+    warnings = check_support(process, strict=False)  # some depend on the rank
     warnings += check_fit(model, process)
     check_local_configs(model, process.model)
     previews = previews_of(model, process)
@@ -62,7 +66,6 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
     outputs.require_writable()
     if not outputs.checkpoints():
         outputs.require_unfinished(outputs.keys(), outputs.folder)
-    pretrained_files(model, process)  # raises if one is missing
     dataset_warnings = [warning for dataset in datasets for warning in dataset.warnings]
     # These are only logged: a worker makes the same checks, and already has the warnings for its result.
     for warning in (*warnings, *dataset_warnings, *device_warnings):
@@ -103,6 +106,17 @@ def with_recovery(settings: Settings, job: TrainerJob, plan: Plan) -> TrainerJob
     source = job.process.model.model_paths.get(RECOVERY, plan.recovery_adapter)
     recovery_paths = _find_or_download(settings, [recovery_part(settings, source)])
     return replace(job, weights={**job.weights, **recovery_paths})
+
+
+def _with_starting_network(model: Model, process: ProcessConfig) -> ProcessConfig:
+    """Check the files that the job starts from, and let them decide the keys of `network` that it leaves out."""
+    files = pretrained_files(model, process)
+    if not files:
+        return process
+    loras = [check_lora(path.name, header_of(path), model, expert, None) for expert, path in files.items()]
+    network = process.network
+    values = network_values(model, network, network.model_fields_set, loras, network.lora_rank)
+    return process.model_copy(update={"network": network.model_copy(update=values)})
 
 
 def _with_distilled(settings: Settings, job: TrainerJob) -> TrainerJob:

@@ -83,6 +83,9 @@ def _request_from_job_file(path: Path) -> dict[str, Any]:
 
     config = known_keys(process)
     config["model"]["assistant_lora_path"] = process.model.assistant_lora_path or ""
+    if any(process.network.pretrained_lora_path):  # The starting LoRA decides the keys that the file leaves out.
+        for key in {"type", "linear"} - process.network.model_fields_set:
+            del config["network"][key]
     name = _store_safe_name(job.name)
     if name != job.name:
         _warn(f"The job was renamed to {name}, because a name may contain only A-Z, a-z, digits, '.', '_' and '-'.")

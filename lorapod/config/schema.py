@@ -101,7 +101,9 @@ class NetworkConfig(Section):
     )
     network_kwargs: LayerFilter = LayerFilter()
     pretrained_lora_path: LoraPaths = _key(
-        [], "A LoRA to start from. For Wan 2.2, lorapod also takes a list of two files, high noise first."
+        [],
+        "A LoRA or LoKr to [start from](job-file.md#starting-from-a-lora). "
+        "For Wan 2.2, lorapod also takes a list of two files, high noise first.",
     )
 
     @property

@@ -16,6 +16,7 @@ _PARAMS_WITH_OWN_FLAG = (
     *("trigger_word", "caption", "default_caption", "skip_bad_files", "resolution", "num_frames", "batch_size"),
     *("learning_rate", "lora_rank", "lora_alpha", "seed", "save_every", "sample_every", "validation"),
     "network_type",
+    "from_lora",
 )
 FLAG_BY_PARAM = {param: "--" + param.replace("_", "-") for param in _PARAMS_WITH_OWN_FLAG} | {
     "dataset_path": "--dataset",

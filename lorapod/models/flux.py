@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, double_stream_layers, repeated, square_layers
+from lorapod.models.lora_names import FLUX_NAMES
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, TextSpec, VaeCost
 
 T5_XXL_WIDTH = 4096
@@ -90,6 +91,7 @@ SPEC = FamilySpec(
         "tokenizer_2": "tokenizer",
     },
     architecture=_architecture,
+    lora_names=FLUX_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
+from lorapod.models.lora_names import FLUX2_NAMES
 from lorapod.models.spec import (
     ControlCapping,
     ControlSpec,
@@ -103,6 +104,7 @@ SPEC_4B = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.169e9, picture=PixelCost(encoding=1290, decoding=1540), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    lora_names=FLUX2_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
+from lorapod.models.lora_names import FLUX3_NAMES
 from lorapod.models.spec import (
     Canvas,
     ControlCapping,
@@ -99,6 +100,7 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.337e9, picture=PixelCost(encoding=2580, decoding=3080), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder_with_processor"},
     architecture=_architecture,
+    lora_names=FLUX3_NAMES,
     cached_position_tables=None,
     snippet=ModularSnippetSpec(
         guidance_argument="guidance_scale",

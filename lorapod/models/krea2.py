@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.lora_names import KREA2_NAMES
 from lorapod.models.spec import (
     Distilled,
     Expert,
@@ -80,6 +81,7 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.254e9, picture=PixelCost(encoding=1940, decoding=3470), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    lora_names=KREA2_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, double_stream_layers, repeated
+from lorapod.models.lora_names import QWEN_NAMES
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -94,6 +95,7 @@ SPEC = FamilySpec(
         "processor": "processor",
     },
     architecture=_architecture,
+    lora_names=QWEN_NAMES,
     cached_position_tables=128,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

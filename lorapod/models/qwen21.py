@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.lora_names import QWEN21_NAMES
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -75,6 +76,7 @@ SPEC = FamilySpec(
     vae_cost=VaeCost(weight_bytes=0.676e9, picture=PixelCost(encoding=2140, decoding=6440), clip=None),
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "processor": "processor"},
     architecture=_architecture,
+    lora_names=QWEN21_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lorapod.models.architecture import Architecture
+from lorapod.models.lora_names import LoraNames
 
 Size = tuple[int, int]  # width, height
 # What a folder of weights is for. It decides which files the folder needs, and whether it is fingerprinted.
@@ -192,6 +193,7 @@ class FamilySpec:
     vae_cost: VaeCost
     roles: Mapping[str, ComponentRole]  # of each diffusers subfolder that a model of the family may have
     architecture: Callable[[Mapping[str, Any]], Architecture]  # from the transformer's config
+    lora_names: LoraNames
     # How many position tables diffusers caches before it frees one. None if they are computed in every pass.
     cached_position_tables: int | None
     snippet: SnippetSpec

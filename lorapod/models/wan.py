@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, mlp_layers, repeated, square_layers
+from lorapod.models.lora_names import WAN_NAMES
 from lorapod.models.spec import (
     Expert,
     FamilySpec,
@@ -84,6 +85,7 @@ SPEC = FamilySpec(
         "tokenizer": "tokenizer",
     },
     architecture=_architecture,
+    lora_names=WAN_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models import flux
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
+from lorapod.models.lora_names import ZIMAGE_NAMES
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, Sibling, SnippetSpec, TextSpec
 
 _TIME_WIDTH = 256  # of the time embedding, unless the transformer is narrower
@@ -78,6 +79,7 @@ SPEC = FamilySpec(
     vae_cost=flux.SPEC.vae_cost,
     roles={"transformer": "transformer", "vae": "vae", "text_encoder": "text_encoder", "tokenizer": "tokenizer"},
     architecture=_architecture,
+    lora_names=ZIMAGE_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

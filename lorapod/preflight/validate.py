@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.config.checks import check_fit
+from lorapod.config.from_lora import lora_sources
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
@@ -33,7 +34,7 @@ from lorapod.report.push_to_hub import push_location
 from lorapod.weights.verify import check_local_configs
 
 _CONFIG_PREFIX = "params.config."  # how an error names a key of the process block
-_SOURCE_PARAMS = {"dataset_files", "dataset_path", "control_path", "mask_path"}
+_SOURCE_PARAMS = {"dataset_files", "dataset_path", "control_path", "mask_path", "from_lora"}
 _OUTPUT_KEYS = {"training_folder", "output_path", "log_dir"}
 _SOURCE_KEY = re.compile(r"(folder|control|mask|pretrained_lora)_path(_\d)?")  # those of a job file that take a link
 
@@ -88,6 +89,14 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")
     block = merge_params(preset, params)
     process = parse_process(block, _CONFIG_PREFIX)
+    if params.from_lora:
+        if not settings.uses_builtin_trainer:
+            raise _invalid(
+                f"{param_name('params.from_lora')} needs lorapod's trainer. Unset the worker's AI_TOOLKIT_DIR, or "
+                "give a LoRA from ostris/ai-toolkit as params.config.network.pretrained_lora_path."
+            )
+        block["network"]["pretrained_lora_path"] = lora_sources(params, model, process)
+        process = parse_process(block, _CONFIG_PREFIX)
 
     warnings = _check_trainer_support(settings, model, process)
     if model.needs_controls or any(dataset.control_folders for dataset in process.datasets):

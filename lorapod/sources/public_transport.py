@@ -10,6 +10,10 @@ from lorapod.core import urls
 from lorapod.sources.folder import SourceError
 
 
+class PrivateAddressError(SourceError):
+    """A link that only a worker with LORAPOD_ALLOW_PRIVATE_URLS follows."""
+
+
 class PublicOnlyTransport(httpx2.HTTPTransport):
     """A transport that resolves each request's host itself, checks the addresses, and connects to one of those.
 
@@ -34,7 +38,7 @@ def _public_addresses_of(url: httpx2.URL) -> list[str]:
     records = socket.getaddrinfo(url.raw_host.decode("ascii"), url.port, type=socket.SOCK_STREAM)
     addresses = [str(socket_address[0]) for *_, socket_address in records]
     if not all(map(urls.is_public, addresses)):
-        raise SourceError(
+        raise PrivateAddressError(
             "leads to a loopback, private or link-local address. Use a public link, or set the worker's "
             "LORAPOD_ALLOW_PRIVATE_URLS=1"
         )

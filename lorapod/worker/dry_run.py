@@ -15,6 +15,7 @@ from lorapod.hardware.machine import Machine, assumed_machine, this_machine
 from lorapod.hardware.nvml import mig_profile
 from lorapod.preflight.dataset import fetch_and_scan
 from lorapod.preflight.quote import USUAL_DATASET, quote_job
+from lorapod.preflight.starting_lora import with_starting_lora
 from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, job_name, with_datasets
 from lorapod.run_state import scratch
 from lorapod.runpod_api.price import NoPriceError, catalog_price, find_price
@@ -39,7 +40,7 @@ async def plan(request: Request, context: Context) -> Result:
     settings = context.settings
     job = _check(request, context)
     machine = _machine_for(job)
-    warnings = []
+    job, warnings = await _read_starting_lora(job, context)
     if _has_dataset(settings, job):
         job = await _read_dataset(job, context)
     else:
@@ -75,6 +76,19 @@ async def _read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
         except StoppedError:
             raise JobError(
                 "dataset", "The worker was stopped before it had read the dataset. Send the request again."
+            ) from None
+
+
+async def _read_starting_lora(job: CheckedJob, context: Context) -> tuple[CheckedJob, list[str]]:
+    """Check the LoRA that the job starts from, and give the job its rank. Return warnings too."""
+    if not any(job.process.network.pretrained_lora_path):
+        return job, []
+    with scratch.job_folder(context.settings, f"inspect-{uuid.uuid4().hex}", [], keep=False) as folder:
+        try:
+            return await with_starting_lora(context.settings, job, folder, context.stop)
+        except StoppedError:
+            raise JobError(
+                "weights", "The worker was stopped before it had read the starting LoRA. Send the request again."
             ) from None
 
 

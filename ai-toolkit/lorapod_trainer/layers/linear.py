@@ -20,6 +20,9 @@ class Branch(nn.Module):
         self.register_buffer("up", up)
         self.only_in_previews = only_in_previews
 
+    def add_to(self, output: Tensor, rows: Tensor) -> None:
+        output.addmm_(F.linear(rows, self.down), self.up.t())
+
     def merge_for_training(self, layer: nn.Linear) -> "Branch":
         """Add this LoRA to the layer's weight. Return the branch that subtracts it again in previews."""
         layer.weight.copy_(_merged(layer.weight, self.down, self.up))
@@ -71,7 +74,7 @@ class FrozenLinear(nn.Linear):
     def add_branches(self, output: Tensor, rows: Tensor) -> Tensor:
         """Add the branches to `output` in place. A sum would write and read the whole output twice more."""
         for branch in self.active_branches:
-            output.addmm_(F.linear(rows, branch.down), branch.up.t())
+            branch.add_to(output, rows)
         return output
 
     def product(self, rows: Tensor) -> Tensor:

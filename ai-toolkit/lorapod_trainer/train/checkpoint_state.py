@@ -33,6 +33,7 @@ def capture(stepper: Stepper, history: TrainingHistory, best_weights: BestWeight
         "history": history.model_dump(),
         "picks": best_weights.tensors,
         "precision": stepper.denoiser.plan.precision,
+        "keeps_layers": any(adapter.kept for adapter in stepper.denoiser.adapters.values()),
     }
     tensors: dict[str, Tensor] = {}
     plain_state = _extract_tensors(state, "", tensors)

@@ -28,6 +28,7 @@ from lorapod.hardware.machine import Machine
 from lorapod.planning.start import INSTALL_SECONDS
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
 from lorapod.preflight.quote import USUAL_DATASET, quote_job
+from lorapod.preflight.starting_lora import unchecked_warning, with_starting_lora
 from lorapod.preflight.validate import PreparedJob, check_request, job_name, with_datasets
 
 
@@ -89,7 +90,11 @@ class Draft:
         self._scratch = tempfile.TemporaryDirectory(prefix="lorapod-")
 
     def read_dataset(self) -> None:
-        """Fetch and scan the dataset, unless all of it is remote and left for the worker to fetch."""
+        """Fetch and scan the dataset, unless all of it is remote and left for the worker to fetch.
+
+        The starting LoRA is checked first.
+        """
+        self._read_starting_lora()
         sources = [source for source, _ in sources_of(self.job.block)]
         if self.job.params.dataset_files is None:
             default_source = self.settings.workspace / "dataset"
@@ -203,6 +208,16 @@ class Draft:
             scratch=self._scratch,
         )
 
+    def _read_starting_lora(self) -> None:
+        for source in self.job.process.network.pretrained_lora_path:
+            if source and not self.is_local and is_remote_source(source) and not is_link(source):
+                self.warnings.append(unchecked_warning(self.job, f"Only a worker can read {source}"))
+                return
+        folder = Path(self._scratch.name, "starting")
+        reading = with_starting_lora(self.settings, self.job, folder, asyncio.Event(), runs_elsewhere=not self.is_local)
+        self.job, warnings = wait(reading)
+        self.warnings += warnings
+
     def _output_folders(self, out: Path | str | None, requested: object) -> tuple[Path, str | None]:
         """Return the output folder on this computer, and the `output_path` that the worker is sent."""
         if not isinstance(requested, str | None):
@@ -271,7 +286,9 @@ def _remote_worker_settings(settings: Settings, forced_params: Mapping[str, str]
             "variable from the worker's environment.",
         )
     # The worker's paths and store mean nothing on this computer.
-    applicable = {key: value for key, value in forced_params.items() if not key.endswith(("_path", "store"))}
+    applicable = {
+        key: value for key, value in forced_params.items() if not key.endswith(("_path", "store", "from_lora"))
+    }
     return replace(
         settings, forced_params=applicable, ai_toolkit_dir=BUNDLED / "ai-toolkit", max_seconds=None, store=None
     )

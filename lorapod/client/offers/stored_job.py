@@ -20,6 +20,7 @@ from lorapod.client.offers.draft import Draft
 from lorapod.client.own_files import OwnFiles, as_result
 from lorapod.client.services import Services
 from lorapod.config.checks import has_stock_weights
+from lorapod.config.from_lora import has_open_network
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
@@ -156,6 +157,8 @@ def _settings(job: JobNeeds) -> Fingerprint:
             update={"training_seed": int(seed) if seed.isdecimal() else fingerprint.DEFAULT_SEED}
         )
     values = fingerprint.of_settings(job.model, process)
+    if has_open_network(job.params, process):
+        values = fingerprint.without_network(values)
     return {key: value for key, value in values.items() if key not in _WORKERS_OWN_KEYS}
 
 

@@ -11,7 +11,8 @@ from lorapod.core.urls import is_link
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.lora_file import pretrained_files
-from lorapod.preflight.dataset import fetch_and_scan, sources_of, with_pretrained
+from lorapod.preflight.dataset import fetch_and_scan, sources_of
+from lorapod.preflight.starting_lora import with_local_lora, with_starting_lora
 from lorapod.preflight.stored_inputs import with_stored_inputs
 from lorapod.preflight.validate import CheckedJob, PreparedJob, with_datasets
 from lorapod.run_state import fingerprint
@@ -52,8 +53,10 @@ async def read_dataset(session: Session, job: CheckedJob) -> JobDataset:
     folder = session.scratch_folder / "dataset"
     stop = session.context.stop
     job = await with_stored_inputs(job, session.lease.store, folder / "stored")
+    job = await with_local_lora(job, folder / "pretrained", stop)
+    job, warnings = await with_starting_lora(session.settings, job, folder / "pretrained", stop)
+    session.progress.warn(*warnings)
     block, datasets = await fetch_and_scan(job, folder, session.settings, stop)
-    block = await with_pretrained(block, folder / "pretrained", stop)
     digests = await asyncio.to_thread(fingerprint.file_digests, datasets)
     fetched = FetchedData(checked=job, block=block, datasets=datasets, digests=digests)
 
@@ -100,6 +103,8 @@ def _assemble(
     job = replace(with_datasets(session.settings, fetched.checked, fetched.block, masked), datasets=datasets)
     pretrained_loras = pretrained_files(job.model, job.process).values()
     data_fingerprint = fingerprint.of_data(job.process, datasets, fetched.digests, pretrained_loras)
+    if pretrained_loras and session.backend.is_builtin:  # they may have decided the adapter's kind and rank
+        data_fingerprint |= fingerprint.of_settings(job.model, job.process)
     wanted = captions.items_to_caption(fetched.datasets, job.params.caption)
     items_to_caption = [item for item in wanted if item not in automatic_captions]
     if items_to_caption:

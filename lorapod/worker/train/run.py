@@ -1,5 +1,6 @@
 """The `train` action from start to end. `_run_stages` lists the stages of a job in their order."""
 
+from lorapod.config.from_lora import has_open_network
 from lorapod.config.request import Request
 from lorapod.core.cancellation import StoppedError, run_uninterrupted
 from lorapod.core.errors import as_job_error
@@ -66,6 +67,8 @@ async def _run_stages(session: Session, checked: CheckedJob) -> JobOutcome:
             settings_part = fingerprint.of_settings(
                 checked.model, checked.process, uses_builtin_trainer=backend.is_builtin
             )
+            if backend.is_builtin and has_open_network(checked.params, checked.process):
+                settings_part = fingerprint.without_network(settings_part)  # `read_dataset` adds those values
             lease.require_same_job(settings_part)
             session.folder_guard.require_available()
             replay.require_no_unknown_loras(session)

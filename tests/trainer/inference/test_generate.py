@@ -15,6 +15,7 @@ from lorapod.models import MODELS
 from lorapod_trainer.families import family_of
 from lorapod_trainer.inference.generate import generate
 from lorapod_trainer.model.adapters import add_adapter
+from lorapod_trainer.model.adapters.lora_reader import read_adapter_file
 from lorapod_trainer.model.diffusion_model import DiffusionModel
 from lorapod_trainer.model.load import load_transformers
 from tests.support.media import photo
@@ -48,7 +49,8 @@ def open_model(tiny):
         if lora_file:
             (expert,) = model.experts
             adapters[expert] = add_adapter(family, transformers[expert], NetworkConfig(), plan, torch.Generator())
-            assert adapters[expert].load_file(lora_file, model, expert) == []
+            file = read_adapter_file(lora_file, model, expert, transformers[expert])
+            adapters[expert].start_from(file.layers, model.spec.lora_names)
         return DiffusionModel(family, transformers, plan, adapters)
 
     return open_model

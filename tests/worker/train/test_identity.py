@@ -12,6 +12,7 @@ from lorapod.core.cancellation import StoppedError
 from lorapod.stores.base import S3Account, StoreLocation
 from lorapod.worker.storage.folder_guard import store_id
 from lorapod.worker.train import captions, placement, prepare
+from tests.support import lora_headers
 
 
 def files_in(folder):
@@ -170,6 +171,7 @@ def test_a_request_cannot_read_what_a_shared_worker_keeps_for_other_jobs(jobs):
         result = jobs("third", same_worker=True, name="other", **params)
         assert "keeps for other jobs" in result["error"], params
     assert jobs.launches == 2
+    lora_headers.save("first/n/n.safetensors", lora_headers.lora())
     stored = {"device": "cpu", "network": {"pretrained_lora_path": "first/n/n.safetensors"}}
     assert jobs("third", same_worker=True, name="other", config=stored)["finished"]
 

@@ -12,6 +12,7 @@ import pytest
 
 from lorapod.worker.storage import lease
 from lorapod.worker.train import captions, dataset
+from tests.support import lora_headers
 from tests.support.handler import use_upstream
 from tests.support.media import photo, photos
 from tests.support.s3 import KEY_ID, SECRET
@@ -164,6 +165,7 @@ def test_each_difference_is_named_and_nothing_is_overwritten(jobs, folder, finis
     other = model_folder(Path("other"), "flux_dev")
     for path in other.glob("transformer/*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1] + b"\x02")
+    start = lora_headers.save("start.safetensors", lora_headers.lora())
     changes = {
         "The base weights differ": {"model_path": "other"},
         "The pictures, clips, controls or masks differ": {"dataset_path": "pixels"},
@@ -176,7 +178,7 @@ def test_each_difference_is_named_and_nothing_is_overwritten(jobs, folder, finis
         "batch_size was 1 and is now 2": {"batch_size": 2},
         "resolution was [64] and is now [96]": {"resolution": 96},
         "seed was 42 and is now 1": {"seed": 1},
-        "pretrained_lora_path) differs": {"config": {"network": {"pretrained_lora_path": str(path)}}},
+        "pretrained_lora_path) differs": {"config": {"network": {"pretrained_lora_path": start}}},
     }
     for message, params in changes.items():
         assert message in conflict(jobs(folder, **params))
@@ -385,6 +387,8 @@ def test_a_lora_to_start_from_may_be_a_link_and_counts_by_its_content(jobs, s3, 
         return jobs(s3, name="second", config=config, does=does, **params)
 
     lora = jobs(s3)["loras"][0]
+    lora_headers.save(lora["path"], lora_headers.lora())  # the stand-in's own file has no layer of the model
+    s3.write("n.safetensors", Path(lora["path"]).read_bytes())
     assert "private or link-local" in starting(lora["url"])["error"]
     monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
     assert steps_and_replay(starting(lora["url"])) == (0, 6, False)
