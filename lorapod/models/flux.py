@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, double_stream_layers, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import FLUX_NAMES
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, PixelCost, SnippetSpec, TextSpec, VaeCost
 
 T5_XXL_WIDTH = 4096
@@ -122,6 +123,7 @@ SPEC = FamilySpec(
         other_models={"distilled_guidance_layer": "Chroma"},
         fused={},
     ),
+    lora_names=FLUX_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

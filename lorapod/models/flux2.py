@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import FLUX2_NAMES
 from lorapod.models.spec import (
     ControlCapping,
     ControlSpec,
@@ -132,6 +133,7 @@ SPEC_4B = FamilySpec(
         other_models={},
         fused={},
     ),
+    lora_names=FLUX2_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -5,6 +5,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, Stream, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import FLUX3_NAMES
 from lorapod.models.spec import (
     Canvas,
     ControlCapping,
@@ -127,6 +128,7 @@ SPEC = FamilySpec(
         other_models={},
         fused={"qkv": ("q_proj", "k_proj", "v_proj")},
     ),
+    lora_names=FLUX3_NAMES,
     cached_position_tables=None,
     snippet=ModularSnippetSpec(
         guidance_argument="guidance_scale",

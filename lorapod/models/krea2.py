@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import KREA2_NAMES
 from lorapod.models.spec import (
     Distilled,
     Expert,
@@ -105,6 +106,7 @@ SPEC = FamilySpec(
         other_models={},
         fused={},
     ),
+    lora_names=KREA2_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, double_stream_layers, repeated
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import QWEN_NAMES
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -119,6 +120,7 @@ SPEC = FamilySpec(
         other_models={},
         fused={},
     ),
+    lora_names=QWEN_NAMES,
     cached_position_tables=128,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

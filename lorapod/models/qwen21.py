@@ -5,6 +5,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import QWEN21_NAMES
 from lorapod.models.spec import (
     ControlSpec,
     ControlVision,
@@ -96,6 +97,7 @@ SPEC = FamilySpec(
         other_models={},
         fused={},
     ),
+    lora_names=QWEN21_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="true_cfg_scale",

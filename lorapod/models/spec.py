@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from lorapod.models.architecture import Architecture
 from lorapod.models.file_layout import FileLayout
+from lorapod.models.lora_names import LoraNames
 
 Size = tuple[int, int]  # width, height
 # What a folder of weights is for. It decides which files the folder needs, and whether it is fingerprinted.
@@ -194,6 +195,7 @@ class FamilySpec:
     roles: Mapping[str, ComponentRole]  # of each diffusers subfolder that a model of the family may have
     architecture: Callable[[Mapping[str, Any]], Architecture]  # from the transformer's config
     file_layout: FileLayout
+    lora_names: LoraNames
     # How many position tables diffusers caches before it frees one. None if they are computed in every pass.
     cached_position_tables: int | None
     snippet: SnippetSpec

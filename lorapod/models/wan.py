@@ -7,6 +7,7 @@ from typing import Any
 
 from lorapod.models.architecture import Architecture, Block, mlp_layers, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import WAN_NAMES
 from lorapod.models.spec import (
     Expert,
     FamilySpec,
@@ -116,6 +117,7 @@ SPEC = FamilySpec(
         },
         fused={},
     ),
+    lora_names=WAN_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",

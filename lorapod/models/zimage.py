@@ -7,6 +7,7 @@ from typing import Any
 from lorapod.models import flux
 from lorapod.models.architecture import Architecture, Block, Layer, repeated, square_layers
 from lorapod.models.file_layout import FileLayout, Shapes
+from lorapod.models.lora_names import ZIMAGE_NAMES
 from lorapod.models.spec import Expert, FamilySpec, LatentSpec, Model, Sibling, SnippetSpec, TextSpec
 
 _TIME_WIDTH = 256  # of the time embedding, unless the transformer is narrower
@@ -101,6 +102,7 @@ SPEC = FamilySpec(
         other_models={"siglip_embedder": "Z-Image-Omni"},
         fused={},
     ),
+    lora_names=ZIMAGE_NAMES,
     cached_position_tables=None,
     snippet=SnippetSpec(
         guidance_argument="guidance_scale",
