@@ -61,7 +61,7 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
     """Check a process block, scan its datasets and choose its device. Nothing is downloaded."""
     check_support(process, strict=False)
     model = model_of(process, fits_local_files)
-    process = _with_starting_network(model, process)
+    process = _with_starting_network(model, process, resumes=bool(OutputFolder.of(file.name, process).checkpoints()))
     warnings = check_support(process, strict=False)  # some depend on the rank
     warnings += check_fit(model, process)
     check_local_configs(model, process.model)
@@ -115,12 +115,15 @@ def with_recovery(settings: Settings, job: TrainerJob, plan: Plan) -> TrainerJob
     return replace(job, weights={**job.weights, **recovery_paths})
 
 
-def _with_starting_network(model: Model, process: ProcessConfig) -> ProcessConfig:
+def _with_starting_network(model: Model, process: ProcessConfig, *, resumes: bool) -> ProcessConfig:
     """Check the files that the job starts from, and let them decide the keys of `network` that it leaves out."""
     files = pretrained_files(model, process)
     if not files:
         return process
-    loras = [check_lora(path.name, header_of(path), model, expert, None) for expert, path in files.items()]
+    loras = [
+        check_lora(path.name, header_of(path), model, expert, None, may_resume=resumes)
+        for expert, path in files.items()
+    ]
     network = process.network
     values = network_values(model, network, network.model_fields_set, loras, network.lora_rank)
     return process.model_copy(update={"network": network.model_copy(update=values)})

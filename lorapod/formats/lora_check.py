@@ -61,11 +61,21 @@ def block_layers(model: Model, config: Mapping[str, Any]) -> dict[str, Shape]:
 
 
 def check_lora(
-    name: str, header: Header, model: Model, expert: Expert, config: Mapping[str, Any] | None
+    name: str,
+    header: Header,
+    model: Model,
+    expert: Expert,
+    config: Mapping[str, Any] | None,
+    *,
+    may_resume: bool = False,
 ) -> CheckedLora:
-    """Raise unless the file can be honoured. Without the transformer's `config`, other sizes are not ruled out."""
+    """Raise unless the file can be honoured. Without the transformer's `config`, other sizes are not ruled out.
+
+    A job that `may_resume` has its weights in a checkpoint, so tensors that no job can start from are only a warning.
+    """
     contents = contents_of(header.tensors, model, expert)
-    _check_kind(name, contents)
+    if not (may_resume and contents.layers):
+        _check_kind(name, contents)
     _check_model(name, header, contents, model, expert, config)
     for layer in contents.layers:
         _check_layer(name, header, layer)
@@ -168,6 +178,8 @@ def _compare_sizes(
 
 def _warnings(name: str, contents: FileContents, model: Model) -> list[str]:
     warnings = []
+    for kind in contents.foreign:
+        warnings.append(f"The starting LoRA {name} {_FOREIGN_PROBLEMS[kind]}. Only a stored job can resume with it.")
     if contents.text_encoder:
         warnings.append(
             f"The starting LoRA {name} also changes a text encoder or adds embeddings. That part is left out, because "

@@ -32,7 +32,13 @@ class _UnreadableHereError(Exception):
 
 
 async def with_starting_lora(
-    settings: Settings, job: CheckedJob, folder: Path, stop: asyncio.Event, *, runs_elsewhere: bool = False
+    settings: Settings,
+    job: CheckedJob,
+    folder: Path,
+    stop: asyncio.Event,
+    *,
+    runs_elsewhere: bool = False,
+    may_resume: bool = False,
 ) -> tuple[CheckedJob, list[str]]:
     """Check the starting LoRA's header. Return the job with the network that follows from it, and warnings.
 
@@ -51,7 +57,7 @@ async def with_starting_lora(
 
     config = await asyncio.to_thread(_known_config, settings, job)
     loras = {
-        expert: check_lora(source_name(source), headers[source], job.model, expert, config)
+        expert: check_lora(source_name(source), headers[source], job.model, expert, config, may_resume=may_resume)
         for expert, source in sources.items()
     }
     network = job.process.network

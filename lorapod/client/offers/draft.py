@@ -235,7 +235,11 @@ class Draft:
                 self.warnings.append(unchecked_warning(self.job, f"Only a worker can read {source}"))
                 return
         folder = Path(self._scratch.name, "starting")
-        reading = with_starting_lora(self.settings, self.job, folder, asyncio.Event(), runs_elsewhere=not self.is_local)
+        # No stored job has started from a file that `from_lora` refuses.
+        may_resume = self.has_chosen_name and not self.job.params.from_lora
+        reading = with_starting_lora(
+            self.settings, self.job, folder, asyncio.Event(), runs_elsewhere=not self.is_local, may_resume=may_resume
+        )
         self.job, warnings = wait(reading)
         self.warnings += warnings
 

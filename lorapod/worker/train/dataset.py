@@ -54,7 +54,8 @@ async def read_dataset(session: Session, job: CheckedJob) -> JobDataset:
     stop = session.context.stop
     job = await with_stored_inputs(job, session.lease.store, folder / "stored")
     job = await with_local_lora(job, folder / "pretrained", stop)
-    job, warnings = await with_starting_lora(session.settings, job, folder / "pretrained", stop)
+    resumes = session.lease.checkpoint_step > 0
+    job, warnings = await with_starting_lora(session.settings, job, folder / "pretrained", stop, may_resume=resumes)
     session.progress.warn(*warnings)
     block, datasets = await fetch_and_scan(job, folder, session.settings, stop)
     digests = await asyncio.to_thread(fingerprint.file_digests, datasets)

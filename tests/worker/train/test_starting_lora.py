@@ -42,3 +42,17 @@ def test_pretrained_lora_path_has_the_fingerprint_of_the_first_release(jobs, fol
 
     assert (fingerprint["lora_rank"], fingerprint["lora_alpha"]) == (16, 16)
     assert fingerprint["pretrained_lora"] == [hashlib.sha256(Path(path).read_bytes()).hexdigest()]
+
+
+def test_a_dora_stops_only_a_job_that_has_no_checkpoint(jobs, folder):
+    """The first release started from such a file, and its checkpoints must still resume."""
+    layer = "transformer.transformer_blocks.0.attn.to_q"
+    dora = lora(layer, 8) | {f"{layer}.dora_scale": (3072, 1)}
+    config = {"device": "cpu", "network": {"pretrained_lora_path": save("a.safetensors", dora)}}
+    assert "is a DoRA" in jobs(folder, config=config)["error"]
+
+    save("a.safetensors", lora(layer, 8))
+    jobs.unfinished(folder, config=config)
+    save("a.safetensors", dora)
+
+    assert jobs(folder, config=config)["code"] == "conflict"  # It gets as far as comparing the file's hash.
