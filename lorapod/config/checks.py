@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from lorapod.config.schema import ModelConfig, ProcessConfig
-from lorapod.config.siblings import local_reader, refusal_text, sibling_by_config, sibling_by_repo
+from lorapod.config.siblings import local_reader, refusal_text, sibling_by_config, sibling_by_name, sibling_by_repo
 from lorapod.config.single_files import transformer_sources
 from lorapod.config.supported_models import model_of_variant, models_of_arch, require_supported_section
 from lorapod.core.advice import param_name
@@ -69,6 +69,7 @@ def check_fit(model: Model, process: ProcessConfig) -> list[str]:
         raise JobError("invalid_request", join_problems(list(dict.fromkeys(problems))))
     return [
         *_variant_warnings(model, process.model),
+        *_distillation_warnings(model, process.model),
         *_expert_warnings(model, process.model),
         *_schedule_warnings(model, process),
     ]
@@ -198,6 +199,20 @@ def _variant_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
         yield f"model.arch names {named.key}, but the weights are those of {model.key}, so that model is trained."
     elif arch.lower() in FINE_TUNE_VARIANTS:
         yield f"model.arch {arch} is trained as a fine-tune of {model.key}."
+
+
+def _distillation_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
+    sibling = sibling_by_name(model, base.name_or_path)
+    if sibling:
+        yield (
+            f"The base model is named like {sibling.title}, but this job trains it as {model.key}. Training would "
+            "damage a distilled model. Check that you chose the right model."
+        )
+    if model.needs_training_adapter and not base.assistant_lora_path:
+        yield (
+            f"Training {model.key} with no assistant_lora_path damages its ability to generate pictures in a few "
+            "steps. Set assistant_lora_path to a training adapter."
+        )
 
 
 def _expert_warnings(model: Model, base: ModelConfig) -> Iterator[str]:

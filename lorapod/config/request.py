@@ -213,7 +213,8 @@ class Params(_Strict):
     )
     save_every: Count | None = _param("The number of steps between saves.", "a whole number above 0, such as 250")
     num_frames: Frames | None = _param(
-        "For Wan: the number of frames taken from each clip. The default, 1, trains on images only.",
+        "For Wan: the number of frames taken from each clip. The default, 1, trains on images only. For "
+        "image-to-video it is 33.",
         "a whole number from 1 to 1001, such as 81",
     )
     seed: Seed | None = _param(

@@ -249,7 +249,9 @@ class TrainConfig(Section):
 class ModelOptions(Section):
     train_high_noise: bool = _key(True, "For Wan 2.2: train the high-noise expert.")
     train_low_noise: bool = _key(True, "For Wan 2.2: train the low-noise expert.")
-    match_target_res: bool = _key(False, "Scale control images to their target's area. On for Qwen-Image-2.1.")
+    match_target_res: bool = _key(
+        False, "Scale control images to their target's area. On for FLUX.3 and Qwen-Image-2.1."
+    )
 
 
 def _with_defaults_of_arch(options: ModelOptions, info: ValidationInfo) -> ModelOptions:

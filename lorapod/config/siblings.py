@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from lorapod.config.schema import ModelConfig
@@ -17,6 +18,13 @@ ConfigReader = Callable[[str], Mapping[str, Any] | None]
 
 def sibling_by_repo(model: Model, repo: str) -> Sibling | None:
     return next((sibling for sibling in model.siblings if repo.lower() in map(str.lower, sibling.repos)), None)
+
+
+def sibling_by_name(model: Model, source: str) -> Sibling | None:
+    """Return the sibling that the last part of a path, a link or a repo's name suggests."""
+    name = PurePath(source.partition("?")[0]).name.lower()
+    named = (sibling for sibling in model.siblings if sibling.name_pattern and re.search(sibling.name_pattern, name))
+    return next(named, None)
 
 
 def sibling_by_config(model: Model, read: ConfigReader) -> Sibling | None:

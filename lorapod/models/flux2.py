@@ -139,6 +139,7 @@ SPEC_4B = FamilySpec(
         guidance_argument="guidance_scale",
         guidance_offset=0,
         takes_negative_prompt=False,
+        control_side_argument=None,
         vae_in_fp32=False,
         pipeline_loads_lokr=True,
         lokr_prefix="transformer",
@@ -162,6 +163,7 @@ _SIBLINGS = (
         ),
         config_file="model_index.json",
         values={"is_distilled": True},
+        name_pattern=r"^(?!.*base).*flux[-.]2-klein-[49]b",
         fix="Train on the base model of the same size. Its LoRA also loads into the distilled model.",
     ),
     Sibling(

@@ -112,6 +112,7 @@ SPEC = FamilySpec(
         guidance_argument="guidance_scale",
         guidance_offset=-1,
         takes_negative_prompt=True,
+        control_side_argument=None,
         vae_in_fp32=False,
         pipeline_loads_lokr=False,
         lokr_prefix="transformer",
@@ -157,6 +158,7 @@ KREA2 = Model(
             repos=(_TURBO.repo,),
             config_file="model_index.json",
             values={"is_distilled": True},
+            name_pattern="turbo",
             fix="Train on Krea 2 Raw, whose LoRAs work on Turbo. To preview on these weights, give them as "
             "model.distilled_name_or_path.",
         ),

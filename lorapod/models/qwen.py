@@ -126,6 +126,7 @@ SPEC = FamilySpec(
         guidance_argument="true_cfg_scale",
         guidance_offset=0,
         takes_negative_prompt=True,
+        control_side_argument=None,
         vae_in_fp32=False,
         pipeline_loads_lokr=False,
         lokr_prefix="diffusion_model",

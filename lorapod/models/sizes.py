@@ -5,9 +5,10 @@ import math
 
 from lorapod.models.spec import Canvas, ControlSpec, Model, Size
 
-__all__ = ["Size", "bucket_size", "capped_size", "control_sizes"]
+__all__ = ["Size", "bucket_size", "capped_size", "control_sizes", "is_aligned"]
 
 _SHRINKING_STEP = 0.995
+_MAX_ALIGNED_STRETCH = 1.15  # the most that rounding a bucket's sides changes a picture's aspect at 512 px
 
 
 def bucket_size(size: Size, resolution: int, multiple: int) -> Size:
@@ -29,6 +30,18 @@ def bucket_size(size: Size, resolution: int, multiple: int) -> Size:
     return min(itertools.product(roundings(width * scale), roundings(height * scale)), key=badness)
 
 
+def is_aligned(model: Model, control: Size, target: Size, match_target: bool) -> bool:
+    """Tell whether a control takes its target's size and crop, so that their pixels line up.
+
+    With `match_target`, it does if it has the target's shape, apart from the rounding of the target's bucket.
+    """
+    if model.has_aligned_controls:
+        return True
+    stretch = control[0] * target[1] / (control[1] * target[0])
+    rounding = math.prod(1 + model.side_multiple / side for side in target)
+    return match_target and max(stretch, 1 / stretch) < min(rounding, _MAX_ALIGNED_STRETCH)
+
+
 def control_sizes(model: Model, control: Size, target: Size, match_target: bool, count: int = 1) -> tuple[Size, Size]:
     """Return a control picture's size for the VAE and for the text encoder. The second is (0, 0) if that sees none.
 
@@ -39,7 +52,7 @@ def control_sizes(model: Model, control: Size, target: Size, match_target: bool,
     if spec is None:
         raise ValueError(f"{model.key} takes no control images")
     capped = capped_size(model, control, match_target, count)
-    if spec.vae_area is None:
+    if spec.vae_area is None or is_aligned(model, control, target, match_target):
         for_vae = target
     elif capped:
         for_vae = _cropped_or_padded(capped, spec.side_multiple, _canvas_of(spec, count))

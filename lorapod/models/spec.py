@@ -166,6 +166,8 @@ class SnippetSpec:
     guidance_argument: str
     guidance_offset: int  # what that argument takes beyond the ordinary scale, at which 1 is no guidance
     takes_negative_prompt: bool
+    # The argument whose square is the area that the pipeline scales controls to. None if it has no such argument.
+    control_side_argument: str | None
     vae_in_fp32: bool
     pipeline_loads_lokr: bool  # whether `load_lora_weights` takes a LoKr
     # What a file's keys have before diffusers' name of a layer. The transformer's `load_lora_adapter` needs it to load
@@ -230,6 +232,7 @@ class Sibling:
     config_file: str  # relative to a diffusers folder, such as "model_index.json" or "transformer/config.json"
     values: Mapping[str, object]  # all of these in that file identify the sibling; None matches a missing key
     fix: str  # a sentence that tells the user what to do
+    name_pattern: str | None = None  # finds it in a file's or a repo's name, in lower case; a name proves nothing
 
 
 @dataclass(frozen=True, kw_only=True)

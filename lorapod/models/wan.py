@@ -123,6 +123,7 @@ SPEC = FamilySpec(
         guidance_argument="guidance_scale",
         guidance_offset=0,
         takes_negative_prompt=True,
+        control_side_argument=None,
         vae_in_fp32=True,
         pipeline_loads_lokr=False,
         lokr_prefix=None,

@@ -108,6 +108,7 @@ SPEC = FamilySpec(
         guidance_argument="guidance_scale",
         guidance_offset=-1,
         takes_negative_prompt=True,
+        control_side_argument=None,
         vae_in_fp32=False,
         pipeline_loads_lokr=True,
         lokr_prefix="diffusion_model",
@@ -149,6 +150,7 @@ ZIMAGE = Model(
             repos=(_TURBO_REPO,),
             config_file=_SCHEDULER_CONFIG,
             values={"shift": TURBO_SHIFT},
+            name_pattern=r"(?<!de)(?<!de[-_])turbo",
             fix=(
                 "Choose the model zimage_turbo. If these weights are not distilled, set shift to "
                 f"{BASE_SHIFT} in their {_SCHEDULER_CONFIG}."

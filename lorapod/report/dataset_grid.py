@@ -9,9 +9,9 @@ from PIL import Image, ImageOps
 from lorapod.config.schema import ProcessConfig
 from lorapod.config.trigger import with_trigger
 from lorapod.data import images, video
-from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.items import Item, Picture, ScannedDataset
 from lorapod.models import Model
-from lorapod.models.sizes import Size
+from lorapod.models.sizes import Size, is_aligned
 from lorapod.report.sample_grid import spread
 from lorapod.report.summary import TrainingSummary
 from lorapod.report.thumbnails import Thumbnail
@@ -58,9 +58,14 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
         f"{len(item.frames)} frames": item.frames,
         f"{repeats} repeats": repeats > 1 and not item.held_out,
     }
-    crop = size if model.has_aligned_controls else None  # other models see their controls whole
+    match_target = process.model.model_kwargs.match_target_res
+
+    def crop_of(control: Picture) -> Size | None:
+        """Return None for a control that the model sees whole."""
+        return size if is_aligned(model, control.size, size, match_target) else None
+
     beside = {
-        f"control {number}": Thumbnail(functools.partial(_control, control.path, crop), _SMALL_SIDE)
+        f"control {number}": Thumbnail(functools.partial(_control, control.path, crop_of(control)), _SMALL_SIDE)
         for number, control in enumerate(item.controls, 1)
     }
     if item.mask:

@@ -1,6 +1,7 @@
 """Code that loads a LoRA, in diffusers and in ComfyUI."""
 
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from lorapod.config.single_files import is_single_file, transformer_sources
 from lorapod.core import urls
 from lorapod.core.hub_files import hub_file_of
 from lorapod.models import stock_model
-from lorapod.models.spec import ModularSnippetSpec
+from lorapod.models.spec import ModularSnippetSpec, Size
 from lorapod.report.adapter_facts import pipeline_loads, transformer_prefix
 from lorapod.report.single_file_snippet import IMPORTS, loading_arguments, reader_lines
 from lorapod.report.summary import TrainingSummary
@@ -63,9 +64,23 @@ def _own_transformers(trained: TrainingSummary) -> dict[str, str]:
 
 
 def _opening_lines(trained: TrainingSummary) -> list[str]:
+    imports = ["import diffusers", "import torch"]
+    if _scales_controls(trained):
+        imports.append("from PIL import ImageOps")
     if any(map(is_single_file, _own_transformers(trained).values())):
-        return ["import diffusers", *IMPORTS, "import torch", "", *reader_lines(trained.model)]
-    return ["import diffusers", "import torch", ""]
+        return [imports[0], *IMPORTS, *imports[1:], "", *reader_lines(trained.model)]
+    return [*imports, ""]
+
+
+def _takes_pictures(trained: TrainingSummary) -> bool:
+    model = trained.model
+    is_edit = model.needs_controls or trained.has_pairs or bool(model.controls and _example_preview(trained).controls)
+    return is_edit or model.starts_from_picture
+
+
+def _scales_controls(trained: TrainingSummary) -> bool:
+    """Tell whether the LoRA learned from controls of their target's size, which no pipeline makes by itself."""
+    return _takes_pictures(trained) and trained.process.model.model_kwargs.match_target_res
 
 
 def _transformer_lines(trained: TrainingSummary, component: str, source: str) -> list[str]:
@@ -118,10 +133,13 @@ def _generating_lines(trained: TrainingSummary) -> list[str]:
     arguments = [f"prompt={_literal(trained.text(preview.prompt))}"]
     if model.uses_cfg and model.spec.snippet.takes_negative_prompt:
         arguments.append(f"negative_prompt={_literal(trained.text(preview.negative))}")
-    if model.needs_controls or model.starts_from_picture or trained.has_pairs or (model.controls and preview.controls):
-        arguments.append(_image_argument(len(preview.controls) or 1))
-    arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     snippet = model.spec.snippet
+    size = (preview.width, preview.height)
+    if _takes_pictures(trained):
+        arguments.append(_image_argument(len(preview.controls) or 1, size if _scales_controls(trained) else None))
+    if _scales_controls(trained) and snippet.control_side_argument:
+        arguments.append(f"{snippet.control_side_argument}={round(math.sqrt(math.prod(size)))}")
+    arguments += [f"width={preview.width}", f"height={preview.height}", f"num_inference_steps={preview.steps}"]
     guidance = f"{snippet.guidance_argument}={max(0, preview.guidance + snippet.guidance_offset):g}"
     if isinstance(snippet, ModularSnippetSpec):
         guider = f"pipe.update_components(guider=diffusers.ClassifierFreeGuidance({guidance}))"
@@ -148,8 +166,12 @@ def _example_preview(trained: TrainingSummary) -> PreviewRequest:
     return previews_of(trained.model, process.model_copy(update=sections))[0]
 
 
-def _image_argument(count: int) -> str:
+def _image_argument(count: int, size: Size | None) -> str:
+    """Load the input pictures. With `size`, the first is cropped to it, and the others are fitted within it."""
     images = [f'diffusers.utils.load_image("input_{number}.png")' for number in range(1, count + 1)]
+    if size:
+        first, *others = images
+        images = [f"ImageOps.fit({first}, {size})", *(f"ImageOps.contain({image}, {size})" for image in others)]
     if count == 1:
         return f"image={images[0]}"
     listed = "".join(f"        {image},\n" for image in images)

@@ -21,12 +21,12 @@ from lorapod.weights.single_file import read_local_file, read_remote_files
 
 
 def check_local_configs(model: Model, base: ModelConfig) -> None:
-    """Raise if a folder on this machine holds a sibling's weights, or a file here does not fit the model.
+    """Raise if a folder on this machine holds another model's weights, or a file here does not fit the model.
 
     No other component need be here yet.
     """
     _check_local_files(model, base)
-    _refuse_sibling(model, local_reader(base), base.model_paths.get("transformer", base.name_or_path))
+    _refuse_by_configs(model, local_reader(base), base.model_paths.get("transformer", base.name_or_path))
 
 
 def fits_local_files(model: Model, base: ModelConfig) -> bool:
@@ -46,11 +46,11 @@ def _check_local_files(model: Model, base: ModelConfig) -> None:
 
 
 def check_hub_configs(model: Model, base: ModelConfig, token: str | None) -> None:
-    """Raise if a caller's Hub repo holds a sibling's weights. Only its configs are fetched."""
+    """Raise if a caller's Hub repo holds another model's weights. Only its configs are fetched."""
     repo = base.name_or_path
     if is_repo(repo) and stock_model(repo) is None and "transformer" not in base.model_paths:
         read = functools.cache(lambda file: read_repo_config(repo, file, token))
-        _refuse_sibling(model, read, repo)
+        _refuse_by_configs(model, read, repo)
 
 
 def check_hub_files(model: Model, parts: Iterable[Part], token: str | None) -> None:
@@ -91,12 +91,12 @@ def check_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) ->
             f"{folder.parent} looks like {sibling.key}, but this job trains it as {model.key}. "
             "Check that you chose the right model."
         )
-    elif model.needs_training_adapter and not base.assistant_lora_path:
-        warnings.append(
-            f"Training {model.key} with no assistant_lora_path damages its ability to generate pictures in a few "
-            "steps. Set assistant_lora_path to a training adapter."
-        )
     return warnings
+
+
+def _refuse_by_configs(model: Model, read: ConfigReader, weights: object) -> None:
+    _refuse_sibling(model, read, weights)
+    _check_architecture(model, read("transformer/config.json") or {}, weights)
 
 
 def _refuse_sibling(model: Model, read: ConfigReader, weights: object) -> None:
@@ -110,7 +110,7 @@ def _check_experts(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -
     transformers = [paths[expert.component] for expert in model.experts]
     for expert, path in zip(model.experts, transformers, strict=True):
         if path.is_dir():
-            _check_architecture(model, path)
+            _check_architecture(model, read_config(path), path)
         else:
             read_local_file(model, path, sources.get(expert.component))
     if sources or base.low_noise_name_or_path:  # one plan serves all experts
@@ -131,13 +131,12 @@ def _file_warnings(model: Model, source: str, path: Path) -> Iterator[str]:
         yield f"{name} is named as one of two experts, but {model.key} has one. Check that you chose the right model."
 
 
-def _check_architecture(model: Model, transformer: Path) -> None:
-    config = read_config(transformer)
+def _check_architecture(model: Model, config: Mapping[str, object], weights: object) -> None:
     for key, needed in {"_class_name": model.transformer_class, "in_channels": model.in_channels}.items():
         if config.get(key, needed) != needed:
             raise JobError(
                 "weights",
-                f"{transformer} has {key} {config[key]}, but {model.key} needs {needed}. Set model_path to weights "
+                f"{weights} has {key} {config[key]}, but {model.key} needs {needed}. Set model_path to weights "
                 "of this model's architecture, or choose the model that matches these weights.",
             )
 

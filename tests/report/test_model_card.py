@@ -13,6 +13,7 @@ from tests.support import FORMAT_1
 from tests.support.licences import LICENCES
 from tests.support.media import moving_clips, photo, photos
 from tests.support.pages import MARKUP, read_card, texts
+from tests.support.stock import first_call
 from tests.trainer.conftest import make_job, run  # noqa: F401
 
 
@@ -131,6 +132,22 @@ def test_the_diffusers_snippet_runs(run, tiny, monkeypatch, key):  # noqa: F811
     (output,) = map(Image.open, Path().glob("output.*"))
     assert (output.size, getattr(output, "n_frames", 1)) == ((48, 32), sample["num_frames"])
     assert_loaded(names["pipe"], model)
+
+
+@pytest.mark.parametrize("key", ["flux3_klein", "qwen_image_21"])
+def test_the_snippet_gives_a_control_the_size_that_it_was_trained_at(run, monkeypatch, key):  # noqa: F811
+    done = run(key, controls=1, name="n", steps=1, sample={"width": 96, "height": 64}, sample_prompts=["redraw"])
+    _, body = read_card(model_card(TrainingSummary.in_folder(MODELS[key], done.job.process, done.outputs)))
+    monkeypatch.chdir(done.outputs.folder)
+    photo(Path("input_1.png"), (300, 400))
+    loading, generating = body.find("pre/code").text.replace('"cuda"', '"cpu"').split("image = pipe(")
+    exec(loading, names := {})
+    _, given = first_call({key: names["pipe"].transformer}, lambda: exec(f"image = pipe({generating}", names))
+    tokens = sum(
+        value.shape[1] for name, value in given.items() if name in ("hidden_states", "image_cond_hidden_states")
+    )
+    (preview,) = done.job.previews
+    assert tokens == 2 * MODELS[key].spec.latent.tokens((preview.width, preview.height))
 
 
 def test_the_snippet_takes_only_the_transformer_from_a_folder_with_no_more(run, tiny, monkeypatch):  # noqa: F811

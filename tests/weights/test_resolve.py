@@ -129,7 +129,7 @@ def test_an_image_to_video_transformer_is_refused():
     ("key", "config", "pipeline", "says"),
     [
         ("flux_dev", {"guidance_embeds": False}, "FluxPipeline", "looks like flux_schnell"),
-        ("flux_schnell", {"guidance_embeds": False}, "FluxPipeline", "no assistant_lora_path"),
+        ("flux_schnell", {"guidance_embeds": False}, "FluxPipeline", None),
         ("wan21_1b", {"num_layers": 40}, "WanPipeline", "looks like wan21_14b"),
         ("qwen_image_edit", {}, "QwenImagePipeline", "looks like qwen_image,"),
         ("qwen_image", {}, "QwenImageEditPlusPipeline", "looks like qwen_image_edit_2509"),

@@ -99,3 +99,36 @@ def test_a_gated_repos_config_is_read_with_the_token_and_a_stock_repo_is_not_ask
     hub.gated["me/tuned"] = WRITE_TOKEN
     with pytest.raises(JobError, match="Choose the model qwen_image_edit_2511"):
         check_hub_configs(model, ModelConfig(name_or_path="me/tuned"), WRITE_TOKEN)
+
+
+def test_another_architecture_is_refused_by_its_config_before_any_download(hub):
+    model = MODELS["qwen_image_21"]
+    config = {"_class_name": "QwenImageTransformer2DModel"}
+    for folder in ("own", hub.repo("me/tuned")):
+        write_config(folder, "transformer/config.json", config)
+    cause = ["has _class_name QwenImageTransformer2DModel"]
+    assert_refused("weights", cause, check, model, "own")
+    assert_refused("weights", cause, check_hub_configs, model, ModelConfig(name_or_path="me/tuned"), None)
+
+
+@pytest.mark.parametrize(
+    ("key", "weights", "is_suspect"),
+    [
+        ("zimage", "Comfy-Org/z_image_turbo/z_image_turbo_bf16.safetensors", True),
+        ("zimage", "me/Z-Image-De-Turbo", False),
+        ("zimage", "https://example.com/mine.safetensors?signature=turbo", False),
+        ("krea2", "me/krea2-TURBO-mix", True),
+        ("qwen_image_21", "me/qwen-turbo", True),
+        ("flux2_klein_4b", "me/fp8/flux-2-klein-4b-fp8.safetensors", True),
+        ("flux2_klein_4b", "me/fp8/flux-2-klein-base-4b-fp8.safetensors", False),
+    ],
+)
+def test_weights_that_are_named_like_a_distilled_model_give_a_warning_with_the_quote(key, weights, is_suspect):
+    assert any("is named like" in warning for warning in check(MODELS[key], weights).warnings) == is_suspect
+
+
+@pytest.mark.parametrize("key", ["flux_schnell", "zimage_turbo"])
+def test_a_missing_training_adapter_gives_a_warning_with_the_quote(key):
+    params = Params(config={"model": {"assistant_lora_path": ""}})
+    (warning,) = check_request(Settings.from_env(), MODELS[key], params, "n", Redactor()).warnings
+    assert "no assistant_lora_path" in warning

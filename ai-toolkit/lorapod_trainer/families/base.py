@@ -18,7 +18,7 @@ from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
 from lorapod.models import Model
-from lorapod.models.sizes import Size, capped_size, control_sizes
+from lorapod.models.sizes import Size, capped_size, control_sizes, is_aligned
 from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.flow import Shift
@@ -107,18 +107,19 @@ class Family(ABC):
 
     def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
         """Describe how to prepare the control pictures of a target that has this size and flip."""
-        aligned = self.model.has_aligned_controls
-        control_flip = flip if aligned else (False, False)
+        control_flip = flip if self.model.has_aligned_controls else (False, False)
         for_vae = []
         for_text = []
         match_target = self.options.match_target_res
         for picture in pictures:
             vae_size, text_size = control_sizes(self.model, picture.size, size, match_target, len(pictures))
             scaled = capped_size(self.model, picture.size, match_target, len(pictures))
+            aligned = is_aligned(self.model, picture.size, size, match_target)
             view = functools.partial(View, path=picture.path, kind="control", flip=control_flip)
             for_vae.append(view(size=vae_size, cropped=aligned, scaled=scaled))
-            if self.model.control_vision:
-                for_text.append(view(size=text_size, cropped=False))
+            vision = self.model.control_vision
+            if vision:
+                for_text.append(view(size=text_size, cropped=aligned and vision.area is None))
         return Controls(tuple(for_vae), tuple(for_text))
 
     @property
