@@ -1,11 +1,11 @@
 """What the param `from_lora` names, and which of the adapter's settings a request leaves to that file."""
 
 import os
-import re
 from pathlib import PurePath
 from urllib.parse import quote
 
 from lorapod.config.checks import trained_experts
+from lorapod.config.expert_names import noise_level_named, partner_name
 from lorapod.config.request import Params
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import param_name
@@ -14,17 +14,13 @@ from lorapod.core.hub_files import MAIN, hub_file_of
 from lorapod.core.urls import is_link, label
 from lorapod.models import Model
 
-# As in x_high_noise, x-HIGH, xHighNoise and x_lownoise.
-_NOISE_WORD = re.compile(r"(?:(?<![A-Za-z])(?:high|low|HIGH|LOW)|High|Low)(?:(?![a-z])|(?=noise))")
-_OTHER_WORD = {"high": "low", "High": "Low", "HIGH": "LOW", "low": "high", "Low": "High", "LOW": "HIGH"}
-
 
 def lora_sources(params: Params, model: Model, process: ProcessConfig) -> list[str]:
     """Return `from_lora` as `pretrained_lora_path` takes it: Hub files as hf:// links, and a pair high noise first."""
     sources = [_hub_link(source) or source for source in params.from_lora or []]
     if len(model.experts) == 1:
         return sources
-    levels = [_noise_level(source) for source in sources]
+    levels = [noise_level_of(source) for source in sources]
     if levels == ["low", "high"]:
         return sources[::-1]
     if levels not in (["high"], ["low"]):
@@ -39,7 +35,7 @@ def lora_sources(params: Params, model: Model, process: ProcessConfig) -> list[s
             "files. To start both experts from one file, give it twice.",
         )
     path = PurePath(source)
-    partner = source.removesuffix(path.name) + _NOISE_WORD.sub(lambda word: _OTHER_WORD[word[0]], path.name)
+    partner = source.removesuffix(path.name) + partner_name(path.name)
     return [source, partner] if levels == ["high"] else [partner, source]
 
 
@@ -69,8 +65,6 @@ def _hub_link(source: str) -> str | None:
     return f"hf://{file.repo}{revision}/{file.path}"
 
 
-def _noise_level(source: str) -> str | None:
-    """Return "high" or "low" if the file's name has just one of these words."""
-    name = PurePath(source.partition("?")[0]).name
-    words = {word.lower() for word in _NOISE_WORD.findall(name)}
-    return words.pop() if len(words) == 1 else None
+def noise_level_of(source: str) -> str | None:
+    """Return "high" or "low" if the name of a LoRA's file has just one of these words."""
+    return noise_level_named(PurePath(source.partition("?")[0]).name)

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from lorapod.config.expert_names import noise_level_named, partner_name
 from lorapod.config.schema import ModelConfig
 from lorapod.core import urls
 from lorapod.core.advice import param_name
@@ -11,9 +12,6 @@ from lorapod.core.errors import JobError
 from lorapod.core.hub_files import WEIGHT_SUFFIXES, hub_file_of
 from lorapod.core.settings import absolute_path
 from lorapod.models import Model
-
-_NOISE_WORD = re.compile(r"(?:(?<![A-Za-z])(?:high|low|HIGH|LOW)|High|Low)(?=noise|[^a-z]|$)")
-_OPPOSITES = {"high": "low", "low": "high", "High": "Low", "Low": "High", "HIGH": "LOW", "LOW": "HIGH"}
 
 
 def is_single_file(source: str) -> bool:
@@ -59,8 +57,7 @@ def file_sources(model: Model, base: ModelConfig) -> dict[str, str]:
 def noise_level_in(source: str) -> str | None:
     """Return "high" or "low" if a file's name has one of these words."""
     _, name = _split_name(source)
-    words = {word.lower() for word in _NOISE_WORD.findall(name)}
-    return words.pop() if len(words) == 1 else None
+    return noise_level_named(name)
 
 
 def _split_name(source: str) -> tuple[str, str]:
@@ -84,7 +81,7 @@ def _pair_of(model: Model, source: str) -> tuple[str, str]:
             "job file is model.low_noise_name_or_path. If one file serves for both, give it twice.",
         )
     folder, name = _split_name(source)
-    other = folder + _NOISE_WORD.sub(lambda word: _OPPOSITES[word[0]], name)
+    other = folder + partner_name(name)
     return (source, other) if level == "high" else (other, source)
 
 

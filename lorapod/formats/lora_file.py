@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from lorapod.config.checks import trained_experts
+from lorapod.config.from_lora import noise_level_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
@@ -56,6 +57,8 @@ def pretrained_sources(model: Model, process: ProcessConfig) -> dict[Expert, str
     if len(sources) > len(model.experts):
         raise JobError("invalid_request", f"Two starting LoRAs are given, but {model.key} takes one. Remove one.")
     experts = trained_experts(model, process) if sources else ()
+    if [noise_level_of(source) for source in sources] == ["low", "high"]:
+        raise JobError("invalid_request", "pretrained_lora_path lists the low-noise file first. Swap the two files.")
     if len(sources) > 1:
         return {expert: sources[model.experts.index(expert)] for expert in experts}
     return {expert: _source_for(expert, sources[0]) for expert in experts}

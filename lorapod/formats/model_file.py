@@ -138,21 +138,28 @@ def _stored_config(header: Header) -> dict[str, Any]:
     return {}
 
 
+def _require_last_layers(spec: FamilySpec, shapes: Shapes) -> None:
+    for layer in spec.file_layout.last_layers:
+        native = [name for name, layers in spec.lora_names.original.items() if layers == (layer,)]
+        shapes.of(*(f"{name}.weight" for name in (*native, layer)))
+
+
 def _read_sizes(spec: FamilySpec, shapes: Shapes, stored: Mapping[str, Any]) -> dict[str, Any]:
     try:
         sizes = {**spec.file_layout.sizes(shapes), **stored}
+        _require_last_layers(spec, shapes)
         architecture = spec.architecture(sizes)
         head_width = architecture.width // architecture.heads
     except MissingTensorError as name:
         raise HeaderError(
-            f"is not a whole {spec.transformer_class}: it lacks {name}. It may be one shard of a model, or a related "
-            "model that lorapod cannot train. Give other weights"
+            f"is not a whole {spec.transformer_class}: it lacks {name}. It may be one shard of a model, a "
+            "ControlNet, or a related model that lorapod cannot train. Give other weights"
         ) from None
     except (TypeError, ValueError, IndexError, ZeroDivisionError):
         raise HeaderError(f"has tensors whose shapes no {spec.transformer_class} has. Give other weights") from None
     if head_width != _STOCK_HEAD_WIDTH and not stored:
         raise HeaderError(
-            f"has attention heads of width {head_width}, for which its position encoding is unknown. Give the "
-            "weights as a diffusers folder"
+            f"has attention heads that are not {_STOCK_HEAD_WIDTH} wide, so its position encoding is unknown. Give the "
+            "weights as a diffusers folder, or put the transformer's config in the file's metadata"
         )
     return sizes

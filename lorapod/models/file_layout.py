@@ -48,6 +48,7 @@ class FileLayout:
 
     native_key: str | None  # a tensor that only this family has; None if its native names are diffusers'
     diffusers_key: str
+    last_layers: tuple[str, ...]  # by diffusers' names; a ControlNet or the first shard of a model lacks them
     sizes: Callable[[Shapes], dict[str, Any]]  # the values of the transformer's config that its tensors show
     switches: tuple[str, ...]  # the true-or-false keys among those, in which a file must equal the stock model
     other_models: Mapping[str, str]  # the titles of related models, by a module that only they have

@@ -118,6 +118,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="double_blocks.0.img_attn.qkv.bias",
         diffusers_key="single_transformer_blocks.0.proj_mlp.weight",
+        last_layers=("norm_out.linear", "proj_out"),
         sizes=_sizes,
         switches=("guidance_embeds",),
         other_models={"distilled_guidance_layer": "Chroma"},

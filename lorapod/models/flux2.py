@@ -128,6 +128,7 @@ SPEC_4B = FamilySpec(
     file_layout=FileLayout(
         native_key="double_stream_modulation_img.lin.weight",
         diffusers_key="double_stream_modulation_img.linear.weight",
+        last_layers=("norm_out.linear", "proj_out"),
         sizes=_sizes,
         switches=("guidance_embeds",),
         other_models={},

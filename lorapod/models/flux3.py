@@ -123,6 +123,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="content_mode_blocks.image.0.attn_out.weight",
         diffusers_key="mode_blocks.image.0.attn.to_out.0.weight",
+        last_layers=("norm_out.linear", "proj_out"),
         sizes=_sizes,
         switches=("flow_map",),
         other_models={},

@@ -101,6 +101,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="txtfusion.projector.weight",
         diffusers_key="text_fusion.projector.weight",
+        last_layers=("final_layer.linear",),
         sizes=_sizes,
         switches=(),
         other_models={},

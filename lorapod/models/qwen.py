@@ -115,6 +115,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key=None,
         diffusers_key="transformer_blocks.0.img_mod.1.weight",
+        last_layers=("norm_out.linear", "proj_out"),
         sizes=_sizes,
         switches=("zero_cond_t", "use_additional_t_cond"),
         other_models={},

@@ -92,6 +92,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="transformer_blocks.0.img_mlp.gate_up.weight",
         diffusers_key="transformer_blocks.0.img_mlp.gate_layer.weight",
+        last_layers=("norm_out.linear", "proj_out"),
         sizes=_sizes,
         switches=(),
         other_models={},

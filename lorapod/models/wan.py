@@ -107,6 +107,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="blocks.0.cross_attn.norm_k.weight",
         diffusers_key="blocks.0.attn2.norm_k.weight",
+        last_layers=("proj_out",),
         sizes=_sizes,
         switches=(),
         other_models={

@@ -97,6 +97,7 @@ SPEC = FamilySpec(
     file_layout=FileLayout(
         native_key="noise_refiner.0.attention.qkv.weight",
         diffusers_key="noise_refiner.0.attention.to_q.weight",
+        last_layers=("all_final_layer.2-1.linear",),
         sizes=_sizes,
         switches=(),
         other_models={"siglip_embedder": "Z-Image-Omni"},

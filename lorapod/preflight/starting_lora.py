@@ -22,7 +22,7 @@ from lorapod.formats.starting_network import network_values
 from lorapod.models import Expert
 from lorapod.planning.job_plan import transformer_config
 from lorapod.preflight.dataset import with_pretrained
-from lorapod.preflight.plan import local_weights
+from lorapod.preflight.plan import local_weights, remote_files
 from lorapod.preflight.validate import CheckedJob, check_request
 from lorapod.sources.folder import SourceError
 
@@ -116,12 +116,16 @@ def _remote_header(settings: Settings, link: str, runs_elsewhere: bool) -> Heade
 
 
 def _known_config(settings: Settings, job: CheckedJob) -> Mapping[str, Any] | None:
-    """Return the transformer's config, or None for a fine-tune that is not on this machine yet."""
+    """Return the transformer's config, or None for a fine-tune whose config cannot be read yet."""
     weights: dict[str, Path] = {}
     with contextlib.suppress(JobError):  # a folder that only a worker has; its absence is reported elsewhere
         weights = local_weights(settings, job)
     if "transformer" in weights or is_stock(job.model, job.process.model):
         return transformer_config(job.model, weights)
+    with contextlib.suppress(JobError):  # the base model's own check reports this
+        files, _ = remote_files(settings, job)
+        if "transformer" in files:
+            return files["transformer"].config(job.model)
     return None
 
 

@@ -260,3 +260,11 @@ def test_the_quote_is_for_the_files_rank():
         return send({"action": "plan", "model": "flux_dev", "params": {"gpu": "H100", **params}})["plan"]
 
     assert plan(from_lora=save("a.safetensors", lora(rank=256))) == plan(lora_rank=256) != plan()
+
+
+def test_a_swapped_pair_in_a_job_file_is_refused():
+    pair = [save(f"a_{level}_noise.safetensors", WAN) for level in ("low", "high")]
+    with pytest.raises(JobError, match="lists the low-noise file first"):
+        checked("wan22_14b", **network(pretrained_lora_path=pair))
+    job, _ = checked("wan22_14b", **network(pretrained_lora_path=pair[::-1]))
+    assert [Path(path).name for path in job.process.network.pretrained_lora_path] == pair[::-1]

@@ -11,6 +11,7 @@ from lorapod.formats.safetensors_header import parse_header
 from lorapod.models import MODELS
 from lorapod.weights.single_file import check_header, naming_file
 from tests.support.handler import send, use_upstream
+from tests.support.lora_headers import WAN_LAYER, lora, save
 from tests.support.single_files import TOKEN, full_width_header, header_of
 
 WAN = "wan21_1b"
@@ -96,6 +97,7 @@ def test_the_marker_proves_2511_and_its_absence_proves_nothing():
         ({"": None}, "no transformer"),
         ({f"{LAYER}.lora_down.weight": ("BF16", (4, 1536))}, "is a LoRA"),
         ({"blocks.1.ffn": None}, "lacks tensors of blocks.1"),
+        ({"head.head": None}, "lacks head.head.weight. It may be one shard of a model, a ControlNet"),
         ({"patch_embedding": None}, "lacks patch_embedding.weight"),
         ({"patch_embedding.weight": ("BF16", ())}, "shapes"),
         ({"vace_blocks.0.after_proj.weight": ("BF16", (4, 4))}, "Wan VACE"),
@@ -140,6 +142,12 @@ def test_a_links_quote_has_the_files_depth_and_size_without_a_download(model_sit
     assert pruned["plan"]["blocks"] == 3
     assert pruned["quote"]["parts"]["weights"] < stock["quote"]["parts"]["weights"]
     assert (len(model_site.seen), model_site.downloads) == (1, [])
+
+
+def test_a_starting_lora_is_checked_against_the_sizes_behind_a_link(model_site):
+    link = model_site.share(full_width_header(WAN))
+    assert "plan" in plan(model_path=link, from_lora=save("a.safetensors", lora(WAN_LAYER, 8, 1536, 1536)))
+    assert "error" in plan(model_path=link, from_lora=save("b.safetensors", lora(WAN_LAYER, 8, 640, 640)))
 
 
 def test_a_link_that_is_down_is_only_a_warning_and_a_wrong_one_is_an_error(model_site):

@@ -88,6 +88,11 @@ class Evaluator:
             loss = self.mean_loss(self._cases[kind], expert, should_stop)
             if loss is None:
                 return None
+            if not math.isfinite(loss) and step == 0:
+                raise JobError(
+                    "diverged",
+                    f"The loss is {loss} before any training. The base model may have NaN weights. Use other weights.",
+                )
             if not math.isfinite(loss):
                 raise JobError("diverged", f"The loss became {loss} at step {step}. Lower learning_rate.")
             losses[expert.name or ""] = loss

@@ -203,3 +203,11 @@ def test_another_holdout_is_another_job(run):
     run(name="n", validation=True)
     with pytest.raises(JobError, match=r"validation\.holdout was"):
         run(name="n", steps=6)
+
+
+def test_a_nan_loss_before_any_training_is_blamed_on_the_base_model(load):
+    parts = load()
+    (transformer,) = parts.denoiser.transformers.values()
+    transformer.proj_out.weight.fill_(torch.nan)
+    with pytest.raises(JobError, match="base model may have NaN weights"):
+        parts.evaluator.evaluate(lambda: False)
