@@ -105,12 +105,12 @@ def _remote_header(settings: Settings, link: str, runs_elsewhere: bool) -> Heade
     # The HTTP library is slow to import.
     from lorapod.sources.public_transport import PrivateAddressError
     from lorapod.sources.safetensors_header import fetch_header
-    from lorapod.sources.web import UnreachableError
+    from lorapod.sources.web import UnreachableLinkError
 
     try:
         return fetch_header(link, hub_token=hf_token(), allow_private=settings.allow_private_urls).header
     except (HeaderError, SourceError) as error:
-        if isinstance(error, UnreachableError) or (runs_elsewhere and isinstance(error, PrivateAddressError)):
+        if isinstance(error, UnreachableLinkError) or (runs_elsewhere and isinstance(error, PrivateAddressError)):
             raise _UnreadableHereError(str(error)) from None
         raise starting_error(source_name(link), str(error)) from None
 

@@ -32,7 +32,7 @@ def fetch_header(source: str, *, hub_token: str | None, allow_private: bool) -> 
 
     Raises:
         HeaderError: If the file is no complete safetensors file.
-        UnreachableError: If it cannot be read now, or not with this token, so that nothing is known about it.
+        UnreachableLinkError: If it cannot be read now, or not with this token, so that nothing is known about it.
         SourceError: If the source is wrong.
     """
     hub_file = hub_file_of(source)
@@ -55,7 +55,7 @@ def _remote_header(read_start: Callable[[int], web.FileStart]) -> SourceHeader:
 
 def _read_hub_start(file: HubFile, token: str | None, count: int) -> web.FileStart:
     if os.environ.get("HF_HUB_OFFLINE") == "1":
-        raise web.UnreachableError("cannot be read, because HF_HUB_OFFLINE is set")
+        raise web.UnreachableLinkError("cannot be read, because HF_HUB_OFFLINE is set")
     urls.silence_http_logs()  # the Hub redirects to a signed link
     url = f"{hub_url()}/{file.repo}/resolve/{quote(file.revision, safe='')}/{quote(file.path)}"
     headers = {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
@@ -68,7 +68,7 @@ def _read_hub_start(file: HubFile, token: str | None, count: int) -> web.FileSta
                 if reply.headers.get("X-Error-Code") in ("EntryNotFound", "RevisionNotFound"):
                     raise SourceError(f"is not a file on this machine or in {file.repo}. Correct its name")
                 if not reply.is_success:
-                    raise web.UnreachableError(f"cannot be read from the Hub (HTTP {reply.status_code})")
+                    raise web.UnreachableLinkError(f"cannot be read from the Hub (HTTP {reply.status_code})")
                 return web.start_of(reply, count)
     except (httpx2.HTTPError, ValueError) as error:
-        raise web.UnreachableError(f"cannot be read from the Hub ({type(error).__name__})") from None
+        raise web.UnreachableLinkError(f"cannot be read from the Hub ({type(error).__name__})") from None

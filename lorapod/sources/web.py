@@ -41,7 +41,7 @@ class _InterruptedDownloadError(Exception):
     """A try that failed for a temporary cause. The text names that cause, and never quotes the link."""
 
 
-class UnreachableError(SourceError):
+class UnreachableLinkError(SourceError):
     """A source that could not be read this time, which does not show that it is wrong."""
 
 
@@ -113,7 +113,7 @@ def read_start(url: str, count: int, *, allow_private: bool) -> FileStart:
                 _check_status(reply)
                 return start_of(reply, count)
     except _InterruptedDownloadError as cause:
-        raise UnreachableError(f"could not be read ({cause}). Check the link, and send the job again") from None
+        raise UnreachableLinkError(f"could not be read ({cause}). Check the link, and send the job again") from None
 
 
 def start_of(reply: httpx2.Response, count: int) -> FileStart:

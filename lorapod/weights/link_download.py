@@ -67,7 +67,7 @@ def locate_link(settings: Settings, part: Part, link: Link) -> Path | LinkDownlo
     def fetch() -> SourceHeader:
         try:
             return fetch_header(link.url, hub_token=None, allow_private=settings.allow_private_urls)
-        except web.UnreachableError as error:
+        except web.UnreachableLinkError as error:
             if last_copy:
                 raise
             raise TransientError(error) from None

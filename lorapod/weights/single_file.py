@@ -48,7 +48,7 @@ def read_remote_files(
             try:
                 fetched = safetensors_header.fetch_header(source, hub_token=hub_token, allow_private=allow_private)
                 files[name] = check_header(model, fetched.header, source)
-            except web.UnreachableError as error:
+            except web.UnreachableLinkError as error:
                 warnings.append(f"The base model ({urls.label(source)}) is not checked yet, as it {error}.")
     return files, warnings
 

@@ -14,7 +14,6 @@ from lorapod.core.hub_files import HubFile
 from lorapod.core.settings import absolute_path
 from lorapod.formats.diffusers_folder import is_whole, read_config
 from lorapod.formats.model_file import transformer_config
-from lorapod.hub.configs import read_repo_config
 from lorapod.models import MODELS, Model, stock_model
 from lorapod.weights.resolve import Part, is_repo
 from lorapod.weights.single_file import read_local_file, read_remote_files
@@ -49,6 +48,8 @@ def check_hub_configs(model: Model, base: ModelConfig, token: str | None) -> Non
     """Raise if a caller's Hub repo holds another model's weights. Only its configs are fetched."""
     repo = base.name_or_path
     if is_repo(repo) and stock_model(repo) is None and "transformer" not in base.model_paths:
+        from lorapod.hub.configs import read_repo_config  # slow to import, and most jobs do not need it
+
         read = functools.cache(lambda file: read_repo_config(repo, file, token))
         _refuse_by_configs(model, read, repo)
 

@@ -76,7 +76,7 @@ class Flux3(Flux2Vae, RaggedText, Family):
         return encode
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
-        transformer.set_attn_processor(flux3_forward.Processor(attention))
+        transformer.set_attn_processor(flux3_forward.Flux3Processor(attention))
         transformer.forward = functools.partial(flux3_forward.forward, transformer)
 
     def predict(

@@ -32,7 +32,7 @@ class _Stream:
     rotation: Rotation
 
 
-class Processor:
+class Flux3Processor:
     """The processor for all blocks. Queries and keys are normalised and rotated in fp32."""
 
     def __init__(self, attention: Attention) -> None:

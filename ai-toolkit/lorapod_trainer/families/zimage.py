@@ -15,7 +15,7 @@ from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.chat import plain_text
 from lorapod_trainer.families.flux_vae import FluxVae
 from lorapod_trainer.families.ragged_text import RaggedText
-from lorapod_trainer.families.zimage_forward import Forward, Processor, filled_length
+from lorapod_trainer.families.zimage_forward import Forward, ZImageProcessor, filled_length
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
@@ -32,7 +32,7 @@ class ZImage(FluxVae, RaggedText, Family):
     depth_keys = ("n_layers",)
     layout = Layout(
         blocks=("layers",),
-        shared_inputs=Processor.SHARED_INPUTS,
+        shared_inputs=ZImageProcessor.SHARED_INPUTS,
         modulations=("adaLN_modulation.0",),
         time_embedder="t_embedder",
         modulations_use_silu=False,
@@ -64,10 +64,10 @@ class ZImage(FluxVae, RaggedText, Family):
 
     def install_attention(self, transformer: Any, attention: Attention) -> None:
         for block in transformer.layers:
-            block.attention.set_processor(Processor(attention))
+            block.attention.set_processor(ZImageProcessor(attention))
         # The job's backend was chosen for the main blocks' shapes, and may not work without padding.
         for block in (*transformer.noise_refiner, *transformer.context_refiner):
-            block.attention.set_processor(Processor(Attention()))
+            block.attention.set_processor(ZImageProcessor(Attention()))
         _use_fused_norms(transformer)
         transformer.forward = Forward(transformer, self.device)
 

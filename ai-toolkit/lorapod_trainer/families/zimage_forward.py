@@ -28,7 +28,7 @@ def filled_length(tokens: Any) -> Any:
     return tokens + -tokens % SPEC.latent.token_multiple
 
 
-class Processor:
+class ZImageProcessor:
     """The attention processor. A block hands on its mask unread, so the mask can be a `Padding`."""
 
     SHARED_INPUTS = (("attention.to_q", "attention.to_k", "attention.to_v"),)
