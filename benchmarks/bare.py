@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 
+from lorapod_trainer import flow
 from lorapod_trainer.batch import Batch
 from lorapod_trainer.model.adapters.lora import Lora
 from lorapod_trainer.model.load import empty_transformer
@@ -40,25 +40,18 @@ class BareLoop:
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         assert sum(map(torch.numel, self._parameters)) == sum(map(torch.numel, lora.parameters()))
         self._optimizer = torch.optim.AdamW(self._parameters, lr=1e-4, eps=1e-6, fused=True)
-        self._inputs: dict[str, Any] = {}
-
-        def record_inputs(module: torch.nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-            self._inputs.update(kwargs)
-
-        hook = transformer.register_forward_pre_hook(record_inputs, with_kwargs=True)
-        with hook, torch.no_grad():
-            stepper.loss(batch)
+        self._batch = batch.map(lambda tensor: tensor.to(self._family.device))
 
     def __call__(self) -> None:
         device = self._family.device
         dtype = self._family.dtype
-        latents = self._inputs["hidden_states"].float()
+        latents = self._batch.latents
         noise = torch.randn_like(latents)
-        level = torch.randn(1, device=device).sigmoid()
-        noisy = {"hidden_states": ((1 - level) * latents + level * noise).to(dtype), "timestep": level}
+        levels = torch.randn(len(latents), device=device).sigmoid()
+        noisy = flow.add_noise(latents, noise, levels).to(dtype)
         self._optimizer.zero_grad()
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            (prediction,) = self.model(**self._inputs | noisy)
+            prediction = self._family.predict(self.model, noisy, levels, self._batch.conditioning, 1.0)
         torch.autograd.backward(F.mse_loss(prediction.float(), noise - latents))
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
         self._optimizer.step()

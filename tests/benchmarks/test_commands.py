@@ -146,9 +146,8 @@ def test_the_bare_loop_trains_a_lora_of_its_own_on_the_same_frozen_weights(key):
     before = small.outcome(own)
     bare = BareLoop(own, small.batch(own), 4)
     bare()
-    assert bare.model.proj_out.weight.data_ptr() in {
-        each.proj_out.weight.data_ptr() for each in own.denoiser.transformers.values()
-    }
+    own_weights = {weight.data_ptr() for each in own.denoiser.transformers.values() for weight in each.parameters()}
+    assert all(weight.data_ptr() in own_weights for weight in bare.model.parameters() if not weight.requires_grad)
     assert any(weight.any() for name, weight in bare.model.named_parameters() if "lora_B" in name)
     torch.testing.assert_close(small.outcome(own), before, rtol=0, atol=0)
 

@@ -24,6 +24,12 @@ OFFLOADED = {"layer_offloading": True, "layer_offloading_transformer_percent": 0
         ("qwen_image", 1, {}, {"batch_size": 3, "gradient_checkpointing": False}),
         ("wan21_1b", 1, {}, {"dtype": "bf16", "batch_size": 4}),
         ("qwen_image_edit_2509", 1, {"quantize": True, "quantize_te": True, **OFFLOADED}, {}),
+        ("qwen_image_edit_2511", 1, {}, {"batch_size": 2}),
+        ("wan22_14b_i2v", 13, {}, {}),
+        ("zimage", 1, {}, {"batch_size": 3}),
+        ("krea2", 1, {"quantize": True, **OFFLOADED}, {"batch_size": 2}),
+        ("flux2_klein_9b", 1, {"quantize_te": True}, {}),
+        ("qwen_image_21", 1, {}, {}),
     ],
 )
 def test_each_phase_is_within_a_tenth_and_never_under(key, frames, model, train):

@@ -1,5 +1,6 @@
 """Small transformers of five blocks with random weights and no files, put together under a inputs plan."""
 
+import pytest
 import torch
 
 from benchmarks import full_size
@@ -9,7 +10,16 @@ from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
 from lorapod_trainer.runtime.reporter import Reporter
 
-FAMILIES = ["flux_dev", "wan22_14b", "qwen_image_edit_2509"]
+# One model of each family. `make test` runs the first three.
+FAMILIES = [
+    "flux_dev",
+    "wan22_14b",
+    "qwen_image_edit_2509",
+    *(
+        pytest.param(key, marks=pytest.mark.long)
+        for key in ("zimage", "krea2", "flux2_klein_4b", "flux3_klein", "qwen_image_21")
+    ),
+]
 BLOCKS = 5
 
 
@@ -23,6 +33,10 @@ def stepper(key, *, device="cpu", dtype="fp32", dropout=0, network=None, events=
     config = model.stock_config | shapes_of(model).TINY_CONFIG
     reporter = Reporter(([] if events is None else events).append)
     built = full_size.stepper_for(family, process, full_size.plain_plan(BLOCKS, **choices), config, reporter)
+    for transformer in built.denoiser.transformers.values():
+        for module in transformer.modules():
+            if type(module).__name__ == "Krea2RMSNorm":  # It adds 1 to its weight, which is already near 1.
+                module.weight.data.sub_(1)
     torch.manual_seed(0)
     for name, weight in built.denoiser.named_parameters().items():
         if name.endswith((".up", ".lokr_w2", ".lokr_w2_b")):

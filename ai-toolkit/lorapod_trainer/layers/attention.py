@@ -79,7 +79,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
     If only some keys have a query, `bias` is (queries, keys), with minus infinity for each query's later keys. The
     job's backend may take no bias, and cuDNN would build a plan for each shape, so torch chooses among the others.
     """
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    with sdpa_kernel(WITHOUT_CUDNN):
         return _scaled_dot_product(query, key, value, bias, is_causal=bias is None)
 
 

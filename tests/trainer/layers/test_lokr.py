@@ -55,7 +55,9 @@ def test_the_loss_and_every_gradient_equal_those_of_the_changed_weights(key, net
 
     outcome = loss, [gradients.get(weight) for weight in lokr.parameters()]
     torch.testing.assert_close(outcome, stock_outcome(stepper, batch), rtol=1e-4, atol=1e-6)
-    assert {len(layer.matrices) for layer in lokr.layers.values()} == ({2} if network is FULL else {2, 3})
+    forms = {len(layer.matrices) for layer in lokr.layers.values()}
+    assert max(forms) == (2 if network is FULL else 3)
+    assert 2 in forms or key in ("zimage", "krea2")  # their narrowest layers are wide enough for the rank
     model = stepper.denoiser.family.model
     architecture = model.spec.architecture(model.stock_config | shapes_of(model).TINY_CONFIG)
     assert trained_parameters(NetworkConfig(**network), architecture) == sum(map(torch.numel, lokr.parameters()))

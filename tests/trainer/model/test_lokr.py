@@ -12,7 +12,8 @@ from lorapod.models import MODELS
 from lorapod.report.model_card import model_card
 from lorapod.report.summary import TrainingSummary
 from lorapod_trainer.train import loss_meter
-from tests.support import small, stock
+from tests.support import small
+from tests.support.families import reference_for
 from tests.support.pages import read_card, texts
 from tests.trainer.model.test_pretrained import EXACT, losses
 from tests.trainer.run.test_resume import EMA, files, stop_at
@@ -70,7 +71,7 @@ def test_the_card_has_a_diffusers_snippet_only_if_it_gives_the_trained_model(tra
     snippet = MODELS[key].spec.snippet
     data, body = read_card(model_card(TrainingSummary.in_folder(parts.job.model, parts.job.process, parts.job.outputs)))
     loading = [line for code in body.iter("code") for line in code.text.splitlines() if ".load_lora" in line]
-    pipeline = stock.load_pipeline(tiny(key))
+    pipeline = reference_for(MODELS[key]).load_pipeline(tiny(key))
 
     assert "as a LoKr with factor 8" in texts(body, "p")[0]
     assert ("library_name" in data) == ("diffusers" in data["tags"]) == snippet.pipeline_loads_lokr

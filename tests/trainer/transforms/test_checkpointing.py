@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lorapod.models import MODELS
 from lorapod_trainer.transforms import checkpointing
 from tests.support import small
+
+PRODUCTS_IN_LAYER = 2  # the frozen one and the LoRA's first; its second is added in place
 
 
 class _Calls(TorchDispatchMode):
@@ -22,18 +25,22 @@ class _Calls(TorchDispatchMode):
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize("key", small.FAMILIES)
 def test_any_mix_gives_the_same_bits_and_runs_again_only_what_it_names(key, dropout):
+    activation = "gelu" if MODELS[key].family in ("flux", "wan", "qwen") else "silu"
+    attentions_in_block = {"wan22_14b": 2, "qwen_image_21": 3}.get(key, 1)  # 2.1: target, text and control
+    repeated_selectively = int(key == "qwen_image_21")  # the text's own attention is small, and is not kept
+
     def run(whole, selective):
         stepper = small.stepper(key, whole=whole, selective=selective, dropout=dropout)
         with _Calls() as calls:
             result = small.outcome(stepper)
-        return result, calls.counts["_scaled_dot_product_flash_attention_for_cpu"], calls.counts["gelu"]
+        return result, calls.counts["_scaled_dot_product_flash_attention_for_cpu"], calls.counts[activation]
 
     expected, attentions, mlps = run(0, 0)
     assert expected[1].any()
     for whole, selective in [(5, 0), (2, 0), (0, 5), (1, 3)]:
         result, more_attentions, more_mlps = run(whole, selective)
         torch.testing.assert_close(result, expected, rtol=0, atol=0)
-        assert more_attentions == attentions + whole * attentions // small.BLOCKS
+        assert more_attentions == attentions + whole * attentions_in_block + selective * repeated_selectively
         assert whole + selective <= more_mlps - mlps <= 2 * (whole + selective)
 
 
@@ -43,14 +50,14 @@ def test_a_block_that_keeps_its_mlp_output_does_not_repeat_that_product(key):
         stepper = small.stepper(key, **checkpointing)
         with _Calls() as calls:
             result = small.outcome(stepper)
-        return result, calls.counts["addmm"]
+        return result, calls.counts["addmm"] + calls.counts["mm"]
 
     expected, whole_products = run(whole=small.BLOCKS)
     result, products = run(selective=small.BLOCKS, keeps_mlp_output=True)
 
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
-    mlps = {"flux_dev": 2 * 2 + 3, "wan22_14b": 5, "qwen_image_edit_2509": 2 * 5}
-    assert whole_products - products == mlps[key]
+    mlps = {"flux_dev": 2 * 2 + 3, "flux2_klein_4b": 2 * 2 + 3, "qwen_image_edit_2509": 2 * 5}
+    assert whole_products - products == mlps.get(key, 5) * PRODUCTS_IN_LAYER
 
 
 def test_each_bucket_gets_its_own_count(key="wan22_14b"):
