@@ -39,7 +39,7 @@ class PeftConfig(BaseModel):
 def peft_config_of(name: str, metadata: Mapping[str, str]) -> PeftConfig | None:
     """Return the transformer's config in a file's metadata, if it has one."""
     try:
-        values = json.loads(metadata.get(METADATA_KEY) or "{}")
+        values = json.loads(metadata.get(METADATA_KEY, "{}"))
         values = {_OWN_PREFIX.sub("", key): value for key, value in values.items()}
         return PeftConfig.model_validate(values) if values.keys() & PeftConfig.model_fields.keys() else None
     except (ValueError, AttributeError, RecursionError):
@@ -52,12 +52,12 @@ def header_with_config(path: Path) -> Header:
     """Read a LoRA's header. A config that PEFT wrote beside the file counts as part of its metadata."""
     header = header_of(path)
     config = _config_beside(path)
-    return replace(header, metadata={METADATA_KEY: config, **header.metadata}) if config else header
+    return replace(header, metadata={METADATA_KEY: config, **header.metadata}) if config is not None else header
 
 
 def self_contained(path: Path, folder: Path) -> Path:
     """Return the file, or a copy in `folder` that also holds the config that PEFT wrote beside it."""
-    if not _config_beside(path):
+    if _config_beside(path) is None:
         return path
     metadata = header_with_config(path).metadata
     folder.mkdir(parents=True, exist_ok=True)

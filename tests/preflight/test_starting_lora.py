@@ -268,3 +268,10 @@ def test_a_swapped_pair_in_a_job_file_is_refused():
         checked("wan22_14b", **network(pretrained_lora_path=pair))
     job, _ = checked("wan22_14b", **network(pretrained_lora_path=pair[::-1]))
     assert [Path(path).name for path in job.process.network.pretrained_lora_path] == pair[::-1]
+
+
+def test_an_empty_peft_config_is_refused_and_not_taken_for_a_scale_of_one():
+    path = save("adapter_model.safetensors", lora())
+    Path("adapter_config.json").touch()
+    with pytest.raises(JobError, match="PEFT config that is not valid"):
+        checked(from_lora=path)
