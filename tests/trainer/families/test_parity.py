@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lorapod.data.start_picture import is_clip, read_first_frame
 from lorapod.models import MODELS
@@ -66,7 +66,10 @@ def _case(tmp_path, reference):
     }
     if model.starts_from_picture:
         return params, size, [read_first_frame(tmp_path / "data" / "a.mp4")]
-    return params, size, [Image.open(path) for path in controls]
+    pictures = [Image.open(path) for path in controls]
+    if pictures and reference.matches_target:  # The first has the target's shape, so it is cropped as the target is.
+        pictures[0] = ImageOps.fit(pictures[0], size)
+    return params, size, pictures
 
 
 def _noise_level(expert):
