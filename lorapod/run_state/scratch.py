@@ -56,7 +56,6 @@ def job_folder(
                     "conflict", f"A job named {name} is already running. Wait for it to end, or choose another name."
                 )
             atomic_write(folder / _DATASETS, json.dumps([str(path.resolve()) for path in datasets]).encode())
-            (folder / _RELEASED).unlink(missing_ok=True)  # this job may take those files over
             if settings.serverless:
                 _remove_old_jobs(settings)
         shutil.rmtree(folder / "dataset", ignore_errors=True)  # of a worker that died
@@ -69,8 +68,13 @@ def job_folder(
 def release(folder: Path, paths: Iterable[Path]) -> None:
     """Mark paths to be removed with the job's folder. A file that has changed since stays, as does a full folder."""
     with contextlib.suppress(OSError):
-        released = {str(path): path.lstat().st_mtime_ns for path in paths}
+        released = _released(folder) | {str(path): path.lstat().st_mtime_ns for path in paths}
         atomic_write(folder / _RELEASED, json.dumps(released).encode())
+
+
+def take_back(folder: Path) -> None:
+    """Keep the files that an earlier job of this name has released, because this job trains on from them."""
+    (folder / _RELEASED).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -102,3 +102,20 @@ def test_a_serverless_worker_keeps_only_its_last_jobs(tmp_path, monkeypatch):
             True,
             True,
         ]
+
+
+@pytest.mark.parametrize("trains_on", [False, True])
+def test_released_files_outlast_their_job_only_if_a_later_one_trains_on_from_them(tmp_path, trains_on):
+    """A later request of the same name may also be refused, or only return the stored result."""
+    settings = Settings.from_env()
+    stored, replayed = write(tmp_path, "out/stored", "out/replayed")
+    with scratch.job_folder(settings, "job", []) as folder:
+        scratch.release(folder, [stored])
+    with scratch.job_folder(settings, "job", []) as folder:
+        if trains_on:
+            scratch.take_back(folder)
+        scratch.release(folder, [replayed])
+
+    scratch.cleanup(settings)
+
+    assert (stored.exists(), replayed.exists()) == (trains_on, False)

@@ -256,7 +256,8 @@ def _strays(worker):
 def test_a_worker_stays_flat_and_keeps_its_jobs_apart(tmp_path, monkeypatch, make_store, tiny):
     stores = {kind: make_store(kind) for kind in KINDS}
     for key in QUICK:
-        model_folder(tmp_path / "models" / key, key)
+        config = model_folder(tmp_path / "models" / key, key) / "transformer" / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | MODELS[key].stock_config))  # or it is a sibling
     (tmp_path / "tmp").mkdir()
     settings = {"AT_START": AT_START, "EACH_STEP": EACH_STEP, "TMPDIR": str(tmp_path / "tmp")}
     settings |= {"LORAPOD_ALLOW_PRIVATE_URLS": "1", "LORAPOD_USD_PER_HOUR": "1", "LORAPOD_CACHE_GB": "1e-4"}

@@ -17,7 +17,7 @@ from lorapod.hardware.machine import this_machine
 from lorapod.planning.job_plan import workload_of
 from lorapod.planning.precompile import Precompile, PrecompileTask, precompiling, without_precompile
 from lorapod.preflight.validate import CheckedJob, PreparedJob
-from lorapod.run_state import fingerprint
+from lorapod.run_state import fingerprint, scratch
 from lorapod.weights.cache_dirs import in_use
 from lorapod.weights.download_task import WeightsTask, provide_weights
 from lorapod.weights.verify import check_weights
@@ -116,6 +116,7 @@ async def claim_and_restore(session: Session, job: PreparedJob) -> int:
     lease.attempt.prompts = [redactor.text(preview.prompt)[: records.MAX_PROMPT_LENGTH] for preview in previews]
     session.folder_guard.require_available()
     await lease.claim()
+    scratch.take_back(session.scratch_folder)
     await session.folder_guard.take(lease.attempt.fingerprint)
     await lease.store.tidy()
     await session.restorer.delete_other_jobs_files()
