@@ -14,7 +14,7 @@ from re import Pattern
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from lorapod.formats.lora_file import header_of, starting_error
-from lorapod.formats.safetensors_header import Header
+from lorapod.formats.safetensors_header import Header, encode_header
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
 PEFT_CONFIG = "adapter_config.json"
@@ -63,9 +63,7 @@ def self_contained(path: Path, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with path.open("rb") as original, (folder / path.name).open("wb") as copy:
         entries = json.loads(original.read(int.from_bytes(original.read(8), "little")))
-        text = json.dumps(entries | {"__metadata__": metadata}).encode()
-        text += b" " * (-len(text) % 8)
-        copy.write(len(text).to_bytes(8, "little") + text)
+        copy.write(encode_header(entries | {"__metadata__": metadata}))
         shutil.copyfileobj(original, copy)
     return folder / path.name
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeInt, TypeAdapter
 
@@ -88,3 +89,10 @@ def read_header(path: Path) -> Header:
             return parse_header(file.read(count), path.stat().st_size)
     except OSError as error:
         raise HeaderError(f"cannot be read ({error.strerror}). Check the path") from None
+
+
+def encode_header(header: Mapping[str, Any]) -> bytes:
+    """Return a safetensors header: its length, and then JSON that is padded to a multiple of 8 bytes."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -15,7 +15,7 @@ from lorapod.models.flux2 import ENCODER_LAYERS
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
-from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.chat import USER_CLOSING, USER_OPENING, plain_text
 from lorapod_trainer.families.flux2_vae import Flux2Vae
 from lorapod_trainer.families.processors import JointProcessor, Rotation, rotate
 from lorapod_trainer.flow import Shift
@@ -23,9 +23,8 @@ from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
-# Qwen3's chat template around one user turn, with thinking turned off. The transformer gets these tokens too.
-_OPENING = "<|im_start|>user\n"
-_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+# Qwen3's chat template adds an empty thought when thinking is turned off. The transformer gets these tokens too.
+_CLOSING = f"{USER_CLOSING}<think>\n\n</think>\n\n"
 _PICTURE_DISTANCE = 10  # on the first axis of positions, from the target to the first control, and between controls
 
 
@@ -46,7 +45,7 @@ class Flux2(Flux2Vae, Family):
         max_tokens = self.model.spec.text.max_tokens
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
-            texts = [_OPENING + plain_text(prompt.text) + _CLOSING for prompt in prompts]
+            texts = [USER_OPENING + plain_text(prompt.text) + _CLOSING for prompt in prompts]
             inputs = tokenizer(texts, padding="max_length", max_length=max_tokens, truncation=True, return_tensors="pt")
             # The last layer that is loaded is not the model's last, so its output must not pass the final norm.
             layers = encoder(

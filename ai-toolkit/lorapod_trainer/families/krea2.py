@@ -15,7 +15,7 @@ from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
-from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.chat import DESCRIBING_OPENING, USER_CLOSING, plain_text
 from lorapod_trainer.families.processors import Rotation, rotate
 from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
@@ -23,12 +23,6 @@ from lorapod_trainer.layers.attention import WITHOUT_CUDNN, Attention, Padding
 from lorapod_trainer.layers.lora import Layout, project
 from lorapod_trainer.views import Prompt
 
-# The model was trained on this exact system prompt, whose tokens are then dropped.
-_OPENING = (
-    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
-    "spatial relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
-)
-_CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
 _TEXT_LAYERS = range(2, 36, 3)  # among the encoder's hidden states, of which the first is the embeddings
 
 
@@ -45,14 +39,14 @@ class Krea2(CausalVae, RaggedText, Family):
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         tokenizer = Qwen2Tokenizer.from_pretrained(self.paths["tokenizer"], padding_side="right")
-        dropped = len(tokenizer(_OPENING).input_ids)
-        closing = tokenizer(_CLOSING).input_ids
+        dropped = len(tokenizer(DESCRIBING_OPENING).input_ids)
+        closing = tokenizer(USER_CLOSING).input_ids
         length = dropped + self.model.spec.text.max_tokens - len(closing)
         encoder = self.load(Qwen3VLModel, "text_encoder", qtype).language_model  # the vision tower is not used
 
         def encode_one(prompt: Prompt) -> Tensors:
             # As in the stock pipeline, the closing follows the padding, so that no caption is too long to keep it.
-            text = _OPENING + plain_text(prompt.text)
+            text = DESCRIBING_OPENING + plain_text(prompt.text)
             tokens = tokenizer(text, max_length=length, padding="max_length", truncation=True)
             ids = torch.tensor([tokens.input_ids + closing], device=self.device)
             is_real = torch.tensor([tokens.attention_mask + [1] * len(closing)], device=self.device).bool()

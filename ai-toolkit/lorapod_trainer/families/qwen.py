@@ -15,7 +15,7 @@ from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
-from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.chat import DESCRIBING_OPENING, USER_CLOSING, plain_text
 from lorapod_trainer.families.processors import JointProcessor, Rotation, real_rotation
 from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
@@ -23,19 +23,14 @@ from lorapod_trainer.layers.attention import Attention, Padding
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
-# The models were trained on these exact system prompts, whose tokens are then dropped.
-_GENERATE_OPENING = (
-    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
-    "spatial relationships of the objects and background:<|im_end|>\n<|im_start|>user\n"
-)
+# The edit models were trained on this exact system prompt, whose tokens are then dropped.
 _EDIT_OPENING = (
     "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
     "background), then explain how the user's text instruction should alter or modify the image. Generate a "
     "new image that meets the user's requirements while maintaining consistency with the original input "
     "where appropriate.<|im_end|>\n<|im_start|>user\n"
 )
-_OPENING_TOKENS = {_GENERATE_OPENING: 34, _EDIT_OPENING: 64}
-_CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
+_OPENING_TOKENS = {DESCRIBING_OPENING: 34, _EDIT_OPENING: 64}
 _PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
@@ -52,7 +47,7 @@ class Qwen(CausalVae, RaggedText, Family):
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         sees_pictures = self.model.control_vision is not None
-        opening = _EDIT_OPENING if sees_pictures else _GENERATE_OPENING
+        opening = _EDIT_OPENING if sees_pictures else DESCRIBING_OPENING
         dropped = _OPENING_TOKENS[opening]
         max_length = self.model.spec.text.max_tokens + dropped
         if sees_pictures:
@@ -69,7 +64,7 @@ class Qwen(CausalVae, RaggedText, Family):
             encoder = encoder.language_model
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
-            texts = [opening + self._user_turn(prompt) + _CLOSING for prompt in prompts]
+            texts = [opening + self._user_turn(prompt) + USER_CLOSING for prompt in prompts]
             if processor:
                 # PIL images, as the processor divides floats by 255 too. Its mm_token_type_ids go to
                 # the encoder, which without them gives image tokens 1-D positions. Nothing is truncated.

@@ -15,7 +15,7 @@ from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
-from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.chat import USER_CLOSING, USER_OPENING, plain_text
 from lorapod_trainer.families.qwen21_forward import (
     TOKENS_PER_SLOT,
     BlockCausalProcessor,
@@ -125,7 +125,7 @@ class Qwen21(CausalVae, RaggedText, Family):
 def _chat(prompt: Prompt) -> str:
     pictures = " ".join(f"<image{number}>{_PICTURE}" for number in range(1, len(prompt.pictures) + 1))
     caption = plain_text(prompt.text) or " "
-    return f"{_SYSTEM_TURN}<|im_start|>user\n{pictures}{caption}<|im_end|>\n<|im_start|>assistant\n"
+    return f"{_SYSTEM_TURN}{USER_OPENING}{pictures}{caption}{USER_CLOSING}"
 
 
 def _with_slots(text: Tensor, control_tokens: Sequence[int], value: float) -> Tensor:

@@ -12,7 +12,7 @@ from transformers import Qwen2Tokenizer, Qwen3Model
 from lorapod.models.zimage import BASE_SHIFT, TURBO_SHIFT
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families.base import Family, TextEncoder
-from lorapod_trainer.families.chat import plain_text
+from lorapod_trainer.families.chat import USER_CLOSING, USER_OPENING, plain_text
 from lorapod_trainer.families.flux_vae import FluxVae
 from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.families.zimage_forward import Forward, ZImageProcessor, filled_length
@@ -20,10 +20,6 @@ from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
-
-# What Qwen3's chat template makes of one user message. The models read these tokens too.
-_OPENING = "<|im_start|>user\n"
-_CLOSING = "<|im_end|>\n<|im_start|>assistant\n"
 
 
 class ZImage(FluxVae, RaggedText, Family):
@@ -48,7 +44,7 @@ class ZImage(FluxVae, RaggedText, Family):
         encoder.norm = nn.Identity()
 
         def encode(prompts: Sequence[Prompt]) -> list[Tensors]:
-            texts = [_OPENING + plain_text(prompt.text) + _CLOSING for prompt in prompts]
+            texts = [USER_OPENING + plain_text(prompt.text) + USER_CLOSING for prompt in prompts]
             # The stock pipeline pads to the full length, and rounding in bf16 depends on that length.
             inputs = tokenizer(texts, max_length=max_length, padding="max_length", truncation=True, return_tensors="pt")
             inputs = inputs.to(self.device)

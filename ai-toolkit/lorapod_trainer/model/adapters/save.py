@@ -14,6 +14,7 @@ from torch import Tensor
 import lorapod
 from lorapod.core.files import atomic_path
 from lorapod.core.redact import Redactor
+from lorapod.formats.safetensors_header import encode_header
 from lorapod.models import stock_model
 from lorapod_trainer.job import TrainerJob
 from lorapod_trainer.model.adapters import adapter_type
@@ -119,13 +120,6 @@ def write_adapter_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping
             }
             header["__metadata__"] = dict(sorted({**metadata, **hashes}.items()))
 
-            file.write(_encode_header(header))
+            file.write(encode_header(header))
             bare.seek(data_start)
             shutil.copyfileobj(bare, file, _COPY_BYTES)
-
-
-def _encode_header(header: Mapping[str, Any]) -> bytes:
-    """Return a safetensors header: its length, and then JSON that is padded to a multiple of 8 bytes."""
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
