@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import gradio as gr
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -42,7 +43,7 @@ def serve(
             auth=_password_checker(password, wrong_password_seconds) if password else None,
             auth_message="Enter any user name, and the password of this lorapod console.",
             allowed_paths=[str(state.output)],
-            app_kwargs={"middleware": [guard]},
+            app_kwargs={"middleware": [guard, Middleware(_UnknownSessions)]},
             max_file_size=state.client().services.settings.limits.dataset_bytes,
             theme=_theme(),
             css=html("page.css"),
@@ -145,6 +146,24 @@ class _RequestGuard:
         if any("\0" in spelling for spelling in spellings):
             return False
         return all(Path(spelling).resolve().is_relative_to(self._output_folder) for spelling in spellings)
+
+
+class _UnknownSessions:
+    """Middleware that ends the event stream of a tab which was opened before the console was restarted.
+
+    Gradio tells such a tab that its session is gone. It then raises, which would print a traceback in the terminal.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except RuntimeError as error:
+            if scope.get("path") != "/gradio_api/queue/data" or not isinstance(error.__cause__, HTTPException):
+                raise
+            await send({"type": "http.response.body", "body": b""})
 
 
 def _is_file_request(scope: Scope) -> bool:

@@ -117,3 +117,11 @@ def test_on_a_pod_or_a_space_it_prefers_a_volume_and_else_warns(tmp_path, monkey
     home, note = set_up_home([mount_point])
     assert home == mount_point / "lorapod"
     assert note == f"Jobs and their files are kept in {tmp_path}/data/lorapod."
+
+
+def test_a_tab_from_before_a_restart_is_told_so_and_logs_no_error(home):
+    address = start_server()
+
+    response = httpx2.get(f"{address}/gradio_api/queue/data", params={"session_hash": "earlier"})
+
+    assert '"session_not_found":true' in response.text
