@@ -18,13 +18,13 @@ from lorapod.core.settings import Settings
 from lorapod.formats import events
 from lorapod.hardware.machine import Ranks
 from lorapod.planning import precompile
-from lorapod.process import liveness, standby
+from lorapod.process import generator, liveness, standby
 from lorapod.report.push_to_hub import push, push_location, try_push
 from lorapod.report.summary import TrainingSummary
 from lorapod.weights.resolve import found_files
 from lorapod_trainer.job import resolve_job
 from lorapod_trainer.runtime.reporter import Reporter
-from lorapod_trainer.runtime.startup import import_ahead, import_training, tune_libraries
+from lorapod_trainer.runtime.startup import import_ahead, import_serving, import_training, tune_libraries
 
 log = logging.getLogger(__name__)
 STOPPED = 130  # the exit code after a signal
@@ -40,6 +40,8 @@ def main(argv: Sequence[str]) -> int:
         if not import_ahead():
             return 0
         argv = standby.wait_for_arguments()
+    if list(argv) == [generator.FLAG]:
+        return _generate()
     parser = _argument_parser()
     args = parser.parse_args(argv)
     try:
@@ -78,6 +80,17 @@ def _run_job_files(args: argparse.Namespace, reporter: Reporter) -> int:
             if not args.recover:
                 break
     return exit_code
+
+
+def _generate() -> int:
+    """Serve a worker's tasks of generating."""
+    logs.configure("lorapod_trainer")
+    emit = events.open_emitter()
+    liveness.connect(emit)
+    try:
+        return import_serving().serve(Reporter(emit))
+    except KeyboardInterrupt:
+        return STOPPED
 
 
 def _precompile_and_exit(folder: Path, share: int) -> NoReturn:

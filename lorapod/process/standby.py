@@ -47,14 +47,17 @@ class Standby:
         self._trainer = ChildProcess([*trainer_python(), str(script), FLAG], env=_TRAINER_ENV)
         self._start_conditions = conditions
 
-    def take(self, settings: Settings, arguments: Sequence[str]) -> ChildProcess:
-        """Send a job's arguments to the waiting trainer, and hand that process over to the caller."""
+    def take(self, settings: Settings, arguments: Sequence[str], *, keeps_input: bool = False) -> ChildProcess:
+        """Send a job's arguments to the waiting trainer, and hand that process over to the caller.
+
+        With `keeps_input`, its standard input stays open for more lines.
+        """
         trainer_python()  # raises if the environment has been removed
         self.prepare(settings)
         trainer = self._trainer
         assert trainer is not None
         self._trainer = None
-        trainer.send_input(json.dumps(list(arguments)))
+        trainer.send_input(json.dumps(list(arguments)) + "\n", is_last=not keeps_input)
         return trainer
 
     def prepare_for_next_job(self, settings: Settings) -> None:

@@ -25,6 +25,7 @@ from lorapod.process.stalls import StallLimit, StallTimer, measure_usage
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 20.0  # between SIGTERM and SIGKILL
+_EXCHANGE_GRACE_SECONDS = 2.0  # the same in an exchange, whose process has nothing to save
 _KILL_WAIT_SECONDS = 30.0  # for the processes to disappear after SIGKILL
 _DRAIN_SECONDS = 2.0  # for their last output to be read
 _TAIL_LINES = 40
@@ -140,11 +141,14 @@ class ChildProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def send_input(self, text: str = "") -> None:
-        """Write a short `text` to the process's standard input, and close it. Later calls do nothing."""
-        if not self._input_pipe.closed:
-            with contextlib.suppress(BrokenPipeError), self._input_pipe:
-                self._input_pipe.write(text.encode())
+    def send_input(self, text: str = "", *, is_last: bool = True) -> None:
+        """Write a short `text` to the process's standard input. If it `is_last`, later calls do nothing."""
+        if self._input_pipe.closed:
+            return
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._input_pipe.fileno(), text.encode())
+        if is_last:
+            self._input_pipe.close()
 
     async def run(
         self,
@@ -173,7 +177,9 @@ class ChildProcess:
             self._output_pipe.listen(output.feed_text)
             self._event_pipe.listen(output.feed_events)
             try:
-                await self._stream_input(input_text, must_end)
+                # After a stop the input stays open, so that the process does not take a part of it for all.
+                if await self._stream_input(input_text, must_end):
+                    self._input_pipe.close()
                 while self.is_alive and not must_end():
                     await asyncio.sleep(0.05)
                 if self.is_alive and not stop.is_set():
@@ -185,10 +191,57 @@ class ChildProcess:
                     overdue = None
                 await run_uninterrupted(self._end_group(overdue))
                 output.close()
-        returncode = self._process.returncode
-        if returncode is None:  # it was killed, but the kernel has not yet removed it
-            returncode = _KILLED
-        return ProcessExit(returncode, stopped, list(output.tail), stalled_seconds)
+        return ProcessExit(self._returncode, stopped, list(output.tail), stalled_seconds)
+
+    async def exchange(
+        self, line: str, *, receive: Callable[[events.Event], bool], stop: asyncio.Event, stall_limit: StallLimit
+    ) -> ProcessExit | None:
+        """Send a line to a process that serves many, log its output, and pass its events to `receive`.
+
+        Return None as soon as `receive` returns True. The process then lives on, and nothing watches it until the next
+        exchange. In every other case the whole process group is gone, as after `run`.
+        """
+        arrived: asyncio.Queue[events.Event] = asyncio.Queue()
+        output = ChildOutput(self._process.pid, arrived.put_nowait, stall_limit)
+
+        def must_end() -> bool:
+            return stop.is_set() or output.timer.has_expired()
+
+        is_answered = False
+        stalled_seconds = None
+        self._output_pipe.listen(output.feed_text)
+        self._event_pipe.listen(output.feed_events)
+        try:
+            await self._stream_input(line + "\n", must_end)
+            while not is_answered and self.is_alive and not must_end():
+                event = await _next_within(arrived, 0.05)
+                is_answered = event is not None and receive(event)
+            if not is_answered and self.is_alive and not stop.is_set():
+                stalled_seconds = output.timer.silent_seconds
+        finally:
+            if is_answered:
+                self._output_pipe.stop_listening()
+                self._event_pipe.stop_listening()
+            else:
+                clock = asyncio.get_running_loop().time
+                kill_at = clock() + _EXCHANGE_GRACE_SECONDS
+                with self._resources:
+                    await run_uninterrupted(self._end_group(lambda: clock() >= kill_at))
+            output.close()
+        if is_answered:
+            return None
+        while not arrived.empty():
+            receive(arrived.get_nowait())
+        return ProcessExit(self._returncode, stop.is_set(), list(output.tail), stalled_seconds)
+
+    async def kill(self) -> None:
+        """Kill a process between its exchanges, and wait until it is gone and its memory is free."""
+        if self._input_pipe.closed:  # it has been ended already, and its group's id may belong to another
+            return
+        with self._resources:
+            self._signal_group(signal.SIGKILL)
+            await run_uninterrupted(_wait_until(self._is_group_gone, _KILL_WAIT_SECONDS))
+            self._reap_orphans()
 
     def close(self) -> None:
         """Kill a process that is not going to be run, and release its pipes."""
@@ -196,19 +249,24 @@ class ChildProcess:
             self._signal_group(signal.SIGKILL)
             self._process.wait(1)
 
-    async def _stream_input(self, text: str, must_end: Callable[[], bool]) -> None:
-        """Write `text` to the process's standard input without blocking the event loop, and close it.
+    @property
+    def _returncode(self) -> int:
+        returncode = self._process.returncode
+        return _KILLED if returncode is None else returncode  # the kernel may not have removed a killed one yet
 
-        After a stop the input stays open, so that the process does not take a part of the text for all of it.
-        """
+    def _is_group_gone(self) -> bool:
+        return not self.is_alive and self._guard.poll() is not None
+
+    async def _stream_input(self, text: str, must_end: Callable[[], bool]) -> bool:
+        """Write `text` to the process's standard input without blocking the event loop. Return False after a stop."""
         if self._input_pipe.closed:
-            return
+            return True
         descriptor = self._input_pipe.fileno()
         os.set_blocking(descriptor, False)
         unsent = memoryview(text.encode())
         while unsent and self.is_alive:
             if must_end():
-                return
+                return False
             try:
                 written = os.write(descriptor, unsent)
             except BlockingIOError:
@@ -217,7 +275,7 @@ class ChildProcess:
                 break
             else:
                 unsent = unsent[written:]
-        self._input_pipe.close()
+        return True
 
     async def _end_group(self, overdue: Callable[[], bool] | None) -> None:
         """Send SIGTERM, which lets a trainer save. Then kill whatever is left, and read the last output."""
@@ -227,7 +285,7 @@ class ChildProcess:
         else:
             await _wait_until(lambda: not self.is_alive, GRACE_SECONDS)
         self._signal_group(signal.SIGKILL)
-        await _wait_until(lambda: not self.is_alive and self._guard.poll() is not None, _KILL_WAIT_SECONDS)
+        await _wait_until(self._is_group_gone, _KILL_WAIT_SECONDS)
         await _wait_until(lambda: self._output_pipe.is_closed and self._event_pipe.is_closed, _DRAIN_SECONDS)
         self._reap_orphans()
 
@@ -254,8 +312,14 @@ class _Pipe:
 
     def listen(self, feed: Callable[[bytes], None]) -> None:
         """Pass everything that arrives to `feed`. The pipe closes itself when the last writer has gone."""
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._read_end, self._read, feed)
+        if not self.is_closed:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._read_end, self._read, feed)
+
+    def stop_listening(self) -> None:
+        if self._loop:
+            self._loop.remove_reader(self._read_end)
+            self._loop = None
 
     def _read(self, feed: Callable[[bytes], None]) -> None:
         data = os.read(self._read_end, 2**16)
@@ -268,8 +332,7 @@ class _Pipe:
         if self.is_closed:
             return
         self.is_closed = True
-        if self._loop:
-            self._loop.remove_reader(self._read_end)
+        self.stop_listening()
         os.close(self._read_end)
 
 
@@ -310,6 +373,13 @@ class ChildOutput:
     def _log_line(self, line: str) -> None:
         self.tail.append(line)
         log.info("%s", line)
+
+
+async def _next_within(queue: asyncio.Queue[events.Event], seconds: float) -> events.Event | None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await queue.get()
+    return None
 
 
 async def _wait_until(is_done: Callable[[], bool], seconds: float) -> None:

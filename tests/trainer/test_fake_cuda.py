@@ -60,6 +60,8 @@ def test_a_loss_and_a_preview_stay_on_the_gpu(monkeypatch, tmp_path, key, choice
     family_of(model)  # no import is to make fake tensors
     sample = {"samples": [{"prompt": "a cat"}], "width": 64, "height": 64, "sample_steps": 2}
     (preview,) = previews_of(model, full_size.preset_process(model, sample=sample))
+    if model.kind == "video":  # UniPC needs real values, so the stub GPU's tests run it
+        preview = dataclasses.replace(preview, shift=3)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         stepper = small.stepper(key, device=GPU, dtype="bf16", **choices)
         family, batch = stepper.denoiser.family, small.batch(stepper, items=2)

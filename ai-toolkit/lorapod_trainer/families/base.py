@@ -21,11 +21,13 @@ from lorapod.models import Model
 from lorapod.models.sizes import Size, capped_size, control_sizes, is_aligned
 from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.batch import Conditioning, Tensors
+from lorapod_trainer.families.solvers import Euler, Solver
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.runtime.weight_files import naming_bad_weights
 from lorapod_trainer.transforms.quantising import move_quantised
+from lorapod_trainer.transforms.streaming import move_streamed
 from lorapod_trainer.views import Controls, Prompt, View
 
 TextEncoder = Callable[[Sequence[Prompt]], list[Tensors]]
@@ -40,12 +42,15 @@ class Family(ABC):
     options: ModelOptions
     device: torch.device
     dtype: torch.dtype
+    streams_text_encoder: bool = False  # whether its Linear weights stay on the host
 
     transformer_class: ClassVar[Any]
     vae_class: ClassVar[Any]
     layout: ClassVar[Layout]
     depth_keys: ClassVar[tuple[str, ...]]  # in the config: the depth of each of the architecture's `graphs`
     precise: ClassVar[tuple[str, ...]] = ()  # the modules that are never quantised
+    # Whether the stock pipeline draws its noise in fp32, and not in the model's dtype. A seed's noise depends on it.
+    draws_fp32_noise: ClassVar[bool] = False
 
     @abstractmethod
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
@@ -84,6 +89,10 @@ class Family(ABC):
     def sampling_shift(self, latent_shape: Sequence[int], steps: int) -> Shift:
         """Return the timestep shift for generating latents of this shape in this many steps."""
         return self.shift(latent_shape)
+
+    def solver(self, latent_shape: Sequence[int], steps: int) -> Solver:
+        """Return a new solver, which steps as the stock pipeline's scheduler does."""
+        return Euler(self.sampling_shift(latent_shape, steps), steps)
 
     def guide(self, conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
         """Combine the two predictions of classifier-free guidance."""
@@ -137,12 +146,13 @@ class Family(ABC):
         return [block for name in self.layout.blocks for block in transformer.get_submodule(name)]
 
     def load(self, model_class: Any, component: str, qtype: str | None = None, **config: Any) -> Any:
-        """Load a frozen encoder onto the device. One that is to be quantised goes through the host first.
+        """Load a frozen encoder onto the device. One that is to be quantised or streamed goes through the host first.
 
         `config` replaces values of its config file.
         """
         folder = self.paths[component]
-        device = torch.device("cpu") if qtype else self.device
+        is_streamed = self.streams_text_encoder and self.model.spec.roles[component] in TEXT_ENCODER_ROLES
+        device = torch.device("cpu") if qtype or is_streamed else self.device
         with naming_bad_weights(folder, model_class):
             model, report = model_class.from_pretrained(
                 folder,
@@ -158,6 +168,8 @@ class Family(ABC):
                 "weights",
                 f"{folder} is not a complete {model_class.__name__} ({missing[0]} is missing). Use other weights.",
             )
-        if qtype:
+        if is_streamed:
+            move_streamed(model, qtype, self.device)
+        elif qtype:
             move_quantised(model, qtype, self.device)
         return model.requires_grad_(False)

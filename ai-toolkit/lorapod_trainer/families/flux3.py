@@ -47,6 +47,7 @@ class Flux3(Flux2Vae, RaggedText, Family):
     vae_class = AutoencoderKLFlux2
     depth_keys = ("num_layers", "num_single_layers")
     layout = Layout(blocks=tuple(_NATIVE_BLOCKS), shared_inputs=(("attn.to_q", "attn.to_k", "attn.to_v"),))
+    draws_fp32_noise = True
 
     @property
     def vae_dtype(self) -> torch.dtype:

@@ -17,6 +17,7 @@ from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families.base import Family, TextEncoder
 from lorapod_trainer.families.causal_vae import CausalVae
 from lorapod_trainer.families.processors import CrossProcessor
+from lorapod_trainer.families.solvers import Solver, UniPc
 from lorapod_trainer.families.umt5 import Umt5Tokenizer
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
@@ -24,6 +25,7 @@ from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.views import Prompt
 
 _SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0, "wan22_14b_i2v": 5.0}
+_SAMPLING_SHIFT = 3.0  # in the scheduler of each of Wan's diffusers repos
 # ComfyUI knows only Wan's original layer names; diffusers converts them back.
 _ORIGINAL_NAMES = {name: original for original, (name,) in WAN_NAMES.original.items()}
 
@@ -37,6 +39,7 @@ class Wan(CausalVae, Family):
         shared_inputs=(("attn1.to_q", "attn1.to_k", "attn1.to_v"), ("attn2.to_k", "attn2.to_v")),
     )
     precise = ("condition_embedder", "proj_out")
+    draws_fp32_noise = True
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         tokenizer = Umt5Tokenizer(self.paths["tokenizer"])
@@ -85,6 +88,9 @@ class Wan(CausalVae, Family):
 
     def shift(self, latent_shape: Sequence[int]) -> Shift:
         return Shift(_SHIFTS[self.model.arch])
+
+    def solver(self, latent_shape: Sequence[int], steps: int) -> Solver:
+        return UniPc(_SAMPLING_SHIFT, steps)
 
     def lora_stem(self, module: str) -> str:
         original = _ORIGINAL_NAMES[without_index(module)]

@@ -34,6 +34,7 @@ class ZImage(FluxVae, RaggedText, Family):
         modulations_use_silu=False,
     )
     precise = ("t_embedder",)  # it takes the dtype of its input from its weight
+    draws_fp32_noise = True
 
     def load_text_encoder(self, qtype: str | None = None) -> TextEncoder:
         tokenizer = Qwen2Tokenizer.from_pretrained(self.paths["tokenizer"], padding_side="right")

@@ -1,14 +1,9 @@
-"""From a prompt to a picture or a clip.
-
-`generate` runs all the stages. Previews call them one by one, because they encode their inputs before the
-transformer is loaded.
-"""
+"""The stages from a prompt to a picture or a clip, which previews and `engine.py` share."""
 
 import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from PIL import Image
 from torch import Tensor
 
@@ -21,29 +16,7 @@ from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import Family
 from lorapod_trainer.inference.sample import denoise
 from lorapod_trainer.model.diffusion_model import DiffusionModel
-from lorapod_trainer.model.pixels import read_pixels, to_frames, to_latents
-from lorapod_trainer.runtime.devices import release_memory
 from lorapod_trainer.views import Controls, Prompt, View
-
-
-@torch.no_grad()
-def generate(model: DiffusionModel, request: PreviewRequest, *, max_pixels: int) -> list[Image.Image]:
-    """Generate the frames of one picture or clip. A control image may have at most `max_pixels`.
-
-    The text encoder is loaded for this call, beside the transformers.
-    """
-    family = model.family
-    prompts, controls = encoder_inputs(family, request, max_pixels)
-    texts = family.load_text_encoder(model.plan.qtype_te)(prompts)
-    release_memory(family.device)
-
-    vae = load_vae(model)
-    control_latents = [to_latents(family, vae, [read_pixels(view)]) for view in controls]
-    conditionings = [Conditioning(family.stack_text([text]), control_latents) for text in texts]
-    with model.for_inference():
-        latents = sample_latents(model, request, conditionings, should_stop=lambda: False)
-    assert latents is not None
-    return to_frames(family, vae, latents)
 
 
 def encoder_inputs(

@@ -46,6 +46,13 @@ def import_training(family: str | None = None) -> Any:
     return training
 
 
+def import_serving() -> Any:
+    """Import the code that generates, and return the module `inference.serve`."""
+    with _without_garbage_collection():
+        _import_bitsandbytes()
+        return importlib.import_module("lorapod_trainer.inference.serve")
+
+
 def import_ahead() -> bool:
     """Import all that any job may need, until a standby trainer's job arrives. Return False if it must not wait."""
     for family in sorted({model.family for model in MODELS.values()}):

@@ -94,7 +94,7 @@ class Offloading:
         for weight in weights:
             positions.append(_WeightPosition(weight, size, weight.shape))
             size += math.ceil(weight.nbytes / _ALIGNMENT) * _ALIGNMENT
-        host = _host_memory(size, pinned=self._device.type == "cuda")
+        host = host_memory(size, pinned=self._device.type == "cuda")
         for position in positions:
             position.view_of(host).copy_(position.weight)
             position.weight.data = position.weight.new_empty(0)
@@ -174,7 +174,7 @@ class Offloading:
         block.slot.copied = self._stream.record_event()
 
 
-def _host_memory(size: int, *, pinned: bool) -> Tensor:
+def host_memory(size: int, *, pinned: bool) -> Tensor:
     """Allocate host memory, and pin it in place. torch's own pinned memory is rounded up to a power of two."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)

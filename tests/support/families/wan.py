@@ -2,11 +2,12 @@ import diffusers
 import torch
 import transformers
 
-from tests.support import stock
 from tests.support.families.base import BaseReference, prepare_latents_of
 from tests.support.tiny_flux import T5_SIZE, WIDTH, character_tokenizer
 from tests.support.tiny_parts import CAUSAL_VAE, HEADS
 
+# As diffusers' conversion script writes it into Wan's repos.
+SCHEDULE = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
 _14B = (14_288_491_584, 400, 153_354_240)
 
 
@@ -42,7 +43,7 @@ class Reference(BaseReference):
         return super().call_options(size, frames, controls, guidance) | {"num_frames": frames}
 
     def use_preview_schedule(self, pipeline):
-        stock.use_levels(pipeline, 1, 0.75, 0.5, 0.25, shift=5 if len(self.model.experts) == 2 else 3)
+        pipeline.scheduler = diffusers.UniPCMultistepScheduler(**SCHEDULE)
 
     def noised_latents(self, pipeline, frames, noise, level):
         return prepare_latents_of(

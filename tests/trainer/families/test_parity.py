@@ -1,7 +1,6 @@
 """The trainer's inputs to the transformer, its latents and its previews, compared with the stock pipelines'."""
 
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,35 +10,15 @@ from PIL import Image, ImageOps
 
 from lorapod.data.start_picture import is_clip, read_first_frame
 from lorapod.models import MODELS
-from lorapod.models.sizes import capped_size, control_sizes
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.inference.sample import starting_noise
 from tests.support import stock
+from tests.support.controls import shrink_controls
 from tests.support.families import reference_for
 from tests.support.media import clip, photo
 
 CONTROL_SIDE = 128
 CAPTION = "a  café sign &amp;amp; a {red} cat"  # exercises Wan's cleaning and Qwen's template
-
-
-def _shrink_controls(monkeypatch, reference, side):
-    """Make both the trainer and the edit pipelines resize a control to `side` squared where they would use 1024.
-
-    A megapixel takes minutes in bf16 on a CPU. Each side keeps its own constant, so a wrong one would still show.
-    """
-
-    def shrunk(area):
-        return side * side if area == 1024 * 1024 else area
-
-    def trainers_sizes(function, model, *args):
-        controls = model.controls
-        vision = controls.vision and replace(controls.vision, area=shrunk(controls.vision.area))
-        controls = replace(controls, vae_area=shrunk(controls.vae_area), vision=vision)
-        return function(replace(model, controls=controls), *args)
-
-    for function in (capped_size, control_sizes):
-        monkeypatch.setattr(f"lorapod_trainer.families.base.{function.__name__}", partial(trainers_sizes, function))
-    reference.shrink_controls(monkeypatch, shrunk)
 
 
 def _case(tmp_path, reference):
@@ -92,7 +71,7 @@ def reference(request):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_every_transformer_input_equals_the_stock_pipelines(load, tiny, tmp_path, reference, dtype, monkeypatch):
     model = reference.model
-    _shrink_controls(monkeypatch, reference, CONTROL_SIDE)
+    shrink_controls(monkeypatch, reference, CONTROL_SIDE)
     params, size, controls = _case(tmp_path, reference)
     parts = load(model.key, full_prompts=True, train={"dtype": dtype}, **params)
     pipeline = reference.load_pipeline(tiny(model.key), parts.family.dtype)
@@ -131,7 +110,7 @@ def test_the_loss_is_zero_for_the_latents_that_the_stock_pipeline_arrives_at(
     Training on those latents, at that same input, must leave nothing to learn. With the wrong sign it would.
     """
     model = reference.model
-    _shrink_controls(monkeypatch, reference, CONTROL_SIDE)
+    shrink_controls(monkeypatch, reference, CONTROL_SIDE)
     params, size, controls = _case(tmp_path, reference)
     parts = load(model.key, full_prompts=True, **params)
     pipeline = reference.load_pipeline(tiny(model.key))
@@ -166,7 +145,7 @@ def test_training_latents_decode_through_the_stock_pipeline_as_the_vaes_own_do(
     load, tiny, tmp_path, reference, monkeypatch
 ):
     model = reference.model
-    _shrink_controls(monkeypatch, reference, CONTROL_SIDE)
+    shrink_controls(monkeypatch, reference, CONTROL_SIDE)
     params, size, controls = _case(tmp_path, reference)
     parts = load(model.key, **params | {"model": {}})
     latents, frames = parts.batches.at(0).latents, parts.batches.sampler.at(0)[0].target.read()
@@ -182,7 +161,7 @@ def test_training_latents_decode_through_the_stock_pipeline_as_the_vaes_own_do(
 def test_a_preview_is_what_the_stock_pipeline_generates(load, tiny, reference, monkeypatch):
     model = reference.model
     frames = 5 if model.kind == "video" else 1
-    _shrink_controls(monkeypatch, reference, 64)  # the size of the preview
+    shrink_controls(monkeypatch, reference, 64)  # the size of the preview
     prompt = {"prompt": "a cat", "num_frames": frames}
     parts = load(
         model.key, full_prompts=True, controls=reference.controls, sample_prompts=[prompt], sample={"sample_steps": 4}

@@ -10,19 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from lorapod.models.lora_names import LoraNames
-from lorapod_trainer.layers.kronecker_product import kronecker_product
 from lorapod_trainer.layers.linear import Branch, FrozenLinear
-from lorapod_trainer.model.adapters.lora_reader import Matrices, swap_halves, whole
+from lorapod_trainer.model.adapters.branches import branch_for
+from lorapod_trainer.model.adapters.lora_reader import Matrices, swap_halves
 
 _SUFFIXES = {"down": "lora_A.weight", "up": "lora_B.weight"}  # a LoKr's are its roles
-
-
-class _KroneckerBranch(Branch):
-    """A frozen LoKr. `up` is its w1, and `down` is its w2."""
-
-    def add_to(self, output: Tensor, rows: Tensor) -> None:
-        groups = rows.unflatten(1, (self.up.shape[1], -1))
-        output.add_(kronecker_product(groups, self.up, self.down).view_as(output))
 
 
 class KeptLayers:
@@ -41,12 +33,8 @@ class KeptLayers:
         """Add a frozen branch to a layer that has no adapter."""
         layer = self._transformer.get_submodule(name)
         assert isinstance(layer, FrozenLinear)
-        dtype = self._dtype if layer.is_quantised else layer.weight.dtype  # Wan keeps some layers in fp32
-        if "down" in matrices:
-            branch = Branch(matrices["down"], matrices["up"])
-        else:
-            branch = _KroneckerBranch(whole(matrices, "lokr_w2"), matrices["lokr_w1"])
-        layer.branches.append(branch.to(layer.weight.device, dtype))
+        branch = branch_for(layer, matrices, self._dtype)
+        layer.branches.append(branch)
         if not self._branches:
             self._transformer.register_forward_pre_hook(self._begin_pass)
         self._branches.append((branch, branch.up))

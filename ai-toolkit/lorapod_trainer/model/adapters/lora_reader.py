@@ -50,7 +50,7 @@ def read_adapter_file(path: Path, model: Model, expert: Expert, transformer: Any
             if weight_shape(shapes_of(layer, header)) != (sum(heights), targets[0].in_features):
                 raise size_error(path.name, layer, model)
             matrices = _scaled(layer, {role: file.get_tensor(key).float() for role, key in layer.keys.items()}, config)
-            if not all(matrix.isfinite().all() for matrix in matrices.values()):
+            if not all(math.isfinite(matrix.sum()) for matrix in matrices.values()):  # faster than testing each
                 raise starting_error(path.name, f"has NaN or infinite weights (at {layer.name}). Give another file")
             layers |= _split(layer, matrices, heights)
 
@@ -60,7 +60,7 @@ def read_adapter_file(path: Path, model: Model, expert: Expert, transformer: Any
     is_pefts = all(layer.name.startswith("base_model.") and "alpha" not in layer.keys for layer in lora.layers)
     if is_pefts and config is None:
         warnings.append(
-            f"The starting LoRA {path.name} has PEFT's keys but no {PEFT_CONFIG}, so its alpha is taken to be its "
+            f"The LoRA {path.name} has PEFT's keys but no {PEFT_CONFIG}, so its alpha is taken to be its "
             "rank, as in diffusers. If it has that file, give the LoRA as a path or a Hub file, with it alongside."
         )
     return AdapterFile(layers, warnings)
