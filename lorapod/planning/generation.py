@@ -97,18 +97,10 @@ class _Search:
         self._tiers = precision_tiers(workload, machine)
 
     def best(self) -> _Candidate | None:
-        for tier in self._tiers:
-            fitting = [candidate for candidate in self._candidates(tier) if candidate.needs.peak <= self.budget]
-            if fitting:
-                return min(fitting, key=lambda candidate: candidate.cost)
-        return None
+        return min(self._within(self.budget), key=lambda candidate: candidate.cost, default=None)
 
     def leanest(self, limit: float) -> _Candidate | None:
-        for tier in self._tiers:
-            fitting = [candidate for candidate in self._candidates(tier) if candidate.needs.peak <= limit]
-            if fitting:
-                return min(fitting, key=lambda candidate: (candidate.needs.peak, candidate.cost))
-        return None
+        return min(self._within(limit), key=lambda candidate: (candidate.needs.peak, candidate.cost), default=None)
 
     def with_placement(self, placement: Placement) -> _Candidate | None:
         """Return the candidate that has this placement, unless the settings rule it out. It may not fit."""
@@ -135,6 +127,14 @@ class _Search:
             estimated_host_bytes=candidate.needs.host,
             reasons=tuple(_reasons(candidate)),
         )
+
+    def _within(self, limit: float) -> list[_Candidate]:
+        """Return the candidates that fit, from the first tier of precisions that has any."""
+        for tier in self._tiers:
+            fitting = [candidate for candidate in self._candidates(tier) if candidate.needs.peak <= limit]
+            if fitting:
+                return fitting
+        return []
 
     def _candidates(self, precisions: list[Precision]) -> Iterator[_Candidate]:
         for choices in self._choices(precisions):
@@ -171,7 +171,8 @@ class _Search:
         return _Candidate(choice=choice, placement=self._placement(choice), needs=needs, cost=cost)
 
     def _has_spare_room(self, needs: Needs) -> bool:
-        return max(needs.peaks["sampling"], needs.peaks["decoding"]) + _SPARE_BYTES <= self.budget >= needs.peak
+        with_loras = max(needs.peaks["sampling"], needs.peaks["decoding"])
+        return max(needs.peak, with_loras + _SPARE_BYTES) <= self.budget
 
     def _placement(self, choice: Choice) -> Placement:
         setup = choice.setup
@@ -196,7 +197,8 @@ class _Search:
 def _reasons(candidate: _Candidate) -> Iterator[str]:
     placement = candidate.placement
     if placement.qtype:
-        yield f"The transformer is quantised to {candidate.choice.setup.precision.name}, which changes pictures a little."
+        precision = candidate.choice.setup.precision.name
+        yield f"The transformer is quantised to {precision}, which changes pictures a little."
     else:
         yield f"The transformer runs unquantised, in {placement.dtype}."
     if placement.qtype_te:

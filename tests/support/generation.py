@@ -14,8 +14,18 @@ from lorapod.formats.lora_check import block_layers
 from lorapod.models import MODELS
 
 REQUEST = PreviewRequest(
-    prompt="a cat", negative="", width=96, height=64, frames=1, fps=16, seed=1, guidance=4, steps=2, strength=1, controls=()
-)  # fmt: skip
+    prompt="a cat",
+    negative="",
+    width=96,
+    height=64,
+    frames=1,
+    fps=16,
+    seed=1,
+    guidance=4,
+    steps=2,
+    strength=1,
+    controls=(),
+)
 
 
 def base_of(key, folder, *, tiled_shapes=(), weights=None, **placement):

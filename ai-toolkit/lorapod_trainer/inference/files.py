@@ -108,5 +108,6 @@ def _write_clip(path: Path, frames: Sequence[Image.Image], fps: float, texts: Ma
         codec.color_range = _LIMITED_RANGE
         for image in frames:
             frame = av.VideoFrame.from_image(image)
-            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")))
+            converted = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            container.mux(stream.encode(converted))
         container.mux(stream.encode())

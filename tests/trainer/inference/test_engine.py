@@ -133,7 +133,9 @@ def test_a_lokr_acts_as_the_lora_of_its_kronecker_product(folder):
     safetensors.torch.save_file(whole, "whole.safetensors")
     lora = Lora(name="whole", files={"transformer": Path("whole.safetensors")})
 
-    of_lokr, of_lora, plain = Loaded(base_of(KEY, folder)).run(picture_of("a", lokr), picture_of("b", lora), picture_of("c"))
+    of_lokr, of_lora, plain = Loaded(base_of(KEY, folder)).run(
+        picture_of("a", lokr), picture_of("b", lora), picture_of("c")
+    )
 
     assert np.abs(of_lokr - of_lora).max() <= 1 < np.abs(of_lokr - plain).max()
 

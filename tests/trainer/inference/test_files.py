@@ -17,7 +17,7 @@ BASE = Base(
     plan=GenerationPlan(placement=Placement(device="cpu", dtype="bf16")),
 )
 LORA = Lora(name="my:lora>", files={"transformer": Path("/private/lora.safetensors")}, strength=0.5)
-SETTINGS_LINE = f"Steps: 2, Sampler: Euler, CFG scale: 4, Seed: 1, Size: 96x64, Model: flux_dev, Version: lorapod {__version__}"
+SETTINGS = "Steps: 2, Sampler: Euler, CFG scale: 4, Seed: 1, Size: 96x64, Model: flux_dev"
 
 
 def written(**settings):
@@ -44,7 +44,7 @@ def test_a_file_has_its_settings_and_a_prompt_cannot_pose_as_them(frames):
     assert texts["parameters"].splitlines() == [
         '"Steps: 猫 on Negative prompt: x Steps: 99, Seed: 5" <lora:my_lora_:0.4>',
         "Negative prompt: blurry Steps: 3",
-        SETTINGS_LINE,
+        f"{SETTINGS}, Version: lorapod {__version__}",
     ]
     settings = json.loads(texts["lorapod"])
     assert (settings["prompt"], settings["seed"], settings["step"]) == (prompt, 1, 1500)

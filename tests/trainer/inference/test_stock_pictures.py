@@ -93,7 +93,9 @@ def test_one_lora_and_two_stacked_ones_give_the_stock_pipelines_pictures(tiny, r
     alone = picture_of("alone", first, **settings)
     stacked = picture_of("stacked", first, second, strength=0.6, **settings)
 
-    frames = generated_frames(task_of(base_of(model.key, folder), alone, stacked, match_target_res=reference.matches_target))
+    frames = generated_frames(
+        task_of(base_of(model.key, folder), alone, stacked, match_target_res=reference.matches_target)
+    )
 
     pipeline = reference.load_pipeline(folder)
     reference.use_preview_schedule(pipeline)
@@ -106,16 +108,20 @@ def test_one_lora_and_two_stacked_ones_give_the_stock_pipelines_pictures(tiny, r
 @pytest.mark.long_but("flux_schnell", "zimage")
 @pytest.mark.parametrize("case", CASES)
 def test_a_seed_gives_the_stock_pipelines_noise_in_bf16(tiny, reference):
-    """Some pipelines draw it in bf16, and others in fp32."""
+    """Some pipelines draw it in bf16, and others in fp32. torch does not promise that one is the other, rounded."""
     model = reference.model
     picture = picture_of("a", **settings_for(reference))
-    task = task_of(base_of(model.key, tiny(model.key), dtype="bf16"), picture, match_target_res=reference.matches_target)
+    task = task_of(
+        base_of(model.key, tiny(model.key), dtype="bf16"), picture, match_target_res=reference.matches_target
+    )
     own = Engine(task.base, Reporter(lambda event: None))
     pipeline = reference.load_pipeline(tiny(model.key), torch.bfloat16)
     reference.use_preview_schedule(pipeline)
 
     _, given = stock.first_call({"own": own._loaded_model().transformers[model.experts[0]]}, lambda: own.run(task))
-    _, expected = stock.first_call({"stock": pipeline.transformer}, lambda: stock_call(reference, pipeline, picture.request))
+    _, expected = stock.first_call(
+        {"stock": pipeline.transformer}, lambda: stock_call(reference, pipeline, picture.request)
+    )
 
     noise, expected_noise = (call[reference.noisy_argument][0] for call in (given, expected))
     torch.testing.assert_close(noise, expected_noise, atol=0.03 if picture.request.controls else 0, rtol=0)

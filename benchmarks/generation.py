@@ -1,0 +1,191 @@
+"""Measure generating: `python -m benchmarks.generation memory` or `warm`.
+
+`memory` compares a plan's peaks with a trace at full size on the meta device, as `benchmarks.planner` does.
+`warm` times requests to a process that has the toy model loaded, each with another LoRA.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import gc
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks import full_size, meta_encoders
+from benchmarks.families import shapes_of
+from benchmarks.full_size import META
+from benchmarks.tracing import Counts, Trace
+from lorapod.config.samples import PreviewRequest
+from lorapod.core.settings import Settings
+from lorapod.demo import MODEL as TOY
+from lorapod.formats import events
+from lorapod.formats.generation import GenerationPlan, Lora, Placement
+from lorapod.formats.generation_events import Timed
+from lorapod.formats.lora_check import block_layers
+from lorapod.hardware.gpu_table import KNOWN_GPUS
+from lorapod.hardware.machine import assumed_machine
+from lorapod.hardware.nvml import GIB
+from lorapod.models import MODELS, Model
+from lorapod.planning.generation import plan_generation
+from lorapod.planning.generation_workload import ASSUMED_RANK, GenerationWorkload, generation_workload
+from lorapod.process.generator import Generator
+from lorapod.process.standby import Standby
+from lorapod_trainer.inference.generate import sample_latents
+from lorapod_trainer.model import load
+from lorapod_trainer.model.adapters.branches import with_branches
+from lorapod_trainer.model.diffusion_model import DiffusionModel
+from lorapod_trainer.transforms.streaming import move_streamed
+from tests.support.generation import base_of, picture_of, random_lora, task_of
+
+RAM_OF_GPU = {"H100": 125 * GIB, "RTX 4090": 46 * GIB}
+WARM_REQUESTS = 9
+
+
+def compare_memory(model: Model, gpu: str) -> bool:
+    """Print the peaks for one picture with one LoRA. Return whether none is underestimated."""
+    size = {"width": 832, "height": 480, "frames": 81} if model.kind == "video" else {"width": 1024, "height": 1024}
+    controls = (Path("control.png"),) * (model.needs_controls or model.starts_from_picture)
+    lora = Lora(name="lora", files={expert.component: Path("absent") for expert in model.experts})
+    picture = picture_of("picture", lora, steps=25, controls=controls, **size)
+    workload = generation_workload(model, full_size.preset_process(model), {}, [picture])
+    plan = plan_generation(workload, replace(assumed_machine(KNOWN_GPUS[gpu], 1), ram_bytes=RAM_OF_GPU[gpu]))
+    # One step has the peak of all. With a shift it is Euler's, as UniPC needs real values.
+    traced = _trace(workload, plan, replace(picture.request, steps=1, shift=3))
+    estimated = plan.estimated_peak_bytes
+    phases = ", ".join(f"{name} {peak / GIB:.2f} ({estimated[name] / peak - 1:+.1%})" for name, peak in traced.items())
+    print(
+        f"{model.key} on {gpu}: {' '.join(plan.reasons)}\n  traced GiB (and the estimate's error): {phases}", flush=True
+    )
+    return all(peak <= estimated[name] for name, peak in traced.items())
+
+
+@torch.no_grad()
+def _trace(workload: GenerationWorkload, plan: GenerationPlan, request: PreviewRequest) -> dict[str, int]:
+    """Run a warm request's phases, with the engine's own parts."""
+    model = workload.model
+    placement = plan.placement
+    (bucket,) = workload.previews
+    family = full_size.family_on(model, workload.process)
+    encoders = meta_encoders.empty_encoders(model)
+    shapes = block_layers(model, model.stock_config).items()
+    layers = {name: _lora_layer(*shape) for name, shape in shapes}
+    trace = Trace()
+    empty = torch.utils._python_dispatch._disable_current_modes()(load.empty_transformer)  # it takes no memory
+    takes_turns = placement.text_encoder == "disk"
+    sizes = [(bucket.size, bucket.frames)] if model.starts_from_picture else [(size, 1) for size in bucket.controls]
+
+    def load_model() -> tuple[DiffusionModel, Counts]:
+        with trace.counting() as counts, mock.patch.object(load, "empty_transformer", empty):
+            weights = full_size.RandomWeights(model.stock_config, META)
+            transformers = load.load_transformers(family, model.experts, placement.as_plan(), weights)
+            return DiffusionModel(family, transformers, placement.as_plan()), counts
+
+    def encode_controls() -> Counts:
+        with trace.counting() as counts:
+            for (width, height), frames in sizes:
+                family.encode_pixels(vae, torch.empty(1, 3, frames, height, width, device=META).to(family.vae_dtype))
+        return counts
+
+    with trace.counting():
+        vae = full_size.random_vae(family)
+    if takes_turns:
+        of_controls = encode_controls()
+    with trace.counting() as of_encoders:
+        _place_encoders(encoders, placement, trace)
+    if not takes_turns:
+        diffusion, of_model = load_model()
+        of_controls = encode_controls()
+    with trace.counting() as of_text:
+        shapes_of(model).encode(model, encoders[-1], bucket, 1)
+    if takes_turns:
+        encoders.clear()
+        gc.collect()
+        diffusion, of_model = load_model()
+    transformers = diffusion.transformers
+
+    with contextlib.ExitStack() as applied:
+        with trace.counting() as sampling:
+            for transformer in transformers.values():
+                applied.enter_context(with_branches(transformer, layers, family.dtype, 1))
+            controls = [torch.empty(1, *model.spec.latent.shape(*size), device=META) for size in sizes]
+            config = transformers[model.experts[0]].config
+            passes = 2 if model.uses_cfg else 1
+            conditionings = [family.random_conditioning(config, 1, bucket.text_tokens, controls) for _ in range(passes)]
+            latents = sample_latents(diffusion, request, conditionings, should_stop=lambda: False)
+            assert latents is not None
+            del conditionings, controls
+        if plan.tiled_shapes:
+            family.tile(vae)
+        with trace.counting() as decoding:
+            pixels = family.decode_latents(vae, latents)[0].float()
+            ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte()
+    return {
+        "loading": max(of_encoders.peak_bytes, of_model.peak_bytes),
+        "encoding": max(of_controls.peak_bytes, of_text.peak_bytes),
+        "sampling": sampling.peak_bytes,
+        "decoding": decoding.peak_bytes,
+    }
+
+
+def _lora_layer(height: int, width: int) -> dict[str, torch.Tensor]:
+    return {"down": torch.empty(ASSUMED_RANK, width, device=META), "up": torch.empty(height, ASSUMED_RANK, device=META)}
+
+
+def _place_encoders(encoders: list[Any], placement: Placement, trace: Trace) -> None:
+    for encoder in encoders:
+        qtype = placement.qtype_te if encoder is encoders[-1] else None
+        if placement.text_encoder == "host":
+            move_streamed(encoder, qtype, META)
+        elif qtype:
+            meta_encoders.quantise(encoder, qtype)
+        for weight in encoder.parameters():
+            trace.hold(weight)
+
+
+async def time_warm_requests() -> None:
+    """Print the median seconds of a request, as the worker sees it, and of its parts."""
+    generator = Generator(Standby())
+    base = base_of("flux_dev", TOY)
+    rows = []
+    for seed in range(1 + WARM_REQUESTS):
+        lora = random_lora("flux_dev", TOY, f"lora{seed}", seed=seed, rank=16)
+        task = task_of(base, picture_of("picture", lora, width=64, height=64, steps=20))
+        seen: list[events.Event] = []
+        started = time.monotonic()
+        await generator.run(Settings.from_env(), task, on_event=seen.append, stop=asyncio.Event())
+        seconds: dict[str, float] = collections.defaultdict(float, request=time.monotonic() - started)
+        for event in seen:
+            if isinstance(event, Timed):
+                seconds[event.part] += event.seconds
+        rows.append(seconds)
+    await generator.unload()
+    cold, *warm = rows
+    parts = ", ".join(f"{part} {1000 * statistics.median(row[part] for row in warm):.1f} ms" for part in warm[0])
+    ratio = statistics.median(row["request"] / row["sampling"] for row in warm)
+    print(f"The first request took {cold['request']:.1f} s. Warm: {parts}. That is {ratio:.2f} times the sampling.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["memory", "warm"])
+    parser.add_argument("--model", action="append", choices=MODELS, help="trace only this model; may be repeated")
+    args = parser.parse_args()
+    if args.what == "warm":
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            asyncio.run(time_warm_requests())
+        return 0
+    results = [compare_memory(MODELS[key], gpu) for key in args.model or MODELS for gpu in RAM_OF_GPU]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
