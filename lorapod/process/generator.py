@@ -48,6 +48,7 @@ class Generator:
         self._process: ChildProcess | None = None
         self._base: Base | None = None
         self._signatures: dict[str, object] = {}  # of the base's files, from before they were loaded
+        self._has_weights = False  # a process has none if all of its tasks were refused
         self._idle_machine: Machine | None = None
 
     @property
@@ -58,7 +59,7 @@ class Generator:
     def placement_of(self, model: str, weights: Mapping[str, Path]) -> Placement | None:
         """Return how these weights are held, if they are loaded and their files have not changed since."""
         base = self.loaded
-        if base is None or base.model != model:
+        if base is None or base.model != model or not self._has_weights:
             return None
         for name in MODELS[model].components:
             if name not in weights or _signature(weights[name]) != self._signatures[name]:
@@ -133,6 +134,8 @@ class Generator:
 
         def receive(event: events.Event) -> bool:
             received.append(event)
+            if event == events.Phase(name="generating"):
+                self._has_weights = True
             if isinstance(event, events.TaskDone | events.Failed):
                 return True
             on_event(event)
@@ -157,6 +160,7 @@ class Generator:
     async def _end_process(self) -> None:
         process = self._process
         self._process = None
+        self._has_weights = False
         if process:
             await process.kill()
 

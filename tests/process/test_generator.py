@@ -35,6 +35,8 @@ exits_on_next_task = False
 for line in sys.stdin:
     if exits_on_next_task:
         sys.exit(1)
+    if "is refused" not in line:
+        emit(events.Phase(name="generating"))
     emit(events.Warned(message=str(os.getpid())))
     last = events.TaskDone(result="null")
     exec(json.loads(line)["pictures"][0]["request"]["prompt"])
@@ -105,6 +107,9 @@ def test_a_process_that_has_died_between_tasks_is_replaced(generator, base):
 
 
 def test_only_a_bad_input_leaves_the_process_alive(generator, base):
+    with pytest.raises(JobError):
+        pid_after(generator, base, "last = events.Failed(code='invalid_request', message='it is refused')")
+    assert (generator.loaded, generator.placement_of(base.model, base.weights)) == (base, None)
     pid = pid_after(generator, base)
     with pytest.raises(JobError, match="a bad LoRA"):
         pid_after(generator, base, "last = events.Failed(code='invalid_request', message='a bad LoRA')")
