@@ -10,13 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from lorapod.core.errors import ErrorCode, JobError, Reason
 from lorapod.core.unicode import replace_invalid
+from lorapod.formats.generation_events import Generated, Timed
 from lorapod.formats.metrics import Evaluation, TrainingHistory
 from lorapod.formats.plan import Plan
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
 PhaseName = Literal[
     "store", "dataset", "weights", "installing", "captioning", "restoring", "starting", "encoding", "loading",
-    "compiling", "training", "evaluating", "previews", "saving", "uploading",
+    "compiling", "training", "evaluating", "previews", "saving", "uploading", "generating",
 ]  # fmt: skip
 
 
@@ -151,7 +152,7 @@ class Failed(_Event):
 
 Event = (
     Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved
-    | Warned | Tracked | Working | TaskDone | Failed
+    | Warned | Tracked | Working | TaskDone | Failed | Generated | Timed
 )  # fmt: skip
 Emit = Callable[[Event], None]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

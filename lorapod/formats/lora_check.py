@@ -93,7 +93,7 @@ def check_lora(
 
 def left_out_warning(name: str, layers: list[str], reason: str) -> str:
     example = layers[0][:200]
-    return f"{len(layers)} layer(s) of the starting LoRA {name}, such as {example}, are left out, because {reason}."
+    return f"{len(layers)} layer(s) of the LoRA {name}, such as {example}, are left out, because {reason}."
 
 
 def _check_kind(name: str, contents: FileContents) -> None:
@@ -141,7 +141,7 @@ def _check_model(
         keys = [key for key, score in scores.items() if score == best][:_NAMED_MODELS]
         raise starting_error(
             name,
-            f"is for another model: it has the layers of {' or '.join(keys)}, but this job trains {model.key}. "
+            f"is for another model: it has the layers of {' or '.join(keys)}, but the model is {model.key}. "
             f"Change {param_name('model')}, or give a LoRA for {model.key}",
         )
     if not contents.layers:
@@ -182,8 +182,8 @@ def _warnings(name: str, contents: FileContents, model: Model) -> list[str]:
         warnings.append(f"The starting LoRA {name} {_FOREIGN_PROBLEMS[kind]}. Only a stored job can resume with it.")
     if contents.text_encoder:
         warnings.append(
-            f"The starting LoRA {name} also changes a text encoder or adds embeddings. That part is left out, because "
-            "lorapod trains only the transformer. Its trigger word may be weaker at first."
+            f"The LoRA {name} also changes a text encoder or adds embeddings. That part is left out, because "
+            "lorapod changes only the transformer. Its trigger word may be weaker."
         )
     if contents.unknown:
         warnings.append(left_out_warning(name, contents.unknown, f"{model.title} has no such linear layer"))

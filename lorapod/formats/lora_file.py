@@ -40,7 +40,7 @@ def step_of(path: Path) -> int:
 
 def starting_error(name: str, problem: str) -> JobError:
     """Return the error for a file that a job cannot start from. `problem` follows its name, and ends with the fix."""
-    return JobError("weights", f"The starting LoRA {name} {problem}.")
+    return JobError("weights", f"The LoRA {name} {problem}.")
 
 
 def source_name(source: str) -> str:

@@ -30,6 +30,43 @@ class EncodingSetup:
     host_bytes: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class TextEncoderMemory:
+    """The bytes of a text encoder at one precision, if it encodes one prompt at a time."""
+
+    qtype: str | None
+    file_bytes: int  # before it is quantised
+    weights: int
+    linear: int  # the part of `weights` that can wait on the host
+    largest_layer: int  # of that part
+    loading: int  # the peak beyond the weights
+    running: int  # likewise
+
+
+def text_encoder_memories(workload: Workload, machine: Machine) -> list[TextEncoderMemory]:
+    """List the text encoder's memory at each precision that the job allows."""
+    text = workload.model.spec.text
+    activations = _text_encoder_peak(workload, 1, None) - text.weight_bytes
+    memories = []
+    for qtype in _text_encoder_qtypes(workload, machine):
+        saved = text.linear_bytes / 2 if qtype else 0
+        sizes = {
+            "file_bytes": text.weight_bytes,
+            "weights": text.weight_bytes - saved,
+            "linear": text.linear_bytes - saved,
+            "largest_layer": _DEQUANTISING_BYTES,
+            "loading": text.quantising_bytes if qtype else 0,
+            "running": activations + (_DEQUANTISING_BYTES if qtype else 0),
+        }
+        memories.append(TextEncoderMemory(qtype=qtype, **{key: _for_job(workload, n) for key, n in sizes.items()}))
+    return memories
+
+
+def control_encoding_bytes(workload: Workload) -> int:
+    """Return the VAE's peak activations, if it encodes one picture or clip at a time."""
+    return _for_job(workload, _vae_activations(workload, 1))
+
+
 def encoding_setups(workload: Workload, machine: Machine) -> list[EncodingSetup]:
     """List the ways to encode the dataset that the job allows, fastest first."""
     if workload.model.control_vision:
@@ -109,7 +146,7 @@ def _vae_activations(workload: Workload, batch_pixels: int) -> int:
         peaks += [batch_bytes(preview.pixels, preview.frames) for preview in workload.previews]
     for bucket in (*workload.buckets, *workload.previews):
         peaks += [batch_bytes(math.prod(size), 1) for size in bucket.controls]
-    return max(peaks)
+    return max(peaks, default=0)
 
 
 def _for_job(workload: Workload, stock_bf16_bytes: float) -> int:

@@ -25,17 +25,28 @@ def download_seconds(model: Model, present: Collection[str], *, with_distilled: 
 
 def encoding_seconds(workload: Workload, machine: Machine, processes: int) -> float:
     """Estimate the encoding of the dataset, and the reading of the text encoder for it."""
-    reading = 0.0
-    per_pixel = 0.0
-    if not workload.has_negligible_encoders:
-        reading = workload.model.spec.text.weight_bytes / _READ_BYTES_PER_SECOND
-        per_pixel = _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.gpu.flops)
+    reading = text_encoder_seconds(workload)
+    per_pixel = vae_seconds(workload, machine, 1)
     items = sum(
         bucket.distinct * (_ITEM_SECONDS + bucket.pixels * bucket.frames * per_pixel) for bucket in workload.buckets
     )
     if workload.model.starts_from_picture:  # each clip has a start clip of the same size
         items *= 2
     return reading + items / processes
+
+
+def text_encoder_seconds(workload: Workload) -> float:
+    """Estimate the reading of the text encoder."""
+    if workload.has_negligible_encoders:
+        return 0
+    return workload.model.spec.text.weight_bytes / _READ_BYTES_PER_SECOND
+
+
+def vae_seconds(workload: Workload, machine: Machine, pixels: int) -> float:
+    """Estimate the encoding of this many pixels."""
+    if workload.has_negligible_encoders:
+        return 0
+    return pixels * _VAE_FLOPS_PER_PIXEL / (_VAE_SHARE * machine.gpu.flops)
 
 
 def loading_seconds(workload: Workload) -> float:

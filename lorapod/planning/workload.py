@@ -9,7 +9,7 @@ from typing import Any
 
 from lorapod.config.checks import trained_experts
 from lorapod.config.distilled import previewed_distilled
-from lorapod.config.samples import previews_of
+from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import ProcessConfig
 from lorapod.data.items import ScannedDataset
 from lorapod.formats.plan import padded_length
@@ -211,15 +211,16 @@ def usual_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
 
 
 def preview_buckets(model: Model, process: ProcessConfig) -> list[Bucket]:
-    buckets = []
-    for preview in previews_of(model, process):
-        size = (preview.width, preview.height)
-        text = max(preview.prompt, preview.negative, key=len)
-        controls = [_large(size)] * len(preview.controls)  # a control's area hardly depends on its shape
-        bucket = bucket_of(model, process, size, preview.frames, controls, text)
-        passes_per_step = 2 if model.uses_cfg and preview.guidance > 1 else 1
-        buckets.append(replace(bucket, count=preview.steps * passes_per_step))
-    return buckets
+    return [preview_bucket(model, process, preview) for preview in previews_of(model, process)]
+
+
+def preview_bucket(model: Model, process: ProcessConfig, preview: PreviewRequest) -> Bucket:
+    size = (preview.width, preview.height)
+    text = max(preview.prompt, preview.negative, key=len)
+    controls = [_large(size)] * len(preview.controls)  # a control's area hardly depends on its shape
+    bucket = bucket_of(model, process, size, preview.frames, controls, text)
+    passes_per_step = 2 if model.uses_cfg and preview.guidance > 1 else 1
+    return replace(bucket, count=preview.steps * passes_per_step)
 
 
 def _large(size: Size) -> Size:

@@ -117,7 +117,7 @@ def test_the_kind_and_factor_follow_a_lokr(shapes, params, factor, rank):
         (lora() | {"diffusion_model.single_blocks.0.norm.key_norm.diff": (128,)}, {}, "biases or norms"),
         ({"img_in.weight": (3072, 64), "img_in.bias": (3072,)}, {}, "A whole model goes in model_path"),
         ({f"{FLUX_LAYER}.lora_down.weight": (4, 3072)}, {}, "do not belong together"),
-        (WAN, {}, "it has the layers of .*wan.*, but this job trains flux_dev"),
+        (WAN, {}, "it has the layers of .*wan.*, but the model is flux_dev"),
         (lora("transformer.transformer_blocks.59.attn.to_q"), {}, "it has the layers of qwen_image"),
         (lora() | lora("lora_unet_single_blocks_0_linear1", height=27648), {}, "layers of flux2_klein_4b,"),
         (lora("lora_unet_input_blocks_4_1_proj_in", 4, 640, 640), {}, "has no layer of FLUX"),

@@ -71,10 +71,7 @@ def test_other_trainers_forms(trained, load, tmp_path):
     safetensors.torch.save_file(both, tmp_path / "both.safetensors")
     parts = load("wan22_14b", **starting("both.safetensors"))
     assert losses(parts) == expected
-    assert (
-        "1 layer(s) of the starting LoRA both.safetensors, such as diffusion_model.head,"
-        in warnings_in(parts.events)[0]
-    )
+    assert "1 layer(s) of the LoRA both.safetensors, such as diffusion_model.head," in warnings_in(parts.events)[0]
 
 
 @pytest.mark.long
@@ -87,7 +84,7 @@ def test_loras_that_do_not_fit(trained, load, tmp_path):
     )
     for key, options, says in [
         ("flux_dev", {"lora_rank": 2, **starting(flux)}, "Set lora_rank to 4"),
-        ("wan21_1b", starting(flux), "layers of flux_dev or flux_schnell, but this job trains wan21_1b"),
+        ("wan21_1b", starting(flux), "layers of flux_dev or flux_schnell, but the model is wan21_1b"),
         ("flux_dev", starting("narrow.safetensors"), "is for a model of other sizes"),
         ("flux_dev", starting("text.safetensors"), "is not a safetensors file"),
         ("flux_dev", starting([flux, flux]), "flux_dev takes one"),
