@@ -28,12 +28,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 250
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000
-        width: 768
-        height: 768
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 640
+        height: 640
         guidance_scale: 4 # the stock pipeline's
         sample_steps: 30 # the stock pipeline's 50 would make previews more than a tenth of the job
         neg: ""

@@ -31,12 +31,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 250
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000
-        width: 768
-        height: 768
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 640
+        height: 640
         guidance_scale: 3.5 # the authors' value
         sample_steps: 28 # as in ostris/ai-toolkit; the authors use 50
         neg: ""

@@ -34,9 +34,9 @@ config:
         save_every: 250
       sample:
         sampler: flowmatch
-        sample_every: 500
-        width: 1024
-        height: 1024
+        sample_every: 250
+        width: 768
+        height: 768
         guidance_scale: 4
         sample_steps: 20
         neg: ""

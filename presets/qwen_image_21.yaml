@@ -27,12 +27,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 250
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000
-        width: 768
-        height: 768
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 704
+        height: 704
         guidance_scale: 1 # no guidance and 40 steps are the stock pipeline's defaults
         sample_steps: 40
         neg: ""

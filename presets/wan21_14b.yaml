@@ -35,10 +35,10 @@ config:
           ema_decay: 0.99
       save:
         dtype: float16
-        save_every: 250
+        save_every: 1000
       sample:
         sampler: flowmatch
-        sample_every: 1000
+        sample_every: 1000 # as often as keeps previews under a tenth of the job
         width: 832
         height: 480
         guidance_scale: 5

@@ -36,12 +36,12 @@ config:
         switch_boundary_every: 10
       save:
         dtype: float16
-        save_every: 250
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000
-        width: 768
-        height: 768
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 640
+        height: 640
         guidance_scale: 3.5
         sample_steps: 25
         neg: ""

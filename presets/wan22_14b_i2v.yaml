@@ -36,10 +36,10 @@ config:
         switch_boundary_every: 10
       save:
         dtype: float16
-        save_every: 250
+        save_every: 1000
       sample:
         sampler: flowmatch
-        sample_every: 1000
+        sample_every: 1000 # as often as keeps previews under a tenth of the job
         width: 832
         height: 480
         num_frames: 33

@@ -28,12 +28,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 250
+        save_every: 600
       sample:
         sampler: flowmatch
-        sample_every: 1000
-        width: 768
-        height: 768
+        sample_every: 600 # as often as keeps previews under a tenth of the job
+        width: 640
+        height: 640
         guidance_scale: 4 # ordinary CFG, which diffusers' pipeline calls 3
         sample_steps: 30
         neg: ""

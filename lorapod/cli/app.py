@@ -290,14 +290,59 @@ def watch(name: JobNameArgument = None, out: OutFlag = None, logs: LogsFlag = Fa
 
 
 @app.command()
-def pull(name: JobNameArgument = None, out: OutFlag = None, as_json: JsonFlag = False) -> None:
-    """Download a job's LoRA and report.
+def saves(name: JobNameArgument = None, as_json: JsonFlag = False) -> None:
+    """List the LoRAs that a job has saved, one for each step."""
+    from lorapod.cli.commands.saves import run_saves
+
+    _run(lambda terminal: run_saves(terminal, name), as_json=as_json)
+
+
+@app.command()
+def pull(
+    name: JobNameArgument = None,
+    step: Annotated[
+        str | None, value_option("N", "Download only the save of this step, or of several, such as 1000,1500.")
+    ] = None,
+    all_saves: Annotated[bool, Option("--all", help="Also download every save.")] = False,
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Download a job's LoRA and report, or its earlier saves.
 
     If the job has not finished, you get the LoRA that it saved last.
     """
     from lorapod.cli.commands.jobs import run_pull
+    from lorapod.cli.commands.saves import run_pull_saves
 
-    _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
+    if step is None and not all_saves:
+        _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
+    _run(
+        lambda terminal: run_pull_saves(terminal, name, steps_text=step, all_saves=all_saves, out=out), as_json=as_json
+    )
+
+
+@app.command()
+def publish(
+    repo: Annotated[str, value_option("OWNER/NAME", "The Hugging Face repo. It is created if it does not exist.")],
+    name: JobNameArgument = None,
+    step: Annotated[str | None, value_option("N", "The save's step. Default: the LoRA that `pull` gets.")] = None,
+    public: Annotated[bool, Option("--public", help="Let anyone download it. Default: a private repo.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Replace a different LoRA of the same name there.")] = False,
+    no_previews: Annotated[bool, Option("--no-previews", help="Leave the previews off the model card.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Push a save to the Hugging Face Hub, with its model card.
+
+    No training image and no caption is sent.
+    """
+    from lorapod.cli.commands.saves import run_publish
+
+    _run(
+        lambda terminal: run_publish(
+            terminal, name, repo=repo, step_text=step, public=public, replace=replace, previews=not no_previews
+        ),
+        as_json=as_json,
+    )
 
 
 @app.command()

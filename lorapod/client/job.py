@@ -3,12 +3,12 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import endpoint_code, uploads
+from lorapod.client import endpoint_code, publish, saves, uploads
 from lorapod.client.download import pull
 from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
@@ -37,6 +37,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path
 from lorapod.formats.records import LOG_KEY
+from lorapod.run_state.saves import JobSaves
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Pod
 
@@ -271,20 +272,92 @@ class Job:
         if record.where == "pod":
             cost = (result.get("cost") or {}) | {"pod_usd": self._status_of(record).usd}
             result = result | {"cost": cost}
+        folder = self._folder_in(out)
         local_result = pull(
             self.store(),
             result,
-            absolute_path(out or record.out) / self.name,
+            folder,
             on_file,
             owns_folder=own_files.owns_folder,
             owns_captions=not own_files.had_other_owner or bool(result.get("captions_path")),
             lora_folder=record.recovered_folder_of(result),
+            with_saves=lambda pulled: saves.saves_of_result(record, own_files, self.store(), pulled, folder),
         )
         with self._job_folder.editing(self._clock) as edit:
             # The job may have finished, or been resumed, during the download.
             edit.record.is_fetched = record.state == "finished" and edit.record.state == "finished"
         uploads.remove_from_store(self.store(), self._job_folder, self._services.home)
         return local_result
+
+    def saves(self) -> list[dict[str, Any]]:
+        """Return the saves that the job has in its store now, oldest first, as a result's `saves` has them.
+
+        A file has a `path` only if it is on this computer.
+
+        Raises:
+            JobError: The store cannot be read.
+        """
+        return saves.describe_saves(self.store(), self._find_saves(self._own_files()).saves, self.folder)
+
+    def fetch_saves(
+        self,
+        steps: Iterable[int] | None = None,
+        out: Path | str | None = None,
+        on_file: Callable[[str], None] = lambda name: None,
+    ) -> list[dict[str, Any]]:
+        """Download saves to `<out>/<name>/`, and return them with their local paths. No other file there is changed.
+
+        Args:
+            steps: The steps to download. The default is all of them.
+            out: The output folder. The default is the one that the job was prepared with.
+            on_file: A function that is called with the name of each file before its download starts.
+
+        Raises:
+            JobError: The job has no such save, the store cannot be read, or a LoRA is damaged.
+        """
+        found = self._find_saves(self._own_files())
+        return saves.fetch_saves(self.store(), found, steps, self._folder_in(out), on_file)
+
+    def publish(
+        self,
+        repo: str,
+        *,
+        step: int | None = None,
+        public: bool = False,
+        replace: bool = False,
+        previews: bool = True,
+        on_file: Callable[[str], None] = lambda name: None,
+    ) -> Result:
+        """Push a save to a Hugging Face repo with its model card. No training image and no caption is sent.
+
+        The save is downloaded to `folder` first.
+
+        Args:
+            repo: The repo, as "owner/name". It is created if it does not exist.
+            step: The save's step. The default is the job's `loras`.
+            public: Create the repo as public, and accept one that is public already.
+            replace: Replace a different LoRA of the same file name in the repo.
+            previews: Show the step's previews on the model card.
+            on_file: A function that is called with a description of each transfer before it starts.
+
+        Returns:
+            The `step`, the `repo` with its `url` and whether it is `private`, the uploaded `files`, and `warnings`.
+
+        Raises:
+            JobError: The job has no such save, the token may not write to the repo, or the repo needs `public` or
+                `replace`.
+        """
+        destination = publish.Destination(
+            location=publish.check_repo(repo, self.store().location, public=public),
+            may_replace=replace,
+            with_previews=previews,
+            retry_seconds=self._services.retry_seconds,
+        )
+        own_files = self._own_files()
+        loras = self._find_saves(own_files).loras_at(step)
+        records = own_files.records()
+        assert records is not None  # Without them, the job would have no LoRAs.
+        return publish.publish_save(self.store(), records, loras, destination, self.folder, on_file)
 
     def recover(self, on_start: Callable[[str], None] = lambda message: None) -> None:
         """Have an ended job's kept pods upload their saves and remove themselves, and wait for that.
@@ -321,8 +394,7 @@ class Job:
 
     def glimpse(self, out: Path | str | None = None) -> Glimpse:
         """Return the job's previews and curves so far. The previews are downloaded to `<out>/<name>/`."""
-        folder = absolute_path(out) / self.name if out else self.folder
-        return read_glimpse(self.store(), self._own_files(), self._job_folder, folder)
+        return read_glimpse(self.store(), self._own_files(), self._job_folder, self._folder_in(out))
 
     def log(self) -> str:
         """Return the job's log so far. On an endpoint, the log is updated only with each save."""
@@ -402,6 +474,14 @@ class Job:
 
     def _kept_pods(self, edit: Edit) -> KeptPods:
         return KeptPods(PodDriver(self._services, self._job_folder, edit, self.store))
+
+    def _folder_in(self, out: Path | str | None) -> Path:
+        return absolute_path(out) / self.name if out else self.folder
+
+    def _find_saves(self, own_files: OwnFiles) -> JobSaves:
+        record = self._job_folder.read()
+        result = newest_result(record, own_files, self.store())
+        return saves.find_saves(record, own_files, self.store(), result, is_quick=False)
 
     def _own_files(self) -> OwnFiles:
         return OwnFiles(self._job_folder.read(), self.store())

@@ -12,13 +12,16 @@ from lorapod.client.sync import background_loop, wait
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.formats import records
-from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult
+from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult, StoredSave
 from lorapod.hub import lookups
+from lorapod.run_state import trained_job
+from lorapod.run_state.job_settings import JobSettings
+from lorapod.run_state.saves import JobSaves, OwnRecords
 from lorapod.stores.base import Files
 from lorapod.stores.client import StoreClient
 from lorapod.stores.privacy import require_private
 
-_MIN_BYTES_PER_SECOND = 20e3  # A slower transfer counts as hung. The limit allows for a slow home connection.
+MIN_BYTES_PER_SECOND = 20e3  # A slower transfer counts as hung. The limit allows for a slow home connection.
 
 
 class JobStore:
@@ -27,7 +30,7 @@ class JobStore:
     def __init__(self, access: StoreAccess, job_name: str, retry_seconds: float) -> None:
         self.location = replace(access.location(), is_seen_from_client=True)
         self._client = StoreClient(self.location, job_name, retry_seconds)
-        self._client.min_bytes_per_second = _MIN_BYTES_PER_SECOND
+        self._client.min_bytes_per_second = MIN_BYTES_PER_SECOND
         # An attempt that has ended never changes, so it is read once.
         self._ended_attempts: dict[str, StoredAttempt] = {}
         self._finalizer = weakref.finalize(self, _close_in_background, self._client)
@@ -113,6 +116,14 @@ class JobStore:
     def result(self) -> StoredResult | None:
         """Return the result of the latest attempt that ended cleanly. It may be another job's: see `own_files.py`."""
         return records.parse_record(StoredResult, records.RESULT_KEY, self.read(records.RESULT_KEY))
+
+    def find_saves(self, own_records: OwnRecords, *, known: StoredSave | None, may_list: bool) -> JobSaves:
+        """Find the saves of the job that has these records."""
+        return wait(trained_job.find_saves(self._client, own_records, known=known, may_list=may_list))
+
+    def read_settings(self, own_records: OwnRecords) -> JobSettings:
+        """Read the settings of the job that has these records."""
+        return wait(trained_job.read_settings(self._client, own_records))
 
 
 def _close_in_background(client: StoreClient) -> None:

@@ -8,8 +8,9 @@ from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.core.results import Result
 from lorapod.formats.checkpoint import Fingerprint
-from lorapod.formats.records import StoredAttempt, StoredResult, StoredSave
+from lorapod.formats.records import RECORD_FIELDS, StoredAttempt, StoredResult, StoredSave
 from lorapod.run_state.fingerprint import differences
+from lorapod.run_state.saves import OwnRecords
 
 
 class OwnFiles:
@@ -82,6 +83,12 @@ class OwnFiles:
         if stored and self._is_same_job(stored.fingerprint):
             return as_result(stored)
         return None
+
+    def records(self) -> OwnRecords | None:
+        """Return the records that describe the job's saves, if it has ever owned its name."""
+        if self._fingerprint is None:
+            return None
+        return OwnRecords.of(self._record.name, self._fingerprint, self.all_attempts, self._store.result())
 
     def _is_same_job(self, fingerprint: Fingerprint) -> bool:
         return self._fingerprint is not None and not differences(fingerprint, self._fingerprint)
@@ -175,4 +182,4 @@ def result_from_save(record: JobRecord, save: StoredSave | None) -> Result:
 
 def as_result(stored: StoredResult) -> Result:
     """Return a stored result as a worker returns it."""
-    return stored.model_dump(exclude={"format", "fingerprint", "sources"}, exclude_unset=True)
+    return stored.model_dump(exclude=RECORD_FIELDS, exclude_unset=True)

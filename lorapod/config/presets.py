@@ -1,12 +1,16 @@
 """A model's preset, and a request's params merged over it."""
 
 import copy
+import math
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from lorapod.config.job_file import parse_yaml
 from lorapod.config.request import Params
 from lorapod.core.errors import JobError
 from lorapod.core.settings import BUNDLED
+from lorapod.core.validation import Count
 from lorapod.models import Model
 
 RawSection = dict[str, Any]
@@ -30,6 +34,8 @@ _PLACES = {
 }
 # For the param `network_type`. The job file's own default, -1, leaves a LoKr about 5% of a LoRA's parameters.
 _LOKR_FACTOR = 16
+_MAX_PREVIEW_ROUNDS = 12  # when previews follow a request's `save_every`; no preset has more
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
 _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
 
@@ -63,6 +69,24 @@ def preset_defaults(model: Model) -> RawSection:
     }
 
 
+def generation_defaults(model: Model) -> RawSection:
+    """Return the size, steps and guidance at which a model generates best, under their param names.
+
+    A preset's previews have these steps and this guidance, but may be smaller than the size that it trains at.
+    """
+    preset = load_preset(model)
+    sample = preset["sample"]
+    scale = max(preset["datasets"][0]["resolution"]) / math.sqrt(sample["width"] * sample["height"])
+    size = {side: round(sample[side] * scale) for side in ("width", "height")}
+    return size | {key: sample[key] for key in ("sample_steps", "guidance_scale")}
+
+
+def has_own_prompts(params: Params) -> bool:
+    """Tell whether a request gives its previews' prompts. Otherwise they are taken from its captions."""
+    sample = (params.config or {}).get("sample") or {}
+    return bool(params.sample_prompts or sample.get("prompts") or sample.get("samples"))
+
+
 def merge_params(preset: RawSection, params: Params) -> RawSection:
     """Build a job's process block. `params.config` overrides the preset, and the other params override both."""
     block = _with_config(preset, params.config or {})
@@ -71,6 +95,7 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         *sections, key = _PLACES[param]
         section = block[sections[0]] if sections else block
         section[key] = given[param]
+    _align_intervals(block, params)
     if params.from_lora:
         block["network"]["pretrained_lora_path"] = list(params.from_lora)
     if params.network_type == "lokr":
@@ -85,6 +110,22 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         block["sample"]["samples"] = [item | {"literal": True} for item in given["sample_prompts"]]
         block["train"]["disable_sampling"] = not given["sample_prompts"]
     return block
+
+
+def _align_intervals(block: RawSection, params: Params) -> None:
+    """Keep previews and saves on the same steps, if a request sets only one of the two intervals."""
+    config = params.config or {}
+    sets_saves = params.save_every or (config.get("save") or {}).get("save_every") is not None
+    sets_previews = params.sample_every or (config.get("sample") or {}).get("sample_every") is not None
+    try:
+        if sets_previews and not sets_saves:
+            block["save"]["save_every"] = _COUNT.validate_python(block["sample"]["sample_every"])
+        elif sets_saves and not sets_previews:
+            save_every = _COUNT.validate_python(block["save"]["save_every"])
+            saves = _COUNT.validate_python(block["train"]["steps"]) / save_every
+            block["sample"]["sample_every"] = save_every * math.ceil(saves / _MAX_PREVIEW_ROUNDS)
+    except ValidationError:  # An interval of 0 turns off only its own kind, and any other mistake is reported later.
+        return
 
 
 def _with_config(preset: RawSection, config: RawSection) -> RawSection:

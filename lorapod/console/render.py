@@ -60,4 +60,4 @@ def show_errors(handler: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def _link_to(path: Path | str) -> str:
-    return FILE_ROUTE + quote(str(path))
+    return FILE_ROUTE + quote(Path(path).as_posix())  # with slashes, a report's relative links work on Windows too

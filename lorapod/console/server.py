@@ -6,6 +6,7 @@ import ipaddress
 import os
 import shutil
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,7 +17,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorapod.console.app import build_app
-from lorapod.console.render import FILE_ROUTE, html
+from lorapod.console.render import FILE_ROUTE, error_message, html
 from lorapod.console.state import ConsoleState
 from lorapod.core import advice
 from lorapod.core.errors import JobError
@@ -43,7 +44,7 @@ def serve(
             auth=_password_checker(password, wrong_password_seconds) if password else None,
             auth_message="Enter any user name, and the password of this lorapod console.",
             allowed_paths=[str(state.output)],
-            app_kwargs={"middleware": [guard, Middleware(_UnknownSessions)]},
+            app_kwargs={"middleware": [guard, Middleware(_SavesOnDemand, state=state), Middleware(_UnknownSessions)]},
             max_file_size=state.client().services.settings.limits.dataset_bytes,
             theme=_theme(),
             css=html("page.css"),
@@ -148,6 +149,36 @@ class _RequestGuard:
         return all(Path(spelling).resolve().is_relative_to(self._output_folder) for spelling in spellings)
 
 
+class _SavesOnDemand:
+    """Middleware that downloads a save from its job's store when a report's link to it is followed."""
+
+    def __init__(self, app: ASGIApp, state: ConsoleState) -> None:
+        self._app = app
+        self._state = state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_lora = _is_file_request(scope) and scope["path"].endswith(".safetensors")
+        if is_lora and await self._is_logged_in(scope, receive):
+            path = Path(scope["path"].removeprefix(f"/{FILE_ROUTE}"))
+            try:
+                await asyncio.to_thread(self._state.fetch_save, path)
+            except JobError as error:
+                if not await asyncio.to_thread(path.exists):
+                    await PlainTextResponse(error_message(error), 404)(scope, receive, send)
+                    return
+        await self._app(scope, receive, send)
+
+    async def _is_logged_in(self, scope: Scope, receive: Receive) -> bool:
+        """Ask Gradio, which checks the login only after all middleware has run."""
+        statuses = []
+
+        async def note_status(message: Message) -> None:
+            statuses.append(message.get("status"))
+
+        await self._app({**scope, "method": "HEAD"}, receive, note_status)
+        return HTTPStatus.UNAUTHORIZED not in statuses
+
+
 class _UnknownSessions:
     """Middleware that ends the event stream of a tab which was opened before the console was restarted.
 
@@ -185,7 +216,7 @@ def _sandboxed(send: Send) -> Send:
 
     async def send_sandboxed(message: Message) -> None:
         if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], (b"content-security-policy", b"sandbox")]
+            message["headers"] = [*message["headers"], (b"content-security-policy", b"sandbox allow-downloads")]
         await send(message)
 
     return send_sandboxed

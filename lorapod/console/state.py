@@ -21,6 +21,7 @@ from lorapod.core.redact import Redactor
 from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
 from lorapod.formats import records
+from lorapod.formats.output_folder import OutputFolder
 from lorapod.hardware import nvml
 from lorapod.hardware.device import can_train_here
 from lorapod.models import MODELS
@@ -125,6 +126,19 @@ class ConsoleState:
             watcher = JobWatcher(job, out, poll_seconds, resumes_paused=is_own_job or resume_paused)
             self._watchers[job.id] = watcher
             return watcher
+
+    def fetch_save(self, path: Path) -> None:
+        """Download the periodic save that a watched job has at this path. Do nothing for any other path."""
+        with self.lock:
+            watchers = [watcher for watcher in self._watchers.values() if watcher.folder == path.parent]
+        if not watchers:
+            return
+        # Jobs of one name share a folder, which has the report of the one that was opened last.
+        job = next((watcher for watcher in watchers if watcher.job.id == self.saved.job), watchers[-1]).job
+        steps = [step for step in OutputFolder(path.parent, job.name).saves_among([path.name]) if step is not None]
+        if steps:
+            with contextlib.closing(self.client().job(job.id)) as own_handle:  # The watcher closes its own store.
+                own_handle.fetch_saves(steps, path.parent.parent)
 
     def watch_unfinished_jobs(self) -> None:
         for job in self.client().jobs():

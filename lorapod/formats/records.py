@@ -24,6 +24,8 @@ ATTEMPT_PREFIX = "resume/attempt-"  # the prefix of the attempt records
 INPUT_PREFIX = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
 OWNER_FILE = ".owner.json"  # in an output folder that is a working copy, and never in a store
 
+RECORD_FIELDS = {"format", "fingerprint", "sources", "settings"}  # of a stored result, which no caller gets
+
 MAX_FENCE_SECONDS = 320
 MAX_PROMPT_LENGTH = 500  # a record keeps this many characters of a preview's prompt
 _LOST_AFTER_SECONDS = 180  # an attempt that has not been updated for this long counts as lost
@@ -56,6 +58,45 @@ class StoredSave(BaseModel):
     last_loss: float | None = None
     picks: list[StoredLora] = []  # with validation, each expert's LoRA with the lowest validation loss
     best_validation: float | None = None
+
+
+class SavedLora(BaseModel):
+    """One file of a save. If no record lists it, its checksum and size are not known until it is downloaded."""
+
+    file: _SafeKey
+    sha256: str | None = None
+    bytes: int | None = None
+    expert: str | None = None
+    step: int
+    folder: Annotated[str, Field(pattern=r"^(recovered/[^/]+/)?$", exclude=True)] = ""  # if a pod has recovered it
+
+    @classmethod
+    def of(cls, lora: StoredLora, step: int, folder: str = "") -> "SavedLora":
+        """Convert a LoRA of the save at `step`. The best LoRA has an earlier step of its own."""
+        return cls(**lora.model_dump() | {"step": lora.step or step, "folder": folder})
+
+    @property
+    def key(self) -> str:
+        return self.folder + self.file
+
+
+class Save(BaseModel):
+    """An entry of a result's `saves`: the LoRAs of one step, one for each expert."""
+
+    step: int
+    loras: list[SavedLora]
+
+
+class StoredSettings(BaseModel):
+    """What is needed to use a job's LoRAs. `run_state/job_settings.py` writes and explains it."""
+
+    model: str
+    process: dict[str, Any]
+    withheld: list[str] = []
+    has_pairs: bool
+    has_own_prompts: bool
+    previews_have_inputs: bool
+    uses_builtin_trainer: bool
 
 
 class StoredValidation(BaseModel):
@@ -94,7 +135,7 @@ class StoredAttempt(VersionedRecord):
     """One worker's attempt at the job. Only that worker writes it, because not every store can compare and swap."""
 
     model_config = ConfigDict(allow_inf_nan=False)  # a cost of NaN would disable every spending limit
-    format: int = 2  # format 1 lacks fence_seconds, disowned_previews and announced_save
+    format: int = 2  # format 1 lacks fence_seconds, disowned_previews, announced_save, loras and settings
     id: str
     claim: int = 0  # its number among the attempts that have claimed the job's name; 0 until it claims it
     fingerprint: Fingerprint = {}
@@ -110,6 +151,9 @@ class StoredAttempt(VersionedRecord):
     ended: str | None = None  # a stop_reason or an error's code
     save: StoredSave | None = None
     announced_save: StoredSave | None = None  # the final save, noted before its upload. It may not have arrived
+    loras: list[SavedLora] = []  # the job's LoRAs in the store, including those of earlier attempts
+    temporary_steps: list[int] = []  # the steps of those that were saved only so that the job could resume
+    settings: StoredSettings | None = None
     failures: list[StoredFailure] = []
     job_id: str | None = None  # lets a client recognise the attempts that it has started
     progress: dict[str, Any] = {}
@@ -140,15 +184,18 @@ class StoredResult(VersionedRecord):
     """The result of `train` without its links, and with a record of the job's inputs."""
 
     model_config = ConfigDict(extra="allow")
+    format: int = 2  # format 1 lacks saves and settings
     status: str
     fingerprint: Fingerprint
     sources: dict[str, str]  # digests of how the request named its data and its weights
+    settings: StoredSettings | None = None  # also here, since a user may delete the attempts' records
     finished: bool = False
     steps_done: int = 0
     stop_reason: str | None = None
     validation: StoredValidation | None = None
     loras: list[StoredLora] = []
     last_loras: list[StoredLora] = []
+    saves: list[Save] = []
     samples: list[StoredPreview] = []
 
 

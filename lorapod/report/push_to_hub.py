@@ -23,14 +23,22 @@ def push_location(save: SaveConfig) -> StoreLocation | None:
     """Return the repo to push to, or None if the job does not push."""
     if not save.push_to_hub:
         return None
-    with contextlib.suppress(JobError):
-        location = parse_store_url(f"hf://{save.hf_repo_id}", "")
-        if not location.prefix:
-            return dataclasses.replace(location, private=save.hf_private)
+    location = repo_location(save.hf_repo_id, private=save.hf_private)
+    if location:
+        return location
     raise JobError(
         "invalid_request",
         f'save.push_to_hub needs save.hf_repo_id in the form "owner/repo", not {format_value(save.hf_repo_id)}.',
     )
+
+
+def repo_location(repo: str, *, private: bool) -> StoreLocation | None:
+    """Return the location of a repo that is named as owner/repo, or None for any other text."""
+    with contextlib.suppress(JobError):
+        location = parse_store_url(f"hf://{repo}", "")
+        if not location.prefix:
+            return dataclasses.replace(location, private=private)
+    return None
 
 
 async def try_push(settings: Settings, location: StoreLocation) -> list[str]:
@@ -56,7 +64,7 @@ async def push(
     try:
         async with _repo(location, settings.retry_seconds) as repo:
             await _prepare(repo)
-            return await _put_with_card(repo, files, trained)
+            return await put_with_card(repo, files, trained)
     except JobError as error:
         message = f"The LoRA is complete and is saved in {kept_in}, but was not pushed to the Hub. {error}"
         raise JobError("store", message) from None
@@ -83,7 +91,7 @@ async def _prepare(repo: StoreClient) -> list[str]:
     return await repo.prepare()
 
 
-async def _put_with_card(repo: StoreClient, files: Mapping[str, Path], trained: TrainingSummary) -> list[str]:
+async def put_with_card(repo: StoreClient, files: Mapping[str, Path], trained: TrainingSummary) -> list[str]:
     """Upload the files with a card, or without one if that fails: the Hub refuses a whole commit for a bad card."""
     try:
         if may_replace((await repo.read([CARD])).get(CARD)):

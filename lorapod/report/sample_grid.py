@@ -11,8 +11,8 @@ from PIL import Image
 from lorapod.config.samples import previews_of
 from lorapod.data import start_picture
 from lorapod.data.images import read_small_control
-from lorapod.formats.records import MAX_PROMPT_LENGTH
-from lorapod.report.summary import TrainingSummary, step_and_prompt_index
+from lorapod.formats.records import MAX_PROMPT_LENGTH, SavedLora
+from lorapod.report.summary import LoraFile, TrainingSummary, step_and_prompt_index
 from lorapod.report.thumbnails import Thumbnail, preview_frames
 
 MAX_ROWS = 10
@@ -30,8 +30,17 @@ class Row:
 
 
 @dataclass(frozen=True)
+class ColumnFiles:
+    """The LoRAs that a column's previews were generated with."""
+
+    links: dict[str, str]  # each file's name, by the text of its link
+    needs_pull: bool  # whether a plain download of the job leaves them out
+
+
+@dataclass(frozen=True)
 class Grid:
     steps: list[int]
+    files: dict[int, ColumnFiles]  # by step, if the store has them
     rows: list[Row]
     left_out: int
 
@@ -63,7 +72,19 @@ def grid_of(trained: TrainingSummary, folder: Path) -> Grid:
         rows[key].cells[preview.step] = Thumbnail(functools.partial(preview_frames, folder / preview.file), _SIDE)
     shown = list(rows.values())[:MAX_ROWS]
     left_out = len(trained.previews) - sum(len(row.cells) for row in shown)
-    return Grid(steps, shown, left_out)
+    return Grid(steps, _files_by_step(trained, steps), shown, left_out)
+
+
+def _files_by_step(trained: TrainingSummary, steps: list[int]) -> dict[int, ColumnFiles]:
+    by_step: dict[int, Sequence[LoraFile | SavedLora]] = {save.step: save.loras for save in trained.saves}
+    if trained.best_loras:  # Two experts may be best at different steps, and are then previewed together.
+        by_step.setdefault(max(lora.step or 0 for lora in trained.best_loras), trained.best_loras)
+    downloaded = {lora.file for lora in trained.loras + trained.last_loras}
+    files = {}
+    for step in by_step.keys() & set(steps):
+        links = {f"{lora.expert or ''} LoRA".replace("_", "-").strip(): lora.file for lora in by_step[step]}
+        files[step] = ColumnFiles(links, needs_pull=not downloaded.issuperset(links.values()))
+    return files
 
 
 def _steps_to_show(trained: TrainingSummary) -> list[int]:

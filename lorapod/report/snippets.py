@@ -158,7 +158,7 @@ def _example_preview(trained: TrainingSummary) -> PreviewRequest:
     if previews:
         return previews[0]
     # A replayed job that could not read its dataset knows its prompts only from its stored previews.
-    prompt = next((preview.prompt for preview in trained.gallery), process.trigger_word or "a photo")
+    prompt = next((preview.prompt for preview in trained.gallery if preview.prompt), process.trigger_word or "a photo")
     sections = {
         "sample": process.sample.model_copy(update={"samples": [SampleItem(prompt=prompt, literal=True)]}),
         "train": process.train.model_copy(update={"disable_sampling": False}),

@@ -17,7 +17,7 @@ from lorapod.core.redact import Redactor
 from lorapod.formats.metrics import Curve, read_metrics
 from lorapod.formats.model_file import ModelFile
 from lorapod.formats.output_folder import OutputFolder, parse_preview_key
-from lorapod.formats.records import StoredPreview
+from lorapod.formats.records import Save, StoredPreview
 from lorapod.models import Model, stock_model
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -38,6 +38,7 @@ class TrainingSummary:
     steps: int
     loras: list[LoraFile]  # the files that the user should load
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
+    saves: list[Save] = field(default_factory=list)  # those in the store, which the report links to
     previews: list[StoredPreview]
     has_pairs: bool | None = None  # whether a dataset has control images; None if the datasets could not be read
     model_files: Mapping[str, ModelFile] = field(default_factory=dict)  # from `found_files`

@@ -1,5 +1,6 @@
 """An in-memory RunPod, store and clock, for tests of the client's decisions. They use no process, socket or sleep."""
 
+import asyncio
 import bisect
 import hashlib
 
@@ -10,6 +11,7 @@ from lorapod.client import JobError
 from lorapod.client.job_store import JobStore
 from lorapod.core.clock import Clock
 from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult, StoredSave
+from lorapod.run_state import trained_job
 from lorapod.runpod_api.http import RefusedError, UnreachableError
 from lorapod.runpod_api.rest import Endpoint, GpuType, Pod
 from lorapod.stores.base import StoreLocation
@@ -137,8 +139,24 @@ class FakeStore:
         self.require_visible()
         return self.final_result
 
+    def find_saves(self, own_records, **options):
+        return asyncio.run(trained_job.find_saves(_Awaited(self), own_records, **options))
+
     def close(self):
         pass
+
+
+class _Awaited:
+    """A `FakeStore` with the methods of a `StoreClient`."""
+
+    def __init__(self, store):
+        self._store = store
+
+    async def keys(self, folder, *, deep=False):
+        return self._store.keys(folder, deep=deep)
+
+    async def read(self, keys):
+        return self._store.read(*keys)
 
 
 class FakeRest:

@@ -1,8 +1,8 @@
 import pytest
 
 from lorapod.config.checks import model_of
-from lorapod.config.job_file import load_job
-from lorapod.config.presets import load_preset, merge_params
+from lorapod.config.job_file import load_job, parse_process
+from lorapod.config.presets import generation_defaults, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import previews_of
 from lorapod.config.supported_keys import check_support
@@ -96,7 +96,7 @@ def test_preview_prompts_come_from_the_trigger_word_and_the_captions(tmp_path):
     for n, caption in enumerate(["a [trigger] dog --w 64", "b", "c", "d"]):
         photo(tmp_path / "data" / f"{n}.png", caption=caption)
     found = [(p.prompt, p.width, p.seed) for p in previews(trigger_word="ohwx")]
-    assert found == [("a ohwx dog --w 64", 1024, 42), ("ohwx c", 1024, 43)]
+    assert found == [("a ohwx dog --w 64", 768, 42), ("ohwx c", 768, 43)]
     assert previews(sample_prompts=[]) == []
     assert [p.prompt for p in previews(config={"sample": {"prompts": ["mine --w 64"]}})] == ["mine"]
     assert [(p.width, p.height) for p in previews(resolution=512)] == [(512, 512)] * 2
@@ -122,8 +122,45 @@ def test_edit_previews_use_the_datasets_controls_unless_given_their_own(tmp_path
     options = {"key": "qwen_image_edit", "control_path": "before"}
     found = previews(**options, sample_prompts=["a", {"prompt": "b", "ctrl_img": "own.png"}])
     assert [(p.controls, p.width, p.height) for p in found] == [
-        ((tmp_path / "before" / "0.png",), 1072, 528),
-        ((own,), 384, 1536),
+        ((tmp_path / "before" / "0.png",), 992, 496),
+        ((own,), 352, 1408),
     ]
     with pytest.raises(JobError, match=r"sample_prompts\[0\].*nowhere.png does not exist"):
         previews(**options, sample_prompts=[{"prompt": "b", "ctrl_img": "nowhere.png"}])
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_a_preset_previews_each_save_and_keeps_its_full_size_for_generating(key):
+    preset = load_preset(MODELS[key])
+    assert preset["sample"]["sample_every"] == preset["save"]["save_every"]
+    assert preset["train"]["steps"] % preset["save"]["save_every"] == 0
+    width, height = (832, 480) if key in ("wan21_1b", "wan21_14b", "wan22_14b_i2v") else (1024, 1024)
+    *_, guidance, steps = DEFAULTS[key]
+    full_size = {"width": width, "height": height, "sample_steps": steps, "guidance_scale": guidance}
+    assert generation_defaults(MODELS[key]) == full_size
+
+
+@pytest.mark.parametrize(
+    ("params", "intervals"),
+    [
+        ({"sample_every": 400}, (400, 400)),
+        ({"config": {"sample": {"sample_every": "400"}}}, (400, 400)),
+        ({"save_every": 200}, (200, 200)),
+        ({"save_every": 50}, (50, 200)),
+        ({"config": {"save": {"save_every": 200}}, "steps": 6000}, (200, 600)),
+        ({"save_every": 5000}, (5000, 5000)),
+        ({"save_every": 70, "config": {"sample": {"sample_every": 90}}}, (70, 90)),
+        ({"config": {"sample": {"sample_every": 0}}}, (250, 0)),
+        ({"config": {"save": {"save_every": 0}}}, (0, 250)),
+    ],
+)
+def test_an_interval_that_a_request_leaves_out_follows_the_other(params, intervals):
+    process = parse_process(merge_params(load_preset(MODELS["flux_dev"]), Params(**params)))
+    assert (process.save.save_every, process.sample.sample_every) == intervals
+
+
+def test_a_bad_interval_is_reported_under_its_own_name(tmp_path):
+    photos(tmp_path / "data")
+    with pytest.raises(JobError, match=r"sample\.sample_every") as raised:
+        prepared(config={"sample": {"sample_every": "often"}})
+    assert "save_every" not in str(raised.value)

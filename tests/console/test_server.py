@@ -6,15 +6,18 @@ import signal
 import socket
 import threading
 from pathlib import Path
+from urllib.parse import urljoin
 
 import gradio as gr
 import httpx2
 import pytest
 
+from lorapod.client import Client
 from lorapod.console.home import set_up_home
 from lorapod.console.server import serve
 from tests.support import eventually
 from tests.support.media import photo
+from tests.support.pages import section
 from tests.support.terminal import run_cli
 
 
@@ -85,7 +88,7 @@ def test_it_serves_its_jobs_files_and_no_others_and_only_under_its_own_name(home
 
     reply = httpx2.get(f"{url}/gradio_api/file={job_file}")
     assert reply.text == "text"
-    assert reply.headers["Content-Security-Policy"] == "sandbox"
+    assert reply.headers["Content-Security-Policy"] == "sandbox allow-downloads"
     others = [home / ".env", home / "console/uploads/a.png", job_file.parent / "link", "photos/0.png", cloud.url]
     assert {status(path) for path in [*others, f"{job_file.parent}/%2E%2E/%2E%2E/desk.json"]} == {403}
     assert status(job_file, Host="another.example") == status(job_file, Origin="http://another.example") == 403
@@ -125,3 +128,28 @@ def test_a_tab_from_before_a_restart_is_told_so_and_logs_no_error(home):
     response = httpx2.get(f"{address}/gradio_api/queue/data", params={"session_hash": "earlier"})
 
     assert '"session_not_found":true' in response.text
+
+
+@pytest.mark.parametrize("laptop", ["folder"], indirect=True)
+def test_a_reports_link_downloads_its_save_but_only_after_the_login(laptop, monkeypatch, request):
+    request.addfinalizer(lambda: gr.close_all(verbose=False))
+    monkeypatch.setenv("LORAPOD_CONSOLE_PASSWORD", "a long password")
+    output = laptop.folder / "state/console/output"
+    laptop.hold_at(3)
+    laptop.train_here()
+    client = Client()
+    job = client.submit(client.prepare(laptop.request(sample_every=2), out=output))
+    url = start_server()
+    laptop.let_go()
+    job.wait(300)
+    report = output / "n/report.html"
+    eventually((output / "n/result.json").exists)
+    href = section(report.read_bytes(), "previews").find(".//a").get("href")
+    report.with_name(href).unlink()  # A remote job's earlier saves are only in its store.
+    link = urljoin(f"{url}/gradio_api/file={report}", href)
+
+    with httpx2.Client(base_url=url) as visitor:
+        assert (visitor.get(link).status_code, report.with_name(href).exists()) == (401, False)
+        visitor.post("login", data={"username": "me", "password": "a long password"})
+        assert visitor.get(link).content == laptop.store.read("n_000000002.safetensors")
+        assert "steps: 2, 4, 6" in visitor.get(link.replace("000000002", "000000003")).text

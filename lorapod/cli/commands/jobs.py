@@ -42,6 +42,11 @@ def run_jobs(terminal: Terminal) -> ExitCode:
 
 
 def run_pull(terminal: Terminal, name: str | None, *, out: Path | None) -> ExitCode:
+    return download_result(terminal, job_to_pull(terminal, name), out)
+
+
+def job_to_pull(terminal: Terminal, name: str | None) -> Job:
+    """Find a job, and have its kept pods upload their saves."""
     job = Client().job(name)
     if not job.refresh().step:
         trained = [other for other in _jobs_named(job.name) if other.status.step]
@@ -52,7 +57,7 @@ def run_pull(terminal: Terminal, name: str | None, *, out: Path | None) -> ExitC
             job.recover(terminal.info)
     except JobError as error:
         terminal.warn(str(error))
-    return download_result(terminal, job, out)
+    return job
 
 
 def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode:
@@ -117,8 +122,18 @@ def warn_of_kept_pods(terminal: Terminal, status: Status) -> None:
     terminal.warn(f"{kept} {advice} To discard it, run `lorapod cancel --force {name}`.")
 
 
-def download_result(terminal: Terminal, job: Job, out: Path | None, shown_warnings: Sequence[str] = ()) -> ExitCode:
-    """Download a job's files, and print where they are and how far the job got. No warning is shown twice."""
+def download_result(
+    terminal: Terminal,
+    job: Job,
+    out: Path | None,
+    shown_warnings: Sequence[str] = (),
+    *,
+    saves: list[dict[str, Any]] | None = None,
+) -> ExitCode:
+    """Download a job's files, and print where they are and how far the job got. No warning is shown twice.
+
+    `saves` are all of the job's, if they have just been downloaded.
+    """
     try:
         with terminal.spinner("Downloading") as spinner:
             result = job.fetch(
@@ -136,6 +151,10 @@ def download_result(terminal: Terminal, job: Job, out: Path | None, shown_warnin
     files = _file_rows(result)
     if files:
         terminal.answer_rows(files)
+    if saves:
+        result = result | {"saves": saves}
+    elif result["saves"][1:]:
+        terminal.info(f"An earlier save may look better. To list them, run `lorapod saves {command_name(job.status)}`.")
     terminal.answer_json(result)
     return ExitCode.DONE if result["finished"] else ExitCode.UNFINISHED
 

@@ -21,7 +21,7 @@ from lorapod.core.errors import JobError
 from lorapod.formats import records
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.output_folder import OutputFolder, checkpoints_among
-from lorapod.formats.records import RESUME_FOLDER, StoredAttempt, StoredCaptions, StoredResult, StoredSave
+from lorapod.formats.records import RESUME_FOLDER, SavedLora, StoredAttempt, StoredCaptions, StoredResult, StoredSave
 from lorapod.run_state import fingerprint
 from lorapod.stores.base import Files
 from lorapod.stores.client import Send, StoreClient
@@ -54,6 +54,7 @@ class JobLease:
         self.finished_result: StoredResult | None = None
         self.captions: dict[str, str] = {}
         self._stored_log = b""
+        self._listed_loras: list[SavedLora] = []  # by this attempt's record
         self._watch = AttemptWatch(fence_seconds)
 
         # The fence. All times are on the monotonic clock.
@@ -241,10 +242,19 @@ class JobLease:
             self.attempt.seconds = round(started - self._deadline.started, 3)
             self.attempt.updated = round(time.time(), 3)
             fence_seconds = self.attempt.fence_seconds
+            loras = self.attempt.loras
             await self.store.put({self.attempt.key: self.attempt.dump()})
+            self._listed_loras = loras
             self._stored_fence_seconds = fence_seconds
             self._heartbeat_expires = started + self.attempt.beat_seconds + (2 - LANDING_SHARE) * fence_seconds
             self._deadline.note_write(time.monotonic() - started)
+
+    async def write_new_loras(self) -> None:
+        """Write this attempt's record now, unless the stored one lists all of its LoRAs."""
+        async with self._write_lock:  # a write in progress may have them
+            is_current = self._listed_loras == self.attempt.loras
+        if not is_current:
+            await self.write()
 
     async def end(self, ending: str) -> None:
         """Write this attempt's record for the last time. `ending` is a stop reason or an error's code."""

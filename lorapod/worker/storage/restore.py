@@ -1,12 +1,14 @@
 """Bringing a job's files back from its store into its output folder."""
 
 import asyncio
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lorapod.core.errors import JobError
-from lorapod.core.files import sha256
+from lorapod.core.files import atomic_path, sha256
 from lorapod.formats.checkpoint import read_checkpoint
+from lorapod.formats.lora_file import step_of
 from lorapod.formats.output_folder import OutputFolder, checkpoints_among, first_and_last_previews, parse_preview_key
 from lorapod.formats.records import LOG_KEY, StoredLora, StoredPreview, StoredResult
 from lorapod.run_state import fingerprint
@@ -71,21 +73,10 @@ class Restorer:
 
     async def restore_loras(self) -> int:
         """Download the newest LoRAs, for a trainer that resumes from those. Return their step, or 0."""
-        lease = self._lease
-        if self._in_place:
-            return self._outputs.newest_step()
-        self._set_aside_with_warning()
-        step = 0
-        loras: list[StoredLora] = []
-        if lease.finished_result and not lease.differs_from(lease.finished_result.fingerprint):
-            step = lease.finished_result.steps_done
-            loras = lease.finished_result.loras
-        save = lease.newest_save
-        if save and save.step > step:
-            step = save.step
-            loras = save.loras
-        downloaded = await self._download([lora.file for lora in loras])
-        return step if downloaded else 0
+        step = self._outputs.newest_step() if self._in_place else await self._download_newest_loras()
+        if self._lease.guarded:
+            await asyncio.to_thread(self._keep_final_loras, step)
+        return step
 
     async def restore_previews(self, resume_step: int) -> RestoredPreviews:
         """Download the previews that earlier attempts generated up to the step that the job resumes from.
@@ -146,6 +137,30 @@ class Restorer:
             self._discard_changed_loras(changed)
             return False
         return all(key in downloaded for key in loras)
+
+    def _keep_final_loras(self, step: int) -> None:
+        """Copy an earlier run's final LoRAs to the names of a periodic save, since the trainer will overwrite them."""
+        name = self._outputs.name
+        for path in self._outputs.saves().get(None, []):
+            if step and step_of(path) == step:
+                periodic = path.with_name(f"{name}_{step:09d}{path.name.removeprefix(name)}")
+                with atomic_path(periodic) as partial:
+                    shutil.copyfile(path, partial)
+
+    async def _download_newest_loras(self) -> int:
+        lease = self._lease
+        self._set_aside_with_warning()
+        step = 0
+        loras: list[StoredLora] = []
+        if lease.finished_result and not lease.differs_from(lease.finished_result.fingerprint):
+            step = lease.finished_result.steps_done
+            loras = lease.finished_result.loras
+        save = lease.newest_save
+        if save and save.step > step:
+            step = save.step
+            loras = save.loras
+        downloaded = await self._download([lora.file for lora in loras])
+        return step if downloaded else 0
 
     async def _download(self, keys: Sequence[str]) -> list[str]:
         """Download files into the output folder, and return the keys of those that exist."""

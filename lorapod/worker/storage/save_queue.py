@@ -41,9 +41,7 @@ class SaveQueue:
         )
         if not with_loras:
             pending.drop_loras(pending.loras)
-        if self._in_place:  # the earlier saves are in the store already
-            self.drop_loras([key for earlier in self.saves for key in earlier.loras])
-        else:
+        if not self._in_place:  # there, the files are in the store already, and only wait for their checksums
             pending.hold()
         self.saves.append(pending)
         self.newest_error = None

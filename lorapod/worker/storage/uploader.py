@@ -1,7 +1,7 @@
 """Uploading a job's saves and previews while it trains.
 
-A checkpoint is sent only after all the LoRAs before it. So whenever a worker is lost, each LoRA is either in the store
-or is trained again by the attempt that resumes.
+A checkpoint is sent only after all the LoRAs before it, and their checksums. So whenever a worker is lost, each LoRA is
+either in the store and on record, or is trained again by the attempt that resumes.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from lorapod.stores.base import StoreError
 from lorapod.worker.deadline import Deadline
 from lorapod.worker.storage.job_log import JobLog
 from lorapod.worker.storage.lease import JobLease
+from lorapod.worker.storage.lora_list import record_loras
 from lorapod.worker.storage.pending_uploads import PendingUpload
 from lorapod.worker.storage.restore import PreviewSlot, RestoredPreviews
 from lorapod.worker.storage.save_queue import SaveQueue
@@ -239,6 +240,7 @@ class Uploader:
 
         newest = next((pending for pending in reversed(saves) if pending.checkpoint), None)
         if newest and is_checkpoint_due:
+            await self._lease.write_new_loras()
             await self._lease.put(newest.checkpoint, self._outdated_checkpoints(newest))
             newest.drop_checkpoint()
             self._checkpoint_due = started + self._interval_seconds
@@ -282,7 +284,8 @@ class Uploader:
         if latest is newest and not newest.is_leftover:
             self._queue.recorded = newest
             lease.attempt.save = newest.record
-            lease.write_soon()
+        record_loras(lease, [loras[key] for key in paths], self._retention)
+        lease.write_soon()
         if not self._in_place:
             log.info("Stored step %d in %s", newest.saved.step, lease.store.job_url)
         if self._is_working_copy and lease.attempt.save:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,7 +32,8 @@ async def publish_result(session: Session, checked: CheckedJob, outcome: JobOutc
     lease = session.lease
     finished = outcome.result["finished"]
     keys = [entry["file"] for field in ("loras", "last_loras", "samples") for entry in outcome.result[field]]
-    links = await _make_links(session, keys)
+    save_keys = [lora.key for save in outcome.listed_saves for lora in save.loras]
+    links = await _make_links(session, [*keys, *save_keys])
     has_report = await _store_result_and_report(session, checked, outcome)
     if lease.is_superseded and not finished:
         raise lease.superseded_error()
@@ -117,7 +119,7 @@ async def _push_in_time(session: Session, hub_repo: StoreLocation, outcome: JobO
         session.progress.warn(f"There was no time to push the LoRA to {hub_repo}. Send the job again to push it.")
         return outcome
     session.progress.warn(*warnings)
-    return JobOutcome(job=outcome.job, result=outcome.result | {"pushed_to": str(hub_repo)})
+    return replace(outcome, result=outcome.result | {"pushed_to": str(hub_repo)})
 
 
 async def _store_failure(session: Session, checked: CheckedJob, error: JobError) -> None:
@@ -164,7 +166,8 @@ async def _write_result(session: Session, checked: CheckedJob, result: Result, f
         # Keep the finished result, since this attempt at more steps did not finish.
         await lease.put({records.FINISHED_RESULT_KEY: finished.dump()})
 
-    origin = {"fingerprint": lease.attempt.fingerprint, "sources": source_digests(checked)}
+    attempt = lease.attempt
+    origin = {"fingerprint": attempt.fingerprint, "sources": source_digests(checked), "settings": attempt.settings}
     stored = records.StoredResult.model_validate(sanitise_result(result, session.context.redactor) | origin)
     await lease.put(
         {records.LOG_KEY: session.log.appended_to(lease.earlier_log), records.RESULT_KEY: stored.dump(), **files}

@@ -55,6 +55,7 @@ def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
         steps=result["steps_done"],
         loras=[LoraFile(**lora) for lora in result["loras"]],
         last_loras=[LoraFile(**lora) for lora in result["last_loras"]],
+        saves=outcome.saves.saves,
         previews=[preview for preview in previews if (session.outputs.folder / preview.file).exists()],
     )
 

@@ -7,10 +7,20 @@ from typing import Any
 
 from lorapod.core.results import Result
 from lorapod.formats.output_folder import first_and_last_previews
-from lorapod.formats.records import MAX_PROMPT_LENGTH, StoredLora, StoredResult, StoredSave
+from lorapod.formats.records import (
+    MAX_PROMPT_LENGTH,
+    RECORD_FIELDS,
+    Save,
+    SavedLora,
+    StoredLora,
+    StoredResult,
+    StoredSave,
+)
 from lorapod.preflight.dataset import sources_digest
 from lorapod.preflight.validate import CheckedJob
 from lorapod.run_state import fingerprint
+from lorapod.run_state.saves import JobSaves, dump_saves, list_saves, save_of_result
+from lorapod.worker.storage.lora_list import own_records
 from lorapod.worker.train.dataset import JobDataset
 from lorapod.worker.train.session import Session
 
@@ -23,6 +33,12 @@ class JobOutcome:
 
     job: CheckedJob  # a PreparedJob, if the attempt read its dataset
     result: Result  # without the fields that `complete_result` adds
+    saves: JobSaves
+
+    @property
+    def listed_saves(self) -> list[Save]:
+        """The saves that the result lists."""
+        return self.saves.for_result(self.result)
 
 
 def source_digests(checked: CheckedJob) -> dict[str, str]:
@@ -37,10 +53,10 @@ def replayed_outcome(
     steps = checked.process.train.steps
     if steps < finished.steps_done:
         session.progress.warn(f"steps is {steps}, but the job had reached step {finished.steps_done} already.")
-    result = finished.model_dump(exclude={"format", "status", "fingerprint", "sources"})
+    result = finished.model_dump(exclude={*RECORD_FIELDS, "status", "saves"})
     result["replayed"] = True
     result["resumed_from_step"] = finished.steps_done
-    return JobOutcome(job=dataset.job if dataset else checked, result=result)
+    return JobOutcome(job=dataset.job if dataset else checked, result=result, saves=_stored_saves(session, result))
 
 
 def trained_outcome(session: Session, checked: CheckedJob, dataset: JobDataset | None) -> JobOutcome:
@@ -81,7 +97,7 @@ def trained_outcome(session: Session, checked: CheckedJob, dataset: JobDataset |
         "dataset": dataset and dataset.job.report,
         "plan": default_plan | progress.plan,
     }
-    return JobOutcome(job=job, result=result)
+    return JobOutcome(job=job, result=result, saves=_stored_saves(session, result))
 
 
 def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, str]) -> Result:
@@ -97,12 +113,18 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
         located = {**entry, "path": str(folder / entry["file"]), "url": links.get(entry["file"])}
         return {key: value for key, value in located.items() if value is not None}
 
+    def path_of(lora: SavedLora) -> Path | None:
+        path = folder / lora.file
+        is_in_store = location is not None and location.kind == "folder"
+        return path if is_in_store or path.exists() else None  # a worker deletes its copies of the earlier saves
+
     timings = progress.timings()
     return result | {
         "output_path": outcome.job.process.training_folder,
         "store": location and str(location),
         "loras": [with_location(lora) for lora in result["loras"]],
         "last_loras": [with_location(lora) for lora in result["last_loras"]],
+        "saves": dump_saves(outcome.listed_saves, links, path_of),
         "samples": [with_location(sample) for sample in result["samples"]],
         "captions_path": progress.captions_folder and folder / progress.captions_folder.name,
         "tracking_url": progress.tracking_url or result.get("tracking_url"),
@@ -110,6 +132,19 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
         "cost": _cost(session, timings),
         "warnings": progress.warnings[:MAX_WARNINGS],
     }
+
+
+def _stored_saves(session: Session, result: Result) -> JobSaves:
+    """List the job's saves in the store. There are none unless the result's LoRAs are proved to be this job's."""
+    lease = session.lease
+    outputs = session.outputs
+    known = save_of_result(result)
+    if known is None:
+        return JobSaves(name=outputs.name, saves=[], loras=[])
+    keys = lease.keys | {lora.key for lora in lease.attempt.loras}  # The Hub keeps the outdated ones.
+    if session.in_place:  # The trainer adds and deletes files there.
+        keys = set(outputs.keys())
+    return list_saves(own_records(lease, outputs.name), keys, known=known)
 
 
 def _proven_save(session: Session) -> StoredSave | None:

@@ -29,6 +29,7 @@ class Jobs:
             "resolution": 64,
             "steps": 6,
             "save_every": 2,
+            "sample_every": 500,
             "sample_prompts": ["a cat"],
             "config": {"device": "cpu"},
         }

@@ -42,7 +42,7 @@ def test_everything_lands_in_the_store_and_a_second_sending_changes_nothing(jobs
     assert [sample["step"] for sample in first["samples"]] == [0, 6]
     assert b"Stored step 6" in files["log.txt"]
     stored = json.loads(files["result.json"])
-    assert stored["format"] == 1
+    assert stored["format"] == 2
     assert stored["loras"][0]["sha256"] == first["loras"][0]["sha256"]
     assert b"Signature" not in files["result.json"]
     assert [path.name for path in jobs.disk.glob("output/n/*") if "0000" in path.name or path.name == "resume"] == []
@@ -139,7 +139,7 @@ def test_an_unknown_jobs_loras_are_never_overwritten(jobs, s3, key):
 
 
 def test_a_later_releases_record_is_left_alone(jobs, folder):
-    folder.write("result.json", b'{"format": 2}')
+    folder.write("result.json", b'{"format": 3}')
     assert "newer lorapod" in conflict(jobs(folder))
 
 
