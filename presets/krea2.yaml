@@ -27,12 +27,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 500
+        save_every: 1000
       sample:
         sampler: flowmatch
-        sample_every: 500 # each round reads Turbo's weights, and then Raw's again
-        width: 768
-        height: 768
+        sample_every: 1000 # each round reads Turbo's weights, and then Raw's again
+        width: 1024
+        height: 1024
         # Previews on Turbo take 8 steps without guidance. These two are for previews on Raw or on a fine-tune.
         guidance_scale: 5.5 # diffusers' default of 4.5, which counts from 0
         sample_steps: 28

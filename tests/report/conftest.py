@@ -51,6 +51,7 @@ class TrainedJob:
         self.outputs = OutputFolder.of("n", job.process)
         self.previews = []
         self.last_loras = []
+        self.saves = []
         self.loras = [LoraFile(file=self.outputs.lora(e).name, expert=e.name) for e in job.model.experts]
 
     def write_previews(self, steps, frames=1):
@@ -67,6 +68,7 @@ class TrainedJob:
     def trained(self):
         model, process = self.prepared.model, self.prepared.process
         files = {"loras": self.loras, "last_loras": self.last_loras, "previews": self.previews}
+        files["saves"] = self.saves
         files["has_pairs"] = any(dataset.has_pairs for dataset in self.prepared.datasets)
         return TrainingSummary(name="n", model=model, process=process, steps=process.train.steps, **files)
 

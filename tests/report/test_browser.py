@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from lorapod.formats.metrics import Evaluation, TrainingHistory
+from lorapod.formats.records import Save, SavedLora
 from lorapod.report.summary import LoraFile
 from tests.support.console import launch_chromium
 from tests.support.media import photo, photos
@@ -24,6 +25,8 @@ def report(trained_job):
     job = trained_job(dataset_path="data", sample_prompts=[MARKUP, "w" * 300], steps=2000)
     job.write_previews(steps=range(0, 2001, 250))
     job.loras = job.last_loras = [LoraFile(file=f"{'n' * 100}.safetensors", step=2000)]
+    for step in range(250, 2001, 250):
+        job.saves.append(Save(step=step, loras=[SavedLora(file=f"n_{step:09d}.safetensors", step=step)]))
     evaluations = [Evaluation(kind="probe", step=step, losses={"": 1 / (step + 900)}) for step in range(0, 2001, 100)]
     job.outputs.metrics.write_bytes(TrainingHistory(losses=[0.5] * 2000, evaluations=evaluations).dump_metrics())
     (path := Path("report.html")).write_bytes(job.report())
@@ -53,3 +56,14 @@ def test_the_report_fits_fetches_nothing_and_runs_nothing(report, width, lines):
         assert cells[0].bounding_box()["width"] == width
         page.mouse.click(width / 2, 400)
         assert [cell.bounding_box()["width"] for cell in cells] == [box["width"] for box in boxes]
+
+
+def test_a_columns_link_downloads_the_lora_beside_the_report(report):
+    content = bytes(range(256))
+    Path("n_000000500.safetensors").write_bytes(content)
+    with sync_playwright() as playwright:
+        page = launch_chromium(playwright).new_page()
+        page.goto(report)
+        with page.expect_download() as download:
+            page.get_by_text("LoRA of step 500").click()
+        assert download.value.path().read_bytes() == content
