@@ -123,6 +123,7 @@ def models_tables() -> str:
         rows = [_choice_row(model, kind) for model in proposals(kind)]
         parts.append(f"### {goal}\n\n{_table(header, rows)}")
     header = ["Model", "Hub repo", "Download", "Rank", "Steps", "Resolution", "Timesteps", "EMA", "Bundle subfolder"]
+    header += ["Saves and previews", "Preview size"]
     parts.append(f"### Weights and defaults\n\n{_table(header, map(_defaults_row, proposals(*GOALS)))}")
     return "\n\n".join(parts)
 
@@ -146,6 +147,8 @@ def _defaults_row(model: Model) -> list[str]:
         process.train.timestep_type,
         f"{ema.ema_decay:g}" if ema.use_ema else "no",
         f"`{model.subfolder}`",
+        f"every {process.save.save_every:,} steps",
+        f"{process.sample.width} x {process.sample.height}",
     ]
 
 

@@ -211,7 +211,10 @@ class Params(_Strict):
         "Any other value gets a warning, because ostris/ai-toolkit would ignore it.",
         "a number above 0, such as 16",
     )
-    save_every: Count | None = _param("The number of steps between saves.", "a whole number above 0, such as 250")
+    save_every: Count | None = _param(
+        "The number of steps between saves. Alone, it also [sets the previews' steps](saves.md#when-a-job-saves).",
+        "a whole number above 0, such as 250",
+    )
     num_frames: Frames | None = _param(
         "For Wan: the number of frames taken from each clip. The default, 1, trains on images only. For "
         "image-to-video it is 33.",
@@ -230,7 +233,9 @@ class Params(_Strict):
         "The training resolution. With a list, every image is trained at each resolution in it.",
         "a number of pixels from 32 to 8192, or a list of them",
     )
-    sample_every: Count | None = _param("The number of steps between previews.", "a whole number above 0, such as 500")
+    sample_every: Count | None = _param(
+        "The number of steps between previews. Alone, it also sets `save_every`.", "a whole number above 0, such as 500"
+    )
     sample_prompts: Annotated[list[_Prompt], Field(max_length=MAX_PROMPTS)] | None = _param(
         "The prompts of the previews. An empty list turns previews off.",
         "a list of up to 100 prompts, each a string or an object with a prompt",

@@ -69,6 +69,7 @@ class Laptop:
         self.endpoint = cloud.add_endpoint("abc123", env=store.env)
         params = {"name": "n", "dataset_path": str(photos(folder / "photos")), "resolution": 64, "steps": 6}
         self._params = params | {"save_every": 2, "sample_prompts": ["a cat"], "config": {"device": "cpu"}}
+        self._params["sample_every"] = 500
 
     def request(self, runpod=None, **params):
         request = {"model": "flux_dev", "params": self._params | params}

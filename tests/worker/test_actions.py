@@ -48,7 +48,7 @@ def test_list_models():
             "lora_rank": 16,
             "lora_alpha": 16,
             "save_every": 250,
-            "sample_every": 500,
+            "sample_every": 250,
             "resolution": [512, 768, 1024],
             "num_frames": 1,
         },

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapod.bootstrap import trainer
+from lorapod.config.presets import has_own_prompts
 from lorapod.config.samples import previews_of
 from lorapod.core.cancellation import run_uninterrupted
 from lorapod.core.errors import JobError
@@ -18,6 +19,7 @@ from lorapod.planning.job_plan import workload_of
 from lorapod.planning.precompile import Precompile, PrecompileTask, precompiling, without_precompile
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 from lorapod.run_state import fingerprint, scratch
+from lorapod.run_state.job_settings import settings_to_store
 from lorapod.weights.cache_dirs import in_use
 from lorapod.weights.download_task import WeightsTask, provide_weights
 from lorapod.weights.verify import check_weights
@@ -114,6 +116,13 @@ async def claim_and_restore(session: Session, job: PreparedJob) -> int:
     previews = previews_of(job.model, job.process)
     redactor = session.context.redactor
     lease.attempt.prompts = [redactor.text(preview.prompt)[: records.MAX_PROMPT_LENGTH] for preview in previews]
+    lease.attempt.settings = settings_to_store(
+        job.model,
+        job.process,
+        has_pairs=any(dataset.has_pairs for dataset in job.datasets),
+        has_own_prompts=has_own_prompts(job.params),
+        uses_builtin_trainer=session.backend.is_builtin,
+    )
     session.folder_guard.require_available()
     await lease.claim()
     scratch.take_back(session.scratch_folder)

@@ -59,7 +59,7 @@ def test_a_previewed_step_has_its_lora_without_a_checkpoint_and_each_phase_repor
             phases.append(event.name)
 
     monkeypatch.setattr(liveness, "report_work", lambda: working.update(phases[-1:]))
-    outputs = run(steps=5, sample_prompts=["a cat"], sample_every=2, on_event=note_phase).outputs
+    outputs = run(steps=5, sample_prompts=["a cat"], sample_every=2, save_every=9, on_event=note_phase).outputs
     assert outputs.saved_steps() == [2, 4]
     assert list(outputs.checkpoints()) == [5]
     assert working == {"encoding", "loading", "training", "evaluating", "previews"}
