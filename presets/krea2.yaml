@@ -27,7 +27,7 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 250
+        save_every: 1000
       sample:
         sampler: flowmatch
         sample_every: 1000 # each round reads Turbo's weights, and then Raw's again
