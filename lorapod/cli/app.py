@@ -4,6 +4,7 @@ Each command imports the code that does its work only when it runs, so that `--h
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -23,6 +24,7 @@ from lorapod.cli.flags import (
     value_option,
     with_request_flags,
 )
+from lorapod.cli.generate_flags import GenerateFlags
 
 if TYPE_CHECKING:
     from lorapod.cli.terminal import ExitCode, Terminal
@@ -117,6 +119,30 @@ def train(
         ),
         as_json=as_json,
         flags=flags,
+    )
+
+
+@app.command()
+@with_request_flags
+def generate(
+    flags: GenerateFlags,
+    endpoint: EndpointFlag = None,
+    pod: PodFlag = None,
+    out: Annotated[Path | None, value_option("DIR", "Put the files in a new folder in DIR. Default: ./output.")] = None,
+    yes: YesFlag = False,
+    logs: LogsFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Try a LoRA: generate pictures, edits or clips, and compare strengths and saves.
+
+    Without --pod or --endpoint, it runs on this computer. If that has no GPU for it, you are offered the job's endpoint
+    or a pod, which --yes does not accept. Ctrl-C stops it, and keeps the pictures that are done.
+    """
+    from lorapod.cli.commands.generate import run_generate
+
+    _run(
+        lambda terminal: run_generate(terminal, flags, endpoint=endpoint, pod=pod, out=out, yes=yes, logs=logs),
+        as_json=as_json,
     )
 
 

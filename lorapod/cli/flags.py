@@ -173,18 +173,19 @@ class RequestFlags:
     ] = None
 
 
-_LEADING_FLAGS = 7  # the first fields of RequestFlags are the most used, so the help lists them first
+_LEADING_FLAGS = 7  # the first fields of such a class are the most used, so the help lists them first
 
 
 def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command one flag for each field of RequestFlags, and pass it their values as its first argument."""
-    request_parameters = list(inspect.signature(RequestFlags).parameters.values())
-    own_parameters = list(inspect.signature(command).parameters.values())[1:]
+    """Give a command one flag for each field of its first argument, a dataclass, and pass it their values there."""
+    first_parameter, *own_parameters = inspect.signature(command).parameters.values()
+    flags_class = first_parameter.annotation
+    request_parameters = list(inspect.signature(flags_class).parameters.values())
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         request_values = {parameter.name: values.pop(parameter.name) for parameter in request_parameters}
-        command(RequestFlags(**request_values), **values)
+        command(flags_class(**request_values), **values)
 
     # Typer builds a command's flags from its signature and annotations.
     parameters = [*request_parameters[:_LEADING_FLAGS], *own_parameters, *request_parameters[_LEADING_FLAGS:]]

@@ -156,4 +156,6 @@ def _counter(status: Status) -> str:
         return f"{format_duration(status.waited)} of at most {limit}"
     if status.state == "queued":
         return format_duration(status.waited)
+    if status.action == "generate":
+        return f"{step_fraction(status)} done"
     return f"step {step_fraction(status)}"

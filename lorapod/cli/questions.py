@@ -1,10 +1,10 @@
-"""The questions that `train` asks in a terminal."""
+"""The questions that `train` and `generate` ask in a terminal."""
 
 from collections.abc import Sequence
 
 from lorapod.cli.terminal import Terminal
 from lorapod.client import Offer
-from lorapod.client.display import choice_rows, shared_rows
+from lorapod.client.display import choice_rows, offer_rows, shared_rows
 from lorapod.client.proposal import Proposal
 from lorapod.client.questions import NO_PROMPT_WORDS, Questions, UnansweredError
 from lorapod.core.errors import JobError
@@ -66,6 +66,22 @@ def choose_pod(terminal: Terminal, proposal: Proposal, *, may_ask: bool) -> Offe
         terminal.confirm("Rent this pod?")
         return offers[0]
     return offers[_choose(terminal, "Rent a pod? Type 1 for the cheapest, or 2 for the fastest. [1/2/N]", labels)]
+
+
+def accept_endpoint(terminal: Terminal, proposal: Proposal, *, may_ask: bool) -> Offer:
+    """Show the offer of an endpoint that the user did not ask for. As with a pod, only a typed answer accepts it."""
+    (offer,) = proposal.offers
+    terminal.info(f"{proposal.why_not_here}\nYou can use the endpoint that trained the job.")
+    terminal.info_rows(offer_rows(offer))
+    terminal.warn(*offer.warnings)
+    if not may_ask:
+        raise JobError(
+            "gpu",
+            f"{proposal.why_not_here} Nothing was started, because the command did not ask for a rented GPU. Pass "
+            f"--endpoint {offer.endpoint} or --pod auto.",
+        )
+    terminal.confirm("Use this endpoint?")
+    return offer
 
 
 def _model_row(model: Model) -> list[str]:

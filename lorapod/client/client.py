@@ -12,12 +12,16 @@ from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
+from lorapod.client.generation.download import error_of, remove_inputs
+from lorapod.client.generation.history import forget_old
+from lorapod.client.generation.offers import propose_generation
 from lorapod.client.job import Job
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
 from lorapod.client.offer import Offer
 from lorapod.client.offers.endpoint import endpoint_offer
 from lorapod.client.offers.local import local_offer
+from lorapod.client.offers.new_prompts import point_to_generate
 from lorapod.client.offers.pod import pod_offer
 from lorapod.client.offers.stored_job import compare_with_store
 from lorapod.client.pod_options import AUTO, parse_options
@@ -30,10 +34,11 @@ from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
+from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path, read_forced_params
 from lorapod.core.suggestions import did_you_mean
 from lorapod.core.validation import format_value, is_oversized
-from lorapod.formats.pod_order import PodOrder
+from lorapod.formats.pod_order import JobAction, PodOrder
 from lorapod.formats.records import INPUT_PREFIX
 from lorapod.run_state.fingerprint import digest
 from lorapod.runpod_api.rest import Pod
@@ -42,7 +47,7 @@ _REFRESH_THREADS = 8
 
 
 class Client:
-    """A client that quotes, starts and finds training jobs.
+    """A client that quotes, starts and finds the jobs that train a LoRA or generate with one.
 
     Keys and settings come from the environment; `.env` files are not read. Every failure is a `JobError`.
 
@@ -57,6 +62,7 @@ class Client:
         self.services = Services(absolute_path(home) if home else None)
         self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
+        self._histories = {"train": self._history, "generate": JobHistory(self.services.home, "generate")}
 
     def prepare(
         self,
@@ -72,7 +78,8 @@ class Client:
 
         Args:
             request: A worker's `input`, such as `{"model": ..., "params": {...}}`, with an optional `runpod` block.
-                If it names no model, the endpoint's is used, or else `LORAPOD_MODEL`.
+                If it names no model, the endpoint's is used, or else `LORAPOD_MODEL`. Its action is
+                `train` or `generate`.
             endpoint: The id or name of a serverless endpoint to run on.
             pod: The GPU of a pod to rent, or several with commas between them, in order of preference. "auto" takes
                 the GPUs of the `runpod` block, or else those in stock on which the job costs and takes least.
@@ -103,6 +110,37 @@ class Client:
         proposal = self._propose(request, endpoint, pod, out, questions, name=name, may_choose_place=True)
         return self._compared_with_earlier_jobs(proposal)
 
+    def generate(
+        self,
+        request: dict[str, Any],
+        *,
+        endpoint: str | None = None,
+        pod: str | None = None,
+        out: Path | str | None = None,
+    ) -> Result:
+        """Generate pictures, download them, and return the `generate` result with their local paths.
+
+        The arguments are those of `prepare`, and the request needs no `action`. A remote request is billed with no
+        question. One that is cancelled or reaches its cap returns the pictures that are done.
+
+        Raises:
+            JobError: The request was refused, or has failed.
+        """
+        _check_arguments(request, endpoint, pod)
+        offer = self.prepare(request | {"action": "generate"}, endpoint=endpoint, pod=pod, out=out)
+        try:
+            with contextlib.closing(self.submit(offer)) as job:
+                job.wait()
+                result = job.fetch()
+        except KeyboardInterrupt:
+            started = self.find_duplicate(offer)
+            if started:
+                started.cancel()
+            raise
+        if result["status"] == "error":
+            raise error_of(offer.name, result)
+        return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
+
     def quote(self, request: dict[str, Any], *, endpoint: str | None = None, pod: str | None = None) -> Offer:
         """Quote a request as if it were a new job, and assume what it leaves open. The offer is only for showing."""
         answers = AssumedAnswers()
@@ -129,10 +167,9 @@ class Client:
         duplicate = self.find_duplicate(offer)
         if duplicate:
             return duplicate
-        if offer.costs_money:
-            self._upload_inputs(offer)
-            if offer.endpoint and offer.updates_endpoint:
-                offer.warnings += endpoint_code.update_code(self.services, offer.endpoint)
+        if offer.action == "generate":
+            return self._submit_generation(offer)
+        self._prepare_worker(offer)
 
         record = _new_record(offer, self.services.clock.now())
         requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
@@ -153,6 +190,9 @@ class Client:
         Raises:
             JobError: A different job with the same name and store is in progress.
         """
+        if offer.action == "generate":  # Its name is new, so only this same offer can have started such a job.
+            job_folder = self._histories["generate"].find(offer.name)
+            return Job(self.services, job_folder) if job_folder else None
         for job_folder, record in self._history.entries():
             awaits_fetch = record.state == "finished" and not record.is_fetched
             if record.digest == offer.digest and (awaits_fetch or not record.has_ended):
@@ -166,7 +206,7 @@ class Client:
         return None
 
     def job(self, name: str | None = None) -> Job:
-        """Return the latest job with that name, or the latest of all jobs if no name is given.
+        """Return the latest job with that name, or the latest training job if no name is given.
 
         A `Job.id`, a pod's id or the id of a job in an endpoint's queue also works as the name. If this computer
         has no such job, RunPod's pods are searched for one that another computer started.
@@ -187,19 +227,23 @@ class Client:
         advice = did_you_mean(name or "", names) or "`lorapod jobs` lists your jobs."
         raise JobError("invalid_request", f"There is no job named {format_value(name)}. {advice}")
 
-    def jobs(self) -> list[Job]:
-        """Return the jobs that this computer has recorded, oldest first. RunPod is not contacted."""
-        return [Job(self.services, job_folder) for job_folder, _ in self._history.entries()]
+    def jobs(self, action: JobAction = "train") -> list[Job]:
+        """Return the jobs of an action that this computer has recorded, oldest first. RunPod is not contacted."""
+        return [Job(self.services, job_folder) for job_folder, _ in self._histories[action].entries()]
 
     def statuses(self) -> list[Status]:
         """Refresh every job, and return their statuses, oldest first.
 
         The list includes the pods that lorapod started from other computers on the same RunPod account. As in
-        `Job.refresh`, a pod that should have ended is removed, and nothing is started.
+        `Job.refresh`, a pod that should have ended is removed, and nothing is started. A job that generates is listed
+        only until it ends.
         """
         self._discover_pods()
+        generating = [folder for folder, record in self._histories["generate"].entries() if not record.has_ended]
+        jobs = self.jobs() + [Job(self.services, job_folder) for job_folder in generating]
         with ThreadPoolExecutor(_REFRESH_THREADS) as pool:
-            return list(pool.map(Job.refresh, self.jobs()))
+            statuses = sorted(pool.map(Job.refresh, jobs), key=lambda status: status.created)
+        return [status for status in statuses if status.action == "train" or not status.has_ended]
 
     def check(
         self,
@@ -272,6 +316,10 @@ class Client:
         services = self.services
         endpoint = endpoint and endpoint.strip()
         original = map_leaves(request, _path_to_text)
+        if original.get("action") == "generate":
+            return propose_generation(
+                services, original, questions, endpoint=endpoint, pod=pod, out=out, may_choose_place=may_choose_place
+            )
         require_supported_request(original)
         options = parse_options(original.get("runpod"))
         forced_params = read_forced_params(options.env) if pod else services.settings.forced_params
@@ -309,9 +357,13 @@ class Client:
     def _compared_with_earlier_jobs(self, proposal: Proposal) -> Proposal:
         """Find out whether a remote job would train anything new, or be refused, before it is paid for."""
         offer = proposal.offers[0]
-        if not offer.costs_money:
+        if offer.action == "generate":
             return proposal
-        compare_with_store(self.services, proposal.offers)
+        if offer.costs_money:
+            compare_with_store(self.services, proposal.offers)
+        point_to_generate(self.services, proposal.offers)
+        if offer.where == "local":
+            return proposal
         if offer.stored_result:
             return Proposal([offer])
         for _, record in self._history.entries():
@@ -323,6 +375,34 @@ class Client:
                     )
                 break
         return proposal
+
+    def _submit_generation(self, offer: Offer) -> Job:
+        """Start a job that generates. Once it has a record, its end removes the uploads."""
+        history = self._histories["generate"]
+        now = self.services.clock.now()
+        try:
+            self._prepare_worker(offer)
+            with history.locked_for_adding():
+                forget_old(history, now)
+                job_folder = history.find(offer.name) or history.add(
+                    _new_record(offer, now), JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
+                )
+        except BaseException:
+            if offer.files:
+                with contextlib.closing(self.services.open_store(offer.store, offer.name)) as store:
+                    remove_inputs(store)
+            raise
+        job = Job(self.services, job_folder)
+        job.start()
+        return job
+
+    def _prepare_worker(self, offer: Offer) -> None:
+        """Give a remote worker its input files and its code."""
+        if not offer.costs_money:
+            return
+        self._upload_inputs(offer)
+        if offer.endpoint and offer.updates_endpoint:
+            offer.warnings += endpoint_code.update_code(self.services, offer.endpoint)
 
     def _upload_inputs(self, offer: Offer) -> None:
         """Check that this computer can read the store, and upload the input files that the store lacks."""
@@ -337,11 +417,10 @@ class Client:
                 store.put(new_files)
 
     def _find_latest(self, name: str | None) -> JobFolder | None:
-        for job_folder, record in reversed(self._history.entries()):
-            run_ids = [run.id for run in record.runs]
-            if name is None or name in (record.name, job_folder.path.name, *run_ids):
-                return job_folder
-        return None
+        job_folder = self._history.find(name)
+        if job_folder is None and name is not None:
+            return self._histories["generate"].find(name)
+        return job_folder
 
     def _discover_pods(self) -> None:
         """Record lorapod's pods that this computer does not know yet, and remove the pods whose runs have ended."""
@@ -352,17 +431,20 @@ class Client:
             pods = [pod for pod in self.services.rest.pods() if order_of(pod)]
             if not pods:
                 return
-            if self._unknown_pods(pods):
-                with self._history.locked_for_adding(is_urgent=True):
+            for action in {order.action for _, order in self._unknown_pods(pods)}:
+                history = self._histories[action]
+                with history.locked_for_adding(is_urgent=True):
                     for pod, order in self._unknown_pods(pods):
-                        self._history.add(self._record_for_pod(pod, order), JobRequests())
-            for job in self.jobs():
+                        if order.action == action:
+                            history.add(self._record_for_pod(pod, order), JobRequests())
+            for job in self.jobs() + self.jobs("generate"):
                 job.remove_stray_pods(pods)
         except JobError as error:
             self.trouble = str(error)
 
     def _unknown_pods(self, pods: list[Pod]) -> list[tuple[Pod, PodOrder]]:
-        known_tokens = {run.token for _, record in self._history.entries() for run in record.runs}
+        records = [record for history in self._histories.values() for _, record in history.entries()]
+        known_tokens = {run.token for record in records for run in record.runs}
         orders = [(pod, order_of(pod)) for pod in pods]
         return [(pod, order) for pod, order in orders if order and order.run not in known_tokens]
 
@@ -380,6 +462,7 @@ class Client:
         )
         volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
         return JobRecord(
+            action=order.action,
             name=order.name,
             model=order.model,
             where="pod",
@@ -411,6 +494,7 @@ def _path_to_text(value: Any) -> Any:
 
 def _new_record(offer: Offer, now: float) -> JobRecord:
     record = JobRecord(
+        action=offer.action,
         name=offer.name,
         model=offer.model,
         where=offer.where,

@@ -50,9 +50,18 @@ def describe_default_job(model: Model, kind: str) -> str:
     return f"about {format_usd(job.usd)} on an {QUOTED_GPU}, or your own GPU with {job.min_vram_gb} GB"
 
 
+def count_pictures(count: int) -> str:
+    return "1 picture" if count == 1 else f"{count:,} pictures"
+
+
 def offer_rows(offer: Offer) -> dict[str, str]:
     """Return the labels and texts of the table that a user sees before confirming a job."""
     rows = {"Job": f"{offer.name} ({offer.model}, {offer.steps:,} steps)"}
+    if offer.action == "generate":
+        rows = {"Job": f"{count_pictures(offer.steps)} with {offer.model}"}
+        rows["LoRA"] = ", and ".join(offer.loras) or "none"
+        if offer.upload_bytes:
+            rows["LoRA"] += f" ({format_bytes(offer.upload_bytes)} to send)"
     if offer.stored_result:
         return rows | {"Store": offer.store.url, "Output": str(offer.out / offer.name)}
     if offer.dataset:

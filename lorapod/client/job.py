@@ -14,6 +14,8 @@ from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
 from lorapod.client.drivers.local import LocalDriver
 from lorapod.client.drivers.pod import PodDriver, stray_pods
+from lorapod.client.generation.download import fetch_pictures
+from lorapod.client.generation.lifecycle import GenerationLifecycle
 from lorapod.client.job_folders import Edit, JobFolder
 from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
@@ -42,6 +44,7 @@ from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Pod
 
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}
+_LIFECYCLES = {"train": JobLifecycle, "generate": GenerationLifecycle}
 _LOCAL_POLL_SECONDS = 0.25
 
 
@@ -54,12 +57,14 @@ class Job:
     Attributes:
         name: The job's name, which is also the name of its folder in the store and in the output folder.
         id: An id that is unique on this computer. Several jobs may have the same name.
+        action: "train" or "generate". A job that generates has no saves, and cannot be resumed.
     """
 
     def __init__(self, services: Services, job_folder: JobFolder) -> None:
         record = job_folder.read()
         self.name = record.name
         self.id = job_folder.path.name
+        self.action = record.action
         self._services = services
         self._clock = services.clock
         self._job_folder = job_folder
@@ -177,6 +182,7 @@ class Job:
 
     def check_resume(self, *, steps: int | str | None = None, max_cost_usd: float | None = None) -> int | None:
         """Raise if `resume` would train nothing new with these arguments. Return the total that `steps` stands for."""
+        self._require_training()
         record = self._job_folder.read()
         require_own_job(record)
         total = total_steps(record, steps)
@@ -194,6 +200,7 @@ class Job:
         Raises:
             JobError: Another computer started the job.
         """
+        self._require_training()
         record = self._job_folder.read()
         require_own_job(record)
         steps = total_steps(record, steps)
@@ -231,7 +238,7 @@ class Job:
         `Client.submit` and `resume` call this.
         """
         with self._job_folder.editing(self._clock, needs_lock=True) as edit:
-            JobLifecycle(self._driver(edit)).start_run_if_needed(is_first=True)
+            self._lifecycle(edit).start_run_if_needed(is_first=True)
         record = edit.record
         if record.state == "failed" and record.result:
             error = JobError(record.result["code"], record.result["error"])
@@ -251,6 +258,8 @@ class Job:
         For a job that is still running or has failed, this is its newest save. The result's `loras` is empty if
         nothing has been saved yet. Another job's files under the same name are never returned.
 
+        A job that generates returns its `generate` result, with the pictures that are done.
+
         Args:
             out: The output folder. The default is the one that the job was prepared with.
             on_file: A function that is called with a description of each download before it starts.
@@ -259,6 +268,8 @@ class Job:
         Raises:
             JobError: The store cannot be read, a LoRA is missing or damaged, or the folder cannot be written.
         """
+        if self.action == "generate":
+            return fetch_pictures(self.store(), self._job_folder, self._folder_in(out), self._clock, on_file)
         warnings: list[str] = []
         if recover:
             try:
@@ -399,7 +410,7 @@ class Job:
     def log(self) -> str:
         """Return the job's log so far. On an endpoint, the log is updated only with each save."""
         if self._job_folder.read().where == "endpoint":
-            if not self._own_files().owns_log:
+            if self.action == "generate" or not self._own_files().owns_log:
                 return ""
             return self.store().read(LOG_KEY).get(LOG_KEY, b"").decode(errors="replace")
         log_file = self._job_folder.log_file
@@ -432,7 +443,7 @@ class Job:
         with self._job_folder.editing(self._clock) as edit:
             record = edit.record
             if not record.has_ended:
-                lifecycle = JobLifecycle(self._driver(edit))
+                lifecycle = self._lifecycle(edit)
                 # Several processes may follow one job. They share a poll that one of them has just made.
                 is_fresh = 0 <= self._clock.now() - record.looked < self._poll_seconds / 2
                 was_paused = record.state == "paused"
@@ -472,6 +483,15 @@ class Job:
     def _driver(self, edit: Edit) -> Driver:
         return _DRIVERS[edit.record.where](self._services, self._job_folder, edit, self.store)
 
+    def _lifecycle(self, edit: Edit) -> JobLifecycle:
+        return _LIFECYCLES[self.action](self._driver(edit))
+
+    def _require_training(self) -> None:
+        if self.action != "train":
+            raise JobError(
+                "invalid_request", f"{self.name} generates pictures, and trains nothing. Name a training job instead."
+            )
+
     def _kept_pods(self, edit: Edit) -> KeptPods:
         return KeptPods(PodDriver(self._services, self._job_folder, edit, self.store))
 
@@ -484,4 +504,5 @@ class Job:
         return saves.find_saves(record, own_files, self.store(), result, is_quick=False)
 
     def _own_files(self) -> OwnFiles:
+        self._require_training()
         return OwnFiles(self._job_folder.read(), self.store())

@@ -1,4 +1,4 @@
-"""The folders in LORAPOD_HOME/jobs/, which several processes share.
+"""The folders in LORAPOD_HOME/jobs/ and generations/, which several processes share.
 
 Ending a job's bill must not depend on them. A process that is suspended may hold a folder's lock for ever, and the
 disk may be full. So a record can be edited without either: the changes then stay in this process's memory.
@@ -15,9 +15,11 @@ from lorapod.core.clock import Clock
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write, locked_within, make_writable_folder, retry_while_in_use
 from lorapod.formats import records
+from lorapod.formats.pod_order import JobAction
 
 _RECORD_FILE = "job.json"
 _REQUESTS_FILE = "request.json"
+_FOLDER_BY_ACTION = {"train": "jobs", "generate": "generations"}
 _CANCELLED = "cancelled"
 _BRIEF_LOCK_SECONDS = 5  # for an edit that can do without the lock
 _LONG_LOCK_SECONDS = 120  # for one that cannot
@@ -166,11 +168,11 @@ class JobFolder:
 
 
 class JobHistory:
-    """All of the job folders in one LORAPOD_HOME."""
+    """The folders of one action's jobs in one LORAPOD_HOME."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, action: JobAction = "train") -> None:
         self._home = home
-        self._jobs_folder = home / "jobs"
+        self._jobs_folder = home / _FOLDER_BY_ACTION[action]
 
     def entries(self) -> list[tuple[JobFolder, JobRecord]]:
         """Return each job's folder and record, oldest first. An unreadable record is skipped, to not hide the rest."""
@@ -180,6 +182,14 @@ class JobHistory:
             with contextlib.suppress(JobError):
                 entries.append((job_folder, job_folder.read()))
         return sorted(entries, key=lambda entry: entry[1].created)
+
+    def find(self, name: str | None) -> JobFolder | None:
+        """Return the latest job with that name, id or RunPod id, or for None the latest of all."""
+        for job_folder, record in reversed(self.entries()):
+            run_ids = [run.id for run in record.runs]
+            if name is None or name in (record.name, job_folder.path.name, *run_ids):
+                return job_folder
+        return None
 
     @contextlib.contextmanager
     def locked_for_adding(self, *, is_urgent: bool = False) -> Iterator[None]:

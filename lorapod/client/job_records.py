@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from lorapod.client.store_access import StoreAccess
 from lorapod.formats import records
-from lorapod.formats.pod_order import PodOrder
+from lorapod.formats.pod_order import JobAction, PodOrder
 
 State = Literal["queued", "starting", "running", "stopping", "paused", "finished", "stopped", "failed"]
 Where = Literal["local", "endpoint", "pod"]
@@ -70,6 +70,7 @@ class JobRecord(records.VersionedRecord):
     """The content of job.json: everything that the client knows about a job, except its request."""
 
     format: int = 2
+    action: JobAction = "train"  # For "generate", the steps are pictures.
     name: str
     model: str
     where: Where
@@ -117,6 +118,11 @@ class JobRecord(records.VersionedRecord):
         if self.where == "endpoint":
             return {run.id for run in self.runs if run.id}
         return {run.token for run in self.runs}
+
+    @property
+    def retry_advice(self) -> str:
+        """How the user tries again after a failure, as the end of a sentence."""
+        return "resume the job" if self.action == "train" else "send the request again"
 
     def kept_run(self, token: str) -> JobRun | None:
         """Return the run with that token, if its pod is still kept."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from lorapod.client.job_records import Where
 from lorapod.client.store_access import StoreAccess
+from lorapod.formats.pod_order import JobAction
 
 
 @dataclass(kw_only=True)
@@ -14,6 +15,7 @@ class Offer:
     """A job that has been checked and quoted, and has cost nothing yet. Pass it to `Client.submit` to start it.
 
     Attributes:
+        action: "train" or "generate".
         name: The job's name. It is generated if the request has none.
         model: The model's key, such as "flux_dev".
         where: "local", "endpoint" or "pod".
@@ -23,7 +25,8 @@ class Offer:
         is_new_store: Whether no store was set, so that a private repo on the Hub is used. Submitting creates the
             repo if it does not exist.
         out: The output folder. `Job.fetch` puts the job's files in `<out>/<name>/`.
-        steps: The total number of training steps.
+        steps: The total number of training steps, or of pictures to generate.
+        loras: For "generate": a description of each LoRA that is used, to show to the user.
         max_cost_usd: The spending cap. Only a job on this computer can have None.
         has_default_cap: Whether the request sets no cap, so that `max_cost_usd` was chosen from the quote.
         keys: The names of this computer's keys that the worker is given, each with the reason. It holds no value.
@@ -38,6 +41,7 @@ class Offer:
             starts nothing and costs nothing, and `Job.fetch` downloads the stored files.
     """
 
+    action: JobAction = "train"
     name: str
     model: str
     where: Where
@@ -47,6 +51,7 @@ class Offer:
     is_new_store: bool = False
     out: Path
     steps: int
+    loras: list[str] = field(default_factory=list)
     max_cost_usd: float | None
     has_default_cap: bool = False
     keys: dict[str, str] = field(default_factory=dict)

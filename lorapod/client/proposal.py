@@ -13,10 +13,12 @@ from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.questions import Questions, UnansweredError
 from lorapod.client.services import Services
 from lorapod.config.request import parse_request
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.hardware import nvml
 from lorapod.hardware.device import can_train_here, choose_device, gpu_of_device
+from lorapod.models import Model
 
 _RUN_INIT = "To train on a rented GPU, run `lorapod init`, and then this command again."
 
@@ -51,7 +53,7 @@ def propose_place(
     draft = Draft(services.settings, request, out, None)
     if draft.job.process.device == "cpu":  # A pod would train on its CPU too.
         return Proposal([local_offer(services, request, out, questions)])
-    problem = _gpu_problem(draft)
+    problem = gpu_problem(draft.job.model, draft.job.process, needs_own_torch=draft.settings.uses_builtin_trainer)
     if problem is None:
         try:
             return Proposal([local_offer(services, request, out, questions)])
@@ -70,19 +72,18 @@ def propose_place(
         raise problem.followed_by(f"A pod cannot be offered either. {error}") from None
 
 
-def _gpu_problem(draft: Draft) -> JobError | None:
-    """Return why this computer cannot train the job, as far as that shows without the dataset."""
+def gpu_problem(model: Model, process: ProcessConfig, *, needs_own_torch: bool, verb: str = "train") -> JobError | None:
+    """Return why this computer cannot run the job, as far as that shows without planning it."""
     if not can_train_here():
         return JobError("gpu", "On Windows, lorapod can train only inside WSL.")
-    job = draft.job
     try:
-        gpu = gpu_of_device(job.process.device or "cuda")
+        gpu = gpu_of_device(process.device or "cuda")
     except JobError as error:  # Its driver is broken.
         return error
     try:
-        choose_device(job.model, job.process)
-        if gpu and draft.settings.uses_builtin_trainer:
+        choose_device(model, process)
+        if gpu and needs_own_torch:
             nvml.require_driver(gpu)
     except JobError as error:
-        return error if gpu else JobError("gpu", f"This computer has no GPU that can train {job.model.key}.")
+        return error if gpu else JobError("gpu", f"This computer has no GPU that can {verb} {model.key}.")
     return None

@@ -5,6 +5,7 @@ from typing import Any
 
 from lorapod.client.drivers.pod_volume import USD_PER_GB_DAY
 from lorapod.client.job_records import ENDED_STATES, JobRecord, JobRun, State, Where
+from lorapod.formats.pod_order import JobAction
 from lorapod.runpod_api.rest import CONSOLE
 
 
@@ -26,6 +27,7 @@ class Status:
     Attributes:
         name: The job's name.
         job_id: The job's `Job.id`, which tells it from other jobs of that name.
+        action: "train" or "generate". For "generate", `step` and `steps_total` count pictures.
         model: The model's key.
         where: "local", "endpoint" or "pod".
         state: One of the states above.
@@ -89,6 +91,7 @@ class Status:
     result: dict[str, Any] | None
     trouble: str | None = None
     job_id: str = ""
+    action: JobAction = "train"
 
     @property
     def has_ended(self) -> bool:
@@ -106,7 +109,9 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
 
     step = progress.get("step") or 0
     stored_step = progress.get("stored_step")
-    if has_ended:
+    if has_ended and record.action == "generate":
+        step = len(result.get("images") or [])
+    elif has_ended:
         step = result.get("steps_done", step)
         stored_step = result.get("steps_done", stored_step)
     usd = progress.get("usd")
@@ -118,6 +123,7 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
 
     return Status(
         name=record.name,
+        action=record.action,
         model=record.model,
         where=record.where,
         state=record.state,

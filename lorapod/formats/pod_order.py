@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -17,11 +17,14 @@ POD_ENDS_BEFORE_CAP_SECONDS = 45
 _NAME_PREFIX = "lorapod-"
 _PROGRESS_PREFIX = first_stage.PROGRESS_PREFIX
 
+JobAction = Literal["train", "generate"]  # the actions that a client starts as a job
+
 
 class PodOrder(VersionedRecord):
     """A pod's job and limits. It is passed in the environment, so the limits hold even if the store is unreadable."""
 
     format: int = 2
+    action: JobAction = "train"
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
     model: str
     run: str  # the id of this pod's run of the job, under which its attempts are stored

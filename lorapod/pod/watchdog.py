@@ -84,7 +84,7 @@ class PodWatchdog:
             if request is None:
                 return False
             await self._run_start_command()
-            result = await self._train(request)
+            result = await self._run_within_limits(request)
         except StoppedError:
             pass  # the outcome has the reason for the stop, and no result
         except JobError as error:
@@ -102,7 +102,7 @@ class PodWatchdog:
             result["stop_reason"] = self._stop_reason  # the job saw only the SIGTERM
 
         self._store.retry_seconds = min(self._settings.retry_seconds, _LAST_RETRY_SECONDS)
-        if not await self._store_unstored_saves(result):
+        if self._order.action == "train" and not await self._store_unstored_saves(result):
             return True  # with no outcome, which would say that the pod has nothing left to lose
         if result and needs_notification:
             await self._notify_failure(result)
@@ -150,7 +150,7 @@ class PodWatchdog:
         if ending.returncode and not ending.stopped:
             raise ending.error("runpod.start_command", "invalid_request")
 
-    async def _train(self, request: dict[str, Any]) -> Result | None:
+    async def _run_within_limits(self, request: dict[str, Any]) -> Result | None:
         """Run the job within what is left of the pod's limits."""
         if self._stop.is_set():
             return None
@@ -214,9 +214,8 @@ class PodWatchdog:
 
     def _idle_error(self) -> JobError:
         minutes = self._order.idle_seconds / 60
-        message = (
-            f"The pod made no progress for {minutes:g} minutes, and was removed. Check the log, and resume the job."
-        )
+        retry = "resume the job" if self._order.action == "train" else "send the request again"
+        message = f"The pod made no progress for {minutes:g} minutes, and was removed. Check the log, and {retry}."
         return JobError("trainer", message)
 
     async def _notify_failure(self, result: Result) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lorapod.cli.pictures import download_pictures
 from lorapod.cli.progress import follow, step_fraction
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
-from lorapod.client.display import describe_kept_pods
+from lorapod.client.display import count_pictures, describe_kept_pods
+from lorapod.client.generation.command import example_prompt, generate_command, needs_a_picture
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.units import format_usd
@@ -63,7 +65,8 @@ def job_to_pull(terminal: Terminal, name: str | None) -> Job:
 def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode:
     client = Client()
     name = name or None
-    running = [job for job in client.jobs() if name in (None, job.name) and not job.status.has_ended]
+    jobs = client.jobs() + client.jobs("generate")
+    running = [job for job in jobs if name in (None, job.name) and not job.status.has_ended]
     if len(running) > 1:
         names = ", ".join(command_name(job.status) for job in running)
         raise JobError(
@@ -76,14 +79,17 @@ def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode
         job.cancel()
     status = follow(terminal, job, logs=False, until=has_lost_id if force else None)
 
-    if status.has_ended:
+    if status.has_ended and job.action == "generate":
+        terminal.answer(f"{job.name} has {status.state} after {count_pictures(status.step)}.")
+    elif status.has_ended:
         terminal.answer(f"{job.name} has {status.state} at step {status.step:,}.")
     else:
         terminal.answer(f"{job.name} is {status.state}.")
         terminal.warn(status.detail)
     warn_of_kept_pods(terminal, status)
     if status.step and not status.kept_pods:
-        terminal.info(f"To download its LoRA, run `lorapod pull {command_name(status)}`.")
+        files = "LoRA" if job.action == "train" else "pictures"
+        terminal.info(f"To download its {files}, run `lorapod pull {command_name(status)}`.")
     terminal.answer_json({"status": "success"} | status_as_json(status))
     return ExitCode.DONE
 
@@ -106,7 +112,7 @@ def _force_cancel(terminal: Terminal, job: Job) -> None:
     """End a job at once, and say what that discards."""
     before = job.status
     job.cancel(force=True)
-    if before.where == "pod" and (before.kept_pods or not before.has_ended):
+    if job.action == "train" and before.where == "pod" and (before.kept_pods or not before.has_ended):
         terminal.warn("The job's pod was removed with its volume. Any save that was not in the store is discarded.")
 
 
@@ -134,6 +140,8 @@ def download_result(
 
     `saves` are all of the job's, if they have just been downloaded.
     """
+    if job.action == "generate":
+        return download_pictures(terminal, job, out, shown_warnings)
     try:
         with terminal.spinner("Downloading") as spinner:
             result = job.fetch(
@@ -155,8 +163,17 @@ def download_result(
         result = result | {"saves": saves}
     elif result["saves"][1:]:
         terminal.info(f"An earlier save may look better. To list them, run `lorapod saves {command_name(job.status)}`.")
+    if result["loras"]:
+        print_how_to_try(terminal, job)
     terminal.answer_json(result)
     return ExitCode.DONE if result["finished"] else ExitCode.UNFINISHED
+
+
+def print_how_to_try(terminal: Terminal, job: Job) -> None:
+    trigger_word = (job.request.get("params") or {}).get("trigger_word")
+    flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
+    command = generate_command(command_name(job.status), [example_prompt(trigger_word)], flags)
+    terminal.info(f"To try the LoRA, run: {command}")
 
 
 def status_as_json(status: Status) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorapod.cli.commands.jobs import command_name, download_result, job_to_pull
+from lorapod.cli.commands.jobs import command_name, download_result, job_to_pull, print_how_to_try
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job
 from lorapod.core.errors import JobError
@@ -40,6 +40,7 @@ def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
     if saves:
         _print_saves(terminal, job, saves)
         terminal.info(f"To download a save, run `lorapod pull {command_name(status)} --step N`.")
+        print_how_to_try(terminal, job)
     else:
         terminal.answer(f"{job.name} has no LoRA in the store.")
         terminal.answer_json({"status": "success", "job_name": job.name, "saves": []})

@@ -8,17 +8,23 @@ from lorapod.cli.commands.jobs import command_name, download_result, has_lost_id
 from lorapod.cli.flags import RequestFlags
 from lorapod.cli.install import confirm_install
 from lorapod.cli.progress import Shown, follow
-from lorapod.cli.questions import TerminalQuestions, choose_pod
+from lorapod.cli.questions import TerminalQuestions, accept_endpoint, choose_pod
 from lorapod.cli.request import build_request, set_nested
 from lorapod.cli.terminal import ExitCode, Terminal
-from lorapod.client import Client, Job, Status
+from lorapod.client import Client, Job, Offer, Status
 from lorapod.client.arguments import is_request_file
 from lorapod.client.defaults import name_after
 from lorapod.client.display import describe_quote, offer_rows
+from lorapod.client.proposal import Proposal
 from lorapod.client.questions import Questions
 from lorapod.client.resume import saved_step
 from lorapod.core.errors import JobError
 from lorapod.core.units import format_usd
+
+_STOPPING = {
+    "train": "Saving and stopping. Press Ctrl-C again to stop at once, without saving.",
+    "generate": "Stopping. The pictures that are done are kept. Press Ctrl-C again to stop at once.",
+}
 
 
 def run_train(
@@ -47,15 +53,30 @@ def run_train(
     same_job = client.find_duplicate(offer)
     if same_job:
         terminal.info(f"This job was already started as {same_job.name}. To start a second job, pass another --name.")
-    elif proposal.why_not_here:
-        offer = choose_pod(terminal, proposal, may_ask=may_ask)
     else:
-        terminal.info_rows(offer_rows(offer))
-        terminal.warn(*offer.warnings)
-        if offer.costs_money and not yes:
-            terminal.confirm("Start?")
-        if offer.where == "local":
-            confirm_install(terminal, yes=yes)
+        offer = confirm_offer(terminal, proposal, yes=yes)
+    return submit_and_follow(terminal, client, offer, same_job=same_job, detach=detach, logs=logs)
+
+
+def confirm_offer(terminal: Terminal, proposal: Proposal, *, yes: bool) -> Offer:
+    """Show the quote, and return the offer that the user accepts. Raise if they accept none."""
+    offer = proposal.offers[0]
+    if proposal.why_not_here:
+        accept = choose_pod if offer.where == "pod" else accept_endpoint
+        return accept(terminal, proposal, may_ask=terminal.is_interactive and not yes)
+    terminal.info_rows(offer_rows(offer))
+    terminal.warn(*offer.warnings)
+    if offer.costs_money and not yes:
+        terminal.confirm("Start?")
+    if offer.where == "local":
+        confirm_install(terminal, yes=yes)
+    return offer
+
+
+def submit_and_follow(
+    terminal: Terminal, client: Client, offer: Offer, *, same_job: Job | None = None, detach: bool, logs: bool
+) -> ExitCode:
+    """Start an accepted offer, or reconnect to the `same_job`. Show its progress, and download its files."""
 
     def submit() -> Job:
         if same_job:  # Nothing was confirmed, so nothing may be sent, even if that job has just ended.
@@ -170,7 +191,7 @@ def _is_safe_to_detach(status: Status) -> bool:
 def _save_and_stop(terminal: Terminal, job: Job, shown: Shown) -> Status:
     """Cancel the job and wait for its last save. A second Ctrl-C stops it at once."""
     with contextlib.suppress(KeyboardInterrupt):
-        terminal.info("Saving and stopping. Press Ctrl-C again to stop at once, without saving.")
+        terminal.info(_STOPPING[job.action])
         job.cancel()
         return follow(terminal, job, logs=False, shown=shown)
     job.interrupt()
@@ -181,7 +202,7 @@ def _report_end(
     terminal: Terminal, job: Job, status: Status, out: Path | None, shown_warnings: Sequence[str] = ()
 ) -> ExitCode:
     """Download the files of a job that has ended, or print its error if it failed."""
-    if status.state != "failed":
+    if status.state != "failed" or job.action == "generate":
         return download_result(terminal, job, out, shown_warnings)
 
     assert status.result is not None

@@ -30,7 +30,7 @@ _CANNOT_CANCEL = (
 )
 _MAY_BE_RUNNING = (
     "RunPod's reply to this job was lost, and no worker has reported on it. A worker is busy, and may be stuck on this "
-    "job, so it was not sent again. Check the endpoint's requests in RunPod's console, and then resume the job."
+    "job, so it was not sent again. Check the endpoint's requests in RunPod's console, and then"
 )
 
 
@@ -183,7 +183,7 @@ class EndpointDriver(Driver):
             max_doubt_seconds = self.services.settle_seconds / 2
         if run.in_doubt_since and now - run.in_doubt_since > max_doubt_seconds:
             if queue_counts.get("inProgress") and not self.record.stop_asked:  # A second run could double the bill.
-                return Ended(error_result(JobError("runpod", _MAY_BE_RUNNING)))
+                return Ended(error_result(JobError("runpod", f"{_MAY_BE_RUNNING} {self.record.retry_advice}.")))
             if run.heard and not self.record.stop_asked:  # The worker that was busy may have had this job.
                 run.billed_seconds = min(now - run.sent, run.timeout or math.inf)
             return Ended(cause="RunPod did not reply, and has not queued the job.")

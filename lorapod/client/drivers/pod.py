@@ -174,6 +174,7 @@ class PodDriver(Driver):
         now = self.clock.now()
         volume = plan_volume(options, request)
         return PodOrder(
+            action=record.action,
             name=record.name,
             model=record.model,
             run=run.token,
@@ -312,7 +313,7 @@ class PodDriver(Driver):
         last_output = pod_log.last_output(self.job_folder.log_file)
         has_started = bool(run.heard or attempts)
         if run.setup_error and not (result or self.record.stop_asked):
-            return pod_limits.setup_failure(run, last_output)
+            return pod_limits.setup_failure(self.record, run, last_output)
         if was_halted and not (has_started or self.record.stop_asked):
             return pod_limits.start_failure(run, order, ended, last_output)
         limit = pod_limits.limit_passed(self.record, run, order, ended)
@@ -323,7 +324,7 @@ class PodDriver(Driver):
         if has_stopped_itself and run.kept and not (result and result.get("finished")):
             return _kept_failure(run)
         if order.code_sha256 and not attempts and (pod is None or has_stopped_itself):  # Its log went unread.
-            return pod_limits.setup_failure(run, last_output)
+            return pod_limits.setup_failure(self.record, run, last_output)
         cause = f"Pod {run.id} has failed." if pod else f"Pod {run.id} no longer exists."
         if not has_started:
             cause += f" It never started. {pod_limits.image_advice(order)}"

@@ -127,7 +127,7 @@ def _pod_body(
         "cloud": options.cloud.upper(),
         "dataCenterIds": [data_center] if data_center else options.data_centers,
         "disk": options.container_disk_gb or disk_gb(MODELS[request["model"]]),
-        "mounts": mounts,
+        "mounts": {key: value for key, value in mounts.items() if value},
         "startSsh": True,
         "env": env,
     }

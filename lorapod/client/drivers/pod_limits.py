@@ -59,11 +59,11 @@ def image_advice(order: PodOrder) -> str:
     return "Check the image's name, and set runpod.registry if the image is private."
 
 
-def setup_failure(run: JobRun, last_output: str) -> Ended:
+def setup_failure(record: JobRecord, run: JobRun, last_output: str) -> Ended:
     """Describe a pod that could not install lorapod. Another would probably fail in the same way, so none follows."""
     message = run.setup_error or (
         f"Pod {run.id} ended before its job began, probably because it could not install lorapod. To try again and "
-        f"see the cause, resume the job and keep this computer on.{last_output}"
+        f"see the cause, {record.retry_advice} and keep this computer on.{last_output}"
     )
     return Ended(error_result(JobError("trainer", message)))
 

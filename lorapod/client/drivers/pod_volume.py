@@ -36,6 +36,8 @@ class PodVolume:
 
 def plan_volume(options: RunPodOptions, request: dict[str, Any]) -> PodVolume:
     """Choose the pod's volume. By default it is mounted as the output folder, so no weights or caches land on it."""
+    if request.get("action") == "generate":  # Pictures cost less to generate again than a kept pod would.
+        return PodVolume()
     params = request["params"] | read_forced_params(options.env)
     output_path = params.get("output_path")
     if options.network_volume:  # A pod takes only one volume.
@@ -50,10 +52,10 @@ def plan_volume(options: RunPodOptions, request: dict[str, Any]) -> PodVolume:
     return PodVolume(output_path=output_path, gb=gb, mount_path=mount_path)
 
 
-def persistent_mount(options: RunPodOptions, request: dict[str, Any]) -> dict[str, Any]:
-    """Return `mounts.persistent` for a pod that has no network volume."""
+def persistent_mount(options: RunPodOptions, request: dict[str, Any]) -> dict[str, Any] | None:
+    """Return `mounts.persistent` for a pod that has no network volume, or None if it needs no volume."""
     volume = plan_volume(options, request)
-    return {"size": volume.gb, "path": volume.mount_path}
+    return {"size": volume.gb, "path": volume.mount_path} if volume.gb else None
 
 
 def _needed_gb(model: Model, params: dict[str, Any], options: RunPodOptions) -> int:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from lorapod.client.job_needs import requested_services
 from lorapod.client.job_records import Where
@@ -17,6 +17,7 @@ from lorapod.client.upload.request import RemoteRequest, build_remote_request, i
 from lorapod.config.presets import RawSection
 from lorapod.config.request import parse_request
 from lorapod.core import consent
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.file_names import disk_name
 from lorapod.core.files import make_writable_folder
@@ -26,12 +27,52 @@ from lorapod.core.settings import BUNDLED, LOCAL_JOB_ID, PARAM_PREFIX, Settings,
 from lorapod.core.urls import is_link
 from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
+from lorapod.models import Model
 from lorapod.planning.start import INSTALL_SECONDS
 from lorapod.preflight.dataset import fetch_and_scan, sources_of
 from lorapod.preflight.plan import local_weights, remote_files
-from lorapod.preflight.quote import USUAL_DATASET, quote_job
+from lorapod.preflight.quote import GPU_BOUND_PARTS, USUAL_DATASET, quote_job
 from lorapod.preflight.starting_lora import unchecked_warning, with_starting_lora
 from lorapod.preflight.validate import PreparedJob, check_request, job_name, with_datasets
+
+
+class Quotable(Protocol):
+    """A checked request to train or to generate, for which GPUs can be chosen. `Draft` explains the members."""
+
+    warnings: list[str]
+    installs_on_worker: bool
+    model_files: dict[str, ModelFile]
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def max_cost_usd(self) -> float | None: ...
+
+    def quote(self, machine: Machine, price: tuple[float | None, str | None]) -> dict[str, Any]:
+        """Return the `plan`, the `quote` and the `warnings` for a machine. Raise if the request does not fit it."""
+
+    def gpu_seconds(self, plan_result: dict[str, Any]) -> float:
+        """Return the part of a quote's time that a faster GPU shortens."""
+
+    def uses_host_ram(self, plan_result: dict[str, Any]) -> bool:
+        """Tell whether a plan keeps weights in RAM."""
+
+    def advice_to_fit(self) -> str:
+        """Say how to make the request need less memory."""
+
+    def offer(
+        self,
+        plan_result: dict[str, Any],
+        store: StoreAccess,
+        *,
+        where: Where,
+        hardware: str,
+        endpoint: str | None = None,
+        is_new_store: bool = False,
+        runpod: dict[str, Any] | None = None,
+        may_inline: bool = False,
+    ) -> Offer: ...
 
 
 class Draft:
@@ -74,8 +115,8 @@ class Draft:
         if parsed.action != "train":
             raise JobError(
                 "invalid_request",
-                f"The request's action is {parsed.action}, but only train can be started as a job. Remove action "
-                "from the request.",
+                f"The request's action is {parsed.action}, but only train and generate can be started as a job. "
+                "Remove action from the request.",
             )
         model = parsed.known_model()
         config = dict(parsed.params.config or {})
@@ -156,6 +197,24 @@ class Draft:
         )
         return wait(quoting)
 
+    @property
+    def model(self) -> Model:
+        return self.job.model
+
+    @property
+    def max_cost_usd(self) -> float | None:
+        return self.job.params.max_cost_usd
+
+    def gpu_seconds(self, plan_result: dict[str, Any]) -> float:
+        return sum(plan_result["quote"]["parts"][part] for part in GPU_BOUND_PARTS)
+
+    def uses_host_ram(self, plan_result: dict[str, Any]) -> bool:
+        plan = plan_result["plan"]
+        return bool(plan["offloaded_blocks"] or plan["idle_expert"] == "host" or plan["qtype_te"])
+
+    def advice_to_fit(self) -> str:
+        return f"Lower {param_name('resolution')} or {param_name('num_frames')}"
+
     def warn_about_services(self, worker_env: Mapping[str, str]) -> None:
         """Say why a job that would take this computer's key does not report to W&B or Discord."""
         for service, requested in requested_services(self.job.params, self.job.process).items():
@@ -186,13 +245,7 @@ class Draft:
 
         With `may_inline`, a small dataset travels in the request itself. The other arguments are fields of `Offer`.
         """
-        try:
-            make_writable_folder(self.out)
-        except OSError as error:
-            raise JobError(
-                "invalid_request", f"{self.out} cannot be written ({error.strerror}). Choose another folder with --out."
-            ) from None
-
+        require_writable(self.out)
         job = self.job
         params = job.params.model_dump(exclude_none=True)
         files: dict[str, Path] = {}
@@ -288,6 +341,16 @@ class Draft:
                 "metrics.jsonl."
             )
         return remote_request
+
+
+def require_writable(out: Path) -> None:
+    """Create the output folder, or raise."""
+    try:
+        make_writable_folder(out)
+    except OSError as error:
+        raise JobError(
+            "invalid_request", f"{out} cannot be written ({error.strerror}). Choose another folder with --out."
+        ) from None
 
 
 def describe_gpus(name: str, count: int) -> str:

@@ -13,7 +13,7 @@ from lorapod.client.endpoint_code import uses_stock_image, version_warnings
 from lorapod.client.job_needs import JobNeeds, requested_services
 from lorapod.client.offer import Offer
 from lorapod.client.offers.default_cap import set_default_cap
-from lorapod.client.offers.draft import Draft, request_settings
+from lorapod.client.offers.draft import Draft, Quotable, request_settings
 from lorapod.client.offers.endpoint_gpus import EndpointQuotes, quote_endpoint
 from lorapod.client.offers.hub_access import check_hub_access
 from lorapod.client.offers.quote_range import with_range
@@ -46,11 +46,25 @@ def endpoint_offer(
     env = endpoint.env if endpoint else {}
     forced_params = {key: value for key, value in read_forced_params(env).items() if value}
     draft = Draft(services.settings, request, out, forced_params)
-    draft.installs_on_worker = endpoint is None or uses_stock_image(endpoint)
     draft.check_model_files(env)
     draft.read_dataset()
     store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)
     require_prompt_words(services, draft, store, questions)
+    return offer_on_endpoint(services, draft, endpoint_id, endpoint, store, is_new_store=is_new_store)
+
+
+def offer_on_endpoint(
+    services: Services,
+    draft: Quotable,
+    endpoint_id: str,
+    endpoint: Endpoint | None,
+    store: StoreAccess,
+    *,
+    is_new_store: bool,
+) -> Offer:
+    """Quote a checked request, and give it its limits. `endpoint` is what `find_endpoint` has returned."""
+    env = endpoint.env if endpoint else {}
+    draft.installs_on_worker = endpoint is None or uses_stock_image(endpoint)
     quotes = quote_endpoint(services, draft, endpoint)
     offer = draft.offer(
         with_range(quotes.plan_results),
@@ -192,7 +206,7 @@ def _set_limits(offer: Offer, quotes: EndpointQuotes, env: Mapping[str, str]) ->
 def _endpoint_max_seconds(offer: Offer, env: Mapping[str, str]) -> float | None:
     """Return the endpoint's default for a run's time limit, unless the job could hardly begin to train in that time."""
     seconds = _positive_setting(env, "LORAPOD_MAX_SECONDS")
-    start_seconds = offer.quote["seconds"] - offer.quote["parts"]["training"]
+    start_seconds = offer.quote["seconds"] - offer.quote["parts"].get("training", 0)
     if seconds and seconds < _MIN_RUN_TO_START_RATIO * start_seconds:
         offer.warnings.append(
             f"The endpoint's LORAPOD_MAX_SECONDS of {format_duration(seconds)} is too short for {offer.model}, so "

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from lorapod.client.offers.draft import Draft, describe_gpus
+from lorapod.client.offers.draft import Quotable, describe_gpus
 from lorapod.client.services import Services
 from lorapod.core.errors import JobError
 from lorapod.hardware.gpu_table import KNOWN_GPUS, GpuSpec
@@ -22,7 +22,7 @@ class EndpointQuotes:
     are_gpus_known: bool
 
 
-def quote_endpoint(services: Services, draft: Draft, endpoint: Endpoint | None) -> EndpointQuotes:
+def quote_endpoint(services: Services, draft: Quotable, endpoint: Endpoint | None) -> EndpointQuotes:
     """Quote the job on the fastest and the slowest GPU of each pool. If the GPUs are unknown, assume an H100.
 
     Raises:

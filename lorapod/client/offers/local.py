@@ -6,7 +6,7 @@ from typing import Any
 
 from lorapod.bootstrap import trainer
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft, describe_gpus
+from lorapod.client.offers.draft import Draft, Quotable, describe_gpus
 from lorapod.client.offers.trigger_word import require_prompt_words
 from lorapod.client.questions import Questions
 from lorapod.client.services import Services
@@ -37,23 +37,35 @@ def local_offer(services: Services, request: dict[str, Any], out: Path | str | N
     store_location = choose_store(services.settings, job.name, job.params.store, None)
     store = StoreAccess(url=str(store_location or draft.out))
     require_prompt_words(services, draft, store, questions)
-    if services.settings.uses_builtin_trainer and not trainer.is_installed():
-        draft.warnings.append(trainer.install_notice())
-        log.warning("%s", trainer.install_notice())  # a program may never look at the offer
+    if services.settings.uses_builtin_trainer:
+        draft.warnings += install_warnings()
+    return offer_here(services, draft, device, store, job.params.usd_per_hour)
 
+
+def install_warnings() -> list[str]:
+    """Say that the job first installs the trainer's packages, if it does."""
+    if trainer.is_installed():
+        return []
+    log.warning("%s", trainer.install_notice())  # a program may never look at the offer
+    return [trainer.install_notice()]
+
+
+def offer_here(
+    services: Services, draft: Quotable, device: str, store: StoreAccess, usd_per_hour: float | None
+) -> Offer:
+    """Quote a checked request on one of this computer's devices. `usd_per_hour` is the request's."""
     machine = this_machine(device)
-    plan_result = draft.quote(machine, _local_price(draft))
+    plan_result = draft.quote(machine, _local_price(services, draft, usd_per_hour))
     hardware = f"this computer ({describe_gpus(machine.gpu.name, machine.gpu_count)})"
     return draft.offer(plan_result, store, where="local", hardware=hardware)
 
 
-def _local_price(draft: Draft) -> tuple[float | None, str | None]:
+def _local_price(services: Services, draft: Quotable, usd_per_hour: float | None) -> tuple[float | None, str | None]:
     """Return this computer's dollars per hour and their source. Only a job with a spending cap must have a price."""
-    params = draft.job.params
     try:
-        price = find_price(draft.settings, 1, params.usd_per_hour)
+        price = find_price(services.settings, 1, usd_per_hour)
     except NoPriceError:
-        if params.max_cost_usd:
+        if draft.max_cost_usd:
             cap = param_name("max_cost_usd")
             raise JobError(
                 "invalid_request",

@@ -11,7 +11,7 @@ from lorapod.client.drivers.pod_create import pod_keys
 from lorapod.client.job_needs import JobNeeds
 from lorapod.client.offer import Offer
 from lorapod.client.offers.default_cap import set_default_cap
-from lorapod.client.offers.draft import Draft, request_settings
+from lorapod.client.offers.draft import Draft, Quotable, request_settings
 from lorapod.client.offers.hub_access import check_hub_access
 from lorapod.client.offers.pod_gpus import QuotedGpu, cheapest_and_fastest, choose_gpus
 from lorapod.client.offers.quote_range import with_range
@@ -60,25 +60,43 @@ def _offers(
     draft = Draft(services.settings, request, out, forced_params)
     draft.check_model_files(options.env)
     draft.read_dataset()
-    image = options.image if options.template else own_image(options.image, services.settings.image)
-    draft.installs_on_worker = not (image or options.template)
-    store_url = forced_params.get("store") or draft.job.params.store or services.settings.store
-    store = resolve_store(services, store_url or default_store_url(), options.network_volume)
-    # A setting that the pod would refuse is refused here, where it costs nothing.
-    Settings.from_env({name: value for name, value in options.env.items() if not is_secret_reference(value)})
-
+    store, is_new_store = choose_pod_store(services, options, draft.job.params.store)
     require_prompt_words(services, draft, store, questions)
     draft.warn_about_services(options.env)
-    return [_offer(draft, gpus, options, image, store, store_url) for gpus in gpu_lists(draft)]
+    return offers_on_pods(services, draft, options, store, lambda: gpu_lists(draft), is_new_store=is_new_store)
+
+
+def choose_pod_store(services: Services, options: RunPodOptions, requested_url: str | None) -> tuple[StoreAccess, bool]:
+    """Return the store for a job on a pod, and whether it is the default Hub repo because none was set."""
+    url = read_forced_params(options.env).get("store") or requested_url or services.settings.store
+    return resolve_store(services, url or default_store_url(), options.network_volume), not url
+
+
+def offers_on_pods(
+    services: Services,
+    draft: Quotable,
+    options: RunPodOptions,
+    store: StoreAccess,
+    gpu_lists: Callable[[], list[list[QuotedGpu]]],
+    *,
+    is_new_store: bool,
+) -> list[Offer]:
+    """Return an offer for each list of GPUs to try, with its keys and its cap."""
+    image = options.image if options.template else own_image(options.image, services.settings.image)
+    draft.installs_on_worker = not (image or options.template)
+    # A setting that the pod would refuse is refused here, where it costs nothing.
+    Settings.from_env({name: value for name, value in options.env.items() if not is_secret_reference(value)})
+    return [_offer(draft, gpus, options, image, store, is_new_store=is_new_store) for gpus in gpu_lists()]
 
 
 def _offer(
-    draft: Draft,
+    draft: Quotable,
     gpus: list[QuotedGpu],
     options: RunPodOptions,
     image: str | None,
     store: StoreAccess,
-    store_url: str | None,
+    *,
+    is_new_store: bool,
 ) -> Offer:
     needed_ram_gb = max(gpu.ram_gb_per_gpu(options.gpu_count) for gpu in gpus)
     resolved: dict[str, object] = {
@@ -86,15 +104,15 @@ def _offer(
         "image": image,
         "min_ram_per_gpu_gb": max(needed_ram_gb, options.min_ram_per_gpu_gb or 0) or None,
     }
-    model = with_file_sizes(draft.job.model, draft.model_files)
-    if disk_gb(model) > disk_gb(draft.job.model) and not options.container_disk_gb:
+    model = with_file_sizes(draft.model, draft.model_files)
+    if disk_gb(model) > disk_gb(draft.model) and not options.container_disk_gb:
         resolved["container_disk_gb"] = disk_gb(model) + (stock_image.DISK_GB if draft.installs_on_worker else 0)
     offer = draft.offer(
         with_range([gpu.plan_result for gpu in gpus]),
         store,
         where="pod",
         hardware="a pod: " + ", else ".join(gpu.describe(options.gpu_count) for gpu in gpus),
-        is_new_store=not store_url,
+        is_new_store=is_new_store,
         runpod=options.model_copy(update=resolved).model_dump(),
     )
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lorapod.client.container import CUDA_VERSION
-from lorapod.client.offers.draft import Draft, describe_gpus
+from lorapod.client.offers.draft import Quotable, describe_gpus
 from lorapod.client.pod_options import AUTO, RunPodOptions
 from lorapod.client.services import Services
 from lorapod.client.store_choice import require_data_center
-from lorapod.core.advice import Advice, param_name
+from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.qtypes import EIGHT_BIT
 from lorapod.hardware.gpu_table import GpuSpec
 from lorapod.hardware.machine import assumed_machine
-from lorapod.preflight.quote import GPU_BOUND_PARTS
 from lorapod.runpod_api.catalog import find_gpu, is_in_stock, price_per_hour, spec_of
 from lorapod.runpod_api.rest import GpuType, PodStock
 
@@ -46,6 +45,7 @@ class QuotedGpu:
 
     id: str  # RunPod's id for it
     plan_result: dict[str, Any]  # the `plan` action's result for it
+    uses_host_ram: bool
 
     @property
     def seconds(self) -> float:
@@ -65,17 +65,17 @@ class QuotedGpu:
     def ram_gb_per_gpu(self, count: int) -> int:
         """Return the RAM that the host must have, or 0 if the plan keeps no weights there."""
         plan = self.plan_result["plan"]
-        if not (plan["offloaded_blocks"] or plan["idle_expert"] == "host" or plan["qtype_te"]):
+        if not self.uses_host_ram:
             return 0
         return math.ceil((plan["estimated_host_bytes"] / 1e9 + _WORKER_RAM_GB) / count)
 
 
-def choose_gpus(services: Services, draft: Draft, options: RunPodOptions) -> list[QuotedGpu]:
+def choose_gpus(services: Services, draft: Quotable, options: RunPodOptions) -> list[QuotedGpu]:
     """Return the GPUs to try, in order: those of the named ones that can be used, or else the best in stock."""
     return _choose(services, draft, options, _best_gpus)
 
 
-def cheapest_and_fastest(services: Services, draft: Draft, options: RunPodOptions) -> list[list[QuotedGpu]]:
+def cheapest_and_fastest(services: Services, draft: Quotable, options: RunPodOptions) -> list[list[QuotedGpu]]:
     """Return the GPUs to try for the cheapest pod, and those for the fastest, unless it is the same.
 
     If the options name GPUs, those are the only choice.
@@ -104,9 +104,9 @@ def _names_gpus(options: RunPodOptions) -> bool:
 
 def _choose(
     services: Services,
-    draft: Draft,
+    draft: Quotable,
     options: RunPodOptions,
-    select: Callable[[Draft, list[GpuType], RunPodOptions], list[QuotedGpu]],
+    select: Callable[[Quotable, list[GpuType], RunPodOptions], list[QuotedGpu]],
 ) -> list[QuotedGpu]:
     """Return the named GPUs that can be used, or else those that `select` takes from the GPUs in stock."""
     stock = PodStock(cloud=options.cloud, gpu_count=options.gpu_count, min_cuda_version=CUDA_VERSION)
@@ -131,14 +131,14 @@ def _choose(
         raise JobError(
             "runpod", f"No GPU that fits this job within your limits is in stock{place}. Try again in a few minutes."
         )
-    fix = f"Lower {param_name('resolution')} or {param_name('num_frames')}"
+    fix = draft.advice_to_fit()
     if options.max_price_per_gpu_hour:
         fix = "Raise max_price_per_gpu_hour"
     raise JobError("invalid_request", f"RunPod has no GPU that fits this job within your limits. {fix}.")
 
 
 def _named_gpus(
-    draft: Draft, catalog: list[GpuType], in_stock: list[GpuType], options: RunPodOptions
+    draft: Quotable, catalog: list[GpuType], in_stock: list[GpuType], options: RunPodOptions
 ) -> list[QuotedGpu]:
     """Quote the GPUs that the options name. One that cannot be used is a warning, unless none can be used."""
     named = [find_gpu(catalog, name) for name in options.gpu]
@@ -160,18 +160,18 @@ def _named_gpus(
     raise JobError("invalid_request", " ".join(problems))
 
 
-def _best_gpus(draft: Draft, gpus: list[GpuType], options: RunPodOptions) -> list[QuotedGpu]:
+def _best_gpus(draft: Quotable, gpus: list[GpuType], options: RunPodOptions) -> list[QuotedGpu]:
     """Return the GPUs on which the whole job's cost and time are best."""
     ranked = _suitable_gpus(draft, gpus, options, [_score])
     return [gpu for gpu in ranked if gpu.score <= _MAX_SCORE_RATIO * ranked[0].score][:_MAX_AUTO_GPUS]
 
 
-def _cheap_or_fast_gpus(draft: Draft, gpus: list[GpuType], options: RunPodOptions) -> list[QuotedGpu]:
+def _cheap_or_fast_gpus(draft: Quotable, gpus: list[GpuType], options: RunPodOptions) -> list[QuotedGpu]:
     return _suitable_gpus(draft, gpus, options, [_cost, lambda seconds, _: seconds])
 
 
 def _suitable_gpus(
-    draft: Draft, gpus: list[GpuType], options: RunPodOptions, measures: Sequence[_Measure]
+    draft: Quotable, gpus: list[GpuType], options: RunPodOptions, measures: Sequence[_Measure]
 ) -> list[QuotedGpu]:
     """Quote the GPUs that promise most by any of the measures. Return those with the fewest drawbacks, best first."""
     offered = []
@@ -185,7 +185,7 @@ def _suitable_gpus(
         return []
 
     def drawbacks(gpu: QuotedGpu) -> tuple[bool, bool]:
-        is_above_cap = gpu.plan_result["quote"]["usd"] > (draft.job.params.max_cost_usd or math.inf)
+        is_above_cap = gpu.plan_result["quote"]["usd"] > (draft.max_cost_usd or math.inf)
         is_too_slow = gpu.seconds > (options.limit_seconds or math.inf)
         loses_quality = gpu.plan_result["plan"]["qtype"] not in (None, *EIGHT_BIT)
         return is_above_cap or is_too_slow, loses_quality
@@ -195,7 +195,7 @@ def _suitable_gpus(
 
 
 def _quote_most_promising(
-    draft: Draft, offered: list[_OfferedGpu], options: RunPodOptions, measures: Sequence[_Measure]
+    draft: Quotable, offered: list[_OfferedGpu], options: RunPodOptions, measures: Sequence[_Measure]
 ) -> list[QuotedGpu]:
     """Quote the largest GPU, and then those that look best when its time is scaled to their speed."""
     if not offered:
@@ -205,7 +205,7 @@ def _quote_most_promising(
         reference = _quote(draft, largest, options)
     except JobError:
         return []
-    gpu_seconds = sum(reference.plan_result["quote"]["parts"][part] for part in GPU_BOUND_PARTS)
+    gpu_seconds = draft.gpu_seconds(reference.plan_result)
 
     def rough_value(measure: _Measure, gpu: _OfferedGpu) -> float:
         slowdown = largest.spec.surest_teraflops / gpu.spec.surest_teraflops
@@ -252,9 +252,10 @@ def _require_offered(gpu: GpuType, options: RunPodOptions) -> _OfferedGpu:
     return _OfferedGpu(spec, price * options.gpu_count)
 
 
-def _quote(draft: Draft, gpu: _OfferedGpu, options: RunPodOptions) -> QuotedGpu:
+def _quote(draft: Quotable, gpu: _OfferedGpu, options: RunPodOptions) -> QuotedGpu:
     """Quote the job on one type of GPU. Raise if the job does not fit it."""
     machine = assumed_machine(gpu.spec, options.gpu_count)
     promised_ram_bytes = (options.min_ram_per_gpu_gb or 0) * options.gpu_count * 10**9
     machine = replace(machine, ram_bytes=max(machine.ram_bytes, promised_ram_bytes))
-    return QuotedGpu(gpu.spec.name, draft.quote(machine, (gpu.usd_per_hour, "runpod_catalog")))
+    plan_result = draft.quote(machine, (gpu.usd_per_hour, "runpod_catalog"))
+    return QuotedGpu(gpu.spec.name, plan_result, draft.uses_host_ram(plan_result))

@@ -1,0 +1,33 @@
+"""The command `generate`."""
+
+from pathlib import Path
+
+from lorapod.cli.commands.train import confirm_offer, submit_and_follow
+from lorapod.cli.generate_flags import GenerateFlags, build_generate_request
+from lorapod.cli.questions import TerminalQuestions
+from lorapod.cli.terminal import ExitCode, Terminal
+from lorapod.client import Client
+from lorapod.client.questions import Questions
+
+
+def run_generate(
+    terminal: Terminal,
+    flags: GenerateFlags,
+    *,
+    endpoint: str | None,
+    pod: str | None,
+    out: Path | None,
+    yes: bool,
+    logs: bool,
+) -> ExitCode:
+    client = Client()
+    request = build_generate_request(flags)
+    latest_jobs = client.jobs()[-1:]
+    if latest_jobs and not (flags.loras or flags.model):
+        request["params"]["loras"] = [{"source": latest_jobs[0].id}]
+    may_ask = terminal.is_interactive and not yes
+    questions = TerminalQuestions(terminal) if may_ask else Questions()
+    with terminal.spinner("Checking the request"):
+        proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out)
+    offer = confirm_offer(terminal, proposal, yes=yes)
+    return submit_and_follow(terminal, client, offer, detach=False, logs=logs)

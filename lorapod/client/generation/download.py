@@ -1,0 +1,1 @@
+fetch_pictures=error_of=remove_inputs=None

@@ -1,0 +1,1 @@
+GenerationLifecycle=None
