@@ -9,10 +9,12 @@ from typer import Argument, Option
 
 from lorapod.cli.flags import value_option
 from lorapod.core.errors import JobError
+from lorapod.core.hub_files import WEIGHT_SUFFIXES
 
 _OWN_STRENGTH = re.compile(r"(?P<source>.+)@(?P<strength>-?(?:\d+\.?\d*|\.\d+))", re.ASCII | re.DOTALL)
+_JOB_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _MAX_LIKELY_SAMPLE_STEPS = 150  # A higher --steps was probably meant as --step, and would cost many times more.
-_LIST_PARAMS = ("strength", "step")
+_LIST_PARAMS = ("strength", "step", "seed")
 _NO_PARAMS = ("loras", "prompts", "controls", "model", "steps", "no_distilled")
 
 
@@ -47,7 +49,7 @@ class GenerateFlags:
             "IMAGE", "The image to edit, or a clip's first frame: a path or a link. Up to 3 times.", "--control"
         ),
     ] = None
-    seed: Annotated[str | None, value_option("N", "The random seed. Default: a new one each time.")] = None
+    seed: Annotated[str | None, value_option("N", "The seed, or several, such as 1,2,3. Default: random.")] = None
     max_cost_usd: Annotated[
         str | None,
         value_option("USD", "The spending cap in dollars. Default on RunPod: a generous cap, shown with the quote."),
@@ -64,7 +66,7 @@ class GenerateFlags:
     guidance_scale: Annotated[
         str | None, value_option("X", "How closely the prompt is followed.", "--guidance-scale", "--guidance")
     ] = None
-    neg: Annotated[str | None, value_option("TEXT", "What the pictures should not show.", "--negative-prompt")] = None
+    neg: Annotated[str | None, value_option("TEXT", "What the pictures should not show.", "--neg", "--negative-prompt")] = None
     model: Annotated[
         str | None, value_option("KEY", "The model. Default: the job's or the file's, or else $LORAPOD_MODEL.")
     ] = None
@@ -106,11 +108,24 @@ def build_generate_request(flags: GenerateFlags) -> dict[str, Any]:
     return {"action": "generate", "model": flags.model, "params": params}
 
 
+def require_lora_for_flags(flags: GenerateFlags, entries: list[dict[str, str]]) -> None:
+    """Raise for a flag that needs a LoRA argument which the command lacks."""
+    if flags.step and not any("name" in entry for entry in entries):
+        raise JobError(
+            "invalid_request",
+            "--step chooses among a job's saves, so give a job's name. For the number of denoising steps, pass --steps.",
+        )
+    if flags.strength and not entries:
+        raise JobError("invalid_request", "--strength needs a LoRA. Give a job's name or a LoRA's file.")
+
+
 def _parse_lora(text: str) -> dict[str, str]:
     match = _OWN_STRENGTH.fullmatch(text)
-    if match and not os.path.lexists(text):
-        return match.groupdict()
-    return {"source": text}
+    entry = match.groupdict() if match and not os.path.lexists(text) else {"source": text}
+    source = entry["source"]
+    if _JOB_NAME.fullmatch(source) and not source.lower().endswith(WEIGHT_SUFFIXES):
+        entry["name"] = entry.pop("source")
+    return entry
 
 
 def _controls(sources: list[str]) -> dict[str, str]:

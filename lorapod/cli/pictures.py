@@ -23,20 +23,22 @@ def download_pictures(terminal: Terminal, job: Job, out: Path | None, shown_warn
     status = job.status
     images = result["images"]
     cost = f" for {format_usd(status.usd)}" if status.usd else ""
-    if status.state == "finished":
+    has_failed = result["status"] == "error"
+    if result.get("finished"):
         terminal.answer(f"Generated {count_pictures(len(images))}{cost}.", "green")
-    elif images or status.state != "failed":
-        detail = "" if status.state == "failed" else status.detail
+    elif images or not has_failed:
+        detail = "" if has_failed else status.detail
         terminal.answer(f"Generated {len(images)} of {status.steps_total or 'the'} pictures{cost}. {detail}", "yellow")
     if images:
         rows = {"Pictures": Path(images[0]["path"]).parent} if images[1:] else {"Picture": images[0]["path"]}
-        if result["contact_sheet"]:
-            rows["Contact sheet"] = result["contact_sheet"]["path"]
-        rows["Seed"] = ", ".join(dict.fromkeys(str(image["seed"]) for image in images))
+        if result["sheet"]:
+            rows["Contact sheet"] = result["sheet"]["path"]
+        if "seed" in images[0]:
+            rows["Seed"] = ", ".join(dict.fromkeys(str(image["seed"]) for image in images))
         terminal.answer_rows(rows)
 
-    if status.state == "failed":
-        terminal.error(error_of(job.name, result))
+    if has_failed:
+        terminal.error(error_of(result), result)
         return ExitCode.FAILED
     terminal.answer_json(result)
-    return ExitCode.DONE if status.state == "finished" else ExitCode.UNFINISHED
+    return ExitCode.DONE if result["finished"] else ExitCode.UNFINISHED

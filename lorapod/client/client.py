@@ -12,9 +12,10 @@ from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
-from lorapod.client.generation.download import error_of, remove_inputs
+from lorapod.client.generation.download import error_of
 from lorapod.client.generation.history import forget_old
 from lorapod.client.generation.offers import propose_generation
+from lorapod.client.generation.stored import remove_uploads
 from lorapod.client.job import Job
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
@@ -38,6 +39,7 @@ from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path, read_forced_params
 from lorapod.core.suggestions import did_you_mean
 from lorapod.core.validation import format_value, is_oversized
+from lorapod.formats.generated_folder import SHARED_NAME
 from lorapod.formats.pod_order import JobAction, PodOrder
 from lorapod.formats.records import INPUT_PREFIX
 from lorapod.run_state.fingerprint import digest
@@ -138,7 +140,7 @@ class Client:
                 started.cancel()
             raise
         if result["status"] == "error":
-            raise error_of(offer.name, result)
+            raise error_of(result)
         return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
 
     def quote(self, request: dict[str, Any], *, endpoint: str | None = None, pod: str | None = None) -> Offer:
@@ -316,26 +318,33 @@ class Client:
         services = self.services
         endpoint = endpoint and endpoint.strip()
         original = map_leaves(request, _path_to_text)
-        if original.get("action") == "generate":
-            return propose_generation(
-                services, original, questions, endpoint=endpoint, pod=pod, out=out, may_choose_place=may_choose_place
-            )
         require_supported_request(original)
         options = parse_options(original.get("runpod"))
+        if pod and pod.lower() != AUTO:
+            options = parse_options((original.get("runpod") or {}) | {"gpu": pod})
+        if original.get("action") == "generate":
+            return propose_generation(
+                services,
+                original,
+                options,
+                questions,
+                endpoint=endpoint,
+                is_on_pod=bool(pod),
+                out=out,
+                may_choose_place=may_choose_place,
+            )
         forced_params = read_forced_params(options.env) if pod else services.settings.forced_params
         forced_model = None if endpoint else forced_params.get("model")
         if may_choose_place and not (pod or endpoint):
             require_set_up(services.settings, original)
         original = with_defaults(services, original, questions, endpoint=endpoint, forced_model=forced_model)
         request = copy.deepcopy(original)
-        runpod_block = request.pop("runpod", None)
+        request.pop("runpod", None)
         params = request.get("params") or {}
         if name and not params.get("name"):
             request["params"] = params | {"name": name}
 
         if pod:
-            if pod.lower() != AUTO:
-                options = parse_options((runpod_block or {}) | {"gpu": pod})
             proposal = Proposal([pod_offer(services, request, out, options, questions)])
         elif endpoint:
             proposal = Proposal([endpoint_offer(services, request, out, endpoint, questions)])
@@ -388,9 +397,7 @@ class Client:
                     _new_record(offer, now), JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
                 )
         except BaseException:
-            if offer.files:
-                with contextlib.closing(self.services.open_store(offer.store, offer.name)) as store:
-                    remove_inputs(store)
+            remove_uploads(self.services, offer.store, list(offer.files))
             raise
         job = Job(self.services, job_folder)
         job.start()
@@ -398,7 +405,7 @@ class Client:
 
     def _prepare_worker(self, offer: Offer) -> None:
         """Give a remote worker its input files and its code."""
-        if not offer.costs_money:
+        if not (offer.costs_money or (offer.action == "generate" and offer.files)):
             return
         self._upload_inputs(offer)
         if offer.endpoint and offer.updates_endpoint:
@@ -406,7 +413,8 @@ class Client:
 
     def _upload_inputs(self, offer: Offer) -> None:
         """Check that this computer can read the store, and upload the input files that the store lacks."""
-        with contextlib.closing(self.services.open_store(offer.store, offer.name)) as store:
+        folder = SHARED_NAME if offer.action == "generate" else offer.name
+        with contextlib.closing(self.services.open_store(offer.store, folder)) as store:
             offer.warnings += store.check_access()
             store.require_private(allow_public=offer.sent["params"].get("allow_public_store"))
             if not offer.files:
@@ -507,6 +515,7 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         steps_total=offer.steps,
         max_cost_usd=offer.max_cost_usd,
         default_cap_usd=offer.max_cost_usd if offer.has_default_cap else None,
+        uploads=list(offer.files) if offer.action == "generate" else [],
         created=now,
         began=now,
         state="paused",  # A paused job is one that needs a run.

@@ -71,7 +71,7 @@ def offer_rows(offer: Offer) -> dict[str, str]:
         if offer.upload_bytes:
             rows["Dataset"] += f", {format_bytes(offer.upload_bytes)} to send"
     rows["Runs on"] = offer.hardware
-    if offer.store.url != str(offer.out):
+    if offer.store.url != str(offer.out) and (offer.action == "train" or offer.costs_money):
         rows["Store"] = offer.store.url
         if offer.is_new_store:
             rows["Store"] += " (no store was set, so this private Hugging Face repo is used)"

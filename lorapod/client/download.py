@@ -58,7 +58,7 @@ def pull(
             _require_intact(store, lora, folder / lora.file)
         missing = [*_needed_previews(previews, folder), *([] if owns_folder else [REPORT])]
         return with_saves(_with_local_paths(result, folder, missing, has_captions=owns_folder and owns_captions))
-    with _writing_to(folder):
+    with writing_to(folder):
         for lora in loras:
             _provide_lora(store, lora, folder / lora.file, on_file)
         on_file("previews and the report")
@@ -87,7 +87,7 @@ def pull_saves(
             _provide_lora(store, lora, path, on_file)
         return lora.model_copy(update={"sha256": lora.sha256 or sha256(path), "bytes": path.stat().st_size})
 
-    with _writing_to(folder):
+    with writing_to(folder):
         return [save.model_copy(update={"loras": list(map(pull_lora, save.loras))}) for save in saves]
 
 
@@ -113,7 +113,7 @@ def validated_saves(result: Result) -> list[Save]:
 
 
 @contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
     """Create the folder, and turn a failure to write there into a JobError."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -229,11 +229,11 @@ def _needed_previews(previews: list[StoredPreview], folder: Path) -> dict[str, P
     return {
         preview.file: folder / preview.file
         for preview in previews
-        if not _is_intact(folder / preview.file, preview.sha256)
+        if not has_checksum(folder / preview.file, preview.sha256)
     }
 
 
-def _is_intact(path: Path, checksum: str | None) -> bool:
+def has_checksum(path: Path, checksum: str | None) -> bool:
     """Tell whether the file exists and matches the checksum, if there is one."""
     if checksum is None:
         return path.exists()

@@ -40,6 +40,7 @@ from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path
 from lorapod.formats.records import LOG_KEY
 from lorapod.run_state.saves import JobSaves
+from lorapod.run_state.trained_job import TrainedJob
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Pod
 
@@ -269,7 +270,7 @@ class Job:
             JobError: The store cannot be read, a LoRA is missing or damaged, or the folder cannot be written.
         """
         if self.action == "generate":
-            return fetch_pictures(self.store(), self._job_folder, self._folder_in(out), self._clock, on_file)
+            return fetch_pictures(self._services, self._job_folder, self._folder_in(out))
         warnings: list[str] = []
         if recover:
             try:
@@ -309,6 +310,15 @@ class Job:
             JobError: The store cannot be read.
         """
         return saves.describe_saves(self.store(), self._find_saves(self._own_files()).saves, self.folder)
+
+    def trained(self) -> TrainedJob:
+        """Return the job's saves and settings, from which `generate` works. Raise if it has saved no LoRA."""
+        own_files = self._own_files()
+        found = self._find_saves(own_files)
+        found.loras_at(None)
+        records = own_files.records()
+        assert records is not None  # Without them, the job would have no LoRAs.
+        return TrainedJob(found, self.store().read_settings(records))
 
     def fetch_saves(
         self,

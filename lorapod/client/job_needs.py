@@ -8,11 +8,14 @@ from typing import Any, Self
 from lorapod.client.credentials import HUB_KEY, S3_KEY, Needs, store_needs
 from lorapod.config.checks import is_stock
 from lorapod.config.distilled import distilled_source, previewed_distilled
+from lorapod.config.generate_params import GenerateParams
+from lorapod.config.generate_request import GenerateRequest, parse_generate_request
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params, parse_request
 from lorapod.config.schema import ModelConfig, ProcessConfig
 from lorapod.config.single_files import is_single_file
+from lorapod.config.supported_models import find_model
 from lorapod.core import consent
 from lorapod.core.hub_files import hub_file_of
 from lorapod.core.qtypes import split_qtype
@@ -34,15 +37,35 @@ class JobNeeds:
     params: Params
     process: ProcessConfig
     worker_env: Mapping[str, str]
+    generation: GenerateParams | None = None  # For `generate`, the other fields describe a job on the same weights.
 
     @classmethod
     def of(cls, sent: dict[str, Any], worker_env: Mapping[str, str]) -> Self:
         """Read the `input` that a worker gets, with the params that the worker's environment forces."""
         forced_params = {key: value for key, value in read_forced_params(worker_env).items() if value}
+        if sent.get("action") == "generate":
+            return cls._of_generation(parse_generate_request(sent, forced_params), worker_env)
         request = parse_request(sent, forced_params)
         model = request.known_model()
         process = parse_process(merge_params(load_preset(model), request.params))
         return cls(model, request.params, process, worker_env)
+
+    @classmethod
+    def _of_generation(cls, request: GenerateRequest, worker_env: Mapping[str, str]) -> Self:
+        given = request.params
+        model = find_model(request.named_model or "")
+        config = {
+            "model": given.config.model.model_dump(exclude_none=True) if given.config else {},
+            "sample": {"distilled": given.distilled is not False},
+            "logging": {"use_wandb": False},
+        }
+        params = Params(
+            model_path=given.model_path,
+            low_noise_model_path=given.low_noise_model_path,
+            use_discord=False,
+            config=config,
+        )
+        return cls(model, params, parse_process(merge_params(load_preset(model), params)), worker_env, given)
 
     def keys(self, store_url: str) -> Needs:
         """Return the keys that the job needs. A repo that the user names counts, because it may be private."""
@@ -96,6 +119,9 @@ class JobNeeds:
         return [source for source in sources if source]
 
     def _lora_sources(self) -> list[str]:
+        if self.generation:
+            loras = [source for entry in self.generation.entries for source in entry.source or []]
+            return [*loras, *self.generation.controls]
         return [source for source in self.process.network.pretrained_lora_path if source]
 
 

@@ -27,7 +27,7 @@ class JobRun(BaseModel):
     token: str  # the client's own id for the run
     sent: float  # when it was requested
     id: str | None = None  # RunPod's id for it, once RunPod's reply has arrived
-    earlier: list[str] = []  # the ids of the attempts that the store had before this run
+    earlier: list[str] = []  # the ids of the attempts or the folders of pictures that the store had before this run
     from_step: int = 0  # the step of the newest save before this run
     heard: float | None = None  # when it last showed a sign of life
     in_doubt_since: float | None = None  # since when RunPod has not shown it as active
@@ -94,6 +94,7 @@ class JobRecord(records.VersionedRecord):
     progress: dict[str, Any] = {}  # the worker's latest progress report
     gpu_use: float | None = None  # in percent
     result: dict[str, Any] | None = None
+    uploads: list[str] = []  # for "generate": the keys of its inputs, until they have been removed from the store
     is_fetched: bool = False  # whether the finished job's files have been downloaded
 
     @property

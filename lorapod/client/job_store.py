@@ -121,6 +121,10 @@ class JobStore:
         """Find the saves of the job that has these records."""
         return wait(trained_job.find_saves(self._client, own_records, known=known, may_list=may_list))
 
+    def find_job(self, name: str) -> trained_job.TrainedJob:
+        """Find the job that owns the name, as a worker does."""
+        return wait(trained_job.find_job(self._client, name))
+
     def read_settings(self, own_records: OwnRecords) -> JobSettings:
         """Read the settings of the job that has these records."""
         return wait(trained_job.read_settings(self._client, own_records))

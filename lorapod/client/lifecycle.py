@@ -60,7 +60,7 @@ class JobLifecycle:
             return
         stop_reason = self._driver.limit_reached()
         if stop_reason:
-            self._mark_stopped(stop_reason, record.result or self.result_from_newest_save())
+            self._mark_stopped(stop_reason, record.result or self.result_without_run())
             return
 
         run = self._new_run()
@@ -80,7 +80,7 @@ class JobLifecycle:
                 record.detail = str(error)
                 record.next_try = self._clock.now() + self._driver.services.settle_seconds
 
-    def result_from_newest_save(self) -> Result:
+    def result_without_run(self) -> Result:
         """Build a result from the job's newest save in the store, for a job whose worker has left no result."""
         own_files = self._own_files()
         if not own_files.all_attempts:
@@ -165,7 +165,7 @@ class JobLifecycle:
     def _result_without_worker(self, *, is_stopping: bool) -> Result:
         """Build a result from the newest save. A job that no run follows gets one even while its store is down."""
         try:
-            return self.result_from_newest_save()
+            return self.result_without_run()
         except JobError:
             if not is_stopping:
                 raise

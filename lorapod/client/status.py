@@ -107,7 +107,7 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
     cost = result.get("cost") or {}
     has_ended = record.has_ended
 
-    step = progress.get("step") or 0
+    step = progress.get("step") or progress.get("images_done") or 0
     stored_step = progress.get("stored_step")
     if has_ended and record.action == "generate":
         step = len(result.get("images") or [])
@@ -119,6 +119,8 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         usd = round(record.usd(now), 4)
     elif has_ended:
         usd = cost.get("total_usd") or max(usd or 0, round(record.usd(now), 4)) or usd
+    # A worker's settings may override the request.
+    steps_total = progress.get("steps_total") or progress.get("images_total") or record.steps_total
     kept_gb = sum(kept.order.volume_gb for kept in record.kept_runs if kept.order)
 
     return Status(
@@ -133,7 +135,7 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         start_timeout=run.start_timeout or None,
         phase=None if has_ended else progress.get("phase"),
         step=step,
-        steps_total=progress.get("steps_total") or record.steps_total,  # A worker's settings may override the request.
+        steps_total=steps_total,
         stored_step=stored_step,
         unstored_seconds=0 if has_ended else progress.get("unstored_seconds") or 0,
         loss=progress.get("loss"),

@@ -26,7 +26,7 @@ class IdleTimer:
         self._limit_seconds = limit_seconds
         self._stall_seconds = stall_seconds
         self._clock = clock
-        self._phase_and_step: tuple[str, int] | None = None
+        self._phase_and_step: tuple[str, int | None] | None = None
         self._size: int | None = None  # None until the folders are measured at this phase and step
         self._active_at = clock.monotonic()
         self._measured_at = self._active_at
@@ -34,7 +34,7 @@ class IdleTimer:
     def has_expired(self, progress: dict[str, Any] | None) -> bool:
         """Take note of the job's latest progress, and return whether it has been idle for longer than the limit."""
         now = self._clock.monotonic()
-        phase_and_step = (progress["phase"], progress["step"]) if progress else None
+        phase_and_step = (progress["phase"], progress.get("step", progress.get("images_done"))) if progress else None
         is_installing = bool(progress and progress["phase"] == "installing")  # the installer detects its own stalls
         if phase_and_step != self._phase_and_step or is_installing:
             self._phase_and_step = phase_and_step

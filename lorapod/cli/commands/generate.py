@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from lorapod.cli.commands.jobs import command_name
 from lorapod.cli.commands.train import confirm_offer, submit_and_follow
-from lorapod.cli.generate_flags import GenerateFlags, build_generate_request
+from lorapod.cli.generate_flags import GenerateFlags, build_generate_request, require_lora_for_flags
 from lorapod.cli.questions import TerminalQuestions
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
@@ -24,7 +25,8 @@ def run_generate(
     request = build_generate_request(flags)
     latest_jobs = client.jobs()[-1:]
     if latest_jobs and not (flags.loras or flags.model):
-        request["params"]["loras"] = [{"source": latest_jobs[0].id}]
+        request["params"]["loras"] = [{"name": command_name(latest_jobs[0].status)}]
+    require_lora_for_flags(flags, request["params"].get("loras", []))
     may_ask = terminal.is_interactive and not yes
     questions = TerminalQuestions(terminal) if may_ask else Questions()
     with terminal.spinner("Checking the request"):

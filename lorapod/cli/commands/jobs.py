@@ -172,7 +172,7 @@ def download_result(
 def print_how_to_try(terminal: Terminal, job: Job) -> None:
     trigger_word = (job.request.get("params") or {}).get("trigger_word")
     flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
-    command = generate_command(command_name(job.status), [example_prompt(trigger_word)], flags)
+    command = generate_command([command_name(job.status)], [example_prompt(trigger_word)], flags)
     terminal.info(f"To try the LoRA, run: {command}")
 
 

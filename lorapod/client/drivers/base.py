@@ -1,10 +1,12 @@
 """The interface between a job's lifecycle and the place where the job runs."""
 
 import abc
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lorapod.client.generation.stored import StoredPictures
 from lorapod.client.job_folders import Edit, JobFolder
 from lorapod.client.job_records import JobRun, State
 from lorapod.client.job_store import JobStore
@@ -84,6 +86,8 @@ class Driver(abc.ABC):
 
     def attempts_of(self, run: JobRun, job_id: str | None) -> list[StoredAttempt]:
         """Return the store's attempts with that job id since the run began. With no id, return all since then."""
+        if self.record.action == "generate":  # It records none.
+            return []
         new_attempts = [attempt for attempt in self.store().attempts() if attempt.id not in run.earlier]
         if job_id is None:
             return new_attempts
@@ -91,6 +95,9 @@ class Driver(abc.ABC):
 
     def stored_result(self, attempts: list[StoredAttempt]) -> Result | None:
         """Return the result of the last of the attempts, if that attempt ended cleanly and stored one."""
+        if self.record.action == "generate":
+            with contextlib.closing(StoredPictures(self.services, self.job_folder, self.record)) as stored:
+                return stored.result()
         if not attempts:
             return None
         return result_of_attempt(self.store(), attempts[-1])

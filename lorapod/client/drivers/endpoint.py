@@ -24,10 +24,16 @@ _MIN_USEFUL_SECONDS = 120  # A run with money for less would never get to train.
 # How long workers may stay in these states before the job fails. Downloading an image and a model takes a while.
 _STUCK_SECONDS = {"unhealthy": 10 * 60, "initializing": 30 * 60}
 _IN_PROGRESS = ("IN_PROGRESS", "RUNNING")
-_CANNOT_CANCEL = (
-    "The job cannot be cancelled yet, because RunPod's reply with the job's id was lost. This computer cancels it "
-    "when a worker takes it. To do so sooner, cancel it under the endpoint's requests in RunPod's console."
-)
+_CANNOT_CANCEL = {
+    "train": (
+        "The job cannot be cancelled yet, because RunPod's reply with the job's id was lost. This computer cancels it "
+        "when a worker takes it. To do so sooner, cancel it under the endpoint's requests in RunPod's console."
+    ),
+    "generate": (
+        "The request cannot be cancelled from here, because RunPod's reply with its id was lost. Its cap still holds. "
+        "To end it sooner, cancel it under the endpoint's requests in RunPod's console."
+    ),
+}
 _MAY_BE_RUNNING = (
     "RunPod's reply to this job was lost, and no worker has reported on it. A worker is busy, and may be stuck on this "
     "job, so it was not sent again. Check the endpoint's requests in RunPod's console, and then"
@@ -74,6 +80,10 @@ class EndpointDriver(Driver):
         if run.id is None:
             queue_counts = (self._queue.health() or {}).get("jobs", {})
             run.id = self._job_id_from_store(run)
+            result = self.stored_result([])  # A worker that generates stores no id, but its result can be found.
+            if result:
+                self._settle_bill(run, {}, result, [])
+                return Ended(result)
             if run.id is None:
                 return self._poll_without_id(run, queue_counts)
             run.in_doubt_since = None
@@ -192,7 +202,7 @@ class EndpointDriver(Driver):
             return Running("queued", "RunPod's reply was lost. Checking whether the job was queued.")
         if now - run.sent > _MAX_QUEUE_SECONDS + (run.timeout or 0):  # Its `ttl` has passed, so RunPod has dropped it.
             return Ended(stop_reason="terminated")
-        return Running("stopping", _CANNOT_CANCEL)
+        return Running("stopping", _CANNOT_CANCEL[self.record.action])
 
     def _poll_in_progress(self, run: JobRun, progress: dict[str, Any] | None) -> Running | Ended:
         """Check the store if progress has stalled. A job can stay IN_PROGRESS after its worker posted the result."""
@@ -234,9 +244,12 @@ class EndpointDriver(Driver):
         max_wait_seconds = _LAST_SAVE_SECONDS
         if state != "CANCELLED":
             max_wait_seconds = min(_LAST_SAVE_SECONDS, self.services.settle_seconds)
+        is_saving = bool(attempts) and not attempts[-1].ended
+        if self.record.action == "generate":
+            is_saving = bool(run.heard) and result is None
+        if is_saving and now - run.in_doubt_since < max_wait_seconds:
+            return Running("stopping", "Waiting for the worker's last save.")
         if attempts:
-            if not attempts[-1].ended and now - run.in_doubt_since < max_wait_seconds:
-                return Running("stopping", "Waiting for the worker's last save.")
             self.record_progress(attempts[-1].progress)
 
         self._settle_bill(run, reply, result, attempts)

@@ -323,7 +323,8 @@ class PodDriver(Driver):
             return Ended(result, cause=f"Pod {run.id} stopped responding.")
         if has_stopped_itself and run.kept and not (result and result.get("finished")):
             return _kept_failure(run)
-        if order.code_sha256 and not attempts and (pod is None or has_stopped_itself):  # Its log went unread.
+        may_have_run = bool(attempts or (order.action == "generate" and (result or self.record.progress.get("id"))))
+        if order.code_sha256 and not may_have_run and (pod is None or has_stopped_itself):  # Its log went unread.
             return pod_limits.setup_failure(self.record, run, last_output)
         cause = f"Pod {run.id} has failed." if pod else f"Pod {run.id} no longer exists."
         if not has_started:

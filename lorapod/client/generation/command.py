@@ -22,8 +22,8 @@ def needs_a_picture(model_key: str) -> bool:
     return bool(model and (model.needs_controls or model.starts_from_picture))
 
 
-def generate_command(name: str | None, prompts: Sequence[str], flags: Sequence[str] = ()) -> str:
-    words = [name] if name else []
+def generate_command(loras: Sequence[str], prompts: Sequence[str], flags: Sequence[str] = ()) -> str:
+    words = list(loras)
     for prompt in prompts:
         words += ["--prompt", prompt]
     return " ".join(["lorapod generate", *map(_quote, [*words, *flags])])

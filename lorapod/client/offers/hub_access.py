@@ -29,9 +29,12 @@ def check_hub_access(job: JobNeeds, worker_env: Mapping[str, str], *, cache: str
         problem = _find_problem(job, repo, worker_env.get(HUB_KEY), token_fix)
         if problem is None:
             continue
-        is_for_previews = repo.name == distilled_source(job.model, job.process.model)
+        is_distilled = repo.name == distilled_source(job.model, job.process.model)
+        is_for_previews = is_distilled and not job.generation
         if is_for_previews:
             problem += f" {PREVIEWS_WITHOUT_DISTILLED}"
+        elif is_distilled:
+            problem += " To do without these weights, set distilled to false (--no-distilled)."
         if cache is None or repo in linked_repos:
             raise JobError("dataset" if repo.is_dataset else "weights", f"{problem} Nothing was started.")
         outcome = "previews will be generated on the model that is trained" if is_for_previews else "the job will fail"

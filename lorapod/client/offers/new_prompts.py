@@ -34,7 +34,7 @@ def point_to_generate(services: Services, offers: Sequence[Offer]) -> None:
     for control in controls or (["photo.jpg"] if needs_a_picture(offer.model) else []):
         flags += ["--control", control]
     flags += {"local": [], "endpoint": ["--endpoint", offer.endpoint or ""], "pod": ["--pod", "auto"]}[offer.where]
-    command = generate_command(name, [each.prompt for each in new if each.controls == new[0].controls], flags)
+    command = generate_command([name], [each.prompt for each in new if each.controls == new[0].controls], flags)
     for each in offers:
         each.warnings.append(
             f"{offer.name} has finished, so training it again generates none of the new prompts. To see them, run: "

@@ -11,6 +11,7 @@ from typing import Any
 from lorapod.client.upload.archive import as_inline_files, pack_dataset
 from lorapod.client.upload.clean_picture import clean_picture
 from lorapod.config.samples import apply_flags
+from lorapod.config.schema import ModelConfig
 from lorapod.config.single_files import is_single_file, local_file
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write, sha256
@@ -40,6 +41,11 @@ def is_remote_source(source: str) -> bool:
     return is_link(source) or (is_worker_path(source) and not os.path.lexists(source))
 
 
+def safe_name(path: Path) -> str:
+    """Return a file's name for the end of its key, so that the worker's messages can show it."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", path.name)[-100:]
+
+
 @dataclass
 class RemoteRequest:
     """The params for a remote worker, and the files that must be in the store before it starts."""
@@ -53,9 +59,7 @@ class RemoteRequest:
 
     def add_file(self, path: Path) -> str:
         """Add a file to the upload, and return the address at which the worker finds it."""
-        # The file's name stays in the key, so that the worker's messages can show it.
-        safe_name = re.sub(r"[^A-Za-z0-9_.-]", "_", path.name)[-100:]
-        key = f"{INPUT_PREFIX}{sha256(path)[:16]}-{safe_name}"
+        key = f"{INPUT_PREFIX}{sha256(path)[:16]}-{safe_name(path)}"
         self.files[key] = path
         return f"store://{key}"
 
@@ -70,7 +74,7 @@ def build_remote_request(
         folder: Where the datasets' archives and the copies of other pictures are written.
         may_inline: Whether a small dataset may travel in the request itself, instead of through the store.
     """
-    _refuse_local_weights(job)
+    refuse_local_weights(job.process.model)
     request = RemoteRequest(copy.deepcopy(job.params.model_dump(exclude_none=True)))
     request.params.setdefault("config", {})
     _add_pretrained_loras(request, job, folder / "loras")
@@ -149,7 +153,7 @@ def _add_preview_controls(request: RemoteRequest, job: CheckedJob, folder: Path)
         if is_remote_source(source):
             continue
         if source not in addresses:
-            addresses[source] = request.add_file(_clean_copy(key, source, folder / str(len(addresses))))
+            addresses[source] = request.add_file(clean_copy(key, source, folder / str(len(addresses))))
         preview[key] = addresses[source]
 
     # The prompts' flags have been applied, so the worker must take the prompts literally. It always does so for
@@ -164,7 +168,7 @@ def _add_preview_controls(request: RemoteRequest, job: CheckedJob, folder: Path)
         params["config"]["sample"] = (params["config"].get("sample") or {}) | {"prompts": None, "samples": samples}
 
 
-def _clean_copy(key: str, source: str, folder: Path) -> Path:
+def clean_copy(key: str, source: str, folder: Path) -> Path:
     """Copy the picture that a key names into `folder`, without its metadata."""
     path = _local_file(key, source)
     try:
@@ -187,8 +191,8 @@ def _local_file(key: str, source: str) -> Path:
     return path
 
 
-def _refuse_local_weights(job: CheckedJob) -> None:
-    model_config = job.process.model
+def refuse_local_weights(model_config: ModelConfig) -> None:
+    """Raise for base weights that only this computer has."""
     _, qtype_adapter = split_qtype(model_config.qtype or "")
     sources = [
         model_config.name_or_path,

@@ -1,0 +1,88 @@
+"""The training jobs that a `generate` request names."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorapod.client.download import pull_saves
+from lorapod.client.job import Job
+from lorapod.client.job_folders import JobHistory
+from lorapod.client.job_records import JobRecord
+from lorapod.client.services import Services
+from lorapod.client.store_access import StoreAccess
+from lorapod.core.errors import JobError
+from lorapod.core.suggestions import did_you_mean
+from lorapod.formats.records import Save, SavedLora
+from lorapod.run_state.trained_job import TrainedJob, is_intact
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedJob:
+    """A job with saves.
+
+    Attributes:
+        name: Its name in its store. The request may have given its id.
+        record: This computer's record of it, if there is one.
+        asked_params: The params that it was trained with, if this computer started it.
+    """
+
+    name: str
+    store: StoreAccess
+    trained: TrainedJob
+    record: JobRecord | None = None
+    asked_params: dict[str, Any] | None = None
+
+    def is_found_in(self, services: Services, store: StoreAccess, loras: list[SavedLora]) -> bool:
+        """Tell whether a worker that looks this name up in that store gets this job, with these files."""
+        if (store.url, store.volume, store.s3_url) != (self.store.url, self.store.volume, self.store.s3_url):
+            return False
+        if self.record is None:
+            return True
+        with contextlib.suppress(JobError), contextlib.closing(services.open_store(store, self.name)) as job_store:
+            owner = job_store.find_job(self.name)
+            owners_loras = [lora for save in owner.saves.saves for lora in save.loras]
+            return owner.saves.loras == self.trained.saves.loras and all(lora in owners_loras for lora in loras)
+        return False
+
+    def provide(self, services: Services, loras: list[SavedLora], scratch: Path) -> list[Path]:
+        """Return the verified files on this computer. Those that `pull` has not downloaded yet go to `scratch`."""
+        paths = {}
+        needed = []
+        for lora in loras:
+            pulled = Path(self.record.out, self.name, lora.file) if self.record else None
+            if pulled and lora.sha256 and is_intact(pulled, lora):
+                paths[lora.key] = pulled
+            else:
+                paths[lora.key] = scratch / str(len(paths)) / lora.file
+                paths[lora.key].parent.mkdir(parents=True, exist_ok=True)
+                needed.append(Save(step=lora.step, loras=[lora]))
+        if needed:
+            with contextlib.closing(services.open_store(self.store, self.name)) as store:
+                pull_saves(store, needed, paths, scratch, lambda file: None)
+        return [paths[lora.key] for lora in loras]
+
+
+def find_named_job(services: Services, name: str, other_store: Callable[[], StoreAccess]) -> NamedJob:
+    """Return the job that `pull` means by the name. One that has no record here is looked for in the other store."""
+    history = JobHistory(services.home)
+    job_folder = history.find(name)
+    if job_folder:
+        with contextlib.closing(Job(services, job_folder)) as job:
+            job.refresh()
+            record = job_folder.read()
+            params = job.request.get("params")
+            return NamedJob(name=job.name, store=record.store, trained=job.trained(), record=record, asked_params=params)
+
+    access = other_store()
+    with contextlib.closing(services.open_store(access, name)) as store:
+        if not (store.attempts() or store.result()):
+            store.require_visible()
+            advice = did_you_mean(name, [record.name for _, record in history.entries()])
+            raise JobError(
+                "invalid_request",
+                f"There is no job named {name} on this computer or in {access.url}. "
+                + (advice or "`lorapod jobs` lists your jobs. For a job from elsewhere, pass its store with --store."),
+            )
+        return NamedJob(name=name, store=access, trained=store.find_job(name))
