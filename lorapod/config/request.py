@@ -4,13 +4,15 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from lorapod.config.key_places import advice_outside_request, job_file_places
+from lorapod.config.request_fields import JobName, Strict, must_be, text_to_prompt
+from lorapod.config.request_fields import optional_param as _param
 from lorapod.config.supported_models import find_model, require_supported_request
-from lorapod.core.advice import FLAG_BY_PARAM, option_name, param_name
+from lorapod.core.advice import FLAG_BY_PARAM, option_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX
 from lorapod.core.suggestions import did_you_mean
@@ -22,7 +24,6 @@ from lorapod.core.validation import (
     Fps,
     Frames,
     Holdout,
-    NullIsUnset,
     Number,
     Paths,
     PathText,
@@ -43,7 +44,7 @@ from lorapod.core.validation import (
 )
 from lorapod.models import DEFAULT_MODEL, Model
 
-Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan"]
+Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate"]
 
 # Other trainers' names for lorapod's params. They differ too much for a spelling match to find them.
 _SYNONYMS = {
@@ -81,13 +82,7 @@ _JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts",
 _ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
 
 
-class _Strict(NullIsUnset):
-    """A part of a request, which refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
-
-
-class SamplePrompt(_Strict):
+class SamplePrompt(Strict):
     prompt: Text
     ctrl_img: PathText | None = None
     ctrl_img_1: PathText | None = None
@@ -104,33 +99,23 @@ class SamplePrompt(_Strict):
     network_multiplier: Number | None = None
 
 
-class ValidationOptions(_Strict):
+class ValidationOptions(Strict):
     holdout: Holdout | None = None
     every: Count | None = None
     patience: CountFromZero | None = None
 
 
-def _text_to_prompt(value: object) -> object:
-    return {"prompt": value} if isinstance(value, str) else value
+_Prompt = Annotated[SamplePrompt, BeforeValidator(text_to_prompt)]
 
 
-_Prompt = Annotated[SamplePrompt, BeforeValidator(_text_to_prompt)]
-_JobName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
-
-
-def _param(description: str, must_be: str) -> Any:
-    """Declare an optional param. `must_be` finishes the error message "params.x must be ..."."""
-    return Field(default=None, description=description, json_schema_extra={"must_be": must_be})
-
-
-class Params(_Strict):
+class Params(Strict):
     """A request's `params`. `python -m tools.docs` writes the table in docs/requests.md from these fields."""
 
     model: str | None = _param(
         "The model to train. It is used only if the request has no `model` of its own.",
         'a model key such as "flux_dev"',
     )
-    name: _JobName | None = _param(
+    name: JobName | None = _param(
         "The name of the job and its files. By default it comes from the job id, so a retry finds its checkpoints.",
         'up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit',
     )
@@ -259,11 +244,10 @@ class Params(_Strict):
 
 def valid_values(param: str) -> str:
     """Return the words that say what a param must be, such as "true or false"."""
-    extra = cast("dict[str, str]", Params.model_fields[param].json_schema_extra)
-    return extra["must_be"]
+    return must_be(Params, param)
 
 
-class Request(_Strict):
+class Request(Strict):
     action: Action = "train"
     model: str | None = None
     params: Params = Params()
@@ -282,15 +266,25 @@ class Request(_Strict):
         return find_model(self.model_key)
 
 
-def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
-    """Check a request's `input`. The `forced` params, which the operator sets, override the caller's."""
+def require_bounded_object(data: Any) -> None:
+    """Raise unless a request's `input` is an object that is small enough to be checked."""
     if not isinstance(data, dict):
         raise JobError("invalid_request", 'input must be an object, such as {"action": "list_models"}.')
     if is_oversized(data):
         raise JobError("invalid_request", "input is too large or too deeply nested. Send only what the job needs.")
+
+
+def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
+    """Check a request's `input`. The `forced` params, which the operator sets, override the caller's.
+
+    A request that is about generating has its own parser, `parse_generate_request`.
+    """
+    require_bounded_object(data)
+    if data.get("action") == "generate":
+        raise JobError("invalid_request", "This is a generate request, and not a job. Run it with `lorapod generate`.")
     if data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
         forced = {}
-    data = _with_forced_params(data, forced)
+    data = with_forced_params(data, forced)
     if data.get("action") in _ACTIONS_WITH_FORCED_PARAMS:  # check_cache and prefetch report an unknown model
         require_supported_request(data)
     require_valid_unicode(data)
@@ -307,7 +301,8 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     return request
 
 
-def _with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[str, Any]:
+def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[str, Any]:
+    """Return a request's `input` with the operator's params laid over the caller's."""
     params = data.get("params")
     if params is None:
         params = {}
@@ -334,7 +329,7 @@ def _param_label(param: str, forced: Mapping[str, str]) -> str:
     """Name a param as it was set: in the worker's environment, in the request or with a flag."""
     if param in forced:
         return f"The worker's {PARAM_PREFIX}{param.upper()}"
-    return param_name(f"params.{param[:100]}")
+    return option_name(f"params.{param[:100]}", FLAG_BY_PARAM.get(param))
 
 
 def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:

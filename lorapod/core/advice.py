@@ -26,6 +26,12 @@ FLAG_BY_PARAM = {param: "--" + param.replace("_", "-") for param in _PARAMS_WITH
     "sample_prompts": "--sample-prompt",
     "use_discord": "--discord",
 }
+# The params that only `generate` has.
+_GENERATE_PARAMS = ("step", "strength", "width", "height", "fps", "sample_steps", "guidance_scale", "neg", "distilled")
+FLAG_BY_GENERATE_PARAM = {param: "--" + param.replace("_", "-") for param in _GENERATE_PARAMS} | {
+    "prompts": "--prompt",
+    "loras": "--lora",
+}
 
 
 @contextlib.contextmanager
@@ -53,7 +59,8 @@ def option_name(key: str, flag: str | None) -> str:
 
 def param_name(key: str) -> str:
     """Name a request's param as the user gives it. `key` is its name in JSON, such as steps or params.steps."""
-    return option_name(key, FLAG_BY_PARAM.get(key.removeprefix("params.")))
+    param = key.removeprefix("params.")
+    return option_name(key, FLAG_BY_PARAM.get(param) or FLAG_BY_GENERATE_PARAM.get(param))
 
 
 def param_with_flag(param: str) -> str:

@@ -111,7 +111,7 @@ def check_request(settings: Settings, model: Model, params: Params, name: str, r
         _refuse_automatic_captions(params)
     _check_reserved_keys(process)
     _check_locations(process)
-    _check_for_secrets(params, redactor)
+    refuse_secrets(params.model_dump(exclude=_SOURCE_PARAMS), redactor)
     _make_paths_absolute(block, process)
     _check_allowed_paths(settings, model, name, block, process)
     check_local_configs(model, process.model)
@@ -235,12 +235,12 @@ def _preview_control_files(process: ProcessConfig) -> list[str]:
     return [path for item in process.sample.items for path in item.control_files]
 
 
-def _check_for_secrets(params: Params, redactor: Redactor) -> None:
-    """Raise if a param holds a token or key, since params end up in the job file and in the LoRA, which people share.
+def refuse_secrets(params: dict[str, Any], redactor: Redactor) -> None:
+    """Raise if a param holds a token or key, since params end up in LoRAs and pictures, which people share.
 
     Sources are exempt: they are written to neither, and a signed link may well hold a key's id.
     """
-    for param, value in params.model_dump(exclude=_SOURCE_PARAMS).items():
+    for param, value in params.items():
         if any(map(redactor.contains_secret, _texts_but_sources(param, value))):
             name = param_name(f"params.{param}")
             raise _invalid(
@@ -276,10 +276,10 @@ def _check_allowed_paths(
     allowed_paths.require_allowed_paths(settings, block | derived_paths)
     if settings.serverless:
         inputs = {key: value for key, value in (block | derived_paths).items() if key not in _OUTPUT_KEYS}
-        allowed_paths.require_apart_from(_private_folders(settings), inputs)
+        allowed_paths.require_apart_from(private_folders(settings), inputs)
 
 
-def _private_folders(settings: Settings) -> list[Path]:
+def private_folders(settings: Settings) -> list[Path]:
     """List where a worker keeps its callers' files: its state folder, and the jobs' default output folders."""
     output = settings.workspace / "output"
     owner_files = [*output.glob(f"*/{OWNER_FILE}"), *output.glob(f"_*/*/{OWNER_FILE}")]
@@ -291,7 +291,7 @@ def _make_paths_absolute(block: RawSection, process: ProcessConfig) -> None:
     block["training_folder"] = str(absolute_path(process.training_folder))
     if process.log_dir:
         block["log_dir"] = str(absolute_path(process.log_dir))
-    loras = [_absolute_source(path) for path in process.network.pretrained_lora_path if path]
+    loras = [absolute_source(path) for path in process.network.pretrained_lora_path if path]
     if loras:
         block["network"]["pretrained_lora_path"] = _one_or_list(loras)
 
@@ -299,20 +299,21 @@ def _make_paths_absolute(block: RawSection, process: ProcessConfig) -> None:
         for key in list(entry):
             if key.startswith("control_path") or key == "mask_path":
                 del entry[key]
-        entry["folder_path"] = _absolute_source(dataset.folder_path)
-        controls = [_absolute_source(folder) for folder in dataset.control_folders]
+        entry["folder_path"] = absolute_source(dataset.folder_path)
+        controls = [absolute_source(folder) for folder in dataset.control_folders]
         if controls:
             entry["control_path"] = _one_or_list(controls)
         if dataset.mask_path:
-            entry["mask_path"] = _absolute_source(dataset.mask_path)
+            entry["mask_path"] = absolute_source(dataset.mask_path)
 
     for sample in block["sample"].get("samples") or []:
         for key, path in list(sample.items()):
             if key.startswith("ctrl_img") and path:
-                sample[key] = _absolute_source(str(path))
+                sample[key] = absolute_source(str(path))
 
 
-def _absolute_source(source: str) -> str:
+def absolute_source(source: str) -> str:
+    """Make a path absolute. A link is returned as it is."""
     if source.startswith("/"):  # It may be a worker's path, to which Windows would add a drive.
         return posixpath.normpath(source)
     return source if is_link(source) else str(absolute_path(source))
