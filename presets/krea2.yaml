@@ -27,10 +27,10 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 1000
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000 # each round reads Turbo's weights, and then Raw's again
+        sample_every: 500 # each round reads Turbo's weights, and then Raw's again
         width: 1024
         height: 1024
         # Previews on Turbo take 8 steps without guidance. These two are for previews on Raw or on a fine-tune.

@@ -35,12 +35,12 @@ config:
           ema_decay: 0.99
       save:
         dtype: float16
-        save_every: 1000
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000 # as often as keeps previews under a tenth of the job
-        width: 832
-        height: 480
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 624
+        height: 352
         guidance_scale: 5
         sample_steps: 30
         neg: ""

@@ -36,12 +36,12 @@ config:
         switch_boundary_every: 10
       save:
         dtype: float16
-        save_every: 1000
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 1000 # as often as keeps previews under a tenth of the job
-        width: 832
-        height: 480
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 720
+        height: 416
         num_frames: 33
         guidance_scale: 3.5 # as in Wan's own config
         sample_steps: 25

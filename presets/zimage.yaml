@@ -28,12 +28,12 @@ config:
         cache_text_embeddings: true
       save:
         dtype: float16
-        save_every: 600
+        save_every: 500
       sample:
         sampler: flowmatch
-        sample_every: 600 # as often as keeps previews under a tenth of the job
-        width: 640
-        height: 640
+        sample_every: 500 # as often as keeps previews under a tenth of the job
+        width: 608
+        height: 608
         guidance_scale: 4 # ordinary CFG, which diffusers' pipeline calls 3
         sample_steps: 30
         neg: ""

@@ -35,6 +35,7 @@ _PLACES = {
 # For the param `network_type`. The job file's own default, -1, leaves a LoKr about 5% of a LoRA's parameters.
 _LOKR_FACTOR = 16
 _MAX_PREVIEW_ROUNDS = 12  # when previews follow a request's `save_every`; no preset has more
+_SIDE_MULTIPLE = 32  # every model's full size is a multiple of this
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
 _EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
 
@@ -77,7 +78,7 @@ def generation_defaults(model: Model) -> RawSection:
     preset = load_preset(model)
     sample = preset["sample"]
     scale = max(preset["datasets"][0]["resolution"]) / math.sqrt(sample["width"] * sample["height"])
-    size = {side: round(sample[side] * scale) for side in ("width", "height")}
+    size = {side: round(sample[side] * scale / _SIDE_MULTIPLE) * _SIDE_MULTIPLE for side in ("width", "height")}
     return size | {key: sample[key] for key in ("sample_steps", "guidance_scale")}
 
 
