@@ -31,8 +31,8 @@ config:
       sample:
         sampler: flowmatch
         sample_every: 500 # each round reads Turbo's weights, and then Raw's again
-        width: 768
-        height: 768
+        width: 1024
+        height: 1024
         # Previews on Turbo take 8 steps without guidance. These two are for previews on Raw or on a fine-tune.
         guidance_scale: 5.5 # diffusers' default of 4.5, which counts from 0
         sample_steps: 28
