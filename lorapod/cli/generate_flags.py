@@ -66,7 +66,9 @@ class GenerateFlags:
     guidance_scale: Annotated[
         str | None, value_option("X", "How closely the prompt is followed.", "--guidance-scale", "--guidance")
     ] = None
-    neg: Annotated[str | None, value_option("TEXT", "What the pictures should not show.", "--neg", "--negative-prompt")] = None
+    neg: Annotated[
+        str | None, value_option("TEXT", "What the pictures should not show.", "--neg", "--negative-prompt")
+    ] = None
     model: Annotated[
         str | None, value_option("KEY", "The model. Default: the job's or the file's, or else $LORAPOD_MODEL.")
     ] = None
@@ -83,9 +85,9 @@ class GenerateFlags:
         str | None,
         value_option("URL", "The store of a job that this computer has no record of, and of a remote worker's files."),
     ] = None
-    allow_public_store: Annotated[
-        bool, Option("--allow-public-store", help="Accept a store that anyone can read.")
-    ] = False
+    allow_public_store: Annotated[bool, Option("--allow-public-store", help="Accept a store that anyone can read.")] = (
+        False
+    )
 
 
 def build_generate_request(flags: GenerateFlags) -> dict[str, Any]:
@@ -113,7 +115,7 @@ def require_lora_for_flags(flags: GenerateFlags, entries: list[dict[str, str]]) 
     if flags.step and not any("name" in entry for entry in entries):
         raise JobError(
             "invalid_request",
-            "--step chooses among a job's saves, so give a job's name. For the number of denoising steps, pass --steps.",
+            "--step chooses among a job's saves, so give a job's name. For denoising steps, pass --steps.",
         )
     if flags.strength and not entries:
         raise JobError("invalid_request", "--strength needs a LoRA. Give a job's name or a LoRA's file.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Job
 from lorapod.client.display import count_pictures
-from lorapod.client.generation.download import error_of
+from lorapod.client.picture_download import error_of
 from lorapod.core.errors import JobError
 from lorapod.core.units import format_usd
 
@@ -30,7 +30,7 @@ def download_pictures(terminal: Terminal, job: Job, out: Path | None, shown_warn
         detail = "" if has_failed else status.detail
         terminal.answer(f"Generated {len(images)} of {status.steps_total or 'the'} pictures{cost}. {detail}", "yellow")
     if images:
-        rows = {"Pictures": Path(images[0]["path"]).parent} if images[1:] else {"Picture": images[0]["path"]}
+        rows = {"Pictures": result["folder"]} if images[1:] else {"Picture": images[0]["path"]}
         if result["sheet"]:
             rows["Contact sheet"] = result["sheet"]["path"]
         if "seed" in images[0]:

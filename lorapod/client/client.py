@@ -12,10 +12,8 @@ from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
-from lorapod.client.generation.download import error_of
 from lorapod.client.generation.history import forget_old
 from lorapod.client.generation.offers import propose_generation
-from lorapod.client.generation.stored import remove_uploads
 from lorapod.client.job import Job
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
@@ -25,12 +23,14 @@ from lorapod.client.offers.local import local_offer
 from lorapod.client.offers.new_prompts import point_to_generate
 from lorapod.client.offers.pod import pod_offer
 from lorapod.client.offers.stored_job import compare_with_store
+from lorapod.client.picture_download import error_of
 from lorapod.client.pod_options import AUTO, parse_options
 from lorapod.client.proposal import Proposal, propose_place, require_set_up
 from lorapod.client.questions import AssumedAnswers, Questions
 from lorapod.client.services import Services
 from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
+from lorapod.client.stored_pictures import remove_uploads
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError

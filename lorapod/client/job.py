@@ -14,14 +14,14 @@ from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
 from lorapod.client.drivers.local import LocalDriver
 from lorapod.client.drivers.pod import PodDriver, stray_pods
-from lorapod.client.generation.download import fetch_pictures
-from lorapod.client.generation.lifecycle import GenerationLifecycle
+from lorapod.client.generation_lifecycle import GenerationLifecycle
 from lorapod.client.job_folders import Edit, JobFolder
 from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.client.kept_pods import RECOVERY_SECONDS, KeptPods, describe_restart
 from lorapod.client.lifecycle import JobLifecycle
 from lorapod.client.own_files import OwnFiles, newest_result
+from lorapod.client.picture_download import fetch_pictures
 from lorapod.client.progress import Glimpse, read_glimpse
 from lorapod.client.resume import (
     cap_after_resume,

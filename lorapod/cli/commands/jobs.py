@@ -12,7 +12,7 @@ from lorapod.cli.progress import follow, step_fraction
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
 from lorapod.client.display import count_pictures, describe_kept_pods
-from lorapod.client.generation.command import example_prompt, generate_command, needs_a_picture
+from lorapod.client.generate_command import example_prompt, generate_command, needs_a_picture
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.units import format_usd
@@ -170,7 +170,8 @@ def download_result(
 
 
 def print_how_to_try(terminal: Terminal, job: Job) -> None:
-    trigger_word = (job.request.get("params") or {}).get("trigger_word")
+    params = job.request.get("params") or {}
+    trigger_word = params.get("trigger_word") or (params.get("config") or {}).get("trigger_word")
     flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
     command = generate_command([command_name(job.status)], [example_prompt(trigger_word)], flags)
     terminal.info(f"To try the LoRA, run: {command}")

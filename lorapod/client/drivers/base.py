@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lorapod.client.generation.stored import StoredPictures
 from lorapod.client.job_folders import Edit, JobFolder
 from lorapod.client.job_records import JobRun, State
 from lorapod.client.job_store import JobStore
 from lorapod.client.own_files import result_of_attempt
 from lorapod.client.progress import append_loss
 from lorapod.client.services import Services
+from lorapod.client.stored_pictures import StoredPictures
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.formats.records import StoredAttempt

@@ -201,7 +201,8 @@ class GenerationDraft:
     def _params_for_worker(self, store: StoreAccess) -> dict[str, Any]:
         """Return the params, with an address that the worker can read in place of each of this computer's files."""
         checked = self.checked
-        params = checked.params.model_dump(exclude_none=True, exclude={"name", "loras"}) | {"store": store.url}
+        params = checked.params.model_dump(exclude_none=True, exclude={"name", "loras"})
+        params["store"] = store.url
         entries = [self._entry_for_worker(index, store) for index in range(len(checked.params.entries))]
         if entries and entries == [{"name": entries[0].get("name"), "strength": 1}]:
             params["name"] = entries[0]["name"]
@@ -250,7 +251,9 @@ class GenerationDraft:
             uses_builtin_trainer=settings.uses_builtin_trainer,
         )
         saves = {
-            str(lora.step): {component: addresses[file.saved.key] for component, file in lora.files.items() if file.saved}
+            str(lora.step): {
+                component: addresses[file.saved.key] for component, file in lora.files.items() if file.saved
+            }
             for lora in versions
         }
         return named | {"job": {"settings": stored_settings.model_dump(), "saves": saves}}

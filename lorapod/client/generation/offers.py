@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.defaults import default_model
-from lorapod.client.generation.download import LOCAL_STORE
 from lorapod.client.generation.draft import GenerationDraft
 from lorapod.client.generation.sources import Sources
 from lorapod.client.offer import Offer
@@ -15,6 +14,7 @@ from lorapod.client.offers.endpoint import choose_endpoint_store, find_endpoint,
 from lorapod.client.offers.local import install_warnings, offer_here
 from lorapod.client.offers.pod import choose_pod_store, offers_on_pods
 from lorapod.client.offers.pod_gpus import cheapest_and_fastest, choose_gpus
+from lorapod.client.picture_download import LOCAL_STORE
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.proposal import Proposal, gpu_problem
 from lorapod.client.questions import Questions

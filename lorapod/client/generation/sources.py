@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.generation.command import example_prompt, generate_command, needs_a_picture
+from lorapod.client.generate_command import example_prompt, generate_command, needs_a_picture
 from lorapod.client.generation.file_model import possible_models
 from lorapod.client.generation.trained_jobs import NamedJob, find_named_job
 from lorapod.client.questions import Questions
@@ -70,7 +70,9 @@ class Sources:
         self.jobs = {name: find_named_job(services, name, store) for name in params.job_names}
         files = [source for entry in params.entries for source in entry.source or []]
         self.headers = {source: header for source in files if (header := self._read_header(source))}
-        self.params = params.model_copy(update={"seed": params.seed or [secrets.randbits(32)]} | self._job_links(params))
+        self.params = params.model_copy(
+            update={"seed": params.seed or [secrets.randbits(32)]} | self._job_links(params)
+        )
         if lacks_prompts:
             raise self._no_prompt_error()
         self._warn_about_trigger_words()
@@ -140,7 +142,7 @@ class Sources:
         return {key: job.asked_params[key] for key in _WEIGHTS_PARAMS if job.asked_params.get(key)}
 
     def _trigger_words(self) -> list[str]:
-        words = [job.trained.settings.process.trigger_word for job in self.jobs.values()]
+        words: list[str | None] = [job.trained.settings.process.trigger_word for job in self.jobs.values()]
         words += [header.metadata.get("modelspec.trigger_phrase") for header in self.headers.values()]
         return list(dict.fromkeys(filter(None, words)))
 

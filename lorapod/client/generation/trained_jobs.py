@@ -73,7 +73,9 @@ def find_named_job(services: Services, name: str, other_store: Callable[[], Stor
             job.refresh()
             record = job_folder.read()
             params = job.request.get("params")
-            return NamedJob(name=job.name, store=record.store, trained=job.trained(), record=record, asked_params=params)
+            return NamedJob(
+                name=job.name, store=record.store, trained=job.trained(), record=record, asked_params=params
+            )
 
     access = other_store()
     with contextlib.closing(services.open_store(access, name)) as store:

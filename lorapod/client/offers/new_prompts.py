@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from lorapod.client.generation.command import generate_command, needs_a_picture
+from lorapod.client.generate_command import generate_command, needs_a_picture
 from lorapod.client.job_folders import JobHistory
 from lorapod.client.job_needs import JobNeeds
 from lorapod.client.offer import Offer
@@ -44,7 +44,9 @@ def point_to_generate(services: Services, offers: Sequence[Offer]) -> None:
 
 def _name_and_store(services: Services, offer: Offer) -> tuple[str, list[str]]:
     """Return the name and the flags that select the job in the offer's store."""
-    namesakes = [(folder, record) for folder, record in JobHistory(services.home).entries() if record.name == offer.name]
+    namesakes = [
+        (folder, record) for folder, record in JobHistory(services.home).entries() if record.name == offer.name
+    ]
     for folder, record in reversed(namesakes):
         if record.store.url == offer.store.url and record.state == "finished":
             return folder.path.name if namesakes[1:] else offer.name, []

@@ -3,9 +3,9 @@
 import contextlib
 import uuid
 
-from lorapod.client.generation.stored import StoredPictures, remove_uploads
 from lorapod.client.job_records import JobRun
 from lorapod.client.lifecycle import JobLifecycle
+from lorapod.client.stored_pictures import StoredPictures, remove_uploads
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 
@@ -37,7 +37,10 @@ class GenerationLifecycle(JobLifecycle):
         driver = self._driver
         run = JobRun(token=uuid.uuid4().hex[:12], sent=self._clock.now())
         # If RunPod's reply is lost, the result is found by the request. Without a seed, each request gets its own.
-        if self._record.where == "endpoint" and driver.job_folder.read_requests().asked["params"].get("seed") is not None:
+        if (
+            self._record.where == "endpoint"
+            and driver.job_folder.read_requests().asked["params"].get("seed") is not None
+        ):
             with contextlib.closing(StoredPictures(driver.services, driver.job_folder, self._record)) as stored:
                 run.earlier = stored.folders_of_equal_requests()
         return run

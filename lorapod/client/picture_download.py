@@ -10,11 +10,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from lorapod.client.download import has_checksum, writing_to
-from lorapod.client.generation.stored import StoredPictures, remove_uploads
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.client.services import Services
+from lorapod.client.stored_pictures import StoredPictures, remove_uploads
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
 from lorapod.core.results import Result, without_urls
