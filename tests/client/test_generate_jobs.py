@@ -59,6 +59,7 @@ def test_equal_requests_are_separate_capped_jobs_beside_the_training_job(world):
     training = world.submit("endpoint")
     offer = prepare(world, "endpoint")
     first = world.client().submit(offer)
+    world.clock.sleep(1)
     second = submit(world, "endpoint")
 
     assert world.client().submit(offer).id == first.id
