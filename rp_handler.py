@@ -9,6 +9,7 @@ from lorapod.worker.startup import start
 
 ACTIONS: Actions = {
     "train": actions.train,
+    "generate": actions.generate,
     "list_models": actions.list_models,
     "status": actions.status,
     "check_cache": actions.check_cache,

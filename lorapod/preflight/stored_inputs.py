@@ -18,6 +18,16 @@ _INPUT_KEY = re.compile(rf"{INPUT_PREFIX}[\w.-]{{1,200}}", re.ASCII)
 _PATH_FIELD = re.compile(r"(folder|control|mask|pretrained_lora)_path|ctrl_img(_\d)?")  # those that may hold one
 
 
+def input_key(field: str, source: str) -> str:
+    """Return the key that a `store://` source names. Raise unless it is one of a client's uploads."""
+    _, _, key = source.strip().partition("://")
+    if not _INPUT_KEY.fullmatch(key):
+        raise JobError(
+            "invalid_request", f"{field} {format_value(source)} must have the form store://{INPUT_PREFIX}<file name>."
+        )
+    return key
+
+
 async def with_stored_inputs(job: CheckedJob, store: StoreClient, folder: Path) -> CheckedJob:
     """Download the job's `store://` inputs into `folder`, and return the job with local paths in their place."""
     downloads: dict[str, Path] = {}
@@ -29,12 +39,7 @@ async def with_stored_inputs(job: CheckedJob, store: StoreClient, folder: Path) 
             return [localise(field, item) for item in value]
         if not (isinstance(value, str) and is_stored(value) and _PATH_FIELD.fullmatch(field)):
             return value
-        _, _, key = value.strip().partition("://")
-        if not _INPUT_KEY.fullmatch(key):
-            raise JobError(
-                "invalid_request",
-                f"{field} {format_value(value)} must have the form store://{INPUT_PREFIX}<file name>.",
-            )
+        key = input_key(field, value)
         downloads[key] = folder / Path(key).name
         return str(downloads[key])
 

@@ -17,7 +17,7 @@ def write_files(files: Mapping[str, str], folder: BudgetedFolder) -> None:
     problems = []
     for name, text in files.items():
         try:
-            folder.write(name, io.BytesIO(_decode(text)))
+            folder.write(name, io.BytesIO(decode_base64(text)))
         except SourceError as error:
             problems.append(f"params.dataset_files {error}.")
         except ValueError:
@@ -28,7 +28,7 @@ def write_files(files: Mapping[str, str], folder: BudgetedFolder) -> None:
         raise JobError("dataset", join_problems(problems))
 
 
-def _decode(text: str) -> bytes:
+def decode_base64(text: str) -> bytes:
     """Decode base64 in either alphabet, with or without padding, line breaks and a data URL's prefix."""
     digits = "".join(_DATA_URL_PREFIX.sub("", text).split()).rstrip("=")
     padding = "=" * (-len(digits) % 4)

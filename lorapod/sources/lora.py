@@ -30,14 +30,14 @@ def fetch_loras(task: LoraFetchTask) -> list[Path]:
     for index, link in enumerate(task.links):
         folder = BudgetedFolder(task.folder / str(index), DatasetBudget(settings.limits))
         try:
-            paths.append(_download(link, folder, settings))
+            paths.append(download_one_file(link, folder, settings, "lora.safetensors"))
         except SourceError as error:
             raise starting_error(source_name(link), str(error)) from None
     return paths
 
 
-def _download(link: str, folder: BudgetedFolder, settings: Settings) -> Path:
-    """Download one LoRA and return its path. It keeps its file name, which says which Wan 2.2 expert it is for.
+def download_one_file(link: str, folder: BudgetedFolder, settings: Settings, default_name: str) -> Path:
+    """Download a file and return its path. A LoRA keeps its file name, which says which Wan 2.2 expert it is for.
 
     Each scheme's library is slow to import, so only the one that is needed is imported.
     """
@@ -46,7 +46,7 @@ def _download(link: str, folder: BudgetedFolder, settings: Settings) -> Path:
         from lorapod.sources import web
 
         name = _FILE_NAME.search(link.partition("?")[0].strip())
-        path = folder.root / (name[0] if name else "lora.safetensors")
+        path = folder.root / (name[0] if name else default_name)
         web.download(link, path, folder.budget, allow_private=settings.allow_private_urls)
         return path
     if scheme == "s3":
@@ -58,7 +58,7 @@ def _download(link: str, folder: BudgetedFolder, settings: Settings) -> Path:
     if hub_file:
         return _download_from_hub(hub_file["repo"], unquote(hub_file["revision"] or "main"), hub_file["path"], folder)
     raise SourceError(
-        "does not point to a LoRA file. Use a path, an http(s):// link, s3://bucket/key or hf://owner/repo/file"
+        "does not point to one file. Use a path, an http(s):// link, s3://bucket/key or hf://owner/repo/file"
     )
 
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict
 
 from lorapod.config.distilled import previewed_distilled
+from lorapod.config.generate_request import GenerateRequest
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params, preset_defaults
 from lorapod.config.request import Request
@@ -19,7 +20,7 @@ from lorapod.models.choice import GOALS, proposals
 from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
 from lorapod.models.licences import terms_of
 from lorapod.run_state import scratch
-from lorapod.weights.download_task import WeightsTask, cache_entry, provide_weights
+from lorapod.weights.download_task import WeightsTask, cache_entry, local_paths, provide_weights
 from lorapod.worker.context import Context
 
 
@@ -27,7 +28,14 @@ async def train(request: Request, context: Context) -> Result:
     # Imported here, so that the other actions start without Pillow and NumPy.
     from lorapod.worker.train import run
 
+    await context.warm.release()
     return await run.train(request, context)
+
+
+async def generate(request: GenerateRequest, context: Context) -> Result:
+    from lorapod.worker.generate import run
+
+    return await run.generate(request, context)
 
 
 async def inspect(request: Request, context: Context) -> Result:
@@ -36,9 +44,13 @@ async def inspect(request: Request, context: Context) -> Result:
     return await dry_run.inspect(request, context)
 
 
-async def plan(request: Request, context: Context) -> Result:
+async def plan(request: Request | GenerateRequest, context: Context) -> Result:
     from lorapod.worker import dry_run
 
+    if isinstance(request, GenerateRequest):
+        from lorapod.worker.generate import quote
+
+        return await quote.plan(request, context)
     return await dry_run.plan(request, context)
 
 
@@ -60,7 +72,8 @@ async def status(request: Request, context: Context) -> Result:
             "gpu": gpu_report(),
             "ai_toolkit_dir": str(context.settings.ai_toolkit_dir),
             "cache_exists": cache.is_dir(),
-        }
+        },
+        "loaded": context.warm.describe(),
     }
 
 
@@ -88,6 +101,8 @@ async def prefetch(request: Request, context: Context) -> Result:
         return _unknown_model(request)
     model = request.known_model()
     task = _weights_task(model, request, context)
+    if not await asyncio.to_thread(lambda: local_paths(task.parts(context.settings))):
+        await context.warm.unload()  # the download may have to evict that model's files
     try:
         paths = await provide_weights(context.settings, task, context.stop)
     except StoppedError:

@@ -11,6 +11,7 @@ from lorapod.process.installation import TrainerInstallation
 from lorapod.process.standby import Standby
 from lorapod.worker.deadline import Deadline
 from lorapod.worker.vram import VramGuard
+from lorapod.worker.warm import WarmState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Context:
     vram: VramGuard = field(default_factory=VramGuard)
     standby: Standby = field(default_factory=Standby)
     installation: TrainerInstallation = field(default_factory=TrainerInstallation)
+    warm: WarmState = field(default_factory=WarmState)
 
     @property
     def deployed(self) -> bool:

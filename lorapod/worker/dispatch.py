@@ -6,7 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from lorapod.config.request import Action, Request, parse_request
+from lorapod.config.generate_request import is_about_generating, parse_generate_request
+from lorapod.config.request import Action, parse_request
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Redactor
 from lorapod.core.results import Result, error_result, sanitise_result
@@ -19,14 +20,15 @@ from lorapod.worker.deadline import Deadline
 from lorapod.worker.progress_updates import ProgressCallback, progress_updates
 from lorapod.worker.signals import stop_on_signals
 from lorapod.worker.vram import VramGuard
+from lorapod.worker.warm import WarmState
 
 log = logging.getLogger(__name__)
-Actions = Mapping[Action, Callable[[Request, Context], Awaitable[Result]]]
-_ACTIONS_WITH_CHILD_PROCESSES = ("train", "prefetch", "inspect", "plan")
+Actions = Mapping[Action, Callable[[Any, Context], Awaitable[Result]]]  # each takes its own kind of request
+_ACTIONS_WITH_CHILD_PROCESSES = ("train", "generate", "prefetch", "inspect", "plan")
 
 
 class Worker:
-    """The state that outlives a job: the job lock, any VRAM that has leaked, the install and the standby trainer."""
+    """The state that outlives a job: the job lock, leaked VRAM, the install, the standby trainer and a loaded model."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions = actions
@@ -34,14 +36,21 @@ class Worker:
         self._vram = VramGuard()
         self._standby = Standby()
         self._installation = TrainerInstallation()
+        self._warm = WarmState(self._standby, self._vram)
 
     def warm_up(self) -> None:
         """Start the trainer's install on an endpoint, and the next job's trainer if the settings ask for one."""
         with contextlib.suppress(JobError, OSError):  # the first job will report a bad setting
             settings = Settings.from_env()
-            if settings.uses_builtin_trainer and (settings.serverless or settings.standby):
+            is_in_use = self._warm.generator.loaded is not None  # and so it is installed
+            if settings.uses_builtin_trainer and (settings.serverless or settings.standby) and not is_in_use:
                 self._installation.start(settings)
             self._standby.prepare_for_next_job(settings)
+
+    def close(self) -> None:
+        """Kill the processes that wait for the next job, before the worker exits."""
+        self._warm.generator.close()
+        self._standby.close()
 
     async def handle(self, job: Mapping[str, Any], on_progress: ProgressCallback | None = None) -> Result:
         """Run a job, and return its result or its failure.
@@ -64,13 +73,17 @@ class Worker:
         self, job: Mapping[str, Any], redactor: Redactor, on_progress: ProgressCallback | None
     ) -> Result:
         settings = Settings.from_env()
-        request = parse_request(job.get("input"), settings.forced_params)
+        parse = parse_generate_request if is_about_generating(job.get("input")) else parse_request
+        request = parse(job.get("input"), settings.forced_params)
         stop = asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             if request.action in _ACTIONS_WITH_CHILD_PROCESSES:
                 await stack.enter_async_context(self._job_lock)
                 stack.callback(self.warm_up)
                 stack.enter_context(stop_on_signals(stop))
+            elif request.action == "cleanup" and not self._job_lock.locked():  # a running request keeps what it uses
+                async with self._job_lock:
+                    await self._warm.release()
             deadline = Deadline()
             report = on_progress
             if report is None:
@@ -87,6 +100,7 @@ class Worker:
                 vram=self._vram,
                 standby=self._standby,
                 installation=self._installation,
+                warm=self._warm,
             )
             return await self._actions[request.action](request, context)
 

@@ -39,19 +39,26 @@ async def plan(request: Request, context: Context) -> Result:
     """Return the plan that `train` would make, with a quote of its time and cost."""
     settings = context.settings
     job = _check(request, context)
+    if job.params.gpu is None:
+        await context.warm.unload()  # `train` would have that memory
     machine = _machine_for(job)
     job, warnings = await _read_starting_lora(job, context)
     if _has_dataset(settings, job):
         job = await _read_dataset(job, context)
     else:
         warnings.append(f"There is no dataset, so the quote is for {USUAL_DATASET}.")
-    price: tuple[float | None, str | None] = (None, None)
+    price, price_warnings = await price_for_quote(settings, machine, is_named=job.params.gpu is not None)
+    return await quote_job(settings, job, machine, price, warnings + price_warnings)
+
+
+async def price_for_quote(
+    settings: Settings, machine: Machine, *, is_named: bool
+) -> tuple[tuple[float | None, str | None], list[str]]:
+    """Return the machine's price in dollars an hour with its source, and a warning if a GPU has none."""
     try:
-        price = await asyncio.to_thread(_hourly_price, settings, machine, is_named=job.params.gpu is not None)
+        return await asyncio.to_thread(_hourly_price, settings, machine, is_named=is_named), []
     except NoPriceError as error:
-        if not machine.is_cpu:
-            warnings.append(_no_price_warning(machine, error))
-    return await quote_job(settings, job, machine, price, warnings)
+        return (None, None), [] if machine.is_cpu else [_no_price_warning(machine, error)]
 
 
 def _check(request: Request, context: Context) -> CheckedJob:

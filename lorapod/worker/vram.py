@@ -10,6 +10,8 @@ from lorapod.core.errors import JobError
 from lorapod.hardware import nvml
 from lorapod.hardware.device import gpu_indexes
 
+FreeBytes = dict[int, int]  # by the GPU's index
+
 
 class VramGuard:
     """The record of VRAM that has not been released.
@@ -18,7 +20,7 @@ class VramGuard:
     """
 
     def __init__(self) -> None:
-        self._expected_free_bytes: dict[int, int] = {}  # by index, for each GPU whose VRAM is not back yet
+        self._expected_free_bytes: FreeBytes = {}  # of each GPU whose VRAM is not back yet
 
     @property
     def leaked(self) -> bool:
@@ -27,17 +29,26 @@ class VramGuard:
     @contextlib.asynccontextmanager
     async def using(self, device: str, seconds_left: Callable[[], float] = lambda: math.inf) -> AsyncIterator[None]:
         """Wait for earlier VRAM to be released before the block, and for the block's own VRAM after it."""
-        await self._wait_for_release(seconds_left())
+        free_before = await self.before_use(device, seconds_left())
+        try:
+            yield
+        finally:
+            await self.after_use(free_before, seconds_left())
+
+    async def before_use(self, device: str, seconds_left: float) -> FreeBytes:
+        """Wait for earlier VRAM to be released, and return what is free. Raise if it is not released."""
+        await self._wait_for_release(seconds_left)
         if self.leaked:
             raise JobError(
                 "gpu", "The last job's VRAM has not been released. Restart this worker, and send the job again."
             )
         gpus = {index: nvml.read_gpu(index) for index in gpu_indexes(device)}
-        try:
-            yield
-        finally:
-            self._expected_free_bytes = {index: gpu.free_bytes for index, gpu in gpus.items() if gpu}
-            await run_uninterrupted(self._wait_for_release(seconds_left()))
+        return {index: gpu.free_bytes for index, gpu in gpus.items() if gpu}
+
+    async def after_use(self, free_before: FreeBytes, seconds_left: float) -> None:
+        """Wait until as much VRAM is free as before a process that has ended. What stays in use counts as leaked."""
+        self._expected_free_bytes = free_before
+        await run_uninterrupted(self._wait_for_release(seconds_left))
 
     async def _wait_for_release(self, seconds_left: float) -> None:
         timeout = min(seconds_left, nvml.RELEASE_SECONDS)

@@ -1,7 +1,6 @@
 """The plan that `generate` would make for a request, with a quote of its time and cost."""
 
 import contextlib
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.settings import Settings
-from lorapod.formats.generation import GenerationPlan, Placement
+from lorapod.formats.generation import GenerationPlan
 from lorapod.hardware.device import choose_device, gpu_of_device
 from lorapod.hardware.machine import Machine
 from lorapod.planning.generation import estimate_generation, plan_generation
@@ -21,6 +20,7 @@ from lorapod.preflight.generation.check import CheckedGeneration
 from lorapod.preflight.generation.loras import check_headers
 from lorapod.preflight.generation.pictures import local_files, order_pictures
 from lorapod.preflight.generation.weights import GenerationWeights
+from lorapod.process.generator import Generator
 
 _OTHER_SECONDS = 3  # to read the store, fetch the LoRAs, and upload the last picture
 _CPU_WARNING = "No GPU was found, so the pictures are generated on the CPU. That is practical only for small models."
@@ -63,12 +63,12 @@ def quote_generation(
     *,
     runs_elsewhere: bool = False,
     install_seconds: float | None = None,
-    placement_of: Callable[[str, Mapping[str, Path]], Placement | None] = lambda model, weights: None,
+    generator: Generator | None = None,
 ) -> dict[str, Any]:
     """Check the request's files that are on this machine, and return the result of the `plan` action.
 
-    `price`, `runs_elsewhere` and `install_seconds` are as for `quote_job`. `placement_of` tells how the worker holds
-    weights that it has loaded. Nothing is fetched, so a LoRA that is not here counts as one of rank 64.
+    `price`, `runs_elsewhere` and `install_seconds` are as for `quote_job`. The worker's `generator` may have the
+    model loaded. Nothing is fetched, so a LoRA that is not here counts as one of rank 64.
     """
     model = checked.model
     wanted = GenerationWeights.of(checked)
@@ -79,13 +79,11 @@ def quote_generation(
     config = wanted.known_config(weights)
     warnings = [*checked.warnings, *check_headers(model, checked.stacks, files.loras, config)]
     if config is None:
-        warnings.append(
-            f"The base weights are not here, so the quote assumes the size of {model.key}'s own."
-        )
+        warnings.append(f"The base weights are not here, so the quote assumes the size of {model.key}'s own.")
 
     pictures = [each.picture for each in order_pictures(checked, files, Path())]
     workload = generation_workload(model, checked.process, weights, pictures)
-    loaded = placement_of(model.key, weights)
+    loaded = generator.placement_of(model.key, weights) if generator else None
     plan = plan_generation(workload, machine, loaded)
     is_loaded = plan.placement == loaded
     is_downloaded_again = runs_elsewhere and wanted.has_stock_sizes

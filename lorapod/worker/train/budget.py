@@ -72,6 +72,14 @@ async def begin_writing(session: Session, job: CheckedJob) -> None:
         lease.store.on_outage = lambda cause: progress.warn(f"A call to the store failed ({cause}). The job continued.")
 
 
+def cap_without_price(error: NoPriceError) -> JobError:
+    return JobError(
+        "invalid_request",
+        f"params.max_cost_usd cannot be enforced, because this worker's price is unknown ({error}). Set the worker's "
+        "LORAPOD_USD_PER_HOUR, pass params.usd_per_hour, or use max_seconds instead.",
+    )
+
+
 async def _find_price(session: Session, job: CheckedJob) -> Price | None:
     """Return this worker's price, or None if it is unknown. A job with a cost cap cannot do without it."""
     has_cap = job.params.max_cost_usd is not None
@@ -81,9 +89,5 @@ async def _find_price(session: Session, job: CheckedJob) -> Price | None:
         return await asyncio.to_thread(find_price, session.settings, tries, given_rate)
     except NoPriceError as error:
         if has_cap:
-            raise JobError(
-                "invalid_request",
-                f"params.max_cost_usd cannot be enforced, because this worker's price is unknown ({error}). Set the "
-                "worker's LORAPOD_USD_PER_HOUR, pass params.usd_per_hour, or use max_seconds instead.",
-            ) from None
+            raise cap_without_price(error) from None
         return None

@@ -17,7 +17,7 @@ MOUNT_TABLE = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"nfs\d?|cifs|smb3|ceph|lustre|beegfs|wekafs|gpfs|fuse|fuse\.(mfs\w*|moosefs|ceph.*|glusterfs|juicefs)"
 )
-_LASTING_STORES = "s3://bucket/prefix, hf://owner/repo or a folder on a network volume"
+LASTING_STORES = "s3://bucket/prefix, hf://owner/repo or a folder on a network volume"
 
 
 def place_job(job: CheckedJob, context: Context) -> CheckedJob:
@@ -58,21 +58,21 @@ def _require_lasting_place(job: CheckedJob, location: StoreLocation | None) -> N
         raise JobError(
             "invalid_request",
             "This job has no store, so its LoRA would be lost when the worker stops. Pass params.store "
-            f"({_LASTING_STORES}) or s3Config, or set the endpoint's LORAPOD_STORE.",
+            f"({LASTING_STORES}) or s3Config, or set the endpoint's LORAPOD_STORE.",
         )
     if location and location.kind != "folder":
         return
     root = location.root if location else job.process.training_folder
-    if not _is_on_network_volume(Path(root, job.name)):
+    if not is_on_network_volume(Path(root, job.name)):
         raise JobError(
             "invalid_request",
             f"{root} is on the worker's own disk, so the LoRA would be lost when the worker stops. Set params.store "
-            f"or the endpoint's LORAPOD_STORE to {_LASTING_STORES}. If that folder does outlive the worker, set the "
+            f"or the endpoint's LORAPOD_STORE to {LASTING_STORES}. If that folder does outlive the worker, set the "
             "worker's LORAPOD_DISK_IS_PERSISTENT=1.",
         )
 
 
-def _is_on_network_volume(folder: Path) -> bool:
+def is_on_network_volume(folder: Path) -> bool:
     """Tell by the type of its file system, since /runpod-volume may be a local mount that holds only cached models."""
     try:
         table = MOUNT_TABLE.read_text(errors="replace")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorapod.config.presets import has_own_prompts
+from lorapod.config.samples import previews_of
 from lorapod.core.results import Result
 from lorapod.formats.output_folder import first_and_last_previews
 from lorapod.formats.records import (
@@ -53,6 +55,11 @@ def replayed_outcome(
     steps = checked.process.train.steps
     if steps < finished.steps_done:
         session.progress.warn(f"steps is {steps}, but the job had reached step {finished.steps_done} already.")
+    if _has_new_prompts(session, checked, finished):
+        session.progress.warn(
+            "The job had finished already, so its new sample_prompts were not generated. To generate them, send the "
+            f'generate action with name "{checked.name}" and these prompts, or run `lorapod generate {checked.name}`.'
+        )
     result = finished.model_dump(exclude={*RECORD_FIELDS, "status", "saves"})
     result["replayed"] = True
     result["resumed_from_step"] = finished.steps_done
@@ -132,6 +139,15 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
         "cost": _cost(session, timings),
         "warnings": progress.warnings[:MAX_WARNINGS],
     }
+
+
+def _has_new_prompts(session: Session, checked: CheckedJob, finished: StoredResult) -> bool:
+    """Tell whether the request has a prompt of its own that the finished job has no preview of."""
+    if not has_own_prompts(checked.params):
+        return False
+    previews = previews_of(checked.model, checked.process)
+    prompts = {session.context.redactor.text(preview.prompt)[:MAX_PROMPT_LENGTH] for preview in previews}
+    return not prompts <= {sample.prompt for sample in finished.samples}
 
 
 def _stored_saves(session: Session, result: Result) -> JobSaves:

@@ -1,0 +1,1 @@
+"""The stages of the `generate` action. `run.py` lists them."""

@@ -1,0 +1,81 @@
+"""What is known about a `generate` request so far, and its progress updates."""
+
+import collections
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lorapod.formats.generation import GenerationPlan
+from lorapod.runpod_api.price import Price
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """A result can be made from this wherever the request is stopped."""
+
+    def __init__(self, identity: dict[str, Any], on_progress: Callable[[dict[str, Any]], None], started: float) -> None:
+        self.identity = identity  # the fields that every update and the result start with
+        self._on_progress = on_progress
+        self._started = started
+        self._phase = "store"
+        self._phase_started = started
+        self._phase_seconds: dict[str, float] = collections.defaultdict(float)
+        self.warnings: list[str] = []
+        self.price: Price | None = None
+        self.plan: GenerationPlan | None = None
+        self.distilled = False
+        self.was_loaded = False
+        self.images_total: int | None = None
+        self.sampling_seconds: dict[int, float] = {}  # of each generated picture, by its index
+
+    def start_phase(self, name: str) -> None:
+        self._count_phase_time()
+        self._phase = name
+        self._report()
+
+    def add_picture(self, index: int, seconds: float) -> None:
+        self.sampling_seconds[index] = seconds
+        self._report()
+
+    def warn(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self.warnings:
+                log.warning("%s", message)
+                self.warnings.append(message)
+
+    def timings(self) -> dict[str, float]:
+        """Return the seconds spent in each phase so far."""
+        self._count_phase_time()
+        return {phase: round(seconds, 3) for phase, seconds in self._phase_seconds.items()}
+
+    def cost(self) -> dict[str, Any]:
+        price = self.price
+        seconds = time.monotonic() - self._started
+        return {
+            "gpu": self.plan and self.plan.gpu,
+            "seconds": round(seconds, 3),
+            "usd_per_hour": price and price.usd_per_hour,
+            "price_source": price and price.source,
+            "usd": price and round(price.usd_per_hour * seconds / 3600, 6),
+        }
+
+    def _count_phase_time(self) -> None:
+        now = time.monotonic()
+        self._phase_seconds[self._phase] += now - self._phase_started
+        self._phase_started = now
+
+    def _report(self) -> None:
+        done = len(self.sampling_seconds)
+        eta_seconds = None
+        if done and self.images_total:
+            eta_seconds = round((self.images_total - done) * sum(self.sampling_seconds.values()) / done)
+        update = {
+            "phase": self._phase,
+            "images_done": done,
+            "images_total": self.images_total,
+            "eta_seconds": eta_seconds,
+            "usd": self.cost()["usd"],
+        }
+        self._on_progress(self.identity | update)
