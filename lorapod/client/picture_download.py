@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -54,16 +54,26 @@ def fetch_pictures(services: Services, job_folder: JobFolder, folder: Path) -> R
 
 def error_of(result: Result) -> JobError:
     """Return the error of a request that has failed."""
-    return JobError(result["code"], result["error"])
+    error = JobError(result["code"], result["error"])
+    if result["images"]:
+        return error.followed_by(f"The pictures that are done were downloaded to {result['folder']}.")
+    return error
 
 
 def _newest_result(record: JobRecord, stored: StoredPictures) -> Result:
     """Return the recorded result. If it has no pictures, a worker that was lost or cancelled may have stored some."""
     result = record.result or {"status": "success", "finished": False}
     if not result.get("images"):
-        late_result = stored.result() or {}
-        found = {"images": late_result.get("images") or stored.images(), "sheet": late_result.get("sheet")}
-        result = late_result if late_result.get("finished") else result | found
+        try:
+            late_result = stored.result() or {}
+            found = {"images": late_result.get("images") or stored.images(), "sheet": late_result.get("sheet")}
+            result = late_result if late_result.get("finished") else result | found
+        except JobError as error:
+            if result["status"] != "error":
+                raise
+            result = result | {"warnings": [str(error)]}  # The store's error must not hide the request's.
+    if PurePath(record.store.url).name == LOCAL_STORE:
+        result = result | {"store": None}
     return {"images": [], "sheet": None, "warnings": []} | result
 
 

@@ -129,6 +129,7 @@ def test_a_command_for_pasting_keeps_text_as_text(monkeypatch):
 
 
 @pytest.mark.parametrize("where", ["local", "endpoint", "pod"])
+@pytest.mark.long_but("endpoint")
 def test_new_prompts_for_a_finished_job_point_to_generate(idle, where):
     request = idle.request(name="toy", steps=2, sample_prompts=["it's [trigger]"], trigger_word="ohwx")
     place = {"local": {}, "endpoint": {"endpoint": "abc123"}, "pod": {"pod": "H100"}}[where]

@@ -16,6 +16,7 @@ from lorapod.worker.train.notifications import Notifications
 from tests.support.discord import Discord
 from tests.support.hub import READ_TOKEN, WRITE_TOKEN
 from tests.support.terminal import cli_json
+from tests.support.toy_jobs import toy_lora
 
 SECRETS = {
     "HF_TOKEN": WRITE_TOKEN,
@@ -170,3 +171,33 @@ def test_no_pod_is_rented_for_a_repo_that_holds_a_siblings_weights(world, hub):
     request = world.request(model_path="me/tuned") | {"model": "qwen_image"}
     with pytest.raises(JobError, match="holds the weights of Qwen-Image-Edit-2511"):
         world.client().prepare(request, pod="H100")
+
+
+def prepare_generation(world, model, **params):
+    params = {"prompts": ["a cat"], "store": "hf://me/loras"} | params
+    return world.client().prepare({"action": "generate", "model": model, "params": params}, pod="H100")
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "cause"),
+    [
+        ("flux_dev", {}, f"{FLUX} is gated"),
+        ("zimage", {"model_path": "me/misspelt"}, "me/misspelt does not exist"),
+        ("zimage", {"loras": ["them/gated/a.safetensors"]}, "them/gated is gated"),
+    ],
+)
+def test_no_pod_is_rented_to_generate_with_files_that_it_cannot_download(world, closed_hub, model, params, cause):
+    with pytest.raises(JobError, match=cause):
+        prepare_generation(world, model, **params)
+
+
+def test_a_hub_lora_is_checked_by_its_header_and_a_generating_pod_gets_no_trackers_key(world, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    monkeypatch.setenv("WANDB_API_KEY", "my-own")
+    monkeypatch.setenv(consent.VARIABLE, "wandb")
+    hub.repo("them/style").mkdir(parents=True)
+    toy_lora("style").rename(hub.repo("them/style") / "a.safetensors")
+
+    with pytest.raises(JobError, match="for another model"):
+        prepare_generation(world, "zimage", loras=["them/style/a.safetensors"])
+    assert list(prepare_generation(world, "zimage").keys) == ["HF_TOKEN"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lorapod.client import Client
+from lorapod.client import Client, stock_image
 from lorapod.demo import MODEL
-from tests.support import eventually
+from tests.support import ROOT, eventually
+from tests.support.cloud.stock import add_offline_stock_image
+from tests.support.fake_uv import FakeUv
 from tests.support.media import photo
 from tests.support.terminal import cli_json
 from tests.support.toy_jobs import toy_job_files, toy_lora, write_toy_job
@@ -167,3 +170,32 @@ def test_an_edit_and_a_clip_start_from_an_uploaded_control(toy, tiny, key, suffi
     (image,) = result["images"]
     assert Path(image["path"]).suffix == suffix
     assert hashlib.sha256(Path(image["path"]).read_bytes()).hexdigest() == image["sha256"]
+
+
+@pytest.mark.long
+def test_a_pod_from_the_stock_image_generates(toy, monkeypatch):
+    add_offline_stock_image(toy.cloud, monkeypatch)
+    store = write_toy_job(model_path="me/toy")
+    params = {"name": "toy", "store": store, "prompts": ["ohwx"], "sample_steps": 2}
+
+    result = Client().generate({"params": params}, pod="H100")
+
+    assert len(pixels(result)) == 1
+    (pod,) = toy.cloud.pods.values()
+    assert (pod.body["image"], pod.status) == (stock_image.IMAGE, "TERMINATED")
+
+
+@pytest.mark.long
+def test_a_plain_install_first_installs_the_trainer(laptop, tmp_path, monkeypatch):
+    uv = FakeUv(tmp_path / "uv", monkeypatch)
+    plain = tmp_path / "plain"
+    plain.mkdir()
+    loopback_only = (ROOT / "tests" / "support" / "loopback" / "sitecustomize.py").read_text()
+    without_torch = "from lorapod.bootstrap import trainer\ntrainer.is_in_this_python = lambda: False\n"
+    (plain / "sitecustomize.py").write_text(f"{loopback_only}\n{without_torch}")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(plain), os.environ["PYTHONPATH"]]))
+
+    result = laptop.json("generate", "toy", "--store", write_toy_job(), *QUICK)
+
+    assert len(pixels(result)) == 1
+    assert len(uv.pids) == 1

@@ -1,5 +1,6 @@
 """The command `generate`."""
 
+import contextlib
 from pathlib import Path
 
 from lorapod.cli.commands.jobs import command_name
@@ -7,7 +8,7 @@ from lorapod.cli.commands.train import confirm_offer, submit_and_follow
 from lorapod.cli.generate_flags import GenerateFlags, build_generate_request, require_lora_for_flags
 from lorapod.cli.questions import TerminalQuestions
 from lorapod.cli.terminal import ExitCode, Terminal
-from lorapod.client import Client
+from lorapod.client import Client, JobError
 from lorapod.client.questions import Questions
 
 
@@ -26,10 +27,15 @@ def run_generate(
     latest_jobs = client.jobs()[-1:]
     if latest_jobs and not (flags.loras or flags.model):
         request["params"]["loras"] = [{"name": command_name(latest_jobs[0].status)}]
-    require_lora_for_flags(flags, request["params"].get("loras", []))
+    entries = request["params"].get("loras", [])
+    require_lora_for_flags(flags, entries)
     may_ask = terminal.is_interactive and not yes
     questions = TerminalQuestions(terminal) if may_ask else Questions()
     with terminal.spinner("Checking the request"):
+        for entry in entries:
+            if "name" in entry and not flags.store:
+                with contextlib.suppress(JobError):  # As in `pull`, this finds a pod that another computer started.
+                    client.job(entry["name"])
         proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out)
     offer = confirm_offer(terminal, proposal, yes=yes)
     return submit_and_follow(terminal, client, offer, detach=False, logs=logs)

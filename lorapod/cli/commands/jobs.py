@@ -90,6 +90,9 @@ def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode
     if status.step and not status.kept_pods:
         files = "LoRA" if job.action == "train" else "pictures"
         terminal.info(f"To download its {files}, run `lorapod pull {command_name(status)}`.")
+    for other in client.jobs("generate"):
+        if other.id != job.id and not other.status.has_ended:
+            terminal.info(f"{other.name} is still generating. To stop it, run `lorapod cancel {other.name}`.")
     terminal.answer_json({"status": "success"} | status_as_json(status))
     return ExitCode.DONE
 

@@ -92,13 +92,17 @@ class GenerationDraft:
     def max_cost_usd(self) -> float | None:
         return self.checked.params.max_cost_usd
 
-    def check_for_remote_worker(self, *, has_volume: bool) -> None:
+    @property
+    def has_remote_jobs_weights(self) -> bool:
+        """Whether the base weights are those that a remote worker trained the job on."""
+        job = self._sources.first_job
+        return bool(job and job.was_trained_remotely and not self.checked.params.model_path)
+
+    def check_for_remote_worker(self, *, has_volume: bool, has_own_image: bool) -> None:
         """Raise for weights or files that the worker cannot reach, and read the headers of the base model's links."""
         checked = self.checked
-        job = self._sources.first_job
-        was_trained_remotely = bool(job and job.record and job.record.where != "local")
-        is_workers_own = "model_path" in self._forced or (was_trained_remotely and not checked.params.model_path)
-        if not is_workers_own:
+        may_be_in_image = has_own_image and self.has_remote_jobs_weights
+        if not (may_be_in_image or "model_path" in self._forced):
             refuse_local_weights(checked.process.model)
         base = checked.process.model
         weights = [base.name_or_path, base.low_noise_name_or_path, base.extras_name_or_path]

@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.defaults import default_model
+from lorapod.client.endpoint_code import uses_stock_image
 from lorapod.client.generation.draft import GenerationDraft
 from lorapod.client.generation.sources import Sources
 from lorapod.client.offer import Offer
 from lorapod.client.offers.endpoint import choose_endpoint_store, find_endpoint, offer_on_endpoint
 from lorapod.client.offers.local import install_warnings, offer_here
 from lorapod.client.offers.pod import choose_pod_store, offers_on_pods
-from lorapod.client.offers.pod_gpus import cheapest_and_fastest, choose_gpus
+from lorapod.client.offers.pod_gpus import QuotedGpu, cheapest_and_fastest, choose_gpus
 from lorapod.client.picture_download import LOCAL_STORE
 from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.proposal import Proposal, gpu_problem
 from lorapod.client.questions import Questions
 from lorapod.client.services import Services
+from lorapod.client.stock_image import own_image
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.upload.request import is_remote_source, is_worker_path
 from lorapod.core.advice import Advice
@@ -108,7 +110,10 @@ class _Places:
         endpoint = find_endpoint(services, id_or_name)
         endpoint_id = endpoint.id if endpoint else id_or_name
         draft = self._remote_draft(endpoint.env if endpoint else {})
-        draft.check_for_remote_worker(has_volume=endpoint is None or bool(endpoint.network_volumes))
+        draft.check_for_remote_worker(
+            has_volume=endpoint is None or bool(endpoint.network_volumes),
+            has_own_image=endpoint is None or not uses_stock_image(endpoint),
+        )
         store, is_new_store = self._choose_store(lambda url: choose_endpoint_store(services, endpoint, url))
         record = self._sources.first_job and self._sources.first_job.record
         is_training_there = record and record.endpoint == endpoint_id and not record.has_ended
@@ -124,10 +129,11 @@ class _Places:
         services = self._services
         options = self._options
         draft = self._remote_draft(options.env)
-        draft.check_for_remote_worker(has_volume=bool(options.network_volume))
+        has_own_image = bool(options.template or own_image(options.image, services.settings.image))
+        draft.check_for_remote_worker(has_volume=bool(options.network_volume), has_own_image=has_own_image)
         store, is_new_store = self._choose_store(lambda url: choose_pod_store(services, options, url))
 
-        def gpu_lists() -> list[list[Any]]:
+        def gpu_lists() -> list[list[QuotedGpu]]:
             if offers_choice:
                 return cheapest_and_fastest(services, draft, options)
             return [choose_gpus(services, draft, options)]
@@ -157,11 +163,13 @@ class _Places:
             raise JobError(error.code, f"{problem} A pod cannot be offered either. {error}") from None
 
     def _problem_here(self) -> JobError | None:
-        process = self._local_draft().checked.process
+        draft = self._local_draft()
+        process = draft.checked.process
         if process.device == "cpu":  # A pod would use its CPU too.
             return None
         weights = process.model.name_or_path
-        if is_worker_path(weights) and is_remote_source(weights):
+        is_workers_path = is_worker_path(weights) or (draft.has_remote_jobs_weights and weights.startswith("/"))
+        if is_workers_path and not os.path.lexists(weights):
             return JobError("weights", f"The base weights {weights} are not on this computer.")
         return gpu_problem(self._model, process, needs_own_torch=True, verb="run")
 

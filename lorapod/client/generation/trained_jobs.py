@@ -34,6 +34,10 @@ class NamedJob:
     record: JobRecord | None = None
     asked_params: dict[str, Any] | None = None
 
+    @property
+    def was_trained_remotely(self) -> bool:
+        return self.record is not None and self.record.where != "local"
+
     def is_found_in(self, services: Services, store: StoreAccess, loras: list[SavedLora]) -> bool:
         """Tell whether a worker that looks this name up in that store gets this job, with these files."""
         if (store.url, store.volume, store.s3_url) != (self.store.url, self.store.volume, self.store.s3_url):

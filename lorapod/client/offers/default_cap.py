@@ -17,7 +17,7 @@ def set_default_cap(offer: Offer, quotes: Iterable[tuple[float, float]]) -> None
     if offer.max_cost_usd is not None:
         return
     spare_seconds = _SPARE_SECONDS
-    if offer.dataset is None:  # Its size is unknown, and with it the time to fetch and encode it.
+    if offer.action == "train" and offer.dataset is None:  # The time to fetch and encode it is unknown.
         spare_seconds += _SPARE_SECONDS
     highest_usd = max((_QUOTE_MULTIPLE * seconds + spare_seconds) * price / 3600 for seconds, price in quotes)
     offer.has_default_cap = True
