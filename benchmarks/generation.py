@@ -1,14 +1,16 @@
 """Measure generating: `python -m benchmarks.generation memory` or `warm`.
 
 `memory` compares a plan's peaks with a trace at full size on the meta device, as `benchmarks.planner` does.
-`warm` times requests to a process that has the toy model loaded, each with another LoRA.
+`warm` times requests to a worker that has the toy model loaded, each with another LoRA.
 """
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import gc
+import itertools
+import logging
+import os
 import statistics
 import sys
 import tempfile
@@ -25,26 +27,26 @@ from benchmarks.families import shapes_of
 from benchmarks.full_size import META
 from benchmarks.tracing import Counts, Trace
 from lorapod.config.samples import PreviewRequest
-from lorapod.core.settings import Settings
+from lorapod.core.files import atomic_write, sha256
 from lorapod.demo import MODEL as TOY
-from lorapod.formats import events
 from lorapod.formats.generation import GenerationPlan, Lora, Placement
-from lorapod.formats.generation_events import Timed
 from lorapod.formats.lora_check import block_layers
+from lorapod.formats.records import RESULT_KEY, StoredLora, StoredResult
 from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import assumed_machine
 from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS, Model
 from lorapod.planning.generation import plan_generation
 from lorapod.planning.generation_workload import ASSUMED_RANK, GenerationWorkload, generation_workload
-from lorapod.process.generator import Generator
-from lorapod.process.standby import Standby
+from lorapod.run_state.job_settings import settings_to_store
+from lorapod.worker import actions
+from lorapod.worker.dispatch import Worker
 from lorapod_trainer.inference.generate import sample_latents
 from lorapod_trainer.model import load
 from lorapod_trainer.model.adapters.branches import with_branches
 from lorapod_trainer.model.diffusion_model import DiffusionModel
 from lorapod_trainer.transforms.streaming import move_streamed
-from tests.support.generation import base_of, picture_of, random_lora, task_of
+from tests.support.generation import picture_of, random_lora
 
 RAM_OF_GPU = {"H100": 125 * GIB, "RTX 4090": 46 * GIB}
 WARM_REQUESTS = 9
@@ -152,26 +154,50 @@ def _place_encoders(encoders: list[Any], placement: Placement, trace: Trace) -> 
 
 
 async def time_warm_requests() -> None:
-    """Print the median seconds of a request, as the worker sees it, and of its parts."""
-    generator = Generator(Standby())
-    base = base_of("flux_dev", TOY)
-    rows = []
-    for seed in range(1 + WARM_REQUESTS):
-        lora = random_lora("flux_dev", TOY, f"lora{seed}", seed=seed, rank=16)
-        task = task_of(base, picture_of("picture", lora, width=64, height=64, steps=20))
-        seen: list[events.Event] = []
+    """Print the median time of requests through the handler, each with another LoRA, against their sampling."""
+    worker = Worker({"generate": actions.generate})
+    toy = {"model_path": str(TOY), "width": 64, "height": 64, "config": {"train": {"dtype": "fp32"}}, "store": "store"}
+
+    async def send(number: int, **params: object) -> tuple[float, float]:
+        request = {"action": "generate", "model": "flux_dev", "params": toy | {"prompts": ["a red circle"]} | params}
         started = time.monotonic()
-        await generator.run(Settings.from_env(), task, on_event=seen.append, stop=asyncio.Event())
-        seconds: dict[str, float] = collections.defaultdict(float, request=time.monotonic() - started)
-        for event in seen:
-            if isinstance(event, Timed):
-                seconds[event.part] += event.seconds
-        rows.append(seconds)
-    await generator.unload()
-    cold, *warm = rows
-    parts = ", ".join(f"{part} {1000 * statistics.median(row[part] for row in warm):.1f} ms" for part in warm[0])
-    ratio = statistics.median(row["request"] / row["sampling"] for row in warm)
-    print(f"The first request took {cold['request']:.1f} s. Warm: {parts}. That is {ratio:.2f} times the sampling.")
+        result = await worker.handle({"id": str(number), "input": request})
+        seconds = time.monotonic() - started
+        assert result.get("finished"), result
+        return seconds, sum(image["sampling_seconds"] for image in result["images"])
+
+    cold, _ = await send(0)
+    print(f"The first request took {cold:.1f} s.")
+    numbers = itertools.count(1)
+    for param, pictures in itertools.product(("loras", "name"), (1, 4)):
+        rows = []
+        for number in itertools.islice(numbers, WARM_REQUESTS):
+            file = random_lora("flux_dev", TOY, f"lora{number}", seed=number, rank=16).files["transformer"]
+            source = str(file) if param == "loras" else _store_job(f"job{number}", file)
+            rows.append(await send(number, seed=list(range(pictures)), **{param: source}))
+        request, sampling = (1000 * statistics.median(column) for column in zip(*rows, strict=True))
+        ratio = statistics.median(seconds / sampled for seconds, sampled in rows)
+        print(f"By {param}, {pictures} picture(s): {request:.0f} ms, {ratio:.2f} times the {sampling:.0f} ms sampled.")
+    worker.close()
+
+
+def _store_job(name: str, lora: Path) -> str:
+    """Put a finished job with this LoRA into the store, and return its name."""
+    model = MODELS["flux_dev"]
+    file = f"{name}.safetensors"
+    process = full_size.preset_process(model)
+    result = StoredResult(
+        status="success",
+        fingerprint={"model": model.key},
+        sources={},
+        settings=settings_to_store(model, process, has_pairs=False, has_own_prompts=False, uses_builtin_trainer=True),
+        finished=True,
+        steps_done=1,
+        loras=[StoredLora(file=file, sha256=sha256(lora), bytes=lora.stat().st_size)],
+    )
+    atomic_write(Path("store", name, RESULT_KEY), result.dump())
+    lora.rename(Path("store", name, file))
+    return name
 
 
 def main() -> int:
@@ -181,6 +207,8 @@ def main() -> int:
     args = parser.parse_args()
     if args.what == "warm":
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            os.environ["LORAPOD_WORKSPACE"] = folder
+            logging.getLogger("lorapod").addHandler(logging.NullHandler())
             asyncio.run(time_warm_requests())
         return 0
     results = [compare_memory(MODELS[key], gpu) for key in args.model or MODELS for gpu in RAM_OF_GPU]

@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from lorapod.client.container import weights_gb
 from lorapod.config import supported_keys
+from lorapod.config.generate_params import GenerateParams
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset
-from lorapod.config.request import Params, valid_values
+from lorapod.config.request import Params
+from lorapod.config.request_fields import must_be
 from lorapod.config.schema import ProcessConfig, Section
 from lorapod.core.qtypes import QTYPES
 from lorapod.models import MODELS, Model
@@ -32,10 +35,10 @@ _END = "<!-- End of the generated part. -->"
 _ESTIMATED_GPUS = ("H100", "RTX 4090")
 
 
-def params_table() -> str:
+def params_table(schema: type[BaseModel] = Params) -> str:
     rows = [
-        [f"`{name}`", field.description or "", _links_as_code(valid_values(name))]
-        for name, field in Params.model_fields.items()
+        [f"`{name}`", field.description or "", _links_as_code(must_be(schema, name))]
+        for name, field in schema.model_fields.items()
     ]
     return _table(["Param", "Meaning", "Must be"], rows)
 
@@ -190,6 +193,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 GENERATORS: Mapping[str, Callable[[], str]] = {
     "requests.md": params_table,
+    "generate.md": lambda: params_table(GenerateParams),
     "job-file-reference.md": job_file_tables,
     "models.md": models_tables,
     "performance.md": estimates_table,

@@ -26,6 +26,8 @@ from lorapod.client.pod_options import RunPodOptions, parse_options
 from lorapod.client.request_file import load_request
 from lorapod.config import schema
 from lorapod.config.checks import check_fit, model_of
+from lorapod.config.generate_params import GenerateParams, LoraEntry, Prompt
+from lorapod.config.generate_request import parse_generate_request
 from lorapod.config.job_file import dump_job, load_job, parse_process, parse_yaml
 from lorapod.config.request import Params, parse_request
 from lorapod.config.samples import previews_of
@@ -40,6 +42,8 @@ from lorapod.data.text import decode_text
 from lorapod.formats import checkpoint, events, records
 from lorapod.formats.metrics import read_metrics
 from lorapod.models import MODELS
+from lorapod.preflight.generation.check import check_generation
+from lorapod.preflight.generation.pictures import LocalFiles, order_pictures
 from lorapod.preflight.validate import check_request
 from lorapod.process.log_lines import LogLines
 from lorapod.run_state import fingerprint
@@ -94,6 +98,16 @@ REQUEST = {
     "action": "train",
     "model": "wan22_14b",
     "params": {"name": "n", "store": "s3://b/k", "sample_prompts": ["a", {"prompt": "b"}], "config": PROCESS},
+}
+GENERATE = {
+    "action": "generate",
+    "model": "wan22_14b",
+    "params": {
+        "prompts": ["a", {"prompt": "b", "width": 64, "num_frames": 5}],
+        "loras": ["a_high.safetensors", {"source": ["https://a/b", "c"], "strength": 1}],
+        "strength": [0.5, 1],
+        "config": {"train": {"dtype": "fp32"}, "model": {"quantize": True, "qtype": "int8"}},
+    },
 }
 RUNPOD = {"gpu": "H100, 4090", "cloud": "secure", "env": {"A": "b"}, "stop_after": "90m", "data_centers": ["EU"]}
 S3_CONFIG = {"accessId": "a", "accessSecret": "b", "bucketName": "c", "endpointUrl": "http://127.0.0.1:1"}
@@ -167,6 +181,16 @@ def checked(data):
 def request(rng):
     params = checked(changed(rng, REQUEST)).params
     choose_store(Settings.from_env(), "n", params.store, changed(rng, S3_CONFIG))
+
+
+def generate_request(rng):
+    keys = [key for kind in (GenerateParams, LoraEntry, Prompt) for key in kind.model_fields]
+    parsed = parse_generate_request(changed(rng, GENERATE, keys), {})
+    if parsed.params.job_names:
+        raise SourceError("names a job")
+    generation = check_generation(Settings.from_env(), parsed, {}, Redactor(), "id")
+    for each in order_pictures(generation, LocalFiles(), Path()):
+        assert (each.picture.request.width % 16, min(each.picture.shape) > 0) == (0, True)
 
 
 def job_file(rng):
@@ -327,6 +351,7 @@ def record(rng):
 # Parser -> its cases in the short run, by what one costs.
 PARSERS = {
     request: 60,
+    generate_request: 150,
     job_file: 80,
     request_file: 50,
     runpod_block: 200,

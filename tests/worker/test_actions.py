@@ -104,6 +104,14 @@ def test_plan(gpu):
     )
 
 
+def test_generate_is_quoted_and_refused_without_a_gpu():
+    request = {"model": "flux_dev", "params": {"prompts": ["a cat"]}}
+    assert send(request | {"action": "generate"})["code"] == "gpu"
+    request["params"]["gpu"] = "H100"
+    assert send(request | {"action": "plan"})["quote"]["parts"]["sampling"] > 0
+    assert send({"action": "status"})["loaded"] is None
+
+
 def test_check_cache_and_prefetch(bundle):
     entry = {
         "model": "wan22_14b",
