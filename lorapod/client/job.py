@@ -368,6 +368,7 @@ class Job:
             JobError: The job has no such save, the token may not write to the repo, or the repo needs `public` or
                 `replace`.
         """
+        self._require_training()
         destination = publish.Destination(
             location=publish.check_repo(repo, self.store().location, public=public),
             may_replace=replace,

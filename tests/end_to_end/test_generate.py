@@ -175,6 +175,7 @@ def test_an_edit_and_a_clip_start_from_an_uploaded_control(toy, tiny, key, suffi
 @pytest.mark.long
 def test_a_pod_from_the_stock_image_generates(toy, monkeypatch):
     add_offline_stock_image(toy.cloud, monkeypatch)
+    toy.cloud.image_env["LORAPOD_ALLOWED_ROOTS"] = str(MODEL)
     store = write_toy_job(model_path="me/toy")
     params = {"name": "toy", "store": store, "prompts": ["ohwx"], "sample_steps": 2}
 
