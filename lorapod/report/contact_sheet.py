@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import textwrap
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,7 @@ def _column_axes(cells: Sequence[Cell]) -> list[str]:
 def _write(sheet: Image.Image, text: str, corner: tuple[int, int], width: int, lines: int) -> None:
     """Write a text into a box of its own, so that no script and no length can run into a neighbour."""
     per_line = int(width / _CHARACTER_WIDTH)
-    shown = " ".join(text[: 2 * per_line * lines].split())
+    shown = _as_ascii(" ".join(text[: 2 * per_line * lines].split()))
     wrapped = textwrap.wrap(shown, per_line) if lines > 1 else [shown[:per_line], shown[per_line:]]
     box = Image.new("RGB", (width, lines * _LINE_HEIGHT), "white")
     pen = ImageDraw.Draw(box)
@@ -114,6 +115,12 @@ def _write(sheet: Image.Image, text: str, corner: tuple[int, int], width: int, l
         is_cut = number == lines - 1 and any(wrapped[lines:])
         pen.text((0, number * _LINE_HEIGHT), line[: per_line - 3] + "..." if is_cut else line, "black", _font())
     sheet.paste(box, corner)
+
+
+def _as_ascii(text: str) -> str:
+    """Drop accents, and put "?" for any other character that Pillow's own font lacks."""
+    letters = [each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each)]
+    return "".join(letters).encode("ascii", "replace").decode()
 
 
 @functools.cache

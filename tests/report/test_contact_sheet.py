@@ -42,5 +42,9 @@ def test_each_label_is_shown():
     assert len({sheet_of(*variant).tobytes() for variant in variants}) == len(variants)
 
 
+def test_a_letter_with_an_accent_is_shown_without_it():
+    assert sheet_of(["café"]).tobytes() == sheet_of(["cafe"]).tobytes()
+
+
 def test_the_size_is_bounded():
     assert max(sheet_of(["a"] * 50, [0, 1], size=(768, 384)).size) <= MAX_SIDE
