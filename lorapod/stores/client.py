@@ -52,6 +52,7 @@ class StoreClient:
         redactor: Redactor | None = None,
         *,
         own_disk: bool = False,
+        connection: StoreConnection | None = None,
     ) -> None:
         self.location = location
         self.job_url = f"{location}/{name}".rstrip("/")
@@ -64,7 +65,7 @@ class StoreClient:
         self.on_try: Callable[[str, tuple[Any, ...], Any], None] | None = None
         self._redactor = redactor or Redactor()
         self._own_disk = own_disk
-        self._connection = StoreConnection(location, name)
+        self._connection = connection or StoreConnection(location, name)
         # The Retry-After of one reply holds for every call.
         self._rate_limited_until = 0.0
         self._rate_limit_failure = StoreError("")

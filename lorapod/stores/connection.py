@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import pickle
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from typing import Any
+from typing import Any, Self
 
 from lorapod.hub.environment import configure_hub
 from lorapod.process.standard_streams import OWN_CONSOLE
@@ -22,23 +23,29 @@ class StoreConnection:
         self._location = location
         self._name = name
         self._processes: list[Process] = []
-        self._busy_count = 0
+        self._busy_processes: set[Process] = set()
         self._idle_processes: asyncio.Queue[Process] = asyncio.Queue()
+
+    def for_job(self, name: str) -> Self:
+        """Return a connection to another job's folder, which shares this one's processes."""
+        other = copy.copy(self)
+        other._name = name
+        return other
 
     async def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """Run a method of the `Store`, and return its result or its error. A cancel kills the call's process."""
         process = await self._take_process()
         assert process.stdin is not None and process.stdout is not None
-        self._busy_count += 1
+        self._busy_processes.add(process)
         try:
-            process.stdin.write(pickle.dumps((method, arguments)))
+            process.stdin.write(pickle.dumps((self._name, method, arguments)))
             length = int.from_bytes(await process.stdout.readexactly(8))
             reply = pickle.loads(await process.stdout.readexactly(length))
         except BaseException:
             _kill(process)
             raise
         finally:
-            self._busy_count -= 1
+            self._busy_processes.remove(process)
         self._idle_processes.put_nowait(process)
         return reply
 
@@ -49,7 +56,7 @@ class StoreConnection:
             await asyncio.wait_for(asyncio.gather(*(process.wait() for process in self._processes)), 0.5)
 
     async def _take_process(self) -> Process:
-        if self._busy_count or not self._idle_processes.empty():
+        if self._busy_processes or not self._idle_processes.empty():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_FOR_BUSY_SECONDS):
                     return await self._idle_processes.get()
@@ -69,7 +76,7 @@ class StoreConnection:
         )
         self._processes.append(process)
         assert process.stdin is not None
-        process.stdin.write(pickle.dumps((self._location, self._name)))
+        process.stdin.write(pickle.dumps(self._location))
         return process
 
 

@@ -3,7 +3,7 @@
 An upload here takes no time from the worker's event loop. It can also be ended at any moment by killing the process,
 whereas boto3, huggingface_hub and a hung network volume cannot be interrupted from inside one.
 
-The process reads pickles from standard input: first the store's location and the job's name, then one call at a time.
+The process reads pickles from standard input: first the store's location, then one call at a time with its job's name.
 It writes each result or error to standard output, as a pickle after its length in 8 bytes. Only the worker that
 started the process can write to its pipe, so pickles are safe here.
 """
@@ -24,6 +24,7 @@ from lorapod.process.standard_streams import take_stdin, take_stdout
 from lorapod.stores.base import Store, StoreError, StoreLocation
 
 _UPLOAD_NICENESS = 10
+_OPEN_JOBS = 16
 
 
 def open_store(location: StoreLocation, name: str) -> Store:
@@ -59,15 +60,14 @@ def _serve() -> None:
     threading.Thread(target=_read_requests, args=(os.fdopen(take_stdin(), "rb"), requests), daemon=True).start()
     upload_thread = ThreadPoolExecutor(1, initializer=lower_priority)
 
-    location, name = requests.get()
+    location = requests.get()
     if location.account and location.account.public_only:
         sys.addaudithook(_refuse_private_addresses)
-    store: Store | None = None
+    store_of = functools.lru_cache(_OPEN_JOBS)(functools.partial(open_store, location))
     while True:
-        method, arguments = requests.get()
+        name, method, arguments = requests.get()
         try:
-            store = store or open_store(location, name)
-            call = functools.partial(getattr(store, method), *arguments)
+            call = functools.partial(getattr(store_of(name), method), *arguments)
             uploads_files = method == "put" and any(isinstance(content, Path) for content in arguments[0].values())
             reply = upload_thread.submit(call).result() if uploads_files else call()
         except StoreError as error:
