@@ -87,6 +87,13 @@ class Prompt(Strict):
         return [source for source in (first, self.ctrl_img_2, self.ctrl_img_3) if source]
 
 
+class SentJob(Strict):
+    """A job that is not in the worker's store, as a client sends it along."""
+
+    settings: dict[str, Any]  # as in the job's records
+    saves: Annotated[dict[Count, dict[str, _LoraSource]], _Several]  # each step's files, by the expert's component
+
+
 class LoraEntry(Strict):
     """One of `loras`: a file, a pair of files, or a job's save."""
 
@@ -94,10 +101,11 @@ class LoraEntry(Strict):
     name: JobName | None = None
     step: Count | None = None
     strength: _Strength = 1
+    job: SentJob | None = None  # with it, `name` is not looked up in the store
 
     @model_validator(mode="after")
     def _check_one_origin(self) -> Self:
-        if (self.source is None) == (self.name is None):
+        if (self.source is None) == (self.name is None) or (self.job and self.source):
             raise ValueError("must have either a source, or the name of a job")
         if self.step and self.source:
             raise ValueError("has a step, which only a job has. Remove it, or give the job's name instead of a source")
@@ -207,7 +215,8 @@ class GenerateParams(Strict):
 
     @property
     def job_names(self) -> list[str]:
-        return _distinct([entry.name for entry in self.entries if entry.name])
+        """The jobs to look up in the store."""
+        return _distinct([entry.name for entry in self.entries if entry.name and not entry.job])
 
     @property
     def controls(self) -> list[str]:

@@ -12,6 +12,7 @@ from lorapod.config.generate_params import (
     LoraEntry,
     ModelSection,
     Prompt,
+    SentJob,
     TrainSection,
 )
 from lorapod.config.key_places import advice_outside_request
@@ -54,6 +55,7 @@ _SYNONYMS = {
 _SECTIONS: dict[str | int, type[BaseModel]] = {
     "prompts": Prompt,
     "loras": LoraEntry,
+    "job": SentJob,
     "config": GenerateConfig,
     "train": TrainSection,
     "model": ModelSection,
@@ -109,8 +111,8 @@ def _combination_problem(request: GenerateRequest) -> str | None:
             f"{name} and {loras} are both set. To use the job with other LoRAs, remove {name} and add "
             f'{{"name": "{params.name}"}} to params.loras.'
         )
-    if params.step and not params.name:
-        return f"{step} chooses among a job's saves. Set {name}, or give an entry of params.loras its own step."
+    if params.step and not any(entry.name for entry in params.entries):
+        return f"{step} chooses among a job's saves. Set {name}, or name a job in params.loras."
     if params.strength and not params.entries:
         return f"{strength} is set, but there is no LoRA. Set {name} or {loras}, or remove {strength}."
     if params.gpu and request.action != "plan":

@@ -30,7 +30,8 @@ FLAG_BY_PARAM = {param: "--" + param.replace("_", "-") for param in _PARAMS_WITH
 _GENERATE_PARAMS = ("step", "strength", "width", "height", "fps", "sample_steps", "guidance_scale", "neg", "distilled")
 FLAG_BY_GENERATE_PARAM = {param: "--" + param.replace("_", "-") for param in _GENERATE_PARAMS} | {
     "prompts": "--prompt",
-    "loras": "--lora",
+    "loras": "the LORA argument",
+    "ctrl_img": "--control",
 }
 
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 from lorapod.config.checks import check_fit
 from lorapod.config.distilled import distilled_source
-from lorapod.config.generate_params import CONTROL_KEYS, GenerateParams, is_data_uri
+from lorapod.config.generate_params import CONTROL_KEYS, GenerateParams, SentJob, is_data_uri
 from lorapod.config.generate_request import GenerateRequest
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import RawSection, generation_defaults, load_preset
@@ -23,11 +25,12 @@ from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
+from lorapod.formats.records import StoredSettings
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.models.spec import Distilled
 from lorapod.preflight.generation.loras import LoraFile, Stack, choose_stacks
 from lorapod.preflight.validate import absolute_source, private_folders, refuse_secrets
-from lorapod.run_state.job_settings import JobSettings
+from lorapod.run_state.job_settings import JobSettings, parse_settings
 from lorapod.run_state.trained_job import TrainedJob
 
 _CONFIG_PREFIX = "params.config."
@@ -84,8 +87,12 @@ def check_generation(
     """
     params = request.params
     texts = params.model_dump(exclude={"loras": True, "prompts": {"__all__": set(CONTROL_KEYS)}})
-    refuse_secrets(texts | {"loras": params.job_names}, redactor)
-    trained = {name: jobs[name].settings for name in params.job_names}
+    refuse_secrets(texts | {"loras": [entry.name for entry in params.entries]}, redactor)
+    trained = {
+        entry.name: _sent_settings(entry.job) if entry.job else jobs[entry.name].settings
+        for entry in params.entries
+        if entry.name
+    }
     first = next(iter(trained.values()), None)
     model = _choose_model(request, trained)
     process = parse_process(_block(model, params, first), _CONFIG_PREFIX)
@@ -115,6 +122,13 @@ def _preset(model_key: str) -> tuple[RawSection, RawSection]:
     """Return a model's preset and its defaults for generating, neither of which may be changed."""
     model = MODELS[model_key]
     return load_preset(model), generation_defaults(model)
+
+
+def _sent_settings(job: SentJob) -> JobSettings:
+    try:
+        return parse_settings(StoredSettings.model_validate(job.settings))
+    except ValidationError:
+        raise _invalid("A job in params.loras has settings that are not a job's. Give its LoRA as a source.") from None
 
 
 def _choose_model(request: GenerateRequest, trained: Mapping[str, JobSettings]) -> Model:
@@ -243,6 +257,7 @@ def _check_allowed_paths(settings: Settings, checked: CheckedGeneration) -> None
 
 def _check_prompts(model: Model, params: GenerateParams) -> None:
     num_frames = param_name("num_frames")
+    control = param_name("ctrl_img")
     for number, prompt in enumerate(params.prompts, 1):
         count = len(prompt.controls)
         frames = prompt.num_frames or params.num_frames
@@ -251,13 +266,13 @@ def _check_prompts(model: Model, params: GenerateParams) -> None:
             problem = f"makes still pictures, so remove {num_frames}"
         elif model.starts_from_picture:
             if count != 1:
-                problem = "makes a video that starts from a picture, so give the prompt exactly one ctrl_img"
+                problem = f"makes a video that starts from a picture, so give the prompt exactly one {control}"
             elif frames and model.spec.latent.fit_frames(frames) == 1:
                 problem = f"makes a video, so set {num_frames} higher, such as to 33"
         elif model.needs_controls and not count:
-            problem = "edits an image, so give the prompt a ctrl_img"
+            problem = f"edits an image, so give the prompt a {control}"
         elif count > model.max_controls:
-            limit = f"{model.max_controls} ctrl_img at most" if model.max_controls else "no ctrl_img"
+            limit = f"{model.max_controls} {control} at most" if model.max_controls else f"no {control}"
             problem = f"takes {limit}, so remove {count - model.max_controls} from the prompt"
         if problem:
             raise _invalid(f"Prompt {number} cannot be generated: {model.key} {problem}.")

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lorapod.config.from_lora import lora_sources
-from lorapod.config.generate_params import GenerateParams, LoraEntry
+from lorapod.config.generate_params import GenerateParams, LoraEntry, SentJob
 from lorapod.config.request import Params
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import param_name
@@ -53,11 +53,15 @@ Stack = list[ChosenLora]  # the LoRAs that are used together
 def choose_stacks(
     params: GenerateParams, jobs: Mapping[str, TrainedJob], model: Model, process: ProcessConfig, redactor: Redactor
 ) -> list[Stack]:
-    """Return one stack for each of the request's steps. Raise if a job has no save of a step."""
+    """Return one stack for each of the request's steps. They are the first job's, and it must have them."""
+    first_job = next((entry for entry in params.entries if entry.name), None)
 
     def choose(entry: LoraEntry, step: int | None) -> ChosenLora:
+        step = step if step and entry is first_job else entry.step
+        if entry.name and entry.job:
+            return _of_sent_job(entry, entry.name, entry.job, step, model)
         if entry.name:
-            return _of_job(entry, entry.name, jobs[entry.name].saves.loras_at(step or entry.step), model)
+            return _of_job(entry, entry.name, jobs[entry.name].saves.loras_at(step), model)
         return _of_source(entry, model, process, redactor)
 
     steps: list[int | None] = [*params.step] if params.step else [None]
@@ -98,6 +102,15 @@ def _of_job(entry: LoraEntry, name: str, saves: list[SavedLora], model: Model) -
     if not files:
         raise JobError("store", f"The LoRAs of {name} are not for {model.key}. Give one as a file in params.loras.")
     return ChosenLora(name=name, strength=entry.strength, files=files, step=max(saved.step for saved in saves))
+
+
+def _of_sent_job(entry: LoraEntry, name: str, job: SentJob, step: int | None, model: Model) -> ChosenLora:
+    step = step or max(job.saves)
+    sources = job.saves.get(step, {})
+    if not sources or not sources.keys() <= {expert.component for expert in model.experts}:
+        raise JobError("invalid_request", f"{name} was sent with no {model.key} files for step {step}. Add them.")
+    files = {component: LoraFile(absolute_source(source)) for component, source in sources.items()}
+    return ChosenLora(name=name, strength=entry.strength, files=files, step=step)
 
 
 def _of_source(entry: LoraEntry, model: Model, process: ProcessConfig, redactor: Redactor) -> ChosenLora:

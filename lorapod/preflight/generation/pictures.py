@@ -42,7 +42,7 @@ class OrderedPicture:
     picture: Picture
     prompt_index: int
     stack: Stack
-    step: int | None  # of the save, if just one job is used
+    step: int | None  # of the save, if just one job is used or its steps are compared
 
 
 def local_files(
@@ -72,7 +72,7 @@ def local_files(
 
 def control_title(source: str) -> str:
     """Return what messages call a control picture."""
-    return "An inline ctrl_img" if is_data_uri(source) else f"The ctrl_img {label(source)}"
+    return "An inline ctrl_img" if is_data_uri(source) else f"The {param_name('ctrl_img')} {label(source)}"
 
 
 def order_pictures(checked: CheckedGeneration, files: LocalFiles, folder: Path) -> list[OrderedPicture]:
@@ -85,7 +85,7 @@ def order_pictures(checked: CheckedGeneration, files: LocalFiles, folder: Path) 
         for strength, stack, seed in itertools.product(params.strength or [1.0], checked.stacks, seeds):
             request = PreviewRequest(**shared, strength=strength, seed=seed)
             steps = [lora.step for lora in stack if lora.step is not None]
-            step = steps[0] if len(steps) == 1 else None
+            step = steps[0] if len(steps) == 1 or params.step else None
             picture = Picture(
                 request=request,
                 loras=_with_paths(stack, files),
