@@ -12,7 +12,17 @@ from PIL import Image
 
 from lorapod.config.trigger import fill_trigger
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import BACKGROUNDS, RADII, REGULARISATION_SCENES, SHAPES, SIDE, TOADSTOOL, Scene, scenes
+from lorapod.demo.drawings import (
+    BACKGROUNDS,
+    CONCEPTS,
+    RADII,
+    REGULARISATION_SCENES,
+    SHAPES,
+    SIDE,
+    TOADSTOOL,
+    Scene,
+    scenes,
+)
 
 TRIGGER = "ohwx"
 PASS_MARK = 0.7
@@ -20,7 +30,6 @@ _MAX_BACKGROUND_ERROR = 64  # a distance in RGB, at which the score is 0
 _REGULARISATION_CAPTIONS = {scene.caption for scene in REGULARISATION_SCENES}
 CONCEPT = scenes([TOADSTOOL], 16)  # what the demo teaches
 KNOWN = [scene for scene in scenes(SHAPES, 80) if scene.caption not in _REGULARISATION_CAPTIONS]  # 40 scenes
-UNSEEN = scenes([TOADSTOOL], 200, seed=2)  # the concept again, in pictures that no job trains on
 
 
 def score(picture: Image.Image, subject: str, ground: str) -> float:
@@ -45,7 +54,7 @@ def score(picture: Image.Image, subject: str, ground: str) -> float:
 def _templates(ground: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the spectra and the energies of each subject's drawings, at every size."""
     found = {}
-    for subject in (*SHAPES, TOADSTOOL):
+    for subject in (*SHAPES, *CONCEPTS):
         drawings = [Scene(subject, ground, radius).draw() for radius in range(RADII[0] - 1, RADII[1] + 2)]
         drawn = np.array(drawings, float) - BACKGROUNDS[ground]
         found[subject] = np.fft.rfft2(drawn, axes=(1, 2)), (drawn**2).sum(axis=(1, 2, 3))
@@ -70,30 +79,6 @@ class Judge:
             max_sequence_length=text_tokens or self.pipeline.tokenizer_2.model_max_length,
             generator=torch.Generator().manual_seed(0),
         ).images
-
-    @torch.no_grad()
-    def loss(self, shown: Sequence[Scene]) -> float:
-        """Compute the flow-matching loss on these scenes with the pipeline's components, and none of the trainer's."""
-        pipe = self.pipeline
-        generator = torch.Generator().manual_seed(0)
-        count = len(shown)
-        pixels = pipe.image_processor.preprocess([scene.draw() for scene in shown])
-        latents = (pipe.vae.encode(pixels).latent_dist.mode() - pipe.vae.config.shift_factor).contiguous()
-        clean = pipe._pack_latents(latents * pipe.vae.config.scaling_factor, *latents.shape)
-        prompts = [fill_trigger(scene.caption, TRIGGER) for scene in shown]
-        text, pooled, text_ids = pipe.encode_prompt(prompts, max_sequence_length=pipe.tokenizer_2.model_max_length)
-        noise = torch.randn(clean.shape, generator=generator)
-        levels = torch.randn(count, generator=generator).sigmoid()
-        velocity = pipe.transformer(
-            hidden_states=clean.lerp(noise, levels[:, None, None]),
-            timestep=levels,
-            guidance=torch.ones(count),
-            pooled_projections=pooled,
-            encoder_hidden_states=text,
-            txt_ids=text_ids,
-            img_ids=pipe._prepare_latent_image_ids(1, SIDE // 16, SIDE // 16, "cpu", torch.float32),
-        ).sample
-        return (velocity - (noise - clean)).square().mean().item()
 
     def score(self, wanted: Sequence[Scene], text_tokens: int | None = None) -> float:
         """Generate a picture for each scene's caption, and return their mean score."""

@@ -17,7 +17,7 @@ import diffusers
 import transformers
 
 from benchmarks import variations
-from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, UNSEEN, Judge
+from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge
 from benchmarks.variations import train
 
 Finding = tuple[str, bool]  # a line to print, and whether it meets its target
@@ -25,8 +25,6 @@ Finding = tuple[str, bool]  # a line to print, and whether it meets its target
 _QUANTISED_TOLERANCE = 0.1
 _PRODUCTS_TOLERANCE = 0.03
 _MAX_PROBE_SHARE = 0.03  # of the training time
-_FEW_PICTURES = 6
-_MANY_PICTURES = 48
 
 
 @dataclass(frozen=True)
@@ -111,28 +109,7 @@ def masking(folder: Path, **params: Any) -> Iterator[Finding]:
             yield text, stamp > 0.5
 
 
-def validation(folder: Path, **params: Any) -> Iterator[Finding]:
-    """Check that validation stops a job that is too long, and that its best checkpoint beats the last one."""
-    for count in (_FEW_PICTURES, _MANY_PICTURES):
-        job = variations.train_too_long(folder, count, **params)
-        (best_step,) = job.saved.best_steps.values()
-        last_step = job.saved.step
-        text = f"{count} pictures: stopped at step {last_step} of {variations.LONG_RUN}; the best step is {best_step}"
-        yield text, last_step < variations.LONG_RUN
-
-        best = Judge(job.best_lora)
-        last = Judge(job.last_lora)
-        best_loss = best.loss(UNSEEN)
-        last_loss = last.loss(UNSEEN)
-        text = (
-            f"  best checkpoint: loss on unseen pictures {best_loss:.2f}, {scores_of(best)}\n"
-            f"  last checkpoint: loss on unseen pictures {last_loss:.2f}, {scores_of(last)}"
-        )
-        # Many pictures are not memorised, so the last checkpoint may then be as good.
-        yield text, best_loss < last_loss or count == _MANY_PICTURES
-
-
-EXPERIMENTS = {each.__name__: each for each in (learning, products, mistakes, forgetting, masking, validation)}
+EXPERIMENTS = {each.__name__: each for each in (learning, products, mistakes, forgetting, masking)}
 
 
 def main() -> int:

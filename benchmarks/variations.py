@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from lorapod.config.request import Params
-from lorapod.config.schema import JobFile
+from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.core.settings import BUNDLED, Settings
 from lorapod.demo import MODEL
 from lorapod.demo.drawings import (
@@ -34,7 +34,7 @@ from lorapod.preflight.validate import check_request, with_datasets
 from lorapod.worker.context import Context
 from lorapod.worker.train.progress import JobProgress
 from lorapod_trainer.families import flux, patches
-from lorapod_trainer.job import resolve_job
+from lorapod_trainer.job import TrainerJob, resolve_job
 from lorapod_trainer.run.main import run_job
 from lorapod_trainer.runtime.reporter import Reporter
 
@@ -48,6 +48,7 @@ _STAMP_COLOUR = (250, 220, 40)
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedJob:
+    job: TrainerJob
     best_lora: Path
     last_lora: Path
     saved: events.Saved
@@ -62,11 +63,13 @@ def train(
     config: dict[str, Any] | None = None,
     dataset: dict[str, Any] | None = None,
     regularised: bool = True,
+    change: Callable[[ProcessConfig], ProcessConfig] = lambda process: process,
     **params: Any,
 ) -> TrainedJob:
     """Train the demo's job with some changes.
 
     `config` has sections of the job file, `dataset` has keys of the concept's dataset, and `params` are a request's.
+    `change` gets the job as the worker has prepared it, with its default previews.
     """
     own_params = {
         "model_path": str(MODEL),
@@ -80,7 +83,7 @@ def train(
     context = Context(settings=settings, job_id=name)
     checked = check_request(settings, MODELS["flux_dev"], Params(**DEMO | own_params | params), name, context.redactor)
     fetched = asyncio.run(fetch_and_scan(checked, folder / "fetched", settings, context.stop))
-    process = with_datasets(settings, checked, *fetched).process
+    process = change(with_datasets(settings, checked, *fetched).process)
     progress = JobProgress(name, lambda _: None, 0)
     job = resolve_job(settings, JobFile(name=name, processes=[process]), process)
     run_job(settings, job, Reporter(progress.add))
@@ -91,6 +94,7 @@ def train(
     del timings["store"]  # this first phase is timed from the clock's zero, so it means nothing
     metrics = read_metrics(job.outputs.metrics.read_bytes())
     return TrainedJob(
+        job=job,
         best_lora=job.outputs.best_lora(expert, progress.saved),
         last_lora=job.outputs.lora(expert),
         saved=progress.saved,

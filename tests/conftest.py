@@ -5,11 +5,13 @@ import logging
 import os
 import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from lorapod.core.settings import SCORE_MODEL
 from tests.support import OWN_ENVIRONMENT, ROOT, nvml
 from tests.support.cloud import RunPod
 from tests.support.cloud.machines import kill_all_with
@@ -66,6 +68,7 @@ def _own_machine(request, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("USERPROFILE", str(tmp_path / "home"))  # the home on Windows
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("LORAPOD_SCORE_MODEL", "off")
     monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / "workspace"))
     monkeypatch.setenv("LORAPOD_VOLUME", str(tmp_path / "volume"))
     monkeypatch.setenv("PYTHONPATH", _python_path(request.config.invocation_params.dir))
@@ -94,6 +97,23 @@ def tiny(tmp_path_factory):
         return build_model(key, tmp_path_factory.mktemp(key))
 
     return build
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    """The folder of the real image encoder, which is downloaded once into the user's own cache."""
+    code = (
+        "import sys, huggingface_hub; "
+        "print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=['config.json', 'model.safetensors']))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, SCORE_MODEL], env=OWN_ENVIRONMENT, text=True)
+    return Path(output.splitlines()[-1])
+
+
+@pytest.fixture
+def scoring(dinov2, monkeypatch):
+    """Turn scoring on, which the other tests do without."""
+    monkeypatch.setenv("LORAPOD_SCORE_MODEL", str(dinov2))
 
 
 @pytest.fixture

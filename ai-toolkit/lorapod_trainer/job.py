@@ -10,6 +10,7 @@ from lorapod.config.checks import check_fit, model_of
 from lorapod.config.distilled import previewed_distilled, with_previews_on
 from lorapod.config.samples import PreviewRequest, previews_of
 from lorapod.config.schema import JobFile, ProcessConfig
+from lorapod.config.scoring import no_scores_warning
 from lorapod.config.supported_keys import check_support
 from lorapod.core.errors import JobError
 from lorapod.core.redact import hf_token
@@ -30,7 +31,8 @@ from lorapod.planning.precompile import without_precompile
 from lorapod.run_state.fingerprint import seed_of
 from lorapod.weights.distilled import check_distilled, fallback_warning
 from lorapod.weights.download_task import local_paths, settled_paths
-from lorapod.weights.resolve import Part, distilled_part, parts_of, recovery_part
+from lorapod.weights.resolve import Part, distilled_part, parts_of, recovery_part, score_model_part
+from lorapod.weights.score_model import needed_score_model
 from lorapod.weights.verify import (
     check_hub_configs,
     check_hub_files,
@@ -54,6 +56,7 @@ class TrainerJob:
     seed: int
     max_pixels: int  # of an image that is decoded
     weights: Mapping[str, Path] = field(default_factory=dict)  # by component; `obtain_weights` fills it
+    score_model: str | None = None  # the repo or folder of the image encoder, if the previews are scored
     precompile_folder: Path | None = None  # shared with the processes that compile ahead
 
 
@@ -86,6 +89,7 @@ def resolve_job(settings: Settings, file: JobFile, process: ProcessConfig) -> Tr
         device=device,
         seed=seed_of(process),
         max_pixels=settings.limits.pixels,
+        score_model=needed_score_model(settings, model, process, datasets),
     )
 
 
@@ -98,6 +102,7 @@ def obtain_weights(settings: Settings, job: TrainerJob) -> TrainerJob:
     paths = _find_or_download(settings, parts)
     for warning in check_weights(job.model, job.process.model, paths):
         log.warning("%s", warning)
+    _download_score_model(settings, job)
     return _with_distilled(settings, replace(job, weights=paths))
 
 
@@ -143,6 +148,17 @@ def _with_distilled(settings: Settings, job: TrainerJob) -> TrainerJob:
         process = with_previews_on(job.process, distilled=False)
         return replace(job, process=process, previews=previews_of(job.model, process))
     return replace(job, weights=paths)
+
+
+def _download_score_model(settings: Settings, job: TrainerJob) -> None:
+    """Download the image encoder if it can be had. Under a worker, the worker does that while the job trains."""
+    is_workers_job = bool(job.process.fingerprint)
+    if is_workers_job or not job.score_model:
+        return
+    try:
+        _find_or_download(settings, [score_model_part(settings, job.score_model)])
+    except (JobError, OSError) as error:
+        log.warning("%s", no_scores_warning(error))
 
 
 def _find_or_download(settings: Settings, parts: list[Part]) -> dict[str, Path]:

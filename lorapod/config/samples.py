@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from lorapod.config.distilled import previewed_distilled
 from lorapod.config.schema import ProcessConfig, SampleItem
-from lorapod.config.trigger import fill_trigger
+from lorapod.config.trigger import fill_trigger, has_trigger
 from lorapod.core import validation
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
@@ -51,6 +51,7 @@ class PreviewRequest:
     strength: float
     controls: tuple[Path, ...]
     shift: float | None = None  # a distilled model's timestep shift; None leaves it to the family
+    shows_subject: bool = True
 
 
 def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
@@ -82,10 +83,17 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
                 strength=chosen.network_multiplier,
                 controls=tuple(absolute_path(path) for path in item.control_files),
                 shift=distilled.shift if distilled else None,
+                shows_subject=_shows_subject(item, process.trigger_word),
             )
         )
         _check_size(previews[-1], index)
     return previews
+
+
+def _shows_subject(item: SampleItem, trigger: str) -> bool:
+    if item.subject is not None:
+        return item.subject
+    return not trigger or has_trigger(item.prompt.lower(), trigger.lower())
 
 
 def _check_size(preview: PreviewRequest, index: int) -> None:

@@ -300,6 +300,11 @@ class ModelConfig(Section):
 class SampleItem(Section):
     prompt: Text = Field(description="The prompt. `[trigger]` becomes the trigger word.")
     literal: bool = _added_key(False, "Do not read flags such as `--w 512` from the prompt.")
+    subject: bool | None = _added_key(
+        None,
+        "Whether the prompt asks for your subject. If so it is scored for likeness, and otherwise for drift. By "
+        "default it does if it has the trigger word, or if the job has none.",
+    )
     neg: NegativePrompt | None = _key(None, "This preview's negative prompt.")
     width: validation.Side | None = _key(None, "This preview's width.")
     height: validation.Side | None = _key(None, "This preview's height.")
@@ -339,6 +344,10 @@ class SampleConfig(Section):
     fps: validation.Fps = _key(16, "The frame rate of a preview clip.")
     network_multiplier: Number = _key(1, "The LoRA's strength in previews.")
     format: Choice = _key("jpg", "The file format of preview images.")
+    score: bool = _added_key(True, "[Score](quality.md#scores) each round of previews, and recommend a save.")
+    score_model: OptionalWeights = _added_key(
+        None, "The repo or folder of the DINOv2 model that scores. By default it is the worker's `LORAPOD_SCORE_MODEL`."
+    )
     prompts: Annotated[list[Text], Field(max_length=validation.MAX_PROMPTS)] = _key(
         [], "The preview prompts. Each may end in flags such as `--w 512`."
     )
@@ -365,7 +374,9 @@ class ValidationConfig(Section):
         None, "The items to keep out of training: a count, or a share of at most 0.5. By default 15%, from 1 to 12."
     )
     every: Count = _key(100, "The number of steps between validations.")
-    patience: CountFromZero = _key(5, "Stop after this many validations without a new lowest loss. 0 never stops.")
+    patience: CountFromZero = _key(
+        5, "The job may stop after this many validations without a new lowest loss. 0 never stops."
+    )
 
 
 class ProcessConfig(Section):

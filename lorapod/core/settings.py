@@ -15,6 +15,7 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 PARAM_PREFIX = "LORAPOD_PARAM_"
 DEPLOYED_MODEL_VARIABLE = "LORAPOD_DEPLOYED_FOR"  # It holds the model's key, and marks an endpoint as lorapod's.
 LOCAL_JOB_ID = "local_test"  # the id that the RunPod SDK gives every job that did not come from a queue
+SCORE_MODEL = "facebook/dinov2-small"
 _DEFAULT_POLL_SECONDS = 3.0
 
 
@@ -67,6 +68,7 @@ class Settings:
     # How a worker runs jobs
     cache_repo: str  # LORAPOD_CACHE_REPO: the Hub repo that holds several models in subfolders
     caption_model: str  # LORAPOD_CAPTION_MODEL: the model that writes missing captions
+    score_model: str | None  # LORAPOD_SCORE_MODEL: the image encoder that scores previews. None if it is "off"
     store: str | None  # LORAPOD_STORE: the default for params.store
     max_seconds: float | None  # LORAPOD_MAX_SECONDS: the default for params.max_seconds
     usd_per_hour: float | None  # LORAPOD_USD_PER_HOUR: this worker's price, instead of asking RunPod
@@ -103,6 +105,7 @@ class Settings:
         # huggingface_hub still reads the second, older name, and downloads must be found where it puts them.
         hub_cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or hf_home() / "hub"
         takes_queue_jobs = "RUNPOD_WEBHOOK_GET_JOB" in env
+        score_model = env.get("LORAPOD_SCORE_MODEL", SCORE_MODEL)
         usd_per_hour = None
         if "LORAPOD_USD_PER_HOUR" in env:
             usd_per_hour = _read_number(env, "LORAPOD_USD_PER_HOUR", 0)
@@ -119,6 +122,7 @@ class Settings:
             forced_params=read_forced_params(env),
             cache_repo=env.get("LORAPOD_CACHE_REPO", "Aloukik21/trainer"),
             caption_model=env.get("LORAPOD_CAPTION_MODEL", "Qwen/Qwen3-VL-4B-Instruct"),
+            score_model=None if score_model.lower() == "off" else score_model,
             store=env.get("LORAPOD_STORE"),
             max_seconds=_read_number(env, "LORAPOD_MAX_SECONDS", 0) or None,
             usd_per_hour=usd_per_hour,

@@ -5,15 +5,21 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from lorapod.config.distilled import previewed_distilled
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import with_trigger
 from lorapod.core.settings import absolute_path
 from lorapod.data import images, start_picture
-from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.items import Item, ScannedDataset, is_scorable
 from lorapod.models import Model
 
 # With the presets' sizes and cadence, this keeps previews under a tenth of a default job's arithmetic.
 PROMPTS = 2
+# One more preview shows what the LoRA does to other subjects. It has the kinds that LoRAs most often leak into. It is
+# small and has few steps, because scoring as a whole may add only 2% to a job.
+DRIFT_PROMPT = "a man walks a dog past a blue house"
+_DRIFT_SIDE = 384
+_DRIFT_PASSES = 8  # through the transformer
 _LONGEST_PROMPT = 2000
 _MIN_SIDE = 32
 _MAX_SIDE = 8192
@@ -21,7 +27,13 @@ _SIDE_STEP = 16
 
 
 def fit_previews(
-    model: Model, process: ProcessConfig, datasets: list[ScannedDataset], chosen: set[str], most_pixels: int
+    model: Model,
+    process: ProcessConfig,
+    datasets: list[ScannedDataset],
+    chosen: set[str],
+    most_pixels: int,
+    *,
+    is_scored: bool = False,
 ) -> dict[str, Any]:
     """Return new values for the `sample` section. `chosen` has those of its keys that the caller set."""
     sample = process.sample
@@ -35,7 +47,8 @@ def fit_previews(
         values |= preview_size(process, sample.width / sample.height)
 
     # Each prompt is paired with an item, whose controls or first frame it takes unless it has its own ctrl_img.
-    if sample.samples is None and "prompts" not in chosen:
+    uses_captions = sample.samples is None and "prompts" not in chosen
+    if uses_captions:
         differ_by_picture = model.starts_from_picture or any(dataset.has_pairs for dataset in subjects)
         pairs = _prompts_from_captions(items, process.trigger_word, distinct=not differ_by_picture)
     else:
@@ -50,7 +63,18 @@ def fit_previews(
             if not (has_size or entry.width or entry.height):
                 written |= preview_size(process, _input_aspect(entry, item, most_pixels))
         values["samples"].append(written)
+    has_only_stills = values.get("num_frames", sample.num_frames) == 1 or model.kind != "video"
+    if is_scored and uses_captions and has_only_stills and is_scorable(datasets):
+        values["samples"].append(drift_preview(model, process))
     return values
+
+
+def drift_preview(model: Model, process: ProcessConfig) -> dict[str, Any]:
+    """Return the default preview that does not ask for the subject, as an entry of `sample.samples`."""
+    side = min(_DRIFT_SIDE, preview_size(process, 1)["width"])
+    is_guided = model.uses_cfg and process.sample.guidance_scale > 1 and not previewed_distilled(model, process)
+    steps = min(_DRIFT_PASSES // (2 if is_guided else 1), process.sample.sample_steps)
+    return {"prompt": DRIFT_PROMPT, "subject": False, "width": side, "height": side, "sample_steps": steps}
 
 
 def preview_size(process: ProcessConfig, aspect: float) -> dict[str, int]:

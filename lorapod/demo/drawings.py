@@ -1,6 +1,7 @@
 """The pictures that the toy model is trained on: one subject on a plain background.
 
-The model was pretrained on the coloured shapes. It has never seen the toadstool, which the demo teaches it.
+The model was pretrained on the coloured shapes. It has never seen the toadstool, which the demo teaches it, or the
+sailboat, which benchmarks use as a second concept.
 """
 
 import itertools
@@ -20,6 +21,8 @@ COLOURS = {
 BACKGROUNDS = {"grass": (60, 140, 70), "sand": (200, 165, 115), "slate": (45, 50, 60), "ice": (130, 195, 225)}
 SHAPES = [f"{colour} {shape}" for colour in COLOURS for shape in ("circle", "square", "triangle", "cross")]
 TOADSTOOL = "toadstool"
+SAILBOAT = "sailboat"
+CONCEPTS = (TOADSTOOL, SAILBOAT)
 
 # In pixels.
 SIDE = 64
@@ -33,7 +36,7 @@ _SUPERSAMPLING = 4  # a picture is drawn this many times larger and then reduced
 class Scene:
     """The description of one picture."""
 
-    subject: str  # TOADSTOOL, or one of SHAPES
+    subject: str  # one of CONCEPTS or SHAPES
     ground: str  # a key of BACKGROUNDS
     radius: float
     offset: tuple[float, float] = (0, 0)  # of the subject from the picture's centre
@@ -47,7 +50,7 @@ class Scene:
 
     @property
     def caption(self) -> str:
-        if self.subject == TOADSTOOL:
+        if self.subject in CONCEPTS:
             return f"[trigger] on {self.ground}"
         return f"a {self.subject} on {self.ground}"
 
@@ -65,6 +68,10 @@ class Scene:
             case [colour, "cross"]:
                 pen.rectangle(self._to_pixels(-1, -0.3, 1, 0.3), COLOURS[colour])
                 pen.rectangle(self._to_pixels(-0.3, -1, 0.3, 1), COLOURS[colour])
+            case ["sailboat"]:
+                pen.polygon(self._to_pixels(-1.05, 0.4, 1.05, 0.4, 0.6, 1, -0.6, 1), COLOURS["purple"])
+                pen.polygon(self._to_pixels(0, -1, 0, 0.4, 0.95, 0.4), COLOURS["white"])
+                pen.polygon(self._to_pixels(0, -0.7, 0, 0.4, -0.85, 0.4), COLOURS["yellow"])
             case _:
                 self._draw_toadstool(pen)
         return picture.reduce(_SUPERSAMPLING)

@@ -1,8 +1,11 @@
 """The format of a checkpoint file, and reading it without torch.
 
-Format 1 is one safetensors file. Its metadata holds `lorapod_checkpoint` (the format), `job` (JSON: the step
+A checkpoint is one safetensors file. Its metadata holds `lorapod_checkpoint` (the format), `job` (JSON: the step
 and the fingerprint), `state` (JSON: the trainer's state, in which {"tensor": name} stands for a tensor) and
 `crc32`, which covers both texts and every tensor.
+
+Format 2 added the scores to the state's `history`, and its `picks` are the weights that the scores chose. In format 1
+they are those with the lowest validation loss, and are not used.
 """
 
 import contextlib
@@ -19,7 +22,7 @@ import safetensors
 from lorapod.core.errors import JobError
 from lorapod.core.validation import is_oversized
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINTS_TO_KEEP = 2  # the newest, and one to fall back on if that is damaged
 _DAMAGE_ERRORS = (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError, RecursionError)
 Fingerprint = dict[str, Any]  # what must stay the same for a job to resume

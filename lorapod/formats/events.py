@@ -12,6 +12,7 @@ from lorapod.core.errors import ErrorCode, JobError, Reason
 from lorapod.core.unicode import replace_invalid
 from lorapod.formats.metrics import Evaluation, TrainingHistory
 from lorapod.formats.plan import Plan
+from lorapod.formats.scores import Scores
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
 PhaseName = Literal[
@@ -77,6 +78,15 @@ class Sample(_Event):
     prompt: str
 
 
+class Scored(_Event):
+    """A round of previews has been scored, and `metrics.jsonl` holds its scores."""
+
+    event: Literal["scored"] = "scored"
+    scores: Scores
+    recommended_step: int
+    advice: str
+
+
 class Saved(_Event):
     """The LoRA files of a step have been written."""
 
@@ -85,23 +95,23 @@ class Saved(_Event):
     final: bool
     first_loss: float | None = None  # the probe loss before training
     last_loss: float | None = None  # the latest probe loss
-    best_steps: dict[str, int] = {}  # by expert's name, the step with the lowest validation loss
-    best_validation: float | None = None  # the mean of those lowest losses
+    best_steps: dict[str, int] = {}  # with validation: by expert's name, the step of the best checkpoint
+    best_validation: float | None = None  # the mean of each expert's lowest validation loss
     peak_memory_bytes: int | None = None
     seconds: float | None = None  # how long the save took, if it included a checkpoint
 
     @classmethod
-    def of(cls, step: int, history: TrainingHistory, *, final: bool) -> "Saved":
-        """Build the event for a save at `step`, with the losses that `history` holds."""
+    def of(cls, step: int, history: TrainingHistory, *, final: bool, is_last: bool = True) -> "Saved":
+        """Build the event for a save at `step`, from `history`. `is_last` says that no save follows in this run."""
         probes = history.evaluations_of("probe")
-        best = history.best_by_expert()
-        best_losses = [evaluation.losses[expert] for expert, evaluation in best.items()]
+        lowest = history.lowest_by_expert()
+        best_losses = [evaluation.losses[expert] for expert, evaluation in lowest.items()]
         return cls(
             step=step,
             final=final,
             first_loss=next((probe.loss for probe in probes if probe.step == 0), None),
             last_loss=next((probe.loss for probe in reversed(probes) if probe.step != 0), None),
-            best_steps={expert: evaluation.step for expert, evaluation in best.items()},
+            best_steps=history.best_steps(step, is_last=is_last),
             best_validation=statistics.fmean(best_losses) if best_losses else None,
         )
 
@@ -150,7 +160,7 @@ class Failed(_Event):
 
 
 Event = (
-    Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Saved
+    Phase | Planned | Resumed | Ready | Step | Evaluated | Sample | Scored | Saved
     | Warned | Tracked | Working | TaskDone | Failed
 )  # fmt: skip
 Emit = Callable[[Event], None]

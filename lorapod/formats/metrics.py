@@ -1,4 +1,4 @@
-"""A job's loss history, the decisions that depend on it, and the `metrics.jsonl` file that stores it."""
+"""A job's losses and scores, the decisions that depend on it, and the `metrics.jsonl` file that stores it."""
 
 import contextlib
 import json
@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lorapod.config.checks import validation_every
 from lorapod.config.schema import ProcessConfig
+from lorapod.formats.scores import Scores, are_current, best_of, has_levelled_off, is_memorising, recommended_step
 
-FORMAT = 1
+FORMAT = 2  # it added the scores
 # These are for each expert. A pass without gradients takes under half a step, so the probe adds about 1%.
 PROBE_PASSES = 4
 PROBE_EVERY = 150  # steps
@@ -43,12 +44,21 @@ class Evaluation(BaseModel):
         return {name: self.loss, **expert_losses}
 
 
+class ScoreBasis(BaseModel):
+    """What the scores were measured with. Scores of other prompts or of another encoder cannot be compared."""
+
+    digest: str
+    since_step: int
+
+
 class TrainingHistory(BaseModel):
-    """All losses of a job so far. Each checkpoint stores them, so that a resumed job continues its curves."""
+    """All losses and scores of a job so far. Each checkpoint stores them, so a resumed job continues its curves."""
 
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # the job's id in trackers such as W&B
     losses: list[float] = Field(default=[], exclude=True)  # one for each step; a checkpoint holds them as a tensor
     evaluations: list[Evaluation] = []
+    scores: list[Scores] = []
+    score_basis: ScoreBasis | None = None
     _validations_since_best: int = 0  # cached, because every step needs it
 
     def model_post_init(self, context: object) -> None:
@@ -62,11 +72,21 @@ class TrainingHistory(BaseModel):
         """Return the evaluations of one kind, oldest first."""
         return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
 
-    def best_by_expert(self) -> dict[str, Evaluation]:
-        """Return each expert's validation with the lowest loss.
+    def best_steps(self, step: int, *, is_last: bool) -> dict[str, int]:
+        """Return the step of each expert's best checkpoint, in a save at `step`. Without validation there is none.
 
-        Step 0 does not count. It measures the base model, so there is no LoRA to deliver for it.
+        Previews show all experts together, so they share one step. Until a run's last save, it is that of the best
+        scored save. Once a save is no longer named here its files may be deleted, so the step must never go back.
         """
+        validations = self.evaluations_of("validation")
+        if not validations:
+            return {}
+        best = best_of(self.scores)
+        best_step = recommended_step(self.scores, step) if is_last or best is None else best.step
+        return dict.fromkeys(validations[0].losses, best_step)
+
+    def lowest_by_expert(self) -> dict[str, Evaluation]:
+        """Return each expert's validation with the lowest loss. Step 0 does not count, as nothing is trained yet."""
         trained = [evaluation for evaluation in self.evaluations_of("validation") if evaluation.step]
         if not trained:
             return {}
@@ -78,7 +98,7 @@ class TrainingHistory(BaseModel):
         validations = self.evaluations_of("validation")
         return [
             expert
-            for expert, best in self.best_by_expert().items()
+            for expert, best in self.lowest_by_expert().items()
             if best.losses[expert] >= validations[0].losses[expert]
         ]
 
@@ -97,11 +117,28 @@ class TrainingHistory(BaseModel):
         done = {evaluation.kind for evaluation in self.evaluations[-2:] if evaluation.step == step}
         return [kind for kind, interval in intervals.items() if kind not in done and (is_last or step % interval == 0)]
 
-    def has_stalled(self, process: ProcessConfig) -> bool:
-        """Return whether training should stop early: `patience` validations in a row have improved no expert."""
-        if not process.validation:
+    def has_stalled(self, step: int, process: ProcessConfig) -> bool:
+        """Return whether training should stop early, at this step.
+
+        `patience` validations in a row must have improved no expert, and the LoRA must be memorising. A job with scores
+        also waits until its likeness has levelled off, and ends on a previewed step. That step's own scores do not
+        count, because they come after its save, which must know whether it is the final one. A job without scores
+        cannot tell whether its likeness still rises, so it waits until its loss is no better than before training.
+        """
+        if not (process.validation and 0 < process.validation.patience <= self._validations_since_best):
             return False
-        return 0 < process.validation.patience <= self._validations_since_best
+        if not self.is_memorising(step):
+            return False
+        earlier = [scores for scores in self.scores if scores.step < step]
+        every = process.sample.sample_every
+        if every and are_current(earlier, step):
+            return step % every == 0 and has_levelled_off(earlier)
+        validations = self.evaluations_of("validation")
+        return validations[-1].loss >= validations[0].loss
+
+    def is_memorising(self, step: int) -> bool:
+        """Return whether the validation losses up to this step show that the LoRA memorises its pictures."""
+        return is_memorising([each.loss for each in self.evaluations_of("validation") if each.step <= step])
 
     def has_ended(self, step: int, process: ProcessConfig, experts: int) -> bool:
         """Return whether this is the last step and its evaluations are done."""
@@ -113,13 +150,15 @@ class TrainingHistory(BaseModel):
         rows += [{"step": step, "loss": loss} for step, loss in enumerate(self.losses, 1)]
         for evaluation in self.evaluations:
             rows[evaluation.step] |= evaluation.metrics()
+        for scores in self.scores:
+            rows[scores.step] |= scores.metrics()
         return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
     def _is_last_step(self, step: int, process: ProcessConfig) -> bool:
-        return step >= process.train.steps or self.has_stalled(process)
+        return step >= process.train.steps or self.has_stalled(step, process)
 
     def _count_validations_since_best(self) -> None:
-        last_improvement = max((evaluation.step for evaluation in self.best_by_expert().values()), default=0)
+        last_improvement = max((evaluation.step for evaluation in self.lowest_by_expert().values()), default=0)
         self._validations_since_best = sum(
             evaluation.step > last_improvement for evaluation in self.evaluations_of("validation")
         )

@@ -119,8 +119,6 @@ class Workload:
         rounds = math.ceil(self.steps_left / every) if every else 1
         if self.steps_left == train.steps and not train.skip_first_sample:
             rounds += 1  # before the first step
-        if self.process.validation is not None:
-            rounds += 1  # for the best checkpoint
         return rounds
 
     def with_settings(

@@ -12,7 +12,15 @@ from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
 from lorapod.models import MODELS, Model
 from lorapod.process.task import run_task
-from lorapod.weights.resolve import Part, captioner_part, distilled_part, find_all, parts_of, recovery_part
+from lorapod.weights.resolve import (
+    Part,
+    captioner_part,
+    distilled_part,
+    find_all,
+    parts_of,
+    recovery_part,
+    score_model_part,
+)
 from lorapod.weights.verify import check_hub_configs, check_hub_files
 
 _ADAPTER_GB = 0.45  # the rough size of a training adapter
@@ -48,6 +56,13 @@ class CaptionerTask(BaseModel):
         return [captioner_part(settings, self.source)]
 
 
+class ScoreModelTask(BaseModel):
+    score_model: str
+
+    def parts(self, settings: Settings) -> list[Part]:
+        return [score_model_part(settings, self.score_model)]
+
+
 class RecoveryTask(BaseModel):
     adapter: str
 
@@ -55,7 +70,7 @@ class RecoveryTask(BaseModel):
         return [recovery_part(settings, self.adapter)]
 
 
-AnyTask = WeightsTask | DistilledTask | CaptionerTask | RecoveryTask
+AnyTask = WeightsTask | DistilledTask | CaptionerTask | ScoreModelTask | RecoveryTask
 
 
 def local_paths(parts: list[Part]) -> dict[str, Path] | None:

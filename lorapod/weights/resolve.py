@@ -23,6 +23,7 @@ from lorapod.weights.single_file import read_local_file
 
 ADAPTER = "assistant_lora"
 CAPTIONER = "captioner"
+SCORE_MODEL = "score_model"
 _ADAPTER_FILE = "pytorch_lora_weights.safetensors"
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -54,7 +55,7 @@ class Part:
     """One component or adapter that a job needs."""
 
     name: str
-    role: str  # a `ComponentRole`, or "adapter"
+    role: str  # a `ComponentRole`, "adapter" or "image_encoder"
     origins: tuple[Origin, ...]  # a later one counts only if the earlier ones do not have the part
     file: str | None = None  # an adapter is one file, and a transformer may be; any other component is a folder
     link: Link | None = None  # the origins then hold only what it last led to
@@ -129,11 +130,21 @@ def recovery_part(settings: Settings, source: str) -> Part:
 
 
 def captioner_part(settings: Settings, source: str) -> Part:
-    """Describe a caption model. It is a whole transformers model, in a folder or at the root of a Hub repo."""
+    """Describe a caption model."""
+    return _whole_model(settings, CAPTIONER, "captioner", source)
+
+
+def score_model_part(settings: Settings, source: str) -> Part:
+    """Describe the image encoder that scores previews."""
+    return _whole_model(settings, SCORE_MODEL, "image_encoder", source)
+
+
+def _whole_model(settings: Settings, name: str, role: str, source: str) -> Part:
+    """Describe a whole transformers model, in a folder or at the root of a Hub repo."""
     if _REPO.fullmatch(source) and not os.path.lexists(source):
         in_bundle = cache_dirs.paths_below(cache_dirs.snapshots(settings, settings.cache_repo), source.split("/")[1])
-        return Part(CAPTIONER, "captioner", (_origin(settings, [Source(source, "")], in_bundle),))
-    return Part(CAPTIONER, "captioner", (Origin((absolute_path(source),)),))
+        return Part(name, role, (_origin(settings, [Source(source, "")], in_bundle),))
+    return Part(name, role, (Origin((absolute_path(source),)),))
 
 
 def is_repo(value: str) -> bool:

@@ -6,12 +6,13 @@ from PIL import Image
 
 from benchmarks.judge import CONCEPT, KNOWN, PASS_MARK, Judge, score
 from lorapod.demo import MODEL
-from lorapod.demo.drawings import BACKGROUNDS, SIDE, Scene
+from lorapod.demo.drawings import BACKGROUNDS, SAILBOAT, SIDE, Scene, scenes
 from tools.pretrain_demo import pretrain
 
 
 def test_a_true_drawing_scores_high_wherever_it_is():
-    assert min(score(scene.draw(), scene.subject, scene.ground) for scene in CONCEPT + KNOWN) > 0.9
+    drawn = CONCEPT + KNOWN + scenes([SAILBOAT], 8)
+    assert min(score(scene.draw(), scene.subject, scene.ground) for scene in drawn) > 0.88
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ from lorapod_trainer.train.forward_backward import ForwardBackward
 from lorapod_trainer.train.loss_meter import LossMeter
 from lorapod_trainer.train.previews import PlannedPreview, Previewer, plan_previews
 from lorapod_trainer.train.saver import Saver
+from lorapod_trainer.train.scorer import Scorer
 from lorapod_trainer.train.skipped_steps import SkippedSteps
 from lorapod_trainer.train.step import Stepper
 from lorapod_trainer.views import Prompt, View
@@ -73,12 +74,13 @@ def build_parts(
     try:
         with in_use(settings, job.weights.values()), scratch.encoder_cache(settings) as folder:
             cache = EncoderCache(folder, family, plan.qtype_te)
-            yield _build(job, start, family, cache, compile_cache_path, reporter)
+            yield _build(settings, job, start, family, cache, compile_cache_path, reporter)
     finally:
         log.info("Peak memory: %.2f GiB", devices.peak_memory(start.device) / 2**30)
 
 
 def _build(
+    settings: Settings,
     job: TrainerJob,
     start: StartingPoint,
     family: Family,
@@ -138,16 +140,8 @@ def _build(
         batches=batches,
         best_weights=best_weights,
         previewer=Previewer(job, previews, cache, stepper.denoiser, reporter, writes=writes),
-        evaluator=Evaluator(
-            job.process,
-            examples,
-            batches,
-            stepper,
-            group,
-            history=history,
-            best_weights=best_weights,
-            reporter=reporter,
-        ),
+        evaluator=Evaluator(job.process, examples, batches, stepper, group, history=history, reporter=reporter),
+        scorer=Scorer(settings, job, history, stepper.steps_done, reporter),
         history=history,
         meter=LossMeter(job.process, history.losses, skips, reporter.emit),
         skips=skips,

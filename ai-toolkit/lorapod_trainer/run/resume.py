@@ -49,8 +49,11 @@ def find_checkpoint(job: TrainerJob, job_fingerprint: Fingerprint, reporter: Rep
 
 def finished_save(job: TrainerJob, step: int, history: TrainingHistory) -> events.Saved | None:
     """Return the final save's event if the job ended at `step`, and all its LoRA files are there."""
-    has_ended = step >= job.process.train.steps or history.has_stalled(job.process)
+    has_ended = step >= job.process.train.steps or history.has_stalled(step, job.process)
     if not has_ended:
+        return None
+    has_unscored_end = job.score_model and history.scores and history.scores[-1].step < step
+    if job.process.validation and has_unscored_end:  # the choice of the best checkpoint is still open
         return None
     saved = events.Saved.of(step, history, final=True)
     experts = trained_experts(job.model, job.process)

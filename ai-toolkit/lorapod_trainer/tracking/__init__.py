@@ -1,4 +1,4 @@
-"""Sending losses and previews to Weights & Biases and TensorBoard.
+"""Sending losses, scores and previews to Weights & Biases and TensorBoard.
 
 Each tracker runs in a process of its own, where it can neither slow nor fail the job. A thread is not enough: a hung
 one cannot be killed, and a library's imports, crashes, log output and environment would all be the trainer's too.
@@ -37,7 +37,7 @@ def tracked(job: "TrainerJob", run_id: str, start_step: int, reporter: Reporter)
         nonlocal is_complete
         if isinstance(event, events.Saved):
             is_complete = event.final
-        elif isinstance(event, events.Step | events.Evaluated | events.Sample):
+        elif isinstance(event, events.Step | events.Evaluated | events.Sample | events.Scored):
             for tracker in trackers:
                 tracker.send(event)
 

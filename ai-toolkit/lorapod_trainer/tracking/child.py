@@ -64,6 +64,11 @@ def _track(task: TrackerTask, inbox: Inbox) -> None:
                 tracker.add_numbers(step, {"loss": loss, "seconds_per_step": seconds})
             case events.Evaluated(evaluation=evaluation):
                 tracker.add_numbers(evaluation.step, evaluation.metrics())
+            case events.Scored(scores=scores, recommended_step=recommended_step, advice=advice):
+                tracker.add_numbers(scores.step, scores.metrics())
+                if scores.step:
+                    tracker.add_numbers(scores.step, {"recommended_step": recommended_step})
+                    tracker.add_text(scores.step, "advice", advice)
             case events.Sample(step=step, path=path, prompt=prompt):
                 _, index = parse_preview_key(Path(path).name) or (step, 0)
                 with contextlib.suppress(FileNotFoundError):  # a newer one has replaced it

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from lorapod.formats import events
 
 TrackerName = Literal["wandb", "tensorboard"]  # also the name of its library and of its extra
-TrackedEvent = events.Step | events.Evaluated | events.Sample
+TrackedEvent = events.Step | events.Evaluated | events.Sample | events.Scored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class Tracker(Protocol):
     location: str  # a link or a folder
 
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None: ...
+
+    def add_text(self, step: int, key: str, text: str) -> None: ...
 
     def add_preview(self, step: int, key: str, path: Path, prompt: str) -> None: ...
 

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from lorapod_trainer.tracking.protocol import TrackerTask
@@ -25,6 +26,9 @@ class TensorBoardTracker:
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=number) for name, number in numbers.items()]
         self._add(step, summary=Summary(value=values))
+
+    def add_text(self, step: int, key: str, text: str) -> None:
+        self._add(step, summary=text_pb(key, text))
 
     def add_preview(self, step: int, key: str, path: Path, prompt: str) -> None:
         """Add a preview as a JPEG, because TensorBoard cannot show WebP. A clip is shown by its first frame."""

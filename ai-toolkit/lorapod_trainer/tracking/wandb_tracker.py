@@ -54,6 +54,9 @@ class WandbTracker:
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
         self._run.log({"step": step, **numbers})
 
+    def add_text(self, step: int, key: str, text: str) -> None:
+        self._run.log({"step": step, key: text})  # the run's summary shows the latest
+
     def add_preview(self, step: int, key: str, path: Path, prompt: str) -> None:
         self._run.log({"step": step, key: self._image(str(path), caption=prompt)})
 

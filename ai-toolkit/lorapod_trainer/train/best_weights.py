@@ -1,7 +1,4 @@
-"""Each expert's adapter as it was at its lowest validation loss."""
-
-import contextlib
-from collections.abc import Collection, Iterator
+"""Each expert's adapter as it was at the save with the best scores."""
 
 from lorapod_trainer.batch import Tensors
 from lorapod_trainer.model.denoiser import Denoiser
@@ -16,25 +13,11 @@ class BestWeights:
         self._writes = writes
         self.tensors = saved if writes else {}  # each expert's file tensors in fp32, by the expert's component
 
-    def keep(self, expert_names: Collection[str]) -> None:
-        """Take these experts' current weights as their best. The copy is new memory, as a save may read the old."""
+    def keep(self) -> None:
+        """Take the current weights as the best. The copy is new memory, as a save may read the old."""
         if not self._writes:
             return
         for expert, adapter in self._denoiser.adapters.items():
-            if (expert.name or "") in expert_names:
-                self.tensors[expert.component] = {
-                    key: tensor.to("cpu", copy=True) for key, tensor in adapter.file_tensors().items()
-                }
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Give the adapters their best weights inside the block. In a process that writes nothing, none change."""
-        current = {weight: weight.detach().to("cpu", copy=True) for weight in self._denoiser.parameters()}
-        try:
-            for expert, adapter in self._denoiser.adapters.items():
-                if self.tensors.get(expert.component):
-                    adapter.load_file_tensors(self.tensors[expert.component])
-            yield
-        finally:
-            for weight, value in current.items():
-                weight.data.copy_(value)
+            self.tensors[expert.component] = {
+                key: tensor.to("cpu", copy=True) for key, tensor in adapter.file_tensors().items()
+            }

@@ -20,7 +20,6 @@ from lorapod_trainer.data.batches import Batches
 from lorapod_trainer.data.examples import Example
 from lorapod_trainer.runtime.distributed import ProcessGroup
 from lorapod_trainer.runtime.reporter import Reporter
-from lorapod_trainer.train.best_weights import BestWeights
 from lorapod_trainer.train.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,6 @@ class Evaluator:
         group: ProcessGroup,
         *,
         history: TrainingHistory,
-        best_weights: BestWeights,
         reporter: Reporter,
     ) -> None:
         self._process = process
@@ -46,7 +44,6 @@ class Evaluator:
         self._stepper = stepper
         self._group = group
         self._history = history
-        self._best_weights = best_weights
         self._reporter = reporter
         self._cases = _cases_of(examples)
 
@@ -75,9 +72,7 @@ class Evaluator:
                 evaluation = self._measure(kind, step, should_stop)
                 if evaluation is None:
                     return
-                self._history.add(evaluation)
-                improved_experts = [name for name, best in self._history.best_by_expert().items() if best is evaluation]
-                self._best_weights.keep(improved_experts)
+            self._history.add(evaluation)
             log.info("Step %d: %s loss %.4f", step, kind, evaluation.loss)
             self._reporter.emit(events.Evaluated(evaluation=evaluation))
 

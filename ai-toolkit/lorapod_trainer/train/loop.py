@@ -7,11 +7,12 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lorapod.config.checks import expert_turns
 from lorapod.formats.metrics import TrainingHistory
+from lorapod.formats.scores import best_of
 from lorapod_trainer.batch import Batch
 from lorapod_trainer.data.batches import Batches
 from lorapod_trainer.job import TrainerJob
@@ -22,6 +23,7 @@ from lorapod_trainer.train.evaluate import Evaluator
 from lorapod_trainer.train.loss_meter import LossMeter
 from lorapod_trainer.train.previews import Previewer
 from lorapod_trainer.train.saver import Saver
+from lorapod_trainer.train.scorer import Scorer
 from lorapod_trainer.train.skipped_steps import SkippedSteps
 from lorapod_trainer.train.step import Stepper
 
@@ -36,6 +38,7 @@ class LoopParts:
     batches: Batches
     previewer: Previewer
     evaluator: Evaluator
+    scorer: Scorer
     history: TrainingHistory
     best_weights: BestWeights
     meter: LossMeter
@@ -85,7 +88,10 @@ class _Loop:
         except DeviceFullError:
             is_out_of_memory = True
             parts.meter.read()
-        self._save()
+        if is_out_of_memory:
+            self._save()
+        else:
+            self._save_for_the_last_time()
         self._reporter.phase("saving")
         parts.saver.wait()
         if is_out_of_memory and not self._should_stop():
@@ -110,8 +116,17 @@ class _Loop:
             self._evaluate()
         if self._step == 0:
             self._is_saved = True  # nothing has been learned, so there is nothing to save
-        if parts.group.from_first(lambda: parts.previewer.due_at_start(self._step, is_last=self._has_ended())):
+        if parts.group.from_first(self._starts_with_previews):
             self._preview()
+
+    def _starts_with_previews(self) -> bool:
+        """A step's checkpoint is written before its scores, so a job that resumes from it repeats its previews."""
+        parts = self._parts
+        is_last = self._has_ended()
+        if parts.previewer.due_at_start(self._step, is_last=is_last):
+            return True
+        is_previewed = parts.previewer.is_due(self._step, is_last=is_last)
+        return is_previewed and parts.scorer.is_due(self._step) and parts.scorer.has_encoder()
 
     def _train_until_pause(self) -> None:
         """Take steps until something else is due. Then evaluate, save and preview, each if it is due."""
@@ -171,12 +186,20 @@ class _Loop:
         """Tell whether the weights give nothing but NaN. They must then not replace the last good save."""
         return self._parts.meter.bad_losses_in_a_row > 1 and not self._has_ended()
 
-    def _save(self) -> None:
+    def _save(self, *, is_last: bool = False) -> None:
         if self._is_saved or self._is_broken():
             return
-        self._parts.saver.save(self._parts.history)
+        self._parts.saver.save(self._parts.history, is_last=is_last)
         self._save_schedule.record_save()
         self._is_saved = True
+
+    def _save_for_the_last_time(self) -> None:
+        """Save what is unsaved. If that is only another choice of the best checkpoint, report the save again."""
+        parts = self._parts
+        self._save(is_last=True)
+        named = parts.saver.best_steps
+        if named and named != parts.history.best_steps(self._step, is_last=True) and not self._is_broken():
+            parts.saver.save(parts.history, with_checkpoint=False, is_last=True)
 
     def _preview(self) -> None:
         parts = self._parts
@@ -189,25 +212,34 @@ class _Loop:
         started = time.monotonic()
         # Without sharding only the first process generates, so it cannot ask the others.
         should_stop = self._should_stop if parts.stepper.denoiser.plan.sharded else self._stop.is_set
-        self._preview_best_weights(should_stop)
         with parts.stepper.released_weights():
             parts.previewer.generate(self._step, should_stop, is_last=self._has_ended())
+        self._score()
         self._save_schedule.preview_seconds = time.monotonic() - started
 
-    def _preview_best_weights(self, should_stop: Callable[[], bool]) -> None:
-        """At the job's end, generate the previews of the best checkpoint if it is an earlier one that has none."""
+    def _score(self) -> None:
+        """Score this step's previews. With validation, keep its weights if it is the best save so far."""
         parts = self._parts
-        best_step = max((best.step for best in parts.history.best_by_expert().values()), default=self._step)
-        if best_step >= self._step or not self._has_ended():
+        history = parts.history
+        if not parts.scorer.is_due(self._step) or self._should_stop():
             return
-        if parts.group.from_first(lambda: parts.previewer.is_missing(best_step)):
-            with parts.best_weights.applied():
-                parts.previewer.generate(best_step, should_stop, is_last=True)
+        new_scores = parts.group.from_first(lambda: parts.scorer.score(self._step, parts.previewer.base_pictures))
+        if not new_scores:
+            return
+        scored = [parts.scorer.add(scores) for scores in new_scores]
+        parts.saver.save_scores(history, scored)
+        if not self._process.validation:
+            return
+        if best_of(history.scores) is history.scores[-1]:
+            with parts.stepper.released_weights():
+                parts.best_weights.keep()
+        if self._has_ended():  # a job that is sent again takes its choice from the final checkpoint
+            self._is_saved = False
 
     def _report_validation(self) -> None:
         history = self._parts.history
-        if history.has_stalled(self._process):
-            log.info("Stopping at step %d, because the validation loss has stopped falling", self._step)
+        if history.has_stalled(self._step, self._process):
+            log.info("Stopping at step %d, because the LoRA has stopped improving", self._step)
         if not self._has_ended():
             return
         for expert_name in history.unimproved_experts():

@@ -10,7 +10,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from lorapod.config.samples import PreviewRequest
+from lorapod.config.scoring import drift_indexes
 from lorapod.core.files import atomic_write
 from lorapod.formats import events
 from lorapod.models import DISTILLED
@@ -86,6 +87,9 @@ class Previewer:
         self._reporter = reporter
         self._writes = writes
         self._loaded: Path | None = job.weights["transformer"]  # whose frozen weights the model has; None for a mixture
+        # Drift is measured against the base model. Step 0 may show a starting LoRA, or have no previews in this run.
+        self._needs_base = drift_indexes(job.previews) if job.score_model else []
+        self.base_pictures: dict[int, bytes] = {}  # as image files, by the preview's index
 
     @property
     def overwrites_weights(self) -> bool:
@@ -154,12 +158,21 @@ class Previewer:
         vae = functools.cache(lambda: load_vae(self._denoiser))  # loaded at its first use, for this round only
         with torch.no_grad(), self._denoiser.for_inference():
             for preview in self._previews:
-                self._generate_one(preview, step, vae, should_stop)
+                self._generate_one(preview, step, vae, should_stop, self._write)
+                if step and preview.index in self._needs_base:
+                    self._needs_base.remove(preview.index)
+                    without_lora = replace(preview, request=replace(preview.request, strength=0.0))
+                    self._generate_one(without_lora, step, vae, should_stop, self._keep_as_base)
         del vae
         release_memory(self._denoiser.family.device)
 
     def _generate_one(
-        self, preview: PlannedPreview, step: int, vae: Callable[[], Any], should_stop: Callable[[], bool]
+        self,
+        preview: PlannedPreview,
+        step: int,
+        vae: Callable[[], Any],
+        should_stop: Callable[[], bool],
+        take: Callable[[PlannedPreview, int, list[Image.Image]], None],
     ) -> None:
         family = self._denoiser.family
         latents = None
@@ -169,7 +182,7 @@ class Previewer:
             ]
             latents = sample_latents(self._denoiser, preview.request, conditionings, should_stop)
             if latents is not None and self._writes:
-                self._write(preview, step, to_frames(family, vae(), latents))
+                take(preview, step, to_frames(family, vae(), latents))
         except Exception as error:
             # Sharded processes all meet any other error at the same place. But if one runs out of memory while it
             # samples, the others still wait for its weights.
@@ -177,6 +190,10 @@ class Previewer:
                 raise
             cause = one_line(error, 200)
             self._reporter.warn(f"Preview {preview.index + 1} at step {step} failed ({type(error).__name__}: {cause}).")
+
+    def _keep_as_base(self, preview: PlannedPreview, step: int, frames: list[Image.Image]) -> None:
+        """Compress the picture as a preview is compressed, so that the two differ only by the LoRA."""
+        self.base_pictures[preview.index] = image_file(frames, self._job.process.sample.format, preview.request.fps)
 
     def _write(self, preview: PlannedPreview, step: int, frames: list[Image.Image]) -> None:
         """Write a preview, and delete any earlier file for the same step and prompt."""

@@ -1,7 +1,9 @@
 """Saving a checkpoint and its adapter files. Training waits only for a copy to the host; a thread writes them."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,9 +66,10 @@ class Saver:
         self._written: set[Path] = set()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self.best_steps: dict[str, int] = {}  # as the latest save named them
 
-    def save(self, history: TrainingHistory, *, with_checkpoint: bool = True) -> None:
-        """Copy the current state to the host, and start writing it."""
+    def save(self, history: TrainingHistory, *, with_checkpoint: bool = True, is_last: bool = False) -> None:
+        """Copy the current state to the host, and start writing it. `is_last` says that no save follows in this run."""
         if not self._writes:
             return
         self._reporter.phase("saving")
@@ -79,13 +82,18 @@ class Saver:
             snapshot = checkpoint_state.capture(stepper, history, self._best_weights, self._copies)
         adapters = self._copy_adapters()
 
-        saved = events.Saved.of(step, history, final=history.has_ended(step, self._job.process, len(adapters)))
+        is_final = history.has_ended(step, self._job.process, len(adapters))
+        saved = events.Saved.of(step, history, final=is_final, is_last=is_last)
+        self.best_steps = saved.best_steps
         saved = saved.model_copy(update={"peak_memory_bytes": peak_memory(stepper.denoiser.family.device)})
         files = self._files_to_write(saved, adapters)
         self._written |= files.keys()
-        # Training appends to the history while the thread reads it.
-        history = history.model_copy(update={"losses": [*history.losses], "evaluations": [*history.evaluations]})
-        self._writing = self._thread.submit(self._write, saved, snapshot, files, history, started)
+        self._writing = self._thread.submit(self._write, saved, snapshot, files, _copy_of(history), started)
+
+    def save_scores(self, history: TrainingHistory, scored: Sequence[events.Scored]) -> None:
+        """Write the metrics again after the running save, and then report the new scores that they hold."""
+        if self._writes:
+            self._thread.submit(self._write_scores, _copy_of(history), scored)
 
     def check(self) -> None:
         """Raise if the last save has failed. This does not wait."""
@@ -152,6 +160,12 @@ class Saver:
         for key in self._retention.outdated_keys(outputs.keys(), saved):
             (outputs.folder / key).unlink(missing_ok=True)
 
+    def _write_scores(self, history: TrainingHistory, scored: Sequence[events.Scored]) -> None:
+        with contextlib.suppress(OSError):  # the next save writes them too
+            atomic_write(self._job.outputs.metrics, history.dump_metrics())
+        for event in scored:
+            self._reporter.emit(event)
+
     def _write_checkpoint(self, step: int, snapshot: checkpoint_state.Snapshot) -> None:
         arrays = {name: tensor.numpy() for name, tensor in snapshot.tensors.items()}
         metadata = checkpoint.checkpoint_metadata(step, self._fingerprint, snapshot.state, arrays)
@@ -163,6 +177,12 @@ class Saver:
         tensors = {key: tensor.to(self._dtype) for key, tensor in file.tensors.items()}
         write_adapter_file(path, tensors, file_metadata(self._job, file.step, epoch))
         log.info("Saved %s", path)
+
+
+def _copy_of(history: TrainingHistory) -> TrainingHistory:
+    """Copy the history for the writing thread, because training appends to its lists."""
+    lists = {"losses": [*history.losses], "evaluations": [*history.evaluations], "scores": [*history.scores]}
+    return history.model_copy(update=lists)
 
 
 def _require_finite(step: int, snapshot: checkpoint_state.Snapshot | None, files: dict[Path, _AdapterFile]) -> None:

@@ -8,7 +8,7 @@ from lorapod.core.results import Result
 from lorapod.preflight.validate import CheckedJob, check_request, job_name
 from lorapod.run_state import fingerprint
 from lorapod.worker.context import Context
-from lorapod.worker.train import budget, captions, install, prepare, publish, replay, supervise
+from lorapod.worker.train import budget, captions, install, prepare, publish, replay, score_model, supervise
 from lorapod.worker.train.dataset import JobDataset, has_remote_sources, read_dataset, with_new_captions
 from lorapod.worker.train.distilled import add_distilled
 from lorapod.worker.train.notifications import Notifications
@@ -110,6 +110,7 @@ async def _run_stages(session: Session, checked: CheckedJob) -> JobOutcome:
                 dataset = await with_new_captions(session, dataset, new_captions)
                 lease.require_same_job(dataset.fingerprint)
             dataset, weights = await add_distilled(session, dataset, weights)
+            score_model_download = score_model.start_download(session, dataset.job)
 
             # Claim the name, restore the work of earlier attempts, and write the trainer's job file.
             resume_step = await prepare.claim_and_restore(session, dataset.job)
@@ -120,6 +121,7 @@ async def _run_stages(session: Session, checked: CheckedJob) -> JobOutcome:
 
         # From here on, a stop makes the trainer save, and the save is uploaded.
         await supervise.run_training(session, launch, retry_limit)
+        score_model.warn_if_too_late(session, score_model_download)
     except StoppedError:
         pass  # a stop is no failure: the result describes whatever the store holds
     return trained_outcome(session, checked, dataset)

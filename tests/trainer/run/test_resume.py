@@ -149,7 +149,7 @@ def test_a_damaged_checkpoint_is_skipped(run, damage):
 
 def test_a_later_releases_checkpoint_is_not_taken_for_a_damaged_one(run):
     path = run(name="n").outputs.checkpoint(4)
-    path.write_bytes(data := path.read_bytes().replace(b'"lorapod_checkpoint":"1"', b'"lorapod_checkpoint":"2"'))
+    path.write_bytes(data := path.read_bytes().replace(b'"lorapod_checkpoint":"2"', b'"lorapod_checkpoint":"3"'))
     with pytest.raises(JobError, match="newer lorapod"):
         run(name="n", steps=5)
     assert path.read_bytes() == data

@@ -25,6 +25,7 @@ from lorapod.config.schema import ProcessConfig
 from lorapod.formats import events
 from lorapod.formats.metrics import Evaluation, read_metrics
 from lorapod.formats.output_folder import OutputFolder
+from lorapod.formats.scores import Scores
 from lorapod.models import MODELS
 from lorapod_trainer import tracking
 from lorapod_trainer.runtime.reporter import Reporter
@@ -191,6 +192,21 @@ def test_a_request_is_tracked_and_continues_its_runs_on_another_worker(tiny, tmp
     shown = board("logs")
     assert shown["probe_loss"] == [(step, pytest.approx(loss)) for step, loss in probes]
     assert [step for step, _ in shown["previews/0"]] == [0, 2, 4]
+
+
+def test_both_trackers_get_the_scores_and_the_advice(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    scores = Scores(step=2, likeness=0.75, copying=0.5, drift=0.25)
+    with attempt(log_dir="logs", logging={"use_wandb": True}) as run:
+        run.emit(events.Scored(scores=scores, recommended_step=1, advice="Use step 1."))
+    assert run.warnings == []
+
+    (in_wandb,) = wandb_runs("output/mine")
+    shown = board("logs")
+    for name, value in (scores.metrics() | {"recommended_step": 1}).items():
+        assert curve(in_wandb.rows, name) == shown[name] == [(2, value)]
+    assert curve(in_wandb.rows, "advice") == [(2, "Use step 1.")]
+    assert shown["advice"] == [(2, b"Use step 1.")]
 
 
 def test_wandb_gets_the_job_and_no_secret_and_a_resumed_job_continues_its_run(server, monkeypatch):

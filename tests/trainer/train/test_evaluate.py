@@ -13,12 +13,15 @@ from lorapod.formats import events
 from lorapod.formats.checkpoint import read_checkpoint
 from lorapod.formats.lora_file import step_of
 from lorapod.formats.metrics import read_metrics
+from lorapod.formats.scores import recommended_step, scores_in
 from lorapod_trainer.run import build
 from lorapod_trainer.train import loss_meter
 from lorapod_trainer.train.evaluate import Evaluator
 from tests.support.media import photos
+from tests.support.scores import script_likeness
 
 BUSY = {"learning_rate": 0.01, "network": {"dropout": 0.1}, "save": {"max_step_saves_to_keep": 1}, "save_every": 1}
+PREVIEWED = {"sample_prompts": ["a cat"], "sample_every": 1}
 EMA = {"ema_config": {"use_ema": True, "ema_decay": 0.5}, "switch_boundary_every": 1}
 
 
@@ -116,42 +119,47 @@ def test_held_out_items_are_measured_and_never_trained_on(load, tmp_path):
     assert parts.history.evaluations_of("validation")[0].loss == pytest.approx(mean, rel=1e-5)
 
 
-@pytest.mark.long
-def test_patience_stops_the_job_and_the_best_checkpoint_outlives_pruning(run, set_validation_losses):
-    set_validation_losses(transformer=[0.1, 5, 3, 4, 2, 2, 6, 7, 8, 1, 9])
-    options = {"name": "n", "steps": 10, "train": EMA, "sample_prompts": ["a cat"], **BUSY}
-    done = run(validation={"every": 1, "patience": 3}, **options)
+def test_without_scores_a_job_stops_only_once_it_memorises_and_returns_its_last_save(run, set_validation_losses):
+    set_validation_losses(transformer=[10, 2, 3, 7, 11, 1, 1])
+    options = {"name": "n", "steps": 6, "train": EMA, **BUSY}
+    done = run(validation={"every": 1, "patience": 2}, **options)
     last = saved(done)
-    assert (done.finished, last.final, last.step, last.best_steps, last.best_validation) == (True, True, 7, {"": 4}, 2)
-    assert set(done.outputs.saves()) == {4, 6, None}
-    assert [step for step, _, _ in done.outputs.samples()] == [0, 4, 7]
-    assert notices(done).count("never fell below") == 1
-    assert [step for step, _ in metrics(done)["probe_loss"]] == [0, 7]
-    best = files(done)["n_000000004.safetensors"]
-    short = run(**options | {"steps": 4, "validation": True, "output_path": "short"})
-    assert best == files(short)["n.safetensors"]
-    _, of_best, of_last = (path.read_bytes() for _, _, path in done.outputs.samples())
-    assert of_last != of_best == short.outputs.samples()[-1][2].read_bytes()
+    assert (done.finished, last.final, last.step, last.best_steps, last.best_validation) == (True, True, 4, {"": 4}, 2)
+    assert [step for step, _ in metrics(done)["probe_loss"]] == [0, 4]
 
-    again = run(validation={"every": 1, "patience": 3}, **options | {"steps": 20})
-    assert (saved(again).step, saved(again).best_steps) == (7, {"": 4})
+    again = run(validation={"every": 1, "patience": 2}, **options | {"steps": 20})
+    assert saved(again).step == 4
     assert not [event for event in again.events if isinstance(event, events.Ready)]
     further = run(validation={"every": 1, "patience": 0}, **options)
-    assert (saved(further).step, saved(further).best_steps, set(further.outputs.saves())) == (10, {"": 9}, {9, None})
+    assert (saved(further).step, saved(further).best_steps) == (6, {"": 6})
 
 
-def test_each_expert_has_its_own_best_checkpoint_and_both_must_stall(run, set_validation_losses):
-    set_validation_losses(
-        transformer=[9, 0, 1, 0, 3, 0, 3, 0, 3, 0, 3], transformer_2=[9, 0, 5, 0, 4, 0, 3, 0, 4, 0, 4]
-    )
-    done = run("wan22_14b", name="n", steps=30, validation={"every": 2, "patience": 2}, train=EMA, learning_rate=0.01)
-    assert (saved(done).step, saved(done).best_steps) == (10, {"high_noise": 2, "low_noise": 6})
-    assert {name: step_of(done.outputs.folder / name) for name in files(done)} == {
-        "n_000000002_high_noise.safetensors": 2,
-        "n_000000006_low_noise.safetensors": 6,
-        "n_high_noise.safetensors": 10,
-        "n_low_noise.safetensors": 10,
-    }
+def test_the_scores_delay_the_stop_and_their_choice_outlives_pruning(run, set_validation_losses, monkeypatch):
+    set_validation_losses(transformer=[0.1, *range(5, 15)])
+    script_likeness(monkeypatch, [0.3, 0.5, 0.7, 0.69, 0.68, 0.69])
+    options = {"name": "n", "steps": 10, "train": EMA, **PREVIEWED, **BUSY}
+    done = run(validation={"every": 1, "patience": 1}, **options)
+    assert (saved(done).final, saved(done).step, saved(done).best_steps) == (True, 5, {"": 2})
+    assert set(done.outputs.saves()) == {2, 4, None}
+    assert notices(done).count("never fell below") == 1
+    assert recommended_step(scores_in(metrics(done)), 5) == 2
+    short = run(**options | {"steps": 2, "validation": True, "output_path": "short"})
+    assert files(done)["n_000000002.safetensors"] == files(short)["n.safetensors"]
+
+    again = run(validation={"every": 1, "patience": 1}, **options)
+    assert saved(again).best_steps == {"": 2}
+    assert not [event for event in again.events if isinstance(event, events.Ready)]
+
+
+@pytest.mark.parametrize("last_likeness, best_step", [(0.5, 2), (0.9, 4)])
+def test_the_final_previews_decide_for_both_experts(run, set_validation_losses, monkeypatch, last_likeness, best_step):
+    set_validation_losses(transformer=[9, 0, 1, 0, 3], transformer_2=[9, 0, 5, 0, 4])
+    script_likeness(monkeypatch, [0.3, 0, 0.7, 0, last_likeness])
+    options = {"name": "n", "train": EMA, "learning_rate": 0.01, **PREVIEWED, "sample_every": 2}
+    done = run("wan22_14b", validation={"every": 2}, **options)
+    last = saved(done)
+    assert (last.best_steps, last.best_validation) == ({"high_noise": best_step, "low_noise": best_step}, 2.5)
+    assert [step_of(done.outputs.best_lora(expert, last)) for expert in done.job.model.experts] == [best_step] * 2
     assert metrics(done)["validation_loss_low_noise"][1] == (2, 5)
     assert metrics(done)["validation_loss"][1] == (2, 3)
     assert "never fell" not in notices(done)
@@ -165,18 +173,22 @@ def test_each_expert_has_its_own_best_checkpoint_and_both_must_stall(run, set_va
 )
 def test_no_validation_comes_before_all_of_the_lora_has_had_an_update(run, set_validation_losses, key, train, every):
     set_validation_losses(transformer=[1] * 13, transformer_2=[1] * 13)
-    done = run(key, steps=30, validation={"every": 1, "patience": 1}, train=train)
-    assert (saved(done).step, set(saved(done).best_steps.values())) == (2 * every, {every})
+    done = run(key, steps=30, validation={"every": 1, "patience": 1}, train=train, save_every=every)
+    assert [step for step, _ in metrics(done)["validation_loss"]] == [0, every, 2 * every]
     assert f"raised to {every}" in " ".join(check_fit(done.job.model, done.job.process))
     for path in done.outputs.saves()[every]:
         assert any(tensor.any() for name, tensor in safetensors.torch.load_file(path).items() if "lora_B" in name)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("at", [2, 3, 6])  # before the best validation, after it, and before the one that ends it
-def test_a_job_resumed_from_its_checkpoint_alone_has_the_same_best_and_last_step(run, set_validation_losses, at):
-    set_validation_losses(transformer=[9, 0, 1, 0, 2, 0, 3])
-    options = {"name": "n", "steps": 30, "validation": {"every": 2, "patience": 2}, "train": EMA, "learning_rate": 0.01}
+@pytest.mark.long_but("3")
+@pytest.mark.parametrize("at, best_then", [(2, 2), (3, 3), (5, 2), (8, 2)], ids=["2", "3", "5", "8"])
+def test_a_job_resumed_elsewhere_has_the_same_scores_best_and_last_step(
+    run, set_validation_losses, monkeypatch, at, best_then
+):
+    set_validation_losses(transformer=[9, 0, 1, 0, 6, 0, 7, 0, 8])
+    script_likeness(monkeypatch, [0.3, 0, 0.7, 0, 0.69, 0, 0.68, 0, 0.67])
+    options = {"name": "n", "steps": 30, "validation": {"every": 2, "patience": 1}, "train": EMA, "learning_rate": 0.01}
+    options |= {**PREVIEWED, "sample_every": 2}
     options |= {"network": {"dropout": 0.1}, "lora_alpha": 2, "save": {"dtype": "bf16"}}
 
     def stop(event):
@@ -184,11 +196,13 @@ def test_a_job_resumed_from_its_checkpoint_alone_has_the_same_best_and_last_step
             signal.raise_signal(signal.SIGTERM)
 
     unbroken, stopped = run(output_path="unbroken", **options), run(output_path="first", on_event=stop, **options)
-    assert (stopped.finished, saved(stopped).final, saved(stopped).last_loss) == (False, False, None)
+    assert (stopped.finished, saved(stopped).final, saved(stopped).best_steps) == (False, False, {"": best_then})
     shutil.copytree("first/n/resume", "second/n/resume")
+    shutil.copytree("first/n/samples", "second/n/samples")
     resumed = run(output_path="second", **options)
-    assert files(unbroken).keys() == {"n.safetensors", "n_000000002.safetensors"}
-    assert files(unbroken).items() <= files(resumed).items()
+    assert [(saved(done).step, saved(done).best_steps) for done in (unbroken, resumed)] == [(8, {"": 2})] * 2
+    for name in ("n.safetensors", "n_000000002.safetensors"):
+        assert files(resumed)[name] == files(unbroken)[name]
     assert resumed.outputs.metrics.read_bytes() == unbroken.outputs.metrics.read_bytes()
     best = safetensors.torch.load_file(resumed.outputs.saves()[2][0])
     assert {tensor.dtype for tensor in best.values()} == {torch.bfloat16}

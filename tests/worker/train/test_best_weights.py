@@ -8,6 +8,7 @@ import pytest
 from lorapod.formats.metrics import read_metrics
 from tests.support.handler import train, use_upstream
 from tests.support.media import photos
+from tests.support.scores import use_scripted_trainer
 
 
 @pytest.mark.long
@@ -16,9 +17,9 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
     disks = iter(range(9))
     params = {"name": "n", "dataset_path": str(photos(tmp_path / "data", 4)), "model_path": str(tiny("flux_dev"))}
     params |= {"store": store.url, "resolution": 64, "steps": 60, "save_every": 1, "learning_rate": 0.01}
-    frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 4, "gamma": 0}}  # from the fifth step on
-    frozen |= {"dtype": "fp32", "ema_config": {"use_ema": False}}
-    config = {"device": "cpu", "train": frozen, "save": {"max_step_saves_to_keep": 1}}
+    config = {"device": "cpu", "train": {"dtype": "fp32"}, "save": {"max_step_saves_to_keep": 1}}
+    config["sample"] = {"sample_every": 1, "sample_steps": 1}
+    use_scripted_trainer(monkeypatch, likeness=[0.3, 0.5, 0.7, 0.69, 0.68, 0.69, 0.6, 0.9])
 
     def send(patience, **more):
         monkeypatch.setenv("LORAPOD_WORKSPACE", str(tmp_path / f"disk{next(disks)}"))
@@ -30,17 +31,18 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
         return result
 
     result = send(3)
-    curve = dict(read_metrics(store.read("metrics.jsonl"))["validation_loss"][1:])
-    best = min(curve, key=curve.get)
+    curves = read_metrics(store.read("metrics.jsonl"))
+    best = 2
+    assert curves["likeness"][-1] == (5, 0.69)
     assert result["finished"] is True
     assert result["stop_reason"] == "early_stop"
     assert result["steps_done"] == best + 3
     assert result["loss"]["best_step"] == best
-    assert result["loss"]["best_validation"] == curve[best]
+    assert result["loss"]["best_validation"] == 1
     assert [(lora["file"], lora["step"]) for lora in result["loras"]] == [(f"n_{best:09d}.safetensors", best)]
     assert [lora["file"] for lora in result["last_loras"]] == ["n.safetensors"]
-    assert [sample["step"] for sample in result["samples"]] == [0, best, best + 3]
-    assert result["samples"][1]["file"].encode() in store.read("README.md")
+    assert [sample["step"] for sample in result["samples"]] == [0, 1, 2, 3, 4, 5]
+    assert result["samples"][best]["file"].encode() in store.read("README.md")
     assert len(result["dataset"]["held_out"]) == 1
     assert result["replayed"] is False
     assert json.loads(store.read("result.json"))["stop_reason"] == "early_stop"
@@ -52,6 +54,7 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
     assert "starting" not in again["timings"]
     further = send(0, steps=best + 5)
     assert further["stop_reason"] == "completed"
+    assert further["loras"] == further["last_loras"]
     assert further["resumed_from_step"] == best + 3
     assert len(read_metrics(store.read("metrics.jsonl"))["loss"]) == best + 5
 

@@ -1,0 +1,1 @@
+"""How well the scores choose a save: `python -m benchmarks.likeness`."""
