@@ -17,9 +17,9 @@ _GPU_OF_SIZE = {12: "RTX 4070 Ti", 16: "RTX A4000", 24: "RTX 4090", 48: "RTX A60
 
 
 @functools.cache
-def planned(key: str, kind: str, gpu: str) -> Result | None:
+def planned(key: str, kind: str, gpu: str, *, score: bool = True) -> Result | None:
     """Plan the default job in which a model learns this kind. Return None if it does not fit the GPU."""
-    params = {"gpu": gpu}
+    params = {"gpu": gpu, "config": {"sample": {"score": score}}}
     if kind == "edit":
         params["control_path"] = "before"  # with no dataset, this only says that each item has one control
     request = {"id": "estimate", "input": {"action": "plan", "model": key, "params": params}}

@@ -21,6 +21,11 @@ def trigger_as_placeholder(caption: str, trigger: str) -> str:
     return "[trigger]".join(word.sub("[trigger]", part) for part in _PLACEHOLDER.split(caption))
 
 
+def has_trigger(text: str, trigger: str) -> bool:
+    """Tell whether a text has the trigger word, or its placeholder."""
+    return bool(_PLACEHOLDER.search(text) or _whole_word(trigger).search(text))
+
+
 def with_trigger(caption: str, trigger: str) -> str:
     """Make sure that a caption has the trigger word: at its placeholder, where it already is, or else in front."""
     filled = fill_trigger(caption, trigger)

@@ -20,7 +20,7 @@ _TEXT_KEYS = frozenset(
 # These may name a Hub repo instead of a path. Other libraries read their files, so symlinks are checked here.
 _WEIGHT_KEYS = frozenset(
     {"name_or_path", "extras_name_or_path", "distilled_name_or_path", "assistant_lora_path", "model_paths", "qtype"}
-    | {"low_noise_name_or_path"}
+    | {"low_noise_name_or_path", "score_model"}
 )
 OUTSIDE_ALLOWED_ROOTS = "is outside the folders that this worker allows (LORAPOD_ALLOWED_ROOTS)"
 

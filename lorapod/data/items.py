@@ -64,6 +64,12 @@ class ScannedDataset:
         return [bucket_size(item.size, resolution, model.side_multiple) for resolution in self.settings.resolution]
 
 
+def is_scorable(datasets: Sequence[ScannedDataset]) -> bool:
+    """Tell whether the subject is shown by still pictures alone. Likeness says nothing about an edit or a motion."""
+    subjects = (dataset for dataset in datasets if not dataset.settings.is_reg)
+    return not any(item.frames or item.controls for dataset in subjects for item in dataset.items)
+
+
 _ITEMS = TypeAdapter(list[Item])
 
 

@@ -17,6 +17,7 @@ from lorapod.formats.metrics import read_metrics
 from lorapod.formats.output_folder import OutputFolder, checkpoints_among
 from lorapod.formats.pod_order import PodOrder, RecoveredSave
 from lorapod.formats.records import RESUME_FOLDER, StoredLora, StoredSave
+from lorapod.formats.scores import recommended_step, scores_in
 from lorapod.models import Expert
 from lorapod.stores.client import StoreClient
 
@@ -117,17 +118,15 @@ def _describe(save: DiskSave) -> StoredSave:
 
 
 def _best_loras(outputs: OutputFolder, save: StoredSave) -> list[StoredLora]:
-    """Return each expert's LoRA with the lowest validation loss up to this save. Without validation there are none."""
+    """Return each expert's best LoRA up to this save. Without validation there are none."""
     if not outputs.metrics.exists():
         return []
     curves = read_metrics(outputs.metrics.read_bytes())
+    if "validation_loss" not in curves:
+        return []
+    best_step = recommended_step([scores for scores in scores_in(curves) if scores.step <= save.step], save.step)
     best_loras = []
     for lora in save.loras:
-        curve = curves.get(f"validation_loss_{lora.expert}" if lora.expert else "validation_loss", [])
-        losses = {step: loss for step, loss in curve if 0 < step <= save.step}
-        if not losses:
-            return []
-        best_step = min(losses, key=lambda step: losses[step])
         if best_step == save.step:
             best_loras.append(lora)
             continue

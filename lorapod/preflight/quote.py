@@ -9,15 +9,19 @@ from typing import Any
 
 from lorapod.bootstrap import trainer
 from lorapod.config.checks import is_stock
-from lorapod.config.schema import ModelConfig, ProcessConfig
+from lorapod.config.schema import ModelConfig, ProcessConfig, SampleItem
+from lorapod.config.scoring import score_model
 from lorapod.core.advice import param_name
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.settings import Settings
-from lorapod.data.default_samples import PROMPTS, preview_size
+from lorapod.data.default_samples import PROMPTS, drift_preview, preview_size
+from lorapod.data.items import is_scorable
 from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
+from lorapod.models import Model
 from lorapod.planning import quote, shared_cache
 from lorapod.planning.job_plan import workload_of
+from lorapod.planning.scoring import scoring_seconds
 from lorapod.planning.start import INSTALL_SECONDS, SETUP_SECONDS, download_seconds
 from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import Workload
@@ -67,7 +71,8 @@ async def quote_job(
         )
 
     max_seconds = job.params.max_seconds or settings.max_seconds
-    workload = _workload(job, weights, max_seconds)
+    is_scored = _is_scored(settings, job)
+    workload = _workload(job, weights, max_seconds, is_scored=is_scored)
     if "transformer" in files:
         workload = replace(workload, architecture=model.spec.architecture(files["transformer"].config(model)))
     fit = await plan_with_shared_cache(settings, workload, machine)
@@ -87,6 +92,8 @@ async def quote_job(
         with_file_sizes(model, files), downloaded, with_distilled=workload.previews_on_distilled
     )
     estimate = quote.estimate(fit.workload, machine, fit.plan, downloading, install_seconds)
+    if is_scored:
+        estimate["previews"] += scoring_seconds(fit.workload, machine)
     if runs_elsewhere and install_seconds:
         estimate["installing"] += SETUP_SECONDS
     quoted = quote.quote(estimate, timings_file)
@@ -124,24 +131,36 @@ def _has_missing_folder(base: ModelConfig) -> bool:
     return any(source and source.startswith("/") and not os.path.lexists(source) for source in sources)
 
 
-def _workload(job: CheckedJob, weights: Mapping[str, Path], max_seconds: float | None) -> Workload:
+def _is_scored(settings: Settings, job: CheckedJob) -> bool:
+    if score_model(settings, job.process) is None:
+        return False
+    if isinstance(job, PreparedJob):
+        return is_scorable(job.datasets)
+    has_edits_or_clips = any(dataset.control_folders or dataset.num_frames > 1 for dataset in job.process.datasets)
+    return not (job.model.needs_controls or has_edits_or_clips)
+
+
+def _workload(job: CheckedJob, weights: Mapping[str, Path], max_seconds: float | None, *, is_scored: bool) -> Workload:
     if isinstance(job, PreparedJob):
         process = job.process
         datasets = job.datasets
     else:
-        process = _with_usual_previews(job.process)
+        process = _with_usual_previews(job.model, job.process, is_scored=is_scored)
         datasets = None
     process = process.model_copy(update={"seconds_left": max_seconds})
     return workload_of(job.model, process, datasets, weights, {})
 
 
-def _with_usual_previews(process: ProcessConfig) -> ProcessConfig:
+def _with_usual_previews(model: Model, process: ProcessConfig, *, is_scored: bool) -> ProcessConfig:
     """Give a job that sets no previews stand-ins for those that `train` would take from its dataset."""
     sample = process.sample
     if sample.samples is not None or sample.prompts:
         return process
+    items = [SampleItem(prompt="a picture", subject=True)] * PROMPTS
+    if is_scored:
+        items.append(SampleItem(**drift_preview(model, process)))
     usual = {
-        "prompts": ["a picture"] * PROMPTS,
+        "samples": items,
         "num_frames": max(dataset.num_frames for dataset in process.datasets),
         **preview_size(process, sample.width / sample.height),
     }

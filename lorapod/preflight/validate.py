@@ -17,6 +17,7 @@ from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import control_problem, previews_of
 from lorapod.config.schema import ProcessConfig
+from lorapod.config.scoring import score_model
 from lorapod.config.single_files import file_sources
 from lorapod.config.supported_keys import check_support
 from lorapod.core import allowed_paths
@@ -131,7 +132,10 @@ def with_datasets(
     block = copy.deepcopy(local)
     sample_config = (job.params.config or {}).get("sample") or {}
     keys_set_by_caller = {key for key, value in sample_config.items() if value is not None}
-    block["sample"] |= fit_previews(model, job.process, datasets, keys_set_by_caller, settings.limits.pixels)
+    is_scored = score_model(settings, job.process) is not None
+    block["sample"] |= fit_previews(
+        model, job.process, datasets, keys_set_by_caller, settings.limits.pixels, is_scored=is_scored
+    )
     block["sample"].pop("prompts", None)
     if not block["sample"]["samples"]:
         block["train"]["disable_sampling"] = True

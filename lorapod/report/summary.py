@@ -14,10 +14,12 @@ from lorapod.config.schema import ProcessConfig
 from lorapod.config.single_files import is_single_file, transformer_sources
 from lorapod.core import urls
 from lorapod.core.redact import Redactor
+from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.formats.metrics import Curve, read_metrics
 from lorapod.formats.model_file import ModelFile
 from lorapod.formats.output_folder import OutputFolder, parse_preview_key
 from lorapod.formats.records import StoredPreview
+from lorapod.formats.scores import recommended_step, scores_in
 from lorapod.models import Model, stock_model
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -48,13 +50,11 @@ class TrainingSummary:
     def in_folder(cls, model: Model, process: ProcessConfig, outputs: OutputFolder) -> "TrainingSummary":
         """Describe the output folder of a trainer that ran without a worker."""
         steps = outputs.newest_step()
-        curves = curves_in(outputs)
+        best_step = recommended_step(scores_in(curves_in(outputs)), steps) if process.validation else steps
         last_loras = []
         best_loras = []
         for expert in trained_experts(model, process):
             last_loras.append(LoraFile(file=outputs.lora(expert).name, expert=expert.name, step=steps))
-            curve = curves.get(f"validation_loss_{expert.name}" if expert.name else "validation_loss", [])
-            _, best_step = min(((loss, step) for step, loss in curve if 0 < step <= steps), default=(0, steps))
             path = outputs.lora(expert, None if best_step == steps else best_step)
             best_loras.append(LoraFile(file=path.name, expert=expert.name, step=best_step))
         prompts = dict(enumerate(preview.prompt for preview in previews_of(model, process)))
@@ -133,7 +133,8 @@ class TrainingSummary:
         final_step = max((lora.step or self.steps for lora in self.loras), default=self.steps)
         rounds = {preview.step for preview in self.previews if preview.step}
         nearest = min(rounds, key=lambda step: (abs(step - final_step), step), default=None)
-        return sorted((preview for preview in self.previews if preview.step == nearest), key=step_and_prompt_index)
+        shown = (preview for preview in self.previews if preview.step == nearest and preview.prompt != DRIFT_PROMPT)
+        return sorted(shown, key=step_and_prompt_index)
 
 
 def step_and_prompt_index(preview: StoredPreview) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
 from lorapod.models.licences import terms_of
 from lorapod.run_state import scratch
 from lorapod.weights.download_task import WeightsTask, cache_entry, provide_weights
+from lorapod.weights.score_model import prefetch_score_model
 from lorapod.worker.context import Context
 
 
@@ -90,6 +91,8 @@ async def prefetch(request: Request, context: Context) -> Result:
     task = _weights_task(model, request, context)
     try:
         paths = await provide_weights(context.settings, task, context.stop)
+        process = parse_process(merge_params(load_preset(model), request.params), "params.config.")
+        await prefetch_score_model(context.settings, process, context.stop)
     except StoppedError:
         raise JobError(
             "weights", "The worker was stopped during the download. Send the request again to resume."

@@ -280,21 +280,18 @@ def test_earlier_loras_that_a_finished_job_could_not_store_are_uploaded_or_keep_
 
 
 def test_under_validation_a_recovered_save_names_each_experts_best_lora(run_pod, make_order, clock, store):
-    write_lora("n_000000002_high_noise.safetensors", 2)
     for expert in ("high", "low"):
+        write_lora(f"n_000000002_{expert}_noise.safetensors", 2)
         write_lora(f"n_{expert}_noise.safetensors", 6)
-    losses = {0: (0.1, 0.1), 2: (0.2, 0.5), 6: (0.3, 0.4), 8: (0.0, 0.0)}
-    rows = [
-        {"step": step, "validation_loss_high_noise": high, "validation_loss_low_noise": low}
-        for step, (high, low) in losses.items()
-    ]
+    likeness = {0: 0.3, 2: 0.7, 6: 0.5, 8: 0.9}
+    rows = [{"step": step, "validation_loss": 1, "likeness": value, "copying": 0} for step, value in likeness.items()]
     (Settings.from_env().workspace / "output/n/metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
     order = make_order(keeps_disk=True)
 
     run_pod(order, ScriptedJob(clock, UNSTORED))
 
     picks = recovered_save(store, order).picks
-    assert [lora.file for lora in picks] == ["n_000000002_high_noise.safetensors", "n_low_noise.safetensors"]
+    assert [lora.file for lora in picks] == [f"n_000000002_{name}_noise.safetensors" for name in ("high", "low")]
     assert all(order.recovered_folder + lora.file in store.files for lora in picks)
 
 

@@ -13,6 +13,7 @@ from tests.support import FORMAT_1
 from tests.support.licences import LICENCES
 from tests.support.media import moving_clips, photo, photos
 from tests.support.pages import MARKUP, read_card, texts
+from tests.support.scores import script_likeness
 from tests.support.stock import first_call
 from tests.trainer.conftest import make_job, run  # noqa: F401
 
@@ -163,11 +164,11 @@ def test_the_snippet_takes_only_the_transformer_from_a_folder_with_no_more(run, 
     assert_loaded(names["pipe"], done.job.model)
 
 
-def test_a_trainer_that_ran_by_itself_names_each_experts_best_checkpoint(run):  # noqa: F811
+def test_a_trainer_that_ran_by_itself_names_each_experts_best_checkpoint(run, monkeypatch):  # noqa: F811
+    script_likeness(monkeypatch, [0.3, 0, 0.7, 0, 0.5])
     options = {"dataset_path": str(photos(Path("more"), 4)), "validation": {"every": 2}, "learning_rate": 0.01}
-    frozen = {"lr_scheduler": "step", "lr_scheduler_params": {"step_size": 2, "gamma": 0}}  # so the earlier one wins
-    train = frozen | {"switch_boundary_every": 1, "ema_config": {"use_ema": False}}
-    done = run("wan22_14b", name="n", train=train, **options)
+    options |= {"sample_prompts": ["a cat"], "sample_every": 2}
+    done = run("wan22_14b", name="n", train={"switch_boundary_every": 1}, **options)
     saved = [event for event in done.events if isinstance(event, events.Saved)][-1]
     trained = TrainingSummary.in_folder(done.job.model, done.job.process, done.outputs)
     assert [lora.file for lora in trained.best_loras] == [

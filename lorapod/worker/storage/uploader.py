@@ -69,6 +69,7 @@ class Uploader:
         self._new_previews: dict[PreviewSlot, events.Sample] = {}
         self._previews_are_complete = False  # training has resumed since the newest preview was generated
         self._previews_due = 0.0
+        self._scored: events.Scored | None = None  # the newest scores, until the metrics that hold them are stored
 
         self._queue = SaveQueue(outputs, experts, in_place=in_place)
         self._sent_loras: dict[str, str] = {}  # the checksum of each LoRA that this attempt has stored, by its key
@@ -109,6 +110,8 @@ class Uploader:
                 slot = parse_preview_key(self._outputs.key(event.path))
                 if slot:
                     self._new_previews[slot] = event
+            case events.Scored():
+                self._scored = event
             case events.Resumed():
                 self._retention = replace(self._retention, first_step=event.step)
                 if not self._in_place:
@@ -138,7 +141,7 @@ class Uploader:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds if math.isfinite(seconds) else None):
                     await self._changed.wait()
-        if self._new_previews or self._stale_previews:
+        if self._new_previews or self._stale_previews or self._scored:
             await self._put_with_previews({}, [])
         if self._queue.newest_error:  # a damaged save matters only if it is the last
             raise self._queue.newest_error
@@ -315,6 +318,7 @@ class Uploader:
         outputs = self._outputs
         samples = dict(self._new_previews)
         stale = list(self._stale_previews)
+        scored = self._scored
         previews = await asyncio.to_thread(self._describe_previews, samples)
 
         files: dict[str, Path | bytes] = {records.LOG_KEY: self._job_log.appended_to(self._lease.earlier_log), **loras}
@@ -327,6 +331,8 @@ class Uploader:
 
         # Whatever was added during the upload stays queued.
         self.stored_previews |= previews
+        if self._scored is scored:
+            self._scored = None
         self._stale_previews = self._stale_previews[len(stale) :]
         self._new_previews = {
             slot: sample for slot, sample in self._new_previews.items() if samples.get(slot) is not sample

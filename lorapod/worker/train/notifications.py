@@ -13,6 +13,7 @@ from lorapod.core.cancellation import run_until_stopped
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.units import format_duration, format_usd
+from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.worker.context import Context
 from lorapod.worker.discord import Webhook, escaped
 from lorapod.worker.storage.lease import JobLease
@@ -207,6 +208,8 @@ def _location_line(result: Result) -> str:
 
 def _last_preview(result: Result) -> Path | None:
     for sample in reversed(result["samples"]):
+        if sample["prompt"] == DRIFT_PROMPT:
+            continue
         path = Path(result["output_path"], result["job_name"], sample["file"])
         if path.is_file():
             return path

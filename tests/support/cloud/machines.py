@@ -42,6 +42,7 @@ class Machine:
             "HOME": str(disk / "home"),
             "LORAPOD_WORKSPACE": str(disk / "workspace"),
             "LORAPOD_VOLUME": str(disk / "volume"),
+            "LORAPOD_SCORE_MODEL": "off",
             "MACHINE": str(disk),
         }
         self.start()

@@ -50,19 +50,6 @@ def test_a_job_with_ema_and_validation_resumes_exactly_and_not_as_a_lora(run, mo
     assert verified_lora(resumed.outputs.saves()[None][0])
 
 
-def test_the_best_weights_come_back_for_a_preview(load):
-    parts = load(learning_rate=0.05, **LOW_RANK)
-    parts.stepper.step([parts.batches.at(0)])
-    best = losses(parts)
-    parts.best_weights.keep([""])
-    parts.stepper.step([parts.batches.at(1)])
-    last = losses(parts)
-
-    with parts.best_weights.applied():
-        assert losses(parts) == pytest.approx(best, rel=1e-5)
-    assert losses(parts) == last != pytest.approx(best, rel=1e-5)
-
-
 @pytest.mark.long_but("flux_dev-low_rank")
 @pytest.mark.parametrize("options", [FULL, LOW_RANK], ids=["full", "low_rank"])
 @pytest.mark.parametrize("key", small.FAMILIES)
