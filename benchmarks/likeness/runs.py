@@ -39,7 +39,7 @@ class Run:
         return f"{self.concept}, {self.pictures} pictures, {self.steps} steps{extras}"
 
 
-# Each group of six was fixed before it was trained. After any more tuning, make new runs to report.
+# The reported runs were fixed before they were trained. After any more tuning, make new runs to report.
 RUNS: dict[Half, list[Run]] = {
     "tuning": [
         Run(1, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=False, ema=False),
@@ -48,8 +48,6 @@ RUNS: dict[Half, list[Run]] = {
         Run(4, SAILBOAT, 48, TOO_MANY_STEPS, regularised=True, ema=False),
         Run(5, TOADSTOOL, 48, TOO_FEW_STEPS, regularised=False, ema=True),
         Run(6, SAILBOAT, 6, TOO_FEW_STEPS, regularised=True, ema=False),
-    ],
-    "reported": [
         Run(7, SAILBOAT, 6, TOO_MANY_STEPS, regularised=False, ema=True),
         Run(8, TOADSTOOL, 48, TOO_MANY_STEPS, regularised=False, ema=False),
         Run(9, SAILBOAT, 12, TOO_MANY_STEPS, regularised=True, ema=False),
@@ -62,6 +60,20 @@ RUNS: dict[Half, list[Run]] = {
         Run(16, TOADSTOOL, 48, TOO_MANY_STEPS, regularised=True, ema=False),
         Run(17, TOADSTOOL, 24, TOO_FEW_STEPS, regularised=False, ema=False),
         Run(18, SAILBOAT, 12, TOO_FEW_STEPS, regularised=True, ema=False),
+    ],
+    "reported": [
+        Run(19, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(20, SAILBOAT, 48, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(21, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=True, ema=False),
+        Run(22, SAILBOAT, 24, TOO_MANY_STEPS, regularised=True, ema=False),
+        Run(23, TOADSTOOL, 48, TOO_FEW_STEPS, regularised=True, ema=False),
+        Run(24, SAILBOAT, 6, TOO_FEW_STEPS, regularised=False, ema=True),
+        Run(25, SAILBOAT, 6, TOO_MANY_STEPS, regularised=False, ema=False),
+        Run(26, SAILBOAT, 12, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(27, TOADSTOOL, 12, TOO_MANY_STEPS, regularised=False, ema=False),
+        Run(28, TOADSTOOL, 24, TOO_MANY_STEPS, regularised=True, ema=True),
+        Run(29, SAILBOAT, 24, TOO_FEW_STEPS, regularised=True, ema=True),
+        Run(30, TOADSTOOL, 12, TOO_FEW_STEPS, regularised=False, ema=False),
     ],
 }
 
