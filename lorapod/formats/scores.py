@@ -17,6 +17,9 @@ _LEARNED = 0.1  # a smaller rise in likeness does not show that the score can se
 _CLEARLY_LESS_ALIKE = 0.08  # chance alone lowers a round's likeness by almost this much
 _STILL_RISING = 0.01  # in likeness, over `_RECENT_ROUNDS`
 _RECENT_ROUNDS = 2
+# A memorising LoRA's likeness is on a plateau once this many rounds have added less than this.
+_PLATEAU_ROUNDS = 3
+_PLATEAU_RISE = 0.02
 _MORE_DRIFT = 0.1
 _HIGH_DRIFT = 0.5
 _LOST_SHARE = 0.5  # of the validation loss's fall
@@ -126,18 +129,23 @@ def _better_earlier_save(rounds: Sequence[Scores], last_step: int) -> Scores | N
     best = best_of(rounds)
     if best is None or best is rounds[-1] or not are_current(rounds, last_step):
         return None
+    later_rounds = sum(scores.step > best.step for scores in rounds)
+    if rounds[-1].likeness > best.likeness and later_rounds < _PLATEAU_ROUNDS:  # it may be a slow rise
+        return None
     return best
 
 
 def _fault(earlier: Scores, later: Scores, *, first: Scores) -> str | None:
     """Say what makes the later save worse, as the end of a sentence. Return None if nothing clearly does."""
     has_learned = earlier.likeness >= first.likeness + _LEARNED
-    if not has_learned or later.likeness > earlier.likeness:
+    if not has_learned or later.likeness >= earlier.likeness + _PLATEAU_RISE:
         return None
     if later.likeness <= earlier.likeness - _CLEARLY_LESS_ALIKE:
         return "look less like your subject"
     if later.is_memorising or later.copying >= COPY:
-        return "memorise your pictures and add no likeness"
+        return "memorise your pictures and add next to no likeness"
+    if later.likeness > earlier.likeness:
+        return None
     if later.drift is not None and earlier.drift is not None and later.drift >= earlier.drift + _MORE_DRIFT:
         return "change other pictures more and add no likeness"
     return None

@@ -37,6 +37,20 @@ def test_an_earlier_save_is_recommended_only_for_a_clear_reason(scores, step, wo
     assert words in advice(scores, scores[-1].step)
 
 
+@pytest.mark.parametrize(
+    ("likeness", "is_memorising", "step"),
+    [
+        ((0.4, 0.7, 0.71, 0.712, 0.715), True, 100),
+        ((0.4, 0.7, 0.71, 0.712, 0.715), False, 400),
+        ((0.4, 0.7, 0.71, 0.712), True, 300),
+        ((0.4, 0.7, 0.71, 0.712, 0.725), True, 400),
+    ],
+)
+def test_a_memorising_job_returns_the_start_of_a_long_plateau(likeness, is_memorising, step):
+    scores = [each.model_copy(update={"is_memorising": is_memorising}) for each in rounds(*likeness)]
+    assert recommended_step(scores, scores[-1].step) == step
+
+
 def test_unscored_steps_count_for_the_latest_save():
     assert recommended_step(rounds(0.4, 0.7), 180) == 180
     peaked = rounds(0.4, 0.7, 0.5)
