@@ -146,7 +146,7 @@ class RequestFlags:
         bool,
         Option(
             "--validation",
-            help="Keep some files out of training, and stop early when the LoRA no longer improves on them.",
+            help="Keep some files out of training, and stop early once the LoRA only memorises the others.",
         ),
     ] = False
     model_path: Annotated[

@@ -7,6 +7,7 @@ from lorapod.client.offer import Offer
 from lorapod.client.offers.draft import describe_gpus
 from lorapod.client.offers.quote_range import describe_range, format_estimate
 from lorapod.client.status import Status
+from lorapod.core.results import Result
 from lorapod.core.units import format_bytes, format_duration, format_usd
 from lorapod.models import Model
 from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
@@ -134,6 +135,13 @@ def store_warning(status: Status) -> str | None:
         return None
     stored = f"Its newest save is of step {status.stored_step:,}." if status.stored_step else "It has no save yet."
     return f"The store is not taking the job's files. {stored} If that lasts, the job stops."
+
+
+def other_recommended_step(result: Result) -> int | None:
+    """Return the step of a result's recommended save, unless its `loras` are that save."""
+    step: int | None = result.get("recommended_step")
+    steps_of_loras = {lora.get("step") or result["steps_done"] for lora in result["loras"]}
+    return None if step in steps_of_loras else step
 
 
 def describe_kept_pods(status: Status) -> str | None:

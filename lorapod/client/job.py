@@ -309,7 +309,16 @@ class Job:
         Raises:
             JobError: The store cannot be read.
         """
-        return saves.describe_saves(self.store(), self._find_saves(self._own_files()).saves, self.folder)
+        return list(self.compare_saves()["saves"])
+
+    def compare_saves(self) -> dict[str, Any]:
+        """Return the job's `saves` as `saves` does, with the `recommended_step` and the `advice` that a result has.
+
+        Raises:
+            JobError: The store cannot be read.
+        """
+        found = self._find_saves(self._own_files())
+        return {"saves": saves.describe_saves(self.store(), found.saves, self.folder)} | found.recommendation.fields()
 
     def trained(self) -> TrainedJob:
         """Return the job's saves and settings, from which `generate` works. Raise if it has saved no LoRA."""
@@ -415,7 +424,7 @@ class Job:
                 raise JobError("store", f"Pod {run.id} could not upload its saves, and is still kept. {advice}")
 
     def glimpse(self, out: Path | str | None = None) -> Glimpse:
-        """Return the job's previews and curves so far. The previews are downloaded to `<out>/<name>/`."""
+        """Return the job's previews, curves and advice so far. The previews are downloaded to `<out>/<name>/`."""
         return read_glimpse(self.store(), self._own_files(), self._job_folder, self._folder_in(out))
 
     def log(self) -> str:

@@ -10,6 +10,7 @@ from lorapod.core.results import Result
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.records import RECORD_FIELDS, StoredAttempt, StoredResult, StoredSave
 from lorapod.run_state.fingerprint import differences
+from lorapod.run_state.recommendation import with_current_choice
 from lorapod.run_state.saves import OwnRecords
 
 
@@ -63,7 +64,8 @@ class OwnFiles:
 
     def newest_save(self) -> StoredSave | None:
         """Return the save with the most steps, including one that a pod has recovered from its volume."""
-        saves = [attempt.save for attempt in self.claims] + [run.recovered for run in self._record.runs]
+        saves = [attempt.save and self._with_current_choice(attempt.save) for attempt in self.claims]
+        saves += [run.recovered for run in self._record.runs]
         return max(filter(None, saves), key=lambda save: (save.step, save.final), default=None)
 
     def final_save_after(self, step: int) -> StoredSave | None:
@@ -74,7 +76,7 @@ class OwnFiles:
                 continue
             is_newer = save.step > step or save != attempt.save  # A worker that resumes may write the same step again.
             if is_newer and self._store.holds(save.loras + save.picks):
-                return save
+                return self._with_current_choice(save)
         return None
 
     def result(self) -> Result | None:
@@ -89,6 +91,10 @@ class OwnFiles:
         if self._fingerprint is None:
             return None
         return OwnRecords.of(self._record.name, self._fingerprint, self.all_attempts, self._store.result())
+
+    def _with_current_choice(self, save: StoredSave) -> StoredSave:
+        records = OwnRecords.of(self._record.name, self._fingerprint or {}, self.all_attempts, None)
+        return with_current_choice(save, records.scores)
 
     def _is_same_job(self, fingerprint: Fingerprint) -> bool:
         return self._fingerprint is not None and not differences(fingerprint, self._fingerprint)
@@ -165,6 +171,8 @@ def result_from_save(record: JobRecord, save: StoredSave | None) -> Result:
     finished = bool(recovered_folder and save and save.final)
     return {
         "samples": [],
+        "recommended_step": None,
+        "advice": None,
         "last_loras": last_loras if recovered_folder else [],
         "report": None,
         "warnings": warnings,

@@ -11,6 +11,7 @@ from lorapod.client.own_files import OwnFiles
 from lorapod.formats.metrics import Curve, read_metrics
 from lorapod.formats.output_folder import first_and_last_previews, parse_preview_key
 from lorapod.formats.records import StoredPreview
+from lorapod.run_state.recommendation import Recommendation
 
 _METRICS_FILE = "metrics.jsonl"
 
@@ -22,11 +23,15 @@ class Glimpse:
     Attributes:
         previews: The previews, ordered by step and then by prompt. Each has a `step`, a `prompt` and a `file`, whose
             path counts from `<out>/<name>/`. Of a long job, only the first and the latest are included.
-        curves: The (step, value) points of each curve, by its name. The training loss is "loss".
+        curves: The (step, value) points of each curve, by its name. The training loss is "loss". The scores are
+            "likeness", "copying" and "drift".
+        recommendation: The `step` of the save to use so far, and one sentence of `advice`. Without scores, both are
+            None.
     """
 
     previews: list[StoredPreview] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
+    recommendation: Recommendation = field(default_factory=Recommendation)
 
 
 def read_glimpse(store: JobStore, own_files: OwnFiles, job_folder: JobFolder, out: Path) -> Glimpse:
@@ -34,7 +39,12 @@ def read_glimpse(store: JobStore, own_files: OwnFiles, job_folder: JobFolder, ou
     if not own_files.owns_folder:
         return Glimpse(curves=_curves(b"", job_folder))
     metrics = store.read(_METRICS_FILE).get(_METRICS_FILE, b"")
-    return Glimpse(previews=_download_previews(store, own_files, out), curves=_curves(metrics, job_folder))
+    curves = _curves(metrics, job_folder)
+    records = own_files.records() if "likeness" in curves else None
+    recommendation = Recommendation()
+    if records:
+        recommendation = store.find_saves(records, known=None, may_list=False).recommendation
+    return Glimpse(_download_previews(store, own_files, out), curves, recommendation)
 
 
 def append_loss(job_folder: JobFolder, step: int, loss: float) -> None:

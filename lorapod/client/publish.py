@@ -18,8 +18,9 @@ from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.core.results import Result
 from lorapod.core.validation import format_value
+from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.formats.output_folder import parse_preview_key
-from lorapod.formats.records import Save, SavedLora, StoredPreview
+from lorapod.formats.records import Save, SavedLora, StoredAttempt, StoredPreview
 from lorapod.hub import lookups
 from lorapod.report.push_to_hub import put_with_card, repo_location
 from lorapod.report.summary import LoraFile, TrainingSummary
@@ -159,12 +160,22 @@ def _previews_to_show(store: JobStore, records: OwnRecords, step: int) -> list[S
 
     prompts = dict(enumerate(authors[-1].prompts)) if authors and settings.has_own_prompts else {}
     disowned = {key for attempt in records.claims for key in attempt.disowned_previews}
+    drift_indexes = _drift_indexes(records, authors)
     by_index = {}
     for key in sorted(set(store.keys("samples")) - disowned):
         slot = parse_preview_key(key)
-        if slot and slot[0] == step:
+        if slot and slot[0] == step and slot[1] not in drift_indexes:
             by_index[slot[1]] = StoredPreview(file=key, step=step, prompt=prompts.get(slot[1], ""))
     return list(by_index.values())
+
+
+def _drift_indexes(records: OwnRecords, authors: list[StoredAttempt]) -> set[int]:
+    """Return the position of the default drift preview, if there is one. It is rough, and shows another subject."""
+    if authors:
+        return {index for index, prompt in enumerate(authors[-1].prompts) if prompt == DRIFT_PROMPT}
+    samples = records.result.samples if records.result else []
+    slots = [parse_preview_key(sample.file) for sample in samples if sample.prompt == DRIFT_PROMPT]
+    return {index for _, index in filter(None, slots)}
 
 
 def _explained(error: JobError, repo: StoreClient) -> JobError:

@@ -133,8 +133,8 @@ def _require_more_steps(record: JobRecord, steps: int | None) -> None:
     if record.state == "finished" and (record.result or {}).get("stop_reason") == "early_stop":
         raise JobError(
             "invalid_request",
-            f"{record.name} stopped early because it no longer improved, so more steps would train nothing. To train "
-            "it further, start it again under the same name with a higher validation.patience.",
+            f"{record.name} stopped early because it had begun to memorise, so more steps would train nothing. To "
+            "train it further, start it again under the same name with a higher validation.patience.",
         )
     total = _current_total(record)
     how_to_add = f"To add 500, set {param_name('steps')} to +500."

@@ -12,6 +12,7 @@ from lorapod.core.results import Result
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import Save
 from lorapod.models import Expert
+from lorapod.run_state.recommendation import Recommendation
 from lorapod.run_state.saves import JobSaves, dump_saves, save_of_result
 
 
@@ -29,15 +30,16 @@ def find_saves(record: JobRecord, own_files: OwnFiles, store: JobStore, result: 
 
 
 def saves_of_result(record: JobRecord, own_files: OwnFiles, store: JobStore, result: Result, folder: Path) -> Result:
-    """Return a fetched result with its `saves`, whose paths are this computer's."""
+    """Return a fetched result with its recommendation and its `saves`, whose paths are this computer's."""
+    result = Recommendation().fields() | result
     if result.get("saves"):
         saves = validated_saves(result)
         links = {lora["file"]: lora["url"] for save in result["saves"] for lora in save["loras"] if "url" in lora}
         return result | {"saves": locate_saves(store, saves, links, folder)}
     if not result["loras"]:
         return result | {"saves": []}
-    saves = find_saves(record, own_files, store, result, is_quick=True).for_result(result)
-    return result | {"saves": describe_saves(store, saves, folder)}
+    found = find_saves(record, own_files, store, result, is_quick=True)
+    return result | {"saves": describe_saves(store, found.for_result(result), folder)} | found.recommendation.fields()
 
 
 def describe_saves(store: JobStore, saves: list[Save], folder: Path) -> list[dict[str, Any]]:

@@ -228,7 +228,7 @@ class Params(Strict):
     validation: bool | ValidationOptions | None = _param(
         "Keep some items out of training, to choose the best checkpoint and to stop early. Off by default.",
         "true, or an object with any of holdout (a share up to 0.5, or a number of items), every (steps) and "
-        "patience (validations without improvement, where 0 means never stop early)",
+        "patience (validations without improvement before the job may stop, where 0 means never)",
     )
     use_discord: bool | None = _param(
         "Send progress and a preview to the webhook in `DISCORD_WEBHOOK_URL`. A deployed worker that has one does so "

@@ -98,7 +98,7 @@ class OutputFolder:
         return self.lora(expert, saved.step)
 
     def best_lora(self, expert: Expert, saved: Saved) -> Path:
-        """Return the path of an expert's LoRA with the lowest validation loss. Without validation, it is the newest."""
+        """Return the path of an expert's LoRA of the best checkpoint. Without validation, it is the newest."""
         best_step = saved.best_steps.get(expert.name or "", saved.step)
         if best_step == saved.step:
             return self.newest_lora(expert, saved)

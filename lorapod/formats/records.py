@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lorapod.core.validation import is_oversized
 from lorapod.formats.checkpoint import Fingerprint, require_known_format
+from lorapod.formats.scores import Scores
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ ATTEMPT_PREFIX = "resume/attempt-"  # the prefix of the attempt records
 INPUT_PREFIX = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
 OWNER_FILE = ".owner.json"  # in an output folder that is a working copy, and never in a store
 
-RECORD_FIELDS = {"format", "fingerprint", "sources", "settings"}  # of a stored result, which no caller gets
+RECORD_FIELDS = {"format", "fingerprint", "sources", "settings", "scores"}  # of a stored result, which no caller gets
 
 MAX_FENCE_SECONDS = 320
 MAX_PROMPT_LENGTH = 500  # a record keeps this many characters of a preview's prompt
@@ -56,7 +57,7 @@ class StoredSave(BaseModel):
     loras: list[StoredLora]
     first_loss: float | None = None
     last_loss: float | None = None
-    picks: list[StoredLora] = []  # with validation, each expert's LoRA with the lowest validation loss
+    picks: list[StoredLora] = []  # with validation, each expert's LoRA of the best checkpoint
     best_validation: float | None = None
 
 
@@ -81,10 +82,13 @@ class SavedLora(BaseModel):
 
 
 class Save(BaseModel):
-    """An entry of a result's `saves`: the LoRAs of one step, one for each expert."""
+    """An entry of a result's `saves`: the LoRAs of one step, one for each expert, and its previews' scores."""
 
     step: int
     loras: list[SavedLora]
+    likeness: float | None = None
+    copying: float | None = None
+    drift: float | None = None
 
 
 class StoredSettings(BaseModel):
@@ -135,7 +139,7 @@ class StoredAttempt(VersionedRecord):
     """One worker's attempt at the job. Only that worker writes it, because not every store can compare and swap."""
 
     model_config = ConfigDict(allow_inf_nan=False)  # a cost of NaN would disable every spending limit
-    format: int = 2  # format 1 lacks fence_seconds, disowned_previews, announced_save, loras and settings
+    format: int = 2  # format 1 lacks fence_seconds, disowned_previews, announced_save, loras, scores, settings
     id: str
     claim: int = 0  # its number among the attempts that have claimed the job's name; 0 until it claims it
     fingerprint: Fingerprint = {}
@@ -153,6 +157,7 @@ class StoredAttempt(VersionedRecord):
     announced_save: StoredSave | None = None  # the final save, noted before its upload. It may not have arrived
     loras: list[SavedLora] = []  # the job's LoRAs in the store, including those of earlier attempts
     temporary_steps: list[int] = []  # the steps of those that were saved only so that the job could resume
+    scores: list[Scores] | None = None  # of the whole job so far; None until this attempt's trainer has saved
     settings: StoredSettings | None = None
     failures: list[StoredFailure] = []
     job_id: str | None = None  # lets a client recognise the attempts that it has started
@@ -184,11 +189,12 @@ class StoredResult(VersionedRecord):
     """The result of `train` without its links, and with a record of the job's inputs."""
 
     model_config = ConfigDict(extra="allow")
-    format: int = 2  # format 1 lacks saves and settings
+    format: int = 2  # format 1 lacks saves, scores and settings
     status: str
     fingerprint: Fingerprint
     sources: dict[str, str]  # digests of how the request named its data and its weights
     settings: StoredSettings | None = None  # also here, since a user may delete the attempts' records
+    scores: list[Scores] = []  # for the same reason
     finished: bool = False
     steps_done: int = 0
     stop_reason: str | None = None

@@ -1,11 +1,12 @@
-"""Loss curves for an SVG. Positions are percentages, so that a chart fits any width with its text at one size."""
+"""Losses and scores for an SVG. Positions are percentages, so a chart fits any width with its text at one size."""
 
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorapod.formats.metrics import Curve
+from lorapod.formats.scores import COPY
 from lorapod.report.summary import LoraFile
 
 MAX_POINTS = 100
@@ -13,6 +14,11 @@ _TITLES_AND_NOTES = {
     "validation_loss": ("Validation loss", "Measured with fixed noise on items that are kept out of training."),
     "probe_loss": ("Probe loss", "Measured with fixed noise on a few training items."),
     "loss": ("Training loss", "Each step uses a random noise level, so this curve says little about progress."),
+}
+_SCORE_NOTES = {
+    "likeness": "How much the previews look like your subject. Higher is better. Compare it only within this job.",
+    "copying": f"How alike a preview and its nearest training image are. From {COPY}, it is nearly a copy.",
+    "drift": "How much the LoRA changes previews that do not ask for your subject. Lower is better.",
 }
 Point = tuple[float, float]  # from the left, and from the top
 Label = tuple[float, str]
@@ -26,6 +32,7 @@ class Chart:
     x_labels: list[Label]
     y_labels: list[Label]
     best_steps: dict[int, float]  # the step of a best checkpoint -> its position from the left
+    best_label: str = "Best"
 
 
 def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int, *, marks_best: bool) -> list[Chart]:
@@ -37,8 +44,7 @@ def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int
     for kind, (title, note) in _TITLES_AND_NOTES.items():
         experts = [lora.expert for lora in loras if f"{kind}_{lora.expert}" in curves]
         for expert in experts or [None]:
-            recorded = curves.get(f"{kind}_{expert}" if expert else kind, [])
-            curve = sorted((step, value) for step, value in recorded if 0 <= step <= steps and math.isfinite(value))
+            curve = _points_up_to(steps, curves.get(f"{kind}_{expert}" if expert else kind, []))
             if not curve:
                 continue
             best_steps = {lora.step for lora in loras if marks_best and lora.step and lora.expert == expert}
@@ -47,7 +53,26 @@ def charts_of(curves: Mapping[str, Curve], loras: Sequence[LoraFile], steps: int
     return charts
 
 
-def _chart(title: str, note: str, curve: Curve, best_steps: set[int], steps: int) -> Chart:
+def score_charts(curves: Mapping[str, Curve], steps: int, recommended_step: int | None) -> list[Chart]:
+    """Make a chart for each score that the job has. Each runs from 0 to 1, since a closer view shows only noise."""
+    marked = {recommended_step} if recommended_step else set()
+    charts = []
+    for name, note in _SCORE_NOTES.items():
+        curve = _points_up_to(steps, curves.get(name, []))
+        if curve:
+            chart = _chart(name.capitalize(), note, curve, marked, steps, includes=(0, 1))
+            charts.append(replace(chart, best_label="Recommended"))
+    return charts
+
+
+def _points_up_to(steps: int, curve: Curve) -> Curve:
+    return sorted((step, value) for step, value in curve if 0 <= step <= steps and math.isfinite(value))
+
+
+def _chart(
+    title: str, note: str, curve: Curve, best_steps: set[int], steps: int, includes: Sequence[float] = ()
+) -> Chart:
+    """Lay out a curve. The vertical axis covers its values, and those in `includes`."""
     size = math.ceil(len(curve) / MAX_POINTS)  # neighbours that are averaged into one point
     means = []
     for start in range(0, len(curve), size):
@@ -56,8 +81,8 @@ def _chart(title: str, note: str, curve: Curve, best_steps: set[int], steps: int
     lowest = min(value for _, value in means)
     highest = max(value for _, value in means)
     margin = max((highest - lowest) / 20, abs(highest) / 1e4, 1e-9)
-    low = lowest - margin
-    high = highest + margin
+    low = min([lowest - margin, *includes])
+    high = max([highest + margin, *includes])
 
     def x(step: float) -> float:
         return round(100 * step / max(steps, 1), 2)

@@ -9,7 +9,7 @@ from lorapod.core.results import sanitise_result
 from lorapod.data.items import ScannedDataset
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.report import tables, thumbnails
-from lorapod.report.charts import charts_of
+from lorapod.report.charts import charts_of, score_charts
 from lorapod.report.dataset_grid import tiles_of
 from lorapod.report.rendering import render
 from lorapod.report.sample_grid import grid_of
@@ -31,7 +31,8 @@ def report_page(
     """Render the report. `result` is the job's, with its costs. Pictures not ready after `seconds` are left out."""
     end = time.monotonic() + seconds
     result = sanitise_result(result, trained.redactor)
-    charts = charts_of(curves_in(outputs), trained.loras, trained.steps, marks_best=bool(trained.best_loras))
+    curves = curves_in(outputs)
+    charts = charts_of(curves, trained.loras, trained.steps, marks_best=bool(trained.best_loras))
     grid = grid_of(trained, outputs.folder)
     tiles = tiles_of(trained, datasets)
     pictures = grid.thumbnails
@@ -46,6 +47,7 @@ def report_page(
         headline=tables.headline(trained, result),
         grid=grid,
         charts=charts,
+        score_charts=score_charts(curves, trained.steps, trained.recommendation.step),
         tiles=tiles,
         items=sum(len(dataset.items) for dataset in datasets),
         uses_builtin_trainer=uses_builtin_trainer,

@@ -10,6 +10,7 @@ from PIL import Image
 
 from lorapod.config.samples import previews_of
 from lorapod.data import start_picture
+from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.data.images import read_small_control
 from lorapod.formats.records import MAX_PROMPT_LENGTH, SavedLora
 from lorapod.report.summary import LoraFile, TrainingSummary, step_and_prompt_index
@@ -27,6 +28,10 @@ class Row:
     prompt: str
     inputs: list[Thumbnail]  # what an edit model was given
     cells: dict[int, Thumbnail]  # by step
+
+    @property
+    def is_drift_preview(self) -> bool:
+        return self.prompt == DRIFT_PROMPT
 
 
 @dataclass(frozen=True)
@@ -88,13 +93,15 @@ def _files_by_step(trained: TrainingSummary, steps: list[int]) -> dict[int, Colu
 
 
 def _steps_to_show(trained: TrainingSummary) -> list[int]:
-    """Spread the columns over the run, and always include the round that is nearest to the final LoRA."""
+    """Spread the columns over the run, and always include the rounds of the final and the recommended LoRA."""
     rounds = sorted({preview.step for preview in trained.previews})
-    nearest = {preview.step for preview in trained.gallery}
+    needed = {preview.step for preview in trained.gallery}
+    needed.update(step for step in rounds if step == trained.recommendation.step)
     steps = spread(rounds, MAX_COLUMNS)
-    if nearest.issubset(steps):
+    if needed.issubset(steps):
         return steps
-    return sorted({*spread(rounds, MAX_COLUMNS - 1), *nearest})
+    others = needed - {rounds[-1]}
+    return sorted({*spread(rounds, MAX_COLUMNS - len(others)), *others})
 
 
 def spread(values: Sequence[_T], limit: int) -> list[_T]:

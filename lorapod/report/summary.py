@@ -21,6 +21,7 @@ from lorapod.formats.output_folder import OutputFolder, parse_preview_key
 from lorapod.formats.records import Save, StoredPreview
 from lorapod.formats.scores import recommended_step, scores_in
 from lorapod.models import Model, stock_model
+from lorapod.run_state.recommendation import Recommendation
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MAX_TEXT_LENGTH = 1000
@@ -41,6 +42,7 @@ class TrainingSummary:
     loras: list[LoraFile]  # the files that the user should load
     last_loras: list[LoraFile] = field(default_factory=list)  # the last step's files, if validation chose `loras`
     saves: list[Save] = field(default_factory=list)  # those in the store, which the report links to
+    recommendation: Recommendation = field(default_factory=Recommendation)
     previews: list[StoredPreview]
     has_pairs: bool | None = None  # whether a dataset has control images; None if the datasets could not be read
     model_files: Mapping[str, ModelFile] = field(default_factory=dict)  # from `found_files`
@@ -85,8 +87,14 @@ class TrainingSummary:
 
     @property
     def best_loras(self) -> list[LoraFile]:
-        """The best checkpoints, if validation chose them."""
-        return self.loras if self.last_loras else []
+        """The best checkpoints, if validation chose earlier ones than the last."""
+        return self.loras if self.last_loras and self.last_loras != self.loras else []
+
+    @property
+    def other_recommended_step(self) -> int | None:
+        """The step of the recommended save, unless `loras` are that save."""
+        step = self.recommendation.step
+        return None if step in {lora.step or self.steps for lora in self.loras} else step
 
     @property
     def trigger(self) -> str:
@@ -144,7 +152,7 @@ def step_and_prompt_index(preview: StoredPreview) -> tuple[int, int]:
 
 
 def curves_in(outputs: OutputFolder) -> dict[str, Curve]:
-    """Read a job's loss curves. ostris/ai-toolkit writes none."""
+    """Read a job's losses and scores. ostris/ai-toolkit writes none."""
     if outputs.metrics.exists():
         return read_metrics(outputs.metrics.read_bytes())
     return {}

@@ -13,7 +13,7 @@ from lorapod.run_state.fingerprint import seed_of
 Rows = dict[str, str]
 ENDINGS = {
     "completed": "Finished",
-    "early_stop": "Finished early, because the validation loss stopped improving",
+    "early_stop": "Finished early, because the LoRA had begun to memorise its images",
     "deadline": "Unfinished: the job reached its time limit",
     "cost_cap": "Unfinished: the job reached its spending cap",
     "terminated": "Unfinished: the job was cancelled, or its worker was shut down",
@@ -30,7 +30,7 @@ def headline(trained: TrainingSummary, result: Mapping[str, Any]) -> Rows:
             "Trigger word": trained.trigger,
             "Steps": f"{trained.steps:,} of {result['steps_total']:,}",
             "Probe loss": None if first is None or last is None else f"{first:.4g} → {last:.4g}",
-            "Best validation loss": None if best is None else f"{best:.4g}",
+            "Lowest validation loss": None if best is None else f"{best:.4g}",
             "Time": _duration(cost["total_seconds"]),
             "Cost": _dollars(cost["total_usd"]),
         }

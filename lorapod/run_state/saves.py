@@ -5,7 +5,7 @@ the first release, counts only if no other job has ever saved under the name.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -13,7 +13,9 @@ from lorapod.core.errors import JobError
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import Save, SavedLora, StoredAttempt, StoredResult, StoredSave
+from lorapod.formats.scores import Scores
 from lorapod.run_state.fingerprint import differences
+from lorapod.run_state.recommendation import Recommendation, recommend, with_current_choice, with_scores
 
 MAX_SAVES_IN_RESULT = 100
 _MAX_STEPS_IN_MESSAGE = 40
@@ -66,6 +68,14 @@ class OwnRecords:
         """The steps that were saved only so that the job could resume."""
         return set(self.latest_list.temporary_steps) if self.latest_list else set()
 
+    @property
+    def scores(self) -> list[Scores]:
+        """The scores of the job's previews, oldest first."""
+        for attempt in reversed(self.claims):
+            if attempt.scores is not None:
+                return attempt.scores
+        return self.result.scores if self.result else []
+
     def last_saves(self) -> list[StoredSave]:
         """Return the save that each record ends with, with the latest last."""
         saves = [save_of_result(self.result.model_dump())] if self.result else []
@@ -95,6 +105,7 @@ class JobSaves:
     name: str
     saves: list[Save]  # oldest first
     loras: list[SavedLora]  # the files to use: those of the newest save, or with validation each expert's best
+    recommendation: Recommendation = field(default_factory=Recommendation)
 
     def loras_at(self, step: int | None) -> list[SavedLora]:
         """Return the files of a step's save, or for None the job's `loras`. Raise if there is no such save."""
@@ -113,9 +124,9 @@ class JobSaves:
         )
 
     def for_result(self, result: Mapping[str, Any]) -> list[Save]:
-        """Return the saves that a result lists. Of too many, its `loras` come first, and then the previewed steps."""
+        """Return the saves that a result lists. Of too many, those that it names come first, then previewed ones."""
         saves = [save for save in self.saves if save.step <= result["steps_done"]]
-        needed = {result["steps_done"], *(lora.step for lora in self.loras)}
+        needed = {result["steps_done"], self.recommendation.step, *(lora.step for lora in self.loras)}
         previewed = {preview["step"] for preview in result.get("samples") or []}
         saves.sort(key=lambda save: (save.step in needed, save.step in previewed, save.step))
         return sorted(saves[-MAX_SAVES_IN_RESULT:], key=lambda save: save.step)
@@ -152,13 +163,22 @@ def list_saves(
         return JobSaves(name=records.name, saves=[], loras=[])
 
     newest, folder = max(present, key=lambda pair: (pair[0].step, pair[0].final), default=(None, ""))
+    if newest and not folder:  # A pod has made its own choice, from scores that the store may lack.
+        newest = with_current_choice(newest, records.scores)
     newest_loras = _loras_of(newest, folder)
     hidden_steps = records.temporary_steps - {lora.step for lora in newest_loras} - {newest and newest.step}
     saves = [save for save in _whole_saves([*loras, *newest_loras]) if save.step not in hidden_steps]
     chosen = saves[-1].loras if saves else []
     if newest:
         chosen = [SavedLora.of(lora, newest.step, folder) for lora in newest.picks or newest.loras]
-    return JobSaves(name=records.name, saves=saves, loras=chosen)
+
+    steps = [save.step for save in saves]
+    recommendation = recommend(records.scores, steps, newest.step if newest else max(steps, default=0))
+    if newest and newest.picks and recommendation.step != chosen[0].step:  # the choice had scores that are not here
+        recommendation = Recommendation()
+    return JobSaves(
+        name=records.name, saves=with_scores(saves, records.scores), loras=chosen, recommendation=recommendation
+    )
 
 
 def save_of_result(result: Mapping[str, Any]) -> StoredSave | None:

@@ -239,7 +239,7 @@ class _Loop:
     def _report_validation(self) -> None:
         history = self._parts.history
         if history.has_stalled(self._step, self._process):
-            log.info("Stopping at step %d, because the LoRA has stopped improving", self._step)
+            log.info("Stopping at step %d, because the LoRA has begun to memorise its images", self._step)
         if not self._has_ended():
             return
         for expert_name in history.unimproved_experts():

@@ -6,6 +6,7 @@ A failure is one warning, and the job goes on without scores.
 import dataclasses
 import io
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -129,4 +130,6 @@ class Scorer:
         if files.keys() & self._base.keys() >= set(self._drift_indexes):
             of_others = [(self._base[index], features_of(index)) for index in self._drift_indexes]
         scores = score_round(step, self._references, of_subject, of_others)
+        if not all(map(math.isfinite, scores.metrics().values())):  # no event or record could hold it
+            raise ValueError("a score is not a number")
         return scores.model_copy(update={"is_memorising": self._history.is_memorising(step)})

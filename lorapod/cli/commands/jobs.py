@@ -11,7 +11,7 @@ from lorapod.cli.pictures import download_pictures
 from lorapod.cli.progress import follow, step_fraction
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job, Status
-from lorapod.client.display import count_pictures, describe_kept_pods
+from lorapod.client.display import count_pictures, describe_kept_pods, other_recommended_step
 from lorapod.client.generate_command import example_prompt, generate_command, needs_a_picture
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
@@ -162,20 +162,25 @@ def download_result(
     files = _file_rows(result)
     if files:
         terminal.answer_rows(files)
+    if result.get("advice"):
+        terminal.info(result["advice"])
     if saves:
         result = result | {"saves": saves}
-    elif result["saves"][1:]:
-        terminal.info(f"An earlier save may look better. To list them, run `lorapod saves {command_name(job.status)}`.")
+    else:
+        _print_other_saves(terminal, job, result)
     if result["loras"]:
-        print_how_to_try(terminal, job)
+        print_how_to_try(terminal, job, other_recommended_step(result))
     terminal.answer_json(result)
     return ExitCode.DONE if result["finished"] else ExitCode.UNFINISHED
 
 
-def print_how_to_try(terminal: Terminal, job: Job) -> None:
+def print_how_to_try(terminal: Terminal, job: Job, step: int | None = None) -> None:
+    """Print a command that generates with the job's `loras`, or with the save of `step`."""
     params = job.request.get("params") or {}
     trigger_word = params.get("trigger_word") or (params.get("config") or {}).get("trigger_word")
     flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
+    if step:
+        flags += ["--step", str(step)]
     command = generate_command([command_name(job.status)], [example_prompt(trigger_word)], flags)
     terminal.info(f"To try the LoRA, run: {command}")
 
@@ -207,6 +212,15 @@ def _print_outcome(terminal: Terminal, job: Job, result: Result) -> None:
         _print_how_to_resume(terminal, job, result)
     else:
         terminal.answer(f"{job.name} is {status.state}. It was last saved at {step}.", "yellow")
+
+
+def _print_other_saves(terminal: Terminal, job: Job, result: Result) -> None:
+    name = command_name(job.status)
+    step = other_recommended_step(result)
+    if step:
+        terminal.info(f"To download that save, run `lorapod pull {name} --step {step}`.")
+    elif result["saves"][1:]:
+        terminal.info(f"To compare the job's saves, run `lorapod saves {name}`.")
 
 
 def _print_how_to_resume(terminal: Terminal, job: Job, result: Result) -> None:

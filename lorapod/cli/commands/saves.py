@@ -1,17 +1,17 @@
 """The commands for a job's saves: `saves`, `pull --step`, `pull --all` and `publish`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lorapod.cli.commands.jobs import command_name, download_result, job_to_pull, print_how_to_try
 from lorapod.cli.terminal import ExitCode, Terminal
-from lorapod.client import Client, Job
+from lorapod.client import Client
 from lorapod.core.errors import JobError
 from lorapod.core.units import format_bytes
 from lorapod.core.validation import format_value
 
 _MAX_STEP_DIGITS = 9
+_SCORES = ("likeness", "copying", "drift")
 
 
 def _size(save: dict[str, Any]) -> str:
@@ -24,26 +24,23 @@ def _files(save: dict[str, Any]) -> str:
     return "\n".join(lora.get("path") or lora["file"] for lora in save["loras"])
 
 
-# The table's headings, and how each cell is made from an entry of `saves`.
-_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
-    "Step": lambda save: str(save["step"]),
-    "Size": _size,
-    "File": _files,
-}
-
-
 def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
     job = Client().job(name)
     with terminal.spinner("Reading the store"):
         status = job.refresh()
-        saves = job.saves()
-    if saves:
-        _print_saves(terminal, job, saves)
-        terminal.info(f"To download a save, run `lorapod pull {command_name(status)} --step N`.")
-        print_how_to_try(terminal, job)
-    else:
+        found = job.compare_saves()
+    if not found["saves"]:
         terminal.answer(f"{job.name} has no LoRA in the store.")
-        terminal.answer_json({"status": "success", "job_name": job.name, "saves": []})
+    else:
+        if not terminal.as_json:
+            _print_table(terminal, found["saves"], found["recommended_step"])
+        if found["advice"]:
+            terminal.info(found["advice"])
+        step = found["recommended_step"] or "N"
+        which = "the recommended save (*)" if found["recommended_step"] else "a save"
+        terminal.info(f"To download {which}, run `lorapod pull {command_name(status)} --step {step}`.")
+        print_how_to_try(terminal, job, found["recommended_step"])
+    terminal.answer_json({"status": "success", "job_name": job.name} | found)
     return ExitCode.DONE
 
 
@@ -57,9 +54,11 @@ def run_pull_saves(
     with terminal.spinner("Downloading") as spinner:
         saves = job.fetch_saves(steps, out, lambda file: spinner.update(terminal.safe_text(f"Downloading {file}")))
     if all_saves:
-        terminal.answer_table(list(_COLUMNS), map(_row, saves))
+        _print_table(terminal, saves)
         return download_result(terminal, job, out, saves=saves)
-    _print_saves(terminal, job, saves)
+    if not terminal.as_json:
+        _print_table(terminal, saves)
+    terminal.answer_json({"status": "success", "job_name": job.name, "saves": saves})
     return ExitCode.DONE
 
 
@@ -102,11 +101,12 @@ def _parse_step(text: str) -> int:
     return int(digits)
 
 
-def _row(save: dict[str, Any]) -> list[str]:
-    return [cell(save) for cell in _COLUMNS.values()]
-
-
-def _print_saves(terminal: Terminal, job: Job, saves: list[dict[str, Any]]) -> None:
-    if not terminal.as_json:
-        terminal.answer_table(list(_COLUMNS), map(_row, saves))
-    terminal.answer_json({"status": "success", "job_name": job.name, "saves": saves})
+def _print_table(terminal: Terminal, saves: list[dict[str, Any]], recommended_step: int | None = None) -> None:
+    """Print a row for each save. A score has a column only if some save has it."""
+    scores = [name for name in _SCORES if any(name in save for save in saves)]
+    rows = []
+    for save in saves:
+        mark = " *" if save["step"] == recommended_step else ""
+        numbers = [f"{save[name]:.2f}" if name in save else "" for name in scores]
+        rows.append([f"{save['step']}{mark}", *numbers, _size(save), _files(save)])
+    terminal.answer_table(["Step", *map(str.capitalize, scores), "Size", "File"], rows)

@@ -8,17 +8,25 @@ import gradio as gr
 from markupsafe import escape
 
 from lorapod.client import Job, Status
-from lorapod.client.display import activity, describe_kept_pods, describe_quote, figures, store_warning
+from lorapod.client.display import (
+    activity,
+    describe_kept_pods,
+    describe_quote,
+    figures,
+    other_recommended_step,
+    store_warning,
+)
 from lorapod.config.request import parse_request
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.render import html, panel, show_errors
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 from lorapod.core.units import format_usd
+from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.formats.output_folder import parse_preview_key
 from lorapod.formats.records import StoredPreview
 from lorapod.hub.lookups import hub_url
-from lorapod.report.charts import charts_of
+from lorapod.report.charts import charts_of, score_charts
 from lorapod.report.sample_grid import spread
 
 _REFRESH_SECONDS = 1
@@ -165,10 +173,15 @@ def _job_values(watcher: JobWatcher, new_steps: str | None) -> list[Any]:
         if quote["max_cost_usd"] != status.max_cost_usd:
             resume_label += f", with a cap of {format_usd(quote['max_cost_usd'])}"
 
+    glimpse = watcher.glimpse
+    recommended_step = glimpse.recommendation.step
     summary = html(
         "state",
         status=status,
         result=watcher.result,
+        advice=glimpse.recommendation.advice,
+        recommended_loras=_other_recommended_loras(watcher.result),
+        folder=watcher.folder,
         trouble=watcher.error,
         warnings=[text for text in (store_warning(status), describe_kept_pods(status)) if text],
         activity=activity(status),
@@ -181,16 +194,41 @@ def _job_values(watcher: JobWatcher, new_steps: str | None) -> list[Any]:
     stop_button = gr.update(visible=not status.has_ended, interactive=status.state != "stopping")
     resume_button = gr.update(visible=can_resume, value=resume_label, variant="secondary" if is_finished else "primary")
     kept_row = gr.update(visible=is_done and bool(status.kept_pods))
-    previews = html("previews", rows=_preview_rows(watcher.glimpse.previews), folder=watcher.folder, is_over=is_done)
-    curves = html("curves", charts=charts_of(watcher.glimpse.curves, [], status.step, marks_best=False))
+    previews = html(
+        "previews",
+        rows=_preview_rows(glimpse.previews, 2 if is_done else _MAX_PREVIEW_COLUMNS, recommended_step),
+        recommended_step=recommended_step,
+        drift_prompt=DRIFT_PROMPT,
+        folder=watcher.folder,
+        is_over=is_done,
+    )
+    charts = score_charts(glimpse.curves, status.step, recommended_step)
+    charts += charts_of(glimpse.curves, [], status.step, marks_best=False)
+    curves = html("curves", charts=charts)
     log = html("log", text=watcher.log)
     return [summary, resume_options, cap_box, stop_button, resume_button, kept_row, previews, curves, log]
 
 
-def _preview_rows(previews: list[StoredPreview]) -> list[list[StoredPreview]]:
-    """Make a row for each prompt: the base model's preview, some from during training, and the newest."""
-    by_prompt = itertools.groupby(sorted(previews, key=_prompt_index), _prompt_index)
-    return [spread(list(row), _MAX_PREVIEW_COLUMNS) for _, row in by_prompt]
+def _other_recommended_loras(result: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Return the files of the recommended save, unless they are the result's `loras`."""
+    if result is None:
+        return []
+    step = other_recommended_step(result)
+    return [lora for save in result["saves"] if save["step"] == step for lora in save["loras"]]
+
+
+def _preview_rows(
+    previews: list[StoredPreview], columns: int, recommended_step: int | None
+) -> list[list[StoredPreview]]:
+    """Make a row for each prompt, spread from the base model's preview to the newest, with the recommended save's."""
+    rows = []
+    for _, group in itertools.groupby(sorted(previews, key=_prompt_index), _prompt_index):
+        by_step = {preview.step: preview for preview in group}
+        steps = spread(list(by_step), columns)
+        if recommended_step is not None and recommended_step in by_step.keys() - steps:
+            steps = sorted({*spread(list(by_step), max(2, columns - 1)), recommended_step})
+        rows.append([by_step[step] for step in steps])
+    return rows
 
 
 def _prompt_index(preview: StoredPreview) -> int:

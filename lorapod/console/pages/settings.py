@@ -165,7 +165,7 @@ def _advanced_fields() -> dict[str, Any]:
         "Preview prompts", "One prompt on each line", lines=2, placeholder="two of your captions"
     )
     fields["validation"] = gr.Checkbox(
-        label="Keep some files out of training, and stop early when the LoRA no longer improves on them"
+        label="Keep some files out of training, and stop early once the LoRA only memorises the others"
     )
     fields["lokr"] = gr.Checkbox(label="Train a LoKr instead of a LoRA. Its file is smaller")
     fields["more"] = _textbox(

@@ -113,11 +113,14 @@ class Uploader:
                     self._new_previews[slot] = event
             case events.Scored():
                 self._scored = event
+                self._lease.attempt.scores = [*(self._lease.attempt.scores or []), event.scores]
+                self._lease.write_soon()
             case events.Resumed():
                 self._retention = replace(self._retention, first_step=event.step)
                 if not self._in_place:
                     self._queue.add_leftovers(event.step, self._lease.keys)
             case events.Saved():
+                self._lease.attempt.scores = event.scores
                 self._add_save(event)
             case events.Step():
                 self._previews_are_complete = bool(self._new_previews)

@@ -19,6 +19,7 @@ from lorapod.preflight.validate import CheckedJob
 from lorapod.report.page import REPORT
 from lorapod.report.push_to_hub import push, push_location
 from lorapod.stores.base import Files, StoreLocation
+from lorapod.worker.storage.lora_list import own_records
 from lorapod.worker.train import disk_cleanup, report_files, store_care
 from lorapod.worker.train.result import JobOutcome, complete_result, source_digests
 from lorapod.worker.train.session import Session
@@ -167,7 +168,12 @@ async def _write_result(session: Session, checked: CheckedJob, result: Result, f
         await lease.put({records.FINISHED_RESULT_KEY: finished.dump()})
 
     attempt = lease.attempt
-    origin = {"fingerprint": attempt.fingerprint, "sources": source_digests(checked), "settings": attempt.settings}
+    origin = {
+        "fingerprint": attempt.fingerprint,
+        "sources": source_digests(checked),
+        "settings": attempt.settings,
+        "scores": own_records(lease, checked.name).scores,
+    }
     stored = records.StoredResult.model_validate(sanitise_result(result, session.context.redactor) | origin)
     await lease.put(
         {records.LOG_KEY: session.log.appended_to(lease.earlier_log), records.RESULT_KEY: stored.dump(), **files}

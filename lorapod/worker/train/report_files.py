@@ -56,6 +56,7 @@ def summarise(session: Session, outcome: JobOutcome) -> TrainingSummary:
         loras=[LoraFile(**lora) for lora in result["loras"]],
         last_loras=[LoraFile(**lora) for lora in result["last_loras"]],
         saves=outcome.saves.saves,
+        recommendation=outcome.saves.recommendation,
         previews=[preview for preview in previews if (session.outputs.folder / preview.file).exists()],
     )
 

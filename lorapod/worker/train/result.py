@@ -21,6 +21,7 @@ from lorapod.formats.records import (
 from lorapod.preflight.dataset import sources_digest
 from lorapod.preflight.validate import CheckedJob
 from lorapod.run_state import fingerprint
+from lorapod.run_state.recommendation import with_current_choice
 from lorapod.run_state.saves import JobSaves, dump_saves, list_saves, save_of_result
 from lorapod.worker.storage.lora_list import own_records
 from lorapod.worker.train.dataset import JobDataset
@@ -132,6 +133,7 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
         "loras": [with_location(lora) for lora in result["loras"]],
         "last_loras": [with_location(lora) for lora in result["last_loras"]],
         "saves": dump_saves(outcome.listed_saves, links, path_of),
+        **outcome.saves.recommendation.fields(),
         "samples": [with_location(sample) for sample in result["samples"]],
         "captions_path": progress.captions_folder and folder / progress.captions_folder.name,
         "tracking_url": progress.tracking_url or result.get("tracking_url"),
@@ -173,7 +175,7 @@ def _proven_save(session: Session) -> StoredSave | None:
             "this job's. Send the job again with a higher max_seconds or max_cost_usd to resume it."
         )
         return None
-    return save
+    return save and with_current_choice(save, own_records(session.lease, session.outputs.name).scores)
 
 
 def _stop_reason(session: Session, save: StoredSave | None, steps_total: int) -> str:

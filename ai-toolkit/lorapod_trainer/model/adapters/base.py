@@ -56,10 +56,6 @@ class Adapter(ABC):
     def _trained_tensors(self) -> dict[str, Tensor]:
         """Return the file's tensors for the layers that are trained."""
 
-    @abstractmethod
-    def load_file_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """Set the parameters from what `file_tensors` once returned."""
-
     def start_from(self, layers: Mapping[str, Matrices], names: LoraNames) -> None:
         """Take the layers of a file of this adapter's kind. The adapter's rank and factor must suit the file.
 

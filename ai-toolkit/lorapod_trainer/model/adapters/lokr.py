@@ -6,7 +6,6 @@ which are all made at its start.
 
 import collections
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,11 +59,6 @@ class Lokr(Adapter):
             for name, layer in self.layers.items()
             for role, matrix in layer.matrices.items()
         }
-
-    def load_file_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, layer in self.layers.items():
-            stem = self._file_stem(name)
-            self._start_layer(layer, {role: tensors[f"{stem}.{role}"] for role in layer.matrices})
 
     @staticmethod
     def file_metadata(network: NetworkConfig) -> dict[str, Any]:

@@ -6,7 +6,6 @@ in the activations' dtype, which are all made at its start.
 
 import collections
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -70,11 +69,6 @@ class Lora(Adapter):
             tensors[down_key] = layer.down.detach()
             tensors[up_key] = up if self._scale == 1 else up * self._scale
         return tensors
-
-    def load_file_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, layer in self.layers.items():
-            down_key, up_key = self._file_keys(name)
-            self._start_layer(layer, {"down": tensors[down_key], "up": tensors[up_key]})
 
     @staticmethod
     def file_metadata(network: NetworkConfig) -> dict[str, Any]:
