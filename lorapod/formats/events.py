@@ -13,9 +13,10 @@ from lorapod.core.unicode import replace_invalid
 from lorapod.formats.generation_events import Generated, Timed
 from lorapod.formats.metrics import Evaluation, TrainingHistory
 from lorapod.formats.plan import Plan
-from lorapod.formats.scores import Scores
+from lorapod.formats.scores import Scores, best_of
 
 DESCRIPTOR_VARIABLE = "LORAPOD_EVENTS_FD"
+_MAX_RECENT_SCORES = 500  # a line has a size limit, and the worker writes the scores again with each heartbeat
 PhaseName = Literal[
     "store", "dataset", "weights", "installing", "captioning", "restoring", "starting", "encoding", "loading",
     "compiling", "training", "evaluating", "previews", "saving", "uploading", "generating",
@@ -98,7 +99,7 @@ class Saved(_Event):
     last_loss: float | None = None  # the latest probe loss
     best_steps: dict[str, int] = {}  # with validation: by expert's name, the step of the best checkpoint
     best_validation: float | None = None  # the mean of each expert's lowest validation loss
-    scores: list[Scores] = []  # all so far. Those of this step follow in a Scored event
+    scores: list[Scores] = []  # of the rounds so far. Those of this step follow in a Scored event
     peak_memory_bytes: int | None = None
     seconds: float | None = None  # how long the save took, if it included a checkpoint
 
@@ -115,8 +116,15 @@ class Saved(_Event):
             last_loss=next((probe.loss for probe in reversed(probes) if probe.step != 0), None),
             best_steps=history.best_steps(step, is_last=is_last),
             best_validation=statistics.fmean(best_losses) if best_losses else None,
-            scores=history.scores,
+            scores=_scores_to_send(history.scores),
         )
+
+
+def _scores_to_send(rounds: list[Scores]) -> list[Scores]:
+    """Return the rounds that decide the recommendation: the first, the best and the recent ones."""
+    best = best_of(rounds)
+    old = [scores for scores in rounds[:-_MAX_RECENT_SCORES] if scores is rounds[0] or scores is best]
+    return old + rounds[-_MAX_RECENT_SCORES:]
 
 
 class Warned(_Event):

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 from lorapod.client import Client, JobError
+from lorapod.data.default_samples import DRIFT_PROMPT
 from tests.support.hub import READ_TOKEN, REPOS_TOKEN
 from tests.support.laptop import steps_in
 from tests.support.media import photos
 from tests.support.pages import read_card, texts
+from tests.support.scores import use_stand_in_encoder
 from tests.support.terminal import cli_json, run_cli
 from tests.support.weights import model_folder
 
@@ -29,8 +31,10 @@ def train(laptop, **params):
     return job
 
 
-def test_a_save_goes_to_a_private_repo_with_its_own_card_and_no_caption(laptop, the_hub):
-    train(laptop, sample_prompts=None)
+def test_a_save_goes_to_a_private_repo_with_its_own_card_and_no_caption(laptop, the_hub, monkeypatch):
+    use_stand_in_encoder(monkeypatch)
+    job = train(laptop, sample_prompts=None)
+    assert job.status.result["samples"][-1]["prompt"] == DRIFT_PROMPT  # which is not published
 
     output = run_cli("publish", "n", "--step", "4", "--repo", "me/cat")
 
@@ -39,7 +43,7 @@ def test_a_save_goes_to_a_private_repo_with_its_own_card_and_no_caption(laptop, 
     repo = the_hub.repo("me/cat")
     ((lora, *previews, card),) = the_hub.commits["me/cat"]
     assert (lora, steps_in(repo / lora), card) == ("n_000000004.safetensors", 4, "README.md")
-    assert [(repo / preview).read_text() for preview in previews][:2] == ["4 0", "4 1"]
+    assert [(repo / preview).read_text() for preview in previews] == ["4 0", "4 1"]
     data, body = read_card((repo / card).read_bytes())
     assert [entry["output"]["url"] for entry in data["widget"]] == previews
     assert f'load_lora_weights("me/cat", weight_name="{lora}")' in texts(body, ".//pre")[0]

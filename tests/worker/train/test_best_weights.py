@@ -39,6 +39,8 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
     assert result["steps_done"] == best + 3
     assert result["loss"]["best_step"] == best
     assert result["loss"]["best_validation"] == 1
+    assert result["recommended_step"] == best
+    assert {save["step"]: save["likeness"] for save in result["saves"]}.items() >= {best: 0.7, 5: 0.69}.items()
     assert [(lora["file"], lora["step"]) for lora in result["loras"]] == [(f"n_{best:09d}.safetensors", best)]
     assert [lora["file"] for lora in result["last_loras"]] == ["n.safetensors"]
     assert [sample["step"] for sample in result["samples"]] == [0, 1, 2, 3, 4, 5]
@@ -51,11 +53,13 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
     assert again["replayed"] is True
     assert again["stop_reason"] == "early_stop"
     assert again["loss"] == result["loss"]
+    assert (again["recommended_step"], again["advice"]) == (best, result["advice"])
     assert "starting" not in again["timings"]
     further = send(0, steps=best + 5)
     assert further["stop_reason"] == "completed"
     assert further["loras"] == further["last_loras"]
     assert further["resumed_from_step"] == best + 3
+    assert (further["recommended_step"], further["saves"][-1]["likeness"]) == (best + 5, 0.9)
     assert len(read_metrics(store.read("metrics.jsonl"))["loss"]) == best + 5
 
 
