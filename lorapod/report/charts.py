@@ -78,11 +78,12 @@ def _chart(
     for start in range(0, len(curve), size):
         group_steps, group_values = zip(*curve[start : start + size], strict=True)
         means.append((statistics.fmean(group_steps), statistics.fmean(group_values)))
-    lowest = min(value for _, value in means)
-    highest = max(value for _, value in means)
-    margin = max((highest - lowest) / 20, abs(highest) / 1e4, 1e-9)
-    low = min([lowest - margin, *includes])
-    high = max([highest + margin, *includes])
+    values = [*includes, *(value for _, value in means)]
+    lowest = min(values)
+    highest = max(values)
+    margin = 0 if includes else max((highest - lowest) / 20, abs(highest) / 1e4, 1e-9)
+    low = lowest - margin
+    high = highest + margin
 
     def x(step: float) -> float:
         return round(100 * step / max(steps, 1), 2)

@@ -19,7 +19,7 @@ def test_the_commands_point_to_an_earlier_recommended_save(laptop, monkeypatch):
         output = run_cli(command)
         assert advice in output.stderr
         assert "`lorapod pull n --step 2`" in output.stderr
-    headings, first, second, _ = (line.split() for line in output.stdout.splitlines() if not line.startswith(" "))
+    headings, first, second, _ = (line.split() for line in output.stdout.splitlines())
     assert headings[:4] == ["Step", "Likeness", "Copying", "Drift"]
     assert (first[:4], second[:2]) == (["2", "*", "0.80", "0.50"], ["4", "0.45"])
     listed = cli_json("saves")

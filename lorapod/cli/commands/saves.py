@@ -19,11 +19,6 @@ def _size(save: dict[str, Any]) -> str:
     return format_bytes(sum(sizes)) if all(sizes) else ""
 
 
-def _files(save: dict[str, Any]) -> str:
-    """Name a save's files, by their paths if they are on this computer."""
-    return "\n".join(lora.get("path") or lora["file"] for lora in save["loras"])
-
-
 def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
     job = Client().job(name)
     with terminal.spinner("Reading the store"):
@@ -33,7 +28,7 @@ def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
         terminal.answer(f"{job.name} has no LoRA in the store.")
     else:
         if not terminal.as_json:
-            _print_table(terminal, found["saves"], found["recommended_step"])
+            _print_scores(terminal, found["saves"], found["recommended_step"])
         if found["advice"]:
             terminal.info(found["advice"])
         step = found["recommended_step"] or "N"
@@ -54,10 +49,10 @@ def run_pull_saves(
     with terminal.spinner("Downloading") as spinner:
         saves = job.fetch_saves(steps, out, lambda file: spinner.update(terminal.safe_text(f"Downloading {file}")))
     if all_saves:
-        _print_table(terminal, saves)
+        _print_paths(terminal, saves)
         return download_result(terminal, job, out, saves=saves)
     if not terminal.as_json:
-        _print_table(terminal, saves)
+        _print_paths(terminal, saves)
     terminal.answer_json({"status": "success", "job_name": job.name, "saves": saves})
     return ExitCode.DONE
 
@@ -101,12 +96,19 @@ def _parse_step(text: str) -> int:
     return int(digits)
 
 
-def _print_table(terminal: Terminal, saves: list[dict[str, Any]], recommended_step: int | None = None) -> None:
-    """Print a row for each save. A score has a column only if some save has it."""
+def _print_scores(terminal: Terminal, saves: list[dict[str, Any]], recommended_step: int | None) -> None:
+    """Print a row for each save. A score has a column only if some save has it. There is no room for paths."""
     scores = [name for name in _SCORES if any(name in save for save in saves)]
     rows = []
     for save in saves:
         mark = " *" if save["step"] == recommended_step else ""
         numbers = [f"{save[name]:.2f}" if name in save else "" for name in scores]
-        rows.append([f"{save['step']}{mark}", *numbers, _size(save), _files(save)])
+        files = "\n".join(lora["file"] for lora in save["loras"])
+        rows.append([f"{save['step']}{mark}", *numbers, _size(save), files])
     terminal.answer_table(["Step", *map(str.capitalize, scores), "Size", "File"], rows)
+
+
+def _print_paths(terminal: Terminal, saves: list[dict[str, Any]]) -> None:
+    """Print where each downloaded save is."""
+    rows = [[save["step"], _size(save), "\n".join(lora["path"] for lora in save["loras"])] for save in saves]
+    terminal.answer_table(["Step", "Size", "File"], rows)
