@@ -54,7 +54,8 @@ def choose_stacks(
     params: GenerateParams, jobs: Mapping[str, TrainedJob], model: Model, process: ProcessConfig, redactor: Redactor
 ) -> list[Stack]:
     """Return one stack for each of the request's steps. They are the first job's, and it must have them."""
-    first_job = next((entry for entry in params.entries if entry.name), None)
+    entries = params.entries  # read once, as each reading may make new objects
+    first_job = next((entry for entry in entries if entry.name), None)
 
     def choose(entry: LoraEntry, step: int | None) -> ChosenLora:
         step = step if step and entry is first_job else entry.step
@@ -65,7 +66,7 @@ def choose_stacks(
         return _of_source(entry, model, process, redactor)
 
     steps: list[int | None] = [*params.step] if params.step else [None]
-    return [[choose(entry, step) for entry in params.entries] for step in steps]
+    return [[choose(entry, step) for entry in entries] for step in steps]
 
 
 def check_headers(
