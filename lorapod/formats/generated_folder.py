@@ -9,6 +9,7 @@ from lorapod.formats.records import RESULT_KEY
 # The folder in a store for requests that have no `name`, and for the files that clients upload for any request. No
 # job's name can start like this.
 SHARED_NAME = "_generated"
+JOB_PREFIX = "generated/"  # of every key that a request with a `name` writes in that job's folder
 SHEET_FILE = "sheet.jpg"
 RESULT_FORMAT = 1  # of the stored result
 
@@ -28,7 +29,7 @@ class GeneratedFolder:
     @property
     def prefix(self) -> str:
         """The start of every key in the folder."""
-        return f"{self.id}/" if self.name == SHARED_NAME else f"generated/{self.id}/"
+        return f"{self.id}/" if self.name == SHARED_NAME else f"{JOB_PREFIX}{self.id}/"
 
     @property
     def result_key(self) -> str:

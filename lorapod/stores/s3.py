@@ -17,6 +17,7 @@ from botocore import UNSIGNED, exceptions
 
 from lorapod.core.files import atomic_path
 from lorapod.core.retries import is_transient, retry_after
+from lorapod.formats.generated_folder import JOB_PREFIX
 from lorapod.formats.records import RESUME_FOLDER
 from lorapod.stores.base import (
     THREADS,
@@ -132,7 +133,8 @@ class S3Store:
             listing = self.client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._prefix)
             for upload in listing.get("Uploads", []):
                 key = upload["Key"]
-                if key.startswith(self._prefix):
+                is_generated = key.startswith(self._prefix + JOB_PREFIX)  # by a request that may still be running
+                if key.startswith(self._prefix) and not is_generated:
                     self.client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload["UploadId"])
 
     def _object(self, key: str) -> dict[str, str]:

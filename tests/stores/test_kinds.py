@@ -31,6 +31,15 @@ def test_s3_uses_nothing_that_runpods_lacks(make_store):
     assert all(request.path.startswith(f"/{store.bucket}/my loras/n/") for request in store.proxy.seen)
 
 
+def test_tidying_a_job_leaves_the_uploads_of_its_generated_clips(make_store):
+    store = make_store("s3")
+    keys = ["my loras/n/a.safetensors", "my loras/n/generated/1/a.mp4"]
+    for key in keys:
+        store.client.create_multipart_upload(Bucket=store.bucket, Key=key)
+    call(store, ("tidy",))
+    assert [upload["Key"] for upload in store.client.list_multipart_uploads(Bucket=store.bucket)["Uploads"]] == keys[1:]
+
+
 def test_keys_that_may_not_delete_still_store(make_store):
     store = make_store("s3")
     store.proxy.fault = lambda request: 403 if request.method == "DELETE" or "uploads" in request.path else None
