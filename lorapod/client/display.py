@@ -24,6 +24,12 @@ _PHASE_LABELS = {
     "loading": "Loading the model",
     "previews": "Generating previews",
 }
+_GENERATE_PHASE_LABELS = _PHASE_LABELS | {
+    "inputs": "Fetching the LoRAs and images",
+    "starting": "Starting",
+    "encoding": "Encoding the prompts",
+    "uploading": "Storing the pictures",
+}
 _GPU_ROWS = ("Runs on", "Quote", "Range", "Cap")
 
 
@@ -115,7 +121,8 @@ def _describe_time(seconds: float) -> str:
 def activity(status: Status) -> str:
     """Return a short label for what the job is doing, such as "Queued" or "Loading the model"."""
     if status.state == "running" and status.phase:
-        return _PHASE_LABELS.get(status.phase, status.phase.capitalize())
+        labels = _GENERATE_PHASE_LABELS if status.action == "generate" else _PHASE_LABELS
+        return labels.get(status.phase, status.phase.capitalize())
     return status.state.capitalize()
 
 

@@ -40,7 +40,7 @@ def sibling_by_config(model: Model, read: ConfigReader) -> Sibling | None:
 
 
 def refusal_text(model: Model, sibling: Sibling, weights: object) -> str:
-    return f"{weights} holds the weights of {sibling.title}, which cannot be trained as {model.key}. {sibling.fix}"
+    return f"{weights} holds the weights of {sibling.title}, which cannot be used as {model.key}. {sibling.fix}"
 
 
 def folder_reader(root: Path | None, components: Mapping[str, Path]) -> ConfigReader:

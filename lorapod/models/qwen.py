@@ -140,7 +140,7 @@ _LAYERED = Sibling(
     repos=("Qwen/Qwen-Image-Layered",),
     config_file="transformer/config.json",
     values={"use_additional_t_cond": True},
-    fix="lorapod does not train that model. Give other weights.",
+    fix="lorapod does not support that model. Give other weights.",
 )
 _EDIT_2511 = Sibling(
     title="Qwen-Image-Edit-2511",

@@ -139,14 +139,14 @@ _WAN21_I2V = Sibling(
     repos=("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers"),
     config_file="transformer/config.json",
     values={"image_dim": 1280},
-    fix="lorapod does not train that model. For image-to-video, choose wan22_14b_i2v with its own weights.",
+    fix="lorapod does not support that model. For image-to-video, choose wan22_14b_i2v with its own weights.",
 )
 _WAN22_5B = Sibling(
     title="Wan 2.2 TI2V 5B",
     repos=("Wan-AI/Wan2.2-TI2V-5B-Diffusers",),
     config_file="transformer/config.json",
     values={"in_channels": 48},
-    fix="lorapod does not train that model. Give other weights.",
+    fix="lorapod does not support that model. Give other weights.",
 )
 _WAN22_I2V = Sibling(
     title="Wan 2.2 I2V 14B",

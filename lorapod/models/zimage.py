@@ -122,7 +122,7 @@ _OMNI = Sibling(
     repos=(),
     config_file="model_index.json",
     values={"_class_name": "ZImageOmniPipeline"},
-    fix="lorapod cannot train it. Give weights of Z-Image or Z-Image-Turbo.",
+    fix="lorapod does not support it. Give weights of Z-Image or Z-Image-Turbo.",
 )
 
 ZIMAGE = Model(

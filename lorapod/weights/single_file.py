@@ -100,5 +100,5 @@ def _refusal(model: Model, file: ModelFile, fitting: list[Model], subject: str) 
                 return refusal_text(model, sibling, subject)
     return (
         f"{subject} is a {file.spec.transformer_class} with {file.sizes['in_channels']} input channels, in a variant "
-        f"that lorapod cannot train. Give a file for {model.title}."
+        f"that lorapod does not support. Give a file for {model.title}."
     )

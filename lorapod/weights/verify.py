@@ -9,6 +9,7 @@ from lorapod.config.schema import ModelConfig
 from lorapod.config.siblings import ConfigReader, folder_reader, local_reader, refusal_text, sibling_by_config
 from lorapod.config.single_files import file_sources, local_file, noise_level_in
 from lorapod.core import urls
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.hub_files import HubFile
 from lorapod.core.settings import absolute_path
@@ -89,7 +90,7 @@ def check_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) ->
     sibling = _matching_sibling(model, folder) if is_folder else None
     if sibling:
         warnings.append(
-            f"{folder.parent} looks like {sibling.key}, but this job trains it as {model.key}. "
+            f"{folder.parent} looks like {sibling.key}, but is used as {model.key}. "
             "Check that you chose the right model."
         )
     return warnings
@@ -126,7 +127,7 @@ def _file_warnings(model: Model, source: str, path: Path) -> Iterator[str]:
     sizes = read_local_file(model, path).sizes
     unproven = [key for key in model.spec.file_layout.switches if model.stock_config.get(key) and key not in sizes]
     if unproven:
-        yield f"{name} has no marker for {unproven[0]}, but is trained with it. Check that it comes from {model.title}."
+        yield f"{name} has no marker for {unproven[0]}, but is used with it. Check that it comes from {model.title}."
     has_pairs = any(other.spec == model.spec and len(other.experts) > 1 for other in MODELS.values())
     if has_pairs and len(model.experts) == 1 and noise_level_in(source):
         yield f"{name} is named as one of two experts, but {model.key} has one. Check that you chose the right model."
@@ -137,8 +138,8 @@ def _check_architecture(model: Model, config: Mapping[str, object], weights: obj
         if config.get(key, needed) != needed:
             raise JobError(
                 "weights",
-                f"{weights} has {key} {config[key]}, but {model.key} needs {needed}. Set model_path to weights "
-                "of this model's architecture, or choose the model that matches these weights.",
+                f"{weights} has {key} {config[key]}, but {model.key} needs {needed}. Set {param_name('model_path')} "
+                "to weights of this model's architecture, or choose the model that matches these weights.",
             )
 
 
