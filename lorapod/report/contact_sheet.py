@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import math
+import re
 import textwrap
 import unicodedata
 from collections.abc import Sequence
@@ -23,6 +24,11 @@ _LINE_HEIGHT = 18
 _FONT_SIZE = 14
 _CHARACTER_WIDTH = 7.5  # a little above the font's average
 _PROMPT_LINES = 3
+_PUNCTUATION_IN_FONT = "©«»°±·‘’“”‹›"  # noqa: RUF001 (Pillow's own font has these and ASCII)
+# Common characters that are no ASCII letter with an accent.
+_LOOKALIKES = str.maketrans("øØłŁđĐı‐–—−×„‚、。¡¿", "oOlLdDi----x\"',.!?") | str.maketrans(  # noqa: RUF001
+    {"ß": "ss", "æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "€": "EUR"}
+)
 _AXES = ("prompt", "strength", "step", "seed")
 
 
@@ -107,7 +113,7 @@ def _column_axes(cells: Sequence[Cell]) -> list[str]:
 def _write(sheet: Image.Image, text: str, corner: tuple[int, int], width: int, lines: int) -> None:
     """Write a text into a box of its own, so that no script and no length can run into a neighbour."""
     per_line = int(width / _CHARACTER_WIDTH)
-    shown = _as_ascii(" ".join(text[: 2 * per_line * lines].split()))
+    shown = _for_font(" ".join(text[: 2 * per_line * lines].split()))
     wrapped = textwrap.wrap(shown, per_line) if lines > 1 else [shown[:per_line], shown[per_line:]]
     box = Image.new("RGB", (width, lines * _LINE_HEIGHT), "white")
     pen = ImageDraw.Draw(box)
@@ -117,10 +123,11 @@ def _write(sheet: Image.Image, text: str, corner: tuple[int, int], width: int, l
     sheet.paste(box, corner)
 
 
-def _as_ascii(text: str) -> str:
-    """Drop accents, and put "?" for any other character that Pillow's own font lacks."""
+def _for_font(text: str) -> str:
+    """Drop accents, and put one "[?]" for each passage that the font lacks, so that the rest still has room."""
     letters = [each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each)]
-    return "".join(letters).encode("ascii", "replace").decode()
+    missing = f"[^ -~{_PUNCTUATION_IN_FONT}]"
+    return re.sub(f"{missing}( ?{missing})*", "[?]", "".join(letters).translate(_LOOKALIKES))
 
 
 @functools.cache

@@ -42,8 +42,16 @@ def test_each_label_is_shown():
     assert len({sheet_of(*variant).tobytes() for variant in variants}) == len(variants)
 
 
-def test_a_letter_with_an_accent_is_shown_without_it():
-    assert sheet_of(["café"]).tobytes() == sheet_of(["cafe"]).tobytes()
+@pytest.mark.parametrize(
+    ("prompt", "shown"),
+    [("café", "cafe"), ("Łódź — Straße", "Lodz - Strasse"), ("ohwx 草地上的 蘑菇, 4k", "ohwx [?], 4k")],
+)
+def test_text_that_the_font_lacks_is_shown_as_nearly_as_it_can_be(prompt, shown):
+    assert sheet_of([prompt]).tobytes() == sheet_of([shown]).tobytes()
+
+
+def test_curly_quotes_are_shown():
+    assert sheet_of(["“a”"]).tobytes() != sheet_of(["[?]a[?]"]).tobytes()
 
 
 def test_the_size_is_bounded():
