@@ -17,12 +17,12 @@ from lorapod.formats.records import StoredSettings
 from lorapod.models import MODELS, Model
 from lorapod.run_state.fingerprint import STOCK
 
-_WEIGHTS_KEYS = ("name_or_path", "low_noise_name_or_path", "extras_name_or_path", "distilled_name_or_path")
+WEIGHTS_KEYS = ("name_or_path", "low_noise_name_or_path", "extras_name_or_path", "distilled_name_or_path")
 _KEPT_KEYS: dict[str, Any] = {
     "trigger_word": True,
     "network": {"type", "linear", "rank", "linear_alpha", "alpha", "lokr_factor", "lokr_full_rank"},
     "train": {"steps", "lr", "dtype"},
-    "model": dict.fromkeys([*_WEIGHTS_KEYS, "arch", "is_flux", "model_paths"], True)
+    "model": dict.fromkeys([*WEIGHTS_KEYS, "arch", "is_flux", "model_paths"], True)
     | {"model_kwargs": set(ModelOptions.model_fields)},
     "sample": SampleConfig.model_fields.keys() - {"prompts", "samples"},
 }
@@ -50,7 +50,7 @@ def settings_to_store(
     block["datasets"] = [{"folder_path": "dataset", "resolution": [resolution]}]
     base = block["model"]
     withheld = []
-    for key in _WEIGHTS_KEYS:
+    for key in WEIGHTS_KEYS:
         source = base.get(key, "")
         if urls.scheme_of(source) in ("http", "https"):
             base[key] = f"https://{urlsplit(source.strip()).hostname}/"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lorapod.client import Client, stock_image
+from lorapod.client import Client, JobError, stock_image
 from lorapod.demo import MODEL
 from tests.support import ROOT, eventually
 from tests.support.cloud.stock import add_offline_stock_image
@@ -47,12 +47,12 @@ def stored_keys(laptop, name):
         store.close()
 
 
-def train(laptop, where):
+def train(laptop, where, model_path=MODEL):
     """Train the toy for two steps, as the job n."""
     config = {"train": {"dtype": "fp32", "ema_config": {"use_ema": False}}}
     params = {"name": "n", "dataset_path": "photos", "trigger_word": "ohwx", "resolution": 64, "config": config}
     params |= {"steps": 2, "save_every": 1, "learning_rate": 0.02, "sample_prompts": []}
-    params |= {"model_path": str(MODEL)} if where == "local" else {}
+    params |= {"model_path": str(model_path)} if where == "local" else {}
     Path("request.json").write_text(json.dumps({"model": "flux_dev", "params": params}))
     return laptop.run("train", "request.json", *PLACES[where], "--yes")
 
@@ -75,16 +75,42 @@ def test_here_strengths_and_steps_are_compared(laptop):
     assert "no jobs" in laptop.run("jobs").stdout
 
 
+@pytest.mark.long
+def test_a_local_job_is_found_from_another_folder_and_after_a_move(laptop, monkeypatch):
+    monkeypatch.delenv("LORAPOD_STORE")
+    start = Path.cwd()
+    Path("models").mkdir()
+    Path("models/toy").symlink_to(MODEL)
+    train(laptop, "local", model_path="models/toy")
+    other = write_toy_job(name="n", steps=(7,))
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+
+    def offer(**params):
+        return Client().prepare({"action": "generate", "params": {"name": "n", "prompts": ["a"]} | params})
+
+    for params in ({}, {"store": str(start / "output")}, {"store": "."}):
+        assert offer(**params).sent["params"]["model_path"] == str(start / "models/toy")
+    assert offer(store=other).loras == ["n (step 7)"]
+
+    monkeypatch.chdir(start)
+    Path("output").rename("moved")
+    with pytest.raises(JobError, match="If you moved it"):
+        offer()
+    assert offer(store="moved").loras == ["n (step 2)"]
+
+
 def test_an_endpoint_reads_a_job_from_its_store_and_stays_warm(toy):
     for key, content in toy_job_files("n", model_path="me/toy").items():
         toy.store.write(key, content)
-    request = {"params": {"name": "n", "prompts": ["ohwx"], "sample_steps": 2}}
+    request = {"params": {"name": "n", "prompts": ["ohwx"], "sample_steps": 2, "step": [1, 2]}}
 
     first, second = (Client().generate(request, endpoint="abc123") for _ in range(2))
 
     assert toy.endpoint.accepted[0]["input"]["params"]["name"] == "n"
     assert (first["was_loaded"], second["was_loaded"]) == (False, True)
-    assert pixels(first) != pixels(second)
+    assert [image["step"] for image in first["images"]] == [1, 2]
+    assert len({*pixels(first), *pixels(second)}) == 4
 
 
 def test_a_pod_gets_a_local_job_and_a_file_and_removes_itself(toy):

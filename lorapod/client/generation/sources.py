@@ -40,7 +40,7 @@ class Sources:
     """A parsed request, with its jobs found and its files' headers read.
 
     Args:
-        other_store: Returns the store for a job that has no record here, given the request's `store`.
+        other_store: Returns the store in which to look for a job, given the request's `store`.
 
     Attributes:
         asked: The request as the user gave it.
@@ -67,7 +67,9 @@ class Sources:
         params = parsed.params
 
         store = functools.cache(lambda: other_store(params.store))
-        self.jobs = {name: find_named_job(services, name, store) for name in params.job_names}
+        self.jobs = {
+            name: find_named_job(services, name, store, is_store_given=bool(params.store)) for name in params.job_names
+        }
         files = [source for entry in params.entries for source in entry.source or []]
         self.headers = {source: header for source in files if (header := self._read_header(source))}
         self.params = params.model_copy(

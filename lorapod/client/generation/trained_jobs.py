@@ -1,21 +1,29 @@
 """The training jobs that a `generate` request names."""
 
 import contextlib
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lorapod.client.download import pull_saves
 from lorapod.client.job import Job
-from lorapod.client.job_folders import JobHistory
+from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
+from lorapod.core.urls import is_link
 from lorapod.formats.records import Save, SavedLora
+from lorapod.run_state.job_settings import WEIGHTS_KEYS
 from lorapod.run_state.trained_job import TrainedJob, is_intact
+
+
+class UnknownJobError(JobError):
+    """A name belongs to no job on this computer, and to none in the store that was searched."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class NamedJob:
 
     def is_found_in(self, services: Services, store: StoreAccess, loras: list[SavedLora]) -> bool:
         """Tell whether a worker that looks this name up in that store gets this job, with these files."""
-        if (store.url, store.volume, store.s3_url) != (self.store.url, self.store.volume, self.store.s3_url):
+        if not _is_same_store(store, self.store):
             return False
         if self.record is None:
             return True
@@ -68,27 +76,66 @@ class NamedJob:
         return [paths[lora.key] for lora in loras]
 
 
-def find_named_job(services: Services, name: str, other_store: Callable[[], StoreAccess]) -> NamedJob:
-    """Return the job that `pull` means by the name. One that has no record here is looked for in the other store."""
+def find_named_job(
+    services: Services, name: str, other_store: Callable[[], StoreAccess], *, is_store_given: bool
+) -> NamedJob:
+    """Return the job of that name in the store that the request gives, or else the one that `pull` means.
+
+    One that has no record here is looked for in the other store, even if that is only a default.
+    """
     history = JobHistory(services.home)
     job_folder = history.find(name)
-    if job_folder:
-        with contextlib.closing(Job(services, job_folder)) as job:
-            job.refresh()
-            record = job_folder.read()
-            params = job.request.get("params")
-            return NamedJob(
-                name=job.name, store=record.store, trained=job.trained(), record=record, asked_params=params
-            )
+    if job_folder and not is_store_given:
+        return _recorded_job(services, job_folder)
 
     access = other_store()
+    for folder, record in reversed(history.entries()):
+        if record.name == name and _is_same_store(record.store, access):
+            return _recorded_job(services, folder)
     with contextlib.closing(services.open_store(access, name)) as store:
-        if not (store.attempts() or store.result()):
-            store.require_visible()
-            advice = did_you_mean(name, [record.name for _, record in history.entries()])
+        if store.attempts() or store.result():
+            return NamedJob(name=name, store=access, trained=store.find_job(name))
+        if job_folder:  # The store was given only for a remote worker's files.
+            return _recorded_job(services, job_folder)
+        store.require_visible()
+    advice = did_you_mean(name, [record.name for _, record in history.entries()])
+    raise UnknownJobError(
+        "invalid_request",
+        f"There is no job named {name} on this computer or in {access.url}. "
+        + (advice or "`lorapod jobs` lists your jobs. For a job from elsewhere, pass its store with --store."),
+    )
+
+
+def _recorded_job(services: Services, job_folder: JobFolder) -> NamedJob:
+    with contextlib.closing(Job(services, job_folder)) as job:
+        job.refresh()
+        record = job_folder.read()
+        is_in_folder_here = record.where == "local" and not is_link(record.store.url)
+        if is_in_folder_here and record.state == "finished" and not Path(record.store.url, job.name).exists():
             raise JobError(
                 "invalid_request",
-                f"There is no job named {name} on this computer or in {access.url}. "
-                + (advice or "`lorapod jobs` lists your jobs. For a job from elsewhere, pass its store with --store."),
+                f"{job.name} is no longer in {record.store.url}. If you moved it, set {param_name('store')} to the "
+                f"place that now holds the folder {job.name}.",
             )
-        return NamedJob(name=name, store=access, trained=store.find_job(name))
+        trained = job.trained()
+        if record.where == "local" and record.cwd:
+            trained = _with_absolute_weights(trained, Path(record.cwd))
+        params = job.request.get("params")
+        return NamedJob(name=job.name, store=record.store, trained=trained, record=record, asked_params=params)
+
+
+def _with_absolute_weights(trained: TrainedJob, start: Path) -> TrainedJob:
+    """Count the base weights' paths from the folder that the job started in. Elsewhere, models/flux is a Hub repo."""
+
+    def absolute(source: str | None) -> str | None:
+        return str(start / source) if source and os.path.lexists(start / source) else source
+
+    process = trained.settings.process
+    sources: dict[str, Any] = {key: absolute(getattr(process.model, key)) for key in WEIGHTS_KEYS}
+    sources["model_paths"] = {name: absolute(source) for name, source in process.model.model_paths.items()}
+    process = process.model_copy(update={"model": process.model.model_copy(update=sources)})
+    return replace(trained, settings=replace(trained.settings, process=process))
+
+
+def _is_same_store(one: StoreAccess, other: StoreAccess) -> bool:
+    return (one.url, one.volume, one.s3_url) == (other.url, other.volume, other.s3_url)
