@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,17 +99,14 @@ async def read_settings(store: StoreReader, own_records: OwnRecords) -> JobSetti
     return parse_settings(settings)
 
 
-async def fetch_loras(store: StoreReader, loras: Sequence[SavedLora], folder: Path) -> list[Path]:
-    """Download LoRAs into a folder, and return their paths. Nothing there is replaced unless all of them are intact."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
-        partials = {lora.key: Path(scratch, str(number)) for number, lora in enumerate(loras)}
-        found = await store.get(partials)
-        for lora in loras:
-            if not await asyncio.to_thread(is_intact, partials[lora.key], lora):
-                problem = "does not match its checksum" if lora.key in found else "is missing"
-                raise JobError("store", f"{store.job_url}/{lora.key} {problem}. Try again, or choose another step.")
-        return [partials[lora.key].replace(folder / Path(lora.file).name) for lora in loras]
+async def fetch_lora(store: StoreReader, lora: SavedLora, folder: Path) -> Path:
+    """Download a LoRA into a new folder, and return its path. If this raises, the caller must delete the folder."""
+    path = folder / Path(lora.file).name
+    found = await store.get({lora.key: path})
+    if not await asyncio.to_thread(is_intact, path, lora):
+        problem = "does not match its checksum" if found else "is missing"
+        raise JobError("store", f"{store.job_url}/{lora.key} {problem}. Try again, or choose another step.")
+    return path
 
 
 def is_intact(path: Path, lora: SavedLora) -> bool:

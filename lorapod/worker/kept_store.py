@@ -13,7 +13,7 @@ from lorapod.core.settings import Settings
 from lorapod.formats.records import RESUME_FOLDER, SavedLora
 from lorapod.hub.environment import configure_hub
 from lorapod.run_state import scratch
-from lorapod.run_state.trained_job import fetch_loras
+from lorapod.run_state.trained_job import fetch_lora
 from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
 from lorapod.stores.connection import StoreConnection
@@ -72,7 +72,7 @@ class KeptStore:
         if path is None or not path.is_file():
             folder = self._new_cache_folder()
             try:
-                (path,) = await fetch_loras(store, [lora], folder)
+                path = await fetch_lora(store, lora, folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

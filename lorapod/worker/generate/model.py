@@ -10,7 +10,7 @@ from lorapod.bootstrap import trainer
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, Reason
 from lorapod.formats import events
-from lorapod.formats.generation import Base, GenerationPlan, GenerationTask, Picture
+from lorapod.formats.generation import Base, GenerationPlan, GenerationTask, Picture, Placement
 from lorapod.formats.generation_events import Generated
 from lorapod.hardware import nvml
 from lorapod.hardware.device import gpu_of_device
@@ -74,10 +74,11 @@ async def generate_pictures(
         await _wait_for_trainer(session)
     machine = await warm.idle_machine(device)
     workload = await asyncio.to_thread(generation_workload, checked.model, checked.process, weights.paths, pictures)
-    plan = await _plan(session, weights, workload, machine)
+    loaded = warm.generator.placement_of(weights.model, weights.paths)
+    plan = await _plan(weights, workload, machine, loaded)
     while True:
         progress.plan = plan
-        progress.was_loaded = plan.placement == warm.generator.placement_of(weights.model, weights.paths)
+        progress.was_loaded = plan.placement == loaded
         progress.warn(*plan_warnings(checked, plan))
         try:
             await _run_task(session, checked, weights.paths, plan, pictures, on_picture)
@@ -89,6 +90,7 @@ async def generate_pictures(
             if leaner is None:
                 raise
         progress.warn("The GPU ran out of memory, so the request went on with a plan that needs less.")
+        loaded = None  # That error has ended the process.
         plan = leaner
         weights.plan = plan
         weights.overestimated_bytes = budget_of(machine) - plan.budget_bytes
@@ -127,10 +129,9 @@ async def _fetch_weights(session: Session, wanted: GenerationWeights, found: dic
 
 
 async def _plan(
-    session: Session, weights: KnownWeights, workload: GenerationWorkload, machine: Machine
+    weights: KnownWeights, workload: GenerationWorkload, machine: Machine, loaded: Placement | None
 ) -> GenerationPlan:
     """Return the latest plan again if the work has the same sizes, and otherwise search for one."""
-    loaded = session.context.warm.generator.placement_of(weights.model, weights.paths)
     if weights.plan and weights.planned_for == (workload, machine) and weights.plan.placement == loaded:
         return weights.plan
     plan = None

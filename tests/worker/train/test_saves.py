@@ -3,13 +3,14 @@
 import asyncio
 import hashlib
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 import requests
 
 from lorapod.core.errors import JobError
-from lorapod.run_state.trained_job import fetch_loras, find_job
+from lorapod.run_state.trained_job import fetch_lora, find_job
 from lorapod.stores.client import StoreClient
 from lorapod.stores.url import parse_store_url
 from tests.support import FORMAT_1
@@ -37,7 +38,8 @@ def find_and_fetch(url, step, name="n"):
         store = StoreClient(parse_store_url(url, "store"), name, retry_seconds=0)
         try:
             job = await find_job(store, name)
-            return job, await fetch_loras(store, job.saves.loras_at(step), Path("fetched").absolute())
+            folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+            return job, [await fetch_lora(store, lora, folder) for lora in job.saves.loras_at(step)]
         finally:
             await store.close()
 
@@ -93,7 +95,6 @@ def test_the_report_links_each_column_and_the_saves_outlast_the_resume_folder(jo
     folder.write("n_000000004.safetensors", folder.read("n_000000002.safetensors"))
     with pytest.raises(JobError, match="does not match its checksum"):
         find_and_fetch(folder.url, 4)
-    assert steps_in(path) == 4
 
 
 def test_another_trainers_final_lora_survives_further_training(jobs, folder, monkeypatch, tmp_path):
