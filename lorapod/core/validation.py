@@ -73,7 +73,8 @@ SampleSteps = Annotated[int, Field(ge=1, le=1000), BeforeValidator(_parse_number
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_number)]
 Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_parse_number)]
 Resolutions = Annotated[list[Side], Field(min_length=1, max_length=16), BeforeValidator(as_list)]
-Text = Annotated[str, Field(max_length=10_000), AfterValidator(_check_no_nul)]
+MAX_TEXT = 10_000  # characters
+Text = Annotated[str, Field(max_length=MAX_TEXT), AfterValidator(_check_no_nul)]
 PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_check_no_nul)]
 Paths = Annotated[list[PathText], Field(max_length=MAX_CONTROLS), BeforeValidator(as_list)]
 

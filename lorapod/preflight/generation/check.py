@@ -25,6 +25,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
+from lorapod.core.validation import MAX_TEXT
 from lorapod.formats.records import StoredSettings
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.models.spec import Distilled
@@ -93,6 +94,7 @@ def check_generation(
         for entry in params.entries
         if entry.name
     }
+    refuse_secrets({"loras": [job.process.trigger_word for job in trained.values()]}, redactor)
     first = next(iter(trained.values()), None)
     model = _choose_model(request, trained)
     process = parse_process(_block(model, params, first), _CONFIG_PREFIX)
@@ -114,6 +116,7 @@ def check_generation(
     _check_allowed_paths(settings, checked)
     check_fit(model, process)  # its warnings are about training
     _check_prompts(model, params)
+    _check_filled_lengths(params, checked.trigger_word or "")
     return checked
 
 
@@ -276,6 +279,13 @@ def _check_prompts(model: Model, params: GenerateParams) -> None:
             problem = f"takes {limit}, so remove {count - model.max_controls} from the prompt"
         if problem:
             raise _invalid(f"Prompt {number} cannot be generated: {model.key} {problem}.")
+
+
+def _check_filled_lengths(params: GenerateParams, trigger_word: str) -> None:
+    """Raise if the trigger word makes a text too long. A caller can write a job's settings, and so choose that word."""
+    texts = [params.neg, *(text for prompt in params.prompts for text in (prompt.prompt, prompt.neg))]
+    if any(len(fill_trigger(text, trigger_word)) > MAX_TEXT for text in texts if text):
+        raise _invalid(f"With the job's trigger word in it, a prompt has over {MAX_TEXT:,} characters. Shorten it.")
 
 
 def _invalid(message: str) -> JobError:

@@ -16,12 +16,14 @@ from lorapod.demo import MODEL as TOY
 from lorapod.formats.generated_folder import SHARED_NAME, GeneratedFolder
 from lorapod.formats.request_digest import request_digest
 from lorapod.hardware.nvml import GIB
+from lorapod.models import MODELS
 from lorapod.worker import kept_store
 from lorapod.worker.deadline import Deadline
 from tests.support import eventually, weights
 from tests.support.generation import random_lora
 from tests.support.handler import alive
 from tests.support.media import photo
+from tests.support.toy_jobs import toy_job_files, write_toy_job
 
 HANGS = {"prompt": "b", "neg": "time.sleep(600)"}
 
@@ -93,6 +95,15 @@ def test_a_job_of_the_first_release_gives_its_lora_and_its_settings(worker, task
     assert Path(first).read_bytes() == before["finished.safetensors"]
 
 
+@pytest.mark.parametrize("job", [{"name": "toy"}, {"loras": [{"name": "toy"}]}])
+def test_each_step_is_generated_with_its_own_save(worker, tasks, job):
+    store = write_toy_job(steps=(1, 2, 3))
+    result = worker.generate(store=store, step=[2, 1], **job)
+    assert [image["step"] for image in result["images"]] == [2, 1]
+    used = [Path(picture["loras"][0]["files"]["transformer"]).read_bytes() for picture in tasks()[0]["pictures"]]
+    assert used == [Path(store, "toy", f"toy_{step:09d}.safetensors").read_bytes() for step in (2, 1)]
+
+
 def test_a_job_is_found_in_the_output_path_and_the_cache_is_bounded(worker, tasks, stored_jobs, monkeypatch):
     monkeypatch.setattr(kept_store, "CACHE_BYTES", 0)
     result = worker.generate(name="half", output_path=stored_jobs("folder").url)
@@ -153,6 +164,59 @@ def test_the_operators_guards_hold(worker, tasks, stored_jobs, model_site, monke
     monkeypatch.setenv("LORAPOD_PARAM_STEPS", "5")
     assert worker.generate(name="finished", store="elsewhere")["store"] == store.url
     assert not (tmp_path / "out").exists()
+
+
+def test_the_operators_guards_hold_for_a_job_that_is_sent_along(worker, tasks, model_site, monkeypatch, tmp_path):
+    allowed = tmp_path / "allowed"
+    allowed.mkdir()
+    file = str(Path(lora("inside")).rename(allowed / "inside.safetensors"))
+    link = model_site.share(Path(file).read_bytes())
+    outside = str(weights.model_folder(tmp_path / "outside", "flux_dev"))
+    monkeypatch.setenv("LORAPOD_ALLOWED_ROOTS", os.pathsep.join([str(TOY), str(allowed)]))
+    monkeypatch.delenv("LORAPOD_ALLOW_PRIVATE_URLS")
+
+    def send(save=file, trigger_word="ohwx", **base):
+        settings = json.loads(toy_job_files(steps=[1])["result.json"])["settings"]
+        settings["process"]["model"] |= base
+        settings["process"]["trigger_word"] = trigger_word
+        entry = {"name": "n", "job": {"settings": settings, "saves": {"1": {"transformer": save}}}}
+        params = {"loras": [entry], "prompts": ["[trigger] and [trigger]"], "output_path": str(allowed)}
+        return worker.send({"action": "generate", "params": params})
+
+    for base in ({"name_or_path": outside}, {"extras_name_or_path": outside}, {"model_paths": {"vae": outside}}):
+        assert "LORAPOD_ALLOWED_ROOTS" in send(**base)["error"]
+    assert "LORAPOD_ALLOWED_ROOTS" in send(lora())["error"]
+    assert "private" in send(link)["error"]
+    assert "holds a token or key" in send(trigger_word="hf_" + "a" * 34)["error"]
+    assert "Shorten it" in send(trigger_word="a" * 9000)["error"]
+    monkeypatch.setenv("LORAPOD_PARAM_MODEL", "zimage")
+    assert "was trained on flux_dev" in send()["error"]
+    assert tasks() == []
+
+    monkeypatch.delenv("LORAPOD_PARAM_MODEL")
+    monkeypatch.setenv("LORAPOD_PARAM_MODEL_PATH", str(TOY))
+    assert send(name_or_path=outside, model_paths={"vae": outside})["finished"]
+    assert all(Path(path).is_relative_to(TOY) for path in tasks()[0]["base"]["weights"].values())
+
+
+@pytest.mark.parametrize("distilled", [True, False])
+@pytest.mark.long_but("True")
+def test_weights_are_downloaded_once_with_only_the_transformer_that_is_used(worker, tasks, gpu, on_gpu, hub, distilled):
+    model = MODELS["krea2"]
+    for repo in (model.repo, model.distilled.repo):
+        weights.model_folder(hub.repo(repo), model.key)
+        (hub.repo(repo) / "model_index.json").write_text("{}")
+    params = {"model": model.key, "model_path": None, "config": None, "distilled": distilled}
+
+    first = worker.generate(**params)
+    requests_so_far = list(hub.requests)
+    second = worker.generate(**params)
+
+    assert (first["distilled"], first["finished"], second["was_loaded"]) == (distilled, True, True)
+    transformers = [path for path in hub.requests if "/transformer/" in path and path.endswith(".safetensors")]
+    repos = {path.partition("/resolve/")[0].strip("/") for path in transformers}
+    assert repos == {model.distilled.repo if distilled else model.repo}
+    assert hub.requests == requests_so_far
 
 
 def test_a_deployed_worker_needs_a_private_store_and_keeps_no_files(worker, tasks, make_store, monkeypatch, tmp_path):
