@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lorapod.client.generate_command import generate_command
 from lorapod.demo.request import write_demo
 from lorapod.demo.sheet import before_and_after
 from lorapod.formats.records import RESULT_KEY
@@ -31,6 +32,8 @@ def main() -> None:
     sys.stdout.write(f"\nDone in {time.monotonic() - started_at:.0f} s.\n")
     for label, path in files.items():
         sys.stdout.write(f"{label:18}{path}\n")
+    flags = ["--strength", "0,0.6,1", "--store", request["params"]["output_path"]]
+    sys.stdout.write(f"To try the LoRA, run: {generate_command([job_folder.name], ['ohwx on ice'], flags)}\n")
 
 
 def _train(request: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
