@@ -36,6 +36,14 @@ def test_saves_are_listed_and_pulled_one_by_one_or_all_at_once(world):
     assert everything["saves"][-1]["loras"][0]["path"] == everything["loras"][0]["path"]
 
 
+def test_generated_pictures_in_the_jobs_folder_are_not_pulled(world):
+    finished_job(world)
+    world.store.files["generated/0a-1b/001_seed1.png"] = b"a picture"
+    world.store.files["generated/0a-1b/result.json"] = b'{"status": "success", "finished": true}'
+    assert [save["step"] for save in cli_json("pull", "--all")["saves"]] == [2, 4, 6]
+    assert "generated" not in local_files()
+
+
 def test_a_wrong_step_or_a_damaged_save_downloads_nothing(world):
     finished_job(world)
     assert "Choose one of these steps: 2, 4, 6." in run_cli("pull", "--step", "2,3", code=2).stderr
