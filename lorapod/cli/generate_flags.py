@@ -3,15 +3,18 @@
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from lorapod.cli.flags import value_option
+from lorapod.cli.number_lists import split_numbers
 from lorapod.core.errors import JobError
 from lorapod.core.hub_files import WEIGHT_SUFFIXES
+from lorapod.core.validation import format_value
 
-_OWN_STRENGTH = re.compile(r"(?P<source>.+)@(?P<strength>-?(?:\d+\.?\d*|\.\d+))", re.ASCII | re.DOTALL)
+_OWN_STRENGTH = re.compile(r"(?P<source>.+)@(?P<strength>-?(?:\d+[.,]?\d*|\.\d+))", re.ASCII | re.DOTALL)
 _JOB_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _MAX_LIKELY_SAMPLE_STEPS = 150  # A higher --steps was probably meant as --step, and would cost many times more.
 _LIST_PARAMS = ("strength", "step", "seed")
@@ -35,10 +38,11 @@ class GenerateFlags:
         list[str] | None, value_option("TEXT", "A prompt, which is used as it is. Can be repeated.", "--prompt")
     ] = None
     strength: Annotated[
-        str | None, value_option("X", "The LoRA's strength, or several to compare, such as 0.6,0.8,1. Default: 1.")
+        list[str] | None,
+        value_option("X", "The LoRA's strength, or several to compare, such as 0.6,0.8,1. Default: 1."),
     ] = None
     step: Annotated[
-        str | None,
+        list[str] | None,
         value_option(
             "N", "The job's save to use, or several to compare, such as 1000,1500. Default: the LoRA that `pull` gets."
         ),
@@ -49,7 +53,7 @@ class GenerateFlags:
             "IMAGE", "The image to edit, or a clip's first frame: a path or a link. Up to 3 times.", "--control"
         ),
     ] = None
-    seed: Annotated[str | None, value_option("N", "The seed, or several, such as 1,2,3. Default: random.")] = None
+    seed: Annotated[list[str] | None, value_option("N", "The seed, or several, such as 1,2,3. Default: random.")] = None
     max_cost_usd: Annotated[
         str | None,
         value_option("USD", "The spending cap in dollars. Default on RunPod: a generous cap, shown with the quote."),
@@ -98,7 +102,7 @@ def build_generate_request(flags: GenerateFlags) -> dict[str, Any]:
     }
     for name in _LIST_PARAMS:
         if name in params:
-            params[name] = [part.strip() for part in params[name].split(",")]
+            params[name] = split_numbers(f"--{name}", params[name])
     if flags.steps is not None:
         params["sample_steps"] = _sample_steps(flags.steps, flags.sample_steps)
     if flags.no_distilled:
@@ -127,6 +131,23 @@ def _parse_lora(text: str) -> dict[str, str]:
     source = entry["source"]
     if _JOB_NAME.fullmatch(source) and not source.lower().endswith(WEIGHT_SUFFIXES):
         entry["name"] = entry.pop("source")
+    elif os.path.isdir(source):  # noqa: PTH112 (never raises)
+        folder = Path(source).absolute()
+        raise JobError(
+            "invalid_request",
+            f"{source} is a folder. Give a .safetensors file in it. If it is a job's folder, you can also give "
+            f"{folder.name} with --store {folder.parent}.",
+        )
+    elif " " in source and not (source.lower().endswith(WEIGHT_SUFFIXES) or "://" in source or os.path.lexists(source)):
+        raise JobError(
+            "invalid_request", f"{format_value(text)} is no job's name and no file. Put --prompt in front of a prompt."
+        )
+    if "," in entry.get("strength", ""):
+        raise JobError(
+            "invalid_request",
+            f"{format_value(text)} has a comma after its @. Write one strength with a point, as in @0.8. To compare "
+            "several, pass --strength.",
+        )
     return entry
 
 

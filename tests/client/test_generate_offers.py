@@ -48,6 +48,13 @@ def test_a_lora_argument_is_a_job_or_a_file_with_its_own_strength():
     ]
 
 
+def test_a_list_may_be_repeated_and_have_spaces():
+    flags = GenerateFlags(strength=["0,1", "0.6, 0.8\N{FULLWIDTH COMMA}8"], step=["250,500", "1"], seed=["1,234"])
+    params = build_generate_request(flags)["params"]
+    assert params["strength"] == ["0", "1", "0.6", "0.8", "8"]
+    assert (params["step"], params["seed"]) == (["250", "500", "1"], ["1", "234"])
+
+
 def test_mistakes_name_their_fix():
     store = write_toy_job()
     file = str(toy_lora("style"))
@@ -59,6 +66,13 @@ def test_mistakes_name_their_fix():
         (["toy", "--prompt", "a", "--steps", "1,2"], "pass --step, with no s"),
         (["toy", "--prompt", "a", "--model", "zimage"], "trained on flux_dev"),
         (["other", "--prompt", "a"], "no job named other"),
+        (["toy", "--prompt", "a", "cat"], "put the prompt in quotes"),
+        (["toy", "ohwx on a beach"], "Put --prompt in front"),
+        (["toy@0,8", "--prompt", "a"], "as in @0.8"),
+        (["trained/toy/", "--prompt", "a"], f"give toy with --store {store}"),
+        (["toy", "--prompt", "a", "--strength", "0.6,", "0.8"], "the space after it"),
+        *((["toy", "--prompt", "a", "--strength", text], "with a point") for text in ("0,8", "1,25", "0,6,1")),
+        *((["toy", "--prompt", "a", "--step", text], "without a comma") for text in ("1,500", "10,000")),
         ([file, "--prompt", "a", "--step", "1"], "give a job's name"),
         ([file, "--prompt", "a"], "Set --model"),
         (["missing.safetensors", "--prompt", "a"], "does not exist"),
