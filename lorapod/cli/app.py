@@ -327,7 +327,7 @@ def saves(name: JobNameArgument = None, as_json: JsonFlag = False) -> None:
 def pull(
     name: JobNameArgument = None,
     step: Annotated[
-        str | None, value_option("N", "Download only the save of this step, or of several, such as 1000,1500.")
+        list[str] | None, value_option("N", "Download only the save of this step, or of several, such as 1000,1500.")
     ] = None,
     all_saves: Annotated[bool, Option("--all", help="Also download every save.")] = False,
     out: OutFlag = None,
@@ -343,7 +343,7 @@ def pull(
     if step is None and not all_saves:
         _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
     _run(
-        lambda terminal: run_pull_saves(terminal, name, steps_text=step, all_saves=all_saves, out=out), as_json=as_json
+        lambda terminal: run_pull_saves(terminal, name, step_texts=step, all_saves=all_saves, out=out), as_json=as_json
     )
 
 

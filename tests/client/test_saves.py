@@ -25,7 +25,7 @@ def test_saves_are_listed_and_pulled_one_by_one_or_all_at_once(world):
     assert [line.split()[0] for line in run_cli("saves").stdout.splitlines()] == ["Step", "2", "4", "6"]
     assert not any("path" in save["loras"][0] for save in cli_json("saves", "n")["saves"])
 
-    pulled = cli_json("pull", "n", "--step", "4, 2")["saves"]
+    pulled = cli_json("pull", "n", "--step", "4, 2", "--step", "4")["saves"]
     assert [steps_in(save["loras"][0]["path"]) for save in pulled] == [2, 4]
     assert local_files() == ["n_2.safetensors", "n_4.safetensors"]
     assert job.saves()[:2] == pulled
@@ -47,6 +47,7 @@ def test_generated_pictures_in_the_jobs_folder_are_not_pulled(world):
 def test_a_wrong_step_or_a_damaged_save_downloads_nothing(world):
     finished_job(world)
     assert "Choose one of these steps: 2, 4, 6." in run_cli("pull", "--step", "2,3", code=2).stderr
+    assert "without a comma" in run_cli("pull", "--step", "1,000", code=2).stderr
     assert "must be a whole number" in run_cli("pull", "--step", "best", code=2).stderr
     assert "only one of --step and --all" in run_cli("pull", "--step", "2", "--all", code=2).stderr
     world.store.files["n_2.safetensors"] = world.store.files["n_4.safetensors"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.cli.commands.jobs import command_name, download_result, job_to_pull, print_how_to_try
+from lorapod.cli.number_lists import split_numbers
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client, Job
 from lorapod.core.errors import JobError
@@ -48,11 +49,11 @@ def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
 
 
 def run_pull_saves(
-    terminal: Terminal, name: str | None, *, steps_text: str | None, all_saves: bool, out: Path | None
+    terminal: Terminal, name: str | None, *, step_texts: list[str] | None, all_saves: bool, out: Path | None
 ) -> ExitCode:
-    if all_saves and steps_text is not None:
+    if all_saves and step_texts is not None:
         raise JobError("invalid_request", "--all includes every step. Pass only one of --step and --all.")
-    steps = None if steps_text is None else [_parse_step(part) for part in steps_text.split(",")]
+    steps = None if step_texts is None else [_parse_step(part) for part in split_numbers("--step", step_texts)]
     job = job_to_pull(terminal, name)
     with terminal.spinner("Downloading") as spinner:
         saves = job.fetch_saves(steps, out, lambda file: spinner.update(terminal.safe_text(f"Downloading {file}")))
