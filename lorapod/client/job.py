@@ -39,7 +39,8 @@ from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path
 from lorapod.formats.records import LOG_KEY
-from lorapod.run_state.saves import JobSaves
+from lorapod.run_state.job_settings import JobSettings
+from lorapod.run_state.saves import JobSaves, OwnRecords
 from lorapod.run_state.trained_job import TrainedJob
 from lorapod.runpod_api.http import RefusedError
 from lorapod.runpod_api.rest import Pod
@@ -327,7 +328,7 @@ class Job:
         found.loras_at(None)
         records = own_files.records()
         assert records is not None  # Without them, the job would have no LoRAs.
-        return TrainedJob(found, self.store().read_settings(records))
+        return TrainedJob(found, self._settings(records))
 
     def fetch_saves(
         self,
@@ -388,7 +389,10 @@ class Job:
         loras = self._find_saves(own_files).loras_at(step)
         records = own_files.records()
         assert records is not None  # Without them, the job would have no LoRAs.
-        return publish.publish_save(self.store(), records, loras, destination, self.folder, on_file)
+        settings = self._settings(records)
+        return publish.publish_save(
+            self.store(), records, settings, loras, destination, folder=self.folder, on_file=on_file
+        )
 
     def recover(self, on_start: Callable[[str], None] = lambda message: None) -> None:
         """Have an ended job's kept pods upload their saves and remove themselves, and wait for that.
@@ -522,6 +526,9 @@ class Job:
         record = self._job_folder.read()
         result = newest_result(record, own_files, self.store())
         return saves.find_saves(record, own_files, self.store(), result, is_quick=False)
+
+    def _settings(self, records: OwnRecords) -> JobSettings:
+        return saves.with_absolute_weights(self.store().read_settings(records), self._job_folder.read())
 
     def _own_files(self) -> OwnFiles:
         self._require_training()

@@ -24,6 +24,7 @@ from lorapod.formats.records import Save, SavedLora, StoredAttempt, StoredPrevie
 from lorapod.hub import lookups
 from lorapod.report.push_to_hub import put_with_card, repo_location
 from lorapod.report.summary import LoraFile, TrainingSummary
+from lorapod.run_state.job_settings import JobSettings
 from lorapod.run_state.saves import OwnRecords
 from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
@@ -63,13 +64,15 @@ def check_repo(repo: str, store: StoreLocation, *, public: bool) -> StoreLocatio
 def publish_save(
     store: JobStore,
     records: OwnRecords,
+    settings: JobSettings,
     loras: list[SavedLora],
     destination: Destination,
+    *,
     folder: Path,
     on_file: Callable[[str], None],
 ) -> Result:
     """Download the LoRAs to `folder`, and push them with their model card in one commit."""
-    settings = store.read_settings(records)
+    settings = settings.with_weights(_without_folders)
     step = max(lora.step for lora in loras)
     paths = {lora.key: folder / lora.file for lora in loras}
     repo = StoreClient(destination.location, "", destination.retry_seconds)
@@ -120,6 +123,11 @@ def publish_save(
         "files": list(files),
         "warnings": warnings,
     }
+
+
+def _without_folders(source: str) -> str:
+    """Keep only the last part of a local path for the model card. The rest often has the user's name."""
+    return f"/path/to/{Path(source).name}" if source.startswith(("/", "~")) else source
 
 
 def _require_visibility(repo: StoreClient) -> None:

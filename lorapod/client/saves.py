@@ -1,5 +1,6 @@
 """Listing and downloading the saves of one of this computer's jobs."""
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lorapod.core.results import Result
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import Save
 from lorapod.models import Expert
+from lorapod.run_state.job_settings import JobSettings
 from lorapod.run_state.recommendation import Recommendation
 from lorapod.run_state.saves import JobSaves, dump_saves, save_of_result
 
@@ -27,6 +29,14 @@ def find_saves(record: JobRecord, own_files: OwnFiles, store: JobStore, result: 
     is_at_top = own_files.owns_folder and not record.recovered_folder_of(result)
     may_list = not record.store.volume or not (is_quick or records.latest_list)
     return store.find_saves(records, known=save_of_result(result) if is_at_top else None, may_list=may_list)
+
+
+def with_absolute_weights(settings: JobSettings, record: JobRecord) -> JobSettings:
+    """Count a local job's paths from the folder that it started in. Anywhere else, models/flux is a Hub repo."""
+    if record.where != "local" or not record.cwd:
+        return settings
+    start = Path(record.cwd)
+    return settings.with_weights(lambda source: str(start / source) if os.path.lexists(start / source) else source)
 
 
 def saves_of_result(record: JobRecord, own_files: OwnFiles, store: JobStore, result: Result, folder: Path) -> Result:

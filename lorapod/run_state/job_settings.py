@@ -1,6 +1,7 @@
 """The settings that a job keeps in its records, so that its LoRAs can be used without its request or its dataset."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -39,6 +40,13 @@ class JobSettings:
     has_own_prompts: bool  # false if the previews' prompts may be captions
     previews_have_inputs: bool  # whether a preview was made from a control image or a start picture
     uses_builtin_trainer: bool
+
+    def with_weights(self, change: Callable[[str], str]) -> "JobSettings":
+        """Return a copy in which `change` has been applied to each source of the base weights."""
+        base = self.process.model
+        sources: dict[str, Any] = {key: change(getattr(base, key)) for key in WEIGHTS_KEYS if getattr(base, key)}
+        sources["model_paths"] = {name: change(source) for name, source in base.model_paths.items()}
+        return replace(self, process=self.process.model_copy(update={"model": base.model_copy(update=sources)}))
 
 
 def settings_to_store(

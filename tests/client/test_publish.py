@@ -50,6 +50,8 @@ def test_a_save_goes_to_a_private_repo_with_its_own_card_and_no_caption(laptop, 
     assert 'prompt="ohwx"' in texts(body, ".//pre")[0]
     assert "for 4 steps" in (repo / card).read_text()
     assert "Private" not in (repo / card).read_text()
+    assert str(laptop.folder.parent) not in (repo / card).read_text()
+    assert "/path/to/" in (repo / card).read_text()
 
 
 def test_nothing_of_the_users_is_replaced_or_made_public_without_a_flag(laptop, the_hub):

@@ -67,3 +67,4 @@ def test_another_jobs_saves_are_neither_listed_nor_pulled(world):
     job.cancel()
     assert (job.saves(), job.fetch()["saves"]) == ([], [])
     assert "n has no LoRA in the store" in run_cli("pull", "--step", "6", code=2).stderr
+    assert "n has no LoRA in its store, " in run_cli("saves").stdout

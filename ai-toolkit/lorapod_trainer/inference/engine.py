@@ -67,8 +67,9 @@ class Engine:
     def run(self, task: GenerationTask) -> None:
         """Generate and write the pictures of a task that has this engine's base."""
         loras = TaskLoras(self._family, task.pictures, self._reporter)
-        with self._timed("swapping"):
-            loras.check_headers()
+        if self._model is None or len(loras.stacks) > 1:  # otherwise they are read at once, which checks them too
+            with self._timed("swapping"):
+                loras.check_headers()
         with self._timed("encoding"):
             inputs = self._inputs_of(task)
         encoded = self._encode(inputs)

@@ -26,7 +26,7 @@ def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
         status = job.refresh()
         found = job.compare_saves()
     if not found["saves"]:
-        terminal.answer(f"{job.name} has no LoRA in the store.")
+        terminal.answer(f"{job.name} has no LoRA in its store, {job.store().location}.")
     else:
         if not terminal.as_json:
             _print_scores(terminal, found["saves"], found["recommended_step"])

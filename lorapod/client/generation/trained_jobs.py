@@ -1,9 +1,8 @@
 """The training jobs that a `generate` request names."""
 
 import contextlib
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
 from lorapod.core.urls import is_link
 from lorapod.formats.records import Save, SavedLora
-from lorapod.run_state.job_settings import WEIGHTS_KEYS
 from lorapod.run_state.trained_job import TrainedJob, is_intact
 
 
@@ -118,23 +116,8 @@ def _recorded_job(services: Services, job_folder: JobFolder) -> NamedJob:
                 f"place that now holds the folder {job.name}.",
             )
         trained = job.trained()
-        if record.where == "local" and record.cwd:
-            trained = _with_absolute_weights(trained, Path(record.cwd))
         params = job.request.get("params")
         return NamedJob(name=job.name, store=record.store, trained=trained, record=record, asked_params=params)
-
-
-def _with_absolute_weights(trained: TrainedJob, start: Path) -> TrainedJob:
-    """Count the base weights' paths from the folder that the job started in. Elsewhere, models/flux is a Hub repo."""
-
-    def absolute(source: str | None) -> str | None:
-        return str(start / source) if source and os.path.lexists(start / source) else source
-
-    process = trained.settings.process
-    sources: dict[str, Any] = {key: absolute(getattr(process.model, key)) for key in WEIGHTS_KEYS}
-    sources["model_paths"] = {name: absolute(source) for name, source in process.model.model_paths.items()}
-    process = process.model_copy(update={"model": process.model.model_copy(update=sources)})
-    return replace(trained, settings=replace(trained.settings, process=process))
 
 
 def _is_same_store(one: StoreAccess, other: StoreAccess) -> bool:
