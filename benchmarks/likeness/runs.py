@@ -60,8 +60,6 @@ RUNS: dict[Half, list[Run]] = {
         Run(16, TOADSTOOL, 48, TOO_MANY_STEPS, regularised=True, ema=False),
         Run(17, TOADSTOOL, 24, TOO_FEW_STEPS, regularised=False, ema=False),
         Run(18, SAILBOAT, 12, TOO_FEW_STEPS, regularised=True, ema=False),
-    ],
-    "reported": [
         Run(19, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=False, ema=True),
         Run(20, SAILBOAT, 48, TOO_MANY_STEPS, regularised=False, ema=True),
         Run(21, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=True, ema=False),
@@ -74,6 +72,20 @@ RUNS: dict[Half, list[Run]] = {
         Run(28, TOADSTOOL, 24, TOO_MANY_STEPS, regularised=True, ema=True),
         Run(29, SAILBOAT, 24, TOO_FEW_STEPS, regularised=True, ema=True),
         Run(30, TOADSTOOL, 12, TOO_FEW_STEPS, regularised=False, ema=False),
+    ],
+    "reported": [
+        Run(31, SAILBOAT, 6, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(32, TOADSTOOL, 48, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(33, SAILBOAT, 6, TOO_MANY_STEPS, regularised=True, ema=False),
+        Run(34, TOADSTOOL, 24, TOO_MANY_STEPS, regularised=True, ema=False),
+        Run(35, SAILBOAT, 48, TOO_FEW_STEPS, regularised=True, ema=False),
+        Run(36, TOADSTOOL, 6, TOO_FEW_STEPS, regularised=False, ema=True),
+        Run(37, TOADSTOOL, 6, TOO_MANY_STEPS, regularised=False, ema=False),
+        Run(38, TOADSTOOL, 12, TOO_MANY_STEPS, regularised=False, ema=True),
+        Run(39, SAILBOAT, 12, TOO_MANY_STEPS, regularised=False, ema=False),
+        Run(40, SAILBOAT, 24, TOO_MANY_STEPS, regularised=True, ema=True),
+        Run(41, TOADSTOOL, 24, TOO_FEW_STEPS, regularised=True, ema=True),
+        Run(42, SAILBOAT, 12, TOO_FEW_STEPS, regularised=False, ema=False),
     ],
 }
 
