@@ -99,6 +99,7 @@ class Saved(_Event):
     last_loss: float | None = None  # the latest probe loss
     best_steps: dict[str, int] = {}  # with validation: by expert's name, the step of the best checkpoint
     best_validation: float | None = None  # the mean of each expert's lowest validation loss
+    validations_since_best: int = 0
     scores: list[Scores] = []  # of the rounds so far. Those of this step follow in a Scored event
     peak_memory_bytes: int | None = None
     seconds: float | None = None  # how long the save took, if it included a checkpoint
@@ -116,6 +117,7 @@ class Saved(_Event):
             last_loss=next((probe.loss for probe in reversed(probes) if probe.step != 0), None),
             best_steps=history.best_steps(step, is_last=is_last),
             best_validation=statistics.fmean(best_losses) if best_losses else None,
+            validations_since_best=history.validations_since_best,
             scores=_scores_to_send(history.scores),
         )
 

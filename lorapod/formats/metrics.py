@@ -64,6 +64,11 @@ class TrainingHistory(BaseModel):
     def model_post_init(self, context: object) -> None:
         self._count_validations_since_best()
 
+    @property
+    def validations_since_best(self) -> int:
+        """How many validations in a row have improved no expert."""
+        return self._validations_since_best
+
     def add(self, evaluation: Evaluation) -> None:
         self.evaluations.append(evaluation)
         self._count_validations_since_best()

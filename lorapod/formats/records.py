@@ -104,10 +104,16 @@ class StoredSettings(BaseModel):
 
 
 class StoredValidation(BaseModel):
-    """The validation settings that a job ran with."""
+    """The validation settings that a job ran with, and how much of the patience it has used."""
 
     every: int
     patience: int
+    without_improvement: int | None = None  # validations in a row, at the last save. Format 1 lacks it
+
+    @property
+    def used_patience(self) -> int:
+        """The highest patience with which a job that has stopped early would stop at the same step."""
+        return max(self.patience, self.without_improvement or 0)
 
 
 class StoredFailure(BaseModel):

@@ -10,7 +10,10 @@ def asks_for_no_more(process: ProcessConfig, result: StoredResult) -> bool:
 
 
 def _would_stop_early_again(process: ProcessConfig, finished: StoredResult) -> bool:
-    """Tell whether the job stopped early, and this request has no more patience than it had."""
+    """Tell whether the job stopped early, and this request has too little patience to get past that stop.
+
+    A job also waits until it memorises, so it often stops long after its own patience has run out.
+    """
     if finished.stop_reason != "early_stop" or not process.validation or not finished.validation:
         return False
-    return 0 < process.validation.patience <= finished.validation.patience
+    return 0 < process.validation.patience <= finished.validation.used_patience

@@ -126,8 +126,8 @@ def _report_if_finished(job: TrainerJob, start: StartingPoint, reporter: Reporte
     saved = start.group.from_first(lambda: resume.finished_save(job, checkpoint.step, start.history))
     if saved is None:
         return False
-    limit = "validation.patience" if start.history.has_stalled(checkpoint.step, job.process) else "steps"
-    log.info("%s is finished, with %d steps. Raise %s to train further.", job.outputs.name, checkpoint.step, limit)
+    fix = "Set validation.patience to 0" if start.history.has_stalled(checkpoint.step, job.process) else "Raise steps"
+    log.info("%s is finished, with %d steps. %s to train further.", job.outputs.name, checkpoint.step, fix)
     reporter.emit(saved)
     return True
 

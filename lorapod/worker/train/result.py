@@ -7,7 +7,9 @@ from typing import Any
 
 from lorapod.config.presets import has_own_prompts
 from lorapod.config.samples import previews_of
+from lorapod.config.schema import ValidationConfig
 from lorapod.core.results import Result
+from lorapod.formats.events import Saved
 from lorapod.formats.output_folder import first_and_last_previews
 from lorapod.formats.records import (
     MAX_PROMPT_LENGTH,
@@ -17,6 +19,7 @@ from lorapod.formats.records import (
     StoredLora,
     StoredResult,
     StoredSave,
+    StoredValidation,
 )
 from lorapod.preflight.dataset import sources_digest
 from lorapod.preflight.validate import CheckedJob
@@ -99,7 +102,7 @@ def trained_outcome(session: Session, checked: CheckedJob, dataset: JobDataset |
         "finished": finished,
         "stop_reason": stop_reason,
         "loss": _loss(save),
-        "validation": validation and validation.model_dump(include={"every", "patience"}),
+        "validation": validation and _validation(validation, progress.saved),
         "trainable_parameters": progress.ready and progress.ready.trainable_parameters,
         "peak_memory_bytes": progress.saved and progress.saved.peak_memory_bytes,
         "dataset": dataset and dataset.job.report,
@@ -199,6 +202,11 @@ def _samples(session: Session) -> list[dict[str, Any]]:
     stored = session.uploader.stored_previews
     previews = first_and_last_previews([stored[slot] for slot in sorted(stored)])
     return [preview.model_dump() | {"prompt": preview.prompt[:MAX_PROMPT_LENGTH]} for preview in previews]
+
+
+def _validation(settings: ValidationConfig, saved: Saved | None) -> dict[str, Any]:
+    count = saved.validations_since_best if saved else None
+    return StoredValidation(every=settings.every, patience=settings.patience, without_improvement=count).model_dump()
 
 
 def _loss(save: StoredSave | None) -> dict[str, Any]:
