@@ -125,7 +125,8 @@ class _Loop:
         is_last = self._has_ended()
         if parts.previewer.due_at_start(self._step, is_last=is_last):
             return True
-        is_previewed = parts.previewer.is_due(self._step, is_last=is_last)
+        was_last = not parts.previewer.is_missing(self._step)  # a job that is trained further has its final previews
+        is_previewed = was_last or parts.previewer.is_due(self._step, is_last=is_last)
         return is_previewed and parts.scorer.is_due(self._step) and parts.scorer.has_encoder()
 
     def _train_until_pause(self) -> None:
@@ -233,7 +234,10 @@ class _Loop:
         if best_of(history.scores) is history.scores[-1]:
             with parts.stepper.released_weights():
                 parts.best_weights.keep()
-        if self._has_ended():  # a job that is sent again takes its choice from the final checkpoint
+        # A job file that is run again takes its choice from the final checkpoint. A worker has it in its result, and
+        # would only upload gigabytes a second time.
+        is_workers_job = bool(self._process.fingerprint)
+        if self._has_ended() and not is_workers_job:
             self._is_saved = False
 
     def _report_validation(self) -> None:

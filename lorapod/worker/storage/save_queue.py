@@ -34,6 +34,10 @@ class SaveQueue:
     def has_checkpoint(self) -> bool:
         return any(pending.checkpoint for pending in self.saves)
 
+    def has_final_checkpoint(self, step: int) -> bool:
+        """Tell whether a final save of this step still has its checkpoint to send."""
+        return any(pending.checkpoint and pending.saved.final and pending.saved.step == step for pending in self.saves)
+
     def add(self, saved: events.Saved, *, with_loras: bool, with_checkpoint: bool) -> None:
         self._count += 1
         pending = PendingUpload(

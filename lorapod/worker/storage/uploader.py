@@ -154,9 +154,11 @@ class Uploader:
         is_stopping = self._deadline.stop.is_set()
         self._has_new_save = True
         self._has_last_save = saved.final or is_stopping
+        # With validation, the final save is announced again once it is scored. The upload of its checkpoint goes on.
+        is_repeated = saved.final and saved.seconds is None and self._queue.has_final_checkpoint(saved.step)
         # A resumed trainer announces the save that it starts from, whose checkpoint the store may have already.
         is_new = saved.seconds is not None or saved.step not in checkpoints_among(self._lease.keys)
-        with_checkpoint = is_new and self._outputs.checkpoint(saved.step).exists()
+        with_checkpoint = is_new and not is_repeated and self._outputs.checkpoint(saved.step).exists()
 
         now = time.monotonic()
         is_optional = self._is_hub and not self._has_last_save and self._retention.is_temporary(saved.step)
@@ -172,7 +174,7 @@ class Uploader:
         # The last save interrupts the upload in progress, unless only that upload can still arrive in time.
         has_time = self._deadline.seconds_left() > max(self._durations, default=math.inf)
         is_given_up = is_stopping and (has_time or self._lease.store.failure is not None)
-        if self._upload and (saved.final or is_given_up):
+        if self._upload and (saved.final or is_given_up) and not is_repeated:
             self._upload.cancel()
 
     def _is_urgent(self) -> bool:

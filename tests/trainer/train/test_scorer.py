@@ -43,6 +43,12 @@ def test_scores_leave_training_alone_and_are_the_same_after_a_resume(run, scorin
     assert scores_in(curves(run(output_path="resumed", **JOB))) == scores
 
 
+def test_a_job_that_is_trained_further_keeps_the_scores_of_a_final_save_between_two_rounds(run, monkeypatch):
+    script_likeness(monkeypatch, [0.1, 0.2, 0.3])
+    run(**JOB | {"steps": 1, "sample_every": 2})
+    assert curves(run(**JOB | {"sample_every": 2}))["likeness"] == [(0, 0.1), (1, 0.2), (2, 0.3)]
+
+
 @pytest.mark.long
 def test_drift_is_from_the_base_model_whatever_step_0_shows(run, scoring):
     first = run(**JOB)

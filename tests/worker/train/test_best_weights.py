@@ -30,7 +30,7 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
             assert hashlib.sha256(store.read(lora["file"])).hexdigest() == lora["sha256"]
         return result
 
-    result = send(3)
+    result = send(2)
     curves = read_metrics(store.read("metrics.jsonl"))
     best = 2
     assert curves["likeness"][-1] == (5, 0.69)
@@ -48,8 +48,11 @@ def test_an_early_stop_is_a_finished_job_whose_best_lora_is_kept(tiny, tmp_path,
     assert len(result["dataset"]["held_out"]) == 1
     assert result["replayed"] is False
     assert json.loads(store.read("result.json"))["stop_reason"] == "early_stop"
+    puts = [request.path for request in store.proxy.seen if request.method == "PUT"]
+    assert sum(path.endswith("000000005.checkpoint") for path in puts) == 1
+    assert result["validation"] == {"every": 1, "patience": 2, "without_improvement": 4}
 
-    again = send(2, steps=90)
+    again = send(4, steps=90)  # more patience, but too little to get past the stop
     assert again["replayed"] is True
     assert again["stop_reason"] == "early_stop"
     assert again["loss"] == result["loss"]

@@ -78,6 +78,23 @@ def test_the_last_save_does_not_wait_for_an_earlier_one(jobs, s3):
     assert s3.checkpoints() == [6]
 
 
+def test_a_final_save_that_is_announced_again_does_not_restart_the_upload_of_its_checkpoint(jobs, s3, monkeypatch):
+    again = "def preview():\n    while step == 6 and not Path(%r).exists(): time.sleep(0.01)\n    if step: save(False)"
+    monkeypatch.setenv("AT_START", again % str(Path("go").absolute()))
+    announced_again = threading.Event()
+    real_finish = uploader.Uploader.finish
+    monkeypatch.setattr(uploader.Uploader, "finish", lambda self: real_finish(self) or announced_again.set())
+
+    def hold_the_final_checkpoint(request):
+        if request.method == "PUT" and request.path.endswith("6.checkpoint"):
+            Path("go").touch()
+            announced_again.wait(120)
+
+    s3.proxy.fault = hold_the_final_checkpoint
+    result = jobs(s3)
+    assert (result["finished"], uploads(s3).count(6), s3.checkpoints()[-1]) == (True, 1, 6)
+
+
 def test_loras_that_pile_up_lengthen_the_margin_before_a_deadline(jobs, s3, monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(uploader, "time", SimpleNamespace(monotonic=lambda: clock.now))
