@@ -27,7 +27,7 @@ from lorapod.core.redact import Redactor
 from lorapod.core.settings import LOCAL_JOB_ID, Settings, absolute_path
 from lorapod.core.urls import is_link, is_stored
 from lorapod.data.default_samples import fit_previews
-from lorapod.data.items import ScannedDataset
+from lorapod.data.items import ScannedDataset, is_scorable
 from lorapod.data.report import dataset_report
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import OWNER_FILE
@@ -141,7 +141,8 @@ def with_datasets(
         block["train"]["disable_sampling"] = True
     block["network"]["linear_alpha"] = job.process.network.lora_alpha
     process = parse_process(block, _CONFIG_PREFIX)
-    for index, preview in enumerate(previews_of(model, process)):
+    previews = previews_of(model, process)
+    for index, preview in enumerate(previews):
         problem = control_problem(model, preview)
         if problem:
             prompt = option_name(f"params.sample_prompts[{index}]", f"--sample-prompt number {index + 1}")
@@ -154,6 +155,12 @@ def with_datasets(
         warnings.append(
             "There are no captions and no trigger_word, so a prompt has no words with which to ask for your subject. "
             f"Set {param_with_flag('trigger_word')}, or add captions."
+        )
+    lacks_subject = bool(previews) and not any(preview.shows_subject for preview in previews)
+    if is_scored and is_scorable(datasets) and lacks_subject:
+        warnings.append(
+            "No preview prompt asks for your subject, so the previews are not scored and no save is recommended. "
+            f"Put the trigger word into one of the {option_name('params.sample_prompts', '--sample-prompt texts')}."
         )
     return PreparedJob(
         name=job.name,

@@ -28,9 +28,10 @@ def start_download(session: Session, job: PreparedJob) -> asyncio.Task[None] | N
 
 
 def warn_if_too_late(session: Session, download: asyncio.Task[None] | None) -> None:
-    """Give the job's warning if training has finished before the download."""
-    is_finished = session.progress.saved and session.progress.saved.final
-    if download and is_finished and download.cancel():
+    """Give the job's warning if training has ended before the download, and has left previews without scores."""
+    first_step = session.progress.resumed_from or 0
+    has_new_previews = any(step > first_step for step, _ in session.uploader.stored_previews)
+    if download and has_new_previews and download.cancel():
         cause = f"The download of {download.get_name()} had not finished when training ended."
         session.progress.warn(no_scores_warning(cause))
 

@@ -1,9 +1,15 @@
 """The scores and the recommended save in a result and in its report."""
 
+import asyncio
 import json
+import signal
 from pathlib import Path
 
+import pytest
+
 from lorapod.data.default_samples import DRIFT_PROMPT
+from lorapod.worker.train import score_model
+from tests.support.handler import send
 from tests.support.media import photos
 from tests.support.pages import parsed, section, texts
 from tests.support.scores import PEAK_AT_2, RISING, score_in_quick_trainer, use_stand_in_encoder
@@ -55,6 +61,34 @@ def test_a_trainer_that_ends_before_its_second_final_save_still_returns_the_reco
     result = jobs(folder, sample_every=2, validation=True, dataset_path=str(photos(Path("more"), 4)))
     assert (result["recommended_step"], result["loss"]["best_step"]) == (6, 6)
     assert result["loras"] == result["last_loras"]
+
+
+def test_own_prompts_that_all_lack_the_trigger_word_get_a_warning_before_the_job(jobs, monkeypatch):
+    use_stand_in_encoder(monkeypatch)
+
+    def warns(*prompts):
+        request = jobs.request(trigger_word="ohwx", sample_prompts=list(prompts)) | {"action": "plan"}
+        return any("not scored" in warning for warning in send(request)["warnings"])
+
+    assert (warns("a cat"), warns("a cat", "ohwx runs"), warns()) == (True, False, False)
+
+
+@pytest.mark.parametrize("stop_at, warnings", [(0, 0), (2, 1), (99, 1)])
+def test_a_download_that_hangs_is_reported_once_it_has_cost_a_round(jobs, folder, monkeypatch, stop_at, warnings):
+    use_stand_in_encoder(monkeypatch)
+    monkeypatch.setattr(score_model, "provide_weights", lambda *_: asyncio.Event().wait())
+    does = f"if step == {stop_at}: Path({str(Path('held').absolute())!r}).touch()\n{jobs.held_at(stop_at)}"
+
+    async def run():
+        job = jobs.start(folder, does=does, sample_every=2)
+        await jobs.until(lambda: job.done() or Path("held").exists())
+        if not job.done():
+            signal.raise_signal(signal.SIGTERM)
+        return await job
+
+    result = asyncio.run(run())
+    assert result["finished"] == (stop_at == 99)
+    assert sum("not scored" in warning for warning in result["warnings"]) == warnings
 
 
 def test_a_job_without_scores_recommends_nothing(jobs, folder):
