@@ -134,7 +134,7 @@ def _require_more_steps(record: JobRecord, steps: int | None) -> None:
         raise JobError(
             "invalid_request",
             f"{record.name} stopped early because it had begun to memorise, so more steps would train nothing. To "
-            "train it further, start it again under the same name with a higher validation.patience.",
+            "train it further, start it again under the same name with validation.patience set to 0.",
         )
     total = _current_total(record)
     how_to_add = f"To add 500, set {param_name('steps')} to +500."

@@ -223,5 +223,5 @@ def _describe_stored(offer: Offer, finished: StoredResult | None, checkpoint_ste
 
 
 def _how_to_train_further(finished: StoredResult) -> str:
-    limit = "validation.patience" if finished.stop_reason == "early_stop" else param_name("steps")
-    return f"To train it further, raise {limit}. For a new job, choose another {param_name('name')}."
+    fix = "set validation.patience to 0" if finished.stop_reason == "early_stop" else f"raise {param_name('steps')}"
+    return f"To train it further, {fix}. For a new job, choose another {param_name('name')}."
