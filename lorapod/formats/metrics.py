@@ -127,8 +127,7 @@ class TrainingHistory(BaseModel):
 
         `patience` validations in a row must have improved no expert, and the LoRA must be memorising. A job with scores
         also waits until its likeness has levelled off, and ends on a previewed step. That step's own scores do not
-        count, because they come after its save, which must know whether it is the final one. A job without scores
-        cannot tell whether its likeness still rises, so it waits until its loss is no better than before training.
+        count, because they come after its save, which must know whether it is the final one.
         """
         if not (process.validation and 0 < process.validation.patience <= self._validations_since_best):
             return False
@@ -138,8 +137,8 @@ class TrainingHistory(BaseModel):
         every = process.sample.sample_every
         if every and are_current(earlier, step):
             return step % every == 0 and has_levelled_off(earlier)
-        validations = self.evaluations_of("validation")
-        return validations[-1].loss >= validations[0].loss
+        awaits_first_scores = self.score_basis is not None and step <= self.score_basis.since_step + every
+        return not awaits_first_scores
 
     def is_memorising(self, step: int) -> bool:
         """Return whether the validation losses up to this step show that the LoRA memorises its pictures."""

@@ -21,8 +21,7 @@ _RECENT_ROUNDS = 2
 _PLATEAU_ROUNDS = 3
 _PLATEAU_RISE = 0.02
 _MORE_DRIFT = 0.1
-_HIGH_DRIFT = 0.5
-_LOST_SHARE = 0.5  # of the validation loss's fall
+_HIGH_DRIFT = 0.3
 
 
 class Scores(BaseModel):
@@ -60,15 +59,11 @@ def scores_in(curves: Mapping[str, Sequence[tuple[int, float]]]) -> list[Scores]
 
 
 def is_memorising(validation_losses: Sequence[float]) -> bool:
-    """Tell whether the validation loss has climbed back at least half of the way from its lowest to its first value.
+    """Tell whether the validation loss is as high again as it was before training.
 
-    A loss that has only stopped falling is no warning, because the likeness improves for long after that.
+    A loss that has only begun to rise is no warning, because the likeness improves for long after that.
     """
-    if len(validation_losses) < 2:
-        return False
-    first, *trained = validation_losses
-    lowest = min(trained)
-    return trained[-1] - lowest >= _LOST_SHARE * (first - lowest)
+    return len(validation_losses) > 1 and validation_losses[-1] >= validation_losses[0]
 
 
 def best_of(rounds: Sequence[Scores]) -> Scores | None:
@@ -116,7 +111,9 @@ def advice(rounds: Sequence[Scores], last_step: int) -> str:
         return f"Nothing was scored after step {latest.step}, so compare the previews yourself."
     if latest.copying >= COPY:
         return "A preview nearly copies a training picture, so try an earlier save, or train on more varied pictures."
-    if latest.likeness < rounds[0].likeness + _LEARNED:
+    if latest.is_memorising:
+        return "Use the latest save, and train no further, because the LoRA has begun to memorise your pictures."
+    if rounds[0].step == 0 and latest.likeness < rounds[0].likeness + _LEARNED:
         return "The likeness has hardly risen so far, so compare the previews yourself, and train longer if it is weak."
     if not has_levelled_off(rounds):
         return "Use the latest save: the likeness is still rising, so more steps may improve it."
@@ -129,10 +126,10 @@ def _better_earlier_save(rounds: Sequence[Scores], last_step: int) -> Scores | N
     best = best_of(rounds)
     if best is None or best is rounds[-1] or not are_current(rounds, last_step):
         return None
-    later_rounds = sum(scores.step > best.step for scores in rounds)
-    if rounds[-1].likeness > best.likeness and later_rounds < _PLATEAU_ROUNDS:  # it may be a slow rise
-        return None
-    return best
+    # A memorising LoRA often still improves, and a round or two cannot tell a plateau from a slow rise.
+    is_on_plateau = sum(scores.step > best.step for scores in rounds) >= _PLATEAU_ROUNDS
+    latest = rounds[-1] if is_on_plateau else rounds[-1].model_copy(update={"is_memorising": False})
+    return best if _fault(best, latest, first=rounds[0]) else None
 
 
 def _fault(earlier: Scores, later: Scores, *, first: Scores) -> str | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from lorapod.config.schema import ProcessConfig
-from lorapod.formats.metrics import Evaluation, TrainingHistory, read_metrics
+from lorapod.formats.metrics import Evaluation, ScoreBasis, TrainingHistory, read_metrics
 from lorapod.formats.scores import Scores, advice, is_memorising, recommended_step, scores_in
 from tests.support import FORMAT_1
 
@@ -23,13 +23,14 @@ def rounds(*likeness, **of_last):
         (rounds(0.4, 0.7, 0.69, 0.705, drift=0.6), 300, "lower its strength"),
         (rounds(0.4, 0.7, 0.6, 0.55), 100, "look less like"),
         (rounds(0.4, 0.7, 0.5, 0.69), 300, "levelled off"),
-        (rounds(0.4, 0.7, 0.69, is_memorising=True), 100, "memorise"),
+        (rounds(0.4, 0.7, 0.69, is_memorising=True), 200, "train no further"),
         (rounds(0.4, 0.7, 0.69, copying=0.95), 100, "memorise"),
         (rounds(0.4, 0.7, 0.8, copying=0.95), 200, "nearly copies"),
-        (rounds(0.4, 0.7, 0.71, is_memorising=True), 200, "still rising"),
+        (rounds(0.4, 0.7, 0.71, is_memorising=True), 200, "train no further"),
         (rounds(0.4, 0.7, 0.69, drift=0.3), 100, "change other pictures"),
         (rounds(0.4, 0.7, 0.69, drift=None), 200, "latest"),
-        (rounds(0.4, 0.45, 0.3, is_memorising=True), 200, "hardly risen"),  # as for a style that the encoder misses
+        (rounds(0.4, 0.45, 0.3), 200, "hardly risen"),  # as for a style that the encoder misses
+        (rounds(0.4, 0.7, 0.7, 0.7)[1:], 300, "levelled off"),  # a job that has no scores for step 0
     ],
 )
 def test_an_earlier_save_is_recommended_only_for_a_clear_reason(scores, step, words):
@@ -60,9 +61,9 @@ def test_unscored_steps_count_for_the_latest_save():
 
 @pytest.mark.parametrize(
     ("losses", "expected"),
-    [([2], False), ([2, 1], False), ([2, 1, 1.4], False), ([2, 1, 1.5], True), ([0.55, 0.53, 0.545], True)],
+    [([2], False), ([2, 1], False), ([2, 1, 1.9], False), ([2, 1, 2], True), ([0.55, 0.53, 0.56], True)],
 )
-def test_a_loss_shows_memorising_once_it_has_lost_half_of_its_fall(losses, expected):
+def test_a_loss_shows_memorising_once_it_is_back_at_its_first_value(losses, expected):
     assert is_memorising(losses) == expected
 
 
@@ -73,7 +74,7 @@ def history_of(losses, scores):
 
 def test_the_metrics_file_holds_all_that_the_choice_needs():
     scores = rounds(0.4, 0.7, 0.69, drift=None, is_memorising=True)
-    data = history_of([2, 1, 1.2, 1.4, 1.6], scores).dump_metrics()
+    data = history_of([2, 1, 1.2, 1.4, 2.1], scores).dump_metrics()
     assert scores_in(read_metrics(data + b'{"step": 7, "likeness": NaN, "copying": 0}\n')) == scores
 
 
@@ -87,11 +88,11 @@ def test_metrics_of_format_1_have_no_scores_and_no_advice():
     [
         (2.1, [], 400, True),
         (1.9, [], 400, False),
-        (1.9, rounds(0.4, 0.7, 0.7, 0.7), 400, True),
-        (1.9, rounds(0.4, 0.7, 0.7, 0.7, 0.9), 400, True),  # the final save was written before that last score
-        (1.9, rounds(0.4, 0.7, 0.7, 0.7), 350, False),
-        (1.9, rounds(0.4, 0.5, 0.6, 0.7), 400, False),
-        (1.1, rounds(0.4, 0.7, 0.7, 0.7), 400, False),
+        (2.1, rounds(0.4, 0.7, 0.7, 0.7), 400, True),
+        (2.1, rounds(0.4, 0.7, 0.7, 0.7, 0.9), 400, True),  # the final save was written before that last score
+        (2.1, rounds(0.4, 0.7, 0.7, 0.7), 350, False),
+        (2.1, rounds(0.4, 0.5, 0.6, 0.7), 400, False),
+        (1.9, rounds(0.4, 0.7, 0.7, 0.7), 400, False),
         (2.1, rounds(0.4, 0.5), 400, True),  # the scores ended long ago
     ],
 )
@@ -99,3 +100,11 @@ def test_a_job_stops_once_it_memorises_and_its_likeness_has_levelled_off(last_lo
     block = {"datasets": [{"folder_path": "d"}], "model": {"name_or_path": "m"}, "validation": True}
     process = ProcessConfig.model_validate(block | {"sample": {"sample_every": 100}})
     assert history_of([2, 1, *[last_loss] * 6], scores).has_stalled(step, process) == stops
+
+
+def test_a_job_that_is_to_be_scored_does_not_stop_before_its_first_scores():
+    block = {"datasets": [{"folder_path": "d"}], "model": {"name_or_path": "m"}, "validation": True}
+    process = ProcessConfig.model_validate(block | {"sample": {"sample_every": 500}})
+    history = history_of([2, 1, *[2.1] * 6], [])
+    history.score_basis = ScoreBasis(digest="d", since_step=0)
+    assert [history.has_stalled(step, process) for step in (350, 500, 501)] == [False, False, True]
