@@ -29,7 +29,7 @@ from benchmarks.tracing import Counts, Trace
 from lorapod.config.samples import PreviewRequest
 from lorapod.core.files import atomic_write, sha256
 from lorapod.demo import MODEL as TOY
-from lorapod.formats.generation import GenerationPlan, Lora, Placement
+from lorapod.formats.generation import AppliedLora, GenerationPlan, Placement
 from lorapod.formats.lora_check import block_layers
 from lorapod.formats.records import RESULT_KEY, StoredLora, StoredResult
 from lorapod.hardware.gpu_table import KNOWN_GPUS
@@ -56,7 +56,7 @@ def compare_memory(model: Model, gpu: str) -> bool:
     """Print the peaks for one picture with one LoRA. Return whether none is underestimated."""
     size = {"width": 832, "height": 480, "frames": 81} if model.kind == "video" else {"width": 1024, "height": 1024}
     controls = (Path("control.png"),) * (model.needs_controls or model.starts_from_picture)
-    lora = Lora(name="lora", files={expert.component: Path("absent") for expert in model.experts})
+    lora = AppliedLora(name="lora", files={expert.component: Path("absent") for expert in model.experts})
     picture = picture_of("picture", lora, steps=25, controls=controls, **size)
     workload = generation_workload(model, full_size.preset_process(model), {}, [picture])
     plan = plan_generation(workload, replace(assumed_machine(KNOWN_GPUS[gpu], 1), ram_bytes=RAM_OF_GPU[gpu]))

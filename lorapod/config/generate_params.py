@@ -64,7 +64,7 @@ _Strengths = Annotated[list[_Strength], _Several, BeforeValidator(as_list), Afte
 _Seeds = Annotated[list[Seed], _Several, BeforeValidator(as_list), AfterValidator(_distinct)]
 
 
-class Prompt(Strict):
+class GeneratePrompt(Strict):
     """A prompt, and the settings in which it differs from its request."""
 
     prompt: Text
@@ -137,7 +137,9 @@ class GenerateConfig(Strict):
     model: ModelSection = ModelSection()
 
 
-_Prompts = Annotated[list[Annotated[Prompt, BeforeValidator(text_to_prompt)]], _Several, BeforeValidator(as_list)]
+_Prompts = Annotated[
+    list[Annotated[GeneratePrompt, BeforeValidator(text_to_prompt)]], _Several, BeforeValidator(as_list)
+]
 _Lora = Annotated[LoraEntry, BeforeValidator(_text_to_lora)]
 _Loras = Annotated[list[_Lora], Field(max_length=MAX_LORAS), BeforeValidator(as_list)]
 

@@ -9,9 +9,9 @@ from lorapod.config.generate_params import (
     MAX_PICTURES,
     GenerateConfig,
     GenerateParams,
+    GeneratePrompt,
     LoraEntry,
     ModelSection,
-    Prompt,
     SentJob,
     TrainSection,
 )
@@ -53,7 +53,7 @@ _SYNONYMS = {
 }
 # The schema of the object that holds a key, by the name of that object.
 _SECTIONS: dict[str | int, type[BaseModel]] = {
-    "prompts": Prompt,
+    "prompts": GeneratePrompt,
     "loras": LoraEntry,
     "job": SentJob,
     "config": GenerateConfig,
@@ -161,7 +161,7 @@ def _explain_unknown_key(location: tuple[str | int, ...]) -> str:
 def _advice_for_param(key: str) -> str:
     if key.lower() in _SYNONYMS:
         return f"Did you mean {_SYNONYMS[key.lower()]}?"
-    if key in Prompt.model_fields:
+    if key in GeneratePrompt.model_fields:
         return f'Put it into a prompt, as in {{"prompt": ..., "{key}": ...}}.'
     for section in ("train", "model"):
         if key in _SECTIONS[section].model_fields:

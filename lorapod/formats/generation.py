@@ -71,7 +71,7 @@ class Base(_Frozen):
         return {name: self.weights[name] for name in (*MODELS[self.model].components, *recovery)}
 
 
-class Lora(_Frozen):
+class AppliedLora(_Frozen):
     """A LoRA or LoKr in any form that `from_lora` takes."""
 
     name: str  # for the picture's metadata, so never a path or a link
@@ -79,11 +79,11 @@ class Lora(_Frozen):
     strength: float = 1
 
 
-class Picture(_Frozen):
+class PictureTask(_Frozen):
     """One picture or clip to generate."""
 
     request: PreviewRequest  # its `strength` multiplies that of each LoRA
-    loras: tuple[Lora, ...] = ()
+    loras: tuple[AppliedLora, ...] = ()
     path: Path  # of the file to write, with the suffix that `suffix_for` gives
     metadata: dict[str, JsonValue] = {}  # more entries for the file's JSON, such as the LoRA's training step
 
@@ -91,7 +91,7 @@ class Picture(_Frozen):
     def shape(self) -> Shape:
         return self.request.width, self.request.height, self.request.frames
 
-    def strength_of(self, lora: Lora) -> float:
+    def strength_of(self, lora: AppliedLora) -> float:
         return self.request.strength * lora.strength
 
     @model_validator(mode="after")
@@ -103,7 +103,7 @@ class Picture(_Frozen):
 
 class GenerationTask(_Frozen):
     base: Base
-    pictures: tuple[Picture, ...]
+    pictures: tuple[PictureTask, ...]
     match_target_res: bool = False  # as in a job file's `model_kwargs`
     max_pixels: int  # of a control image
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapod.config.schema import NetworkConfig, ProcessConfig
-from lorapod.formats.generation import Picture
+from lorapod.formats.generation import PictureTask
 from lorapod.formats.lora_check import shapes_of
 from lorapod.formats.lora_keys import contents_of, matrix_shape
 from lorapod.formats.safetensors_header import HeaderError, read_header
@@ -35,7 +35,7 @@ class GenerationWorkload(Workload):
 
 
 def generation_workload(
-    model: Model, process: ProcessConfig, weights: Mapping[str, Path], pictures: Sequence[Picture]
+    model: Model, process: ProcessConfig, weights: Mapping[str, Path], pictures: Sequence[PictureTask]
 ) -> GenerationWorkload:
     """Describe at least one picture for the planner. Weights and LoRAs that are not on the disk yet are assumed.
 

@@ -195,7 +195,7 @@ def test_a_model_that_generates_and_edits_reads_a_dataset_as_a_model_of_its_kind
     assert report(BOTH) == report(twin)
 
     def previews(key):
-        job = prepared(MODELS[key], Params(dataset_path="data", default_caption="one for all"))
+        job = prepared(MODELS[key], Params(dataset_path="data", default_caption="one for all", resolution=512))
         return [(each.prompt, each.width, each.height, each.controls) for each in previews_of(job.model, job.process)]
 
     assert previews(BOTH) == previews(twin)

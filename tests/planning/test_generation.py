@@ -7,7 +7,7 @@ from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset
 from lorapod.core.errors import JobError
 from lorapod.demo import MODEL as TOY
-from lorapod.formats.generation import Lora
+from lorapod.formats.generation import AppliedLora
 from lorapod.formats.safetensors_header import read_header
 from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import assumed_machine, this_machine
@@ -34,7 +34,7 @@ def workload(key, *, side=1024, frames=1, loras=1, count=1, **settings):
     files = {expert.component: Path("later.safetensors") for expert in model.experts}
     controls = (Path("control.png"),) * (model.needs_controls or model.starts_from_picture)
     request = {"width": side, "height": side, "frames": frames, "steps": 20, "controls": controls}
-    picture = picture_of("a", *[Lora(name="a", files=files)] * loras, **request)
+    picture = picture_of("a", *[AppliedLora(name="a", files=files)] * loras, **request)
     return generation_workload(model, process_of(key, **settings), {}, [picture] * count)
 
 

@@ -16,7 +16,7 @@ from lorapod.core.errors import JobError, Reason
 from lorapod.core.settings import Settings
 from lorapod.demo import MODEL as TOY
 from lorapod.formats import events
-from lorapod.formats.generation import Base, GenerationPlan, Lora, Placement
+from lorapod.formats.generation import AppliedLora, Base, GenerationPlan, Placement
 from lorapod.formats.generation_events import Generated, Timed
 from lorapod.process import generator as generator_module
 from lorapod.process.generator import Generator
@@ -184,7 +184,7 @@ def test_the_real_process_swaps_loras_and_gives_the_bits_of_a_fresh_engine(gener
     base = base_of("flux_dev", TOY)
     one, other = (random_lora("flux_dev", TOY, f"lora{seed}", seed=seed) for seed in (1, 2))
     first, warm, fresh = picture_of("first", one), picture_of("warm", other), picture_of("fresh", other)
-    missing = Lora(name="missing", files={"transformer": Path("missing.safetensors")})
+    missing = AppliedLora(name="missing", files={"transformer": Path("missing.safetensors")})
     seen = []
 
     run(generator, task_of(base, first), seen.append)

@@ -26,7 +26,7 @@ from lorapod.client.pod_options import RunPodOptions, parse_options
 from lorapod.client.request_file import load_request
 from lorapod.config import schema
 from lorapod.config.checks import check_fit, model_of
-from lorapod.config.generate_params import GenerateParams, LoraEntry, Prompt
+from lorapod.config.generate_params import GenerateParams, GeneratePrompt, LoraEntry
 from lorapod.config.generate_request import parse_generate_request
 from lorapod.config.job_file import dump_job, load_job, parse_process, parse_yaml
 from lorapod.config.request import Params, parse_request
@@ -184,7 +184,7 @@ def request(rng):
 
 
 def generate_request(rng):
-    keys = [key for kind in (GenerateParams, LoraEntry, Prompt) for key in kind.model_fields]
+    keys = [key for kind in (GenerateParams, LoraEntry, GeneratePrompt) for key in kind.model_fields]
     parsed = parse_generate_request(changed(rng, GENERATE, keys), {})
     if parsed.params.job_names:
         raise SourceError("names a job")

@@ -9,7 +9,15 @@ import safetensors.numpy
 from PIL import Image
 
 from lorapod.config.samples import PreviewRequest
-from lorapod.formats.generation import Base, GenerationPlan, GenerationTask, Lora, Picture, Placement, suffix_for
+from lorapod.formats.generation import (
+    AppliedLora,
+    Base,
+    GenerationPlan,
+    GenerationTask,
+    PictureTask,
+    Placement,
+    suffix_for,
+)
 from lorapod.formats.lora_check import block_layers
 from lorapod.models import MODELS
 
@@ -39,7 +47,7 @@ def base_of(key, folder, *, tiled_shapes=(), weights=None, **placement):
 
 def picture_of(name, *loras, **settings):
     request = replace(REQUEST, **settings)
-    return Picture(request=request, loras=loras, path=Path("out", name + suffix_for(request)))
+    return PictureTask(request=request, loras=loras, path=Path("out", name + suffix_for(request)))
 
 
 def task_of(base, *pictures, match_target_res=True):
@@ -63,7 +71,7 @@ def random_lora(key, folder, name, *, seed, rank=2, strength=1, is_lokr=False, s
                 tensors[f"{stem(layer)}.{role}"] = values
         files[expert.component] = Path(f"{name}_{expert.component}.safetensors").absolute()
         safetensors.numpy.save_file(tensors, files[expert.component])
-    return Lora(name=name, files=files, strength=strength)
+    return AppliedLora(name=name, files=files, strength=strength)
 
 
 def pixels_of(picture):

@@ -18,7 +18,7 @@ from torch.nn.attention import sdpa_kernel
 from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data import images
-from lorapod.formats.generation import Base, GenerationTask, Picture
+from lorapod.formats.generation import Base, GenerationTask, PictureTask
 from lorapod.formats.generation_events import Generated, Timed, TimedPart
 from lorapod.models import MODELS
 from lorapod.process import liveness
@@ -155,7 +155,7 @@ class Engine:
         log.info("Generated %s in %.1f s", picture.path.name, seconds)
         self._reporter.emit(Generated(index=index, seconds=seconds))
 
-    def _decode(self, latents: torch.Tensor, picture: Picture, *, is_tiled: bool) -> list[Image.Image]:
+    def _decode(self, latents: torch.Tensor, picture: PictureTask, *, is_tiled: bool) -> list[Image.Image]:
         if is_tiled:
             self._family.tile(self._vae)
         else:
@@ -177,7 +177,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def _naming_bad_controls(picture: Picture) -> Iterator[None]:
+def _naming_bad_controls(picture: PictureTask) -> Iterator[None]:
     names = " or ".join(path.name for path in picture.request.controls)
     try:
         yield

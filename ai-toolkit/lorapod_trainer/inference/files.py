@@ -15,7 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from lorapod import __version__
 from lorapod.core.files import atomic_path
-from lorapod.formats.generation import Base, Picture
+from lorapod.formats.generation import Base, PictureTask
 
 _PNG_COMPRESSION = 1  # the GPU waits for it, and the default takes several times as long
 _CLIP_QUALITY = "17"  # x264's CRF, at which the loss is hardly visible
@@ -25,7 +25,7 @@ _SPACES_AND_CONTROLS = re.compile(r"[\s\x00-\x1f\x7f]+")
 _LINE_OPENINGS = ("Negative prompt:", "Steps:")  # by which readers find the other lines
 
 
-def write_picture(picture: Picture, base: Base, sampler: str, frames: Sequence[Image.Image]) -> None:
+def write_picture(picture: PictureTask, base: Base, sampler: str, frames: Sequence[Image.Image]) -> None:
     """Write a PNG, or an MP4 if there are several frames."""
     settings = _settings(picture, base, sampler)
     texts = {"parameters": _parameters(settings), "lorapod": json.dumps(settings)}
@@ -39,7 +39,7 @@ def write_picture(picture: Picture, base: Base, sampler: str, frames: Sequence[I
             frames[0].save(partial, "png", pnginfo=chunks, compress_level=_PNG_COMPRESSION)
 
 
-def _settings(picture: Picture, base: Base, sampler: str) -> dict[str, Any]:
+def _settings(picture: PictureTask, base: Base, sampler: str) -> dict[str, Any]:
     """Return what the picture was made from, under the names of a request's params. No file is named."""
     request = picture.request
     settings = {

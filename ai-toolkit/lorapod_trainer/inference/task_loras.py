@@ -8,7 +8,7 @@ from pathlib import Path
 import safetensors
 
 from lorapod.core.errors import JobError
-from lorapod.formats.generation import Picture
+from lorapod.formats.generation import PictureTask
 from lorapod.formats.lora_check import check_lora
 from lorapod.formats.model_file import transformer_config
 from lorapod.formats.peft_config import header_with_config
@@ -25,7 +25,7 @@ Stack = tuple[tuple[_File, float], ...]  # each file with its strength
 
 
 class TaskLoras:
-    def __init__(self, family: Family, pictures: Sequence[Picture], reporter: Reporter) -> None:
+    def __init__(self, family: Family, pictures: Sequence[PictureTask], reporter: Reporter) -> None:
         self._family = family
         self._reporter = reporter
         self._layers: dict[_File, dict[str, Matrices]] = {}

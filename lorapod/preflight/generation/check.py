@@ -29,7 +29,7 @@ from lorapod.core.validation import MAX_TEXT
 from lorapod.formats.records import StoredSettings
 from lorapod.models import DEFAULT_MODEL, MODELS, Model
 from lorapod.models.spec import Distilled
-from lorapod.preflight.generation.loras import LoraFile, Stack, choose_stacks
+from lorapod.preflight.generation.loras import ChosenFile, Stack, choose_stacks
 from lorapod.preflight.validate import absolute_source, private_folders, refuse_secrets
 from lorapod.run_state.job_settings import JobSettings, parse_settings
 from lorapod.run_state.trained_job import TrainedJob
@@ -72,7 +72,7 @@ class CheckedGeneration:
     warnings: list[str]
 
     @property
-    def lora_files(self) -> list[LoraFile]:
+    def lora_files(self) -> list[ChosenFile]:
         """Each file once."""
         files = {file.id: file for stack in self.stacks for lora in stack for file in lora.files.values()}
         return list(files.values())

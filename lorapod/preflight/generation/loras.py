@@ -26,7 +26,7 @@ _UPLOAD_PREFIX = re.compile(r"^input-[0-9a-f]{16}-")
 
 
 @dataclass(frozen=True)
-class LoraFile:
+class ChosenFile:
     """One file, which is either at a `source` or among the saves of a `job`."""
 
     source: str = ""  # an absolute path or a link
@@ -43,7 +43,7 @@ class LoraFile:
 class ChosenLora:
     name: str  # it is written into pictures, so it shows no folder and no link
     strength: float
-    files: dict[str, LoraFile]  # by the expert's component
+    files: dict[str, ChosenFile]  # by the expert's component
     step: int | None = None  # of a job's save
 
 
@@ -95,7 +95,7 @@ def as_invalid_request() -> Iterator[None]:
 
 def _of_job(entry: LoraEntry, name: str, saves: list[SavedLora], model: Model) -> ChosenLora:
     files = {
-        expert.component: LoraFile(job=name, saved=saved)
+        expert.component: ChosenFile(job=name, saved=saved)
         for expert in model.experts
         for saved in saves
         if saved.expert in (None, expert.name)
@@ -110,7 +110,7 @@ def _of_sent_job(entry: LoraEntry, name: str, job: SentJob, step: int | None, mo
     sources = job.saves.get(step, {})
     if not sources or not sources.keys() <= {expert.component for expert in model.experts}:
         raise JobError("invalid_request", f"{name} was sent with no {model.key} files for step {step}. Add them.")
-    files = {component: LoraFile(absolute_source(source)) for component, source in sources.items()}
+    files = {component: ChosenFile(absolute_source(source)) for component, source in sources.items()}
     return ChosenLora(name=name, strength=entry.strength, files=files, step=step)
 
 
@@ -133,7 +133,7 @@ def _of_source(entry: LoraEntry, model: Model, process: ProcessConfig, redactor:
         ) from None
     sources = [absolute_source(source) for source in sources]
     one_for_each = sources * (len(model.experts) // len(sources))
-    files = {expert.component: LoraFile(source) for expert, source in zip(model.experts, one_for_each, strict=True)}
+    files = {expert.component: ChosenFile(source) for expert, source in zip(model.experts, one_for_each, strict=True)}
     return ChosenLora(name=redactor.text(_name_of(sources[0])), strength=entry.strength, files=files)
 
 

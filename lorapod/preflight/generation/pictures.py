@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lorapod.config.generate_params import Prompt, is_data_uri
+from lorapod.config.generate_params import GeneratePrompt, is_data_uri
 from lorapod.config.samples import PreviewRequest
 from lorapod.config.trigger import fill_trigger
 from lorapod.core.advice import param_name
@@ -16,7 +16,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.urls import is_link, label
 from lorapod.data import images, start_picture
-from lorapod.formats.generation import Lora, Picture, suffix_for
+from lorapod.formats.generation import AppliedLora, PictureTask, suffix_for
 from lorapod.models.sizes import Size
 from lorapod.preflight.generation.check import CheckedGeneration
 from lorapod.preflight.generation.loras import Stack
@@ -39,7 +39,7 @@ class LocalFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class OrderedPicture:
-    picture: Picture
+    picture: PictureTask
     prompt_index: int
     stack: Stack
     step: int | None  # of the save, if just one job is used or its steps are compared
@@ -86,7 +86,7 @@ def order_pictures(checked: CheckedGeneration, files: LocalFiles, folder: Path) 
             request = PreviewRequest(**shared, strength=strength, seed=seed)
             steps = [lora.step for lora in stack if lora.step is not None]
             step = steps[0] if len(steps) == 1 or params.step else None
-            picture = Picture(
+            picture = PictureTask(
                 request=request,
                 loras=_with_paths(stack, files),
                 path=folder / (_stem(len(ordered) + 1, request, stack, step) + suffix_for(request)),
@@ -109,7 +109,7 @@ def _probe(source: str, path: Path, most_pixels: int) -> Size:
         raise JobError("invalid_request", f"{title} is not a picture that can be read. Give another file.") from None
 
 
-def _shared_settings(checked: CheckedGeneration, prompt: Prompt, files: LocalFiles) -> dict[str, Any]:
+def _shared_settings(checked: CheckedGeneration, prompt: GeneratePrompt, files: LocalFiles) -> dict[str, Any]:
     """Return the fields of a `PreviewRequest` that all of a prompt's pictures share."""
     params = checked.params
     defaults = checked.defaults
@@ -137,7 +137,7 @@ def _first_set(*values: _T | None, default: _T) -> _T:
     return next((value for value in values if value is not None), default)
 
 
-def _size(checked: CheckedGeneration, prompt: Prompt, files: LocalFiles) -> Size:
+def _size(checked: CheckedGeneration, prompt: GeneratePrompt, files: LocalFiles) -> Size:
     """Return the given sides, rounded down. A missing side follows the first control's aspect, or the model's."""
     model = checked.model
     multiple = model.preview_multiple or model.spec.latent.token_side
@@ -160,11 +160,11 @@ def _size(checked: CheckedGeneration, prompt: Prompt, files: LocalFiles) -> Size
     return fitted(width, exact_width), fitted(height, exact_width / aspect)
 
 
-def _with_paths(stack: Stack, files: LocalFiles) -> tuple[Lora, ...]:
+def _with_paths(stack: Stack, files: LocalFiles) -> tuple[AppliedLora, ...]:
     loras = []
     for lora in stack:
         paths = {component: files.loras.get(file.id, _ABSENT) for component, file in lora.files.items()}
-        loras.append(Lora(name=lora.name, files=paths, strength=lora.strength))
+        loras.append(AppliedLora(name=lora.name, files=paths, strength=lora.strength))
     return tuple(loras)
 
 

@@ -17,7 +17,7 @@ from lorapod.formats.records import RESULT_KEY
 from lorapod.formats.request_digest import PROGRESS_KEY
 from lorapod.preflight.generation.pictures import OrderedPicture
 from lorapod.report.contact_sheet import Cell, contact_sheet, read_tile
-from lorapod.worker.generate.session import Session
+from lorapod.worker.generate.session import GenerateSession
 
 _MAX_TEXT_LENGTH = 2000  # of a prompt in the result, which repeats it for each picture
 _FINISHING_SECONDS = 1  # to end the generating process and make the sheet
@@ -28,7 +28,7 @@ _UPLOAD_BYTES_PER_SECOND = 10e6
 class Delivery:
     """The files of one request, from the moment that they are written."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: GenerateSession) -> None:
         self._session = session
         self._store = session.store(session.folder.name)
         self._pictures: Sequence[OrderedPicture] = []

@@ -15,10 +15,10 @@ from lorapod.process.task import run_task
 from lorapod.sources.controls import ControlFetchTask, fetch_controls
 from lorapod.sources.inline import decode_base64
 from lorapod.sources.lora import LoraFetchTask, fetch_loras
-from lorapod.worker.generate.session import Session
+from lorapod.worker.generate.session import GenerateSession
 
 
-async def fetch_inputs(session: Session, checked: CheckedGeneration) -> LocalFiles:
+async def fetch_inputs(session: GenerateSession, checked: CheckedGeneration) -> LocalFiles:
     """Fetch what is not a path on this worker, and check the controls. Only a link starts a process."""
     controls = checked.params.controls
     sources = [file.source for file in checked.lora_files if file.source]
@@ -37,7 +37,7 @@ def _links_among(sources: list[str]) -> list[str]:
     return [source for source in sources if is_link(source) and not is_stored(source)]
 
 
-async def _fetch_uploads(session: Session, sources: list[str]) -> dict[str, Path]:
+async def _fetch_uploads(session: GenerateSession, sources: list[str]) -> dict[str, Path]:
     """Download the files that a client has put in the store."""
     store = session.store(SHARED_NAME)
     keys = {source: input_key("An uploaded file", source) for source in sources}
@@ -57,7 +57,7 @@ def _write_inline(source: str, path: Path) -> Path:
     return path
 
 
-async def _download_controls(session: Session, links: list[str]) -> dict[str, Path]:
+async def _download_controls(session: GenerateSession, links: list[str]) -> dict[str, Path]:
     if not links:
         return {}
     task = ControlFetchTask(links=links, folder=session.scratch_folder / "controls")
@@ -66,7 +66,7 @@ async def _download_controls(session: Session, links: list[str]) -> dict[str, Pa
     return dict(zip(links, paths, strict=True))
 
 
-async def _download_loras(session: Session, links: list[str]) -> dict[str, Path]:
+async def _download_loras(session: GenerateSession, links: list[str]) -> dict[str, Path]:
     if not links:
         return {}
     task = LoraFetchTask(links=links, folder=session.scratch_folder / "loras")

@@ -10,7 +10,7 @@ from lorapod.bootstrap import trainer
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, Reason
 from lorapod.formats import events
-from lorapod.formats.generation import Base, GenerationPlan, GenerationTask, Picture, Placement
+from lorapod.formats.generation import Base, GenerationPlan, GenerationTask, PictureTask, Placement
 from lorapod.formats.generation_events import Generated
 from lorapod.hardware import nvml
 from lorapod.hardware.device import gpu_of_device
@@ -26,12 +26,16 @@ from lorapod.preflight.generation.weights import GenerationWeights, download
 from lorapod.process.task import run_task
 from lorapod.weights.cache_dirs import in_use
 from lorapod.weights.download_task import RecoveryTask, provide_weights
-from lorapod.worker.generate.session import Session
+from lorapod.worker.generate.session import GenerateSession
 from lorapod.worker.warm import KnownWeights
 
 
 async def provide_base(
-    session: Session, checked: CheckedGeneration, files: LocalFiles, pictures: Sequence[Picture], device: str
+    session: GenerateSession,
+    checked: CheckedGeneration,
+    files: LocalFiles,
+    pictures: Sequence[PictureTask],
+    device: str,
 ) -> KnownWeights:
     """Return the base weights, and keep them from eviction until the request ends.
 
@@ -60,10 +64,10 @@ async def provide_base(
 
 
 async def generate_pictures(
-    session: Session,
+    session: GenerateSession,
     checked: CheckedGeneration,
     weights: KnownWeights,
-    pictures: Sequence[Picture],
+    pictures: Sequence[PictureTask],
     device: str,
     on_picture: Callable[[int], None],
 ) -> None:
@@ -96,7 +100,7 @@ async def generate_pictures(
         weights.overestimated_bytes = budget_of(machine) - plan.budget_bytes
 
 
-async def _prepare_device(session: Session, device: str) -> None:
+async def _prepare_device(session: GenerateSession, device: str) -> None:
     """Check the driver, and start the trainer's install or its process, which then get ready during the download."""
     context = session.context
     gpu = gpu_of_device(device)
@@ -108,13 +112,15 @@ async def _prepare_device(session: Session, device: str) -> None:
         await _wait_for_trainer(session)
 
 
-async def _wait_for_trainer(session: Session) -> None:
+async def _wait_for_trainer(session: GenerateSession) -> None:
     if not trainer.is_installed():
         session.progress.start_phase("installing")
         await session.context.installation.wait(session.settings)
 
 
-async def _fetch_weights(session: Session, wanted: GenerationWeights, found: dict[str, Path]) -> dict[str, Path]:
+async def _fetch_weights(
+    session: GenerateSession, wanted: GenerationWeights, found: dict[str, Path]
+) -> dict[str, Path]:
     session.progress.start_phase("weights")
     parts = await asyncio.to_thread(wanted.parts, session.settings)
     if all(part.name in found and not part.link for part in parts):  # a link's file may have been replaced
@@ -145,11 +151,11 @@ async def _plan(
 
 
 async def _run_task(
-    session: Session,
+    session: GenerateSession,
     checked: CheckedGeneration,
     paths: Mapping[str, Path],
     plan: GenerationPlan,
-    pictures: Sequence[Picture],
+    pictures: Sequence[PictureTask],
     on_picture: Callable[[int], None],
 ) -> None:
     """Generate those of the pictures that are still missing."""

@@ -12,7 +12,7 @@ from lorapod.runpod_api.price import Price
 log = logging.getLogger(__name__)
 
 
-class Progress:
+class GenerateProgress:
     """A result can be made from this wherever the request is stopped."""
 
     def __init__(self, identity: dict[str, Any], on_progress: Callable[[dict[str, Any]], None], started: float) -> None:

@@ -23,8 +23,8 @@ from lorapod.worker.generate import model
 from lorapod.worker.generate.delivery import Delivery
 from lorapod.worker.generate.inputs import fetch_inputs
 from lorapod.worker.generate.place import Place, choose_place, require_lasting
-from lorapod.worker.generate.progress import Progress
-from lorapod.worker.generate.session import Session
+from lorapod.worker.generate.progress import GenerateProgress
+from lorapod.worker.generate.session import GenerateSession
 from lorapod.worker.train.budget import cap_without_price
 from lorapod.worker.train.result import MAX_WARNINGS
 
@@ -56,12 +56,12 @@ async def _generate(request: GenerateRequest, context: Context) -> Result:
     identity = {"id": folder.id, "job_name": params.name, "model": request.named_model}
 
     with contextlib.ExitStack() as cleanup:
-        session = Session(
+        session = GenerateSession(
             context=dataclasses.replace(context, stop=deadline.stop, job_id=job_id),
             place=place,
             folder=folder,
             kept_store=await context.warm.open_store(context.settings, place.location),
-            progress=Progress(identity, context.on_progress, deadline.started),
+            progress=GenerateProgress(identity, context.on_progress, deadline.started),
             cleanup=cleanup,
         )
         delivery = Delivery(session)
@@ -80,7 +80,7 @@ async def _generate(request: GenerateRequest, context: Context) -> Result:
         return _result(session, delivery)
 
 
-async def _run_stages(session: Session, request: GenerateRequest, delivery: Delivery) -> None:
+async def _run_stages(session: GenerateSession, request: GenerateRequest, delivery: Delivery) -> None:
     context = session.context
     progress = session.progress
 
@@ -115,7 +115,7 @@ def _collecting(failures: list[Exception]) -> Iterator[None]:
         failures.append(error)
 
 
-async def _apply_cost_cap(session: Session, params: GenerateParams) -> None:
+async def _apply_cost_cap(session: GenerateSession, params: GenerateParams) -> None:
     """Find this worker's price, and turn the cap into a time limit. Raise if there is a cap but no price."""
     cap = params.max_cost_usd
     given = Price(params.usd_per_hour, "request") if params.usd_per_hour else None
@@ -144,7 +144,7 @@ async def _store_failure(delivery: Delivery, cause: Exception) -> JobError:
     return error
 
 
-def _result(session: Session, delivery: Delivery) -> Result:
+def _result(session: GenerateSession, delivery: Delivery) -> Result:
     progress = session.progress
     images = delivery.images()
     finished = len(images) == progress.images_total

@@ -12,17 +12,17 @@ from lorapod.run_state import scratch
 from lorapod.stores.client import StoreClient
 from lorapod.worker.context import Context
 from lorapod.worker.generate.place import Place
-from lorapod.worker.generate.progress import Progress
+from lorapod.worker.generate.progress import GenerateProgress
 from lorapod.worker.kept_store import KeptStore
 
 
 @dataclass(frozen=True, kw_only=True)
-class Session:
+class GenerateSession:
     context: Context  # its `stop` is the deadline's, so it is also set when time runs short
     place: Place
     folder: GeneratedFolder
     kept_store: KeptStore
-    progress: Progress
+    progress: GenerateProgress
     cleanup: contextlib.ExitStack  # for what a stage opens that must last until the request ends
 
     @property

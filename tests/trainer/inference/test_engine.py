@@ -12,7 +12,7 @@ from PIL import Image
 
 from lorapod.core.errors import JobError
 from lorapod.formats import events
-from lorapod.formats.generation import Lora
+from lorapod.formats.generation import AppliedLora
 from lorapod.formats.generation_events import Generated, Timed
 from lorapod.models import MODELS, RECOVERY
 from lorapod.weights.resolve import ADAPTER
@@ -131,7 +131,7 @@ def test_a_lokr_acts_as_the_lora_of_its_kronecker_product(folder):
         change = 0.7 * torch.kron(tensors[f"{stem}.lokr_w1"], tensors[f"{stem}.lokr_w2"])
         whole |= {f"{stem}.lora_B.weight": change, f"{stem}.lora_A.weight": torch.eye(change.shape[1])}
     safetensors.torch.save_file(whole, "whole.safetensors")
-    lora = Lora(name="whole", files={"transformer": Path("whole.safetensors")})
+    lora = AppliedLora(name="whole", files={"transformer": Path("whole.safetensors")})
 
     of_lokr, of_lora, plain = Loaded(base_of(KEY, folder)).run(
         picture_of("a", lokr), picture_of("b", lora), picture_of("c")
@@ -165,9 +165,11 @@ def test_a_bad_input_is_refused_before_anything_is_loaded(folder, tiny):
     Path("text.safetensors").write_text("not a LoRA")
     Path("text.png").write_text("not a picture")
     large = photo(Path("large.png"), (1200, 1000))
-    text, missing = (Lora(name=name, files={"transformer": Path(f"{name}.safetensors")}) for name in ("text", "gone"))
+    text, missing = (
+        AppliedLora(name=name, files={"transformer": Path(f"{name}.safetensors")}) for name in ("text", "gone")
+    )
     foreign = random_lora("wan22_14b", tiny("wan22_14b"), "wan", seed=1)
-    foreign = Lora(name="wan", files={"transformer": foreign.files["transformer"]})
+    foreign = AppliedLora(name="wan", files={"transformer": foreign.files["transformer"]})
     edits = base_of("flux2_klein_4b", tiny("flux2_klein_4b"))
     cases = [
         (base_of(KEY, folder), picture_of("a", text), r"The LoRA .*text\.safetensors"),
@@ -223,7 +225,7 @@ def test_layers_that_are_left_out_are_warned_of_once(folder):
     lora = random_lora(KEY, folder, "lora", seed=1)
     tensors = safetensors.torch.load_file(lora.files["transformer"]) | {"lora_te1_x.lora_up.weight": torch.ones(2, 2)}
     safetensors.torch.save_file(tensors, "both.safetensors")
-    both = Lora(name="both", files={"transformer": Path("both.safetensors")})
+    both = AppliedLora(name="both", files={"transformer": Path("both.safetensors")})
     loaded = Loaded(base_of(KEY, folder))
 
     loaded.run(picture_of("a", both), picture_of("b", both, strength=0.5))
@@ -242,7 +244,7 @@ def test_a_saved_lora_generates_the_last_preview_of_its_job(run):
     )
     (request,) = done.job.previews
     ((_, _, preview_file),) = done.outputs.samples()
-    lora = Lora(name="job", files={"transformer": done.outputs.saves()[None][0]})
+    lora = AppliedLora(name="job", files={"transformer": done.outputs.saves()[None][0]})
     loaded = Loaded(base_of(KEY, Path(done.job.process.model.name_or_path)))
 
     with_lora, plain = loaded.run(picture_of("a", lora, **vars(request)), picture_of("b", **vars(request)))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from lorapod import __version__
-from lorapod.formats.generation import Base, GenerationPlan, Lora, Placement
+from lorapod.formats.generation import AppliedLora, Base, GenerationPlan, Placement
 from lorapod_trainer.inference.files import write_picture
 from tests.support.generation import picture_of, pixels_of
 
@@ -16,7 +16,7 @@ BASE = Base(
     weights={"transformer": Path("/private/weights")},
     plan=GenerationPlan(placement=Placement(device="cpu", dtype="bf16")),
 )
-LORA = Lora(name="my:lora>", files={"transformer": Path("/private/lora.safetensors")}, strength=0.5)
+LORA = AppliedLora(name="my:lora>", files={"transformer": Path("/private/lora.safetensors")}, strength=0.5)
 SETTINGS = "Steps: 2, Sampler: Euler, CFG scale: 4, Seed: 1, Size: 96x64, Model: flux_dev"
 
 
