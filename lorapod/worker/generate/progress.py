@@ -1,28 +1,21 @@
 """What is known about a `generate` request so far, and its progress updates."""
 
-import collections
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 from lorapod.formats.generation import GenerationPlan
 from lorapod.runpod_api.price import Price
+from lorapod.worker.phases import PhasedProgress
 
-log = logging.getLogger(__name__)
 
-
-class GenerateProgress:
+class GenerateProgress(PhasedProgress):
     """A result can be made from this wherever the request is stopped."""
 
     def __init__(self, identity: dict[str, Any], on_progress: Callable[[dict[str, Any]], None], started: float) -> None:
+        super().__init__(started)
         self.identity = identity  # the fields that every update and the result start with
         self._on_progress = on_progress
-        self._started = started
-        self._phase = "store"
-        self._phase_started = started
-        self._phase_seconds: dict[str, float] = collections.defaultdict(float)
-        self.warnings: list[str] = []
         self.price: Price | None = None
         self.plan: GenerationPlan | None = None
         self.distilled = False
@@ -30,25 +23,9 @@ class GenerateProgress:
         self.images_total: int | None = None
         self.sampling_seconds: dict[int, float] = {}  # of each generated picture, by its index
 
-    def start_phase(self, name: str) -> None:
-        self._count_phase_time()
-        self._phase = name
-        self._report()
-
     def add_picture(self, index: int, seconds: float) -> None:
         self.sampling_seconds[index] = seconds
-        self._report()
-
-    def warn(self, *messages: str) -> None:
-        for message in messages:
-            if message not in self.warnings:
-                log.warning("%s", message)
-                self.warnings.append(message)
-
-    def timings(self) -> dict[str, float]:
-        """Return the seconds spent in each phase so far."""
-        self._count_phase_time()
-        return {phase: round(seconds, 3) for phase, seconds in self._phase_seconds.items()}
+        self.report()
 
     def cost(self) -> dict[str, Any]:
         price = self.price
@@ -61,12 +38,7 @@ class GenerateProgress:
             "usd": price and round(price.usd_per_hour * seconds / 3600, 6),
         }
 
-    def _count_phase_time(self) -> None:
-        now = time.monotonic()
-        self._phase_seconds[self._phase] += now - self._phase_started
-        self._phase_started = now
-
-    def _report(self) -> None:
+    def report(self) -> None:
         done = len(self.sampling_seconds)
         eta_seconds = None
         if done and self.images_total:

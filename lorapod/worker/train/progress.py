@@ -1,7 +1,5 @@
 """Collecting a job's events into its progress updates and the facts for its result."""
 
-import collections
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +7,12 @@ from typing import Any
 
 from lorapod.formats import events
 from lorapod.runpod_api.price import Price
+from lorapod.worker.phases import PhasedProgress
 
-log = logging.getLogger(__name__)
 ProgressUpdate = dict[str, Any]
 
 
-class JobProgress:
+class JobProgress(PhasedProgress):
     """What is known about an attempt so far. A result can be made from it wherever the attempt is stopped."""
 
     def __init__(
@@ -26,15 +24,11 @@ class JobProgress:
         steps_total: int | None = None,
         other_attempts_usd: Callable[[], float] = lambda: 0,
     ) -> None:
+        super().__init__(started)
         self._name = name
         self._on_progress = on_progress
-        self._started = started
         self._steps_total = steps_total
         self._other_attempts_usd = other_attempts_usd
-        self._phase: events.PhaseName = "store"
-        self._phase_started = started
-        self._phase_seconds: dict[str, float] = collections.defaultdict(float)
-        self.warnings: list[str] = []
 
         # From the worker's stages, for the result.
         self.price: Price | None = None
@@ -73,28 +67,6 @@ class JobProgress:
                 self.resumed_from = event.step
             case events.Warned() if event.message not in self.warnings:  # the trainer has logged it already
                 self.warnings.append(event.message)
-
-    def start_phase(self, name: events.PhaseName) -> None:
-        self._count_phase_time()
-        self._phase = name
-        self.report()
-
-    def warn(self, *messages: str) -> None:
-        """Log each warning and keep it for the result, unless it has been given before."""
-        for message in messages:
-            if message not in self.warnings:
-                log.warning("%s", message)
-                self.warnings.append(message)
-
-    def timings(self) -> dict[str, float]:
-        """Return the seconds spent in each phase so far."""
-        self._count_phase_time()
-        return {phase: round(seconds, 3) for phase, seconds in self._phase_seconds.items()}
-
-    def _count_phase_time(self) -> None:
-        now = time.monotonic()
-        self._phase_seconds[self._phase] += now - self._phase_started
-        self._phase_started = now
 
     def report(self) -> None:
         """Send a progress update."""
