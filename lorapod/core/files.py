@@ -111,7 +111,8 @@ def file_signatures(folders: Iterable[Path]) -> list[object]:
     This replaces hashing a model's gigabytes: different weights are either different files or modified ones.
     """
     files = sorted(path.resolve() for folder in folders for path in folder.iterdir() if path.is_file())
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    statuses = [(str(path), path.stat()) for path in files]
+    return [(path, status.st_size, status.st_mtime_ns) for path, status in statuses]
 
 
 def total_size(path: Path) -> int:
