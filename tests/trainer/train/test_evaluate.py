@@ -181,11 +181,11 @@ def test_no_validation_comes_before_all_of_the_lora_has_had_an_update(run, set_v
 
 
 @pytest.mark.long_but("3")
-@pytest.mark.parametrize("at, best_then", [(2, 2), (3, 3), (5, 2), (8, 2)], ids=["2", "3", "5", "8"])
+@pytest.mark.parametrize("at, best_then", [(2, 2), (3, 3), (5, 5), (8, 8)], ids=["2", "3", "5", "8"])
 def test_a_job_resumed_elsewhere_has_the_same_scores_best_and_last_step(
     run, set_validation_losses, monkeypatch, at, best_then
 ):
-    set_validation_losses(transformer=[9, 0, 1, 0, 6, 0, 7, 0, 8])
+    set_validation_losses(transformer=[9, 0, 1, 0, 9, 0, 10, 0, 11])
     script_likeness(monkeypatch, [0.3, 0, 0.7, 0, 0.69, 0, 0.68, 0, 0.67])
     options = {"name": "n", "steps": 30, "validation": {"every": 2, "patience": 1}, "train": EMA, "learning_rate": 0.01}
     options |= {**PREVIEWED, "sample_every": 2}
