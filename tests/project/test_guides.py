@@ -87,7 +87,7 @@ def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, lapto
     laptop.cloud.image_env = {"LORAPOD_PARAM_MODEL_PATH": str(tiny(key)), "FOREIGN_FOLDER": str(laptop.folder)}
     if guide == "person":
         laptop.cloud.image_env["LORAPOD_CAPTION_MODEL"] = str(request.getfixturevalue("smolvlm"))
-    _, *others, train = commands(f"guides/{guide}")
+    _, *others, train, generate = commands(f"guides/{guide}")
     for words in others:
         assert "calculated, not measured" in run_cli(*words).stdout
 
@@ -104,6 +104,11 @@ def test_a_guide_leads_to_a_lora_that_the_stock_pipeline_loads(guide, key, lapto
         exec(line, {"pipe": pipeline})
     for transformer in (part for name, part in pipeline.components.items() if part and name.startswith("transformer")):
         assert any(torch.any(each) for name, each in transformer.named_parameters() if "lora_B" in name)
+
+    photo(Path("new.jpg"))
+    laptop.run(*generate, "--width", "64", "--height", "64", "--steps", "2", typed="y\n")
+    (folder,) = Path("output").glob(f"{guide}-generate-*")
+    assert {path.suffix for path in folder.iterdir()} == {".mp4" if guide == "motion" else ".png", ".jpg", ".json"}
 
 
 @pytest.mark.long
