@@ -155,9 +155,11 @@ class DatasetConfig(Section):
     folder_path: PathText = Field(description="The folder of images or clips.")
     caption_ext: Text = _key("txt", "The extension of the caption files to look for first.")
     default_caption: Text = _key("", "The caption of items that have none.")
+    trigger_word: Text = _key("", "This dataset's own trigger word. By default it has the job's.")
     caption_dropout_rate: Fraction = _key(0, "The share of uses in which an item's caption is only the trigger word.")
     shuffle_tokens: bool = _key(False, "Shuffle the comma-separated parts of each caption.")
     token_dropout_rate: Fraction = _key(0, "The chance that each comma-separated part of a caption is left out.")
+    keep_tokens: CountFromZero = _key(0, "The number of parts at a caption's start that are never shuffled or left out.")
     resolution: validation.Resolutions = _key([512], "One resolution or a list. Each item is trained at each of them.")
     num_repeats: Annotated[Count, Field(le=10_000)] = _key(1, "How many times each item is trained in an epoch.")
     flip_x: bool = _key(False, "Also train on each item mirrored left to right.")
@@ -409,6 +411,15 @@ class ProcessConfig(Section):
     seconds_left: Number | None = _added_key(
         None, "Set by the worker: the time until its deadline. Compiling is used only if it pays off by then."
     )
+
+    def trigger_of(self, dataset: DatasetConfig) -> str:
+        """Return the trigger word of a dataset's captions. A regularisation dataset has none."""
+        return "" if dataset.is_reg else dataset.trigger_word or self.trigger_word
+
+    @property
+    def trigger_words(self) -> list[str]:
+        """The words that the LoRA learns, in the order of their datasets."""
+        return [word for word in dict.fromkeys(map(self.trigger_of, self.datasets)) if word]
 
 
 class JobFile(Section):

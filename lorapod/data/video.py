@@ -10,12 +10,12 @@ from typing import Any
 
 from PIL import Image
 
-from lorapod.data.images import flattened, require_size, thumbnail_hash_of
+from lorapod.data.frames import as_shown
+from lorapod.data.images import require_size, thumbnail_hash_of
 from lorapod.data.pixel_budget import DECODING
 from lorapod.models.sizes import Size
 
 SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
-_HDR = (16, 18)  # the PQ and HLG transfer functions
 _FORMATS = "mov,matroska,avi,asf,flv"
 _FRAMES_HELD = 3  # how many pictures a clip counts as, since a decoder keeps earlier frames
 _BLANK_RANGE = 24  # of 255
@@ -73,13 +73,13 @@ def probe_clip(path: Path, most_pixels: int) -> Clip:
         for frame in stream.container.decode(stream):
             if frame.is_corrupt:
                 raise ValueError(f"frame {len(times) + 1} is damaged")
-            first = first or _as_shown(frame, stream)
+            first = first or as_shown(frame, stream)
             times.append(frame.time)
             if len(times).bit_count() == 1:
                 early_frames.append(frame)
         if first is None:
             raise ValueError("it has no frames")
-        samples = (first, _as_shown(early_frames[0], stream), _as_shown(frame, stream))
+        samples = (first, as_shown(early_frames[0], stream), as_shown(frame, stream))
         rate = float(stream.guessed_rate or 25)
         stated_seconds = 0.0
         if len(stream.container.streams) == 1:  # with sound, the container's duration may be that of the sound
@@ -109,7 +109,7 @@ def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
     with opened(path) as stream:
         for index, frame in enumerate(stream.container.decode(stream)):
             if index in wanted:
-                yield from [_as_shown(frame, stream)] * wanted.pop(index)
+                yield from [as_shown(frame, stream)] * wanted.pop(index)
             if not wanted:
                 return
     raise ValueError(f"it ends before frame {min(wanted) + 1}")
@@ -139,21 +139,3 @@ def opened(path: Path) -> Iterator[Any]:
             yield stream
     except av.FFmpegError as error:
         raise ValueError(error.strerror) from error
-
-
-def _as_shown(frame: Any, stream: Any) -> Image.Image:
-    """Convert a frame to a picture that is upright, in SDR, with square pixels and with nothing under transparency."""
-    if frame.color_trc in _HDR:
-        from lorapod.data import hdr
-
-        image = Image.fromarray(hdr.to_srgb(frame.to_ndarray(format="rgb48le"), frame.color_trc))
-    elif frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
-        image = flattened(Image.fromarray(frame.to_ndarray(format="rgba")), "white")
-    else:
-        image = frame.to_image()
-    aspect = stream.sample_aspect_ratio
-    if aspect and aspect != 1 and 1 / 4 <= aspect <= 4:
-        image = image.resize((round(image.width * aspect), image.height), Image.Resampling.BICUBIC)
-    if frame.rotation:
-        return image.rotate(frame.rotation, expand=True)
-    return image
