@@ -242,3 +242,19 @@ def test_the_loopback_guard_and_the_python_path_reach_a_process_on_the_stub(tmp_
     ended = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
 
     assert "tests may talk only to loopback" in ended.stderr
+
+
+@on_stub("h100")
+def test_capturing_again_for_a_leaner_plan_leaves_no_more_memory_in_use():
+    from lorapod_trainer.transforms.graphs import CudaRecorder
+
+    matrix = on_gpu(64, 64)
+
+    def memory_after_a_capture():
+        recorder = CudaRecorder()
+        with recorder.on_own_stream():
+            matrix.mm(matrix)
+            recorder.record(lambda: matrix.mm(matrix))
+        return torch.cuda.memory_allocated()
+
+    assert memory_after_a_capture() == memory_after_a_capture()

@@ -5,6 +5,7 @@ the first step: an eager pass beside the pool would need that much memory a seco
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,11 +24,21 @@ class CaptureError(Exception):
     """The pass cannot be captured as a CUDA graph, and must run without one."""
 
 
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    """Return the one stream that this process captures on.
+
+    cuBLAS keeps up to 100 MB for each stream that it has seen. With a new stream for each plan, a job that has run out
+    of memory would have less room with each leaner plan.
+    """
+    return torch.cuda.Stream(device_index)
+
+
 class CudaRecorder:
     """A recorder of graphs that share one pool. That is safe, as no two run at once or leave a result in it."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
         self._pool = torch.cuda.graph_pool_handle()
 
     @contextlib.contextmanager
