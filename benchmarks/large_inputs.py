@@ -18,7 +18,7 @@ from lorapod.config.schema import DatasetConfig, ValidationConfig
 from lorapod.data import images
 from lorapod.data.holdout import with_holdout
 from lorapod.data.items import Item, ScannedDataset
-from lorapod_trainer.views import View
+from lorapod.data.views import View
 
 MEMORY_TARGET = 1200  # MiB, however many threads read
 TIME_TARGET = 8  # for four times the frames, where quadratic would be 16

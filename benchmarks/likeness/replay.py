@@ -36,7 +36,7 @@ def scores_of(recording: Recording, encode: Encode, indexes: list[int]) -> list[
     of_subject = [indexes[position] for position in likeness_indexes(previews)]
     of_others = [indexes[position] for position in drift_indexes(previews)]
     prompts = {all_previews[index].prompt for index in of_subject}
-    paths = reference_paths([_dataset_of(recording)], prompts, process.trigger_word)
+    paths = reference_paths([_dataset_of(recording)], prompts, process)
     references = [encode(path) for path in paths]
     files = {(step, index): path for step, index, path in _outputs_of(recording).samples()}
     return [

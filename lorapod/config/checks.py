@@ -173,6 +173,8 @@ def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
             yield f"{control_path} is set, but {model.key} takes no control images. Remove {control_path}."
         elif controls > model.max_controls:
             yield f"{control_path} lists {controls} folders, but {model.key} takes at most {model.max_controls}."
+    if any(dataset.is_reg and dataset.trigger_word for dataset in process.datasets):
+        yield "A dataset with is_reg shows what a trigger word does not call up, so remove its trigger_word."
     subjects = [dataset for dataset in process.datasets if not dataset.is_reg]
     if not subjects:
         yield "Every dataset has is_reg, so there is no subject to learn. Add a dataset without is_reg."
@@ -181,7 +183,7 @@ def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
 
 
 def _training_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
-    if process.train.diff_output_preservation and not process.trigger_word:
+    if process.train.diff_output_preservation and not process.trigger_words:
         yield (
             "diff_output_preservation compares prompts with and without a trigger word, so set "
             f"{param_name('trigger_word')}."

@@ -71,8 +71,8 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
             chosen = chosen.model_copy(update=settings)
         previews.append(
             PreviewRequest(
-                prompt=fill_trigger(item.prompt, process.trigger_word),
-                negative=fill_trigger(chosen.neg, process.trigger_word),
+                prompt=fill_trigger(item.prompt, process.prompt_trigger),
+                negative=fill_trigger(chosen.neg, process.prompt_trigger),
                 width=chosen.width // multiple * multiple,
                 height=chosen.height // multiple * multiple,
                 frames=latent.fit_frames(chosen.num_frames) if model.kind == "video" else 1,
@@ -83,17 +83,17 @@ def previews_of(model: Model, process: ProcessConfig) -> list[PreviewRequest]:
                 strength=chosen.network_multiplier,
                 controls=tuple(absolute_path(path) for path in item.control_files),
                 shift=distilled.shift if distilled else None,
-                shows_subject=_shows_subject(item, process.trigger_word),
+                shows_subject=_shows_subject(item, process.trigger_words),
             )
         )
         _check_size(previews[-1], index)
     return previews
 
 
-def _shows_subject(item: SampleItem, trigger: str) -> bool:
+def _shows_subject(item: SampleItem, triggers: list[str]) -> bool:
     if item.subject is not None:
         return item.subject
-    return not trigger or has_trigger(item.prompt.lower(), trigger.lower())
+    return not triggers or any(has_trigger(item.prompt.lower(), trigger.lower()) for trigger in triggers)
 
 
 def _check_size(preview: PreviewRequest, index: int) -> None:

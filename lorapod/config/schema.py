@@ -155,11 +155,11 @@ class DatasetConfig(Section):
     folder_path: PathText = Field(description="The folder of images or clips.")
     caption_ext: Text = _key("txt", "The extension of the caption files to look for first.")
     default_caption: Text = _key("", "The caption of items that have none.")
-    trigger_word: Text = _key("", "This dataset's own trigger word. By default it has the job's.")
+    trigger_word: Text | None = _key(None, "This dataset's own trigger word, or `\"\"` for none. Default: the job's.")
     caption_dropout_rate: Fraction = _key(0, "The share of uses in which an item's caption is only the trigger word.")
     shuffle_tokens: bool = _key(False, "Shuffle the comma-separated parts of each caption.")
     token_dropout_rate: Fraction = _key(0, "The chance that each comma-separated part of a caption is left out.")
-    keep_tokens: CountFromZero = _key(0, "The number of parts at a caption's start that are never shuffled or left out.")
+    keep_tokens: CountFromZero = _key(0, "How many of a caption's first parts are never shuffled or left out.")
     resolution: validation.Resolutions = _key([512], "One resolution or a list. Each item is trained at each of them.")
     num_repeats: Annotated[Count, Field(le=10_000)] = _key(1, "How many times each item is trained in an epoch.")
     flip_x: bool = _key(False, "Also train on each item mirrored left to right.")
@@ -414,12 +414,19 @@ class ProcessConfig(Section):
 
     def trigger_of(self, dataset: DatasetConfig) -> str:
         """Return the trigger word of a dataset's captions. A regularisation dataset has none."""
-        return "" if dataset.is_reg else dataset.trigger_word or self.trigger_word
+        if dataset.is_reg:
+            return ""
+        return self.trigger_word if dataset.trigger_word is None else dataset.trigger_word
 
     @property
     def trigger_words(self) -> list[str]:
         """The words that the LoRA learns, in the order of their datasets."""
         return [word for word in dict.fromkeys(map(self.trigger_of, self.datasets)) if word]
+
+    @property
+    def prompt_trigger(self) -> str:
+        """The word that [trigger] stands for in a prompt: the job's, or else that of its first concept."""
+        return self.trigger_word or next(iter(self.trigger_words), "")
 
 
 class JobFile(Section):

@@ -1,5 +1,6 @@
 """Putting the trigger word into captions, and shuffling or dropping their parts."""
 
+import math
 import random
 import re
 
@@ -26,26 +27,35 @@ def has_trigger(text: str, trigger: str) -> bool:
     return bool(_PLACEHOLDER.search(text) or _whole_word(trigger).search(text))
 
 
-def with_trigger(caption: str, trigger: str) -> str:
-    """Make sure that a caption has the trigger word: at its placeholder, where it already is, or else in front."""
-    filled = fill_trigger(caption, trigger)
-    if not trigger or filled != caption or _whole_word(trigger).search(caption):
-        return filled.strip()
-    return f"{trigger} {caption}".strip()
+def with_trigger(caption: str, trigger: str, max_tokens: float = math.inf) -> str:
+    """Make sure that a caption has the trigger word: at its placeholder, where it already is, or else in front.
+
+    It is also put in front if it comes so late that an encoder which reads `max_tokens` might cut it off.
+    """
+    filled = fill_trigger(caption, trigger).strip()
+    if not trigger:
+        return filled
+    matches = filter(None, (_PLACEHOLDER.search(caption), _whole_word(trigger).search(caption)))
+    start = min((match.start() for match in matches), default=None)
+    # A token has at least one byte.
+    if start == 0 or (start and len((caption[:start] + trigger).encode()) <= max_tokens):
+        return filled
+    return f"{trigger} {filled}".strip()
 
 
-def caption_variants(caption: str, trigger: str, dataset: DatasetConfig) -> list[str]:
+def caption_variants(caption: str, trigger: str, dataset: DatasetConfig, max_tokens: float = math.inf) -> list[str]:
     """Return equally likely forms of one caption, after shuffling and dropping its comma-separated parts."""
     if not dataset.shuffle_tokens and not dataset.token_dropout_rate:
-        return [with_trigger(caption, trigger)]
+        return [with_trigger(caption, trigger, max_tokens)]
     rng = random.Random(caption)
     parts = [part.strip() for part in caption.split(",") if part.strip()]
+    fixed = parts[: dataset.keep_tokens]
     variants = []
     for _ in range(VARIANTS):
-        kept = [part for part in parts if rng.random() >= dataset.token_dropout_rate]
+        kept = [part for part in parts[len(fixed) :] if rng.random() >= dataset.token_dropout_rate]
         if dataset.shuffle_tokens:
             rng.shuffle(kept)
-        variants.append(with_trigger(", ".join(kept), trigger))
+        variants.append(with_trigger(", ".join(fixed + kept), trigger, max_tokens))
     return variants
 
 

@@ -1,6 +1,8 @@
 """Default preview prompts and sizes, chosen from the dataset when the request does not set them."""
 
+import collections
 import contextlib
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,6 +13,7 @@ from lorapod.config.trigger import with_trigger
 from lorapod.core.settings import absolute_path
 from lorapod.data import images, start_picture
 from lorapod.data.items import Item, ScannedDataset, is_scorable
+from lorapod.data.trained_captions import caption_room
 from lorapod.models import Model
 
 # With the presets' sizes and cadence, this keeps previews under a tenth of a default job's arithmetic.
@@ -20,6 +23,7 @@ PROMPTS = 2
 DRIFT_PROMPT = "a man walks a dog past a blue house"
 _DRIFT_SIDE = 384
 _DRIFT_PASSES = 8  # through the transformer
+_MOST_CONCEPTS = 4  # With several trigger words, each gets one prompt.
 _LONGEST_PROMPT = 2000
 _MIN_SIDE = 32
 _MAX_SIDE = 8192
@@ -38,7 +42,11 @@ def fit_previews(
     """Return new values for the `sample` section. `chosen` has those of its keys that the caller set."""
     sample = process.sample
     subjects = [dataset for dataset in datasets if not dataset.settings.is_reg]
-    items = [replace(item, caption=dataset.caption_of(item)) for dataset in subjects for item in dataset.items]
+    items_by_trigger = collections.defaultdict(list)
+    for dataset in subjects:
+        captioned = [replace(item, caption=dataset.caption_of(item)) for item in dataset.items]
+        items_by_trigger[process.trigger_of(dataset.settings)] += captioned
+    items = [item for concept in items_by_trigger.values() for item in concept]
     values: dict[str, Any] = {}
     if "num_frames" not in chosen:
         values["num_frames"] = max(len(item.frames) for item in items) or 1
@@ -50,7 +58,12 @@ def fit_previews(
     uses_captions = sample.samples is None and "prompts" not in chosen
     if uses_captions:
         differ_by_picture = model.starts_from_picture or any(dataset.has_pairs for dataset in subjects)
-        pairs = _prompts_from_captions(items, process.trigger_word, distinct=not differ_by_picture)
+        count = PROMPTS if len(items_by_trigger) == 1 else 1
+        pairs = [
+            pair
+            for trigger, concept in itertools.islice(items_by_trigger.items(), _MOST_CONCEPTS)
+            for pair in _prompts_from_captions(concept, trigger, count, caption_room(model), distinct=not differ_by_picture)
+        ]
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
     values["samples"] = []
@@ -100,15 +113,17 @@ def _input_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
     return width / height
 
 
-def _prompts_from_captions(items: list[Item], trigger: str, *, distinct: bool) -> list[tuple[SampleItem, Item]]:
-    """Choose captions from across the dataset, as they are trained. With `distinct`, no two are the same."""
+def _prompts_from_captions(
+    items: list[Item], trigger: str, count: int, room: int, *, distinct: bool
+) -> list[tuple[SampleItem, Item]]:
+    """Choose up to `count` captions from across the items, as they are trained. With `distinct`, no two are the same."""
     candidates = items
     if distinct:
         by_caption = {item.caption: item for item in items if item.caption}
         candidates = list(by_caption.values()) or items
     pairs = []
-    for index in sorted({len(candidates) * number // PROMPTS for number in range(PROMPTS)}):
+    for index in sorted({len(candidates) * number // count for number in range(count)}):
         item = candidates[index]
-        prompt = with_trigger(item.caption, trigger)[:_LONGEST_PROMPT]
+        prompt = with_trigger(item.caption, trigger, min(room, _LONGEST_PROMPT))[:_LONGEST_PROMPT]
         pairs.append((SampleItem(prompt=prompt, literal=True), item))
     return pairs

@@ -2,11 +2,14 @@
 
 import collections
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import Advice, param_with_flag
 from lorapod.data.dataset_warnings import name_some
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.trained_captions import long_caption_warnings
 from lorapod.data.walk import plain_name
 from lorapod.models import Model
 
@@ -17,16 +20,16 @@ _CAPTION_CHARACTERS = 2_000_000  # for all items together, to keep a result unde
 
 
 def dataset_report(
-    model: Model, datasets: list[ScannedDataset], trigger_word: str, *, items: bool, will_caption: bool = False
+    model: Model, process: ProcessConfig, datasets: list[ScannedDataset], *, items: bool, will_caption: bool = False
 ) -> dict[str, Any]:
     every = [(dataset, item) for dataset in datasets for item in dataset.items]
     buckets = collections.Counter(
         (*size, len(item.frames) or 1) for dataset, item in every for size in dataset.buckets_of(item, model)
     )
     warnings = [warning for dataset in datasets for warning in dataset.warnings]
-    uncaptioned = [item.name for dataset, item in every if not (dataset.caption_of(item) or dataset.settings.is_reg)]
-    if uncaptioned and not will_caption:
-        warnings.append(_missing_captions_warning(datasets, uncaptioned, trigger_word))
+    if not will_caption:
+        warnings += _missing_caption_warnings(process, datasets)
+    warnings += long_caption_warnings(model, process, datasets)
     skipped = (entry for dataset in datasets for entry in dataset.skipped)
     longest = _CAPTION_CHARACTERS // min(len(every), MOST_ITEMS)
     report: dict[str, Any] = {
@@ -35,7 +38,12 @@ def dataset_report(
     }
     most_skipped = _MOST_SKIPPED_IN_SUMMARY
     if items:
-        report["items"] = [_entry(dataset, item, longest) for dataset, item in every[:MOST_ITEMS]]
+        entries = (
+            _entry(dataset, item, longest) | {"dataset": index, "trigger_word": process.trigger_of(dataset.settings)}
+            for index, dataset in enumerate(datasets)
+            for item in dataset.items
+        )
+        report["items"] = list(itertools.islice(entries, MOST_ITEMS))
         most_skipped = MOST_ITEMS
     report["skipped"] = list(itertools.islice(skipped, most_skipped))
     report["buckets"] = [
@@ -46,12 +54,18 @@ def dataset_report(
     return report
 
 
-def _missing_captions_warning(datasets: list[ScannedDataset], names: list[str], trigger_word: str) -> str:
-    prompt = "the trigger word alone" if trigger_word else "an empty prompt"
+def _missing_caption_warnings(process: ProcessConfig, datasets: list[ScannedDataset]) -> Iterator[str]:
+    names_by_prompt = collections.defaultdict(list)
+    for dataset in datasets:
+        prompt = "the trigger word alone" if process.trigger_of(dataset.settings) else "an empty prompt"
+        for item in dataset.items:
+            if not (dataset.caption_of(item) or dataset.settings.is_reg):
+                names_by_prompt[prompt].append(item.name)
     fix = str(Advice.WRITE_CAPTIONS)
     if any(dataset.has_pairs for dataset in datasets):
         fix = f"set {param_with_flag('default_caption')} to one instruction for all of them"
-    return f"Items with no caption are trained on {prompt}: {name_some(names)}. Add captions, or {fix}."
+    for prompt, names in names_by_prompt.items():
+        yield f"Items with no caption are trained on {prompt}: {name_some(names)}. Add captions, or {fix}."
 
 
 def _entry(dataset: ScannedDataset, item: Item, longest_caption: int) -> dict[str, Any]:
@@ -65,4 +79,5 @@ def _entry(dataset: ScannedDataset, item: Item, longest_caption: int) -> dict[st
         "controls": [control.path.name for control in item.controls],
         "mask": item.mask and ("alpha" if item.mask == item.path else plain_name(item.mask.name)),
         "repeats": item.repeats * dataset.settings.num_repeats,
+        "is_reg": dataset.settings.is_reg,
     }

@@ -179,8 +179,8 @@ def bucket_of(
 def dataset_buckets(model: Model, process: ProcessConfig, datasets: Sequence[ScannedDataset]) -> list[Bucket]:
     longest_caption: dict[_BucketKey, str] = {}
     repeats: dict[_BucketKey, list[int]] = collections.defaultdict(list)  # one number for each picture to encode
-    prefix = max(process.trigger_word, process.train.diff_output_preservation_class, key=len)
     for dataset in datasets:
+        prefix = max(process.trigger_of(dataset.settings), process.train.diff_output_preservation_class, key=len)
         flips = (1 + dataset.settings.flip_x) * (1 + dataset.settings.flip_y)
         for item in dataset.items:
             caption = f"{prefix} {dataset.caption_of(item)}"

@@ -148,10 +148,10 @@ def with_datasets(
             prompt = option_name(f"params.sample_prompts[{index}]", f"--sample-prompt number {index + 1}")
             raise _invalid(f"{prompt} cannot be generated: {problem}.")
 
-    report = dataset_report(model, datasets, process.trigger_word, items=False, will_caption=job.will_caption)
+    report = dataset_report(model, process, datasets, items=False, will_caption=job.will_caption)
     warnings = job.warnings + report["warnings"]
     has_captions = any(dataset.caption_of(item) for dataset in datasets for item in dataset.items)
-    if not (process.trigger_word or has_captions or job.will_caption):
+    if not (process.trigger_words or has_captions or job.will_caption):
         warnings.append(
             "There are no captions and no trigger_word, so a prompt has no words with which to ask for your subject. "
             f"Set {param_with_flag('trigger_word')}, or add captions."

@@ -7,9 +7,9 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from lorapod.config.schema import ProcessConfig
-from lorapod.config.trigger import with_trigger
 from lorapod.data import images, video
 from lorapod.data.items import Item, Picture, ScannedDataset
+from lorapod.data.trained_captions import final_caption
 from lorapod.models import Model
 from lorapod.models.sizes import Size, is_aligned
 from lorapod.report.sample_grid import spread
@@ -51,7 +51,6 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
     settings = dataset.settings
     size = max(dataset.buckets_of(item, model), key=lambda size: size[0] * size[1])
     repeats = item.repeats * settings.num_repeats
-    caption = "" if process.train.discards_captions else dataset.caption_of(item)
     tags = {
         "held out": item.held_out,
         "regularisation": settings.is_reg,
@@ -73,7 +72,7 @@ def tile_of(model: Model, process: ProcessConfig, dataset: ScannedDataset, item:
         beside["mask"] = Thumbnail(read, _SMALL_SIDE)
     return Tile(
         name=item.name,
-        caption=with_trigger(caption, "" if settings.is_reg else process.trigger_word),
+        caption=final_caption(model, process, dataset, item),
         size=size,
         tags=[tag for tag, applies in tags.items() if applies],
         picture=Thumbnail(functools.partial(_target, item, size), _SIDE),

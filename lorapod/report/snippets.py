@@ -158,7 +158,8 @@ def _example_preview(trained: TrainingSummary) -> PreviewRequest:
     if previews:
         return previews[0]
     # A replayed job that could not read its dataset knows its prompts only from its stored previews.
-    prompt = next((preview.prompt for preview in trained.gallery if preview.prompt), process.trigger_word or "a photo")
+    prompts = (preview.prompt for preview in trained.gallery if preview.prompt)
+    prompt = next(prompts, process.prompt_trigger or "a photo")
     sections = {
         "sample": process.sample.model_copy(update={"samples": [SampleItem(prompt=prompt, literal=True)]}),
         "train": process.train.model_copy(update={"disable_sampling": False}),

@@ -98,7 +98,11 @@ class TrainingSummary:
 
     @property
     def trigger(self) -> str:
-        return self.text(self.process.trigger_word)
+        return ", ".join(self.triggers)
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.text(word) for word in self.process.trigger_words]
 
     @property
     def first_previews_label(self) -> str:

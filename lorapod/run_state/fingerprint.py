@@ -32,6 +32,7 @@ from lorapod.weights.resolve import ADAPTER
 DEFAULT_SEED = 42
 STOCK = "stock"
 _ADAPTER_KIND_KEYS = {"type", *LOKR_KEYS}  # of `network`
+_CAPTION_KEYS = {"trigger_word", "keep_tokens"}  # of a dataset; format 1 has them in `other_keys`
 # Keys that cannot change what is learned, or whose effect is in the digest of the pixels or the captions.
 _LEFT_OUT = {
     "train": {
@@ -103,7 +104,10 @@ def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: b
         values |= _section_values(f"datasets[{index}]", dataset, _LEFT_OUT["datasets"])
     if not uses_builtin_trainer:
         network_keys = (network.model_extra or {}) | network.model_dump(include=_ADAPTER_KIND_KEYS, exclude_unset=True)
-        dataset_keys = [dataset.model_extra for dataset in process.datasets]
+        dataset_keys = [
+            (dataset.model_extra or {}) | dataset.model_dump(include=_CAPTION_KEYS, exclude_unset=True)
+            for dataset in process.datasets
+        ]
         values["other_keys"] = digest([process.train.model_extra, network_keys, *dataset_keys])
     return Redactor().data(values)
 

@@ -34,7 +34,7 @@ class JobSettings:
     """What a job's LoRAs were trained on, and how they were previewed."""
 
     model: Model
-    process: ProcessConfig  # with the trigger word, the base weights and the previews' settings, but no prompts or data
+    process: ProcessConfig  # with the trigger words, the base weights and the previews' settings, but no prompts or data
     withheld: list[str]  # the keys of `process.model` whose web link may be signed, and was cut down to its host
     has_pairs: bool  # whether the job learned an edit
     has_own_prompts: bool  # false if the previews' prompts may be captions
@@ -55,7 +55,8 @@ def settings_to_store(
     """Describe a job in a small record that holds no secret."""
     block = process.model_dump(mode="json", include=_KEPT_KEYS, exclude_none=True)
     resolution = max(max(dataset.resolution) for dataset in process.datasets)
-    block["datasets"] = [{"folder_path": "dataset", "resolution": [resolution]}]
+    dataset = {"folder_path": "dataset", "resolution": [resolution]}
+    block["datasets"] = [dataset | {"trigger_word": word} for word in process.trigger_words or [""]]
     base = block["model"]
     withheld = []
     for key in WEIGHTS_KEYS:

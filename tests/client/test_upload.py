@@ -27,6 +27,7 @@ from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from lorapod.data import video
+from lorapod.data.views import View
 from lorapod.formats.lora_file import header_of, pretrained_files
 from lorapod.formats.peft_config import peft_config_of
 from lorapod.models.sizes import bucket_size, control_sizes
@@ -37,7 +38,6 @@ from lorapod.run_state import fingerprint
 from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
 from lorapod.worker.context import Context
-from lorapod_trainer.views import View
 from tests.support import lora_headers
 from tests.support.intake import tarred, write_file, zipped
 from tests.support.media import clip, photo, photos

@@ -9,7 +9,7 @@ from PIL import Image
 from lorapod.client.upload.resize import shrink_image
 from lorapod.data import images, video
 from lorapod.data.pixel_budget import DECODING, PixelBudget
-from lorapod_trainer.views import View
+from lorapod.data.views import View
 from tests.support.media import clip, photo
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from lorapod.config.request import Params
 from lorapod.core.settings import Settings
+from lorapod.data.views import View
 from lorapod.models import MODELS
 from lorapod.preflight.dataset import fetch_and_scan
 from lorapod.preflight.validate import check_request, with_datasets
 from lorapod.sources.fetch_task import FetchTask, fetch_all
 from lorapod.worker.context import Context
-from lorapod_trainer.views import View
 from tests.support.handler import send
 from tests.support.media import photo
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
-from lorapod_trainer.views import Prompt
+from lorapod.data.views import Prompt
 from tests.support import stock
 from tests.support.media import photo
 

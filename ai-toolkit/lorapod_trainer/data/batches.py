@@ -12,6 +12,7 @@ from torch import Tensor
 from lorapod.config.checks import ExpertTurns
 from lorapod.config.schema import TrainConfig
 from lorapod.core.threads import prefetched
+from lorapod.data.views import Prompt, View
 from lorapod.hardware.machine import Ranks
 from lorapod.models import Expert
 from lorapod_trainer import flow
@@ -20,7 +21,6 @@ from lorapod_trainer.data.cache import EncoderCache
 from lorapod_trainer.data.examples import Example
 from lorapod_trainer.data.sampler import Sampler
 from lorapod_trainer.families import Family
-from lorapod_trainer.views import Prompt, View
 
 _Value = TypeVar("_Value")
 _LEVEL_DRAWS = 128

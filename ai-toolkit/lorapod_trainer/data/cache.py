@@ -14,11 +14,11 @@ import safetensors.torch
 import torch
 
 from lorapod.core.files import atomic_write, file_signatures, sha256
+from lorapod.data.views import Prompt, View
 from lorapod.hardware.machine import Ranks
 from lorapod.process import liveness
 from lorapod_trainer.batch import Tensors
 from lorapod_trainer.families import Family
-from lorapod_trainer.views import Prompt, View
 
 FORMAT = 4  # raise it when preprocessing or an entry's layout changes
 Key = TypeVar("Key", View, Prompt)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import sdpa_kernel
 
 from lorapod.core.threads import THREADS, prefetched
+from lorapod.data.views import Prompt, View
 from lorapod.formats.plan import Plan
 from lorapod.hardware.machine import Ranks
 from lorapod_trainer.data.cache import EncoderCache
@@ -17,7 +18,6 @@ from lorapod_trainer.families import Family
 from lorapod_trainer.layers.attention import WITHOUT_CUDNN
 from lorapod_trainer.model.pixels import read_pixels, to_latents
 from lorapod_trainer.runtime.devices import release_memory
-from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 Key = TypeVar("Key")

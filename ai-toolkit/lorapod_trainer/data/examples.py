@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lorapod.config.trigger import caption_variants, trigger_as_placeholder, with_trigger
+from lorapod.config.trigger import with_trigger
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.models.sizes import Size
+from lorapod.data.trained_captions import class_variants, trained_variants
+from lorapod.data.views import Prompt, View, mask_view, start_clip
 from lorapod_trainer.families import Family
 from lorapod_trainer.job import TrainerJob
-from lorapod_trainer.views import Prompt, View, start_clip
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,15 +43,9 @@ def examples_of(job: TrainerJob, family: Family) -> list[Example]:
 
 
 def _examples_of_item(job: TrainerJob, family: Family, dataset: ScannedDataset, item: Item) -> Iterator[Example]:
-    train = job.process.train
     settings = dataset.settings
-    trigger = "" if settings.is_reg else job.process.trigger_word
-    caption = "" if train.discards_captions else dataset.caption_of(item)
-    captions = caption_variants(caption, trigger, settings)
-    class_captions = []
-    if train.diff_output_preservation and trigger and not item.held_out:
-        template = trigger_as_placeholder(caption, trigger)
-        class_captions = caption_variants(template, train.diff_output_preservation_class, settings)
+    captions = trained_variants(job.model, job.process, dataset, item)
+    class_captions = class_variants(job.model, job.process, dataset, item)
 
     mask_weights = (settings.mask_min_value, 1.0)
     if settings.invert_mask:
@@ -59,11 +53,11 @@ def _examples_of_item(job: TrainerJob, family: Family, dataset: ScannedDataset, 
     flips = itertools.product(sorted({False, settings.flip_x}), sorted({False, settings.flip_y}))
     for size, flip in itertools.product(dataset.buckets_of(item, job.model), flips):
         controls = family.control_views(item.controls, size, flip)
-        dropped = Prompt(with_trigger("", trigger), controls.for_text)
+        dropped = Prompt(with_trigger("", job.process.trigger_of(settings)), controls.for_text)
         target = View(path=item.path, size=size, flip=flip, frames=item.frames)
         yield Example(
             target=target,
-            mask=_mask_view(item, size, flip),
+            mask=mask_view(item, size, flip),
             mask_weights=mask_weights,
             controls=(start_clip(target),) if job.model.starts_from_picture else controls.for_vae,
             prompts=tuple(Prompt(text, controls.for_text) for text in captions),
@@ -75,9 +69,3 @@ def _examples_of_item(job: TrainerJob, family: Family, dataset: ScannedDataset, 
             strength=settings.network_weight,
             repeats=settings.num_repeats * item.repeats,
         )
-
-
-def _mask_view(item: Item, size: Size, flip: tuple[bool, bool]) -> View | None:
-    if item.mask is None:
-        return None
-    return View(path=item.mask, size=size, flip=flip, kind="alpha" if item.mask == item.path else "mask")

@@ -4,7 +4,6 @@ Pixels are (batch, rgb, frames, height, width) in -1..1. Latents are normalised,
 that `model.spec.latent` gives. A picture has one frame.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +16,9 @@ from torch import Tensor
 from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
+from lorapod.data.views import Controls, Prompt, control_views
 from lorapod.models import Model
-from lorapod.models.sizes import Size, capped_size, control_sizes, is_aligned
+from lorapod.models.sizes import Size
 from lorapod.models.spec import TEXT_ENCODER_ROLES
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families.solvers import Euler, Solver
@@ -28,7 +28,6 @@ from lorapod_trainer.layers.lora import Layout
 from lorapod_trainer.runtime.weight_files import naming_bad_weights
 from lorapod_trainer.transforms.quantising import move_quantised
 from lorapod_trainer.transforms.streaming import move_streamed
-from lorapod_trainer.views import Controls, Prompt, View
 
 TextEncoder = Callable[[Sequence[Prompt]], list[Tensors]]
 
@@ -116,20 +115,7 @@ class Family(ABC):
 
     def control_views(self, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]) -> Controls:
         """Describe how to prepare the control pictures of a target that has this size and flip."""
-        control_flip = flip if self.model.has_aligned_controls else (False, False)
-        for_vae = []
-        for_text = []
-        match_target = self.options.match_target_res
-        for picture in pictures:
-            vae_size, text_size = control_sizes(self.model, picture.size, size, match_target, len(pictures))
-            scaled = capped_size(self.model, picture.size, match_target, len(pictures))
-            aligned = is_aligned(self.model, picture.size, size, match_target)
-            view = functools.partial(View, path=picture.path, kind="control", flip=control_flip)
-            for_vae.append(view(size=vae_size, cropped=aligned, scaled=scaled))
-            vision = self.model.control_vision
-            if vision:
-                for_text.append(view(size=text_size, cropped=aligned and vision.area is None))
-        return Controls(tuple(for_vae), tuple(for_text))
+        return control_views(self.model, self.options, pictures, size, flip)
 
     @property
     def text_components(self) -> list[str]:

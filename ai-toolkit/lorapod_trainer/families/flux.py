@@ -9,6 +9,7 @@ from diffusers import AutoencoderKL, FluxTransformer2DModel
 from torch import Tensor
 from transformers import CLIPTextModel, CLIPTokenizer, T5EncoderModel, T5Tokenizer
 
+from lorapod.data.views import Prompt
 from lorapod.formats.model_file import transformer_config
 from lorapod.models.flux import T5_XXL_WIDTH
 from lorapod_trainer.batch import Conditioning, Tensors
@@ -19,7 +20,6 @@ from lorapod_trainer.families.processors import JointProcessor
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 
 class Flux(FluxVae, Family):

@@ -11,6 +11,7 @@ from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch import Tensor
 from transformers import Qwen2Tokenizer, Qwen3Model
 
+from lorapod.data.views import Prompt
 from lorapod.models.flux2 import ENCODER_LAYERS
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
@@ -21,7 +22,6 @@ from lorapod_trainer.families.processors import JointProcessor, Rotation, rotate
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 # Qwen3's chat template adds an empty thought when thinking is turned off. The transformer gets these tokens too.
 _CLOSING = f"{USER_CLOSING}<think>\n\n</think>\n\n"

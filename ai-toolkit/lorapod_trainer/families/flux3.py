@@ -10,6 +10,7 @@ from diffusers import AutoencoderKLFlux2, Flux3Transformer2DModel
 from torch import Tensor
 from transformers import Qwen3VLModel, Qwen3VLProcessor
 
+from lorapod.data.views import Prompt
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import flux3_forward
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -19,7 +20,6 @@ from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 _ENCODER_LAYERS = range(4, 33, 4)  # the hidden states that are joined; 0 would be the embeddings
 _PADDING_POSITION = 1  # of every padding token in the text encoder, as when the model was trained

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from transformers import Qwen2Tokenizer, Qwen3VLModel
 
+from lorapod.data.views import Prompt
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -21,7 +22,6 @@ from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import WITHOUT_CUDNN, Attention, Padding
 from lorapod_trainer.layers.lora import Layout, project
-from lorapod_trainer.views import Prompt
 
 _TEXT_LAYERS = range(2, 36, 3)  # among the encoder's hidden states, of which the first is the embeddings
 

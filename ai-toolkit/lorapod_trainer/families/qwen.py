@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2Tokenizer, Qwen2VLProcessor
 
 from lorapod.core.errors import JobError
+from lorapod.data.views import Prompt
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -21,7 +22,6 @@ from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention, Padding
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 # The edit models were trained on this exact system prompt, whose tokens are then dropped.
 _EDIT_OPENING = (

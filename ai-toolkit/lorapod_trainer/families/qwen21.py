@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Qwen3VLModel, Qwen3VLProcessor
 
 from lorapod.core.errors import JobError
+from lorapod.data.views import Prompt
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families import patches
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -27,7 +28,6 @@ from lorapod_trainer.families.ragged_text import RaggedText
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 # The model was trained on this exact system turn, whose tokens are then dropped.
 _SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"

@@ -11,6 +11,7 @@ from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from torch import Tensor
 from transformers import UMT5EncoderModel
 
+from lorapod.data.views import Prompt
 from lorapod.formats.lora_keys import INDEX, without_index
 from lorapod.models.lora_names import WAN_NAMES
 from lorapod_trainer.batch import Conditioning, Tensors
@@ -22,7 +23,6 @@ from lorapod_trainer.families.umt5 import Umt5Tokenizer
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 _SHIFTS = {"wan21": 3.0, "wan22_14b": 5.0, "wan22_14b_i2v": 5.0}
 _SAMPLING_SHIFT = 3.0  # in the scheduler of each of Wan's diffusers repos

@@ -9,6 +9,7 @@ from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 from transformers import Qwen2Tokenizer, Qwen3Model
 
+from lorapod.data.views import Prompt
 from lorapod.models.zimage import BASE_SHIFT, TURBO_SHIFT
 from lorapod_trainer.batch import Conditioning, Tensors
 from lorapod_trainer.families.base import Family, TextEncoder
@@ -19,7 +20,6 @@ from lorapod_trainer.families.zimage_forward import Forward, ZImageProcessor, fi
 from lorapod_trainer.flow import Shift
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.layers.lora import Layout
-from lorapod_trainer.views import Prompt
 
 
 class ZImage(FluxVae, RaggedText, Family):

@@ -18,6 +18,7 @@ from torch.nn.attention import sdpa_kernel
 from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data import images
+from lorapod.data.views import Prompt, View
 from lorapod.formats.generation import Base, GenerationTask, PictureTask
 from lorapod.formats.generation_events import Generated, Timed, TimedPart
 from lorapod.models import MODELS
@@ -35,7 +36,6 @@ from lorapod_trainer.model.load import load_transformers
 from lorapod_trainer.model.pixels import read_pixels, to_frames, to_latents
 from lorapod_trainer.runtime import devices
 from lorapod_trainer.runtime.reporter import Reporter, one_line
-from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 _Inputs = tuple[tuple[Prompt, ...], tuple[View, ...]]

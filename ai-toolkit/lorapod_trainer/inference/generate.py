@@ -12,11 +12,11 @@ from lorapod.core.errors import JobError
 from lorapod.data import start_picture
 from lorapod.data.images import probe_picture
 from lorapod.data.items import Picture
+from lorapod.data.views import Controls, Prompt, View
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import Family
 from lorapod_trainer.inference.sample import denoise
 from lorapod_trainer.model.diffusion_model import DiffusionModel
-from lorapod_trainer.views import Controls, Prompt, View
 
 
 def encoder_inputs(

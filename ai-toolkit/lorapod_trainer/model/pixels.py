@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lorapod.data.views import View
 from lorapod_trainer.families import Family
-from lorapod_trainer.views import View
 
 
 def read_pixels(view: View) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 
 from lorapod.config.checks import expert_turns
 from lorapod.core.settings import Settings
+from lorapod.data.views import Prompt, View
 from lorapod.formats import events
 from lorapod.formats.checkpoint import Checkpoint, Fingerprint
 from lorapod.formats.lora_file import pretrained_files
@@ -45,7 +46,6 @@ from lorapod_trainer.train.saver import Saver
 from lorapod_trainer.train.scorer import Scorer
 from lorapod_trainer.train.skipped_steps import SkippedSteps
 from lorapod_trainer.train.step import Stepper
-from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 

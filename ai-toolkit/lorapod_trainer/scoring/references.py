@@ -7,6 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from lorapod.config.schema import ProcessConfig
 from lorapod.config.trigger import with_trigger
 from lorapod.core.threads import THREADS
 from lorapod.data import images
@@ -15,13 +16,13 @@ from lorapod.formats.scores import MAX_REFERENCES
 from lorapod_trainer.scoring.encoder import SIZE
 
 
-def reference_paths(datasets: Sequence[ScannedDataset], prompts: Collection[str], trigger: str) -> list[Path]:
+def reference_paths(datasets: Sequence[ScannedDataset], prompts: Collection[str], process: ProcessConfig) -> list[Path]:
     """Choose among the pictures of the subject that are trained on. No seed changes the choice.
 
     Those whose caption is one of the `prompts` come first, as a preview is most likely to copy them.
     """
     candidates = [
-        (item.path, with_trigger(dataset.caption_of(item), trigger) in prompts)
+        (item.path, with_trigger(dataset.caption_of(item), process.trigger_of(dataset.settings)) in prompts)
         for dataset in datasets
         for item in dataset.items
         if not (dataset.settings.is_reg or item.held_out)

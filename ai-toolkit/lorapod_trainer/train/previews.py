@@ -20,6 +20,7 @@ from PIL import Image
 from lorapod.config.samples import PreviewRequest
 from lorapod.config.scoring import drift_indexes
 from lorapod.core.files import atomic_write
+from lorapod.data.views import Prompt, View
 from lorapod.formats import events
 from lorapod.models import DISTILLED
 from lorapod_trainer.data.batches import load_conditioning
@@ -33,7 +34,6 @@ from lorapod_trainer.model.pixels import to_frames
 from lorapod_trainer.runtime.devices import memory_error, release_memory
 from lorapod_trainer.runtime.reporter import Reporter, one_line
 from lorapod_trainer.runtime.weight_files import naming_bad_weights, open_weights
-from lorapod_trainer.views import Prompt, View
 
 log = logging.getLogger(__name__)
 

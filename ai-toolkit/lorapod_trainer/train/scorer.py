@@ -111,7 +111,7 @@ class Scorer:
             job = self._job
             encoder = ImageEncoder(folder)
             prompts = {job.previews[index].prompt for index in self._likeness_indexes}
-            paths = reference_paths(job.datasets, prompts, job.process.trigger_word)
+            paths = reference_paths(job.datasets, prompts, job.process)
             self._references = [encoder.encode(picture) for picture in read_pictures(paths)]
             self._encoder = encoder
         return self._encoder

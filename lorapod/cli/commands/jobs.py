@@ -16,6 +16,7 @@ from lorapod.client.generate_command import example_prompt, generate_command, ne
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.units import format_usd
+from lorapod.core.validation import as_list
 
 
 def run_jobs(terminal: Terminal) -> ExitCode:
@@ -177,7 +178,9 @@ def download_result(
 def print_how_to_try(terminal: Terminal, job: Job, step: int | None = None) -> None:
     """Print a command that generates with the job's `loras`, or with the save of `step`."""
     params = job.request.get("params") or {}
-    trigger_word = params.get("trigger_word") or (params.get("config") or {}).get("trigger_word")
+    config = params.get("config") or {}
+    places = [params, config, *as_list(params.get("datasets") or []), *as_list(config.get("datasets") or [])]
+    trigger_word = next(filter(None, (place.get("trigger_word") for place in places if isinstance(place, dict))), None)
     flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
     if step:
         flags += ["--step", str(step)]

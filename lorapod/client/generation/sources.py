@@ -143,20 +143,23 @@ class Sources:
             return {}
         return {key: job.asked_params[key] for key in _WEIGHTS_PARAMS if job.asked_params.get(key)}
 
-    def _trigger_words(self) -> list[str]:
-        words: list[str | None] = [job.trained.settings.process.trigger_word for job in self.jobs.values()]
-        words += [header.metadata.get("modelspec.trigger_phrase") for header in self.headers.values()]
-        return list(dict.fromkeys(filter(None, words)))
+    def _trigger_words(self) -> list[tuple[str, ...]]:
+        """Return each LoRA's trigger words. One with several concepts has several."""
+        words = [job.trained.settings.process.trigger_words for job in self.jobs.values()]
+        phrases = (header.metadata.get("modelspec.trigger_phrase") for header in self.headers.values())
+        words += [phrase.split(", ") for phrase in phrases if phrase]
+        return list(dict.fromkeys(map(tuple, filter(None, words))))
 
     def _warn_about_trigger_words(self) -> None:
         prompts = [prompt.prompt for prompt in self.params.prompts]
-        for word in self._trigger_words():
-            filled = [fill_trigger(prompt, word) if self.jobs else prompt for prompt in prompts]
-            if not any(word.casefold() in prompt.casefold() for prompt in filled):
-                self.warnings.append(f'No prompt has the trigger word "{word}", so the LoRA may have little effect.')
+        for words in self._trigger_words():
+            filled = [fill_trigger(prompt, words[0]) if self.jobs else prompt for prompt in prompts]
+            if not any(word.casefold() in prompt.casefold() for word in words for prompt in filled):
+                named = " or ".join(f'"{word}"' for word in words)
+                self.warnings.append(f"No prompt has the trigger word {named}, so the LoRA may have little effect.")
 
     def _no_prompt_error(self) -> JobError:
-        prompt = example_prompt(" ".join(self._trigger_words()))
+        prompt = example_prompt(" ".join(words[0] for words in self._trigger_words()))
         job = self.first_job
         flags = ["--control", "photo.jpg"] if job and needs_a_picture(job.trained.settings.model.key) else []
         if job and self.params.store:

@@ -12,7 +12,7 @@ from lorapod.core.advice import param_name
 def require_prompt_words(services: Services, draft: Draft, store: StoreAccess, questions: Questions) -> None:
     """Ask for a trigger word if no prompt could call up the LoRA. Call this after `Draft.read_dataset`."""
     job = draft.job
-    if job.process.trigger_word or job.will_caption:
+    if job.process.trigger_words or job.will_caption:
         return
     if draft.dataset is None:
         if not any(dataset.default_caption for dataset in job.process.datasets):

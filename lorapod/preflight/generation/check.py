@@ -94,7 +94,7 @@ def check_generation(
         for entry in params.entries
         if entry.name
     }
-    refuse_secrets({"loras": [job.process.trigger_word for job in trained.values()]}, redactor)
+    refuse_secrets({"loras": [job.process.prompt_trigger for job in trained.values()]}, redactor)
     first = next(iter(trained.values()), None)
     model = _choose_model(request, trained)
     process = parse_process(_block(model, params, first), _CONFIG_PREFIX)
@@ -213,7 +213,7 @@ def _other_base_warnings(trained: Mapping[str, JobSettings]) -> list[str]:
 def _trigger_word(params: GenerateParams, trained: Mapping[str, JobSettings]) -> str | None:
     if not trained:
         return None
-    words = {job.process.trigger_word for job in trained.values()} - {""}
+    words = {job.process.prompt_trigger for job in trained.values()} - {""}
     has_placeholder = any(fill_trigger(prompt.prompt, "") != prompt.prompt for prompt in params.prompts)
     if len(words) > 1 and has_placeholder:
         raise _invalid("The jobs have different trigger words, so [trigger] is unclear. Write the words in its place.")

@@ -12,10 +12,10 @@ from PIL import Image
 
 from lorapod.config.schema import ModelOptions
 from lorapod.data.items import Picture
+from lorapod.data.views import Prompt
 from lorapod.models import MODELS
 from lorapod.models.spec import Canvas, ControlCapping
 from lorapod_trainer.families import family_of
-from lorapod_trainer.views import Prompt
 from tests.support import stock
 from tests.support.intake import error_of
 from tests.support.media import photo

@@ -13,6 +13,7 @@ from PIL import Image
 
 from lorapod.config.schema import ModelConfig
 from lorapod.core.settings import Settings
+from lorapod.data.views import Prompt
 from lorapod.formats.diffusers_folder import is_whole
 from lorapod.hub import lookups
 from lorapod.models import MODELS
@@ -21,7 +22,6 @@ from lorapod.report.summary import TrainingSummary
 from lorapod.weights.download import download_missing
 from lorapod.weights.resolve import parts_of
 from lorapod_trainer.batch import Conditioning
-from lorapod_trainer.views import Prompt
 from tests.support import small, stock
 from tests.support.families import reference_for
 from tests.support.media import photo

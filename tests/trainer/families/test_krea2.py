@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from lorapod.data.views import Prompt
 from lorapod.models import MODELS
 from lorapod_trainer.layers.attention import Attention
-from lorapod_trainer.views import Prompt
 from tests.support import small
 from tests.support.families import reference_for
 

@@ -23,6 +23,7 @@ from lorapod.config.schema import ModelOptions
 from lorapod.config.supported_keys import check_support
 from lorapod.core.errors import JobError
 from lorapod.data.items import Picture
+from lorapod.data.views import Prompt
 from lorapod.models import MODELS
 from lorapod.models.sizes import control_sizes
 from lorapod.planning.workload import bucket_of
@@ -32,7 +33,6 @@ from lorapod_trainer.families import family_of
 from lorapod_trainer.inference.sample import starting_noise
 from lorapod_trainer.layers.attention import Attention
 from lorapod_trainer.model.pixels import to_frames
-from lorapod_trainer.views import Prompt
 from tests.support import small, stock
 from tests.support.families import reference_for
 from tests.support.media import photo

@@ -8,12 +8,12 @@ import torch
 
 from lorapod.config.schema import ModelOptions
 from lorapod.data.items import Picture
+from lorapod.data.views import Prompt
 from lorapod.formats.diffusers_folder import is_whole, read_config
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
 from lorapod_trainer.families import family_of
 from lorapod_trainer.layers.attention import Attention
-from lorapod_trainer.views import Prompt
 from tests.support.media import photos
 
 # No transformer pads these.

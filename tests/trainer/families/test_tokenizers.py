@@ -11,10 +11,10 @@ import torch
 from transformers import T5Tokenizer, UMT5EncoderModel
 
 from lorapod.config.schema import ModelOptions
+from lorapod.data.views import Prompt
 from lorapod.models import MODELS
 from lorapod_trainer.families.umt5 import Umt5Tokenizer
 from lorapod_trainer.families.wan import Wan
-from lorapod_trainer.views import Prompt
 from tests.support import OWN_ENVIRONMENT
 from tests.support.tiny_flux import T5_SIZE
 

@@ -7,12 +7,12 @@ import safetensors.torch
 import torch
 
 from lorapod.config.schema import ModelOptions
+from lorapod.data.views import Prompt
 from lorapod.models import MODELS
 from lorapod.planning.workload import Bucket
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import family_of
 from lorapod_trainer.layers import attention
-from lorapod_trainer.views import Prompt
 from tests.support import small, stock
 
 MODEL = MODELS["zimage_turbo"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import Image, ImageOps
 from skimage import data
 
-from lorapod.config.schema import DatasetConfig
+from lorapod.config.schema import DatasetConfig, ProcessConfig
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.scores import COPY, MAX_REFERENCES
 from lorapod_trainer.scoring.encoder import ImageEncoder
@@ -39,6 +39,7 @@ def test_the_references_are_few_trained_pictures_of_the_subject_with_the_preview
         return ScannedDataset(settings=DatasetConfig(folder_path="d", **settings), items=items, skipped=[], warnings=[])
 
     datasets = [dataset(["other"], is_reg=True), dataset(map(str, range(500)))]
-    names = [path.name for path in reference_paths(datasets, {"ohwx 321", "ohwx 7", "ohwx other"}, "ohwx")]
+    process = ProcessConfig(trigger_word="ohwx", datasets=[{"folder_path": "d"}], model={"name_or_path": "m"})
+    names = [path.name for path in reference_paths(datasets, {"ohwx 321", "ohwx 7", "ohwx other"}, process)]
     assert (len(names), names[0]) == (MAX_REFERENCES, "321")
     assert not {"7", "other"} & set(names)

@@ -48,10 +48,10 @@ def file_metadata(job: TrainerJob, step: int, epoch: int) -> dict[str, str]:
         **_kohya_metadata(job, step, epoch),
         **adapter_type(network).file_metadata(network),
     }
-    trigger = job.process.trigger_word
-    if trigger:
-        values["modelspec.trigger_phrase"] = trigger
-        values["ss_tag_frequency"] = {f"1_{trigger}": {trigger: 1}}
+    triggers = job.process.trigger_words
+    if triggers:
+        values["modelspec.trigger_phrase"] = ", ".join(triggers)
+        values["ss_tag_frequency"] = {f"1_{trigger}": {trigger: 1} for trigger in triggers}
     return {
         key: value if isinstance(value, str) else json.dumps(value, default=str)
         for key, value in Redactor().data(values).items()

@@ -1,6 +1,7 @@
 """The inputs of the encoders: pictures for the VAE, and prompts for the text encoder."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,9 +9,12 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
+from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
 from lorapod.data import images, video
-from lorapod.models.sizes import Size
+from lorapod.data.items import Item, Picture
+from lorapod.models import Model
+from lorapod.models.sizes import Size, capped_size, control_sizes, is_aligned
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -92,3 +96,29 @@ class Controls:
 
     for_vae: tuple[View, ...] = ()
     for_text: tuple[View, ...] = ()
+
+
+def control_views(
+    model: Model, options: ModelOptions, pictures: Sequence[Picture], size: Size, flip: tuple[bool, bool]
+) -> Controls:
+    """Describe how to prepare the control pictures of a target that has this size and flip."""
+    control_flip = flip if model.has_aligned_controls else (False, False)
+    for_vae = []
+    for_text = []
+    match_target = options.match_target_res
+    for picture in pictures:
+        vae_size, text_size = control_sizes(model, picture.size, size, match_target, len(pictures))
+        scaled = capped_size(model, picture.size, match_target, len(pictures))
+        aligned = is_aligned(model, picture.size, size, match_target)
+        view = functools.partial(View, path=picture.path, kind="control", flip=control_flip)
+        for_vae.append(view(size=vae_size, cropped=aligned, scaled=scaled))
+        vision = model.control_vision
+        if vision:
+            for_text.append(view(size=text_size, cropped=aligned and vision.area is None))
+    return Controls(tuple(for_vae), tuple(for_text))
+
+
+def mask_view(item: Item, size: Size, flip: tuple[bool, bool]) -> View | None:
+    if item.mask is None:
+        return None
+    return View(path=item.mask, size=size, flip=flip, kind="alpha" if item.mask == item.path else "mask")
