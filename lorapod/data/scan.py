@@ -1,6 +1,5 @@
 """From folders to checked datasets, with everything that is wrong in one message."""
 
-import collections
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.core.urls import is_link
 from lorapod.data import dataset_warnings
+from lorapod.data.bad_files import BadFilesError, as_entries, bad_file_sentences, reasons_of
 from lorapod.data.caption_files import CaptionReader, caption_suffixes
 from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
 from lorapod.data.holdout import with_holdout
@@ -29,7 +29,6 @@ from lorapod.models import Model
 
 _MOST_EXAMPLES = 10_000_000  # shuffling them takes about 1 GB
 _MOST_PROBLEMS = 40
-_MOST_NAMES_IN_A_PROBLEM = 50
 _PartnerKind = Literal["control image", "mask"]  # as messages call it
 
 
@@ -60,11 +59,17 @@ def scan_datasets(
     redactor = redactor or Redactor()
     datasets = []
     problems = []
+    bad_files = []
     for dataset in process.datasets:
         try:
             datasets.append(_Scan(settings, model, dataset, abandoned, unfetched or {}, redactor).run())
         except JobError as error:
             problems.append(str(error))
+            if isinstance(error, BadFilesError):
+                bad_files += error.files
+                datasets += error.datasets
+    if bad_files:
+        raise BadFilesError(" ".join(problems), bad_files, datasets)
     if problems:
         raise JobError("dataset", " ".join(problems))
     _check_epoch_length(datasets)
@@ -130,11 +135,15 @@ class _Scan:
         checked = self._decode_all(candidates, captions, needs_controls=bool(control_roots))
         self._skipped |= listing.skipped | dict(captions.orphans())
         self._bad |= listing.bad
-        self._raise_problems(has_items=bool(checked))
+        scanned = [self._scanned(checked, captions)] if checked and not self._fatal else []
+        self._raise_problems(scanned, has_items=bool(checked))
         if not checked:
             raise self._nothing_to_train(root, listing)
+        return scanned[0]
 
-        skipped = self._skipped | {name: f"the file {problem}" for name, problem in self._bad.items()}
+    def _scanned(self, checked: list[DecodedItem], captions: CaptionReader) -> ScannedDataset:
+        dataset = self._dataset
+        skipped = self._skipped | reasons_of(self._bad)
         masked = [name for name, _ in self._unmasked_captions]
         warnings, notes = dataset_warnings.warnings_for(
             self._model, dataset, checked, skipped, captions.guessed, masked
@@ -142,7 +151,7 @@ class _Scan:
         return ScannedDataset(
             settings=dataset,
             items=[entry.item for entry in checked],
-            skipped=[{"file": name, "reason": reason} for name, reason in sorted(skipped.items())],
+            skipped=as_entries(skipped),
             warnings=warnings,
             missing_files=captions.missing_files,
             notes=notes,
@@ -310,15 +319,16 @@ class _Scan:
             self._unmasked_captions[name, masked] = caption
         return masked
 
-    def _raise_problems(self, *, has_items: bool) -> None:
+    def _raise_problems(self, scanned: list[ScannedDataset], *, has_items: bool) -> None:
         """Raise for fatal problems, and for bad files unless they may be skipped and some good ones are left."""
         may_skip = self._dataset.skip_bad_files
         problems = []
         if self._bad and has_items and not may_skip:
             problems.append(f"{len(self._bad)} file(s) cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}.")
         problems += self._fatal
-        if not (may_skip and has_items):
-            problems += _bad_file_sentences(self._bad)
+        if self._bad and not (may_skip and has_items):
+            problems += bad_file_sentences(self._bad)
+            raise BadFilesError(join_problems(problems, _MOST_PROBLEMS), as_entries(reasons_of(self._bad)), scanned)
         if problems:
             raise JobError("dataset", join_problems(problems, _MOST_PROBLEMS))
 
@@ -327,15 +337,3 @@ class _Scan:
         is_fetched = root.is_relative_to(self._settings.state_dir)
         where = "The dataset" if is_fetched else f"{param_name('dataset_path')} {root}"
         return JobError("dataset", f"{where} has nothing to train on: {fix or 'add images to it'}.")
-
-
-def _bad_file_sentences(bad: dict[str, str]) -> Iterator[str]:
-    """Describe the bad files. Those with the same problem share a sentence, so that more of them can be named."""
-    names_by_problem = collections.defaultdict(list)
-    for name, problem in sorted(bad.items()):
-        names_by_problem[problem].append(name)
-    for problem, names in names_by_problem.items():
-        subject = dataset_warnings.name_some(names, _MOST_NAMES_IN_A_PROBLEM)
-        if len(names) > 1:
-            subject = f"Each of {subject}"
-        yield f"{subject} {problem}."

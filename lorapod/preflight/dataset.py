@@ -89,7 +89,9 @@ async def fetch_and_scan(
         return block, await _scan(job, block, problems, settings, stop)
     except JobError as error:
         if problems or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
-            raise SourceGoneError(error.code, str(error)) from None
+            gone = SourceGoneError(error.code, str(error))
+            gone.files = error.files
+            raise gone from None
         raise
 
 
