@@ -99,15 +99,23 @@ def tiny(tmp_path_factory):
     return build
 
 
+def _downloaded(repo, *files):
+    """Return the folder of a real model's files, which are downloaded once into the user's own cache."""
+    code = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    output = subprocess.check_output([sys.executable, "-c", code, repo, *files], env=OWN_ENVIRONMENT, text=True)
+    return Path(output.splitlines()[-1])
+
+
 @pytest.fixture(scope="session")
 def dinov2():
-    """The folder of the real image encoder, which is downloaded once into the user's own cache."""
-    code = (
-        "import sys, huggingface_hub; "
-        "print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=['config.json', 'model.safetensors']))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", code, SCORE_MODEL], env=OWN_ENVIRONMENT, text=True)
-    return Path(output.splitlines()[-1])
+    """The folder of the real image encoder."""
+    return _downloaded(SCORE_MODEL, "config.json", "model.safetensors")
+
+
+@pytest.fixture(scope="session")
+def t5_vocabulary():
+    """The tokenizer of a small T5. FLUX.1's T5-XXL has the same vocabulary."""
+    return _downloaded("google-t5/t5-small", "tokenizer.json") / "tokenizer.json"
 
 
 @pytest.fixture

@@ -174,11 +174,17 @@ def demo(yes: YesFlag = False) -> None:
 
 @app.command()
 @with_request_flags
-def inspect(flags: RequestFlags, as_json: JsonFlag = False) -> None:
+def inspect(
+    flags: RequestFlags,
+    save: Annotated[
+        Path | None, value_option("DIR", "Write each item to DIR as the model will see it, with its final caption.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Check a dataset, and show its files, sizes and captions."""
     from lorapod.cli.commands.inspect import run_inspect
 
-    _run(lambda terminal: run_inspect(terminal, flags), as_json=as_json, flags=flags)
+    _run(lambda terminal: run_inspect(terminal, flags, save), as_json=as_json, flags=flags)
 
 
 @app.command()

@@ -44,6 +44,8 @@ class JobError(Exception):
         self.code: ErrorCode = code
         self.reason = reason
         self.job_name: str | None = None
+        self.files: list[dict[str, str]] = []  # the dataset's bad files, as {file, reason}
+        self.dataset_report: dict[str, Any] | None = None  # from `inspect`: the report on the other files
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JobError, (self.code, str(self), self.reason)

@@ -14,9 +14,13 @@ _MAX_TEXT_LENGTH = 66_000  # enough for the longest caption
 
 def error_result(error: JobError) -> Result:
     """Return the result that reports `error`."""
-    result = {"status": "error", "error": str(error), "code": error.code}
+    result: Result = {"status": "error", "error": str(error), "code": error.code}
     if error.reason:
         result["reason"] = error.reason.value
+    if error.files:
+        result["files"] = error.files
+    if error.dataset_report:
+        result["dataset"] = error.dataset_report
     if error.job_name:
         result["job_name"] = error.job_name
     return result

@@ -62,7 +62,9 @@ def fit_previews(
         pairs = [
             pair
             for trigger, concept in itertools.islice(items_by_trigger.items(), _MOST_CONCEPTS)
-            for pair in _prompts_from_captions(concept, trigger, count, caption_room(model), distinct=not differ_by_picture)
+            for pair in _prompts_from_captions(
+                concept, trigger, count, caption_room(model), distinct=not differ_by_picture
+            )
         ]
     else:
         pairs = [(entry, items[index % len(items)]) for index, entry in enumerate(sample.items)]
@@ -116,7 +118,7 @@ def _input_aspect(entry: SampleItem, item: Item, most_pixels: int) -> float:
 def _prompts_from_captions(
     items: list[Item], trigger: str, count: int, room: int, *, distinct: bool
 ) -> list[tuple[SampleItem, Item]]:
-    """Choose up to `count` captions from across the items, as they are trained. With `distinct`, no two are the same."""
+    """Choose `count` captions from across the items, as they are trained. With `distinct`, no two are the same."""
     candidates = items
     if distinct:
         by_caption = {item.caption: item for item in items if item.caption}

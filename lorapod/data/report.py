@@ -80,4 +80,5 @@ def _entry(dataset: ScannedDataset, item: Item, longest_caption: int) -> dict[st
         "mask": item.mask and ("alpha" if item.mask == item.path else plain_name(item.mask.name)),
         "repeats": item.repeats * dataset.settings.num_repeats,
         "is_reg": dataset.settings.is_reg,
+        "notes": list(dataset.notes.get(item.name, ())),
     }

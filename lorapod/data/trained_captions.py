@@ -40,7 +40,9 @@ def class_variants(model: Model, process: ProcessConfig, dataset: ScannedDataset
     if not (process.train.diff_output_preservation and trigger) or item.held_out:
         return []
     template = trigger_as_placeholder(_caption(process, dataset, item), trigger)
-    return caption_variants(template, process.train.diff_output_preservation_class, dataset.settings, caption_room(model))
+    return caption_variants(
+        template, process.train.diff_output_preservation_class, dataset.settings, caption_room(model)
+    )
 
 
 def long_caption_warnings(model: Model, process: ProcessConfig, datasets: Sequence[ScannedDataset]) -> Iterator[str]:

@@ -1,19 +1,25 @@
 """The `inspect` and `plan` actions. They check and quote a job, but train nothing and fetch no weights."""
 
 import asyncio
+import contextlib
+import functools
 import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
 
 from lorapod.config.request import Request
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import Settings
+from lorapod.data.bad_files import BadFilesError
+from lorapod.data.export import export_items, require_new_folder
 from lorapod.data.report import dataset_report
 from lorapod.hardware.device import choose_device
 from lorapod.hardware.gpu_table import LIST_PRICES, find_gpu_spec
 from lorapod.hardware.machine import Machine, assumed_machine, this_machine
 from lorapod.hardware.nvml import mig_profile
-from lorapod.preflight.dataset import fetch_and_scan
+from lorapod.preflight.dataset import fetch_and_scan, sources_of
 from lorapod.preflight.quote import USUAL_DATASET, quote_job
 from lorapod.preflight.starting_lora import with_starting_lora
 from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, job_name, with_datasets
@@ -23,12 +29,21 @@ from lorapod.worker.context import Context
 from lorapod.worker.train.captions import items_to_caption
 
 
-async def inspect(request: Request, context: Context) -> Result:
-    """Read the request's dataset, and describe every item in it."""
-    job = await _read_dataset(_check(request, context), context)
-    report = await asyncio.to_thread(
-        dataset_report, job.model, job.datasets, job.process.trigger_word, items=True, will_caption=job.will_caption
-    )
+async def inspect(request: Request, context: Context, save_to: Path | None = None) -> Result:
+    """Read the request's dataset, and describe every item in it. With `save_to`, also write the items there."""
+    checked = _check(request, context)
+    if save_to:
+        require_new_folder(save_to, [source for source, _ in sources_of(checked.block)])
+    describe = functools.partial(dataset_report, checked.model, items=True, will_caption=checked.will_caption)
+    try:
+        async with _reading_dataset(checked, context) as job:
+            if save_to:
+                await asyncio.to_thread(export_items, job.model, job.process, job.datasets, save_to)
+    except BadFilesError as error:
+        if error.datasets:
+            error.dataset_report = await asyncio.to_thread(describe, checked.process, error.datasets)
+        raise
+    report = await asyncio.to_thread(describe, job.process, job.datasets)
     count = len(items_to_caption(job.datasets, job.params.caption))
     if count:
         report["warnings"].append(f"The job will generate {count:,} caption(s) with {context.settings.caption_model}.")
@@ -44,7 +59,8 @@ async def plan(request: Request, context: Context) -> Result:
     machine = _machine_for(job)
     job, warnings = await _read_starting_lora(job, context)
     if _has_dataset(settings, job):
-        job = await _read_dataset(job, context)
+        async with _reading_dataset(job, context) as prepared:
+            job = prepared
     else:
         warnings.append(f"There is no dataset, so the quote is for {USUAL_DATASET}.")
     price, price_warnings = await price_for_quote(settings, machine, is_named=job.params.gpu is not None)
@@ -74,12 +90,13 @@ def _has_dataset(settings: Settings, job: CheckedJob) -> bool:
     return job.params.dataset_files is not None or folders != [str(default_folder)] or default_folder.exists()
 
 
-async def _read_dataset(job: CheckedJob, context: Context) -> PreparedJob:
-    """Fetch and check the dataset, and choose the previews. The fetched files are deleted on return."""
+@contextlib.asynccontextmanager
+async def _reading_dataset(job: CheckedJob, context: Context) -> AsyncIterator[PreparedJob]:
+    """Fetch and check the dataset, and choose the previews. The fetched files are deleted after the block."""
     with scratch.job_folder(context.settings, f"inspect-{uuid.uuid4().hex}", [], keep=False) as folder:
         try:
             block, datasets = await fetch_and_scan(job, folder / "dataset", context.settings, context.stop)
-            return await asyncio.to_thread(with_datasets, context.settings, job, block, datasets)
+            yield await asyncio.to_thread(with_datasets, context.settings, job, block, datasets)
         except StoppedError:
             raise JobError(
                 "dataset", "The worker was stopped before it had read the dataset. Send the request again."

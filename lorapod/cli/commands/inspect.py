@@ -1,9 +1,12 @@
 """The commands that cost nothing: `inspect`, `plan`, `models` and `demo`."""
 
+import functools
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 from lorapod.bootstrap import trainer
+from lorapod.cli.dataset_table import print_dataset
 from lorapod.cli.flags import RequestFlags
 from lorapod.cli.install import confirm_install
 from lorapod.cli.model_list import print_models
@@ -14,27 +17,35 @@ from lorapod.client.display import describe_quote, offer_rows
 from lorapod.client.sync import wait
 from lorapod.config.request import Request, parse_request
 from lorapod.core.errors import JobError
-from lorapod.core.notices import NoticeKind, without_kind
 from lorapod.core.results import Result, sanitise_result
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.hardware.device import require_training_system
-from lorapod.worker import actions
+from lorapod.worker import actions, dry_run
 from lorapod.worker.context import Context
 
-_MAX_ROWS = 50
-_MAX_CAPTION_LENGTH = 70
 
-
-def run_inspect(terminal: Terminal, flags: RequestFlags) -> ExitCode:
+def run_inspect(terminal: Terminal, flags: RequestFlags, save_to: Path | None) -> ExitCode:
     if not (flags.paths or flags.dataset_path or flags.assignments):
         raise JobError("dataset", "No dataset was given. Give a folder, an archive, a video or a link.")
     request = _completed(terminal, build_request(flags) | {"action": "inspect"})
-    result = _run_action(terminal, actions.inspect, request)
+    try:
+        result = _run_action(terminal, functools.partial(dry_run.inspect, save_to=save_to), request)
+    except JobError as error:
+        if error.dataset_report and not terminal.as_json:
+            print_dataset(terminal, _without_bad_files(error.dataset_report, error.files))
+        raise
     if terminal.as_json:
         terminal.answer_json(result)
     else:
-        _print_dataset(terminal, result["dataset"])
+        print_dataset(terminal, result["dataset"])
+    if save_to:
+        terminal.info(f"The items are in {save_to}, as the model will see them.")
     return ExitCode.DONE
+
+
+def _without_bad_files(report: dict[str, Any], bad_files: list[dict[str, str]]) -> dict[str, Any]:
+    """Leave the bad files out of a report's skipped ones, since the error names them."""
+    return report | {"skipped": [entry for entry in report["skipped"] if entry not in bad_files]}
 
 
 def run_plan(
@@ -108,29 +119,3 @@ def _run_action(
     with terminal.spinner("Checking"):
         result = wait(action(parsed_request, Context(settings=settings, job_id=LOCAL_JOB_ID)))
     return sanitise_result({"status": "success"} | result, terminal.redactor)
-
-
-def _print_dataset(terminal: Terminal, dataset: dict[str, Any]) -> None:
-    terminal.answer_table(["File", "Size", "Caption"], [_item_row(item) for item in dataset["items"][:_MAX_ROWS]])
-    count = f"{dataset['count']:,}"
-    if dataset["count"] > _MAX_ROWS:
-        count += f" (the first {_MAX_ROWS} are shown, and --json lists more)"
-    sizes = ", ".join(f"{bucket['width']}x{bucket['height']} ({bucket['count']})" for bucket in dataset["buckets"])
-    terminal.answer_rows({"Items": count, "Training sizes": sizes})
-
-    for skipped in dataset["skipped"][:_MAX_ROWS]:
-        terminal.answer(f"Skipped {skipped['file']}: {skipped['reason']}.")
-    warnings = dataset["warnings"]
-    if len(dataset["skipped"]) <= _MAX_ROWS:  # every skipped file has just been named
-        warnings = without_kind(warnings, NoticeKind.LEFT_OUT_FILES)
-    terminal.warn(*warnings)
-
-
-def _item_row(item: dict[str, Any]) -> list[str]:
-    size = f"{item['width']}x{item['height']}"
-    if item["kind"] == "video":
-        size += f", {item['frames']} frames"
-    caption = " ".join(item["caption"].split())
-    if len(caption) > _MAX_CAPTION_LENGTH:
-        caption = caption[: _MAX_CAPTION_LENGTH - 3] + "..."
-    return [item["file"], size, caption]
