@@ -35,7 +35,7 @@ class JobSettings:
 
     model: Model
     process: (
-        ProcessConfig  # with the trigger words, the base weights and the previews' settings, but no prompts or data
+        ProcessConfig  # with the trigger words, base weights and previews' settings, but no prompts or data
     )
     withheld: list[str]  # the keys of `process.model` whose web link may be signed, and was cut down to its host
     has_pairs: bool  # whether the job learned an edit
