@@ -129,6 +129,7 @@ def check_scaling(root: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time", nargs=2, help=argparse.SUPPRESS)  # makes this one of the fresh processes
+    parser.add_argument("--speed-only", action="store_true", help="leave out the check of scaling")
     args = parser.parse_args()
     if args.time:
         action, argument = args.time
@@ -137,7 +138,7 @@ def main() -> int:
         return 0
     with tempfile.TemporaryDirectory() as folder:
         is_fast = check_speed(Path(folder))
-        scales_well = check_scaling(Path(folder))
+        scales_well = args.speed_only or check_scaling(Path(folder))
     return int(not (is_fast and scales_well))
 
 

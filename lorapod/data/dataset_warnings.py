@@ -10,6 +10,7 @@ from lorapod.core.advice import param_with_flag
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.redact import MASK
 from lorapod.data.decode import DecodedItem
+from lorapod.data.flaws import Flaw
 from lorapod.models import Model
 from lorapod.models.sizes import bucket_size
 
@@ -86,6 +87,10 @@ def _findings(
             item.name for item in items if item.size[0] * item.size[1] < 0.9 * lowest**2
         ],
         "Images without a mask are learned in full": [item.name for item in items if uses_masks and not item.mask],
+        "Blurred images teach the model to blur": [entry.item.name for entry in checked if entry.flaw is Flaw.BLURRED],
+        "Nearly blank images show the model almost nothing": [
+            entry.item.name for entry in checked if entry.flaw is Flaw.BLANK
+        ],
         "Only the first frame of an animated image is trained": [
             entry.item.name for entry in checked if entry.animated
         ],

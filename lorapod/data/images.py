@@ -1,16 +1,19 @@
-"""Reading pictures as a viewer shows them: upright, in 8-bit sRGB, and with nothing under transparency."""
+"""Reading pictures as a viewer shows them: cropped, upright, in 8-bit sRGB, and with nothing under transparency."""
 
 import contextlib
 import functools
 import io
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
-from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from lorapod.data import boxes, flaws, picture_colour, repair
+from lorapod.data.colour_space import SRGB
 from lorapod.data.pixel_budget import DECODING
 from lorapod.models.sizes import Size
 
@@ -33,6 +36,9 @@ _UPRIGHT = {  # by EXIF orientation
 _FIRST_SIDEWAYS_ORIENTATION = 5  # from here on, width and height swap
 _SMALL = (64, 64)
 _BAND_PIXELS = 4_000_000  # how much of a picture is converted at once
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_GREY_STEPS = {"L;2": 85, "L;4": 17}  # by which Pillow multiplies a PNG's 2-bit and 4-bit values
+_Result = TypeVar("_Result")
 
 
 class TooLargeError(Exception):
@@ -47,6 +53,7 @@ class PictureProbe:
     small: Image.Image  # RGB or RGBA
     animated: bool
     thumbnail_hash: bytes  # 8x8 RGB, which barely changes when a picture is resized or saved again
+    flaw: flaws.Flaw | None
 
 
 def require_size(size: Size, most_pixels: int) -> None:
@@ -59,26 +66,48 @@ def require_size(size: Size, most_pixels: int) -> None:
 
 def probe_picture(path: Path, most_pixels: int) -> PictureProbe:
     """Check a picture by decoding every byte, as `read_image` will. A JPEG is decoded small, which is faster."""
-    with _open(path) as file:
+
+    def probe(file: Image.Image) -> PictureProbe:
         size = file.size
         require_size(size, most_pixels)
         with _reserve(file, _SMALL):
-            return _probe(file, size)
+            return _probe(file, path, size)
+
+    return _decode(path, probe)
 
 
-def _probe(file: Image.Image, stored_size: Size) -> PictureProbe:
+def _probe(file: Image.Image, path: Path, stored_size: Size) -> PictureProbe:
     width, height = stored_size
     if file.format in ("JPEG", "MPO"):
         file.draft(None, _SMALL)
     is_reduced = file.size != stored_size
     if is_reduced and _orientation(file) >= _FIRST_SIDEWAYS_ORIENTATION:
         width, height = height, width
-    animated = file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
-    image = _as_shown(file)
+    animated = _is_animated(file)
+    image = _as_shown(file, path)
     size = (width, height) if is_reduced else image.size
-    factor = max(1, min(image.size) // _SMALL[0])
-    small = _in_bands(image, lambda band: band.reduce(factor), image.mode, factor)
-    return PictureProbe(size, small, animated, thumbnail_hash_of(small))
+    small = _reduced(image, _SMALL[0])
+    thumbnail_hash = thumbnail_hash_of(small)
+    return PictureProbe(size, small, animated, thumbnail_hash, _flaw_of(image, path, is_reduced, thumbnail_hash))
+
+
+def _flaw_of(image: Image.Image, path: Path, is_reduced: bool, thumbnail_hash: bytes) -> flaws.Flaw | None:
+    """Judge a decoded picture. A JPEG that was decoded too small to be sure is decoded again."""
+    side = flaws.DETAIL_SIDE
+    detail = flattened(_reduced(image, side), "white")
+    if is_reduced and min(image.size) < side:
+        if not (flaws.is_nearly_blank(detail, thumbnail_hash) or flaws.may_be_blurred(detail)):
+            return None
+        detail = _reduced(read_image(path, enough=(side, side)), side)
+    if flaws.is_nearly_blank(detail, thumbnail_hash):
+        return flaws.Flaw.BLANK
+    return flaws.Flaw.BLURRED if flaws.is_blurred(detail) else None
+
+
+def _reduced(image: Image.Image, side: int) -> Image.Image:
+    """Shrink a picture by the largest whole factor that leaves its short side at least `side`."""
+    factor = max(1, min(image.size) // side)
+    return _in_bands(image, lambda band: band.reduce(factor), image.mode, factor)
 
 
 def is_picture(path: str) -> bool:
@@ -89,10 +118,42 @@ def is_picture(path: str) -> bool:
     return True
 
 
-def is_upright(path: Path) -> bool:
-    """Tell whether a picture is shown as it is stored, without a turn or a flip from its metadata."""
-    with _open(path) as file, _reserve(file, None):  # Pillow decodes a PNG to find the metadata after its pixels
-        return _orientation(file) == 1
+def is_animation(path: Path) -> bool:
+    try:
+        with _open(path) as file:
+            return _is_animated(file)
+    except ERRORS:
+        return False
+
+
+def _is_animated(file: Image.Image) -> bool:
+    return file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
+
+
+def animation_frames(path: Path) -> Iterator[Image.Image]:
+    """Yield the open file once at each frame, which Pillow draws over the earlier ones as their disposal says."""
+    with _open(path) as file:
+        first = 1 if file.info.get("default_image") else 0  # An APNG's still for old viewers is not played.
+        for index in range(first, getattr(file, "n_frames", 1)):
+            file.seek(index)
+            yield file
+
+
+def read_current_frame(file: Any) -> Image.Image:
+    return flattened(_as_shown(file, Path(file.filename)), "white").copy()
+
+
+def needs_exif(path: Path) -> bool:
+    """Tell whether a picture would look different without its EXIF and XMP, which can turn it or name its colours."""
+
+    def check(file: Image.Image) -> bool:
+        with _reserve(file, None):
+            if file.format == "PNG":  # its metadata may follow its pixels
+                file.load()
+            is_adobe_rgb = not file.info.get("icc_profile") and picture_colour.is_adobe_rgb_by_exif(file)
+            return is_adobe_rgb or _orientation(file) != 1
+
+    return _decode(path, check)
 
 
 def decoding(path: Path, *, enough: Size | None = None) -> contextlib.AbstractContextManager[None]:
@@ -117,10 +178,13 @@ def read_image(path: Path, background: str = "white", *, enough: Size | None = N
 
 def read_with_alpha(path: Path, *, enough: Size | None = None) -> Image.Image:
     """Read a picture as RGB or RGBA. A JPEG that is several times the size of `enough` is decoded smaller."""
-    with _open(path) as file:
+
+    def read(file: Image.Image) -> Image.Image:
         if enough:
             file.draft(None, enough)
-        return _as_shown(file)
+        return _as_shown(file, path)
+
+    return _decode(path, read)
 
 
 def is_lossy(path: Path) -> bool:
@@ -141,8 +205,7 @@ def read_small_control(path: Path, side: int) -> Image.Image:
 
 
 def read_mask(path: Path, *, from_alpha: bool) -> Image.Image:
-    with _open(path) as file:
-        return as_mask(_as_shown(file), from_alpha=from_alpha)
+    return as_mask(read_with_alpha(path), from_alpha=from_alpha)
 
 
 def as_mask(image: Image.Image, *, from_alpha: bool) -> Image.Image:
@@ -177,7 +240,28 @@ def _set_up_pillow() -> None:
 def _open(path: Path) -> Image.Image:
     """Open a picture by its content, whatever the suffix says."""
     _set_up_pillow()
-    return Image.open(path, formats=_FORMATS)
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except ERRORS as error:
+        if repair.can_repair(path):
+            return repair.open_without_metadata(path)
+        if isinstance(error, UnidentifiedImageError) and path.suffix.lower() in (".tif", ".tiff"):
+            with path.open("rb") as file:
+                if file.read(4) in _TIFF_SIGNATURES:
+                    raise OSError("it is cut off, or is a kind of TIFF that is not read, such as 32-bit RGB") from None
+        raise
+
+
+def _decode(path: Path, read: Callable[[Image.Image], _Result]) -> _Result:
+    """Open a picture and call `read`, which loads it. If that fails, call it again on a repaired copy."""
+    with _open(path) as file:
+        try:
+            return read(file)
+        except ERRORS:
+            if not repair.can_repair(path):
+                raise
+    with repair.open_with_end(path) as file:
+        return read(file)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -188,14 +272,45 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in _UPRIGHT else 1
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """Turn a picture upright and convert it to sRGB. The result is RGBA if any of it can be transparent."""
-    image.load()
+def _as_shown(file: Image.Image, path: Path) -> Image.Image:
+    """Crop a picture, turn it upright and convert it to sRGB. The result is RGBA if any of it can be transparent."""
+    if file.format == "PNG" and file.tell() == 0:
+        _scale_transparent_colour(file)
+    if file.format == "AVIF":  # Only its own boxes turn it, which Pillow reports as EXIF.
+        file.info.pop("xmp", None)
+    file.load()
+    space = picture_colour.stated_space(file, path)
+    image = in_srgb(file, None if space else file.info.get("icc_profile"))
+    if space and space != SRGB:
+        import numpy as np
+
+        from lorapod.data.srgb import to_srgb
+
+        pixels = None if _is_animated(file) else picture_colour.deep_pixels(file, path)
+        converted = to_srgb(np.asarray(image)[:, :, :3] if pixels is None else pixels, space)
+        if image.mode == "RGBA":
+            converted.putalpha(image.getchannel("A"))
+        image = converted
+    crop = boxes.picture_crop(path, image.size) if file.format == "AVIF" else None  # libheif crops a HEIF itself
+    if crop:
+        image = image.crop(crop)
     # Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones.
-    orientation = _orientation(image)
-    if orientation in _UPRIGHT:
-        image = image.transpose(_UPRIGHT[orientation])
-    profile = image.info.get("icc_profile")
+    orientation = _orientation(file)
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def _scale_transparent_colour(png: Any) -> None:
+    """Bring a PNG's one transparent colour to 8 bits, as Pillow does only with its pixels."""
+    colour = png.info.get("transparency")
+    stored_mode = png.tile[0][3] if png.tile else None
+    if stored_mode == "RGB;16B" and isinstance(colour, tuple):
+        png.info["transparency"] = tuple(value >> 8 for value in colour)
+    elif stored_mode in _GREY_STEPS and isinstance(colour, int):
+        png.info["transparency"] = colour * _GREY_STEPS[stored_mode]
+
+
+def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Convert a picture of any mode to 8-bit RGB or RGBA, through its ICC profile if it has one."""
     if image.mode == "RGBA" and not _to_srgb(profile, "RGB"):
         return image
     alpha = None

@@ -4,30 +4,14 @@ Only the parts of a file that are known to describe its pixels are kept, so a ne
 """
 
 import io
-import re
 from pathlib import Path
 
 from PIL import Image
 
-from lorapod.data import images
+from lorapod.data import images, segments
 
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_PNG_CHUNKS = frozenset(
-    {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT"}  # the pixels
-    | {b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"sBIT", b"bKGD", b"pHYs"}  # how to show them
-)
 _WEBP_CHUNKS = frozenset({b"VP8X", b"ICCP", b"ALPH", b"VP8 ", b"VP8L"})
 _WEBP_METADATA_FLAGS = 0b1100  # in VP8X: the file has EXIF, and has XMP
-
-# Inside a scan's data, 0xFF is followed by a zero or by a restart marker.
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_JPEG_START = b"\xff\xd8"
-_JPEG_END = b"\xff\xd9"
-_START_OF_SCAN = 0xDA
-_CODING_MARKERS = frozenset({*range(0xC0, 0xD0), *range(0xDA, 0xE0)})  # frames, tables and scans
-_JFIF = b"JFIF\0"
-_JFIF_HEADER_BYTES = 12  # the thumbnail's size and its pixels follow
-_COLOUR_SEGMENTS = {0xE2: b"ICC_PROFILE\0", 0xEE: b"Adobe"}  # marker -> how its content starts
 
 
 def clean_picture(path: Path) -> bytes:
@@ -42,15 +26,15 @@ def clean_picture(path: Path) -> bytes:
 def strip_metadata(path: Path) -> bytes | None:
     """Cut the metadata out of a JPEG, PNG or WebP file without decoding it. A file that has none keeps its bytes.
 
-    Return None for any other file, and for a picture that only its metadata turns upright.
+    Return None for any other file, and for a picture that needs its metadata to look right.
     """
-    if not images.is_upright(path):
+    if images.needs_exif(path):
         return None
     data = path.read_bytes()
-    if data.startswith(_JPEG_START):
+    if data.startswith(segments.JPEG_START):
         return _strip_jpeg(data)
-    if data.startswith(_PNG_SIGNATURE):
-        return _strip_png(data)
+    if data.startswith(segments.PNG_SIGNATURE):
+        return segments.bare_png(io.BytesIO(data))
     if data[8:12] == b"WEBP":
         return _strip_webp(data)
     return None
@@ -68,51 +52,10 @@ def encode_picture(image: Image.Image, *, lossless: bool) -> bytes:
 
 
 def _strip_jpeg(data: bytes) -> bytes | None:
-    """Keep the segments of the first image. Phones put more images and a clip after its end."""
-    kept = [_JPEG_START]
-    position = len(_JPEG_START)
-    is_in_scan = False
-    while match := _JPEG_MARKER.search(data, position):
-        if is_in_scan:
-            kept.append(data[position : match.start()])
-        if match[0] == _JPEG_END:
-            return b"".join([*kept, _JPEG_END])
-        marker = match[0][1]
-        if marker < min(_CODING_MARKERS) or match[0] == _JPEG_START:
-            return None  # This is no segment, so only a decoder can tell how the file goes on.
-        length = int.from_bytes(data[match.end() : match.end() + 2])
-        position = match.end() + length
-        content = _kept_jpeg_content(marker, data[match.end() + 2 : position])
-        if content is not None:
-            kept += [match[0], (len(content) + 2).to_bytes(2), content]
-        is_in_scan = marker == _START_OF_SCAN
-    return None
-
-
-def _kept_jpeg_content(marker: int, content: bytes) -> bytes | None:
-    if marker in _CODING_MARKERS:
-        return content
-    if marker in _COLOUR_SEGMENTS and content.startswith(_COLOUR_SEGMENTS[marker]):
-        return content
-    if marker == 0xE0 and content.startswith(_JFIF):  # It tells a decoder that the colours are YCbCr.
-        return content[:_JFIF_HEADER_BYTES] + bytes(2)
-    return None
-
-
-def _strip_png(data: bytes) -> bytes | None:
-    """Keep the chunks that describe the pixels. A chunk has a length, a type, its content and a checksum."""
-    kept = [_PNG_SIGNATURE]
-    position = len(_PNG_SIGNATURE)
-    while position < len(data):
-        length = int.from_bytes(data[position : position + 4])
-        chunk_type = data[position + 4 : position + 8]
-        end = position + 12 + length
-        if chunk_type in _PNG_CHUNKS:
-            kept.append(data[position:end])
-        if chunk_type == b"IEND":
-            return b"".join(kept)
-        position = end
-    return None
+    parts = list(segments.jpeg_segments(data))
+    if not parts or parts[-1].marker != segments.END_OF_IMAGE:  # Then its last scan cannot be told from what follows.
+        return None
+    return segments.bare_jpeg(parts)
 
 
 def _strip_webp(data: bytes) -> bytes | None:
