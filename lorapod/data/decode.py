@@ -11,6 +11,7 @@ from lorapod.config.schema import DatasetConfig
 from lorapod.core.advice import param_with_flag
 from lorapod.core.unicode import is_valid_unicode
 from lorapod.data import images, video
+from lorapod.data.flaws import Flaw
 from lorapod.data.items import Item, Picture
 from lorapod.data.walk import plain_name, repeats_of
 from lorapod.models import Model
@@ -37,6 +38,7 @@ class DecodedItem:
     thumbnail_hashes: tuple[bytes, ...]  # a picture's and its first control's, or those of some of a clip's frames
     seconds: float = 0
     animated: bool = False
+    flaw: Flaw | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pix
     if controls:
         hashes.append(controls[candidate.controls[0]].thumbnail_hash)
     item = _item(candidate, picture.size, mask, controls)
-    return DecodedItem(item, tuple(hashes), animated=bool(picture.animated))
+    return DecodedItem(item, tuple(hashes), animated=bool(picture.animated), flaw=picture.flaw)
 
 
 def _decode_clip(

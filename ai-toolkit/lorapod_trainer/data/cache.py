@@ -20,7 +20,7 @@ from lorapod.process import liveness
 from lorapod_trainer.batch import Tensors
 from lorapod_trainer.families import Family
 
-FORMAT = 4  # raise it when preprocessing or an entry's layout changes
+FORMAT = 5  # raise it when preprocessing or an entry's layout changes
 Key = TypeVar("Key", View, Prompt)
 
 
