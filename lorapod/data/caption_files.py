@@ -1,7 +1,8 @@
-"""Finding each picture's caption: in a file beside it, or else in a metadata table."""
+"""Finding each picture's caption: in a file beside it, or else in a table."""
 
-import collections
+import contextlib
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,12 +10,24 @@ from lorapod.config.schema import DatasetConfig
 from lorapod.core.limits import DatasetLimits
 from lorapod.core.unicode import replace_invalid
 from lorapod.data import metadata
+from lorapod.data.caption_tables import NOT_USED, CaptionTables
 from lorapod.data.listing import Listing
 from lorapod.data.pairs import NameIndex
 from lorapod.data.text import decode_text
-from lorapod.data.walk import composed, folded, plain_name, stem_of
+from lorapod.data.walk import composed, folded, stem_of
 
 _TABLE_BYTES = 2**25  # a table is read whole, at about ten times its size in memory
+_CAPTION_FORMATS = frozenset({".tags", ".tag", ".cap", ".captions", ".text", ".prompt", ".desc", ".wd14", ".booru"})
+# These may hold anything, so they count only if they are named after a picture, or as a list of captions.
+_TEXT_FORMATS = frozenset(
+    {"", ".md", ".yaml", ".yml", ".toml", ".xml", ".xmp", ".html", ".srt", ".vtt", ".ass", ".json5", ".jsonc", ".arrow"}
+)
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # left by a script whose output was meant for a terminal
+_FOR_ALL = re.compile(r"(all[ _-])?(captions?|prompts?|descriptions?|labels|tags|metadata)", re.IGNORECASE)
+_ONE_FILE_FOR_ALL = (
+    "one text file for all images is not read: give each image its own, or make it a CSV table with the columns "
+    '"file_name" and "text"'
+)
 
 
 def caption_suffixes(dataset: DatasetConfig) -> tuple[str, ...]:
@@ -27,73 +40,85 @@ class CaptionReader:
         self._listing = listing
         self._suffixes = suffixes
         self._limits = limits
-        self._files = NameIndex((name, name) for name in sorted(listing.captions))
-        self._rows: dict[str, str] = {}  # the tables' captions, by file
         self.guessed: dict[str, str] = {}  # file -> encoding
-        for name in sorted(listing.tables):
-            try:
-                self._read_table(name)
-            except ValueError as problem:
-                listing.bad[name] = str(problem)
         self.used: dict[str, str] = {}  # picture -> the file that its caption came from
-        self._stem_counts = collections.Counter(map(_folded_stem, listing.media))
-        # A row may name its file with or without its folders and its suffix.
-        self._table = NameIndex((key, name) for name in self._rows for key in (name, f"/{posixpath.basename(name)}"))
+        self._overruled: set[str] = set()  # the files whose caption lost to another file's
+        table_bytes = max(_TABLE_BYTES, limits.caption_bytes)
+        self._tables = CaptionTables(listing, lambda name, path: self._read(name, path, table_bytes), limits.files)
+        self._files = NameIndex((name, name) for name in sorted(listing.captions.keys() - self._tables.line_lists))
 
     def of(self, picture: str) -> str:
         """Return a picture's caption, or "". Raises ValueError, whose text finishes "<picture> ..."."""
-        bases = (picture, stem_of(picture))
         # Every match is looked up before one is read, so that none of them counts as an orphan.
         files = []
         for suffix in self._suffixes:
-            for base in bases:
+            for base in (picture, stem_of(picture)):
                 files += self._files.find(base + suffix)[:1]
-        rows = self._table.find(*bases) or self._row_in_another_folder(picture)
-        for name in files:
-            try:
-                caption = self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip()
-            except ValueError as problem:
-                raise ValueError(f"has a caption, {name}, that {problem}") from None
-            if caption:
-                self.used[picture] = name
-                return _tidy(caption)
-        caption = self._rows[rows[0]] if rows else ""
-        if len(caption.encode()) > self._limits.caption_bytes:
+        try:
+            own_caption = self._first_caption(picture, files)
+        except ValueError:
+            self._tables.caption_of(picture, "unreadable")  # so that its rows are no orphans either
+            raise
+        caption = self._tables.caption_of(picture, own_caption)
+        if not own_caption and len(caption.encode()) > self._limits.caption_bytes:
             raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
         return _tidy(caption)
 
     @property
     def missing_files(self) -> frozenset[str]:
-        """Return the pictures that a metadata table names, but that do not exist."""
-        return frozenset(self._table.unused)
+        """Return the pictures that a table names, but that do not exist."""
+        return self._tables.missing_files
 
     def orphans(self) -> Iterator[tuple[str, str]]:
-        """Yield the captions that no picture has asked for, each with a reason."""
+        """Yield the files and rows that look like captions, but that no picture has got, each with a reason."""
         for name in self._files.unused:
-            yield name, "this caption matches no image: give it the same name as its image"
-        for name in self._table.unused:
-            yield name, "the metadata table names this file, but the dataset has no such image"
+            reason = "this caption matches no image: give it the same name as its image"
+            yield name, _ONE_FILE_FOR_ALL if _FOR_ALL.fullmatch(stem_of(posixpath.basename(name))) else reason
+        for name in self._overruled.difference(self.used.values()):
+            yield name, NOT_USED
+        yield from self._tables.left_out()
+        yield from self._other_formats()
 
-    def _row_in_another_folder(self, picture: str) -> list[str]:
-        """Find the one row that names this picture under another folder, such as one on its author's machine."""
-        keys = (f"/{posixpath.basename(base)}" for base in (picture, stem_of(picture)))
-        rows = [row for row in self._table.peek(*keys) if row not in self._listing.media]
-        if self._stem_counts[_folded_stem(picture)] > 1:  # then its folders must agree too
-            rows = [row for row in rows if folded(row).endswith(f"/{folded(picture)}")]
-        return self._table.find(rows[0]) if len(rows) == 1 else []
+    def _first_caption(self, picture: str, files: list[str]) -> str:
+        """Return the first of the files' captions that is not blank."""
+        for index, name in enumerate(files):
+            try:
+                caption = self._caption_in(name)
+            except ValueError as problem:
+                raise ValueError(f"has a caption, {name}, that {problem}") from None
+            if caption:
+                self.used[picture] = name
+                if name != f"{picture}.txt":  # lorapod writes that file in order to overrule the others
+                    self._overruled.update(other for other in files[index + 1 :] if self._differs(other, caption))
+                return caption
+        return ""
 
-    def _read_table(self, name: str) -> None:
-        text = self._read(name, self._listing.tables[name], max(_TABLE_BYTES, self._limits.caption_bytes))
-        for file, caption in metadata.read_rows(name, text):
-            key = posixpath.normpath(posixpath.join(posixpath.dirname(name), plain_name(file)))
-            caption = composed(replace_invalid(caption))  # JSON can hold half of an emoji
-            if caption and (self._rows.get(key) or caption) != caption:
-                raise ValueError(f"gives {plain_name(file)} two different captions: remove one of the rows")
-            self._rows[key] = caption or self._rows.get(key, "")
-            if len(self._rows) > self._limits.files:
-                raise ValueError(
-                    f"has more than {self._limits.files:,} rows: remove the rows of files that are not in this dataset"
-                )
+    def _caption_in(self, name: str) -> str:
+        text = self._read(name, self._listing.captions[name], self._limits.caption_bytes).strip()
+        if name.lower().endswith(".json"):  # by caption_ext; some models are trained on the JSON itself
+            with contextlib.suppress(ValueError):
+                return composed(replace_invalid(metadata.read_sidecar(text)))
+        return text
+
+    def _differs(self, name: str, caption: str) -> bool:
+        try:
+            return self._caption_in(name) not in ("", caption)
+        except ValueError:
+            return True
+
+    def _other_formats(self) -> Iterator[tuple[str, str]]:
+        """Yield the files that may hold captions in a format that is not read."""
+        media = self._listing.media
+        unknown = self._listing.unknown
+        bases = {folded(base) for name in media if name not in unknown for base in (name, stem_of(name))}
+        for name in unknown:
+            stem = stem_of(name)
+            suffix = name[len(stem) :].lower()
+            is_named_so = bool(
+                {folded(stem), folded(stem_of(stem))} & bases or _FOR_ALL.fullmatch(posixpath.basename(stem))
+            )
+            if suffix in _CAPTION_FORMATS or (suffix in _TEXT_FORMATS and is_named_so):
+                yield name, f"captions are not read from {suffix} files: if it has one, save that as a .txt file"
 
     def _read(self, name: str, path: str, most_bytes: int) -> str:
         try:
@@ -113,12 +138,9 @@ class CaptionReader:
         return text
 
 
-def _folded_stem(name: str) -> str:
-    return folded(stem_of(posixpath.basename(name)))
-
-
 def _tidy(caption: str) -> str:
     """Remove characters that an editor does not show, but that a tokenizer would see."""
+    caption = _COLOUR_CODE.sub("", caption)
     return "\n".join(line.rstrip() for line in caption.replace("\xa0", " ").replace("\0", "").split("\n"))
 
 
