@@ -10,6 +10,7 @@ from lorapod.worker.startup import start
 ACTIONS: Actions = {
     "train": actions.train,
     "generate": actions.generate,
+    "caption": actions.caption,
     "list_models": actions.list_models,
     "status": actions.status,
     "check_cache": actions.check_cache,

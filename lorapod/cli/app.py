@@ -183,6 +183,33 @@ def inspect(flags: RequestFlags, as_json: JsonFlag = False) -> None:
 
 @app.command()
 @with_request_flags
+def caption(
+    flags: RequestFlags,
+    overwrite: Annotated[bool, Option("--overwrite", help="Also replace the captions that exist.")] = False,
+    endpoint: EndpointFlag = None,
+    pod: Annotated[str | None, Option(hidden=True)] = None,  # so that its refusal can name the fix
+    out: Annotated[Path | None, value_option("DIR", "Write the captions to DIR. Default: beside the images.")] = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a caption beside each image that has none, for you to review before training.
+
+    Give --trigger-word, and for a style --caption-for style. Without --endpoint, it needs a GPU in this computer.
+    It takes the flags of `train`, and ignores those that are not about the dataset or the limits.
+    """
+    from lorapod.cli.commands.caption import run_caption
+
+    _run(
+        lambda terminal: run_caption(
+            terminal, flags, endpoint=endpoint, pod=pod, out=out, overwrite=overwrite, yes=yes
+        ),
+        as_json=as_json,
+        flags=flags,
+    )
+
+
+@app.command()
+@with_request_flags
 def plan(
     flags: RequestFlags,
     endpoint: EndpointFlag = None,

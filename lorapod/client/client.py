@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from lorapod.client import deploy, endpoint_code, uploads
+from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
@@ -142,6 +144,43 @@ class Client:
         if result["status"] == "error":
             raise error_of(result)
         return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
+
+    def caption(
+        self,
+        request: dict[str, Any],
+        *,
+        endpoint: str | None = None,
+        pod: str | None = None,
+        out: Path | str | None = None,
+        overwrite: bool = False,
+        confirm: Callable[[CaptionOffer], None] = lambda offer: None,
+        on_phase: Callable[[str], None] = lambda phase: None,
+    ) -> Result:
+        """Write a caption beside each picture that has none, and return the captions by the paths of their files.
+
+        Args:
+            request: A training request, of which the dataset, the trigger word and the limits count.
+            endpoint: The id or name of a serverless endpoint to run on. The default is this computer.
+            pod: It is refused, with advice.
+            out: A folder for the captions. An archive, a link or a read-only folder gets one in `./output/captions`.
+            overwrite: Whether existing captions are replaced too.
+            confirm: It is given the quote before anything is sent, and may raise. By default nothing is asked.
+            on_phase: It is told, again and again, what the worker is doing.
+
+        Raises:
+            JobError: The request was refused, or has failed.
+        """
+        _check_arguments(request, endpoint, pod)
+        return caption_dataset(
+            self.services,
+            map_leaves(request, _path_to_text),
+            endpoint=endpoint and endpoint.strip(),
+            pod=pod,
+            out=out,
+            overwrite=overwrite,
+            confirm=confirm,
+            on_phase=on_phase,
+        )
 
     def quote(self, request: dict[str, Any], *, endpoint: str | None = None, pod: str | None = None) -> Offer:
         """Quote a request as if it were a new job, and assume what it leaves open. The offer is only for showing."""

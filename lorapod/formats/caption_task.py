@@ -4,16 +4,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-INSTRUCTION = (
-    "Describe this picture in one or two plain sentences: the subject, what it is doing, the setting, the "
-    "lighting and the style. Start with the subject. Do not name anyone, and do not guess."
-)
-
 
 class PictureToCaption(BaseModel):
     path: Path
     frame: int | None  # for a video, the index of its middle frame
-    caption_file: Path
+    instruction: str
+    opening: str  # the first words of the answer, which the model continues
+    caption_file: Path  # for the words after the opening
 
 
 class CaptionTask(BaseModel):

@@ -32,7 +32,7 @@ def _run_job(folder: Path, queue_lock: Path, lock_descriptor: int) -> None:
     log.configure()
     job = json.loads((folder / "job.json").read_bytes())
     with locked(queue_lock):
-        worker = Worker({"train": actions.train, "generate": actions.generate})
+        worker = Worker({"train": actions.train, "generate": actions.generate, "caption": actions.caption})
         result = asyncio.run(exit_if_hung(worker.handle(job, write_progress)))
         worker.close()
         result.pop("refresh_worker", None)

@@ -39,6 +39,12 @@ async def generate(request: GenerateRequest, context: Context) -> Result:
     return await run.generate(request, context)
 
 
+async def caption(request: Request, context: Context) -> Result:
+    from lorapod.worker import caption_action
+
+    return await caption_action.caption(request, context)
+
+
 async def inspect(request: Request, context: Context) -> Result:
     from lorapod.worker import dry_run
 

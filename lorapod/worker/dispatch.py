@@ -24,7 +24,7 @@ from lorapod.worker.warm import WarmState
 
 log = logging.getLogger(__name__)
 Actions = Mapping[Action, Callable[[Any, Context], Awaitable[Result]]]  # each takes its own kind of request
-_ACTIONS_WITH_CHILD_PROCESSES = ("train", "generate", "prefetch", "inspect", "plan")
+_ACTIONS_WITH_CHILD_PROCESSES = ("train", "generate", "caption", "prefetch", "inspect", "plan")
 
 
 class Worker:

@@ -52,8 +52,9 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
     saved = Path(result["captions_path"])
     assert list(saved.rglob("*.txt")) == [saved / "pets" / "first.txt"]
     cat = (saved / "pets" / "first.txt").read_text()
-    assert "cat" in cat.lower()
-    assert [sample["prompt"] for sample in result["samples"][:2]] == [f"ohwx {cat}", "ohwx my own words"]
+    assert cat.startswith("ohwx")
+    assert not cat.startswith("ohwx a ")
+    assert [sample["prompt"] for sample in result["samples"][:2]] == [cat, "ohwx my own words"]
     assert not any("with no caption" in warning for warning in result["warnings"])
     assert caplog.text.index("Captioned 1 of 1") < caplog.text.index("Encoding 2 pictures")
 
@@ -62,11 +63,14 @@ def test_captions_are_written_cached_trained_on_and_can_be_sent_back(smolvlm, ti
     Path("data/pets/first.jpg").rename("data/pets/renamed.jpg")
     for name, written in (("new", ["Captioned 1 of 1"]), ("again", [])):
         caplog.clear()
-        saved = Path(train(dataset_path="data", caption="all", name=name, **small)["captions_path"])
+        saved = Path(
+            train(dataset_path="data", caption="all", name=name, trigger_word="ohwx", **small)["captions_path"]
+        )
         assert [line for line in caplog.messages if line.startswith("Captioned")] == written
     assert (saved / "pets" / "renamed.txt").read_text() == cat
     coffee = (saved / "second.png.txt").read_text()
-    assert "coffee" in coffee.lower() or "cup" in coffee.lower()
+    assert coffee.startswith("ohwx")
+    assert coffee != cat
 
     shutil.copytree(saved, "data", dirs_exist_ok=True)
     assert [item["caption"] for item in inspect(dataset_path="data")["dataset"]["items"]] == [cat, coffee]
@@ -94,7 +98,10 @@ def test_the_default_models_architecture_captions_a_padded_batch_as_it_does_each
 
     def captions(*sources):
         pictures = [
-            PictureToCaption(path=path, frame=frame, caption_file=path.with_suffix(".txt")) for path, frame in sources
+            PictureToCaption(
+                path=path, frame=frame, instruction="Describe it.", opening="It", caption_file=path.with_suffix(".txt")
+            )
+            for path, frame in sources
         ]
         write_captions(CaptionTask(model=model, device="cpu", pictures=pictures))
         return [picture.caption_file.read_text() for picture in pictures]

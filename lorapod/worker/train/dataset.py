@@ -8,6 +8,8 @@ from pathlib import Path
 from lorapod.config.presets import RawSection
 from lorapod.core.redact import Redactor
 from lorapod.core.urls import is_link
+from lorapod.data.auto_captions import wordings_by_item
+from lorapod.data.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.lora_file import pretrained_files
@@ -28,6 +30,7 @@ class FetchedData:
     block: RawSection  # with local paths in place of all of its sources
     datasets: list[ScannedDataset]  # with the captions from their own files
     digests: Mapping[Path, str]  # of each picture, clip, control and mask
+    wordings: Mapping[Item, Wording]  # of the items that get an automatic caption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ class JobDataset:
     fingerprint: Fingerprint  # the data's part; it leaves the captions out while some are still to be written
     fetched: FetchedData
     automatic_captions: Mapping[Item, str]
-    items_to_caption: list[Item]
+    items_to_caption: Mapping[Item, Wording]
     has_new_captions: bool  # this attempt wrote some, so the store lacks them
 
 
@@ -59,13 +62,9 @@ async def read_dataset(session: Session, job: CheckedJob) -> JobDataset:
     session.progress.warn(*warnings)
     block, datasets = await fetch_and_scan(job, folder, session.settings, stop)
     digests = await asyncio.to_thread(fingerprint.file_digests, datasets)
-    fetched = FetchedData(checked=job, block=block, datasets=datasets, digests=digests)
-
-    stored_captions = {}
-    for item in captions.items_to_caption(datasets, job.params.caption):
-        key = captions.stored_key(item, digests)
-        if key in session.lease.captions:
-            stored_captions[item] = session.lease.captions[key]
+    wordings = wordings_by_item(job.process, datasets, job.params.caption, job.params.caption_for)
+    fetched = FetchedData(checked=job, block=block, datasets=datasets, digests=digests, wordings=wordings)
+    stored_captions = captions.find_stored(session.lease.captions, wordings, digests)
     return await asyncio.to_thread(_assemble, session, fetched, stored_captions, has_new_captions=False)
 
 
@@ -106,8 +105,7 @@ def _assemble(
     data_fingerprint = fingerprint.of_data(job.process, datasets, fetched.digests, pretrained_loras)
     if pretrained_loras and session.backend.is_builtin:  # they may have decided the adapter's kind and rank
         data_fingerprint |= fingerprint.of_settings(job.model, job.process)
-    wanted = captions.items_to_caption(fetched.datasets, job.params.caption)
-    items_to_caption = [item for item in wanted if item not in automatic_captions]
+    items_to_caption = {item: wording for item, wording in fetched.wordings.items() if item not in automatic_captions}
     if items_to_caption:
         del data_fingerprint["captions"]
     return JobDataset(

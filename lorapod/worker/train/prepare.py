@@ -155,8 +155,11 @@ async def store_captions(session: Session, dataset: JobDataset, resume_step: int
     """Store the automatic captions before any checkpoint, since a later captioner might word them differently."""
     files = await save_caption_files(session, dataset)
     if dataset.has_new_captions:
-        digests = dataset.fetched.digests
-        by_key = {captions.stored_key(item, digests): text for item, text in dataset.automatic_captions.items()}
+        fetched = dataset.fetched
+        by_key = {
+            captions.stored_key(item, fetched.wordings[item], fetched.digests): text
+            for item, text in dataset.automatic_captions.items()
+        }
         await session.lease.put({records.CAPTIONS_KEY: records.StoredCaptions(captions=by_key).dump()})
     if files and (dataset.has_new_captions or resume_step == 0):
         try:

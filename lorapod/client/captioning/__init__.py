@@ -1,0 +1,1 @@
+"""Captions before training: choosing the items, having a worker caption them, and writing the files."""

@@ -1,0 +1,77 @@
+"""Which items get an automatic caption, what the caption model sees of them, and where each caption belongs."""
+
+import collections
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from lorapod.config.schema import ProcessConfig
+from lorapod.data import images, video
+from lorapod.data.caption_files import caption_suffixes
+from lorapod.data.caption_wording import Wording
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.walk import folded, stem_of
+
+_LONGEST_SIDE = 768
+_SHORTEST_SIDE = 32  # Qwen's processors refuse a narrower picture
+
+
+def items_to_caption(datasets: list[ScannedDataset], mode: str | None) -> list[Item]:
+    """List the items that get an automatic caption. `mode` is the request's `caption` param."""
+    items = [item for dataset in datasets for item in dataset.items]
+    if mode == "all":
+        return items
+    if mode == "missing":
+        return [item for item in items if not item.caption]
+    return []
+
+
+def wording_of(process: ProcessConfig, dataset: ScannedDataset, caption_for: str | None) -> Wording:
+    """Choose how a dataset's captions are written. With no trigger word, a subject has to be named."""
+    trigger = process.trigger_of(dataset.settings)
+    if caption_for == "style" and not dataset.settings.is_reg:
+        return Wording("style", trigger)
+    return Wording("subject", trigger) if trigger else Wording("plain")
+
+
+def wordings_by_item(
+    process: ProcessConfig, datasets: list[ScannedDataset], mode: str | None, caption_for: str | None
+) -> dict[Item, Wording]:
+    """Return the items that get an automatic caption, in order, each with its dataset's wording."""
+    wordings: dict[Item, Wording] = {}
+    for dataset in datasets:
+        wordings |= dict.fromkeys(items_to_caption([dataset], mode), wording_of(process, dataset, caption_for))
+    return wordings
+
+
+def captioned_frame(item: Item) -> int | None:
+    """Return the index of a clip's middle frame, or None for a picture."""
+    return item.frames[len(item.frames) // 2] if item.frames else None
+
+
+def picture_to_caption(path: Path, frame: int | None) -> Image.Image:
+    """Read a picture, or one frame of a clip, at the size at which the caption model sees it."""
+    decoding = images.decoding if frame is None else video.decoding
+    with decoding(path):
+        image = images.read_image(path) if frame is None else next(video.read_frames(path, [frame]))
+        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    if min(image.size) < _SHORTEST_SIDE:
+        return ImageOps.pad(image, (max(image.width, _SHORTEST_SIDE), max(image.height, _SHORTEST_SIDE)))
+    return image
+
+
+def caption_file_names(dataset: ScannedDataset) -> dict[Item, str]:
+    """Name, for each item, the file that would give it a new caption and leave all other items' captions alone."""
+    suffix = caption_suffixes(dataset.settings)[0]
+    stem_counts = collections.Counter(folded(stem_of(item.name)) for item in dataset.items)
+    reader_counts = collections.Counter(item.caption_file for item in dataset.items)
+    names = {}
+    for item in dataset.items:
+        stem = stem_of(item.name)
+        if item.caption_file and reader_counts[item.caption_file] == 1:
+            names[item] = item.caption_file
+        elif stem_counts[folded(stem)] == 1 and not item.caption_file:
+            names[item] = stem + suffix
+        else:
+            names[item] = item.name + suffix
+    return names

@@ -1,0 +1,128 @@
+"""`lorapod caption` and `Client.caption`. An endpoint's requests go to the real action, in this process."""
+
+import base64
+import io
+import zipfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from lorapod.client import Client, JobError
+from lorapod.core.files import atomic_write
+from tests.support.handler import send
+from tests.support.intake import inspect
+from tests.support.media import photo
+from tests.support.terminal import cli_json, run_cli
+from tests.worker import test_caption
+
+caption_model = test_caption.caption_model
+caption_model_folder = test_caption.caption_model_folder
+REMOTE = ["--endpoint", "abc123", "--trigger-word", "ohwx"]
+
+
+@pytest.fixture
+def endpoint(world, caption_model, monkeypatch):
+    def status(job_id):
+        request = world.queue.accepted[-1]["input"]
+        for key, path in world.store.files.items():  # the worker's store is a folder with the same files
+            atomic_write(Path("store/_generated", key), path.read_bytes())
+        params = request["params"] | {"store": "store"}
+        return {"status": "COMPLETED", "output": send(request | {"params": params})}
+
+    monkeypatch.setattr(world.queue, "status", status)
+    return world
+
+
+def captions_in(folder):
+    return {item["file"]: item["caption"] for item in inspect(dataset_path=folder)["dataset"]["items"]}
+
+
+def bench(width):
+    return f"ohwx sitting on a bench {width}."
+
+
+def test_captions_are_written_beside_their_pictures_and_replace_others_only_if_asked(endpoint):
+    photo(Path("data/a.png"), (64, 48))
+    photo(Path("data/a.jpg"), (72, 48))
+    photo(Path("data/trip/é.png"), (80, 48), caption="from a file")
+    photo(Path("data/t.png"), (88, 48))
+    Path("data/captions.json").write_text('{"t.png": "from a table"}')
+
+    assert "2 item(s) already have a caption" in run_cli("caption", "data", *REMOTE, "--yes").stdout
+    written = {"a.png": bench(64), "a.jpg": bench(72)}
+    assert captions_in("data") == written | {"trip/é.png": "from a file", "t.png": "from a table"}
+    assert cli_json("caption", "data", *REMOTE)["captions"] == {}
+    assert len(endpoint.queue.accepted) == 1
+
+    run_cli("caption", "data", *REMOTE, "--yes", "--overwrite")
+    assert captions_in("data") == written | {"trip/é.png": bench(80), "t.png": bench(88)}
+
+
+def test_nothing_is_sent_before_a_yes_and_then_only_small_bare_copies_under_a_cap(endpoint):
+    exif = Image.Exif()
+    exif[0x010E] = "my home"
+    Path("data").mkdir()
+    Image.new("RGB", (1600, 1200)).save("data/private name.jpg", exif=exif, comment="my home")
+    assert "Cap" in run_cli("caption", "data", *REMOTE, typed="n\n", code=2).stderr
+    assert "too low" in run_cli("caption", "data", *REMOTE, "--max-cost-usd", "0.001", "--yes", code=2).stderr
+    assert endpoint.queue.accepted == []
+
+    run_cli("caption", "data", *REMOTE, "--max-cost-usd", "0.5", typed="y\n")
+    (body,) = endpoint.queue.accepted
+    params = body["input"]["params"]
+    assert body["policy"]["executionTimeout"] / 3.6e6 * params["usd_per_hour"] <= 0.5
+    (content,) = map(base64.b64decode, params["dataset_files"].values())
+    assert Image.open(io.BytesIO(content)).size == (768, 576)
+    assert b"my home" not in content
+    assert "private" not in str(body)
+
+
+def test_several_datasets_go_through_the_store_and_leave_nothing_in_it(endpoint):
+    photo(Path("one/a.png"), (64, 48))
+    photo(Path("class/a.png"), (72, 48))
+    config = {"datasets": [{"folder_path": "one"}, {"folder_path": "class", "is_reg": True}]}
+    params = {"trigger_word": "ohwx", "store": "hf://me/loras", "config": config}
+    endpoint.client().caption({"params": params}, endpoint="abc123")
+    assert (Path("one/a.txt").read_text(), Path("class/a.txt").read_text()) == (bench(64), "A dog 72.")
+    assert endpoint.store.files == {}
+
+
+def test_an_archives_captions_go_to_a_folder_where_edits_are_kept(endpoint):
+    with zipfile.ZipFile("photos.zip", "w") as archive:
+        archive.write(photo(Path("a.png"), (64, 48)), "a.png")
+    output = run_cli("caption", "photos.zip", *REMOTE, "--yes")
+    (file,) = Path("output/captions").glob("photos-*/a.txt")
+    assert file.read_text() == bench(64)
+    assert f"its captions go to {file.parent.absolute()}" in output.stderr
+    file.write_text("edited")
+    run_cli("caption", "photos.zip", *REMOTE, "--yes")
+    assert file.read_text() == "edited"
+
+
+def test_a_request_that_is_interrupted_or_never_taken_is_cancelled(world):
+    request = {"params": {"dataset_path": photo(Path("data/a.png")).parent}}
+
+    def interrupt(phase):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        world.client().caption(request, endpoint="abc123", on_phase=interrupt)
+    with pytest.raises(JobError, match="has not answered"):
+        world.client().caption(request, endpoint="abc123")
+    assert [job["status"] for job in world.queue.jobs.values()] == ["CANCELLED", "CANCELLED"]
+
+
+def test_a_pod_and_a_computer_without_a_gpu_are_refused_with_the_fix(world):
+    photo(Path("data/a.png"))
+    assert "pass --endpoint" in run_cli("caption", "data", "--pod", "auto", code=2).stderr
+    assert "pass --endpoint" in run_cli("caption", "data", code=1).stderr
+
+
+@pytest.mark.long
+def test_this_computer_runs_the_model_in_a_process(caption_model_folder, monkeypatch):
+    monkeypatch.setenv("LORAPOD_CAPTION_MODEL", str(caption_model_folder))
+    photo(Path("data/a.png"))
+    result = Client("home").caption({"params": {"dataset_path": "data", "trigger_word": "ohwx"}})
+    assert result["captions"] == {str(Path("data/a.txt").absolute()): Path("data/a.txt").read_text()}
+    assert Path("data/a.txt").read_text().startswith("ohwx")
