@@ -93,6 +93,9 @@ class RequestFlags:
             "and 'all' generates every caption.",
         ),
     ] = None
+    caption_for: Annotated[
+        str | None, value_option("KIND", "What generated captions are for: a 'subject' (the default) or a 'style'.")
+    ] = None
     default_caption: Annotated[str | None, value_option("TEXT", "The caption for files that have none.")] = None
     control_path: Annotated[
         list[str] | None,

@@ -44,7 +44,9 @@ from lorapod.core.validation import (
 )
 from lorapod.models import DEFAULT_MODEL, Model
 
-Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate"]
+Action = Literal[
+    "train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate", "caption"
+]
 
 # Other trainers' names for lorapod's params. They differ too much for a spelling match to find them.
 _SYNONYMS = {
@@ -79,7 +81,7 @@ _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// lin
 # The params whose LORAPOD_PARAM_<KEY> variable may hold JSON.
 _JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config", "from_lora")
 # The actions that take train's params. None stands for the default action.
-_ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
+_ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan", "caption")
 
 
 class SamplePrompt(Strict):
@@ -132,6 +134,11 @@ class Params(Strict):
     caption: Literal["files", "missing", "all"] | None = _param(
         "`files` (the default) reads your captions. `missing` generates those that are missing, and `all` every one.",
         '"files", "missing" or "all"',
+    )
+    caption_for: Literal["subject", "style"] | None = _param(
+        "What the LoRA is to learn, which [automatic captions](datasets.md#automatic-captions) leave unsaid. "
+        "Default: `subject`.",
+        '"subject" or "style"',
     )
     skip_bad_files: bool | None = _param(
         "Leave out files that cannot be read. By default, one such file fails the job before training starts.",

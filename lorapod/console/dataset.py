@@ -24,7 +24,7 @@ PICTURES = "pictures"  # the folder of the files to train on
 BEFORE = "before"  # the control images of an edit
 
 _PACKED_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".rar", ".7z", ".parquet")
-_CAPTION_SUFFIXES = (".txt", ".caption", ".csv", ".tsv", ".jsonl")
+_CAPTION_SUFFIXES = (".txt", ".caption", ".csv", ".tsv", ".json", ".jsonl")
 
 
 class ConsoleDataset:

@@ -16,6 +16,7 @@ _PARAMS_WITH_OWN_FLAG = (
     *("model", "name", "steps", "max_cost_usd", "max_seconds", "store", "allow_public_store", "model_path", "gpu"),
     *("trigger_word", "caption", "default_caption", "skip_bad_files", "resolution", "num_frames", "batch_size"),
     *("learning_rate", "lora_rank", "lora_alpha", "seed", "save_every", "sample_every", "validation"),
+    "caption_for",
     "network_type",
     "from_lora",
 )

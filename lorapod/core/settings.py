@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 PARAM_PREFIX = "LORAPOD_PARAM_"
 DEPLOYED_MODEL_VARIABLE = "LORAPOD_DEPLOYED_FOR"  # It holds the model's key, and marks an endpoint as lorapod's.
+DEFAULT_CAPTION_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 LOCAL_JOB_ID = "local_test"  # the id that the RunPod SDK gives every job that did not come from a queue
 SCORE_MODEL = "facebook/dinov2-small"
 _DEFAULT_POLL_SECONDS = 3.0
@@ -121,7 +122,7 @@ class Settings:
             allow_private_urls=env.get("LORAPOD_ALLOW_PRIVATE_URLS") == "1",
             forced_params=read_forced_params(env),
             cache_repo=env.get("LORAPOD_CACHE_REPO", "Aloukik21/trainer"),
-            caption_model=env.get("LORAPOD_CAPTION_MODEL", "Qwen/Qwen3-VL-4B-Instruct"),
+            caption_model=env.get("LORAPOD_CAPTION_MODEL", DEFAULT_CAPTION_MODEL),
             score_model=None if score_model.lower() == "off" else score_model,
             store=env.get("LORAPOD_STORE"),
             max_seconds=_read_number(env, "LORAPOD_MAX_SECONDS", 0) or None,

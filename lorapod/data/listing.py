@@ -26,7 +26,6 @@ _UNREAD = {
     ),
     **dict.fromkeys((".rtf", ".docx", ".doc", ".pages", ".odt"), "captions must be plain text: save it as .txt"),
     **dict.fromkeys((".xlsx", ".numbers", ".ods"), "spreadsheets are not read: save it as metadata.csv"),
-    **dict.fromkeys((".csv", ".jsonl", ".tsv"), "a caption table must be named metadata.csv or metadata.jsonl"),
     ".parquet": "a parquet file inside a folder is not read: give that file itself as the dataset",
     ".icloud": "iCloud has not downloaded this file: download it, and then send the folder again",
 }
@@ -87,6 +86,8 @@ def _classify(listing: Listing, name: str, entry: os.DirEntry[str], caption_suff
         # Of two spellings of one name, the plain one wins, because lorapod saves new captions under that one.
         if name not in listing.captions or entry.path.endswith(name):
             listing.captions[name] = entry.path
+    elif suffix in metadata.SUFFIXES:
+        listing.tables[name] = entry.path
     elif suffix in _UNREAD:
         listing.skipped[name] = _UNREAD[suffix]
     elif "__" in name and is_preview(Path(entry.path)):

@@ -264,7 +264,7 @@ class _Scan:
         listing = list_folder(self._settings, root, (".txt", ".caption"))
         self._bad |= {f"{root.name}/{name}": problem for name, problem in listing.bad.items()}
         misplaced = f"captions beside a {kind} are not read: put them beside the images to train on"
-        unread = dict.fromkeys(listing.captions, misplaced) | listing.skipped
+        unread = dict.fromkeys(listing.captions | listing.tables, misplaced) | listing.skipped
         self._skipped |= {f"{root.name}/{name}": reason for name, reason in unread.items()}
         pictures = [name for name, path in listing.media.items() if name not in listing.unknown or is_picture(path)]
         return _PartnerFolder(kind, root, listing.media, Partners(pictures, targets))
@@ -323,7 +323,8 @@ class _Scan:
             raise JobError("dataset", join_problems(problems, _MOST_PROBLEMS))
 
     def _nothing_to_train(self, root: Path, listing: Listing) -> JobError:
-        fix = next((reason for name, reason in self._skipped.items() if name not in listing.captions), None)
+        texts = {*listing.captions, *listing.tables, *listing.unknown}
+        fix = next((reason for name, reason in self._skipped.items() if name not in texts), None)
         is_fetched = root.is_relative_to(self._settings.state_dir)
         where = "The dataset" if is_fetched else f"{param_name('dataset_path')} {root}"
         return JobError("dataset", f"{where} has nothing to train on: {fix or 'add images to it'}.")

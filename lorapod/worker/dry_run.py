@@ -8,6 +8,7 @@ from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import Settings
+from lorapod.data.auto_captions import items_to_caption
 from lorapod.data.report import dataset_report
 from lorapod.hardware.device import choose_device
 from lorapod.hardware.gpu_table import LIST_PRICES, find_gpu_spec
@@ -20,7 +21,6 @@ from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, j
 from lorapod.run_state import scratch
 from lorapod.runpod_api.price import NoPriceError, catalog_price, find_price
 from lorapod.worker.context import Context
-from lorapod.worker.train.captions import items_to_caption
 
 
 async def inspect(request: Request, context: Context) -> Result:

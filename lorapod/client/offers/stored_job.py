@@ -133,7 +133,8 @@ def _as_asked(job: JobNeeds) -> dict[str, Any]:
     )
     if _sends_its_data(job):
         params = job.params
-        data = [params.dataset_files, params.caption, [dataset.model_dump() for dataset in job.process.datasets]]
+        captioning = [params.caption, params.caption_for == "style"]
+        data = [params.dataset_files, captioning, [dataset.model_dump() for dataset in job.process.datasets]]
         asked |= dict.fromkeys(("pixels", "captions"), fingerprint.digest(data))
     if _sends_its_loras(job):
         asked["pretrained_lora"] = job.process.network.pretrained_lora_path
