@@ -12,6 +12,7 @@ from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import Settings
+from lorapod.data.auto_captions import items_to_caption
 from lorapod.data.bad_files import BadFilesError
 from lorapod.data.export import export_items, require_new_folder
 from lorapod.data.report import dataset_report
@@ -26,7 +27,6 @@ from lorapod.preflight.validate import CheckedJob, PreparedJob, check_request, j
 from lorapod.run_state import scratch
 from lorapod.runpod_api.price import NoPriceError, catalog_price, find_price
 from lorapod.worker.context import Context
-from lorapod.worker.train.captions import items_to_caption
 
 
 async def inspect(request: Request, context: Context, save_to: Path | None = None) -> Result:
