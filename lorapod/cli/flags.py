@@ -40,9 +40,9 @@ class RequestFlags:
     paths: Annotated[
         list[str] | None,
         Argument(
-            metavar="[DATASET] [REQUEST]",
-            help="What to train on: a folder, an archive, a video or a link. "
-            "Or a YAML or JSON file with the job's settings: a request or a job file. Or one of each.",
+            metavar="[DATASET]... [REQUEST]",
+            help="What to train on: a folder, an archive, a video or a link, or several. "
+            "Or a YAML or JSON file with the job's settings: a request or a job file. Or both.",
             show_default=False,
         ),
     ] = None
@@ -53,11 +53,16 @@ class RequestFlags:
         ),
     ] = None
     dataset_path: Annotated[
-        str | None,
-        value_option("SOURCE", "The same as the DATASET argument.", "--dataset"),
+        list[str] | None,
+        value_option("SOURCE", "The same as the DATASET argument. Each further one adds a dataset.", "--dataset"),
     ] = None
     trigger_word: Annotated[
-        str | None, value_option("TEXT", "A rare word, such as ohwx, that you put in prompts to use the LoRA.")
+        list[str] | None,
+        value_option(
+            "TEXT",
+            "A rare word, such as ohwx, that you put in prompts to use the LoRA. "
+            "Give one for all datasets, or one for each, in their order.",
+        ),
     ] = None
     name: Annotated[
         str | None, value_option("NAME", "The job's name. The same name with the same settings resumes a job.")
@@ -93,16 +98,32 @@ class RequestFlags:
             "and 'all' generates every caption.",
         ),
     ] = None
-    default_caption: Annotated[str | None, value_option("TEXT", "The caption for files that have none.")] = None
-    control_path: Annotated[
+    default_caption: Annotated[
         list[str] | None,
-        value_option("SOURCE", "For edit models: the 'before' images. Can be given up to 3 times.", "--control"),
+        value_option("TEXT", "The caption for files that have none. Give one for all datasets, or one for each."),
     ] = None
-    mask_path: Annotated[
-        str | None,
+    reg: Annotated[
+        list[str] | None,
         value_option(
             "SOURCE",
-            "The masks, one for each image. The LoRA learns from the areas that are white in the mask.",
+            "Regularisation images, which show what should stay as it is, such as other people. Can be repeated.",
+        ),
+    ] = None
+    reg_caption: Annotated[
+        list[str] | None,
+        value_option("TEXT", "The caption for --reg's files that have none, such as 'a photo of a woman'."),
+    ] = None
+    control_path: Annotated[
+        list[str] | None,
+        value_option(
+            "SOURCE", "For edit models: the 'before' images. Up to 3 times, or once for each dataset.", "--control"
+        ),
+    ] = None
+    mask_path: Annotated[
+        list[str] | None,
+        value_option(
+            "SOURCE",
+            "The masks, one for each image. The LoRA learns from their white areas. Give it once for each dataset.",
             "--mask",
         ),
     ] = None

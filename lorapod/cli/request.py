@@ -5,33 +5,36 @@ from typing import Any
 
 import yaml
 
+from lorapod.cli.dataset_flags import DATASET_FLAGS, dataset_params
 from lorapod.cli.flags import RequestFlags
 from lorapod.client.arguments import read_arguments
 from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
+from lorapod.core.typed_values import is_text_key
 from lorapod.core.validation import format_value
 
-_TEXT_PARAMS = ("name", "trigger_word", "default_caption")  # --set keeps these as text, even if they look like numbers
+_Path = tuple[str, ...]  # the keys that lead to a value in a request
+
+_TEXT_PARAMS = ("name", "trigger_word", "default_caption")  # --set keeps these as text, even if they look like YAML
+_NOT_PARAMS = ("paths", "model", "use_wandb", "assignments", *DATASET_FLAGS)
 
 
 def build_request(flags: RequestFlags) -> dict[str, Any]:
-    request, dataset = read_arguments(flags.paths or [])
-    if dataset and flags.dataset_path:
-        raise JobError("invalid_request", "A dataset was given both as the argument and with --dataset. Remove one.")
-    flags = dataclasses.replace(flags, dataset_path=dataset or flags.dataset_path)
+    request, arguments = read_arguments(flags.paths or [])
     if (flags.steps or "").startswith("+"):
         raise JobError(
             "invalid_request", "--steps is the total here. To add steps to a job, run `lorapod resume --steps +N`."
         )
+    params = _params_from(flags) | dataset_params(flags, arguments, request)
+    values: dict[_Path, Any] = {("params", name): value for name, value in params.items()}
+    if flags.use_wandb:
+        values["params", "config", "logging", "use_wandb"] = True
     if flags.model is not None:
         request["model"] = flags.model
-    for name, value in _params_from(flags).items():
-        set_nested(request, ["params", name], value)
-    if flags.use_wandb:
-        set_nested(request, ["params", "config", "logging", "use_wandb"], True)
-    for assignment in flags.assignments or []:
-        path, value = _parse_assignment(assignment)
-        set_nested(request, path, value)
+    assignments = [_parse_assignment(assignment) for assignment in flags.assignments or []]
+    _refuse_conflicts(assignments, values | {("params", "model"): flags.model})
+    for path, value in [*values.items(), *assignments]:
+        set_nested(request, list(path), value)
     return request
 
 
@@ -56,28 +59,38 @@ def _params_from(flags: RequestFlags) -> dict[str, Any]:
     params = {
         name: value
         for name, value in dataclasses.asdict(flags).items()
-        if name not in ("paths", "model", "use_wandb", "assignments") and value not in (None, False, [])
+        if name not in _NOT_PARAMS and value not in (None, False, [])
     }
     if "resolution" in params:
         params["resolution"] = params["resolution"].split(",")
-    if "dataset_path" in params:
-        params["dataset_files"] = None  # --dataset also replaces a dataset that is inline in the file
     return params
 
 
-def _parse_assignment(assignment: str) -> tuple[list[str], Any]:
+def _refuse_conflicts(assignments: list[tuple[_Path, Any]], flag_values: dict[_Path, Any]) -> None:
+    """Raise if a --set would replace what an earlier one, or a flag, has set."""
+    for index, (path, value) in enumerate(assignments):
+        key = ".".join(path).removeprefix("params.")
+        if any(earlier[: len(path)] == path for earlier, _ in assignments[:index]):
+            raise JobError("invalid_request", f"--set gives {key} twice. Keep only one.")
+        if flag_values.get(path) is not None and str(flag_values[path]) != str(value):
+            raise JobError("invalid_request", f"{key} is given twice, by a flag and by --set. Keep only one.")
+
+
+def _parse_assignment(assignment: str) -> tuple[_Path, Any]:
     """Split the KEY=VALUE of a --set into a path in the request and a value."""
     key, equals_sign, text = assignment.partition("=")
     if not (key and equals_sign):
         raise JobError("invalid_request", f"--set takes KEY=VALUE, such as steps=500, not {format_value(assignment)}.")
-    path = key.strip().split(".")
+    path = tuple(key.strip().split("."))
     if path[0] not in ("params", "runpod"):
-        path = ["params", *path]
+        path = ("params", *path)
 
-    is_environment_variable = path[:-1] == ["runpod", "env"]
-    if not text or path[-1] in _TEXT_PARAMS or is_environment_variable:
+    is_environment_variable = path[:-1] == ("runpod", "env")
+    looks_like_yaml = text.startswith(("[", "{", '"', "'")) or text in ("null", "~", "false")
+    is_text = path[-1] in _TEXT_PARAMS or (is_text_key(path[-1]) and not looks_like_yaml)
+    if not text or is_text or is_environment_variable:
         return path, text
     try:
-        return path, parse_yaml(text)
-    except (yaml.YAMLError, ValueError, RecursionError):
+        return path, parse_yaml(text, path[-1])
+    except yaml.YAMLError:
         return path, text

@@ -1,4 +1,4 @@
-"""The request that a command's paths describe: a dataset, a request file, or one of each."""
+"""The request that a command's paths describe: datasets, a request file, or both."""
 
 import difflib
 import os
@@ -15,24 +15,24 @@ from lorapod.data import images, video
 from lorapod.sources.archives import is_archive
 
 _REQUEST_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
-_DATA_SUFFIXES = images.SUFFIXES | video.SUFFIXES | {".zip", ".tar", ".gz", ".tgz", ".rar", ".7z", ".parquet"}
+_DATA_SUFFIXES = images.SUFFIXES | video.SUFFIXES | {".zip", ".tar", ".gz", ".tgz", ".rar", ".7z", ".parquet", ".toml"}
 _ACCEPTED = "Give a folder, an archive, a video, a link or a request file."
 
 
-def read_arguments(paths: Sequence[str]) -> tuple[dict[str, Any], str | None]:
-    """Return the request in the request file, or an empty one, and the dataset, if one is among the paths."""
+def read_arguments(paths: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Return the request in the request file, or an empty one, and the datasets among the paths."""
     request_files = [path for path in paths if is_request_file(path)]
     datasets = [path for path in paths if path not in request_files]
     _require_existing(paths)
     _refuse_loose_files(datasets)
-    if len(request_files) > 1 or len(datasets) > 1:
+    if len(request_files) > 1:
         raise JobError(
             "invalid_request",
-            f"{len(paths)} paths were given, but a job takes one dataset and at most one request file. Put all that "
-            "you want to train on in one folder, and give that folder.",
+            f"{request_files[0]} and {request_files[1]} are not datasets, and a job takes at most one request file. "
+            "Give one request file, and the folders that you want to train on.",
         )
     request = load_request(absolute_path(request_files[0])) if request_files else {}
-    return request, next(iter(datasets), None)
+    return request, datasets
 
 
 def is_request_file(text: str) -> bool:

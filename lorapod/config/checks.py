@@ -181,7 +181,7 @@ def _dataset_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
 
 
 def _training_problems(model: Model, process: ProcessConfig) -> Iterator[str]:
-    if process.train.diff_output_preservation and not process.trigger_word:
+    if process.train.diff_output_preservation and not process.trigger_words:
         yield (
             "diff_output_preservation compares prompts with and without a trigger word, so set "
             f"{param_name('trigger_word')}."

@@ -15,6 +15,7 @@ from lorapod.core.validation import (
     PathText,
     Positive,
     SampleSteps,
+    Seconds,
     Seed,
     Side,
     Text,
@@ -199,7 +200,7 @@ class GenerateParams(Strict):
         "output_path", "The folder that stands in for a store. Default: `<workspace>/output`."
     )
     allow_public_store: bool | None = _as_in_train("allow_public_store", "Accept a store that anyone can read.")
-    max_seconds: Positive | None = _as_in_train("max_seconds", "The time limit. The pictures so far are returned.")
+    max_seconds: Seconds | None = _as_in_train("max_seconds", "The time limit. The pictures so far are returned.")
     max_cost_usd: Positive | None = _as_in_train("max_cost_usd", "The spending cap. The pictures so far are returned.")
     usd_per_hour: Positive | None = _as_in_train(
         "usd_per_hour", "The worker's hourly price, if it cannot look that up."

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,36 +14,59 @@ import yaml
 from pydantic import ValidationError
 from yaml.reader import Reader, ReaderError
 
+from lorapod.config.json_text import parse_json
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.config.supported_models import require_supported_job
 from lorapod.core import validation
 from lorapod.core.errors import JobError
+from lorapod.core.typed_values import Unquoted, repeated_key_error, with_types
 
 SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
-# An unclosed string or comment matches to the end. Otherwise each later opening would scan the rest again.
-_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*+"?)|//[^\n]*|/\*.*?\*/|(/\*.*)', re.DOTALL)
 _VARIABLE = re.compile(r"\$\{([^}]{1,200})\}")
 _MAX_ALIASED_VALUES = 100_000  # values that aliases may add; a long text counts as several
 _MAX_NUMBER_LENGTH = 100
 _TAG = "tag:yaml.org,2002:"
+_UNQUOTED = "!unquoted"
 # Common mistakes that a parser's own message does not name: a pattern -> what finishes "Line 3 has ...".
 _PASTING_MISTAKES = {
     r"\A```": "a Markdown code fence, which must be removed",
     r"(^ *|:)\xa0": "a no-break space, which must be replaced with a normal space",
     r'"[A-Za-z]:\\[^\\]': "a Windows path in double quotes, where each \\ must be written as / or as \\\\",
+    r'"\.{1,2}\\[^\\]': "a Windows path in double quotes, where each \\ must be written as /",
+    r"(^|[:,{\[-])[ \t]*[\u201c\u201d\u201e]": 'curly quotes, which must be replaced with plain ones (")',
 }
-_YAML_MISTAKES = _PASTING_MISTAKES | {r"^ *\t": "a tab in its indentation, where YAML allows only spaces"}
+_YAML_MISTAKES = _PASTING_MISTAKES | {
+    r"^ *\t": "a tab in its indentation, where YAML allows only spaces",
+    r"(^ *-|^[ -]*\w+:) +\[(trigger|name)\] *[^\s#]": "text that starts with a bracket, which must be put in quotes",
+}
 _JSON_MISTAKES = _PASTING_MISTAKES | {r",\s*[]}]": "a comma after the last item, which JSON does not allow"}
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/][A-Za-z0-9_./-]*")
 
 
 class _Loader(yaml.SafeLoader):
-    """A loader that gives only what JSON can hold. Unlike YAML 1.1, it reads 1e-4 as a number and dates as text."""
+    """A loader that gives only what JSON can hold, and leaves the type of an unquoted value to `with_types`."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._sizes: dict[yaml.Node, int] = {}
         self._repeated = 0
+        self._text = text
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0] and value != "<<":
+            return _UNQUOTED
+        return super().resolve(kind, value, implicit)
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """Refuse a key that is given twice. What `<<` merges is not in the node yet, so it may be overridden."""
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
+                if key.value in lines:
+                    raise repeated_key_error(key.value, lines[key.value], key.start_mark.line + 1)
+                lines[key.value] = key.start_mark.line + 1
+        return node
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Count what aliases expand to before anything is built, as `<<` copies what it merges."""
@@ -60,6 +84,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
+        end = node.end_mark.index
+        if node.tag == _UNQUOTED:
+            value = Unquoted(self.construct_scalar(node))
+            value.comment = self._text[end : end + 3]
+            return value
+        if isinstance(node, yaml.SequenceNode) and self._text.startswith("[trigger]", node.start_mark.index):
+            return "[trigger]"
         kind = node.tag.removeprefix(_TAG)
         if kind in ("binary", "set", "omap", "pairs"):
             raise _yaml_error(f"!!{kind} is not supported", node.start_mark)
@@ -75,11 +106,6 @@ def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
-
-
 class _Dumper(yaml.SafeDumper):
     """A dumper that double-quotes all but the plainest strings, since only that style has escapes."""
 
@@ -93,10 +119,10 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def parse_yaml(text: str) -> Any:
-    """Parse YAML. Every failure is raised as a YAMLError."""
+def parse_yaml(text: str, key: str = "") -> Any:
+    """Parse a document, or the value of `key`. Bad syntax is a YAMLError, and an unclear value a JobError."""
     try:
-        return yaml.load(text, _Loader)
+        return with_types(yaml.load(text, _Loader), key, key)
     except RecursionError:
         raise yaml.YAMLError("it is too deeply nested") from None
     except (ValueError, OverflowError):
@@ -137,8 +163,8 @@ def load_job(path: Path, name: str | None = None) -> JobFile:
     raw_text = read_text(path)
     _require_supported_model(path, raw_text)
     text = _VARIABLE.sub(_variable_value, raw_text)
-    name = name or str(_parse_job(path, text)["config"].get("name") or "")
-    if not re.fullmatch(r"\w[\w .()+-]{0,127}", name):
+    name = name or _parse_job(path, text)["config"].get("name") or ""
+    if not (isinstance(name, str) and _is_file_name(name)):
         raise _file_error(
             path, f"needs a config.name that can be a file name, such as my_lora, not {validation.format_value(name)}"
         )
@@ -153,8 +179,15 @@ def load_job(path: Path, name: str | None = None) -> JobFile:
         raise _file_error(path, "needs config.process, a list with one training process in it")
     if not isinstance(meta, dict):
         raise _file_error(path, "has a meta that is not a mapping: write meta as keys and values")
-    meta = {str(key): value for key, value in meta.items()}
+    name = unicodedata.normalize("NFC", name)  # An accent may be typed in two ways, and both name the same job.
     return JobFile(name=name, processes=[parse_process(process) for process in processes], meta=meta)
+
+
+def _is_file_name(name: str) -> bool:
+    """Tell whether a name is safe for a file. Accents and many scripts' vowels are marks, which \\w leaves out."""
+    composed = unicodedata.normalize("NFC", name)
+    rest = "".join("_" if unicodedata.category(character)[0] == "M" else character for character in composed[1:])
+    return re.fullmatch(r"\w[\w .()+-]{0,127}", composed[:1] + rest) is not None
 
 
 def _require_supported_model(path: Path, raw_text: str) -> None:
@@ -185,11 +218,11 @@ def _parse_job(path: Path, text: str) -> dict[str, Any]:
 
 def parse_document(path: Path, text: str) -> Any:
     """Parse a file's text as JSON or as YAML, as its suffix says."""
+    parse = parse_json if path.suffix.lower() in (".json", ".jsonc") else parse_yaml
     try:
-        if path.suffix.lower() in (".json", ".jsonc"):
-            document = json.loads(_JSON_STRING_OR_COMMENT.sub(_without_comment, text))
-        else:
-            document = parse_yaml(text)
+        document = parse(text)
+    except JobError as error:
+        raise JobError(error.code, f"In {path}, {error}") from None
     except yaml.MarkedYAMLError as error:
         # Not str(error): it quotes the line, which may hold an expanded secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
@@ -204,11 +237,6 @@ def parse_document(path: Path, text: str) -> Any:
         raise _file_error(path, "is too large or too deeply nested: keep only what the job needs")
     validation.require_valid_unicode(document, lambda field: f"In {path}, {field or 'the text'}")
     return document
-
-
-def _without_comment(match: re.Match[str]) -> str:
-    """Keep a JSON string, and of a comment only its line breaks, so that errors name the right line."""
-    return match[1] or match[2] or "\n" * match[0].count("\n")
 
 
 def _syntax_hint(text: str, mistakes: Mapping[str, str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from lorapod.config.concepts import dataset_entries
 from lorapod.config.job_file import parse_yaml
 from lorapod.config.request import Params
 from lorapod.core.errors import JobError
@@ -37,7 +38,7 @@ _LOKR_FACTOR = 16
 _MAX_PREVIEW_ROUNDS = 12  # when previews follow a request's `save_every`; no preset has more
 _SIDE_MULTIPLE = 32  # every model's full size is a multiple of this
 _COUNT: TypeAdapter[int] = TypeAdapter(Count)
-_EVERY_DATASET = ("resolution", "num_frames", "default_caption", "alpha_mask", "skip_bad_files")
+_EVERY_DATASET = ("resolution", "num_frames", "alpha_mask", "skip_bad_files")
 
 
 def place_of(param: str) -> str | None:
@@ -105,7 +106,9 @@ def merge_params(preset: RawSection, params: Params) -> RawSection:
         block["network"].pop("rank", None)
         if block["network"]["type"] == "lokr":  # or the rank that was asked for would be ignored
             block["network"]["lokr_full_rank"] = False
-    _apply_dataset_params(block["datasets"], given)
+    entries = dataset_entries(given, has_inline_files=params.dataset_files is not None)
+    shared = {param: given[param] for param in _EVERY_DATASET if param in given}
+    block["datasets"] = [_merged(preset["datasets"][0], entry) | shared for entry in entries]
     if "sample_prompts" in given:
         block["sample"].pop("prompts", None)
         block["sample"]["samples"] = [item | {"literal": True} for item in given["sample_prompts"]]
@@ -130,38 +133,13 @@ def _align_intervals(block: RawSection, params: Params) -> None:
 
 
 def _with_config(preset: RawSection, config: RawSection) -> RawSection:
-    """Merge `params.config` over a preset. Each of its datasets starts from the preset's first."""
-    config = dict(config)
-    datasets = config.pop("datasets", None) or [{}]
-    if isinstance(datasets, dict):
-        datasets = [datasets]
-    if not isinstance(datasets, list) or not all(isinstance(dataset, dict) for dataset in datasets):
-        raise JobError("invalid_request", "params.config.datasets must be a list of objects, one for each dataset.")
+    """Merge `params.config` over a preset, but for its datasets."""
+    config = {key: value for key, value in config.items() if key != "datasets"}
     for key, value in config.items():
         if isinstance(preset.get(key), dict) and not isinstance(value, dict | None):
             advice = " A model's key goes in model, at the top level of the request." if key == "model" else ""
             raise JobError("invalid_request", f"params.config.{key} must be an object of keys and values.{advice}")
-    block = _merged(preset, config)
-    block["datasets"] = [_merged(preset["datasets"][0], dataset) for dataset in datasets]
-    return block
-
-
-def _apply_dataset_params(datasets: list[RawSection], given: dict[str, Any]) -> None:
-    """Set the params that hold for every dataset, and give the paths to the first."""
-    for dataset in datasets:
-        shared = {param: given[param] for param in _EVERY_DATASET if param in given}
-        if dataset.get("is_reg"):  # default_caption describes the subject, which these pictures do not show
-            shared.pop("default_caption", None)
-        dataset.update(shared)
-    first = datasets[0]
-    if "dataset_path" in given:
-        first["folder_path"] = given["dataset_path"]
-    if "mask_path" in given:
-        first["mask_path"] = given["mask_path"]
-    if "control_path" in given:
-        first["control_path"] = given["control_path"]
-        for number in (1, 2, 3):
-            first.pop(f"control_path_{number}", None)
+    return _merged(preset, config)
 
 
 def _merged(base: RawSection, over: RawSection) -> RawSection:

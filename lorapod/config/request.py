@@ -1,13 +1,14 @@
 """The request schema. A request is checked against it before anything is loaded."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+from lorapod.config.concepts import JOB_FILE_KEYS, Concept, Concepts
+from lorapod.config.json_text import parse_json
 from lorapod.config.key_places import advice_outside_request, job_file_places
 from lorapod.config.request_fields import JobName, Strict, must_be, text_to_prompt
 from lorapod.config.request_fields import optional_param as _param
@@ -31,6 +32,7 @@ from lorapod.core.validation import (
     Rank,
     Resolutions,
     SampleSteps,
+    Seconds,
     Seed,
     Side,
     Text,
@@ -66,6 +68,7 @@ _SYNONYMS = {
     "model_name": "model",
     "folder_path": "dataset_path",
     "images": "dataset_path",
+    "concepts": "datasets",
     "dataset_url": "dataset_path",
     "instance_prompt": "default_caption",
     "prompts": "sample_prompts",
@@ -77,7 +80,13 @@ _PLAN_PARAMS = ("gpu", "gpu_count")  # the runpod block has keys of the same nam
 _SECRET_NAME = re.compile(r"(token|key|key_?id|secret)$", re.IGNORECASE)
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
 # The params whose LORAPOD_PARAM_<KEY> variable may hold JSON.
-_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config", "from_lora")
+_JSON_PARAMS = (
+    *("dataset_files", "datasets", "resolution", "control_path", "sample_prompts", "validation", "config"),
+    "from_lora",
+)
+# A forced param, and the caller's params that it replaces too, because they would add other pictures.
+_ALSO_REPLACED = {"dataset_path": ("datasets",), "datasets": ("dataset_path", "dataset_files")}
+_CONCEPT_SYNONYMS = {spelling: key for key, spelling in JOB_FILE_KEYS.items()} | {"dataset_path": "path"}
 # The actions that take train's params. None stands for the default action.
 _ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
 
@@ -124,6 +133,12 @@ class Params(Strict):
         "A small dataset sent inside the request, instead of `dataset_path`.",
         "an object of file names and their content in base64",
     )
+    datasets: Concepts | None = _param(
+        "[Several concepts](datasets.md#several-concepts), and regularisation pictures. They are added to "
+        "`dataset_path`, if it is set.",
+        "a list of up to 1,000 sources, or of objects with a path and any of trigger_word, default_caption, repeats, "
+        "is_reg, control_path and mask_path",
+    )
     control_path: Paths | None = _param(
         'For edit models: the control ("before") images.', f"{_SOURCE}, or a list of up to three"
     )
@@ -149,7 +164,7 @@ class Params(Strict):
         "Accept a store that anyone can read. The report in it shows your training images. Off by default.",
         "true or false",
     )
-    max_seconds: Positive | None = _param(
+    max_seconds: Seconds | None = _param(
         "The time limit of each attempt. The job saves and returns before the time is up.",
         "a number of seconds above 0, such as 3600",
     )
@@ -314,7 +329,9 @@ def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[
     if not isinstance(params, dict):
         return data  # the schema will refuse it
     overrides = {param: _parse_forced_value(param, text) for param, text in forced.items()}
-    merged = {**data, "params": params | overrides}
+    replaced = {other for param in forced for other in _ALSO_REPLACED.get(param, ())}
+    kept = {param: value for param, value in params.items() if param not in replaced}
+    merged = {**data, "params": kept | overrides}
     if "model" in forced:
         merged["model"] = forced["model"]
     return merged
@@ -323,10 +340,13 @@ def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[
 def _parse_forced_value(param: str, text: str) -> Any:
     """Read an environment variable's text as JSON if the param takes JSON. Any other text stays as it is."""
     if param in _JSON_PARAMS:
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(text)
-            if not is_oversized(value):
-                return value
+        try:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = parse_json(text, param)
+                if not is_oversized(value):
+                    return value
+        except JobError as error:
+            raise JobError(error.code, f"In the worker's {PARAM_PREFIX}{param.upper()}, {error}") from None
     return text
 
 
@@ -350,6 +370,8 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
         return _explain_unknown_key(location, forced)
     if location in (("model",), ("params", "model")) and isinstance(value, dict):
         return f"{field_path(location)} must be {valid_values('model')}. Move a job file's keys to params.config.model."
+    if location[:2] == ("params", "datasets") and location[2:] and problem["type"] != "model_type":
+        return describe_problem(field_path(location), problem)
     if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
         param = location[1]
         return f"{_param_label(param, forced)} must be {valid_values(param)}, not {format_value(value)}."
@@ -380,9 +402,21 @@ def _explain_unknown_key(location: tuple[str | int, ...], forced: Mapping[str, s
         return _explain_unknown_field(key)
     if len(location) == 2:
         return f"{_param_label(key, forced)} is not a param. {_advice_for_param(key)}"
+    if location[1] == "datasets":
+        return f"{field_path(location[:-1])}.{key} is not a key of a dataset. {_advice_for_concept_key(key)}"
     options = SamplePrompt.model_fields
+    if " " in key:  # YAML reads the words before a colon as a key.
+        return f"{field_path(location[:-1])} has a colon in its text. Put the prompt in quotes."
     advice = did_you_mean(key, options) or f"The options are {', '.join(options)}."
     return f"{field_path(location[:-1])}.{key} is not a prompt option. {advice}"
+
+
+def _advice_for_concept_key(key: str) -> str:
+    if key in _CONCEPT_SYNONYMS:
+        return f"Did you mean {_CONCEPT_SYNONYMS[key]}?"
+    if f"datasets[0].{key}" in job_file_places(key):
+        return f"Move it to params.config.datasets[0].{key}."
+    return did_you_mean(key, Concept.model_fields) or f"The keys are {', '.join(Concept.model_fields)}."
 
 
 def _explain_unknown_field(key: str) -> str:

@@ -10,10 +10,12 @@ from lorapod.config.key_places import advice_outside_request, job_file_places
 from lorapod.config.presets import place_of
 from lorapod.config.request import Params
 from lorapod.config.schema import ModelConfig, ProcessConfig, Section
+from lorapod.config.unsupported_features import FEATURES
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.qtypes import QTYPES, split_qtype
 from lorapod.core.suggestions import did_you_mean
+from lorapod.core.typed_values import without_quotes
 from lorapod.core.validation import MAX_EXPLAINED_PROBLEMS, format_value
 
 # The keys that take one of a few values.
@@ -49,6 +51,7 @@ IGNORED: Mapping[str, str] = {
     "save.save_format": "A LoRA is always saved as safetensors.",
     "datasets.cache_latents": _ALWAYS_CACHED,
     "datasets.cache_latents_to_disk": _ALWAYS_CACHED,
+    "datasets.do_i2v": "The model decides. wan22_14b_i2v is always image-to-video, and no other model is.",
     "datasets.do_audio": _NO_AUDIO,
     "datasets.audio_normalize": _NO_AUDIO,
     "datasets.audio_preserve_pitch": _NO_AUDIO,
@@ -62,7 +65,6 @@ IGNORED: Mapping[str, str] = {
 # The keys that are refused when they are switched on, each with what to do instead.
 REFUSED: Mapping[str, str] = {
     "datasets.controls": "remove it, and give control images in control_path",
-    "datasets.do_i2v": "set it to false, or choose wan22_14b_i2v, which is always image-to-video and ignores this key",
     "datasets.auto_frame_count": "set it to false, and give num_frames",
     "model.model_kwargs.rgba": "set it to false, as transparent images are trained on a plain background",
     "model.model_kwargs.turbo": "remove it, and train on the base model",
@@ -75,7 +77,6 @@ REFUSED: Mapping[str, str] = {
     "model.model_kwargs.config_path": "remove it, as the sizes are read from the transformer's config.json",
     "model.model_kwargs.ae_path": "remove it, and give the folder in model.model_paths.vae",
     "train.start_step": "remove it, as a job resumes from its checkpoint's own step",
-    "train.bypass_guidance_embedding": "set it to false, as it is meant for Flex models",
     "train.blank_prompt_preservation": "set it to false",
     "train.do_differential_guidance": "set it to false",
     "model.model_kwargs.edit": "remove it, and choose an edit model to learn an edit",
@@ -97,7 +98,9 @@ SPECIAL: Mapping[str, str] = {
     _DATASET_BATCH_SIZE: "It is refused unless it equals `train.batch_size`.",
     _UPSTREAM_VALIDATION: "It is ignored with a warning. Use `validation` instead.",
 }
-_LISTED_KEYS = {*CHOICES, *IGNORED, *REFUSED, *SPECIAL}
+# A job file's keys that go into its request. A feature that is off stays out, so that it is in no fingerprint.
+_PASSED_KEYS = {*CHOICES, *IGNORED, *REFUSED, *SPECIAL, "train.bypass_guidance_embedding"}
+_LISTED_KEYS = {*_PASSED_KEYS, *FEATURES}
 # With AI_TOOLKIT_DIR, a job's fingerprint depends on whether these are set. So their defaults are never filled in.
 LOKR_KEYS = ("lokr_factor", "lokr_full_rank")
 
@@ -183,7 +186,7 @@ def known_keys(section: Section, prefix: str = "") -> dict[str, Any]:
     return {
         name: to_plain_data(value, name)
         for name, value in section
-        if (name in fields or prefix + name in _LISTED_KEYS) and name not in unset
+        if (name in fields or prefix + name in _PASSED_KEYS) and name not in unset
     }
 
 
@@ -205,8 +208,9 @@ def _unsupported_value(entry: _KeyValue, process: ProcessConfig) -> str | None:
     value = entry.value
     if key in CHOICES and value not in CHOICES[key]:
         return f"{format_value(value)} is not supported: use {' or '.join(CHOICES[key])}."
-    if key == "datasets.do_i2v" and model_of(process).starts_from_picture:
-        return None
+    value = without_quotes(value, entry.name) if key in _LISTED_KEYS else value
+    if key in FEATURES and FEATURES[key].is_on(value, process, entry.section):
+        return f"would change what is learned, but is not supported by this version: {FEATURES[key].fix}."
     if key in REFUSED and value:
         return f"is not supported by this version: {REFUSED[key]}."
     if key == _TRAIN_UNET and not value:
@@ -268,6 +272,9 @@ def _surprising_settings(process: ProcessConfig) -> list[str]:
             f"at scale {network.lora_alpha / network.lora_rank:g}, where ostris/ai-toolkit would use 1. The "
             "scale is part of the saved weights, so load the LoRA at strength 1."
         )
+    asks_for_i2v = any(dataset.num_frames > 1 and getattr(dataset, "do_i2v", False) for dataset in process.datasets)
+    if asks_for_i2v and not model_of(process).starts_from_picture:
+        warnings.append("do_i2v has no effect on a text-to-video model. For image-to-video, choose wan22_14b_i2v.")
     if process.train.discards_captions:
         warnings.append(
             "train.unload_text_encoder without cache_text_embeddings discards the captions and trains only "

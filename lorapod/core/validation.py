@@ -1,6 +1,7 @@
 """Field types shared by the request and the job file, and their errors as plain sentences."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.redact import Redactor
+from lorapod.core.typed_values import two_meanings
 from lorapod.core.unicode import is_valid_unicode, replace_invalid
 
 MAX_EXPLAINED_PROBLEMS = 50  # problems beyond this many are only counted
@@ -19,6 +21,14 @@ _MAX_NAME_LENGTH = 100
 _MAX_SHOWN_LENGTH = 60
 
 
+class _SpellingError(ValueError):
+    """A number whose separators are unclear. `advice` is the sentence that says how to write it."""
+
+    def __init__(self, advice: str) -> None:
+        super().__init__("must be a number")
+        self.advice = advice
+
+
 def _parse_number(value: Any) -> Any:
     """Refuse booleans, and parse text such as "1e-4". Whole numbers in text are left to pydantic."""
     if isinstance(value, bool):
@@ -27,8 +37,18 @@ def _parse_number(value: Any) -> Any:
         try:
             return float(value)
         except ValueError:
+            if re.search(r"\d[,.'\s]\d", value):
+                raise _SpellingError("Write decimals with a point, and thousands with no separator.") from None
             raise ValueError("must be a number") from None
     return value
+
+
+def _parse_count(value: Any) -> Any:
+    """Parse a number that is often in the thousands, so that the point in "2.000" may be a separator."""
+    advice = two_meanings(value) if isinstance(value, str) else None
+    if advice:
+        raise _SpellingError(advice)
+    return _parse_number(value)
 
 
 def _check_share_or_count(value: float) -> float:
@@ -61,17 +81,18 @@ def as_list(value: Any) -> Any:
 
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_parse_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_parse_number)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_parse_count)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_number)]
 Holdout = Annotated[Positive, Field(le=10**8), AfterValidator(_check_share_or_count)]
-Count = Annotated[int, Field(ge=1, le=10**8), BeforeValidator(_parse_number)]
-CountFromZero = Annotated[int, Field(ge=0, le=10**8), BeforeValidator(_parse_number)]
-Rank = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_number)]
-BatchSize = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_number)]
-Frames = Annotated[int, Field(ge=1, le=1001), BeforeValidator(_parse_number)]
+Count = Annotated[int, Field(ge=1, le=10**8), BeforeValidator(_parse_count)]
+CountFromZero = Annotated[int, Field(ge=0, le=10**8), BeforeValidator(_parse_count)]
+Rank = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_count)]
+BatchSize = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_parse_count)]
+Frames = Annotated[int, Field(ge=1, le=1001), BeforeValidator(_parse_count)]
 Fps = Annotated[float, Field(ge=0.01, le=240), BeforeValidator(_parse_number)]
-SampleSteps = Annotated[int, Field(ge=1, le=1000), BeforeValidator(_parse_number)]  # the models know 1,000 noise levels
-Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_number)]
-Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_parse_number)]
+SampleSteps = Annotated[int, Field(ge=1, le=1000), BeforeValidator(_parse_count)]  # the models know 1,000 noise levels
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_parse_count)]
+Side = Annotated[int, Field(ge=32, le=8192), BeforeValidator(_parse_count)]
 Resolutions = Annotated[list[Side], Field(min_length=1, max_length=16), BeforeValidator(as_list)]
 MAX_TEXT = 10_000  # characters
 Text = Annotated[str, Field(max_length=MAX_TEXT), AfterValidator(_check_no_nul)]
@@ -170,10 +191,15 @@ def explain_validation_error(error: ValidationError, explain: Callable[[Any], st
     Only the first problems are explained, because searching for the name that a typo stands for is slow.
     """
     problems = error.errors(include_url=False)
-    sentences = [explain(problem) for problem in problems[:MAX_EXPLAINED_PROBLEMS]]
+    sentences = [explain(problem) + _spelling_advice(problem) for problem in problems[:MAX_EXPLAINED_PROBLEMS]]
     distinct_sentences = list(dict.fromkeys(sentences))
     unexplained = len(problems[MAX_EXPLAINED_PROBLEMS:])
     return JobError("invalid_request", join_problems(distinct_sentences, more=unexplained))
+
+
+def _spelling_advice(problem: Mapping[str, Any]) -> str:
+    error = problem.get("ctx", {}).get("error")
+    return f" {error.advice}" if isinstance(error, _SpellingError) else ""
 
 
 def invalid_request_error(error: ValidationError, name: Callable[[str], str] = str) -> JobError:

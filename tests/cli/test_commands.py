@@ -90,7 +90,7 @@ def test_models_helps_to_choose_within_80_columns():
         ("inspect photoz", "photoz does not exist. Did you mean photos?"),
         ("train photos/0.png", "is a single image"),
         ("train photos/0.png photos/1.png", "give the folder itself"),
-        ("train photos --dataset photos", "both as the argument and with --dataset"),
+        ("train photos --dataset photos", "photos is given twice"),
         ("train photos --steps +500", "lorapod resume --steps +N"),
         ("train --dataset photos --endpoint abc123 --pod H100", "Pass only one of"),
         ("train --model flux_dev --dataset photos --endpoint abc123 --out photos/0.png", "another folder with --out"),

@@ -20,15 +20,15 @@ def test_a_dataset_is_told_from_a_request_file_by_more_than_its_name():
     Path("request").write_text("model: flux_dev")
 
     for dataset in ("set.yaml", "download", "https://example.com/a.json", "/runpod-volume/photos"):
-        assert read_arguments([dataset]) == ({}, dataset)
-    assert read_arguments(["download", "request"]) == ({"model": "flux_dev"}, "download")
+        assert read_arguments([dataset]) == ({}, [dataset])
+    assert read_arguments(["download", "request"]) == ({"model": "flux_dev"}, ["download"])
 
 
 @pytest.mark.parametrize(
     ("paths", "advice"),
     [
         (["my", "photos"], 'as in "my photos"'),
-        (["my photos", "my photos"], "one dataset"),
+        (["my photos/0.txt", "my photos/1.txt"], "at most one request file"),
         (["my photos/*.jpg"], "does not exist"),
         (["x" * 5000], "does not exist"),
         ([""], "is empty"),

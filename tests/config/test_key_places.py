@@ -49,7 +49,7 @@ def request_with(path, value=1):
         ("params.config.train.use_ema", "Move it to params.config.train.ema_config.use_ema."),
         ("params.config.sample.steps", "Did you mean sample_steps? If not, move it to params.config.train.steps."),
         ("params.config.max_cost_usd", "Set it as a request's params.max_cost_usd."),
-        ("params.config.train.noise_offset", "The keys are listed in docs/job-file-reference.md."),
+        ("params.config.train.weight_jitter", "The keys are listed in docs/job-file-reference.md."),
     ],
 )
 def test_a_key_in_a_request_is_sent_to_its_place(path, advice):

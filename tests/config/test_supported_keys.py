@@ -72,7 +72,6 @@ def test_every_key_of_the_format_is_known():
         ("type", "concept_slider"),
         ("network.type", "dora"),
         ("datasets[0].controls", ["depth"]),
-        ("datasets[0].do_i2v", True),
         ("datasets[0].auto_frame_count", True),
         ("datasets[0].batch_size", 2),
         ("train.do_guidance_loss", True),
@@ -85,7 +84,7 @@ def test_every_key_of_the_format_is_known():
         ("train.timestep_type", "lognorm_blend"),
         ("train.loss_type", "wavelet"),
         ("train.start_step", 5),
-        ("train.bypass_guidance_embedding", True),
+        ("train.noise_offset", 0.1),
         ("train.blank_prompt_preservation", True),
         ("train.do_differential_guidance", True),
         ("sample.sampler", "ddim"),
@@ -97,7 +96,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(key, value):
     assert str(raised.value).startswith(key + " ")
 
 
-@pytest.mark.parametrize("key", ["train.unload_text_encoder", "train.noise_offset", "train.validation_config"])
+@pytest.mark.parametrize("key", ["train.unload_text_encoder", "train.weight_jitter", "train.validation_config"])
 def test_what_is_ignored_or_surprising_warns(key):
     (warning,) = check_support(process({key: True}), strict=False)
     assert warning.startswith(key + " ")

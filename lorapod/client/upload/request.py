@@ -10,6 +10,7 @@ from typing import Any
 
 from lorapod.client.upload.archive import as_inline_files, pack_dataset
 from lorapod.client.upload.clean_picture import clean_picture
+from lorapod.config.concepts import dataset_entries
 from lorapod.config.samples import apply_flags
 from lorapod.config.schema import ModelConfig
 from lorapod.config.single_files import is_single_file, local_file
@@ -27,7 +28,7 @@ from lorapod.preflight.validate import CheckedJob, PreparedJob
 
 INLINE_BYTES = 9_000_000 - 10_000  # RunPod accepts 10 MB. This keeps the body, with its other fields, under 9 MB.
 _WORKER_FOLDERS = ("/runpod-volume/", "/workspace/")
-_SOURCE_PARAMS = ("dataset_path", "dataset_files", "control_path", "mask_path")
+_SOURCE_PARAMS = ("dataset_path", "dataset_files", "datasets", "control_path", "mask_path")
 _SOURCE_KEY_PREFIXES = ("folder_path", "control_path", "mask_path")  # the same sources in a dataset's config
 
 
@@ -86,6 +87,9 @@ def build_remote_request(
 
 def _add_datasets(request: RemoteRequest, job: PreparedJob, folder: Path, *, may_inline: bool) -> None:
     params = request.params
+    if job.params.datasets:  # They become entries of the config, where each has a default caption of its own.
+        params["config"]["datasets"] = dataset_entries(params, has_inline_files="dataset_files" in params)
+        params.pop("default_caption", None)
     for name in _SOURCE_PARAMS:
         params.pop(name, None)
     dataset_configs = [

@@ -108,12 +108,12 @@ def test_an_edit_models_rules_do_not_apply():
     assert proposals("video")[-1].key == KEY
 
 
-def test_do_i2v_is_accepted_only_where_it_is_true():
+def test_do_i2v_warns_only_where_it_is_not_true():
     moving_clips(Path("data"))
     for value in (True, False):
         assert prepared(config={"datasets": [{"do_i2v": value}]}).model.key == KEY
-    with pytest.raises(JobError, match=f"do_i2v .* choose {KEY}"):
-        prepared("wan22_14b", config={"datasets": [{"do_i2v": True}]})
+    warnings = prepared("wan22_14b", num_frames=5, config={"datasets": [{"do_i2v": True}]}).warnings
+    assert warnings[0].endswith(f"choose {KEY}.")
 
 
 def test_upstream_gets_a_clips_first_frame_as_a_picture():
