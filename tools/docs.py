@@ -22,6 +22,7 @@ from lorapod.config.presets import load_preset
 from lorapod.config.request import Params
 from lorapod.config.request_fields import must_be
 from lorapod.config.schema import ProcessConfig, Section
+from lorapod.config.unsupported_features import FEATURES
 from lorapod.core.qtypes import QTYPES
 from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, proposals
@@ -49,7 +50,8 @@ def _links_as_code(text: str) -> str:
 
 def job_file_tables() -> str:
     """Return a table for each section of the job file, and then those of the keys that the trainer does not read."""
-    refused = {key: f"{fix[0].upper()}{fix[1:]}." for key, fix in supported_keys.REFUSED.items()}
+    fixes = {**supported_keys.REFUSED, **{key: feature.fix for key, feature in FEATURES.items()}}
+    refused = {key: f"{fix[0].upper()}{fix[1:]}." for key, fix in sorted(fixes.items())}
     parts = [
         *_section_tables(ProcessConfig, path=""),
         _keys_table("Keys with a fixed value or a special rule", "Rule", supported_keys.SPECIAL),

@@ -25,11 +25,13 @@ from lorapod.cli.flags import (
     with_request_flags,
 )
 from lorapod.cli.generate_flags import GenerateFlags
+from lorapod.cli.repeated_flags import StrictGroup
 
 if TYPE_CHECKING:
     from lorapod.cli.terminal import ExitCode, Terminal
 
 app = typer.Typer(
+    cls=StrictGroup,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,

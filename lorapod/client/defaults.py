@@ -33,7 +33,7 @@ def with_defaults(
 ) -> dict[str, Any]:
     """Return the request with a model, and with the settings that a single video needs to be trained."""
     parsed = parse_request({key: value for key, value in request.items() if key != "runpod"}, {})
-    source = parsed.params.dataset_path or ""
+    source = parsed.params.dataset_path or next((entry.path for entry in parsed.params.datasets or []), "")
     is_video = _is_video(source)
     if parsed.named_model is None:
         key = forced_model or default_model(services, endpoint)

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from dotenv import dotenv_values, set_key, unset_key
+from dotenv.parser import parse_stream
 
 from lorapod.core import consent
 from lorapod.core.errors import JobError
 from lorapod.core.settings import home_folder
+from lorapod.core.typed_values import has_curly_quotes, has_eaten_backslash
 
 
 def read_env_files() -> None:
@@ -99,4 +102,24 @@ def parse_env_file(path: Path) -> dict[str, str | None]:
     # UTF-16 without a BOM, and some binary files, decode as UTF-8 with control characters in them.
     if any(not name.isprintable() or "\0" in (value or "") for name, value in values.items()):
         raise not_utf8
+    _refuse_unclear_settings(path)
     return values
+
+
+def _refuse_unclear_settings(path: Path) -> None:
+    """Check the LORAPOD_ variables. The file's other lines may be another program's."""
+    earlier: dict[str, str] = {}
+    with path.open(encoding="utf-8-sig") as file:
+        for name, value, (source, first_line), _ in parse_stream(file):
+            if not (name and name.startswith("LORAPOD_") and value):
+                continue
+            if earlier.setdefault(name, value) != value:
+                problem = "is given twice, with different values. Remove one"
+            elif has_curly_quotes(value):
+                problem = "is in curly quotes. Remove them"
+            elif re.search(r'=\s*"([A-Za-z]:|\.{1,2})\\', source) and has_eaten_backslash(value):
+                problem = "is a Windows path in double quotes, where \\t or \\n has another meaning. Remove the quotes"
+            else:
+                continue
+            line = first_line + source.partition(name)[0].count("\n")
+            raise JobError("invalid_request", f"In {path}, {name} on line {line} {problem}.")

@@ -128,7 +128,10 @@ def apply_flags(item: SampleItem, index: int) -> SampleItem:
     if item.literal:
         return item
     prompt, *rest = _FLAG.split(item.prompt)
-    flags = {_FLAGS[flag]: value.strip() for flag, value in zip(rest[::2], rest[1::2], strict=True)}
+    flags: dict[str, str] = {}
+    for flag, value in zip(rest[::2], rest[1::2], strict=True):
+        if flags.setdefault(_FLAGS[flag], value.strip()) != value.strip():
+            raise JobError("invalid_request", f"Preview prompt {index + 1} gives {_FLAGS[flag]} twice. Keep one flag.")
     try:
         return SampleItem.model_validate({**item.model_dump(), **flags, "prompt": prompt.strip()})
     except ValidationError as error:

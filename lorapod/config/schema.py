@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lorapod.core import validation
 from lorapod.core.hub_files import without_hub_address
+from lorapod.core.typed_values import without_quotes
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
 from lorapod.models import MODELS
 
@@ -54,6 +55,7 @@ ControlPaths = Annotated[
     list[OptionalPath], Field(max_length=validation.MAX_CONTROLS), BeforeValidator(validation.as_list)
 ]
 LoraPaths = Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(validation.as_list)]
+Arguments = Annotated[dict[str, Any], AfterValidator(without_quotes)]
 LayerNames = Annotated[list[Text], Field(max_length=2000)]
 Accumulation = Annotated[Count, Field(le=1024)]
 Factor = Annotated[int, Field(le=1024), AfterValidator(_check_factor)]
@@ -205,9 +207,9 @@ class TrainConfig(Section):
     optimizer: Optimizer = _key(
         "adamw", "The optimiser. Adam's epsilon is 1e-6. With `prodigy` (or `prodigyopt`), an `lr` under 0.1 becomes 1."
     )
-    optimizer_params: dict[str, Any] = _key({}, "More arguments for the optimiser, such as `weight_decay`.")
+    optimizer_params: Arguments = _key({}, "More arguments for the optimiser, such as `weight_decay`.")
     lr_scheduler: Choice = _key("constant", "How the learning rate changes during training.")
-    lr_scheduler_params: dict[str, Any] = _key(
+    lr_scheduler_params: Arguments = _key(
         {}, "The arguments of torch's scheduler. `constant_with_warmup` takes `num_warmup_steps` (default 1000)."
     )
     gradient_accumulation: Accumulation = _key(1, "The number of batches in one step. Their gradients are summed.")

@@ -14,6 +14,7 @@ from lorapod.client import Status
 from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
+from lorapod.core.typed_values import two_meanings
 from lorapod.core.validation import as_list, is_oversized
 from lorapod.models.choice import RECOMMENDED
 
@@ -149,7 +150,7 @@ def parse_number(text: str) -> int | float | str:
     """Convert plain digits to a number. Return any other text as it is, for the schema to accept or refuse."""
     if re.fullmatch(r"\d{1,15}", text, re.ASCII):
         return int(text)
-    if re.fullmatch(r"\d{0,15}\.\d{1,15}", text, re.ASCII):
+    if re.fullmatch(r"\d{0,15}\.\d{1,15}", text, re.ASCII) and not two_meanings(text):
         return float(text)
     return text
 

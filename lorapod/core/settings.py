@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetLimits
+from lorapod.core.typed_values import two_meanings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the presets and the trainer inside the package. A checkout has them beside it.
@@ -205,6 +206,9 @@ def _read_poll_seconds(env: Mapping[str, str]) -> float:
 def _read_number(env: Mapping[str, str], name: str, default: float) -> float:
     if name not in env:
         return default
+    advice = two_meanings(env[name]) if name.endswith(("_SECONDS", "_FILES", "_KB")) else None
+    if advice:
+        raise JobError("invalid_request", f"The worker's {name} is {env[name]}. {advice}")
     value = _float_or_nan(env[name])
     if not 0 <= value < 1e15:
         raise JobError("invalid_request", f"The worker's {name} must be a number of 0 or more, not {env[name]!r}.")

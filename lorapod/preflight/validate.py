@@ -45,7 +45,7 @@ _WEIGHT_PARAMS = {
     "distilled_name_or_path",
 }
 _OUTPUT_KEYS = {"training_folder", "output_path", "log_dir"}
-_SOURCE_KEY = re.compile(r"(folder|control|mask|pretrained_lora)_path(_\d)?")  # those of a job file that take a link
+_SOURCE_KEY = re.compile(r"((folder|control|mask|pretrained_lora)_)?path(_\d)?")  # the keys that take a link
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,12 +63,13 @@ def run_deploy(
 
 
 def _parse_variables(assignments: list[str]) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     for assignment in assignments:
         name, equals_sign, value = assignment.partition("=")
         if not (name and equals_sign):
             raise JobError("invalid_request", "--env takes NAME=VALUE, such as LORAPOD_CACHE_GB=50.")
-        variables[name] = value
+        if variables.setdefault(name, value) != value:
+            raise JobError("invalid_request", f"--env gives {name} twice, with different values. Keep only one.")
     return variables
 
 

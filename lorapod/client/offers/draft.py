@@ -367,10 +367,10 @@ def request_settings(worker_env: Mapping[str, str]) -> dict[str, str]:
 
 def _remote_worker_settings(settings: Settings, forced_params: Mapping[str, str]) -> Settings:
     """Return the settings under which a remote worker would check the request, as far as they are known here."""
-    if "dataset_path" in forced_params:
+    for param in forced_params.keys() & {"dataset_path", "datasets"}:
         raise JobError(
             "invalid_request",
-            "LORAPOD_PARAM_DATASET_PATH is set on the worker, so your dataset would be ignored. Remove that "
+            f"{PARAM_PREFIX}{param.upper()} is set on the worker, so your dataset would be ignored. Remove that "
             "variable from the worker's environment.",
         )
     # The worker's paths and store mean nothing on this computer.
