@@ -3,6 +3,7 @@
 import math
 import random
 import re
+import unicodedata
 
 from lorapod.config.schema import DatasetConfig
 
@@ -32,6 +33,7 @@ def with_trigger(caption: str, trigger: str, max_tokens: float = math.inf) -> st
 
     It is also put in front if it comes so late that an encoder which reads `max_tokens` might cut it off.
     """
+    caption, trigger = (unicodedata.normalize("NFC", text) for text in (caption, trigger))  # é has two spellings
     filled = fill_trigger(caption, trigger).strip()
     if not trigger:
         return filled

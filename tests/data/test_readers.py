@@ -44,6 +44,7 @@ def test_any_picture_has_a_bucket_within_the_resolution():
         ("[name] and [trigger]", r"\1$", r"\1$ and \1$"),
         ("[trigger] cat", "", "cat"),
         ("", "sks", "sks"),
+        ("a zo\xe9 cat", "zoe\u0301", "a zo\xe9 cat"),
     ],
 )
 def test_the_trigger_word(caption, trigger, text):
