@@ -97,7 +97,7 @@ def _takes_no_clips(model: Model) -> str:
 
 def _is_video(source: str) -> bool:
     if is_link(source):
-        return source.partition("?")[0].lower().endswith(tuple(video.SUFFIXES))
+        return source.partition("?")[0].lower().endswith((*video.SUFFIXES, ".ts", ".mts"))
     path = absolute_path(source)
     if os.path.isfile(path) and os.access(path, os.R_OK) and video.is_clip(path):  # noqa: PTH113 (never raises)
         return True

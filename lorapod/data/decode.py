@@ -13,8 +13,9 @@ from lorapod.core.unicode import is_valid_unicode
 from lorapod.data import images, video
 from lorapod.data.items import Item, Picture
 from lorapod.data.walk import plain_name, repeats_of
+from lorapod.data.windows import as_item, cut_clip
 from lorapod.models import Model
-from lorapod.models.spec import LatentSpec, Size
+from lorapod.models.spec import Size
 
 _MAX_CONTROL_ASPECT = 100  # Qwen's processor refuses an aspect beyond 200
 _MASK_ASPECT_TOLERANCE = 0.05
@@ -37,6 +38,8 @@ class DecodedItem:
     thumbnail_hashes: tuple[bytes, ...]  # a picture's and its first control's, or those of some of a clip's frames
     seconds: float = 0
     animated: bool = False
+    windows: tuple["DecodedItem", ...] = ()  # for a video that was cut: the items that are trained in its place
+    windows_found: int = 0  # how many its video gave, before `max_clips_per_video` was applied
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pix
             raise
         return _decode_clip(candidate, model, dataset, most_pixels)
 
+    if picture.animated and model.kind == "video" and dataset.num_frames > 1:
+        return _decode_clip(candidate, model, dataset, most_pixels)
     if model.starts_from_picture:
         return SkippedFile(f"{model.key} learns motion from clips, and cannot train on still images: give it clips")
     mask = candidate.mask
@@ -106,12 +111,27 @@ def _decode_clip(
     if model.starts_from_picture and not is_valid_unicode(str(candidate.path)):  # a preview names it in the job file
         raise _BadFileError("has a name that is not valid UTF-8: rename it")
     clip = video.probe_clip(candidate.path, most_pixels)
+    cut = cut_clip(clip, dataset, model.spec.latent)
+    if model.starts_from_picture and len(cut.windows[0].frames) == 1:
+        shortest = model.spec.latent.temporal + 1
+        return SkippedFile(
+            f"{model.key} learns motion, which needs a scene of at least {shortest} frames at {dataset.fps:g} fps"
+        )
     if candidate.mask:
-        _check_mask_file(candidate.mask, clip.size, dataset, most_pixels)
-    frames = choose_frames(clip, dataset, model.spec.latent)
+        for size in {window.size for window in cut.windows}:
+            _check_mask_file(candidate.mask, size, dataset, most_pixels)
     controls = {control: _probe_control(control, most_pixels) for control in candidate.controls}
-    item = _item(candidate, clip.size, candidate.mask, controls, frames)
-    return DecodedItem(item, clip.thumbnail_hashes, seconds=clip.seconds)
+    whole = _item(candidate, clip.size, candidate.mask, controls)
+    windows = tuple(
+        DecodedItem(
+            as_item(whole, window, keeps_file_name=cut.keeps_file_name),
+            window.thumbnail_hashes,
+            seconds=clip.seconds,
+            windows_found=cut.found,
+        )
+        for window in cut.windows
+    )
+    return windows[0] if cut.keeps_file_name else DecodedItem(whole, clip.thumbnail_hashes, windows=windows)
 
 
 def _item(
@@ -119,7 +139,6 @@ def _item(
     size: Size,
     mask: Path | None,
     controls: Mapping[Path, images.PictureProbe],
-    frames: tuple[int, ...] = (),
 ) -> Item:
     innermost_first = reversed(candidate.name.split("/")[:-1])
     repeats = next(filter(None, map(repeats_of, innermost_first)), 1)
@@ -127,7 +146,6 @@ def _item(
         name=candidate.name,
         path=candidate.path,
         size=size,
-        frames=frames,
         controls=tuple(Picture(path, controls[path].size) for path in candidate.controls),
         mask=mask,
         repeats=repeats,
@@ -172,18 +190,3 @@ def _require_unmasked_area(mask: images.PictureProbe, dataset: DatasetConfig, *,
     hides_everything = darkest == 255 if dataset.invert_mask else lightest == 0
     if hides_everything and not dataset.mask_min_value:
         raise _BadFileError("is completely masked out: change its mask so that some of it is learned")
-
-
-def choose_frames(clip: video.Clip, dataset: DatasetConfig, latent: LatentSpec) -> tuple[int, ...]:
-    """Return the indexes of the frames that are trained. Raise ValueError if the clip is too short."""
-    count = latent.fit_frames(dataset.num_frames)
-    spread = dataset.shrink_video_to_frames
-    available = len(clip.times) if spread else clip.frames_at(dataset.fps)
-    if available < count:
-        rate = "" if spread else f" at {dataset.fps:g} fps"
-        fitting = latent.frames_within(available)
-        num_frames = param_with_flag("num_frames")
-        raise _BadFileError(f"has only {available} frames{rate}: lower {num_frames} to {fitting}, or remove the clip")
-    if spread:
-        return tuple(clip.spread(count))
-    return tuple(clip.by_time(count, dataset.fps))

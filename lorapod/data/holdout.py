@@ -32,8 +32,8 @@ def with_holdout(datasets: list[ScannedDataset], validation: ValidationConfig) -
     if not held_out:
         raise JobError(
             "dataset",
-            "validation finds nothing to hold out, because all items look nearly the same. Add items that look "
-            "different, or turn validation off.",
+            "validation finds nothing to hold out, because all items look nearly the same or come from one scene. Add "
+            "items that look different, or turn validation off.",
         )
     flags = (index in held_out for index in range(len(items)))
     return [

@@ -24,12 +24,21 @@ class Item:
     path: Path
     size: Size
     frames: tuple[int, ...] = ()  # those taken from a clip; none for a picture
+    source_frames: tuple[int, ...] = ()  # in a client's copy of a clip: the indexes that they have in the original
+    start: float = 0  # where the frames lie in the user's video, in seconds
+    end: float = 0
+    video: str | None = None  # for a window that was cut from a longer video: that file's name
     caption: str = ""  # its own, with secrets masked, and before default_caption and the trigger word
     caption_file: str | None = None  # relative to the root, if the caption came from a file of its own
     controls: tuple[Picture, ...] = ()
     mask: Path | None = None  # its own path means its alpha channel
     repeats: int = 1
     held_out: bool = False  # for validation, and never trained on
+
+    @property
+    def original_frames(self) -> tuple[int, ...]:
+        """The frames' indexes in the user's own file. A job is known by these, wherever it runs."""
+        return self.source_frames or self.frames
 
 
 @dataclass(frozen=True, kw_only=True)

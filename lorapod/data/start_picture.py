@@ -5,6 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from lorapod.data import images, video
+from lorapod.data.containers import opened
 from lorapod.models.sizes import Size
 
 
@@ -14,9 +15,11 @@ def is_clip(path: Path) -> bool:
 
 
 def probe_size(path: Path, most_pixels: int) -> Size:
-    """Check the file by decoding it, and return its size."""
+    """Check the picture by decoding it, and return its size."""
     if is_clip(path):
-        return video.probe_clip(path, most_pixels).size
+        with opened(path) as stream:
+            images.require_size((stream.width, stream.height), most_pixels)
+        return read_first_frame(path).size
     return images.probe_picture(path, most_pixels).size
 
 

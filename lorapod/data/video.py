@@ -1,47 +1,77 @@
-"""Reading clips. PyAV is imported on first use, as most jobs have none."""
+"""Reading clips: video files, and animated pictures."""
 
 import bisect
 import collections
 import contextlib
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from lorapod.data import images
+from lorapod.data.containers import SUFFIXES, has_video_signature, is_broadcast, opened
 from lorapod.data.frames import as_shown
-from lorapod.data.images import require_size, thumbnail_hash_of
 from lorapod.data.pixel_budget import DECODING
+from lorapod.data.seeking import all_frames, frames_from
 from lorapod.models.sizes import Size
 
-SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"})
-_FORMATS = "mov,matroska,avi,asf,flv"
+if TYPE_CHECKING:
+    from lorapod.data.scenes import SceneFinder
+
+__all__ = ["SUFFIXES", "Clip", "count_frames", "decoding", "is_clip", "probe_clip", "read_frames"]
+
 _FRAMES_HELD = 3  # how many pictures a clip counts as, since a decoder keeps earlier frames
 _BLANK_RANGE = 24  # of 255
 _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a millisecond
+_CLOCK_JUMP = 1  # seconds: in a broadcast, a longer gap between frames is a jump of the clock
+_TORN_END = 8  # how many frames may follow the damaged one at which a recording was stopped
+_ASPECT_TOLERANCE = 0.05
+# Browsers show a frame of an animation for 100 ms if it asks for 10 ms or less.
+_TOO_BRIEF_MS = 10
+_USUAL_MS = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Clip:
-    size: Size
+    sizes: dict[int, Size]  # as shown, by the index of the frame from which each holds
     times: tuple[float, ...]  # when each frame starts, in seconds from the first
+    seconds: float
     thumbnail_hashes: tuple[bytes, ...]  # of its first, last and one early frame, except blank ones, as in a fade
+    finder: "SceneFinder"
+    comment: str = ""  # the container's
 
     @property
-    def seconds(self) -> float:
-        frames = len(self.times)
-        if frames > 1:
-            return self.times[-1] * frames / (frames - 1)
-        return 0.0
+    def size(self) -> Size:
+        return self.sizes[0]
 
-    def frames_at(self, fps: float) -> int:
-        """Count the frames that the clip gives at `fps`."""
-        return max(1, int((self.seconds - _CLOCK_SLACK) * fps) + 1)
+    def size_at(self, index: int) -> Size:
+        return next(size for first, size in reversed(self.sizes.items()) if first <= index)
 
-    def by_time(self, count: int, fps: float) -> list[int]:
-        """Choose the frames that are on screen at the first `count` ticks of `fps`."""
-        return [bisect.bisect(self.times, tick / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
+    def scenes(self) -> list[range]:
+        """Return the frames of each scene. A change of the picture's shape is a cut too."""
+        reshaped = [
+            index
+            for (_, old), (index, new) in itertools.pairwise(self.sizes.items())
+            if abs(math.log(old[0] * new[1] / (old[1] * new[0]))) > _ASPECT_TOLERANCE
+        ]
+        return self.finder.scenes(self.times, reshaped)
+
+    def time_of(self, index: int) -> float:
+        """Return when a frame starts. The index after the last frame stands for the clip's end."""
+        return self.times[index] if index < len(self.times) else self.seconds
+
+    def frames_at(self, fps: float, start: float = 0, end: float | None = None) -> int:
+        """Count the frames that the clip gives at `fps` between two times."""
+        seconds = (self.seconds if end is None else end) - start
+        return max(1, int((seconds - _CLOCK_SLACK) * fps) + 1)
+
+    def by_time(self, count: int, fps: float, start: float = 0) -> list[int]:
+        """Choose the frames that are on screen at `count` ticks of `fps`, of which the first is at `start`."""
+        return [bisect.bisect(self.times, start + tick / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
 
     def spread(self, count: int) -> list[int]:
         """Choose `count` frames, evenly spaced from the first to the last."""
@@ -49,12 +79,113 @@ class Clip:
 
 
 def is_clip(path: Path) -> bool:
-    """Recognise a clip by its first bytes. HEIC and AVIF pictures are in the same kind of container as MP4."""
-    with path.open("rb") as file:
-        head = file.read(12)
-    if head[4:8] == b"ftyp":
-        return not head[8:].startswith((b"hei", b"hev", b"mif", b"msf", b"avi", b"crx", b"M4A"))
-    return head.startswith((b"\x1a\x45\xdf\xa3", b"FLV", b"\x30\x26\xb2\x75")) or head[8:] == b"AVI "
+    """Recognise a video or an animated picture by its content."""
+    return has_video_signature(path) or images.is_animation(path)
+
+
+def probe_clip(path: Path, most_pixels: int) -> Clip:
+    """Check a clip by decoding every frame, as `read_frames` will. Raises ValueError if it is not a whole clip."""
+    from lorapod.data.scenes import SceneFinder
+
+    probe = _probe_animation if images.is_animation(path) else _probe_video
+    with decoding(path):
+        return probe(path, most_pixels, SceneFinder())
+
+
+def _probe_video(path: Path, most_pixels: int, finder: "SceneFinder") -> Clip:
+    first = None
+    # The frames at the last two powers of two. The older one lies a quarter to half of the way in.
+    early_frames: collections.deque[Any] = collections.deque(maxlen=2)
+    stamps: list[Any] = []
+    sizes = {}
+    stored_size = None
+    with opened(path) as stream:
+        images.require_size((stream.width, stream.height), most_pixels)
+        for frame in _whole_frames(path, stream):
+            if (frame.width, frame.height) != stored_size:
+                stored_size = (frame.width, frame.height)
+                images.require_size(stored_size, most_pixels)
+                shown = as_shown(frame, stream)
+                sizes[len(stamps)] = shown.size
+                first = first or shown
+            finder.add(frame)
+            stamps.append(frame.time)
+            if len(stamps).bit_count() == 1:
+                early_frames.append(frame)
+        if first is None:
+            raise ValueError("it has no frames")
+        samples = (first, as_shown(early_frames[0], stream), as_shown(frame, stream))
+        times = _times(stamps, stream)
+        seconds = times[-1] * len(times) / max(1, len(times) - 1)
+        last_seconds = float((frame.duration or 0) * (frame.time_base or 0))
+        _require_stated_length(stream, (stamps[0] or 0) + max(seconds, times[-1] + last_seconds))
+        tags = {key.lower(): value for key, value in stream.container.metadata.items()}
+    return Clip(
+        sizes=sizes,
+        times=times,
+        seconds=seconds,
+        thumbnail_hashes=telling_hashes(list(map(images.thumbnail_hash_of, samples))),
+        finder=finder,
+        comment=tags.get("comment", ""),
+    )
+
+
+def _whole_frames(path: Path, stream: Any) -> Iterator[Any]:
+    """Yield every frame, and raise at a damaged one. A broadcast that stops in the middle of a frame ends before it."""
+    frames = all_frames(path, stream)
+    for index, frame in enumerate(frames):
+        if not frame.is_corrupt:
+            yield frame
+        elif index and is_broadcast(stream) and not any(itertools.islice(frames, _TORN_END, None)):
+            return
+        else:
+            raise ValueError(f"frame {index + 1} is damaged")
+
+
+def _times(stamps: list[Any], stream: Any) -> tuple[float, ...]:
+    """Turn the frames' timestamps into the times at which a player shows them."""
+    rate = float(stream.guessed_rate or 25)
+    if None in stamps or stamps != sorted(stamps):  # as in an AVI, which stores no display times
+        return tuple(index / rate for index in range(len(stamps)))
+    if is_broadcast(stream):
+        gaps = (later - earlier for earlier, later in itertools.pairwise(stamps))
+        return tuple(itertools.accumulate((1 / rate if gap > _CLOCK_JUMP else gap for gap in gaps), initial=0.0))
+    return tuple(stamp - stamps[0] for stamp in stamps)
+
+
+def _require_stated_length(stream: Any, end: float) -> None:
+    # With sound, the container's duration may be that of the sound. A broadcast states none, so FFmpeg guesses it.
+    if len(stream.container.streams) == 1 and not is_broadcast(stream):
+        stated_seconds = (stream.container.duration or 0) / 1e6
+        if end < 0.8 * stated_seconds - 1:
+            raise ValueError(f"it is cut off after {end:.1f} of {stated_seconds:.1f} s")
+
+
+def _probe_animation(path: Path, most_pixels: int, finder: "SceneFinder") -> Clip:
+    import av
+
+    milliseconds = [0.0]
+    hashes = []
+    for file in images.animation_frames(path):
+        images.require_size(file.size, most_pixels)
+        picture = images.read_current_frame(file)
+        finder.add(av.VideoFrame.from_image(picture))
+        hashes.append(images.thumbnail_hash_of(picture))
+        duration = file.info.get("duration") or 0
+        milliseconds.append(milliseconds[-1] + (duration if duration > _TOO_BRIEF_MS else _USUAL_MS))
+    *times, seconds = (time / 1000 for time in milliseconds)
+    return Clip(
+        sizes={0: picture.size},
+        times=tuple(times),
+        seconds=seconds,
+        thumbnail_hashes=telling_hashes([hashes[0], hashes[len(hashes) // 2], hashes[-1]]),
+        finder=finder,
+    )
+
+
+def telling_hashes(hashes: Sequence[bytes]) -> tuple[bytes, ...]:
+    """Leave out the thumbnail hashes of blank frames, which would make any two clips look alike, unless all are."""
+    return tuple(filter(_has_contrast, hashes)) or tuple(hashes)
 
 
 def _has_contrast(thumbnail_hash: bytes) -> bool:
@@ -62,80 +193,38 @@ def _has_contrast(thumbnail_hash: bytes) -> bool:
     return any(max(values) - min(values) > _BLANK_RANGE for values in channels)
 
 
-def probe_clip(path: Path, most_pixels: int) -> Clip:
-    """Check a clip by decoding every frame, as `read_frames` will. Raises ValueError if it is not a whole clip."""
-    first = None
-    # The frames at the last two powers of two. The older one lies a quarter to half of the way in.
-    early_frames: collections.deque[Any] = collections.deque(maxlen=2)
-    times: list[Any] = []
-    with opened(path) as stream, _reserve(stream):
-        require_size((stream.width, stream.height), most_pixels)
-        for frame in stream.container.decode(stream):
-            if frame.is_corrupt:
-                raise ValueError(f"frame {len(times) + 1} is damaged")
-            first = first or as_shown(frame, stream)
-            times.append(frame.time)
-            if len(times).bit_count() == 1:
-                early_frames.append(frame)
-        if first is None:
-            raise ValueError("it has no frames")
-        samples = (first, as_shown(early_frames[0], stream), as_shown(frame, stream))
-        rate = float(stream.guessed_rate or 25)
-        stated_seconds = 0.0
-        if len(stream.container.streams) == 1:  # with sound, the container's duration may be that of the sound
-            stated_seconds = (stream.container.duration or 0) / 1e6
-    if None in times or times != sorted(times):  # as in an AVI, which stores no display times
-        times = [index / rate for index in range(len(times))]
-    hashes = tuple(map(thumbnail_hash_of, samples))
-    not_blank = tuple(filter(_has_contrast, hashes))
-    clip = Clip(first.size, tuple(time - times[0] for time in times), not_blank or hashes)
-    if times[0] + clip.seconds < 0.8 * stated_seconds - 1:
-        raise ValueError(f"it is cut off after {clip.seconds:.1f} of {stated_seconds:.1f} s")
-    return clip
-
-
 def count_frames(path: Path, fps: float, most_pixels: int, *, at_most: int) -> int:
-    """Count the frames that a clip gives at `fps`, up to a limit. A long clip is not decoded for that."""
-    with opened(path) as stream:
-        stated_seconds = (stream.container.duration or 0) / 1e6
-    if stated_seconds * fps > 2 * at_most:  # The margin is for a sound track that outlasts the picture.
-        return at_most
+    """Count the frames that a clip gives at `fps`, up to a limit. A long video is not decoded for that."""
+    if not images.is_animation(path):
+        with opened(path) as stream:
+            stated_seconds = (stream.container.duration or 0) / 1e6
+        if stated_seconds * fps > 2 * at_most:  # The margin is for a sound track that outlasts the picture.
+            return at_most
     return min(at_most, probe_clip(path, most_pixels).frames_at(fps))
 
 
 def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
     """Yield the frames at ascending `indices`, which may repeat, one at a time."""
     wanted = collections.Counter(indices)
-    with opened(path) as stream:
-        for index, frame in enumerate(stream.container.decode(stream)):
+    if images.is_animation(path):
+        for index, file in enumerate(images.animation_frames(path)):
             if index in wanted:
-                yield from [as_shown(frame, stream)] * wanted.pop(index)
+                yield from [images.read_current_frame(file)] * wanted.pop(index)
             if not wanted:
                 return
+    else:
+        with contextlib.closing(frames_from(path, indices[0])) as frames:
+            for index, frame, stream in frames:
+                if index in wanted:
+                    yield from [as_shown(frame, stream)] * wanted.pop(index)
+                if not wanted:
+                    return
     raise ValueError(f"it ends before frame {min(wanted) + 1}")
 
 
 def decoding(path: Path) -> contextlib.AbstractContextManager[None]:
     """Wait until there is memory for a clip's frames. Read them and shrink them inside the block."""
+    if images.is_animation(path):
+        return images.decoding(path)
     with opened(path) as stream:
-        return _reserve(stream)
-
-
-def _reserve(stream: Any) -> contextlib.AbstractContextManager[None]:
-    return DECODING.reserve(_FRAMES_HELD * stream.width * stream.height)
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    """Open a clip, and yield its video stream. FFmpeg's errors are raised as ValueError."""
-    import av
-
-    try:
-        # Other formats include playlists, through which FFmpeg would read any file or address.
-        with av.open(str(path), options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as container:
-            stream = container.streams.best("video")
-            if stream is None:
-                raise ValueError("it has no video")
-            yield stream
-    except av.FFmpegError as error:
-        raise ValueError(error.strerror) from error
+        return DECODING.reserve(_FRAMES_HELD * stream.width * stream.height)

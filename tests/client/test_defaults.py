@@ -52,12 +52,12 @@ def test_a_default_name_is_readable_and_new(dataset, stem):
 @pytest.mark.parametrize("key", ["wan22_14b", "wan22_14b_i2v"])
 @pytest.mark.parametrize(("frames", "flags", "trained"), [(160, [], 33), (20, [], 17), (40, ["--num-frames", "5"], 5)])
 def test_a_single_video_is_a_dataset_with_as_many_frames_as_fit(key, frames, flags, trained):
-    clip(Path("spin.mp4"), frames, grey=lambda index: index).with_suffix(".txt").write_text("a lamp turns")
+    clip(Path("spin.mp4"), frames, grey=lambda index: 20 + index).with_suffix(".txt").write_text("a lamp turns")
     clip(Path("other.mp4"))
 
-    (item,) = cli_json("inspect", "spin.mp4", "--model", key, *flags)["dataset"]["items"]
+    items = cli_json("inspect", "spin.mp4", "--model", key, *flags)["dataset"]["items"]
 
-    assert (item["file"], item["frames"], item["caption"]) == ("spin.mp4", trained, "a lamp turns")
+    assert [(item["frames"], item["caption"]) for item in items] == [(trained, "a lamp turns")] * (frames // trained)
 
 
 def test_a_link_to_a_video_gets_frames_and_keeps_its_resolution(world):

@@ -257,7 +257,7 @@ def test_the_control_pictures_of_previews_arrive(params):
     ],
 )
 def test_clips_and_the_loras_to_start_from_arrive(given, experts, values):
-    made = np.stack(list(video.read_frames(clip(Path("data/a.mp4"), 12, size=(256, 128)), range(12))))
+    made = np.stack(list(video.read_frames(clip(Path("data/a.mp4"), 9, size=(256, 128)), range(5))))
     photo(Path("data/b.jpg"), LARGE, caption="a still")
     for value, name in enumerate(("a_high_noise", "a_low_noise", "b"), 1):
         lora(f"{name}.safetensors", value)
@@ -265,7 +265,7 @@ def test_clips_and_the_loras_to_start_from_arrive(given, experts, values):
     _, there = sent_whole("wan22_14b", num_frames=5, config=config)
     files = pretrained_files(there.model, there.process).values()
     assert [safetensors.numpy.load_file(path)[f"{lora_headers.WAN_LAYER}.alpha"] for path in files] == values
-    assert np.array_equal(list(video.read_frames(each(there, "path")[0], range(12))), made)
+    assert np.array_equal(list(video.read_frames(each(there, "path")[0], range(5))), made)
     assert len(each(there, "frames")[0]) == 5
 
 

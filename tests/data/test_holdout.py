@@ -59,7 +59,7 @@ def test_clips_that_fade_in_and_out_are_told_apart_by_what_lies_between(tmp_path
         with Image.open(photo(tmp_path / f"{number}.png", (64, 64), which=number // 2)) as picture:
             frames = [0, *[np.asarray(picture)] * (7 + number), 0]
         clip(tmp_path / "clips" / f"{number}.mp4", frames=len(frames), grey=frames.__getitem__)
-    names = held_out("wan21_1b", dataset_path="clips", num_frames=5, validation=True)
+    names = held_out("wan21_1b", dataset_path="clips", num_frames=9, validation=True)
     assert names in (["0.mp4", "1.mp4"], ["2.mp4", "3.mp4"])
 
 

@@ -126,7 +126,7 @@ def test_a_clip_that_was_cut_off_is_refused(tmp_path):
 def test_a_playlist_is_not_followed(tmp_path):
     clip(tmp_path / "other.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
-    with pytest.raises(ValueError, match="Invalid"):
+    with pytest.raises(ValueError, match="playlist"):
         video.probe_clip(tmp_path / "list.mp4", 10**6)
 
 

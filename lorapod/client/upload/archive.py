@@ -89,10 +89,12 @@ def _item_files(job: PreparedJob, dataset: ScannedDataset, scratch: Path) -> Ite
             sizes += control_sizes(model, size, target, match_target_res, count)
         return sizes
 
+    hash_video = functools.cache(sha256)  # A long video gives many items.
+
     def clean_clip(item: Item) -> _Content:
         copy = scratch / uuid.uuid4().hex
         write_clean_clip(model, dataset, item, copy)
-        return _Content(copy, {sha256(copy): sha256(item.path)})
+        return _Content(copy, {sha256(copy): hash_video(item.path)})
 
     for item, name in _archive_names(job, dataset):
         item_name = f"target/{name}" if item.controls else name

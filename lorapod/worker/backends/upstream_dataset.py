@@ -5,7 +5,6 @@ so those must not be the user's.
 """
 
 import itertools
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +13,11 @@ from PIL import Image
 from lorapod.config.presets import RawSection
 from lorapod.core.threads import THREADS
 from lorapod.data import images, start_picture, video
+from lorapod.data.clip_copy import write_frames
 from lorapod.data.items import Item, ScannedDataset
 
-_REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path")  # the export takes care of these
-_UPSTREAM_VIDEO_SUFFIXES = video.SUFFIXES - {".3gp"}
+# The export takes care of these.
+_REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path", "cut_videos", "max_clips_per_video")
 
 
 def export_datasets(datasets: list[ScannedDataset], block: RawSection, folder: Path) -> None:
@@ -33,17 +33,16 @@ def _export_dataset(dataset: ScannedDataset, original_entry: RawSection, folder:
     """Export one dataset, and return its job-file entries: one for each group of items with settings of its own."""
     entries = []
     groups = itertools.groupby(sorted(dataset.items, key=_group_of), _group_of)
-    for number, ((repeats, are_clips, control_count), group) in enumerate(groups):
+    for number, ((repeats, frames, control_count), group) in enumerate(groups):
         root = folder / str(number)
         items = list(group)
-        _export_items(items, root)
+        _export_items(items, root, dataset.settings.fps)
 
         entry = {key: value for key, value in original_entry.items() if key not in _REPLACED_KEYS}
         entry["folder_path"] = str(root / "target")
         entry["caption_ext"] = "txt"
         entry["num_repeats"] = repeats * dataset.settings.num_repeats
-        if not are_clips:
-            entry["num_frames"] = 1
+        entry["num_frames"] = frames
         if control_count:
             control_folders = [str(root / f"control_{slot}") for slot in range(control_count)]
             entry["control_path"] = control_folders if control_count > 1 else control_folders[0]
@@ -53,26 +52,27 @@ def _export_dataset(dataset: ScannedDataset, original_entry: RawSection, folder:
     return entries
 
 
-def _group_of(item: Item) -> tuple[int, bool, int]:
-    """Return what upstream can set only for a whole folder: the repeats, clips or not, and the number of controls."""
-    return item.repeats, bool(item.frames), len(item.controls)
+def _group_of(item: Item) -> tuple[int, int, int]:
+    """Return what upstream can set only for a whole folder: the repeats, and the numbers of frames and of controls."""
+    return item.repeats, len(item.frames) or 1, len(item.controls)
 
 
-def _export_items(items: list[Item], root: Path) -> None:
+def _export_items(items: list[Item], root: Path, fps: float) -> None:
     stems = [f"{number:06d}" for number in range(len(items))]
     with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(_export_item, items, stems, itertools.repeat(root)))
+        list(pool.map(_export_item, items, stems, itertools.repeat(root), itertools.repeat(fps)))
 
 
-def _export_item(item: Item, stem: str, root: Path) -> None:
+def _export_item(item: Item, stem: str, root: Path, fps: float) -> None:
     target = root / "target"
     target.mkdir(parents=True, exist_ok=True)
     (target / f"{stem}.txt").write_text(item.caption, encoding="utf-8")
-    if item.frames:
-        suffix = item.path.suffix.lower()
-        if suffix not in _UPSTREAM_VIDEO_SUFFIXES:
-            suffix = ".mp4"
-        shutil.copyfile(item.path, target / f"{stem}{suffix}")
+    if len(item.frames) > 1:  # Upstream takes every frame of a clip that has exactly `num_frames`.
+        write_frames(item, fps, item.size, target / f"{stem}.mp4")
+    elif item.frames:
+        with video.decoding(item.path):
+            (frame,) = video.read_frames(item.path, item.frames)
+            _save_png(frame, target, stem)
     else:
         with images.decoding(item.path):
             _save_png(images.read_image(item.path), target, stem)

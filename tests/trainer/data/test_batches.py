@@ -133,7 +133,7 @@ def test_unload_text_encoder_without_caching_trains_the_trigger_word_alone(load)
 
 
 def test_clips_and_stills_train_together(run, load, tmp_path):
-    clip(photos(tmp_path / "data", count=1) / "clip.mp4", frames=40, fps=32)
+    clip(photos(tmp_path / "data", count=1) / "clip.mp4", frames=30, fps=32)
     batches = load("wan21_1b", dataset_path="data", num_frames=9).batches
     assert {batches.at(n).latents.shape[2] for n in range(2)} == {1, 3}
     frames = max(batches.sampler.at(n)[0].target.frames for n in range(2))
