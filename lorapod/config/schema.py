@@ -172,9 +172,13 @@ class DatasetConfig(Section):
     control_path_3: OptionalPath = _key(None, "The third control folder.")
     num_frames: validation.Frames = _key(1, "For Wan: the number of frames from each clip. 1 trains on images only.")
     shrink_video_to_frames: bool = _key(
-        True, "Spread the frames over the whole clip. With `false`, take them from its start at `fps`."
+        True, "Spread the frames over the whole clip. With `false`, take them at `fps`, scene by scene."
     )
     fps: validation.Fps = _key(24, "The rate at which frames are taken when `shrink_video_to_frames` is `false`.")
+    cut_videos: bool = _added_key(
+        True, "Cut a long video [into clips](datasets.md#long-videos). With `false`, only its start is trained."
+    )
+    max_clips_per_video: Count = _added_key(300, "The most clips that one video gives. They are spread over all of it.")
     network_weight: Number = _key(1, "The LoRA's strength while it trains on this dataset.")
     is_reg: bool = _key(False, "Use this dataset for regularisation: it shows what should stay as it is.")
     mask_path: OptionalPath = _key(None, "The folder of masks. White areas are learned, and black areas are not.")

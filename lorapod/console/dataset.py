@@ -89,7 +89,8 @@ class ConsoleDataset:
         if item.caption_file and not caption:
             # A blank file has no priority, so the old caption has to be emptied too.
             atomic_write(self.folder / PICTURES / item.caption_file, b"")
-        atomic_write(_own_caption_file(item.path), replace_invalid(caption).encode())
+        named = item.path.with_name(item.name.rpartition("/")[2]) if item.video else item.path
+        atomic_write(_own_caption_file(named), replace_invalid(caption).encode())
 
     def remove(self, name: str, item: Item | None) -> None:
         """Remove a file, with the captions and controls that no other image uses.

@@ -118,8 +118,18 @@ def _clip_warnings(model: Model, dataset: DatasetConfig, checked: list[DecodedIt
         )
     seconds = frames / dataset.fps
     long = [clip.item.name for clip in clips if clip.seconds > 2 * seconds]
-    if long and not dataset.shrink_video_to_frames:
-        yield f"Only the first {seconds:.1f} s of a clip is trained. Cut these into shorter clips: {name_some(long)}."
+    if long and not (dataset.shrink_video_to_frames or dataset.cut_videos):
+        yield f"Only the first {seconds:.1f} s of a clip is trained, because cut_videos is false: {name_some(long)}."
+    limit = dataset.max_clips_per_video
+    thinned = {f"{clip.item.video} ({clip.windows_found:,} clips)" for clip in clips if clip.windows_found > limit}
+    if thinned:
+        yield (
+            f"Only {limit:,} clips of a video are trained, from all over it: {name_some(sorted(thinned))}. For more, "
+            "raise the dataset's max_clips_per_video."
+        )
+    short = [clip.item.name for clip in clips if len(clip.item.frames) < frames]
+    if short:
+        yield f"Clips and scenes under {seconds:.1f} s are trained with fewer than {frames} frames: {name_some(short)}."
     sizes = (bucket_size(clip.item.size, max(dataset.resolution), model.side_multiple) for clip in clips)
     tokens = max(latent.tokens(size, frames) for size in sizes)
     if tokens > _MANY_TOKENS:

@@ -42,6 +42,8 @@ def fit_previews(
     values: dict[str, Any] = {}
     if "num_frames" not in chosen:
         values["num_frames"] = max(len(item.frames) for item in items) or 1
+    if model.starts_from_picture:  # A preview starts from the first frame of its item's file.
+        items = [item for item in items if item.frames[:1] == (0,)] or items
     has_size = bool(chosen & {"width", "height"})
     if not has_size:
         values |= preview_size(process, sample.width / sample.height)

@@ -20,7 +20,6 @@ _UNREAD = {
     **dict.fromkeys(
         (".psd", ".jxl", ".svg", ".pdf", ".exr", ".tga", ".jp2"), "this format is not supported: export it as PNG"
     ),
-    **dict.fromkeys((".mts", ".m2ts", ".mpg", ".mpeg", ".ogv"), "this format is not supported: export it as MP4"),
     **dict.fromkeys(
         (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), "an archive inside a folder is not unpacked: unpack it first"
     ),

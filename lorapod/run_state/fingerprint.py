@@ -54,6 +54,8 @@ _LEFT_OUT = {
         "mask_path",
         "manifest",
         "skip_bad_files",
+        "cut_videos",
+        "max_clips_per_video",
         "caption_ext",
         "default_caption",
     },
@@ -124,7 +126,7 @@ def of_data(
 
     def pixels(item: Item) -> list[object]:
         controls = [digests[control.path] for control in item.controls]
-        return [digests[item.path], item.frames, controls, item.mask and digests[item.mask], item.repeats]
+        return [digests[item.path], item.original_frames, controls, item.mask and digests[item.mask], item.repeats]
 
     captions = [[dataset.caption_as_written(item) for item in dataset.items] for dataset in datasets]
     return {
@@ -181,6 +183,8 @@ def differences(stored: Fingerprint, new: Fingerprint) -> list[str]:
 def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
     """Raise a conflict if what is stored at `where` belongs to another job."""
     sentences = differences(stored, new)
+    if _DIGEST_MESSAGES["pixels"] in sentences and stored.get("datasets[0].num_frames", 1) != 1:
+        sentences.append("If that job trained only the start of each video, set the dataset's cut_videos to false.")
     if sentences:
         raise JobError(
             "conflict",

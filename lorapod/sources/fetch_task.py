@@ -1,5 +1,6 @@
 """The task that fetches and unpacks a job's datasets. It runs in a child process, which a cancel kills."""
 
+import glob
 import logging
 import shutil
 from pathlib import Path
@@ -82,10 +83,9 @@ def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: boo
 
 
 def _copy_clip(clip: Path, folder: BudgetedFolder) -> None:
-    """Make a dataset of one clip, with the caption that lies beside it. A link could lead to a forbidden folder."""
-    caption = clip.with_suffix(".txt")
-    has_caption = caption != clip and caption.is_file() and not caption.is_symlink()
-    for path in [clip, caption] if has_caption else [clip]:
+    """Make a dataset of one clip, with the captions that lie beside it. A link could lead to a forbidden folder."""
+    captions = [clip.with_suffix(".txt"), *clip.parent.glob(f"{glob.escape(clip.stem)}@*s*.txt")]  # its windows' too
+    for path in [clip, *(path for path in captions if path != clip and path.is_file() and not path.is_symlink())]:
         with path.open("rb") as content:
             folder.write(path.name, content)
 
