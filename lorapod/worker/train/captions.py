@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorapod.core.files import atomic_write
 from lorapod.core.redact import Redactor
-from lorapod.data.auto_captions import caption_file_names, captioned_frame
+from lorapod.data.auto_captions import caption_file_names
 from lorapod.data.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.worker.captioner import caption_items
@@ -72,4 +72,5 @@ def save_captions(
 
 
 def _picture_key(item: Item, digests: Mapping[Path, str]) -> str:
-    return f"{digests[item.path]}:{captioned_frame(item) or 0}"
+    frames = item.original_frames or (0,)  # A client's copies of one video's windows all have its digest.
+    return f"{digests[item.path]}:{frames[len(frames) // 2]}"
