@@ -1,7 +1,7 @@
 """A folder's files by kind. Nothing is decoded here."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,8 @@ _UNREAD = {
     ".parquet": "a parquet file inside a folder is not read: give that file itself as the dataset",
     ".icloud": "iCloud has not downloaded this file: download it, and then send the folder again",
 }
+# The caches that kohya's trainer and musubi-tuner write beside the images, and their LoRAs.
+_CACHES = (".npz", ".safetensors", "metadata_cache.json")
 _MEDIA = images.SUFFIXES | video.SUFFIXES
 
 
@@ -43,18 +45,42 @@ class Listing:
     tables: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # -> the reason
     bad: dict[str, str] = field(default_factory=dict)  # -> what finishes the sentence "<file> ..."
+    tomls: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def pictures(self) -> list[str]:
+        """The names of the media that has a picture's or a clip's suffix."""
+        return [name for name in self.media if name not in self.unknown]
+
+    def only(self, is_wanted: Callable[[str], bool]) -> "Listing":
+        """Return the part of the listing whose names are wanted."""
+        part = Listing()
+        for kind, files in vars(self).items():
+            names = filter(is_wanted, files)
+            getattr(part, kind).update({name: files[name] for name in names} if isinstance(files, dict) else names)
+        return part
 
 
 def list_folder(
-    settings: Settings, root: Path, caption_suffixes: Collection[str] = (), leave_out: Collection[Path] = ()
+    settings: Settings,
+    root: Path,
+    caption_suffixes: Collection[str] = (),
+    leave_out: Collection[Path] = (),
+    *,
+    prefix: str = "",
+    subfolders: bool = True,
 ) -> Listing:
+    """List the files below `root`, with `prefix` before each name. The folders in `leave_out` are not entered."""
     listing = Listing()
     budget = DatasetBudget(settings.limits)
     closed = set(leave_out)  # folders that are not entered
     try:
-        for name, entry in walk(root, closed):
+        for relative_name, entry in walk(root, closed):
+            name = prefix + relative_name
             budget.spend(files=1)
-            if entry.is_symlink() and not is_allowed(Path(entry.path), settings.allowed_roots):
+            if not subfolders and entry.is_dir():
+                closed.add(Path(entry.path))
+            elif entry.is_symlink() and not is_allowed(Path(entry.path), settings.allowed_roots):
                 closed.add(Path(entry.path))
                 listing.bad[name] = f"is a link to something that {OUTSIDE_ALLOWED_ROOTS}: replace it with a copy"
             elif entry.is_file():
@@ -66,8 +92,12 @@ def list_folder(
         raise JobError(
             "dataset", f"{error.filename} cannot be read ({error.strerror}). Check its permissions."
         ) from None
-    listing.media = dict(sorted(listing.media.items(), key=lambda pair: _training_order(pair[1])))
+    listing.media = in_training_order(listing.media)
     return listing
+
+
+def in_training_order(paths: dict[str, str]) -> dict[str, str]:
+    return dict(sorted(paths.items(), key=lambda pair: _training_order(pair[1])))
 
 
 def _training_order(path: str) -> tuple[str, str]:
@@ -79,7 +109,11 @@ def _training_order(path: str) -> tuple[str, str]:
 def _classify(listing: Listing, name: str, entry: os.DirEntry[str], caption_suffixes: Collection[str]) -> None:
     lower = entry.name.lower()
     suffix = lower[len(stem_of(lower)) :]
-    if name in listing.media:  # two spellings of one accented name
+    if lower.endswith(_CACHES):
+        return
+    if suffix == ".toml":
+        listing.tomls[name] = entry.path
+    elif name in listing.media:  # two spellings of one accented name
         listing.bad[name] = "is the name of two files, which store an accent in different ways: rename one of them"
     elif lower in metadata.NAMES:
         listing.tables[name] = entry.path

@@ -1,45 +1,32 @@
 """From folders to checked datasets, with everything that is wrong in one message."""
 
-import os
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from lorapod.config.schema import DatasetConfig, ProcessConfig
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import Advice, param_name
-from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.redact import Redactor
-from lorapod.core.settings import Settings, absolute_path
+from lorapod.core.settings import Settings
 from lorapod.core.threads import THREADS, prefetched
-from lorapod.core.urls import is_link
 from lorapod.data import dataset_warnings
 from lorapod.data.bad_files import BadFilesError, as_entries, bad_file_sentences, reasons_of
-from lorapod.data.caption_files import CaptionReader, caption_suffixes
 from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
 from lorapod.data.holdout import with_holdout
-from lorapod.data.images import is_picture
-from lorapod.data.items import ScannedDataset
-from lorapod.data.listing import Listing, list_folder
-from lorapod.data.pairs import Partners, control_folder_in, is_half_of_pairs, pair_folders
-from lorapod.data.walk import plain_name
+from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.layout_warnings import layout_warnings
+from lorapod.data.layouts import subsets_of
+from lorapod.data.matching import Matching
+from lorapod.data.subset import Source, Subset
+from lorapod.data.subset_captions import SubsetCaptions
+from lorapod.data.walk import caption_in
 from lorapod.models import Model
 
 _MOST_EXAMPLES = 10_000_000  # shuffling them takes about 1 GB
 _MOST_PROBLEMS = 40
-_PartnerKind = Literal["control image", "mask"]  # as messages call it
-
-
-@dataclass(frozen=True)
-class _PartnerFolder:
-    """A folder of controls or of masks."""
-
-    kind: _PartnerKind
-    root: Path
-    paths: Mapping[str, str]  # by relative name
-    partners: Partners
 
 
 def scan_datasets(
@@ -49,33 +36,66 @@ def scan_datasets(
     abandoned: threading.Event | None = None,
     unfetched: Mapping[str, str] | None = None,
     redactor: Redactor | None = None,
+    *,
+    asked: Mapping[str, Any] | None = None,
+    private_folders: Collection[Path] = (),
 ) -> list[ScannedDataset]:
     """Decode and check every file. Once `abandoned` is set, it ends early with a result that must not be used.
 
+    Each of the job's datasets gives one result for each of its subsets, such as kohya's img/ and reg/.
     `unfetched` has the sources that could not be brought here, and why, for the message that names all else.
     `redactor` masks the secrets in captions. By default it knows those of the environment.
+    `asked` is the process block without a preset's values. What it sets wins over a dataset's .toml.
+    No path in such a file may reach the `private_folders`.
     """
     abandoned = abandoned or threading.Event()
     redactor = redactor or Redactor()
+    asked = asked or process.model_dump(exclude_unset=True)
     datasets = []
-    problems = []
-    bad_files = []
-    for dataset in process.datasets:
+    errors = []
+    for index, dataset in enumerate(process.datasets):
+        source = Source(
+            settings=settings,
+            model=model,
+            process=process,
+            dataset=dataset,
+            given_keys={key for key, value in asked["datasets"][index].items() if value not in ("", None)},
+            gives_batch_size="batch_size" in asked.get("train", {}),
+            private_folders=private_folders,
+        )
         try:
-            datasets.append(_Scan(settings, model, dataset, abandoned, unfetched or {}, redactor).run())
+            subsets = subsets_of(source, unfetched or {})
         except JobError as error:
-            problems.append(str(error))
-            if isinstance(error, BadFilesError):
-                bad_files += error.files
-                datasets += error.datasets
-    if bad_files:
-        raise BadFilesError(" ".join(problems), bad_files, datasets)
-    if problems:
-        raise JobError("dataset", " ".join(problems))
+            errors.append(error)
+            continue
+        for subset in subsets:
+            try:
+                datasets.append(_Scan(settings, model, subset, index, abandoned, redactor).run())
+            except JobError as error:
+                errors.append(error)
+                if isinstance(error, BadFilesError):
+                    datasets += error.datasets
+    _raise_together(errors, datasets)
+    if all(dataset.settings.is_reg for dataset in datasets) and not all(each.is_reg for each in process.datasets):
+        raise JobError(
+            "dataset",
+            "The dataset has only regularisation images, in reg/ or with is_reg, so there is no subject to learn. Give "
+            "the folder that also holds the subject's images.",
+        )
     _check_epoch_length(datasets)
     if process.validation and not abandoned.is_set():
         return with_holdout(datasets, process.validation)
     return datasets
+
+
+def _raise_together(errors: list[JobError], datasets: list[ScannedDataset]) -> None:
+    """Raise one error for all, if there are any. `datasets` is what could be scanned in spite of them."""
+    message = " ".join(dict.fromkeys(map(str, errors)))
+    files = {(file["file"], file["reason"]): file for error in errors for file in error.files}
+    if files:
+        raise BadFilesError(message, list(files.values()), datasets)
+    if errors:
+        raise JobError("dataset", message)
 
 
 def _check_epoch_length(datasets: list[ScannedDataset]) -> None:
@@ -95,191 +115,88 @@ def _check_epoch_length(datasets: list[ScannedDataset]) -> None:
 
 
 class _Scan:
-    """The scan of one dataset. It collects all problems, so that the user hears of them at once."""
+    """The scan of one subset. It collects all problems, so that the user hears of them at once."""
 
     def __init__(
         self,
         settings: Settings,
         model: Model,
-        dataset: DatasetConfig,
+        subset: Subset,
+        source: int,
         abandoned: threading.Event,
-        unfetched: Mapping[str, str],
         redactor: Redactor,
     ) -> None:
         self._redactor = redactor
-        self._unfetched = unfetched
         self._settings = settings
         self._model = model
-        self._dataset = dataset
+        self._subset = subset
+        self._source = source
+        self._dataset = subset.settings
         self._abandoned = abandoned
-        self._fatal: list[str] = []  # problems that skipping a file cannot fix
-        self._bad: dict[str, str] = {}  # file -> what finishes the sentence "<file> ..."
-        self._skipped: dict[str, str] = {}  # file -> why it is left out
+        self._matching = Matching(settings, model, subset)
+        self._fatal = [*subset.problems, *self._matching.problems]  # problems that skipping a file cannot fix
+        self._bad = subset.listing.bad  # file -> what finishes the sentence "<file> ..."
+        self._skipped = subset.listing.skipped  # file -> why it is left out
         self._unmasked_captions: dict[tuple[str, str], str] = {}
+        self._origin = subset.origin
+        if self._matching.is_one_pair_a_folder:
+            self._origin = subset.origin.model_copy(update={"reads_folder_names": False})
+        if redactor.contains_secret(self._origin.model_dump_json()):
+            self._fatal.append("A caption in the dataset's .toml or folder name holds a token or key. Remove it.")
 
     def run(self) -> ScannedDataset:
-        dataset = self._dataset
-        root, control_roots, mask_root = self._roots()
-        target_prefix = ""
-        if not dataset.control_folders:
-            target_prefix, control_roots = self._pairs_in(root)
-        partner_roots = [*control_roots, mask_root] if mask_root else control_roots
-        suffixes = caption_suffixes(dataset)
-        listing = list_folder(self._settings, root, suffixes, leave_out=partner_roots)
-        self._drop_non_targets(listing, target_prefix)
-        if not control_roots and "edit" in self._model.kinds and not self._fatal:
-            self._check_for_forgotten_pairs(root, listing)
-
-        captions = CaptionReader(listing, suffixes, self._settings.limits)
-        candidates = self._candidates(listing, target_prefix, control_roots, mask_root)
-        checked = self._decode_all(candidates, captions, needs_controls=bool(control_roots))
-        self._skipped |= listing.skipped | dict(captions.orphans())
-        self._bad |= listing.bad
+        matching = self._matching
+        captions = SubsetCaptions(self._subset, matching, self._settings.limits)
+        checked = self._decode_all(matching.candidates(), captions, needs_controls=matching.has_pairs)
+        if self._subset.first_clip_only:
+            checked = list({entry.item.path: entry for entry in reversed(checked)}.values())[::-1]
+        checked = [replace(entry, item=self._as_laid_out(entry.item)) for entry in checked]
+        self._skipped |= dict(captions.orphans())
         scanned = [self._scanned(checked, captions)] if checked and not self._fatal else []
         self._raise_problems(scanned, has_items=bool(checked))
         if not checked:
-            raise self._nothing_to_train(root, listing)
+            raise self._nothing_to_train()
         return scanned[0]
 
-    def _scanned(self, checked: list[DecodedItem], captions: CaptionReader) -> ScannedDataset:
+    def _scanned(self, checked: list[DecodedItem], captions: SubsetCaptions) -> ScannedDataset:
         dataset = self._dataset
+        items = [entry.item for entry in checked]
         skipped = self._skipped | reasons_of(self._bad)
         masked = [name for name, _ in self._unmasked_captions]
         warnings, notes = dataset_warnings.warnings_for(
-            self._model, dataset, checked, skipped, captions.guessed, masked
+            self._model, dataset, checked, skipped, captions.files.guessed, masked
         )
+        has_mask_files = self._matching.has_mask_files and not dataset.alpha_mask
+        warnings = [*self._subset.warnings, *self._matching.warnings, *warnings]
+        warnings += layout_warnings(self._model, items, has_mask_files=has_mask_files)
         return ScannedDataset(
             settings=dataset,
-            items=[entry.item for entry in checked],
+            source=self._source,
+            origin=self._origin,
+            items=items,
             skipped=as_entries(skipped),
             warnings=warnings,
-            missing_files=captions.missing_files,
+            missing_files=captions.files.missing_files,
             notes=notes,
             unmasked_captions=self._unmasked_captions,
             thumbnail_hashes={entry.item.name: entry.thumbnail_hashes for entry in checked},
         )
 
-    def _roots(self) -> tuple[Path, list[Path], Path | None]:
-        """Return the folders of the dataset, of its controls and of its masks."""
-        dataset = self._dataset
-        root = self._folder("dataset_path", dataset.folder_path)
-        control_roots = [self._folder("control_path", text) for text in dataset.control_folders]
-        mask_root = self._folder("mask_path", dataset.mask_path) if dataset.mask_path else None
-        if root is None:
-            raise JobError("dataset", join_problems(self._fatal))
-        if dataset.folder_path == dataset.mask_path:
-            self._fatal.append(
-                f"{param_name('mask_path')} is the dataset itself. Give a separate folder of masks, or set alpha_mask."
-            )
-            mask_root = None
-        return root, [path for path in control_roots if path], mask_root
-
-    def _folder(self, param: str, text: str) -> Path | None:
-        """Return the folder that a setting names, or record why there is none."""
-        field = param_name(param)
-        folder = absolute_path(text)
-        if text in self._unfetched:
-            self._fatal.append(self._unfetched[text])
-        elif is_link(text):
-            self._fatal.append(f"{field} is a link, but run.py cannot download links. Give a folder instead.")
-        elif not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            state = "is not a folder" if os.path.lexists(folder) else "does not exist"
-            self._fatal.append(f"{field} {folder} {state}. Give a folder or archive where the job runs, or a link.")
-        else:
-            return folder
-        return None
-
-    def _pairs_in(self, root: Path) -> tuple[str, list[Path]]:
-        """Look for target and control folders inside the dataset.
-
-        Returns the prefix of the targets' names, and the control folders.
-        """
-        key = self._model.key
-        max_controls = self._model.max_controls
-        layout = pair_folders(root)
-        if layout is None:
-            if self._model.needs_controls:
-                controls_name = param_name("control_path")
-                self._fatal.append(
-                    f"{controls_name} is missing. {key} needs a 'before' image with the same name as each image, "
-                    f"either in {controls_name} or in a before/ folder beside after/ (or control/ beside target/)."
-                )
-            return "", []
-        target, controls = layout
-        if not max_controls:
-            self._fatal.append(
-                f"The dataset has {target.name}/ and {controls[0].name}/, but {key} takes no control images. "
-                "Choose an edit model, or rename the folders."
-            )
-        elif len(controls) > max_controls:
-            self._fatal.append(
-                f"The dataset has {len(controls)} control folders, but {key} takes at most {max_controls}."
-            )
-        for path in controls:
-            if path.is_symlink() and not is_allowed(path, self._settings.allowed_roots):
-                raise JobError("dataset", f"{path.name} {OUTSIDE_ALLOWED_ROOTS}. Replace the link with a copy.")
-        return f"{plain_name(target.relative_to(root).as_posix())}/", controls
-
-    def _check_for_forgotten_pairs(self, root: Path, listing: Listing) -> None:
-        """Refuse a dataset that seems meant as pairs, for a model that would also train on it as plain images."""
-        controls_name = param_name("control_path")
-        pictures = (name for name in listing.media if name not in listing.unknown)
-        folder = next(filter(None, map(control_folder_in, pictures)), None)
-        if folder:
-            self._fatal.append(
-                f"The dataset has {folder}/, but no after/ or target/ beside it. To learn an edit, move the results "
-                f"there, or give the folder as {controls_name}. To train on its images too, rename the folder."
-            )
-        elif is_allowed(root.parent, self._settings.allowed_roots) and is_half_of_pairs(root):
-            self._fatal.append(
-                f"{controls_name} is missing, but the dataset is {root.name}/, with control images beside it. To learn "
-                f"an edit, give their folder as {controls_name}. To train on {root.name}/ alone, rename it."
-            )
-
-    def _drop_non_targets(self, listing: Listing, target_prefix: str) -> None:
-        for name in list(listing.media):
-            if not name.startswith(target_prefix):
-                del listing.media[name]
-                if name not in listing.unknown:
-                    self._skipped[name] = f"only the images in {target_prefix} are trained"
-
-    def _candidates(
-        self, listing: Listing, target_prefix: str, control_roots: list[Path], mask_root: Path | None
-    ) -> Iterator[Candidate]:
-        """Yield each media file with its controls and its mask. At the end, record those that matched no file."""
-        targets = [name.removeprefix(target_prefix) for name in listing.media]
-        folders = [self._partner_folder("control image", root, targets) for root in control_roots]
-        if mask_root:
-            folders.append(self._partner_folder("mask", mask_root, targets))
-        for name, path in listing.media.items():
-            controls = []
-            mask = None
-            for folder in folders:
-                matches = folder.partners.of(name.removeprefix(target_prefix))
-                if len(matches) > 1:
-                    self._bad[name] = f"has two {folder.kind}s, {matches[0]} and {matches[1]}: keep one"
-                if matches and folder.kind == "mask":
-                    mask = Path(folder.paths[matches[0]])
-                elif matches:
-                    controls.append(Path(folder.paths[matches[0]]))
-            yield Candidate(
-                name=name, path=Path(path), has_media_suffix=name not in listing.unknown, controls=controls, mask=mask
-            )
-        for folder in folders:
-            reason = f"this {folder.kind} matches no image: give it the same name as its image"
-            self._skipped |= {f"{folder.root.name}/{name}": reason for name in folder.partners.orphans}
-
-    def _partner_folder(self, kind: _PartnerKind, root: Path, targets: list[str]) -> _PartnerFolder:
-        listing = list_folder(self._settings, root, (".txt", ".caption"))
-        self._bad |= {f"{root.name}/{name}": problem for name, problem in listing.bad.items()}
-        misplaced = f"captions beside a {kind} are not read: put them beside the images to train on"
-        unread = dict.fromkeys(listing.captions, misplaced) | listing.skipped
-        self._skipped |= {f"{root.name}/{name}": reason for name, reason in unread.items()}
-        pictures = [name for name, path in listing.media.items() if name not in listing.unknown or is_picture(path)]
-        return _PartnerFolder(kind, root, listing.media, Partners(pictures, targets))
+    def _as_laid_out(self, item: Item) -> Item:
+        """Name an item's controls, and give it what the names of its folders say."""
+        if item.controls:
+            names = {control.path: control.name for control in self._matching.controls[item.name]}
+            item = replace(item, controls=tuple(replace(each, name=names[each.path]) for each in item.controls))
+        if not self._origin.reads_folder_names:
+            return replace(item, repeats=1)
+        if item.caption or self._dataset.default_caption or item.controls:  # A folder's name is no instruction.
+            return item
+        innermost_first = reversed(item.name.split("/")[:-1])
+        caption = next(filter(None, map(caption_in, innermost_first)), self._origin.folder_caption)
+        return replace(item, folder_caption=self._redactor.caption(caption))
 
     def _decode_all(
-        self, candidates: Iterator[Candidate], captions: CaptionReader, *, needs_controls: bool
+        self, candidates: Iterator[Candidate], captions: SubsetCaptions, *, needs_controls: bool
     ) -> list[DecodedItem]:
         """Return the items that can be trained, with their captions, and record the problems of the others.
 
@@ -306,7 +223,7 @@ class _Scan:
             elif isinstance(outcome, BadFile):
                 self._bad[name] = outcome.problem
             elif needs_controls and not outcome.item.controls and not self._fatal:
-                self._bad[name] = f"has no {Advice.CONTROL_PICTURE}: add one with the same file name"
+                self._bad[name] = self._matching.without_control(name)
             elif name not in self._bad:
                 item = replace(outcome.item, caption=self._masked(name, caption), caption_file=captions.used.get(name))
                 checked.append(replace(outcome, item=item))
@@ -327,13 +244,20 @@ class _Scan:
             problems.append(f"{len(self._bad)} file(s) cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}.")
         problems += self._fatal
         if self._bad and not (may_skip and has_items):
-            problems += bad_file_sentences(self._bad)
+            problems += [*self._matching.lone_control_sentences(), *bad_file_sentences(self._bad)]
             raise BadFilesError(join_problems(problems, _MOST_PROBLEMS), as_entries(reasons_of(self._bad)), scanned)
         if problems:
             raise JobError("dataset", join_problems(problems, _MOST_PROBLEMS))
 
-    def _nothing_to_train(self, root: Path, listing: Listing) -> JobError:
-        fix = next((reason for name, reason in self._skipped.items() if name not in listing.captions), None)
-        is_fetched = root.is_relative_to(self._settings.state_dir)
-        where = "The dataset" if is_fetched else f"{param_name('dataset_path')} {root}"
-        return JobError("dataset", f"{where} has nothing to train on: {fix or 'add images to it'}.")
+    def _nothing_to_train(self) -> JobError:
+        subset = self._subset
+        listing = subset.listing
+        texts = {*listing.captions, *listing.tables, *listing.tomls, *listing.unknown}
+        reasons = (reason for name, reason in self._skipped.items() if name not in texts)
+        fix = next(reasons, "add images to it")
+        where = f"{param_name('dataset_path')} {subset.root}"
+        if subset.root.is_relative_to(self._settings.state_dir):
+            where = "The dataset"
+        if subset.target_prefix:
+            where = f"The dataset's folder {subset.target_prefix}"
+        return JobError("dataset", f"{where} has nothing to train on: {fix}.")

@@ -30,6 +30,11 @@ def repeats_of(folder_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def caption_in(folder_name: str) -> str:
+    """Read the caption from a folder's name: kohya's `10_ohwx woman` stands for "ohwx woman". Others have none."""
+    return folder_name.partition("_")[2].strip() if repeats_of(folder_name) else ""
+
+
 def composed(name: str) -> str:
     """Bring a name to one Unicode form. macOS stores é as e and an accent, and others as one character."""
     return unicodedata.normalize("NFC", name)

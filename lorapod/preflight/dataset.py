@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.config.job_file import parse_process
-from lorapod.config.presets import RawSection
+from lorapod.config.presets import RawSection, load_preset, merge_params
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import param_name
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
@@ -17,9 +18,10 @@ from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
+from lorapod.data.dataset_toml import is_toml_file
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
-from lorapod.preflight.validate import CheckedJob
+from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources import inline
@@ -66,7 +68,8 @@ async def fetch_and_scan(
 ) -> tuple[RawSection, list[ScannedDataset]]:
     """Fetch the job's datasets into `folder` and scan them.
 
-    The returned block has a local folder in place of each source, so that no signed link is passed on.
+    The returned block has a local folder in place of each source, so that no signed link is passed on. It has
+    one dataset for each that is returned, which is more than the request has if a source has subsets.
     """
     block = copy.deepcopy(job.block)
     inline_folder = None
@@ -85,14 +88,32 @@ async def fetch_and_scan(
             if dataset.get(key):
                 dataset[key] = _with_local_paths(dataset[key], local_paths)
 
+    process = parse_process(block)
     try:
-        return block, await _scan(job, block, problems, settings, stop)
+        datasets = await _scan(job, process, problems, settings, stop)
     except JobError as error:
         if problems or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
             gone = SourceGoneError(error.code, str(error))
             gone.files = error.files
             raise gone from None
         raise
+    return block | {"datasets": [_entry_of(dataset, block, process) for dataset in datasets]}, datasets
+
+
+def asked_block(job: CheckedJob) -> RawSection:
+    """Return the job's block, with only those values of `datasets` and `train.batch_size` that the request sets."""
+    preset = load_preset(job.model)
+    preset["datasets"] = [{}]
+    preset["train"].pop("batch_size", None)
+    return merge_params(preset, job.params)
+
+
+def _entry_of(dataset: ScannedDataset, block: RawSection, process: ProcessConfig) -> RawSection:
+    """Return a scanned dataset's entry for the job file: that of its source, with what its layout has changed."""
+    original = dict(process.datasets[dataset.source])
+    changes = {key: value for key, value in dataset.settings if value != original[key]}
+    entry = block["datasets"][dataset.source] | changes
+    return {key: value for key, value in entry.items() if key not in changes or value not in (None, [])}
 
 
 async def fetch_sources(titles: dict[str, str], folder: Path, stop: asyncio.Event) -> dict[str, Path]:
@@ -114,6 +135,8 @@ def _sources_to_fetch(block: RawSection, inline_folder: Path | None) -> dict[str
     titles = {}
     for source, param in sources_of(block):
         is_inline = inline_folder is not None and source == str(inline_folder)
+        if param == "dataset_path" and is_toml_file(source):  # The scan reads it where it is.
+            continue
         if is_inline or is_link(source) or os.path.isfile(source):  # noqa: PTH113
             titles[source] = f"{param_name(param)} ({label(source)})"
     return titles
@@ -135,14 +158,19 @@ def _with_local_paths(sources: Any, local_paths: dict[str, str]) -> Any:
 
 
 async def _scan(
-    job: CheckedJob, block: RawSection, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
+    job: CheckedJob, process: ProcessConfig, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
 ) -> list[ScannedDataset]:
     """Scan the datasets on a thread. After a stop or a cancel, the thread ends at its next file."""
     abandoned = threading.Event()
-    process = parse_process(block)
-    scan = asyncio.ensure_future(
-        asyncio.to_thread(scan_datasets, settings, job.model, process, abandoned, fetch_problems, job.redactor)
-    )
+
+    def read() -> list[ScannedDataset]:
+        private = private_folders(settings) if settings.serverless else []
+        asked = asked_block(job)
+        return scan_datasets(
+            settings, job.model, process, abandoned, fetch_problems, job.redactor, asked=asked, private_folders=private
+        )
+
+    scan = asyncio.ensure_future(asyncio.to_thread(read))
     stopping = asyncio.ensure_future(stop.wait())
     try:
         await asyncio.wait([scan, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -63,6 +63,7 @@ _PARAM_NAMES = {"train.lr": "learning_rate", "train.batch_size": "batch_size"}
 _DIGEST_MESSAGES = {
     "pixels": "The pictures, clips, controls or masks differ.",
     "captions": "The captions differ.",
+    "subsets": "The settings in a dataset's .toml, or its regularisation images, differ.",
     "weights": "The base weights differ.",
     "adapter": "The training adapter (assistant_lora_path) differs.",
     "other_keys": "A key of train, network or datasets that only AI_TOOLKIT_DIR's trainer reads has changed.",
@@ -80,7 +81,10 @@ def seed_of(process: ProcessConfig) -> int:
 
 
 def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: bool = True) -> Fingerprint:
-    """Return the first part: the settings. The keys are stored, and are also shown to users."""
+    """Return the first part: the settings. The keys are stored, and are also shown to users.
+
+    `process` must have the request's own datasets, and not one for each of their subsets.
+    """
     network = process.network
     values: Fingerprint = {
         "the trainer": "lorapod" if uses_builtin_trainer else "AI_TOOLKIT_DIR",
@@ -127,11 +131,22 @@ def of_data(
         return [digests[item.path], item.frames, controls, item.mask and digests[item.mask], item.repeats]
 
     captions = [[dataset.caption_as_written(item) for item in dataset.items] for dataset in datasets]
-    return {
-        "pixels": digest([[pixels(item) for item in dataset.items] for dataset in datasets]),
+    all_pixels: list[object] = [[pixels(item) for item in dataset.items] for dataset in datasets]
+    # The first part has the request's datasets. What their layouts set is known only once they are read.
+    subsets = [(dataset.source, _layout_keys(dataset)) for dataset in datasets]
+    layout: Fingerprint = {}
+    if any(keys for _, keys in subsets):
+        layout["subsets"] = digest(subsets)
+        all_pixels.append(layout["subsets"])  # A key is compared only if both jobs have it.
+    return layout | {
+        "pixels": digest(all_pixels),
         "captions": digest(None if process.train.discards_captions else captions),
         "pretrained_lora": [sha256(path) for path in pretrained],
     }
+
+
+def _layout_keys(dataset: ScannedDataset) -> dict[str, object]:
+    return {key: value for key, value in dataset.origin.keys.items() if key not in _LEFT_OUT["datasets"]}
 
 
 def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fingerprint:

@@ -23,6 +23,7 @@ from lorapod.core.file_names import path_below
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.validation import format_value
 from lorapod.sources.folder import CHUNK_BYTES, BudgetedFolder, SourceError, split_name
+from lorapod.sources.zip_names import name_encoding
 
 _ZIP_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08", b"PK00")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -48,14 +49,11 @@ _DAMAGE_ERRORS = (
 )
 
 _ZIP_ENCRYPTED_FLAG = 0x1
-_ZIP_UTF8_FLAG = 0x800
 _ZIP_UNICODE_PATH_FIELD = 0x7075
 _ZIP_METHOD_NAMES = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 _ZIP_DIRECTORY_ENTRY = b"PK\x01\x02"
 _ZIP_DIRECTORY_BYTES_PER_FILE = 1024
 _ZIP_END_BYTES = 64 * 1024  # zipfile searches this much for the end record
-# Without the UTF-8 flag, names are in UTF-8 (macOS) or in the code page of the Windows machine that wrote them.
-_ZIP_NAME_ENCODINGS = ("utf-8", "cp437", "cp850", "cp852", "cp866", "cp874", "cp932", "cp949", "gb18030", "big5hkscs")
 
 
 class _ArchiveLink(NamedTuple):
@@ -142,7 +140,7 @@ def _unpack_zip(path: Path, folder: BudgetedFolder) -> list[_ArchiveLink]:
         raise zipfile.BadZipFile("its end is missing")
     with _BoundedZipDirectory(path, folder.budget) as file, zipfile.ZipFile(file) as archive:
         folder.budget.check(size=sum(entry.file_size for entry in archive.infolist()))
-        encoding = _zip_name_encoding(archive.infolist())
+        encoding = name_encoding(archive)
     links = []
     with zipfile.ZipFile(path, metadata_encoding=encoding) as archive:
         for entry in archive.infolist():
@@ -167,23 +165,6 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
             return extra[9 : 4 + length].decode()  # after a version and a checksum
         extra = extra[4 + length :]
     return entry.orig_filename
-
-
-def _zip_name_encoding(entries: list[zipfile.ZipInfo]) -> str | None:
-    """Return the encoding of the names that lack the UTF-8 flag, or None if they are all ASCII.
-
-    All names get the same encoding, so a picture and its caption keep the same name even if it is the wrong one.
-    """
-    unflagged = [entry.orig_filename for entry in entries if not entry.flag_bits & _ZIP_UTF8_FLAG]
-    raw_names = "\n".join(name for name in unflagged if not name.isascii()).encode("cp437")  # as zipfile decoded them
-    if not raw_names:
-        return None
-    import chardet  # slow to import, and most archives do not need it
-
-    guess = chardet.detect(
-        raw_names, max_bytes=len(raw_names), include_encodings=_ZIP_NAME_ENCODINGS, no_match_encoding="cp437"
-    )
-    return guess["encoding"]
 
 
 def _check_zip_entry(entry: zipfile.ZipInfo, name: str, folder: BudgetedFolder) -> None:

@@ -74,7 +74,7 @@ def count_calls(monkeypatch, module, name):
 @pytest.mark.parametrize(("reply", "gpu"), [("1", A100), ("2", H100)])
 def test_a_laptop_gets_the_cheapest_and_the_fastest_pod_side_by_side(world, monkeypatch, reply, gpu):
     reads = count_calls(monkeypatch, draft, "fetch_and_scan")
-    packs = count_calls(monkeypatch, upload, "pack_dataset")
+    packs = count_calls(monkeypatch, upload, "pack_sources")
     world.rest.prices[A100] = 1
     world.clock.call_later(10, lambda: world.pod_finishes("pod1"))
 

@@ -1,0 +1,21 @@
+"""What a dataset's layout says about one of its subsets. It travels with the subset when a client packs it."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from lorapod.core.validation import Text
+
+# In a packed archive, this file lists the origins. Subset N has the folders N/folder_path and N/mask_path.
+PACKED_NAME = "lorapod-subsets"
+
+
+class Origin(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    keys: dict[str, Any] = {}  # the job file's dataset keys that the layout sets
+    reads_folder_names: bool = True  # whether a folder such as `10_ohwx woman` gives repeats and a caption
+    folder_caption: Text = ""  # from the name of the dataset's own folder
+
+
+ORIGINS = TypeAdapter(list[Origin])
