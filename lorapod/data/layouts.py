@@ -33,6 +33,22 @@ def subsets_of(source: Source, unfetched: Mapping[str, str]) -> list[Subset]:
     `unfetched` has the sources that could not be brought here, and why.
     """
     dataset = source.dataset
+    if dataset.subset is None:
+        return _all_subsets(source, unfetched)
+    # This entry was written for one subset. Its is_reg and num_frames must not change how the source is divided.
+    undivided = replace(
+        source, dataset=dataset.model_copy(update={"is_reg": False}), given_keys={*source.given_keys} - {"num_frames"}
+    )
+    subsets = _all_subsets(undivided, unfetched)
+    if dataset.subset >= len(subsets):
+        raise JobError("dataset", f"{dataset.folder_path} has no subset {dataset.subset}. Remove the key subset.")
+    subset = subsets[dataset.subset]
+    is_reg = dataset.is_reg or subset.settings.is_reg
+    return [replace(subset, settings=subset.settings.model_copy(update={"is_reg": is_reg}))]
+
+
+def _all_subsets(source: Source, unfetched: Mapping[str, str]) -> list[Subset]:
+    dataset = source.dataset
     problems: list[str] = []
     is_toml = dataset_toml.is_toml_file(dataset.folder_path)
     root = absolute_path(dataset.folder_path)

@@ -17,7 +17,7 @@ LAYOUT_KEYS = frozenset(
     {"is_reg", "num_repeats", "resolution", "num_frames", "flip_x", "alpha_mask", "network_weight"}
     | {"default_caption", "caption_ext", "caption_dropout_rate", "shuffle_tokens", "token_dropout_rate", "keep_tokens"}
 )
-_OF_THE_SUBJECT = {"default_caption": "", "trigger_word": ""}
+OF_THE_SUBJECT = {"default_caption": "", "trigger_word": ""}  # these never reach its regularisation images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Source:
         """
         checked = DatasetConfig.model_validate({"folder_path": "unused", **keys})
         becomes_reg = checked.is_reg and not self.dataset.is_reg
-        cleared = _OF_THE_SUBJECT if becomes_reg else {}
+        cleared = OF_THE_SUBJECT if becomes_reg else {}
         applied = {key: getattr(checked, key) for key in keys if key in cleared or key not in self.given_keys}
         applied.pop("is_reg", None)
         if becomes_reg:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from lorapod.core.validation import as_list
 from lorapod.data.dataset_toml import is_toml_file
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
+from lorapod.data.subset import OF_THE_SUBJECT
 from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest
@@ -97,7 +99,7 @@ async def fetch_and_scan(
             gone.files = error.files
             raise gone from None
         raise
-    return block | {"datasets": [_entry_of(dataset, block, process) for dataset in datasets]}, datasets
+    return block | {"datasets": list(_entries_of(datasets, block["datasets"]))}, datasets
 
 
 def asked_block(job: CheckedJob) -> RawSection:
@@ -108,12 +110,15 @@ def asked_block(job: CheckedJob) -> RawSection:
     return merge_params(preset, job.params)
 
 
-def _entry_of(dataset: ScannedDataset, block: RawSection, process: ProcessConfig) -> RawSection:
-    """Return a scanned dataset's entry for the job file: that of its source, with what its layout has changed."""
-    original = dict(process.datasets[dataset.source])
-    changes = {key: value for key, value in dataset.settings if value != original[key]}
-    entry = block["datasets"][dataset.source] | changes
-    return {key: value for key, value in entry.items() if key not in changes or value not in (None, [])}
+def _entries_of(datasets: list[ScannedDataset], entries: list[RawSection]) -> Iterator[RawSection]:
+    """Yield each scanned dataset's entry for the job file: that of its source, with the keys that its layout sets."""
+    for source, group in itertools.groupby(datasets, key=lambda dataset: dataset.source):
+        subsets = list(group)
+        for number, subset in enumerate(subsets):
+            entry = entries[source] | subset.origin.keys
+            if subset.origin.keys.get("is_reg"):
+                entry = {key: value for key, value in entry.items() if key not in OF_THE_SUBJECT} | subset.origin.keys
+            yield entry | {"subset": number} if len(subsets) > 1 else entry
 
 
 async def fetch_sources(titles: dict[str, str], folder: Path, stop: asyncio.Event) -> dict[str, Path]:

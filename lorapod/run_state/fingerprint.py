@@ -47,6 +47,7 @@ _LEFT_OUT = {
     "network": {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", *_ADAPTER_KIND_KEYS},
     "datasets": {
         "folder_path",
+        "subset",
         "control_path",
         "control_path_1",
         "control_path_2",

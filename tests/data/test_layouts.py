@@ -75,7 +75,7 @@ def test_kohyas_folders_as_two_datasets(subject, reg):
 @pytest.mark.usefixtures("kohya")
 def test_a_job_file_reads_the_same_job():
     job = scanned()
-    entry = job.block["datasets"][0] | {"is_reg": False, "default_caption": ""}  # as ai-toolkit's web UI writes
+    entry = job.block["datasets"][0] | {"subset": None, "is_reg": False, "default_caption": ""}
     datasets = scan_datasets(Settings.from_env(), MODELS["flux_dev"], parse_process(job.block | {"datasets": [entry]}))
     assert [(each.items, each.origin) for each in datasets] == [(each.items, each.origin) for each in job.datasets]
 

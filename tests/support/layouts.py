@@ -9,6 +9,7 @@ from lorapod.client.upload.request import build_remote_request
 from lorapod.config.request import Params
 from lorapod.core.redact import Redactor, map_leaves
 from lorapod.core.settings import Settings
+from lorapod.data.scan import scan_datasets
 from lorapod.models import MODELS
 from lorapod.preflight.validate import check_request
 from lorapod.run_state import fingerprint
@@ -62,8 +63,14 @@ def assert_packs_to_the_same_job(job):
     on_worker = prepared(job.model, Params(**map_leaves(request.params, lambda leaf: folders.get(leaf, leaf))))
     assert fingerprint_of(on_worker) == fingerprint_of(job)
     assert [item[1:] for item in items_of(on_worker)] == [item[1:] for item in items_of(job)]
-    paths = {"folder_path", "mask_path", "control_path"}
+    paths = {"folder_path", "mask_path", "control_path", "subset"}
     assert [dataset.model_dump(exclude=paths) for dataset in on_worker.process.datasets] == [
         dataset.settings.model_dump(exclude=paths) for dataset in job.datasets
     ]
     assert not any(dataset.skipped for dataset in on_worker.datasets)
+    # The job file that is saved with the LoRA trains on the same items too.
+    again = scan_datasets(Settings.from_env(), job.model, job.process)
+    assert [dataset.items for dataset in again] == [dataset.items for dataset in job.datasets]
+    assert [dataset.settings.model_dump(exclude={"subset"}) for dataset in again] == [
+        dataset.settings.model_dump(exclude={"subset"}) for dataset in job.datasets
+    ]
