@@ -183,6 +183,9 @@ class DatasetConfig(Section):
     mask_min_value: Fraction = _key(0, "The loss weight of a mask's black areas.")
     skip_bad_files: bool = _added_key(False, "Leave out files that cannot be read, instead of failing.")
     manifest: OptionalPath = _added_key(None, "Set by the worker: its list of checked items, to avoid a second scan.")
+    subset: CountFromZero | None = _added_key(
+        None, "Set by the worker: which one of the folder's subsets this is, such as kohya's img/ or reg/."
+    )
 
     @property
     def control_folders(self) -> list[str]:

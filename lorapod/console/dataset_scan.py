@@ -1,7 +1,7 @@
 """Reading a dataset for the Data tab, which shows every file, including those that cannot be trained."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.data.items import ScannedDataset
 from lorapod.data.scan import scan_datasets
-from lorapod.preflight.dataset import fetch_sources
+from lorapod.preflight.dataset import asked_block, fetch_sources
 from lorapod.preflight.validate import CheckedJob, check_request
 
 
@@ -29,7 +29,15 @@ def scan_first_dataset(settings: Settings, request: dict[str, Any]) -> ConsoleSc
     parsed = parse_request(request | {"params": params}, settings.forced_params)
     job = check_request(settings, parsed.known_model(), parsed.params, "survey", Redactor())
     process = job.process.model_copy(update={"datasets": job.process.datasets[:1], "validation": None})
-    return ConsoleScan(job, scan_datasets(settings, job.model, process)[0])
+    subsets = scan_datasets(settings, job.model, process, asked=asked_block(job))
+    as_one = replace(
+        subsets[0],
+        items=list({item.name: item for subset in subsets for item in subset.items}.values()),
+        skipped=[entry for subset in subsets for entry in subset.skipped],
+        warnings=[warning for subset in subsets for warning in subset.warnings],
+        notes={name: notes for subset in subsets for name, notes in subset.notes.items()},
+    )
+    return ConsoleScan(job, as_one)
 
 
 def unpack(source: str, title: str, scratch: Path) -> Path:

@@ -79,7 +79,7 @@ def _findings(
     items = [entry.item for entry in checked]
     lowest = min(dataset.resolution)
     uses_masks = dataset.mask_path or dataset.alpha_mask
-    side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items))
+    side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items if not dataset.is_reg))
     return {
         "Duplicate images count more than once": [f"{first} and {second}" for first, second in duplicates],
         f"Images smaller than resolution {lowest} are not enlarged": [

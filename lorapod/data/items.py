@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from lorapod.config.schema import DatasetConfig
+from lorapod.data.origin import Origin
 from lorapod.models import Model
 from lorapod.models.sizes import Size, bucket_size
 
@@ -16,6 +17,7 @@ from lorapod.models.sizes import Size, bucket_size
 class Picture:
     path: Path
     size: Size  # upright, before resizing
+    name: str = ""  # relative to the dataset's root, or else starting with its own folder
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,6 +28,7 @@ class Item:
     frames: tuple[int, ...] = ()  # those taken from a clip; none for a picture
     caption: str = ""  # its own, with secrets masked, and before default_caption and the trigger word
     caption_file: str | None = None  # relative to the root, if the caption came from a file of its own
+    folder_caption: str = ""  # from a folder such as `10_ohwx woman`, if it has no caption and no default_caption
     controls: tuple[Picture, ...] = ()
     mask: Path | None = None  # its own path means its alpha channel
     repeats: int = 1
@@ -35,6 +38,8 @@ class Item:
 @dataclass(frozen=True, kw_only=True)
 class ScannedDataset:
     settings: DatasetConfig
+    source: int = 0  # its place among the request's datasets, which the subsets of one source share
+    origin: Origin = field(default_factory=Origin)
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]
@@ -51,7 +56,7 @@ class ScannedDataset:
         return any(item.controls for item in self.items)
 
     def caption_of(self, item: Item) -> str:
-        return item.caption or self.settings.default_caption
+        return item.caption or self.settings.default_caption or item.folder_caption
 
     def caption_as_written(self, item: Item) -> str:
         """Return an item's caption with any secret still in it. It is only for hashing into the fingerprint.

@@ -133,8 +133,9 @@ def with_datasets(
     sample_config = (job.params.config or {}).get("sample") or {}
     keys_set_by_caller = {key for key, value in sample_config.items() if value is not None}
     is_scored = score_model(settings, job.process) is not None
+    with_subsets = job.process.model_copy(update={"datasets": [dataset.settings for dataset in datasets]})
     block["sample"] |= fit_previews(
-        model, job.process, datasets, keys_set_by_caller, settings.limits.pixels, is_scored=is_scored
+        model, with_subsets, datasets, keys_set_by_caller, settings.limits.pixels, is_scored=is_scored
     )
     block["sample"].pop("prompts", None)
     if not block["sample"]["samples"]:
@@ -223,6 +224,8 @@ def _check_trainer_support(settings: Settings, model: Model, process: ProcessCon
 def _check_reserved_keys(process: ProcessConfig) -> None:
     if any(dataset.manifest for dataset in process.datasets):
         raise _invalid(f"{_CONFIG_PREFIX}datasets.manifest is set by the worker. Remove it from the request.")
+    if any(dataset.subset is not None for dataset in process.datasets):
+        raise _invalid(f"{_CONFIG_PREFIX}datasets.subset is set by the worker. Remove it from the request.")
     if process.fingerprint:
         raise _invalid(f"{_CONFIG_PREFIX}fingerprint is set by the worker. Remove it from the request.")
 

@@ -14,7 +14,7 @@ from tests.support.weights import component, tensor_file
 # Each is in the fingerprint in another form, or cannot change what is learned.
 ELSEWHERE = {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", "unload_text_encoder"}
 ELSEWHERE |= {"type", "lokr_factor", "lokr_full_rank"}
-IN_THE_DATA = {"folder_path", "mask_path", "manifest", "skip_bad_files", "caption_ext", "default_caption"}
+IN_THE_DATA = {"folder_path", "mask_path", "manifest", "subset", "skip_bad_files", "caption_ext", "default_caption"}
 FREE = {"steps", "dtype", "gradient_checkpointing", "cache_text_embeddings", "disable_sampling"}
 FREE |= {"skip_first_sample", "force_first_sample"}
 SECTIONS = [TrainConfig(gradient_checkpointing=True), NetworkConfig(), DatasetConfig(folder_path="a")]

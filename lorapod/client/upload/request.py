@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.upload.archive import as_inline_files, pack_dataset
+from lorapod.client.upload.archive import as_inline_files
 from lorapod.client.upload.clean_picture import clean_picture
+from lorapod.client.upload.subsets import pack_sources
 from lorapod.config.samples import apply_flags
 from lorapod.config.schema import ModelConfig
 from lorapod.config.single_files import is_single_file, local_file
@@ -94,7 +95,7 @@ def _add_datasets(request: RemoteRequest, job: PreparedJob, folder: Path, *, may
     ]
     params["config"]["datasets"] = dataset_configs
 
-    archive_sets = [pack_dataset(job, dataset, folder / str(index)) for index, dataset in enumerate(job.datasets)]
+    archive_sets = pack_sources(job, folder)
     # `dataset_files` stands for the first dataset only, and has no place for masks.
     if may_inline and "mask_path" not in archive_sets[0]:
         inline_files = _inline_files_if_small(params, archive_sets[0]["folder_path"])

@@ -67,7 +67,7 @@ def _export_items(items: list[Item], root: Path) -> None:
 def _export_item(item: Item, stem: str, root: Path) -> None:
     target = root / "target"
     target.mkdir(parents=True, exist_ok=True)
-    (target / f"{stem}.txt").write_text(item.caption, encoding="utf-8")
+    (target / f"{stem}.txt").write_text(item.caption or item.folder_caption, encoding="utf-8")
     if item.frames:
         suffix = item.path.suffix.lower()
         if suffix not in _UPSTREAM_VIDEO_SUFFIXES:

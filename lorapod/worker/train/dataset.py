@@ -105,7 +105,7 @@ def _assemble(
     pretrained_loras = pretrained_files(job.model, job.process).values()
     data_fingerprint = fingerprint.of_data(job.process, datasets, fetched.digests, pretrained_loras)
     if pretrained_loras and session.backend.is_builtin:  # they may have decided the adapter's kind and rank
-        data_fingerprint |= fingerprint.of_settings(job.model, job.process)
+        data_fingerprint |= fingerprint.of_settings(job.model, fetched.checked.process)
     wanted = captions.items_to_caption(fetched.datasets, job.params.caption)
     items_to_caption = [item for item in wanted if item not in automatic_captions]
     if items_to_caption:
