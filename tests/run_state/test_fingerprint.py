@@ -14,7 +14,7 @@ from tests.support.weights import component, tensor_file
 # Each is in the fingerprint in another form, or cannot change what is learned.
 ELSEWHERE = {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", "unload_text_encoder"}
 ELSEWHERE |= {"type", "lokr_factor", "lokr_full_rank"}
-IN_THE_DATA = {"folder_path", "mask_path", "manifest", "skip_bad_files", "caption_ext", "default_caption"}
+IN_THE_DATA = {"folder_path", "mask_path", "manifest", "subset", "skip_bad_files", "caption_ext", "default_caption"}
 IN_THE_DATA |= {"cut_videos", "max_clips_per_video"}
 FREE = {"steps", "dtype", "gradient_checkpointing", "cache_text_embeddings", "disable_sampling"}
 FREE |= {"skip_first_sample", "force_first_sample"}
@@ -44,7 +44,7 @@ def test_a_new_key_counts_unless_it_is_listed_here(section):
     for key, value in section:
         if key in ELSEWHERE:
             continue
-        change = {key: another(value)}
+        change = {key: 1 if key == "keep_tokens" else another(value)}
         if isinstance(section, DatasetConfig):
             changed = settings(datasets=[{"folder_path": "a"} | change])
         else:
@@ -53,13 +53,13 @@ def test_a_new_key_counts_unless_it_is_listed_here(section):
         assert bool(fingerprint.differences(settings(), changed)) != is_free, key
 
 
-def test_a_lora_has_only_the_keys_that_the_release_stored_and_a_lokr_is_another_job():
+def test_a_lora_has_the_network_keys_that_the_release_stored_and_a_lokr_is_another_job():
     released = json.loads((FORMAT_1 / "worker/store/half/result.json").read_text())["fingerprint"]
     lora = settings(network={"type": "lora", "lokr_factor": 8, "lokr_full_rank": False})
     lokr = settings(network={"type": "lokr"})
 
     assert lora == settings()
-    assert lora.keys() <= released.keys()
+    assert lora.keys() - released.keys() == {"datasets[0].trigger_word", "datasets[0].keep_tokens"}
     assert fingerprint.differences(lora, lokr) == ['network_type was "lora" and is now "lokr".']
     assert fingerprint.differences(lokr, lora) == ['network_type was "lokr" and is now "lora".']
     assert fingerprint.differences(lokr, {"pixels": "a part without settings"}) == []

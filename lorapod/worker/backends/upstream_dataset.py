@@ -66,7 +66,7 @@ def _export_items(items: list[Item], root: Path, fps: float) -> None:
 def _export_item(item: Item, stem: str, root: Path, fps: float) -> None:
     target = root / "target"
     target.mkdir(parents=True, exist_ok=True)
-    (target / f"{stem}.txt").write_text(item.caption, encoding="utf-8")
+    (target / f"{stem}.txt").write_text(item.caption or item.folder_caption, encoding="utf-8")
     if len(item.frames) > 1:  # Upstream takes every frame of a clip that has exactly `num_frames`.
         write_frames(item, fps, item.size, target / f"{stem}.mp4")
     elif item.frames:
