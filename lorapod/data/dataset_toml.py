@@ -161,7 +161,6 @@ class _Reader:
             settings=settings,
             origin=Origin(keys=applied, reads_folder_names=False),
             caption_affixes=(table.get("caption_prefix", ""), table.get("caption_suffix", "")),
-            first_clip_only=toml_keys.takes_first_clip(table),
             problems=(),
         )
         if "is_reg" in applied:  # The request's controls and masks are the subject's.

@@ -22,7 +22,7 @@ from lorapod.data.layouts import subsets_of
 from lorapod.data.matching import Matching
 from lorapod.data.subset import Source, Subset
 from lorapod.data.subset_captions import SubsetCaptions
-from lorapod.data.walk import caption_in
+from lorapod.data.walk import caption_in, stem_of
 from lorapod.models import Model
 
 _MOST_EXAMPLES = 10_000_000  # shuffling them takes about 1 GB
@@ -148,8 +148,7 @@ class _Scan:
         matching = self._matching
         captions = SubsetCaptions(self._subset, matching, self._settings.limits)
         checked = self._decode_all(matching.candidates(), captions, needs_controls=matching.has_pairs)
-        if self._subset.first_clip_only:
-            checked = list({entry.item.path: entry for entry in reversed(checked)}.values())[::-1]
+        checked = self._with_windows(checked, captions)
         checked = [replace(entry, item=self._as_laid_out(entry.item)) for entry in checked]
         self._skipped |= dict(captions.orphans())
         scanned = [self._scanned(checked, captions)] if checked and not self._fatal else []
@@ -228,6 +227,28 @@ class _Scan:
                 item = replace(outcome.item, caption=self._masked(name, caption), caption_file=captions.used.get(name))
                 checked.append(replace(outcome, item=item))
         return checked
+
+    def _with_windows(self, checked: list[DecodedItem], captions: SubsetCaptions) -> list[DecodedItem]:
+        """Replace each video that was cut by its windows. One with no caption of its own has the video's."""
+        if not any(entry.windows for entry in checked):
+            return checked
+        entries = [entry for entry in checked if not entry.windows]
+        for entry in checked:
+            shared = self._unmasked_captions.pop((entry.item.name, entry.item.caption), None) if entry.windows else None
+            for window in entry.windows:
+                name = window.item.name
+                if name in self._subset.listing.media:
+                    self._bad[name] = f"has the name of a clip that is cut from {entry.item.name}: rename it"
+                    continue
+                try:
+                    caption = self._masked(name, captions.of(name) or shared or entry.item.caption)
+                except ValueError as problem:
+                    self._bad[name] = str(problem)
+                    continue
+                item = replace(window.item, caption=caption, caption_file=captions.used.get(name))
+                entries.append(replace(window, item=item))
+        # A worker finds the packed windows as files, and lists them in this order.
+        return sorted(entries, key=lambda entry: (stem_of(entry.item.name), entry.item.name))
 
     def _masked(self, name: str, caption: str) -> str:
         """Mask a caption's secrets here, where it enters, so that they are never uploaded, trained on or stored."""

@@ -14,7 +14,7 @@ from lorapod.models import Model
 MOST_SUBSETS = 200  # of one source
 # The keys of a dataset that a layout may set. None of them is a path.
 LAYOUT_KEYS = frozenset(
-    {"is_reg", "num_repeats", "resolution", "num_frames", "flip_x", "alpha_mask", "network_weight"}
+    {"is_reg", "num_repeats", "resolution", "num_frames", "flip_x", "alpha_mask", "network_weight", "cut_videos"}
     | {"default_caption", "caption_ext", "caption_dropout_rate", "shuffle_tokens", "token_dropout_rate", "keep_tokens"}
 )
 OF_THE_SUBJECT = {"default_caption": "", "trigger_word": ""}  # these never reach its regularisation images
@@ -40,7 +40,6 @@ class Subset:
     pairs_by_name: bool = False  # whether to look for controls among the files themselves
     rows: Mapping[str, Row] = field(default_factory=dict)
     caption_affixes: tuple[str, str] = ("", "")  # put before and after each caption
-    first_clip_only: bool = False
     problems: Sequence[str] = ()  # those that skipping a file cannot fix
     warnings: Sequence[str] = ()
 

@@ -92,18 +92,14 @@ def dataset_keys(table: Mapping[str, Any], source: Source) -> list[dict[str, Any
     caption = " ".join(filter(None, (table.get(key) for key in ("caption_prefix", "class_tokens", "caption_suffix"))))
     if caption:
         keys["default_caption"] = caption
+    if "video_directory" in table or "video_jsonl_file" in table:  # The other ways take each video's start.
+        keys["cut_videos"] = table.get("frame_extraction") == "chunk"
     counts = [table.get("max_frames", _MAX_FRAMES)] if table.get("frame_extraction") == "full" else _frame_counts(table)
     if source.model.kind != "video" or not counts:
         return [keys]
     if "num_frames" in source.given_keys:  # It wins, so all lengths would give the same clips.
         counts = counts[:1]
     return [keys | {"num_frames": count} for count in counts]
-
-
-def takes_first_clip(table: Mapping[str, Any]) -> bool:
-    """Tell whether musubi-tuner would train only the start of each video."""
-    is_video = "video_directory" in table or "video_jsonl_file" in table
-    return is_video and table.get("frame_extraction") != "chunk"
 
 
 def _frame_counts(table: Mapping[str, Any]) -> list[Any]:

@@ -34,9 +34,7 @@ class JobSettings:
     """What a job's LoRAs were trained on, and how they were previewed."""
 
     model: Model
-    process: (
-        ProcessConfig  # with the trigger words, base weights and previews' settings, but no prompts or data
-    )
+    process: ProcessConfig  # with the trigger words, base weights and previews' settings, but no prompts or data
     withheld: list[str]  # the keys of `process.model` whose web link may be signed, and was cut down to its host
     has_pairs: bool  # whether the job learned an edit
     has_own_prompts: bool  # false if the previews' prompts may be captions

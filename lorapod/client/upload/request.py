@@ -10,8 +10,8 @@ from typing import Any
 
 from lorapod.client.upload.archive import as_inline_files
 from lorapod.client.upload.clean_picture import clean_picture
-from lorapod.config.concepts import dataset_entries
 from lorapod.client.upload.subsets import pack_sources
+from lorapod.config.concepts import dataset_entries
 from lorapod.config.samples import apply_flags
 from lorapod.config.schema import ModelConfig
 from lorapod.config.single_files import is_single_file, local_file
