@@ -12,12 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from lorapod_trainer.views import View
-
 from benchmarks.intake import peak_mebibytes
 from lorapod.client.upload.archive import pack_dataset
 from lorapod.config.request import Params
 from lorapod.data.items import dump_items, load_items
+from lorapod.data.views import View
 from lorapod.models import MODELS
 from tests.support.footage import shot, write_video
 from tests.support.intake import prepared

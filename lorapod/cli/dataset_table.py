@@ -43,7 +43,8 @@ def _columns(items: list[_Entry]) -> dict[str, Callable[[_Entry], str]]:
     """Return the columns that have something to say about these items, each with the function that makes its cells."""
     has_several_datasets = len({item["dataset"] for item in items}) > 1
     optional: dict[str, Callable[[_Entry], str]] = {
-        "Before": lambda item: ", ".join(item["controls"]),
+        "Part": lambda item: "{:.1f}-{:.1f} s".format(*item["seconds"]) if item["seconds"] else "",
+        "Before": lambda item: ", ".join(item["control_files"]),
         "Mask": lambda item: item["mask"] or "",
         "Repeats": lambda item: str(item["repeats"]) if item["repeats"] > 1 else "",
         "Concept": _concept if has_several_datasets else lambda _: "",

@@ -42,7 +42,7 @@ def fit_previews(
     """Return new values for the `sample` section. `chosen` has those of its keys that the caller set."""
     sample = process.sample
     subjects = [dataset for dataset in datasets if not dataset.settings.is_reg]
-    items_by_trigger = collections.defaultdict(list)
+    items_by_trigger: dict[str, list[Item]] = collections.defaultdict(list)
     for dataset in subjects:
         captioned = [replace(item, caption=dataset.caption_of(item)) for item in dataset.items]
         items_by_trigger[process.trigger_of(dataset.settings)] += captioned

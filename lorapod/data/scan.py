@@ -184,7 +184,7 @@ class _Scan:
     def _as_laid_out(self, item: Item) -> Item:
         """Name an item's controls, and give it what the names of its folders say."""
         if item.controls:
-            names = {control.path: control.name for control in self._matching.controls[item.name]}
+            names = {control.path: control.name for control in self._matching.controls[item.video or item.name]}
             item = replace(item, controls=tuple(replace(each, name=names[each.path]) for each in item.controls))
         if not self._origin.reads_folder_names:
             return replace(item, repeats=1)

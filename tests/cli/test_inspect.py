@@ -44,7 +44,7 @@ def test_a_pair_is_printed_and_saved_with_its_control_at_each_resolution():
     output = run_cli("inspect", "pairs", "--model", "qwen_image_edit", "--resolution", "64,128", "--save", "seen")
 
     heading, row = output.stdout.splitlines()[:2]
-    assert row[heading.index("Before") :].split()[0].endswith("a.jpg")
+    assert row[heading.index("Before") :].split()[0] == "before/a.jpg"
     sizes = [Image.open(f"seen/{side}/after/a.control1.png").size for side in (64, 128)]
     assert sizes == [(64, 64), (128, 128)]
 

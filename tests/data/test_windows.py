@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lorapod_trainer.views import View
 from PIL import Image
 
 from lorapod.client.upload.archive import pack_dataset
@@ -13,6 +12,8 @@ from lorapod.config.request import Params
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.data import video
+from lorapod.data.caption_wording import Wording
+from lorapod.data.views import View
 from lorapod.models import MODELS
 from lorapod.run_state import fingerprint
 from lorapod.worker.backends.upstream_dataset import export_datasets
@@ -114,7 +115,7 @@ def test_a_worker_reads_the_packed_windows_as_the_same_job():
         digests = fingerprint.file_digests(job.datasets)
         fields = ("name", "size", "original_frames", "start", "end", "caption", "repeats", "held_out")
         return [
-            (*(getattr(item, name) for name in fields), digests[item.path], stored_key(item, digests), bool(item.mask))
+            (*(getattr(item, name) for name in fields), stored_key(item, Wording("plain"), digests), bool(item.mask))
             for item in job.datasets[0].items
         ]
 
