@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from lorapod.config.schema import ProcessConfig
+from lorapod.core.redact import Redactor
 from lorapod.data import images, video
 from lorapod.data.caption_files import caption_suffixes
 from lorapod.data.caption_wording import Wording
@@ -26,10 +27,15 @@ def items_to_caption(datasets: list[ScannedDataset], mode: str | None) -> list[I
     return []
 
 
-def wording_of(process: ProcessConfig, dataset: ScannedDataset, caption_for: str | None) -> Wording:
-    """Choose how a dataset's captions are written. With no trigger word, a subject has to be named."""
-    trigger = process.trigger_of(dataset.settings)
-    if caption_for == "style" and not dataset.settings.is_reg:
+def wording_of(process: ProcessConfig, dataset: ScannedDataset, item: Item, caption_for: str | None) -> Wording:
+    """Choose how an item's caption is written. With no trigger word, a subject has to be named.
+
+    kohya's layouts have their trigger word in a folder's name or in class_tokens.
+    """
+    if dataset.settings.is_reg:
+        return Wording("plain")
+    trigger = process.trigger_of(dataset.settings) or Redactor().caption(dataset.origin.subject_of(item.name))
+    if caption_for == "style":
         return Wording("style", trigger)
     return Wording("subject", trigger) if trigger else Wording("plain")
 
@@ -37,11 +43,23 @@ def wording_of(process: ProcessConfig, dataset: ScannedDataset, caption_for: str
 def wordings_by_item(
     process: ProcessConfig, datasets: list[ScannedDataset], mode: str | None, caption_for: str | None
 ) -> dict[Item, Wording]:
-    """Return the items that get an automatic caption, in order, each with its dataset's wording."""
-    wordings: dict[Item, Wording] = {}
-    for dataset in datasets:
-        wordings |= dict.fromkeys(items_to_caption([dataset], mode), wording_of(process, dataset, caption_for))
-    return wordings
+    """Return the items that get an automatic caption, in order, each with its wording."""
+    return {
+        item: wording_of(process, dataset, item, caption_for)
+        for dataset in datasets
+        for item in items_to_caption([dataset], mode)
+    }
+
+
+def caption_prefixes(datasets: list[ScannedDataset]) -> list[str]:
+    """Return the folder, such as "2/", that keeps each dataset's captions apart from the others', or "".
+
+    The subsets of one source share theirs, so that it can be copied over that source.
+    """
+    paths = {(dataset.source, item.name, item.path) for dataset in datasets for item in dataset.items}
+    has_name_twice = len(paths) > len({(source, name) for source, name, _ in paths})
+    indexes = range(len(datasets)) if has_name_twice else [dataset.source for dataset in datasets]
+    return [f"{index + 1}/" if any(indexes) else "" for index in indexes]
 
 
 def captioned_frame(item: Item) -> int | None:

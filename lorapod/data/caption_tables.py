@@ -41,7 +41,7 @@ class _Rows:
     def _row_in_another_folder(self, picture: str) -> list[str]:
         """Find the one row that names this picture under another folder, such as one on its author's machine."""
         keys = (f"/{posixpath.basename(base)}" for base in (picture, stem_of(picture)))
-        rows = [row for row in self.index.peek(*keys) if row not in self._tables.listing.media]
+        rows = [row for row in self.index.peek(*keys) if row not in self._tables.all_media]
         if self._tables.stem_counts[_folded_stem(picture)] > 1:  # then its folders must agree too
             ends = (f"/{folded(picture)}", f"/{folded(stem_of(picture))}")
             rows = [row for row in rows if folded(row).endswith(ends)]
@@ -56,12 +56,14 @@ class CaptionTables:
 
     def __init__(self, listing: Listing, read: Callable[[str, str], str], most_rows: int) -> None:
         self.listing = listing
-        self.stem_counts = collections.Counter(map(_folded_stem, listing.media))
+        self.all_media = {*listing.media, *listing.neighbours}
+        self.stem_counts = collections.Counter(map(_folded_stem, self.all_media))
         self.line_lists: set[str] = set()  # the text files that are halves of a table, and no picture's caption
         self._read = read
         self._most_rows = most_rows
         self._names = [posixpath.basename(name) for name in listing.media if name not in listing.unknown]
-        self._bases = {folded(base) for name in self._names for base in (name, stem_of(name))}
+        names = [*self._names, *map(posixpath.basename, listing.neighbours)]
+        self._bases = {folded(base) for name in names for base in (name, stem_of(name))}
         self._unread: dict[str, str] = {}  # -> what finishes the sentence "<file> ..."
         self._unclear: set[str] = set()  # those of `_unread` that a picture without a caption would need
         self._used: set[str] = set()
@@ -71,7 +73,7 @@ class CaptionTables:
         self._metadata_rows: dict[str, str] = {}
         self._sidecars: dict[str, str] = {}  # file -> its caption
 
-        own_names = {folded(base) + ".json" for name in listing.media for base in (name, stem_of(name))}
+        own_names = {folded(base) + ".json" for name in self.all_media for base in (name, stem_of(name))}
         for name in sorted(listing.tables):
             self._load(name, is_sidecar=folded(name) in own_names)
         self._load_line_lists()
@@ -82,15 +84,13 @@ class CaptionTables:
         for name, rows in self._others.items():
             for file in rows.captions:
                 self._tables_by_base[folded(posixpath.basename(file))].add(name)
+        for picture in listing.neighbours:  # so that their rows are no orphans
+            self._captions_by_table(picture)
+            self._metadata.find(picture)
 
     def caption_of(self, picture: str, own_caption: str) -> str:
         """Return `own_caption`, which is from a text file, or else the picture's best caption in a table, or ""."""
-        sidecars = self._sidecar_index.find(f"{picture}.json", f"{stem_of(picture)}.json")
-        found = {name: self._sidecars[name] for name in sidecars[:1]}
-        bases = (folded(posixpath.basename(picture)), _folded_stem(picture))
-        tables = sorted({name for base in bases for name in self._tables_by_base.get(base, ())})
-        rows = {name: self._others[name].find(picture) or "" for name in tables}
-        rows = {name: caption for name, caption in rows.items() if caption}
+        found, rows = self._captions_by_table(picture)
         found |= {name: caption for name, caption in rows.items() if posixpath.basename(name) == _KOHYAS_LAST_TABLE}
 
         metadata_caption = self._metadata.find(picture)
@@ -127,6 +127,15 @@ class CaptionTables:
                 yield name, "this caption belongs to no image: fill in its file name"
             else:
                 yield name, "the metadata table names this file, but the dataset has no such image"
+
+    def _captions_by_table(self, picture: str) -> tuple[dict[str, str], dict[str, str]]:
+        """Return the picture's caption in its own JSON file, and those in the other tables, each by its file."""
+        sidecars = self._sidecar_index.find(f"{picture}.json", f"{stem_of(picture)}.json")
+        bases = (folded(posixpath.basename(picture)), _folded_stem(picture))
+        tables = sorted({name for base in bases for name in self._tables_by_base.get(base, ())})
+        rows = {name: self._others[name].find(picture) for name in tables}
+        own = {name: self._sidecars[name] for name in sidecars[:1]}
+        return own, {name: caption for name, caption in rows.items() if caption}
 
     def _refuse_what_it_needed(self, picture: str) -> None:
         while self._unclear:

@@ -22,7 +22,7 @@ from lorapod.data.origin import Origin
 from lorapod.data.subset import MOST_SUBSETS, Source, Subset
 from lorapod.data.toml_paths import TomlPaths, name_in
 from lorapod.data.toml_tables import read_table, read_text
-from lorapod.data.walk import plain_name
+from lorapod.data.walk import plain_name, stem_of
 
 _TOML_BYTES = 2**20
 _DATASETS = re.compile(r"^\s*(\[\[\s*datasets\b|datasets\s*=\s*\[\s*\{)", re.MULTILINE)
@@ -103,7 +103,7 @@ class _Reader:
                 self._add(table, keys)
         if self._problems:
             raise self._error(*dict.fromkeys(self._problems))
-        first, *others = self._subsets
+        first, *others = map(self._with_sharers, self._subsets)
         return [replace(first, problems=self._whole.problems, warnings=[self._summary(tables)]), *others]
 
     def left_out(self, everything: Listing) -> dict[str, str]:
@@ -113,12 +113,23 @@ class _Reader:
         for subset in self._subsets:
             used |= {*subset.listing.media, *subset.listing.captions, *subset.listing.tables, *subset.listing.bad}
             used |= {name for row in subset.rows.values() for name in row.controls}
-        partner_roots = (path for subset in self._subsets for path in [*subset.control_roots, subset.mask_root] if path)
-        partners = tuple(f"{name_in(root, path)}/" for path in partner_roots)
-        names = [*everything.pictures, *everything.tables, *everything.bad]
+        partners = tuple(f"{name_in(root, path)}/" for subset in self._subsets for path in subset.partner_roots)
+        stems = {stem_of(name) for subset in self._subsets for name in subset.rows}
+        beside_rows = [name for name in everything.captions if stem_of(name) in stems]
+        names = [*everything.pictures, *everything.tables, *everything.bad, *beside_rows]
         unused = [name for name in names if name not in used and not name.startswith(partners)]
         others = {name: reason for name, reason in everything.skipped.items() if name in everything.tomls}
         return dict.fromkeys(unused, f"{self._name} does not name this file or its folder") | others
+
+    def _with_sharers(self, subset: Subset) -> Subset:
+        """Tell a subset which other pictures take their controls or masks from the same folders."""
+        sharers = {}
+        for root in subset.partner_roots:
+            pictures = (
+                name for other in self._subsets if root in other.partner_roots for name in other.listing.pictures
+            )
+            sharers[root] = [name for name in pictures if name not in subset.listing.media]
+        return replace(subset, sharers=sharers)
 
     def _error(self, *problems: str) -> JobError:
         heading = f"{self._name} cannot be used."
@@ -159,7 +170,8 @@ class _Reader:
         subset = replace(
             self._whole,
             settings=settings,
-            origin=Origin(keys=applied, reads_folder_names=False),
+            origin=Origin(keys=applied, reads_folder_names=False, subject=table.get("class_tokens", "")),
+            pairs_by_name=self._source.model.needs_controls,
             caption_affixes=(table.get("caption_prefix", ""), table.get("caption_suffix", "")),
             problems=(),
         )

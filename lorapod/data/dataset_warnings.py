@@ -79,7 +79,7 @@ def _findings(
     """Map each thing that may be wrong to the files or folders that it is true of."""
     items = [entry.item for entry in checked]
     lowest = min(dataset.resolution)
-    uses_masks = dataset.mask_path or dataset.alpha_mask
+    uses_masks = dataset.mask_path or dataset.alpha_mask or any(item.mask for item in items)
     side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items if not dataset.is_reg))
     return {
         "Duplicate images count more than once": [f"{first} and {second}" for first, second in duplicates],

@@ -10,27 +10,29 @@ from lorapod.models import Model
 _ASPECT_TOLERANCE = 0.02
 
 
-def layout_warnings(model: Model, items: Sequence[Item], *, has_mask_files: bool) -> Iterator[str]:
-    """Yield the warnings. `has_mask_files` tells whether masks were found beside the images."""
+def layout_warnings(model: Model, items: Sequence[Item], *, match_target: bool) -> Iterator[str]:
+    """Yield the warnings. `match_target` is the job's `match_target_res`."""
     captions = sorted({f'"{item.folder_caption}"' for item in items if item.folder_caption})
     if captions:
         yield f"An image that has no other caption is trained on its folder's name: {name_some(captions)}."
-    unmasked = [item.name for item in items if not item.mask]
-    if has_mask_files and unmasked:
-        yield f"Images without a mask are learned in full: {name_some(unmasked)}."
-    needs_alignment = model.controls is not None and model.controls.vae_area is None
-    misaligned = [_shapes(item) for item in items if needs_alignment and _differs_in_shape(item)]
-    if misaligned:
+    # Of several control images, some are references, which may have any shape.
+    misaligned = [_shapes(item) for item in items if len(item.controls) == 1 and _differs_in_shape(item)]
+    if misaligned and model.has_aligned_controls:
         yield (
             f"{model.key} needs both images of a pair to line up, but these differ in shape: {name_some(misaligned)}. "
             "Crop both to the same area."
+        )
+    elif misaligned and match_target:
+        yield (
+            f"{model.key} lines a control image up with its target, but these differ in shape: "
+            f"{name_some(misaligned)}. Crop both to the same area, unless the control image is only a reference."
         )
 
 
 def _differs_in_shape(item: Item) -> bool:
     width, height = item.size
-    ratios = (control.size[0] * height / (control.size[1] * width) for control in item.controls)
-    return any(abs(math.log(ratio)) > _ASPECT_TOLERANCE for ratio in ratios)
+    control_width, control_height = item.controls[0].size
+    return abs(math.log(control_width * height / (control_height * width))) > _ASPECT_TOLERANCE
 
 
 def _shapes(item: Item) -> str:

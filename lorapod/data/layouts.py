@@ -1,5 +1,6 @@
 """From one source to its subsets: a plain folder, kohya's folders, a dataset .toml, or a client's packed archive."""
 
+import itertools
 import os
 import posixpath
 import re
@@ -22,6 +23,7 @@ from lorapod.data.subset import LAYOUT_KEYS, MOST_SUBSETS, Source, Subset
 from lorapod.data.walk import caption_in, plain_name, repeats_of
 
 _REG = re.compile(r"(?:reg|regs|regulari[sz]ation)(?:[ _-]?(?:images?|imgs?|data))?|class[ _-]images", re.IGNORECASE)
+_REG_OF_KOHYA = re.compile(r"(?:regs?|regulari[sz]ation|class)(?:[ _-].*)?", re.IGNORECASE)  # above a numbered folder
 _KOHYA_IMAGES = re.compile(r"imgs?|images?|train(?:[ _-](?:data|images))?", re.IGNORECASE)
 _KOHYA_OUTPUT = re.compile(r"logs?|models?|outputs?|samples?", re.IGNORECASE)
 _MAX_PACKED_LIST_BYTES = 2**23
@@ -101,8 +103,7 @@ def _listed(source: Source, subset: Subset) -> Subset:
     """Return the subset with its files, which leave out the folders of its controls and its masks."""
     if not subset.settings.control_folders:
         subset = _with_pair_folders(source, subset)
-    leave_out = [*subset.control_roots, *filter(None, [subset.mask_root])]
-    listing = list_folder(source.settings, subset.root, caption_suffixes(subset.settings), leave_out)
+    listing = list_folder(source.settings, subset.root, caption_suffixes(subset.settings), subset.partner_roots)
     return replace(subset, listing=listing)
 
 
@@ -169,7 +170,7 @@ def _folder_subsets(source: Source, whole: Subset) -> list[Subset]:
     keys: dict[str, object] = {}
     if repeats and repeats > 1 and len(source.process.datasets) > 1:  # Repeats only weigh one dataset against another.
         keys["num_repeats"] = repeats
-    whole = replace(whole, pairs_by_name=True, origin=Origin(folder_caption=plain_name(caption_in(root.name))))
+    whole = replace(whole, pairs_by_name=True, origin=Origin(subject=plain_name(caption_in(root.name))))
 
     reg_folders = sorted(set(filter(None, map(_reg_folder_in, folders))))
     reg_prefixes = tuple(reg_folders)
@@ -185,16 +186,30 @@ def _folder_subsets(source: Source, whole: Subset) -> list[Subset]:
         warnings = _unused_reg_warnings(source, root) if has_numbered_folders else []
         return [_with_keys(source, replace(whole, warnings=warnings), keys)]
 
-    subject = replace(whole, listing=listing.only(lambda name: not name.startswith(reg_prefixes)))
+    subject_listing, reg_listing = _divided(listing, reg_prefixes)
+    subject = replace(whole, listing=subject_listing)
     reg = Subset(
         settings=whole.settings,
         root=root,
-        listing=listing.only(lambda name: name.startswith(reg_prefixes)),
+        listing=reg_listing,
         pairs_by_name=True,
         warnings=[f"The images in {name_some(reg_folders)} are for regularisation, and are not the subject."],
     )
     reg = _with_keys(source, reg, {"is_reg": True})
     return [_with_keys(source, subject, keys), reg.with_own_paths()]
+
+
+def _divided(listing: Listing, reg_prefixes: tuple[str, ...]) -> tuple[Listing, Listing]:
+    """Return the subject's files and those for regularisation. A table in a folder above both serves both."""
+    subject = listing.only(lambda name: not name.startswith(reg_prefixes))
+    reg = listing.only(lambda name: name.startswith(reg_prefixes))
+    for name, path in subject.tables.items():
+        folder = name.removesuffix(posixpath.basename(name))
+        if any(prefix.startswith(folder) for prefix in reg_prefixes):
+            reg.tables[name] = path
+    subject.neighbours = set(reg.pictures)
+    reg.neighbours = set(subject.pictures)
+    return subject, reg
 
 
 def _with_keys(source: Source, subset: Subset, keys: Mapping[str, object]) -> Subset:
@@ -205,8 +220,10 @@ def _with_keys(source: Source, subset: Subset, keys: Mapping[str, object]) -> Su
 def _reg_folder_in(folder: str) -> str | None:
     """Return the start of a relative path up to its first folder of regularisation images, if it has one."""
     parts = folder.split("/")
-    depth = next((depth for depth, part in enumerate(parts, 1) if _REG.fullmatch(part)), None)
-    return "/".join(parts[:depth]) + "/" if depth else None
+    for depth, (part, inner) in enumerate(itertools.pairwise([*parts, ""]), 1):
+        if _REG.fullmatch(part) or (repeats_of(inner) and _REG_OF_KOHYA.fullmatch(part)):
+            return "/".join(parts[:depth]) + "/"
+    return None
 
 
 def _leave_out_kohyas_output(listing: Listing) -> None:

@@ -44,6 +44,7 @@ class Listing:
     skipped: dict[str, str] = field(default_factory=dict)  # -> the reason
     bad: dict[str, str] = field(default_factory=dict)  # -> what finishes the sentence "<file> ..."
     tomls: dict[str, str] = field(default_factory=dict)
+    neighbours: set[str] = field(default_factory=set)  # the pictures of another subset, which `tables` may name too
 
     @property
     def pictures(self) -> list[str]:

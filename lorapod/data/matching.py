@@ -1,4 +1,4 @@
-"""Giving each file of a subset its controls and its mask. Nothing is decoded here."""
+"""Giving each file of a subset its controls and its mask."""
 
 import collections
 import difflib
@@ -17,6 +17,7 @@ from lorapod.data.dataset_warnings import name_some
 from lorapod.data.decode import Candidate
 from lorapod.data.images import is_picture
 from lorapod.data.listing import Listing, list_folder
+from lorapod.data.mask_pixels import looks_like_mask
 from lorapod.data.pair_names import NamedPairs, bare_stem, caption_aliases, find_pairs
 from lorapod.data.pairs import NameIndex, Partners, control_folder_in, is_half_of_pairs
 from lorapod.data.subset import Subset
@@ -25,6 +26,7 @@ from lorapod.data.walk import folded, plain_name, stem_of
 from lorapod.models import Model
 
 _SIDECAR = re.compile(r"(.+)-(mask|cond)label", re.IGNORECASE)  # OneTrainer's
+_MASK_NAME = re.compile(r"(.+)[ _.-]mask$", re.IGNORECASE)
 _MOST_NEAR_MISSES = 100  # looking for one takes time in proportion to the unmatched controls
 _PartnerKind = Literal["control image", "mask"]  # as messages call it
 
@@ -60,7 +62,6 @@ class Matching:
         self.folders: list[PartnerFolder] = []
         self.caption_aliases: dict[str, list[str]] = {}  # of each pair that was found by its names
         self.has_pairs = bool(subset.control_roots)
-        self.has_mask_files = False
         self.problems: list[str] = []  # those that skipping a file cannot fix
         self.warnings: list[str] = []
 
@@ -126,8 +127,21 @@ class Matching:
         matches = ((name, _SIDECAR.fullmatch(stem_of(name))) for name in self._listing.pictures)
         return {name: match[1] for name, match in matches if match and match[2].lower() == kind}
 
+    def _masks_as_fal_names_them(self) -> dict[str, str]:
+        """Return each `x_mask` with the stem of its image. A photo may have such a name too, so its pixels decide."""
+        pictures = self._listing.pictures
+        stems = {folded(stem_of(name)) for name in pictures}
+        matches = ((name, _MASK_NAME.fullmatch(stem_of(name))) for name in pictures)
+        return {
+            name: match[1]
+            for name, match in matches
+            if match
+            and folded(match[1]) in stems
+            and looks_like_mask(Path(self._listing.media[name]), self._settings.limits.pixels)
+        }
+
     def _take_sidecar_masks(self) -> None:
-        stems = self._sidecars("mask")
+        stems = self._sidecars("mask") | self._masks_as_fal_names_them()
         if not stems:
             return
         paths = {name: Path(self._listing.media.pop(name)) for name in stems}
@@ -138,7 +152,6 @@ class Matching:
                 self._listing.bad[name] = f"has two masks, {matches[0]} and {matches[1]}: keep one"
             if matches:
                 self.masks[name] = paths[matches[0]]
-        self.has_mask_files = bool(self.masks)
         reason = "this mask matches no image: give it its image's name, followed by -masklabel"
         if self._subset.mask_root:
             reason = "the masks are taken from the dataset's folder of masks"
@@ -239,14 +252,20 @@ class Matching:
         self._listing.skipped |= {prefix + name: reason for name, reason in listing.skipped.items()}
         pictures = [name for name, path in listing.media.items() if name not in listing.unknown or is_picture(path)]
         targets = {name: name.removeprefix(subset.target_prefix) for name in self._listing.media}
-        partners = Partners(pictures, targets.values())
-        matches = {name: partners.of(target) for name, target in targets.items()}
+        sharers = subset.sharers.get(root, ())
+        keys = {name: name for name in targets} if sharers else targets  # Only their folders tell subsets apart.
+        partners = Partners(pictures, [*keys.values(), *sharers])
+        matches = {name: partners.of(key) for name, key in keys.items()}
+        their_matches = {name: partners.of(name) for name in sharers}
         for name, found in matches.items():
             if len(found) > 1:
                 self._listing.bad[name] = f"has two {kind}s, {found[0]} and {found[1]}: keep one"
                 matches[name] = found[:1]
         unmatched = {name: targets[name] for name in self._listing.pictures if not matches[name]}
-        matches |= _loose_matches(unmatched, partners.orphans, numbered=kind == "control image")
+        their_unmatched = {name: posixpath.basename(name) for name in sharers if not their_matches[name]}
+        is_numbered = kind == "control image"
+        matches |= _loose_matches(unmatched, partners.orphans, numbered=is_numbered)
+        their_matches |= _loose_matches(their_unmatched, partners.orphans, numbered=is_numbered)
 
         for name, found in matches.items():
             if found and kind == "mask":
@@ -254,13 +273,16 @@ class Matching:
             elif found:
                 self.controls[name] += [Control(prefix + file, Path(listing.media[file])) for file in found]
         used = {file for found in matches.values() for file in found}
-        orphans = [prefix + name for name in partners.orphans if name not in used]
+        theirs = {file for found in their_matches.values() for file in found} - used
+        orphans = [prefix + name for name in partners.orphans if name not in used and name not in theirs]
         self._listing.skipped |= dict.fromkeys(
             orphans, f"this {kind} matches no image: give it the same name as its image"
         )
         if kind == "control image":
             self._lone_controls += orphans
-        self.folders.append(PartnerFolder(kind, prefix, listing, matches))
+        their_stems = {base for file in theirs for base in (file, stem_of(file))}
+        own_listing = listing.only(lambda name: stem_of(name) not in their_stems)
+        self.folders.append(PartnerFolder(kind, prefix, own_listing, matches))
 
     def _check_control_counts(self) -> None:
         model = self._model
@@ -299,7 +321,7 @@ def _loose_matches(targets: dict[str, str], orphans: list[str], *, numbered: boo
     by_stem = collections.defaultdict(list)
     by_numbered_stem = collections.defaultdict(list)
     for name in orphans:
-        by_stem[folded(re.sub(r"(?i)[ _-]mask$", "", bare_stem(name)))].append(name)
+        by_stem[folded(_MASK_NAME.sub(r"\1", bare_stem(name)))].append(name)
         match = re.fullmatch(r"(.+)_(\d{1,4})", stem_of(name))
         if match and numbered:
             by_numbered_stem[folded(match[1])].append((int(match[2]), name))

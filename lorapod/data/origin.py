@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from lorapod.core.validation import Text
+from lorapod.data.walk import caption_in
 
 # In a packed archive, this file lists the origins. Subset N has the folders N/folder_path and N/mask_path.
 PACKED_NAME = "lorapod-subsets"
@@ -15,7 +16,12 @@ class Origin(BaseModel):
 
     keys: dict[str, Any] = {}  # the job file's dataset keys that the layout sets
     reads_folder_names: bool = True  # whether a folder such as `10_ohwx woman` gives repeats and a caption
-    folder_caption: Text = ""  # from the name of the dataset's own folder
+    subject: Text = ""  # from the name of the dataset's own folder, or from a .toml's class_tokens
+
+    def subject_of(self, file: str) -> str:
+        """Return what the layout calls a file's subject, such as "ohwx woman" in `10_ohwx woman/a.jpg`, or ""."""
+        folders = file.split("/")[:-1] if self.reads_folder_names else []
+        return next(filter(None, map(caption_in, reversed(folders))), self.subject)
 
 
 ORIGINS = TypeAdapter(list[Origin])

@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import itertools
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lorapod.data.walk import folded, stem_of
@@ -54,8 +55,9 @@ def find_pairs(names: Sequence[str], *, must_be_pairs: bool) -> NamedPairs:
     pairs = NamedPairs()
     left = list(names)
     words_in_use = []
-    for control_words, target_words in (*_NAMINGS, _LETTERS) if must_be_pairs else _NAMINGS:
-        if _pair_marked(left, control_words, target_words, pairs):
+    namings = (*_NAMINGS, _LETTERS) if must_be_pairs else _NAMINGS
+    for to_stem, (control_words, target_words) in itertools.product((stem_of, _with_bare_file_name), namings):
+        if _pair_marked({name: to_stem(name) for name in left}, control_words, target_words, pairs):
             words_in_use.append(control_words)
             paired = pairs.paired
             left = [name for name in left if name not in paired]
@@ -84,6 +86,12 @@ def caption_aliases(target: str) -> list[str]:
     return [f"{stem}.png" for stem in stems]
 
 
+def _with_bare_file_name(name: str) -> str:
+    """Return a relative stem in which only the folders mark the side: `edited/x` for `edited/x-Edit.jpg`."""
+    folder, file = posixpath.split(name)
+    return posixpath.join(folder, bare_stem(file))
+
+
 @functools.cache
 def _word(words: str, *, numbered: bool = False) -> re.Pattern[str]:
     """Match one of the words, unless it is part of a longer one. Group 1 is the digit after a `numbered` word."""
@@ -101,17 +109,17 @@ def _keys(stem: str, word: re.Pattern[str]) -> Iterator[tuple[str, int]]:
         yield folded(word.sub(_WORD, stem)), _NO_NUMBER
 
 
-def _pair_marked(names: Sequence[str], control_words: str, target_words: str, pairs: NamedPairs) -> bool:
-    """Add the pairs whose names differ only in these words, and return whether there were any."""
+def _pair_marked(stems: Mapping[str, str], control_words: str, target_words: str, pairs: NamedPairs) -> bool:
+    """Add the pairs whose stems differ only in these words, and return whether there were any."""
     plain: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
     numbered: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
-    for name in names:
+    for name, stem in stems.items():
         for index, word in ((plain, _word(control_words)), (numbered, _word(control_words, numbered=True))):
-            for key, number in _keys(stem_of(name), word):
+            for key, number in _keys(stem, word):
                 index[key].append((number, name))
     if not plain:
         return False
-    keys_by_target = {name: [key for key, _ in _keys(stem_of(name), _word(target_words))] for name in names}
+    keys_by_target = {name: [key for key, _ in _keys(stem, _word(target_words))] for name, stem in stems.items()}
     # In `before_1` beside `after_1`, the number is the pair's, and does not count the controls.
     taken = {name for keys in keys_by_target.values() for key in keys for _, name in plain.get(key, ())}
     count = len(pairs.controls)

@@ -22,7 +22,7 @@ from lorapod.data.layouts import subsets_of
 from lorapod.data.matching import Matching
 from lorapod.data.subset import Source, Subset
 from lorapod.data.subset_captions import SubsetCaptions
-from lorapod.data.walk import caption_in, stem_of
+from lorapod.data.walk import stem_of
 from lorapod.models import Model
 
 _MOST_EXAMPLES = 10_000_000  # shuffling them takes about 1 GB
@@ -52,7 +52,8 @@ def scan_datasets(
     redactor = redactor or Redactor()
     asked = asked or process.model_dump(exclude_unset=True)
     datasets = []
-    errors = []
+    errors: list[tuple[int, JobError]] = []
+    skippable: set[tuple[int, str]] = set()
     for index, dataset in enumerate(process.datasets):
         source = Source(
             settings=settings,
@@ -66,16 +67,19 @@ def scan_datasets(
         try:
             subsets = subsets_of(source, unfetched or {})
         except JobError as error:
-            errors.append(error)
+            errors.append((index, error))
             continue
+        listed: set[str] = set()
         for subset in subsets:
+            scan = _Scan(source, subset, index, abandoned, redactor)
             try:
-                datasets.append(_Scan(settings, model, subset, index, abandoned, redactor).run())
+                datasets.append(scan.run(listed))
             except JobError as error:
-                errors.append(error)
+                errors.append((index, error))
                 if isinstance(error, BadFilesError):
                     datasets += error.datasets
-    _raise_together(errors, datasets)
+            skippable |= {(index, name) for name in scan.skippable}
+    _raise_together(errors, datasets, len(skippable), has_several_sources=len(process.datasets) > 1)
     if all(dataset.settings.is_reg for dataset in datasets) and not all(each.is_reg for each in process.datasets):
         raise JobError(
             "dataset",
@@ -88,10 +92,19 @@ def scan_datasets(
     return datasets
 
 
-def _raise_together(errors: list[JobError], datasets: list[ScannedDataset]) -> None:
-    """Raise one error for all, if there are any. `datasets` is what could be scanned in spite of them."""
-    message = " ".join(dict.fromkeys(map(str, errors)))
-    files = {(file["file"], file["reason"]): file for error in errors for file in error.files}
+def _raise_together(
+    errors: list[tuple[int, JobError]], datasets: list[ScannedDataset], skippable: int, *, has_several_sources: bool
+) -> None:
+    """Raise one error for all, if there are any. Each comes with the index of its source.
+
+    `datasets` is what could be scanned in spite of them, and `skippable` counts the files that could be left out.
+    """
+    sentences = [f"{skippable} file(s) cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}."] if skippable else []
+    for index, error in errors:
+        # Two datasets may have files of the same name.
+        sentences.append(f"In dataset {index + 1}: {error}" if has_several_sources and error.files else str(error))
+    message = " ".join(dict.fromkeys(sentences))
+    files = {(index, file["file"], file["reason"]): file for index, error in errors for file in error.files}
     if files:
         raise BadFilesError(message, list(files.values()), datasets)
     if errors:
@@ -118,22 +131,18 @@ class _Scan:
     """The scan of one subset. It collects all problems, so that the user hears of them at once."""
 
     def __init__(
-        self,
-        settings: Settings,
-        model: Model,
-        subset: Subset,
-        source: int,
-        abandoned: threading.Event,
-        redactor: Redactor,
+        self, source: Source, subset: Subset, index: int, abandoned: threading.Event, redactor: Redactor
     ) -> None:
+        self.skippable: list[str] = []  # the bad files that stop the job only for want of skip_bad_files
         self._redactor = redactor
-        self._settings = settings
-        self._model = model
+        self._settings = source.settings
+        self._model = source.model
+        self._match_target = source.process.model.model_kwargs.match_target_res
         self._subset = subset
-        self._source = source
+        self._source_index = index
         self._dataset = subset.settings
         self._abandoned = abandoned
-        self._matching = Matching(settings, model, subset)
+        self._matching = Matching(source.settings, source.model, subset)
         self._fatal = [*subset.problems, *self._matching.problems]  # problems that skipping a file cannot fix
         self._bad = subset.listing.bad  # file -> what finishes the sentence "<file> ..."
         self._skipped = subset.listing.skipped  # file -> why it is left out
@@ -144,13 +153,16 @@ class _Scan:
         if redactor.contains_secret(self._origin.model_dump_json()):
             self._fatal.append("A caption in the dataset's .toml or folder name holds a token or key. Remove it.")
 
-    def run(self) -> ScannedDataset:
+    def run(self, listed: set[str]) -> ScannedDataset:
+        """Scan the files. `listed` collects the skipped ones of a source's subsets, so that each is named once."""
         matching = self._matching
         captions = SubsetCaptions(self._subset, matching, self._settings.limits)
         checked = self._decode_all(matching.candidates(), captions, needs_controls=matching.has_pairs)
         checked = self._with_windows(checked, captions)
         checked = [replace(entry, item=self._as_laid_out(entry.item)) for entry in checked]
-        self._skipped |= dict(captions.orphans())
+        skipped = self._skipped | dict(captions.orphans())
+        self._skipped = {name: reason for name, reason in skipped.items() if name not in listed or not checked}
+        listed.update(skipped)
         scanned = [self._scanned(checked, captions)] if checked and not self._fatal else []
         self._raise_problems(scanned, has_items=bool(checked))
         if not checked:
@@ -165,12 +177,11 @@ class _Scan:
         warnings, notes = dataset_warnings.warnings_for(
             self._model, dataset, checked, skipped, captions.files.guessed, masked
         )
-        has_mask_files = self._matching.has_mask_files and not dataset.alpha_mask
         warnings = [*self._subset.warnings, *self._matching.warnings, *warnings]
-        warnings += layout_warnings(self._model, items, has_mask_files=has_mask_files)
+        warnings += layout_warnings(self._model, items, match_target=self._match_target)
         return ScannedDataset(
             settings=dataset,
-            source=self._source,
+            source=self._source_index,
             origin=self._origin,
             items=items,
             skipped=as_entries(skipped),
@@ -190,9 +201,7 @@ class _Scan:
             return replace(item, repeats=1)
         if item.caption or self._dataset.default_caption or item.controls:  # A folder's name is no instruction.
             return item
-        innermost_first = reversed(item.name.split("/")[:-1])
-        caption = next(filter(None, map(caption_in, innermost_first)), self._origin.folder_caption)
-        return replace(item, folder_caption=self._redactor.caption(caption))
+        return replace(item, folder_caption=self._redactor.caption(self._origin.subject_of(item.name)))
 
     def _decode_all(
         self, candidates: Iterator[Candidate], captions: SubsetCaptions, *, needs_controls: bool
@@ -260,10 +269,9 @@ class _Scan:
     def _raise_problems(self, scanned: list[ScannedDataset], *, has_items: bool) -> None:
         """Raise for fatal problems, and for bad files unless they may be skipped and some good ones are left."""
         may_skip = self._dataset.skip_bad_files
-        problems = []
-        if self._bad and has_items and not may_skip:
-            problems.append(f"{len(self._bad)} file(s) cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}.")
-        problems += self._fatal
+        if has_items and not may_skip:
+            self.skippable = list(self._bad)
+        problems = list(self._fatal)
         if self._bad and not (may_skip and has_items):
             problems += [*self._matching.lone_control_sentences(), *bad_file_sentences(self._bad)]
             raise BadFilesError(join_problems(problems, _MOST_PROBLEMS), as_entries(reasons_of(self._bad)), scanned)

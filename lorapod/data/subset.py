@@ -17,7 +17,7 @@ LAYOUT_KEYS = frozenset(
     {"is_reg", "num_repeats", "resolution", "num_frames", "flip_x", "alpha_mask", "network_weight", "cut_videos"}
     | {"default_caption", "caption_ext", "caption_dropout_rate", "shuffle_tokens", "token_dropout_rate", "keep_tokens"}
 )
-OF_THE_SUBJECT = {"default_caption": "", "trigger_word": ""}  # these never reach its regularisation images
+OF_THE_SUBJECT = {"default_caption": "", "trigger_word": None}  # these never reach its regularisation images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +37,17 @@ class Subset:
     target_prefix: str = ""  # the folder of the files to train on, which the names of controls and masks lack
     control_roots: Sequence[Path] = ()
     mask_root: Path | None = None
+    sharers: Mapping[Path, Sequence[str]] = field(default_factory=dict)  # other subsets' pictures, by partner folder
     pairs_by_name: bool = False  # whether to look for controls among the files themselves
     rows: Mapping[str, Row] = field(default_factory=dict)
     caption_affixes: tuple[str, str] = ("", "")  # put before and after each caption
     problems: Sequence[str] = ()  # those that skipping a file cannot fix
     warnings: Sequence[str] = ()
+
+    @property
+    def partner_roots(self) -> list[Path]:
+        """The folders of its controls and of its masks."""
+        return [*self.control_roots, *filter(None, [self.mask_root])]
 
     def with_own_paths(self) -> "Subset":
         """Return the subset with its own folders in its settings, in place of its source's."""

@@ -15,7 +15,7 @@ _LITTER = frozenset(
     | {"icon\r", "_controls", "_latent_cache", "_t_e_cache"}
 )
 # Not a year, a date, an ordinal or a camera's folder, such as 2024_trip, 12_25, 01_beach or 100_PANA.
-_REPEATS = re.compile(r"(?!\d{3}_[A-Z]{4}$)([1-9]\d{0,2})_(?=.*[^\W\d_]).+")
+_REPEATS = re.compile(r"(?!\d{3}_(?:PANA|FUJI)$)([1-9]\d{0,2})_(?=.*[^\W\d_]).+")
 
 
 def is_litter(name: str) -> bool:

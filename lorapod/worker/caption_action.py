@@ -12,7 +12,7 @@ from lorapod.core.cancellation import StoppedError, run_uninterrupted
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.urls import is_stored
-from lorapod.data.auto_captions import wordings_by_item
+from lorapod.data.auto_captions import caption_prefixes, wordings_by_item
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.generated_folder import SHARED_NAME
 from lorapod.preflight.captions import caption_device, check_caption_request, refuse_pairs, refuse_too_many
@@ -55,8 +55,7 @@ async def _caption(request: Request, context: Context) -> Result:
             await _run_stages(job, folder / "dataset", dataclasses.replace(context, stop=deadline.stop), outcome)
 
     captions: dict[str, str] = {}
-    for number, dataset in enumerate(outcome.datasets, 1):
-        prefix = f"{number}/" if len(outcome.datasets) > 1 else ""
+    for dataset, prefix in zip(outcome.datasets, caption_prefixes(outcome.datasets), strict=True):
         captions |= {prefix + item.name: outcome.captions[item] for item in dataset.items if item in outcome.captions}
     finished = len(outcome.captions) == outcome.total
     return {

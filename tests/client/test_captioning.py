@@ -2,6 +2,8 @@
 
 import base64
 import io
+import signal
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import pytest
 from PIL import Image
 
 from lorapod.client import Client, JobError
+from lorapod.client.captioning import places
 from lorapod.core.files import atomic_write
+from tests.support.footage import shot, write_video
 from tests.support.handler import send
 from tests.support.intake import inspect
 from tests.support.media import photo
@@ -111,6 +115,48 @@ def test_a_request_that_is_interrupted_or_never_taken_is_cancelled(world):
     with pytest.raises(JobError, match="has not answered"):
         world.client().caption(request, endpoint="abc123")
     assert [job["status"] for job in world.queue.jobs.values()] == ["CANCELLED", "CANCELLED"]
+
+
+def test_kohyas_folders_keep_their_subjects_and_their_places(endpoint):
+    for name in ("img/10_ohwx woman", "img/5_sks dog", "reg/1_woman"):
+        photo(Path("data", name, "a.png"), (64, 48))
+    output = run_cli("caption", "data", "--endpoint", "abc123", "--store", "hf://me/loras", "--yes", "--out", "new")
+    assert str(Path("reg/1_woman/a.txt")) in output.stdout
+    assert {file.relative_to("new").as_posix(): file.read_text() for file in Path("new").rglob("*.txt")} == {
+        "img/10_ohwx woman/a.txt": "ohwx woman sitting on a bench 64.",
+        "img/5_sks dog/a.txt": "sks dog sitting on a bench 64.",
+        "reg/1_woman/a.txt": "A dog 64.",
+    }
+
+
+def test_a_picture_in_two_subsets_is_captioned_once(endpoint):
+    photo(Path("data/a.png"), (64, 48))
+    Path("data/set.toml").write_text("".join(f"[[datasets]]\nimage_directory='.'\nresolution={n}\n" for n in (64, 96)))
+    result = cli_json("caption", "data", *REMOTE, "--yes")
+    assert (list(result["captions"].values()), result["folders"]) == ([bench(64)], [str(Path("data").absolute())])
+    assert not any("no new caption" in warning for warning in result["warnings"])
+
+
+def test_a_long_videos_captions_are_written_beside_it(endpoint):
+    write_video(Path("walk.mp4"), shot(0, 18) + shot(1, 9))
+    run_cli("caption", "walk.mp4", "--model", "wan21_1b", "--num-frames", "9", *REMOTE, "--yes")
+    items = inspect("wan21_1b", dataset_path="walk.mp4", num_frames=9)["dataset"]["items"]
+    assert [item["caption"] for item in items] == [bench(96)] * 3
+
+
+@pytest.mark.parametrize("can_delete", [True, False])
+def test_a_kill_cancels_the_request_and_deletes_or_names_its_uploads(world, monkeypatch, can_delete):
+    photo(Path("one/a.png"))
+    photo(Path("two/a.png"))
+    monkeypatch.setattr(world.queue, "status", lambda _: signal.raise_signal(signal.SIGTERM))
+    if not can_delete:
+        monkeypatch.setattr(places, "remove_uploads", lambda *_: False)
+    flags = ["--reg", "two", "--store", "hf://me/loras", "--yes"]
+    with warnings.catch_warnings(action="always"):
+        output = run_cli("caption", "one", *REMOTE, *flags, code=130)
+    assert [job["status"] for job in world.queue.jobs.values()] == ["CANCELLED"]
+    assert len(world.store.files) == (0 if can_delete else 2)
+    assert all(key in output.stderr for key in world.store.files)
 
 
 def test_a_pod_and_a_computer_without_a_gpu_are_refused_with_the_fix(world):

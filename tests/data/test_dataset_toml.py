@@ -185,3 +185,42 @@ def test_musubi_tuners_clips_train_from_their_start_at_each_length():
     write(texts={"set.toml": toml.replace("5,", "1,").replace("head", "slide")})
     error = error_of("wan21_1b", dataset_path="data")
     assert ("target_frames has 1" in error, 'frame_extraction = "slide"' in error) == (True, True)
+
+
+def test_subsets_share_the_requests_masks_and_controls():
+    write(
+        "a/1.png", "a/2.png", "b/1.png", "b/3.png", texts={"set.toml": one_subset(folder="a") + one_subset(folder="b")}
+    )
+    write("a/1.png", "b/1.png", "2.png", "3.png", "gone.png", root="masks")
+    write("a/1.png", "b/1.png", "2.png", "3_before.png", texts={"2.txt": "make it red"}, root="controls")
+    job = scanned(EDIT, mask_path="masks", control_path="controls")
+    items = [item for dataset in job.datasets for item in dataset.items]
+    assert [item.mask.relative_to(Path("masks").absolute()).as_posix() for item in items] == [
+        "a/1.png",
+        "2.png",
+        "b/1.png",
+        "3.png",
+    ]
+    assert [item.controls[0].name.removeprefix("controls/") for item in items] == [
+        "a/1.png",
+        "2.png",
+        "b/1.png",
+        "3_before.png",
+    ]
+    assert [entry["file"] for entry in job.report["skipped"]] == ["masks/gone.png"]
+    assert_packs_to_the_same_job(job)
+
+
+def test_a_subset_of_an_edit_model_may_have_its_pairs_by_name():
+    write("img/a_before.png", "img/a_after.png", texts={"set.toml": one_subset(), "img/a.txt": "make it red"})
+    job = scanned(EDIT)
+    assert items_of(job) == [("img/a_after.png", "make it red", 1, False)]
+    assert_packs_to_the_same_job(job)
+
+
+def test_a_jsonl_file_has_its_captions_under_any_usual_key_and_others_are_listed():
+    texts = {"set.toml": "[[datasets]]\nimage_jsonl_file = 'rows.jsonl'", "a.txt": "an older one"}
+    write("a.png", texts=texts | {"rows.jsonl": '{"image_path": "a.png", "text": "a cat"}'})
+    job = scanned()
+    assert items_of(job) == [("a.png", "a cat", 1, False)]
+    assert [entry["file"] for entry in job.report["skipped"]] == ["a.txt"]

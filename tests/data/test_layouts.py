@@ -11,7 +11,7 @@ from lorapod.core.settings import Settings
 from lorapod.data.scan import scan_datasets
 from lorapod.models import MODELS
 from lorapod.worker.backends.upstream_dataset import export_datasets
-from tests.support.intake import error_of, unpacked
+from tests.support.intake import error_of, inspect, unpacked
 from tests.support.layouts import assert_packs_to_the_same_job, fingerprint_of, items_of, report, scanned, write
 
 KOHYA = [
@@ -118,3 +118,44 @@ def test_onetrainers_masks_are_used_and_its_other_files_are_not_trained():
 def test_a_packed_archive_can_set_only_a_layouts_keys(content):
     write("0/folder_path/a.png", texts={"lorapod-subsets": content})
     assert "lorapod-subsets is damaged" in error_of(dataset_path="data")
+
+
+@pytest.mark.parametrize(
+    ("table", "text"),
+    [("metadata.csv", "file_name,text\nreg/a.png,a woman\n"), ("captions.json", '{"reg/a.png": "a woman"}')],
+)
+def test_a_table_above_reg_captions_its_images_and_no_others(table, text):
+    write("a.png", "b.png", "reg/a.png", texts={table: text, "b.json": '{"caption": "her own"}', "notes.json": "[1]"})
+    job = scanned()
+    assert items_of(job) == [("a.png", "", 1, False), ("b.png", "her own", 1, False), ("reg/a.png", "a woman", 1, True)]
+    assert [entry["file"] for entry in job.report["skipped"]] == ["notes.json"]
+
+
+def test_other_names_of_kohyas_folders():
+    write("img/100_OHWX/a.png", "class/1_man/a.png", "reg_dog/1_dog/a.png", "class_2019/a.png")
+    assert [item[1:] for item in items_of(scanned())] == [
+        ("", 1, False),
+        ("OHWX", 100, False),
+        ("man", 1, True),
+        ("dog", 1, True),
+    ]
+
+
+def test_fals_masks_are_told_from_photos_by_their_pixels():
+    write("a.jpg", "woman.jpg", "woman_mask.jpg")
+    mask = Image.new("RGB", (64, 64))
+    mask.paste("white", (13, 13, 50, 50))
+    mask.save("data/a_mask.jpg")
+    masks = [(item["file"], item["mask"]) for item in report()["items"]]
+    assert masks == [("a.jpg", "a_mask.jpg"), ("woman.jpg", None), ("woman_mask.jpg", None)]
+    assert_packs_to_the_same_job(scanned())
+
+
+def test_bad_files_are_counted_once_and_named_with_their_dataset():
+    write("a.png", "reg/a.png", texts={"z.png": "no", "reg/z.png": "no"})
+    write("a.png", texts={"z.png": "no"}, root="bob")
+    result = inspect(datasets=["data", "bob"])
+    assert result["error"].startswith("3 file(s) cannot be trained")
+    assert result["error"].count("cannot be trained") == 1
+    assert "In dataset 2: z.png " in result["error"]
+    assert (len(result["files"]), result["dataset"]["count"]) == (3, 3)

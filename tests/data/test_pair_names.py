@@ -116,3 +116,12 @@ def test_shapes_must_agree_only_for_a_model_that_aligns_a_pair():
     shapes = "differ in shape: a_before.png (96x64) and a_after.png (64x64). "
     assert shapes in " ".join(report("qwen_image_edit")["warnings"])
     assert "shape" not in " ".join(report(EDIT)["warnings"])
+    assert "differ in shape: a_before.png (96x64) and a_after.png (64x64). " in " ".join(
+        report("flux3_klein")["warnings"]
+    )
+
+
+def test_both_the_folder_and_the_file_may_be_marked():
+    write("Originals/1.jpg", "Edited/1-Edit.jpg", "Originals/2_orig.jpg", "Edited/2.jpg")
+    pairs = [(item["control_files"], item["file"]) for item in report(EDIT)["items"]]
+    assert pairs == [(["Originals/1.jpg"], "Edited/1-Edit.jpg"), (["Originals/2_orig.jpg"], "Edited/2.jpg")]

@@ -121,3 +121,17 @@ def test_pairs_and_a_missing_gpu_are_refused():
     photo(Path("data/after/a.png"), which=1)
     assert "must write yourself" in caption("flux2_klein_4b", dataset_path="data")["error"]
     assert caption(dataset_path="data/after")["code"] == "gpu"
+
+
+def test_kohyas_folder_names_and_class_tokens_stand_for_the_subject(caption_model):
+    for name in ("img/10_ohwx woman", "img/5_sks dog", "reg/1_woman"):
+        photo(Path("data", name, "a.png"), (64, 48))
+    assert caption(dataset_path="data")["captions"] == {
+        "img/10_ohwx woman/a.png": "ohwx woman sitting on a bench 64.",
+        "img/5_sks dog/a.png": "sks dog sitting on a bench 64.",
+        "reg/1_woman/a.png": "A dog 64.",
+    }
+    Path("data/set.toml").write_text(
+        "[[datasets]]\n[[datasets.subsets]]\nimage_dir='img/5_sks dog'\nclass_tokens='zwx'"
+    )
+    assert caption(dataset_path="data")["captions"] == {"img/5_sks dog/a.png": "zwx sitting on a bench 64."}

@@ -1,5 +1,8 @@
 """The command `caption`."""
 
+import contextlib
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 from lorapod.cli.flags import RequestFlags
@@ -45,7 +48,7 @@ def run_caption(
                 terminal.confirm("Start?")
 
     request = build_request(flags)
-    with terminal.spinner("Checking the dataset") as spinner:
+    with _stopping_as_by_ctrl_c(), terminal.spinner("Checking the dataset") as spinner:
         result = Client().caption(
             request,
             endpoint=endpoint,
@@ -59,7 +62,9 @@ def run_caption(
     captions = result["captions"]
     if captions:
         shown = list(captions.items())[:_MOST_SHOWN]
-        terminal.answer_table(["File", "Caption"], ((Path(file).name, text) for file, text in shown))
+        terminal.answer_table(
+            ["File", "Caption"], ((_short_name(file, result["folders"]), text) for file, text in shown)
+        )
         folders = " and ".join(result["folders"])
         terminal.answer(f"Wrote {len(captions):,} caption(s) in {folders}. Read and correct them before you train.")
     if result["kept"]:
@@ -70,6 +75,25 @@ def run_caption(
     cause = _LIMITS.get(result["stop_reason"], "a signal")
     terminal.warn(f"Captioning was stopped by {cause}. To caption the rest, run the command again.")
     return ExitCode.UNFINISHED
+
+
+@contextlib.contextmanager
+def _stopping_as_by_ctrl_c() -> Iterator[None]:
+    """Make a kill or a closed terminal cancel the request and delete its uploads too. No guard does that later."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored
+                signal.signal(number, signal.default_int_handler)
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _short_name(file: str, folders: list[str]) -> str:
+    """Name a file from its dataset's folder on. With several of those, the name starts with that folder's."""
+    path = Path(file)
+    folder = next((folder for folder in map(Path, folders) if path.is_relative_to(folder)), path.parent)
+    return str(path.relative_to(folder.parent if len(folders) > 1 else folder))
 
 
 def _rows(offer: CaptionOffer) -> dict[str, str]:

@@ -5,6 +5,8 @@ import json
 import math
 import secrets
 import signal
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -44,7 +46,7 @@ _QUOTE_MULTIPLE = 5  # the default time limit, which is there to end a request t
 _MIN_RUN_SECONDS = 60
 _MAX_QUEUE_SECONDS = 3600
 _LOCAL_POLL_SECONDS = 0.2
-_SOURCE_PARAMS = {"dataset_path", "dataset_files", "config"}
+_SOURCE_PARAMS = {"dataset_path", "dataset_files", "datasets", "config"}
 
 
 class LocalPlace:
@@ -171,7 +173,14 @@ class EndpointPlace:
             yield
         finally:
             if not remove_uploads(self._services, access, list(uploads)):
-                self._draft.warnings.append(f"Delete the pictures' copies from {access.url}/{SHARED_NAME} yourself.")
+                self._warn_of_uploads(access, list(uploads))
+
+    def _warn_of_uploads(self, access: StoreAccess, keys: list[str]) -> None:
+        warning = f"The pictures' copies could not be deleted. Delete {', '.join(keys)} in {access.url}/{SHARED_NAME}."
+        if sys.exception():  # There will be no result to carry the warning.
+            warnings.warn(warning, stacklevel=1)
+        else:
+            self._draft.warnings.append(warning)
 
     def _upload(self, access: StoreAccess, uploads: dict[str, Path]) -> None:
         with contextlib.closing(self._services.open_store(access, SHARED_NAME)) as store:

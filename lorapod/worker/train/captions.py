@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorapod.core.files import atomic_write
 from lorapod.core.redact import Redactor
-from lorapod.data.auto_captions import caption_file_names
+from lorapod.data.auto_captions import caption_file_names, caption_prefixes
 from lorapod.data.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.worker.captioner import caption_items
@@ -61,14 +61,13 @@ def save_captions(
     If `folder` is copied over the dataset, each file lies beside its picture and replaces any old caption.
     """
     files = []
-    for number, dataset in enumerate(datasets, 1):
-        dataset_folder = folder / str(number) if len(datasets) > 1 else folder
+    for dataset, prefix in zip(datasets, caption_prefixes(datasets), strict=True):
         for item, name in caption_file_names(dataset).items():
             if item in captions:
-                path = dataset_folder / (redactor.text(name) if redactor.contains_secret(name) else name)
+                path = folder / prefix / (redactor.text(name) if redactor.contains_secret(name) else name)
                 atomic_write(path, redactor.text(captions[item]).encode())
                 files.append(path)
-    return files
+    return list(dict.fromkeys(files))  # Two subsets may have the same picture.
 
 
 def _picture_key(item: Item, digests: Mapping[Path, str]) -> str:
