@@ -62,7 +62,7 @@ class CaptionReader:
         caption = self._tables.caption_of(picture, own_caption)
         if not own_caption and len(caption.encode()) > self._limits.caption_bytes:
             raise ValueError(f"has a caption that {_too_long(self._limits.caption_bytes)}")
-        return _tidy(caption)
+        return tidy_caption(caption)
 
     @property
     def missing_files(self) -> frozenset[str]:
@@ -138,7 +138,7 @@ class CaptionReader:
         return text
 
 
-def _tidy(caption: str) -> str:
+def tidy_caption(caption: str) -> str:
     """Remove characters that an editor does not show, but that a tokenizer would see."""
     caption = _COLOUR_CODE.sub("", caption)
     return "\n".join(line.rstrip() for line in caption.replace("\xa0", " ").replace("\0", "").split("\n"))

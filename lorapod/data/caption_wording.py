@@ -30,6 +30,7 @@ _PROMPTS: dict[Kind, tuple[str, str]] = {
         "",
     ),
 }
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")  # A file with one would be refused as not text.
 _PLACE = (
     "on|in|at|atop|against|near|next|beside|behind|inside|under|among|amid|between|by|before|over|above|through|"
     "across|along|outside|outdoors|indoors|from"
@@ -94,7 +95,7 @@ class Wording:
 
     def caption(self, answer: str) -> str:
         """Turn the words that the model has put after the opening into the caption."""
-        text = " ".join(answer.split()).lstrip(":, ")
+        text = " ".join(_CONTROL_CHARACTER.sub(" ", answer).split()).lstrip(":, ")
         if self.kind == "plain":
             return text
         sentences = [sentence.rstrip(".!") for sentence in re.split(r"(?<=[.!]) ", text)]

@@ -16,7 +16,7 @@ from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import describe_problem, format_value
 from lorapod.data import toml_keys
-from lorapod.data.caption_files import caption_suffixes
+from lorapod.data.caption_files import caption_suffixes, tidy_caption
 from lorapod.data.listing import Listing, list_folder
 from lorapod.data.origin import Origin
 from lorapod.data.subset import MOST_SUBSETS, Source, Subset
@@ -97,7 +97,10 @@ class _Reader:
         for table in tables:
             problems = list(toml_keys.problems_of(table, self._source))
             self._problems += problems
-            for keys in [] if problems else toml_keys.dataset_keys(table, self._source):
+            if problems:
+                continue
+            table.update({key: tidy_caption(table[key]) for key in toml_keys.CAPTION_PARTS if key in table})
+            for keys in toml_keys.dataset_keys(table, self._source):
                 if len(self._subsets) == MOST_SUBSETS:
                     raise self._error(f"It must have at most {MOST_SUBSETS} subsets and lengths of clips.")
                 self._add(table, keys)
@@ -142,7 +145,9 @@ class _Reader:
         try:
             document = tomllib.loads(read_text(self._paths.toml, _TOML_BYTES))
         except (ValueError, RecursionError) as error:
-            raise self._error(f"It is not valid TOML ({error}). Put any Windows path in single quotes.") from None
+            raise self._error(
+                f"It is not valid TOML ({error}). Fix that line. A Windows path needs single quotes."
+            ) from None
         general = document.pop("general", {})
         datasets = document.pop("datasets", [])
         self._problems += [f"{format_value(key)} is outside [general] and [[datasets]]. Remove it." for key in document]

@@ -29,7 +29,8 @@ SAME_AS = {
 FOLDERS = ("image_dir", "image_directory", "video_directory")
 TABLES = ("metadata_file", "image_jsonl_file", "video_jsonl_file")
 PARTNER_FOLDERS = ("control_directory", "conditioning_data_dir")
-_TEXTS = (*FOLDERS, *TABLES, *PARTNER_FOLDERS, "class_tokens", "caption_prefix", "caption_suffix")
+CAPTION_PARTS = ("caption_prefix", "class_tokens", "caption_suffix")
+_TEXTS = (*FOLDERS, *TABLES, *PARTNER_FOLDERS, *CAPTION_PARTS)
 _CONTROL_RESOLUTIONS = ("control_resolution", "qwen_image_edit_control_resolution")
 # lorapod has its own buckets, resizing and cache, and reads each clip's frame rate from its file.
 HARMLESS = frozenset(
@@ -74,7 +75,7 @@ def problems_of(table: Mapping[str, Any], source: Source) -> Iterator[str]:
             yield f"{setting} must be text. Put it in quotes."
         elif key in _CONTROL_RESOLUTIONS and not _is_the_models_control_size(value, source):
             yield f"{setting} is not supported. Remove it, as the model decides the size of control images."
-        elif key == "batch_size" and value != source.process.train.batch_size and not source.gives_batch_size:
+        elif key == "batch_size" and str(value) != str(source.process.train.batch_size) and not source.gives_batch_size:
             yield (
                 f"{setting} differs from the job's {source.process.train.batch_size}, which holds for all datasets. "
                 f"Set {param_name('batch_size')} to the one that you want."
@@ -89,7 +90,7 @@ def dataset_keys(table: Mapping[str, Any], source: Source) -> list[dict[str, Any
     keys = {SAME_AS[key]: value for key, value in table.items() if key in SAME_AS and SAME_AS[key] != "num_frames"}
     if "resolution" in keys:
         keys["resolution"] = _side_of(keys["resolution"])
-    caption = " ".join(filter(None, (table.get(key) for key in ("caption_prefix", "class_tokens", "caption_suffix"))))
+    caption = " ".join(filter(None, map(table.get, CAPTION_PARTS)))
     if caption:
         keys["default_caption"] = caption
     if "video_directory" in table or "video_jsonl_file" in table:  # The other ways take each video's start.

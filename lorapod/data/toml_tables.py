@@ -16,6 +16,7 @@ from lorapod.core.unicode import replace_invalid
 from lorapod.core.validation import format_value
 from lorapod.data import images
 from lorapod.data.caption_columns import CAPTION_COLUMNS, first_of
+from lorapod.data.caption_files import tidy_caption
 from lorapod.data.listing import Listing, in_training_order
 from lorapod.data.subset import Row
 from lorapod.data.text import decode_text
@@ -109,7 +110,7 @@ def _caption_of(row: dict[str, Any]) -> str:
     parts: list[object] = []
     for value in (first_of(row, CAPTION_COLUMNS), row.get("tags")):
         parts += value if isinstance(value, list) else [value]
-    return composed(replace_invalid(", ".join(str(part).strip() for part in parts if part)))
+    return tidy_caption(composed(replace_invalid(", ".join(str(part).strip() for part in parts if part))))
 
 
 def _controls_of(row: dict[str, Any]) -> list[str]:

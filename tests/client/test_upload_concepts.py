@@ -25,7 +25,7 @@ def test_each_concept_keeps_its_words_and_its_repeats(may_inline):
     assert [(each.trigger_word, each.default_caption, each.num_repeats) for each in there.process.datasets] == [
         ("ann4", "a photo", 2),
         ("b0b", "a man", 1),
-        ("", "", 1),
+        (None, "", 1),
     ]
 
 

@@ -50,3 +50,7 @@ def test_a_trigger_word_is_kept_as_it_is_typed():
     trigger = r"Dr. J\1 (hair)"
     assert Wording("subject", trigger).caption("a man on a hill. He waves.") == f"{trigger} on a hill. {trigger} waves."
     assert Wording("style").caption("a sketch of a hill.") == "a hill."
+
+
+def test_a_caption_has_no_control_characters():
+    assert Wording("plain").caption("A dog\x06 on grass.") == "A dog on grass."

@@ -99,7 +99,7 @@ def test_a_changed_key_makes_another_job():
         (one_subset(folder="gone"), 'image_dir "gone" is not in the dataset'),
         (one_subset(folder="C:/cats/img") + one_subset(folder="C:/dogs/img"), "both lead to img"),
         ("learning_rate = 1\n" + one_subset(), "is outside [general]"),
-        ('[[datasets]]\nimage_directory = "C:\\Users\\a"', "Windows path in single quotes"),
+        ('[[datasets]]\nimage_directory = "C:\\Users\\a"', "Windows path needs single quotes"),
         ("[[datasets]]\nresolution = 512", "names no files"),
         ("[[datasets]]\n[datasets.subsets]\nimage_dir = 'img'", "Write [[datasets.subsets]]"),
     ],
@@ -224,3 +224,8 @@ def test_a_jsonl_file_has_its_captions_under_any_usual_key_and_others_are_listed
     job = scanned()
     assert items_of(job) == [("a.png", "a cat", 1, False)]
     assert [entry["file"] for entry in job.report["skipped"]] == ["a.txt"]
+
+
+def test_a_no_break_space_is_a_space_and_a_number_may_have_quotes():
+    write("img/a.png", texts={"set.toml": one_subset("class_tokens = 'ohwx\xa0woman'\nbatch_size = '1'")})
+    assert items_of(scanned()) == [("img/a.png", "ohwx woman", 1, False)]

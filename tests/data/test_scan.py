@@ -28,6 +28,7 @@ def test_the_report():
     photo(DATA / "5_cat" / "b.webp", which=1, caption=" ")
     (DATA / "5_cat" / "loop").symlink_to(DATA.absolute())
     common = {"kind": "image", "height": 64, "frames": 1, "controls": [], "mask": None}
+    common |= {"seconds": None, "control_files": [], "dataset": 0, "trigger_word": "ohwx", "is_reg": False, "notes": []}
     assert report(default_caption="default", trigger_word="ohwx") == {
         "count": 2,
         "held_out": [],
