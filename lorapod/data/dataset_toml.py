@@ -16,13 +16,13 @@ from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import describe_problem, format_value
 from lorapod.data import toml_keys
-from lorapod.data.caption_files import caption_suffixes
+from lorapod.data.caption_files import caption_suffixes, tidy_caption
 from lorapod.data.listing import Listing, list_folder
 from lorapod.data.origin import Origin
 from lorapod.data.subset import MOST_SUBSETS, Source, Subset
 from lorapod.data.toml_paths import TomlPaths, name_in
 from lorapod.data.toml_tables import read_table, read_text
-from lorapod.data.walk import plain_name
+from lorapod.data.walk import plain_name, stem_of
 
 _TOML_BYTES = 2**20
 _DATASETS = re.compile(r"^\s*(\[\[\s*datasets\b|datasets\s*=\s*\[\s*\{)", re.MULTILINE)
@@ -97,13 +97,16 @@ class _Reader:
         for table in tables:
             problems = list(toml_keys.problems_of(table, self._source))
             self._problems += problems
-            for keys in [] if problems else toml_keys.dataset_keys(table, self._source):
+            if problems:
+                continue
+            table.update({key: tidy_caption(table[key]) for key in toml_keys.CAPTION_PARTS if key in table})
+            for keys in toml_keys.dataset_keys(table, self._source):
                 if len(self._subsets) == MOST_SUBSETS:
                     raise self._error(f"It must have at most {MOST_SUBSETS} subsets and lengths of clips.")
                 self._add(table, keys)
         if self._problems:
             raise self._error(*dict.fromkeys(self._problems))
-        first, *others = self._subsets
+        first, *others = map(self._with_sharers, self._subsets)
         return [replace(first, problems=self._whole.problems, warnings=[self._summary(tables)]), *others]
 
     def left_out(self, everything: Listing) -> dict[str, str]:
@@ -113,12 +116,23 @@ class _Reader:
         for subset in self._subsets:
             used |= {*subset.listing.media, *subset.listing.captions, *subset.listing.tables, *subset.listing.bad}
             used |= {name for row in subset.rows.values() for name in row.controls}
-        partner_roots = (path for subset in self._subsets for path in [*subset.control_roots, subset.mask_root] if path)
-        partners = tuple(f"{name_in(root, path)}/" for path in partner_roots)
-        names = [*everything.pictures, *everything.tables, *everything.bad]
+        partners = tuple(f"{name_in(root, path)}/" for subset in self._subsets for path in subset.partner_roots)
+        stems = {stem_of(name) for subset in self._subsets for name in subset.rows}
+        beside_rows = [name for name in everything.captions if stem_of(name) in stems]
+        names = [*everything.pictures, *everything.tables, *everything.bad, *beside_rows]
         unused = [name for name in names if name not in used and not name.startswith(partners)]
         others = {name: reason for name, reason in everything.skipped.items() if name in everything.tomls}
         return dict.fromkeys(unused, f"{self._name} does not name this file or its folder") | others
+
+    def _with_sharers(self, subset: Subset) -> Subset:
+        """Tell a subset which other pictures take their controls or masks from the same folders."""
+        sharers = {}
+        for root in subset.partner_roots:
+            pictures = (
+                name for other in self._subsets if root in other.partner_roots for name in other.listing.pictures
+            )
+            sharers[root] = [name for name in pictures if name not in subset.listing.media]
+        return replace(subset, sharers=sharers)
 
     def _error(self, *problems: str) -> JobError:
         heading = f"{self._name} cannot be used."
@@ -131,7 +145,9 @@ class _Reader:
         try:
             document = tomllib.loads(read_text(self._paths.toml, _TOML_BYTES))
         except (ValueError, RecursionError) as error:
-            raise self._error(f"It is not valid TOML ({error}). Put any Windows path in single quotes.") from None
+            raise self._error(
+                f"It is not valid TOML ({error}). Fix that line. A Windows path needs single quotes."
+            ) from None
         general = document.pop("general", {})
         datasets = document.pop("datasets", [])
         self._problems += [f"{format_value(key)} is outside [general] and [[datasets]]. Remove it." for key in document]
@@ -159,7 +175,8 @@ class _Reader:
         subset = replace(
             self._whole,
             settings=settings,
-            origin=Origin(keys=applied, reads_folder_names=False),
+            origin=Origin(keys=applied, reads_folder_names=False, subject=table.get("class_tokens", "")),
+            pairs_by_name=self._source.model.needs_controls,
             caption_affixes=(table.get("caption_prefix", ""), table.get("caption_suffix", "")),
             problems=(),
         )
