@@ -28,6 +28,8 @@ _BLEND_ERROR = 0.3  # how far a blend's frames may lie from a mix of its ends, a
 _BLANK_DEVIATION = 3  # of 255
 _SAME_SCENE_CORRELATION = 0.6
 _BLACK = 4  # of 255
+_BAR_LEVELS = 8  # of 255: how far the bars around a picture may stray from their colour
+_MIN_PICTURE_SHARE = 0.1  # Less is a small thing on a plain ground.
 
 
 class SceneFinder:
@@ -44,6 +46,7 @@ class SceneFinder:
         self._graph.configure()
         self._pixels = bytearray()
         self._changes: list[float] = []
+        self._is_picture = np.ones(_SIDE * _SIDE, bool)  # for each pixel of a thumbnail
 
     def add(self, frame: Any) -> None:
         import av
@@ -56,6 +59,7 @@ class SceneFinder:
 
     def scenes(self, times: Sequence[float], forced_cuts: Iterable[int] = ()) -> list[range]:
         """Return the frames of each scene. Those of dissolves and fades belong to none."""
+        self._leave_out_bars()
         count = len(times)
         bounds = sorted({0, count, *self._cuts(times), *(cut for cut in forced_cuts if cut < count)})
         scenes = []
@@ -79,9 +83,23 @@ class SceneFinder:
         values = _SIDE * _SIDE * 3
         return np.frombuffer(self._pixels, np.uint8, values, index * values).astype(np.float32)
 
+    def _picture(self, index: int) -> NDArray[np.float32]:
+        """Return a thumbnail's pixels without its bars, in the shape (pixel, rgb)."""
+        return self._thumbnail(index).reshape(-1, 3)[self._is_picture]
+
+    def _leave_out_bars(self) -> None:
+        """Find plain bars, such as those around a wide video in an upright post. They make any two shots look alike."""
+        pixels = np.frombuffer(self._pixels, np.uint8).reshape(-1, _SIDE * _SIDE, 3)  # (frame, pixel, rgb)
+        corner = pixels[0, 0].astype(np.int16)
+        strays = np.maximum(pixels.max(axis=0) - corner, corner - pixels.min(axis=0)).max(axis=1)
+        is_picture = strays > _BAR_LEVELS
+        if is_picture.mean() >= _MIN_PICTURE_SHARE:
+            self._is_picture = is_picture
+
     def _cuts(self, times: Sequence[float]) -> list[int]:
         """Return the first frame after each hard cut."""
-        changes = self._changes[: len(times)]
+        share = float(self._is_picture.mean())
+        changes = [change / share for change in self._changes[: len(times)]]
         cuts = []
         flash_end = 0
         for index, change in enumerate(changes):
@@ -101,11 +119,11 @@ class SceneFinder:
 
     def _end_of_flash(self, index: int, end: int) -> int:
         """Return the frame before `end` at which the scene is back after a flash at `index`, or 0 if it is none."""
-        before, lit = self._thumbnail(index - 1), self._thumbnail(index)
+        before, lit = self._picture(index - 1), self._picture(index)
         if lit.mean() < before.mean() + _FLASH_LEVELS:
             return 0
         jump = _change(before, lit)
-        return next((later for later in range(index + 1, end) if _change(before, self._thumbnail(later)) < jump / 2), 0)
+        return next((later for later in range(index + 1, end) if _change(before, self._picture(later)) < jump / 2), 0)
 
     def _blends(self, times: Sequence[float], first: int, end: int) -> set[int]:
         """Return the frames between two cuts that are part of a dissolve or a fade."""
@@ -121,11 +139,11 @@ class SceneFinder:
 
     def _is_blend(self, start: int, reach: int) -> bool:
         """Tell whether the frame after `reach` frames is an even mix of two unlike pictures, that far to each side."""
-        before, after = self._thumbnail(start), self._thumbnail(start + 2 * reach)
+        before, after = self._picture(start), self._picture(start + 2 * reach)
         change = _change(before, after)
-        if change < _MIN_BLEND or _change(self._thumbnail(start + reach), (before + after) / 2) > _BLEND_ERROR * change:
+        if change < _MIN_BLEND or _change(self._picture(start + reach), (before + after) / 2) > _BLEND_ERROR * change:
             return False
-        details = [pixels.reshape(-1, 3) - pixels.reshape(-1, 3).mean(axis=0) for pixels in (before, after)]
+        details = [pixels - pixels.mean(axis=0) for pixels in (before, after)]
         weaker, stronger = sorted(float(detail.std()) for detail in details)
         if weaker < _BLANK_DEVIATION:  # a fade, unless there was no picture to begin with
             return stronger > 3 * _BLANK_DEVIATION

@@ -52,3 +52,18 @@ def test_no_scene_spans_a_dissolve_or_a_fade(kind, speed, length):
 
     assert 30 <= found[0][1] <= 60 + len(between) // 4
     assert 60 + len(between) * 3 // 4 <= found[-1][0] <= 90 + len(between)
+
+
+def in_bars(frames):
+    return [np.pad(frame, ((96, 96), (24, 24), (0, 0))) for frame in frames]
+
+
+def test_bars_around_the_picture_hide_no_dissolve():
+    before, after = shot(0, 72, 0.25), shot(2, 72, 0.25)
+    found = scenes(in_bars(before[:60] + blend(before[60:], after[:12]) + after[12:]))
+    assert found[0][1] <= 63 < 69 <= found[-1][0]
+
+
+def test_bars_around_the_picture_hide_no_cut():
+    frames = shot(1, 30, 0.25) + shot(1, 30, 0.25, first=14) + shot(2, 30)
+    assert scenes(in_bars(frames)) == [(0, 30), (30, 60), (60, 90)]
