@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.threads import THREADS
+from lorapod.data.bookmarks import BOOKMARKS
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.trained_captions import final_caption
 from lorapod.data.views import View, control_views, mask_view
@@ -60,7 +61,7 @@ def export_items(model: Model, process: ProcessConfig, datasets: Sequence[Scanne
             for size, size_folder in zip(dataset.buckets_of(item, model), size_folders, strict=True):
                 tasks.append((dataset, item, size, size_folder / stem))
     try:
-        with ThreadPoolExecutor(THREADS) as pool:
+        with BOOKMARKS.kept(), ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(lambda task: write(*task), tasks))
     except OSError as error:
         raise JobError(

@@ -5,7 +5,7 @@ import functools
 import io
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -130,7 +130,7 @@ def _is_animated(file: Image.Image) -> bool:
     return file.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(file, "is_animated", False)
 
 
-def animation_frames(path: Path) -> Iterator[Image.Image]:
+def animation_frames(path: Path) -> Generator[Image.Image, None, None]:
     """Yield the open file once at each frame, which Pillow draws over the earlier ones as their disposal says."""
     with _open(path) as file:
         first = 1 if file.info.get("default_image") else 0  # An APNG's still for old viewers is not played.

@@ -9,14 +9,15 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lorapod.core.threads import THREADS
+from lorapod.data.bookmarks import Frame, Frames
 from lorapod.data.containers import opened, packets_of
-from lorapod.data.frames import decoded, decoder_of
+from lorapod.data.frames import as_shown, decoded, decoder_of
 
 _NEAR_START = 120  # frames that are cheaper to decode than to look up
 _LONG_SECONDS = 30  # A longer video is decoded on several threads.
@@ -53,20 +54,27 @@ def all_frames(path: Path, stream: Any) -> Iterator[Any]:
     _keyframes_of(path).marks = marks
 
 
-def frames_from(path: Path, first: int) -> Generator[tuple[int, Any, Any], None, None]:
-    """Yield each frame with its index and its stream, starting at or shortly before the index `first`."""
+def frames_from(path: Path, first: int) -> tuple[int, Frames]:
+    """Return the index at or before `first` where decoding can start, and the frames from there on."""
     keyframe = _keyframe_before(path, first) if first > _NEAR_START else None
     if keyframe is None:
-        with opened(path) as stream:
-            for index, frame in enumerate(decoded(packets_of(stream), stream)):
-                yield index, frame, stream
-        return
+        return 0, _from_start(path)
     start, mark = keyframe
+    return start, _from_keyframe(path, start, mark)
+
+
+def _from_start(path: Path) -> Frames:
+    with opened(path) as stream:
+        for index, frame in enumerate(decoded(packets_of(stream), stream)):
+            yield Frame(index, functools.partial(as_shown, frame, stream))
+
+
+def _from_keyframe(path: Path, start: int, mark: _Mark) -> Frames:
     with _opened_at(path, mark) as (stream, packets):
         # In an open group of pictures, some frames are stored after the keyframe, but shown before it.
         frames = itertools.dropwhile(lambda frame: frame.pts != mark[1], decoded(packets, stream))
         for index, frame in enumerate(frames, start):
-            yield index, frame, stream
+            yield Frame(index, functools.partial(as_shown, frame, stream))
 
 
 def _keyframe_before(path: Path, index: int) -> tuple[int, _Mark] | None:

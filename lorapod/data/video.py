@@ -3,6 +3,7 @@
 import bisect
 import collections
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from lorapod.data import images
+from lorapod.data.bookmarks import BOOKMARKS, Frame, Frames
 from lorapod.data.containers import SUFFIXES, has_video_signature, is_broadcast, opened
 from lorapod.data.frames import as_shown
 from lorapod.data.pixel_budget import DECODING
@@ -27,6 +29,7 @@ __all__ = ["SUFFIXES", "Clip", "count_frames", "decoding", "is_clip", "probe_cli
 _FRAMES_HELD = 3  # how many pictures a clip counts as, since a decoder keeps earlier frames
 _BLANK_RANGE = 24  # of 255
 _CLOCK_SLACK = 0.002  # seconds: some containers round timestamps to a millisecond
+_ANIMATION_SLACK = 0.0055  # seconds: a GIF rounds them to a hundredth
 _CLOCK_JUMP = 1  # seconds: in a broadcast, a longer gap between frames is a jump of the clock
 _TORN_END = 8  # how many frames may follow the damaged one at which a recording was stopped
 _ASPECT_TOLERANCE = 0.05
@@ -43,6 +46,7 @@ class Clip:
     thumbnail_hashes: tuple[bytes, ...]  # of its first, last and one early frame, except blank ones, as in a fade
     finder: "SceneFinder"
     comment: str = ""  # the container's
+    slack: float = _CLOCK_SLACK  # how far `times` may be off
 
     @property
     def size(self) -> Size:
@@ -67,11 +71,11 @@ class Clip:
     def frames_at(self, fps: float, start: float = 0, end: float | None = None) -> int:
         """Count the frames that the clip gives at `fps` between two times."""
         seconds = (self.seconds if end is None else end) - start
-        return max(1, int((seconds - _CLOCK_SLACK) * fps) + 1)
+        return max(1, int((seconds - self.slack) * fps) + 1)
 
     def by_time(self, count: int, fps: float, start: float = 0) -> list[int]:
         """Choose the frames that are on screen at `count` ticks of `fps`, of which the first is at `start`."""
-        return [bisect.bisect(self.times, start + tick / fps + _CLOCK_SLACK) - 1 for tick in range(count)]
+        return [bisect.bisect(self.times, start + tick / fps + self.slack) - 1 for tick in range(count)]
 
     def spread(self, count: int) -> list[int]:
         """Choose `count` frames, evenly spaced from the first to the last."""
@@ -180,6 +184,7 @@ def _probe_animation(path: Path, most_pixels: int, finder: "SceneFinder") -> Cli
         seconds=seconds,
         thumbnail_hashes=telling_hashes([hashes[0], hashes[len(hashes) // 2], hashes[-1]]),
         finder=finder,
+        slack=_ANIMATION_SLACK,
     )
 
 
@@ -206,20 +211,21 @@ def count_frames(path: Path, fps: float, most_pixels: int, *, at_most: int) -> i
 def read_frames(path: Path, indices: Sequence[int]) -> Iterator[Image.Image]:
     """Yield the frames at ascending `indices`, which may repeat, one at a time."""
     wanted = collections.Counter(indices)
-    if images.is_animation(path):
-        for index, file in enumerate(images.animation_frames(path)):
+    first = indices[0]
+    start, frames = (0, _animation_frames(path)) if images.is_animation(path) else frames_from(path, first)
+    with BOOKMARKS.resumed(path, range(start, first + 1), frames) as decoder:
+        for index, show in decoder:
             if index in wanted:
-                yield from [images.read_current_frame(file)] * wanted.pop(index)
+                yield from [show()] * wanted.pop(index)
             if not wanted:
                 return
-    else:
-        with contextlib.closing(frames_from(path, indices[0])) as frames:
-            for index, frame, stream in frames:
-                if index in wanted:
-                    yield from [as_shown(frame, stream)] * wanted.pop(index)
-                if not wanted:
-                    return
-    raise ValueError(f"it ends before frame {min(wanted) + 1}")
+        raise ValueError(f"it ends before frame {min(wanted) + 1}")
+
+
+def _animation_frames(path: Path) -> Frames:
+    with contextlib.closing(images.animation_frames(path)) as files:
+        for index, file in enumerate(files):
+            yield Frame(index, functools.partial(images.read_current_frame, file))
 
 
 def decoding(path: Path) -> contextlib.AbstractContextManager[None]:

@@ -20,6 +20,7 @@ from lorapod.client.upload.resize import TrainingSizes, shrink_image
 from lorapod.core.files import sha256
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.data import images, pack_note
+from lorapod.data.bookmarks import BOOKMARKS
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.pairs import TARGET
 from lorapod.data.walk import folded, stem_of
@@ -160,7 +161,7 @@ def _write_zip(files: list[_PackedFile], path: Path) -> None:
         return file.name, file.load()
 
     originals: dict[str, str] = {}
-    with zipfile.ZipFile(path, "w") as archive:
+    with BOOKMARKS.kept(), zipfile.ZipFile(path, "w") as archive:
         for name, content in prefetched(load, files, ahead=THREADS, threads=THREADS):
             info = zipfile.ZipInfo(name)  # Its date is fixed, which keeps the archive reproducible.
             originals |= content.originals
