@@ -11,9 +11,10 @@ from typing import Any
 SUFFIXES = frozenset(
     {".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv", ".3gp"}
     | {".m2ts", ".mpg", ".mpeg", ".vob", ".ogv", ".mxf", ".dv", ".rmvb", ".y4m", ".h264", ".hevc"}
+    | {".qt", ".f4v", ".3g2", ".divx", ".m2v", ".264", ".265", ".h265", ".nut"}
 )
 # Other formats include playlists, through which FFmpeg would read any file or address.
-_FORMATS = "mov,matroska,avi,asf,flv,mpegts,mpeg,mpegvideo,ogg,mxf,dv,rm,ivf,yuv4mpegpipe,h264,hevc"
+_FORMATS = "mov,matroska,avi,asf,flv,mpegts,mpeg,mpegvideo,ogg,mxf,dv,rm,ivf,nut,yuv4mpegpipe,h264,hevc"
 _SIGNATURES = (
     b"\x1a\x45\xdf\xa3",  # Matroska and WebM
     b"FLV",
@@ -60,12 +61,14 @@ def opened(path: Path) -> Iterator[Any]:
     except av.FFmpegError as error:
         if container is None and error.errno == errno.EINVAL:  # what FFmpeg says of a format that is not on the list
             raise ValueError("it is a playlist, sound, or video in a rare format, which can be saved as MP4") from error
-        if container is None and isinstance(error, av.InvalidDataError):
-            raise ValueError("it is incomplete, damaged, or no video") from error
+        if isinstance(error, av.InvalidDataError | av.EOFError):
+            cause = "it is incomplete, damaged, or no video" if container is None else "it is cut off or damaged"
+            raise ValueError(cause) from error
         raise ValueError(error.strerror) from error
 
 
 def _video_stream(container: Any) -> Any:
+    from av.codec.context import Flags
     from av.stream import Disposition
 
     moving = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
@@ -75,6 +78,7 @@ def _video_stream(container: Any) -> Any:
     stream = best if best in moving else moving[0]
     if stream.codec_context is None:
         raise ValueError("its video is encrypted or has an unknown codec")
+    stream.codec_context.flags |= Flags.unaligned  # Otherwise FFmpeg keeps a left margin that the codec crops away.
     return stream
 
 

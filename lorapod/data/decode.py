@@ -13,6 +13,7 @@ from lorapod.core.unicode import is_valid_unicode
 from lorapod.data import images, video
 from lorapod.data.flaws import Flaw
 from lorapod.data.items import Item, Picture
+from lorapod.data.unreadable import cause_of
 from lorapod.data.walk import plain_name, repeats_of
 from lorapod.data.windows import as_item, cut_clip
 from lorapod.models import Model
@@ -68,10 +69,10 @@ def decode_item(
         return BadFile(str(error))
     except UnidentifiedImageError:
         if candidate.has_media_suffix:
-            return BadFile("is not an image or clip that can be read: replace or remove it")
+            return BadFile(cause_of(candidate.path) or "is not an image or clip that can be read: replace or remove it")
         return None
     except images.ERRORS as error:
-        return BadFile(f"cannot be decoded ({str(error).strip()}): replace or remove it")
+        return BadFile(cause_of(candidate.path) or f"cannot be decoded ({str(error).strip()}): replace or remove it")
 
 
 def _decode(candidate: Candidate, model: Model, dataset: DatasetConfig, most_pixels: int) -> DecodedItem | SkippedFile:

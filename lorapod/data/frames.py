@@ -1,19 +1,23 @@
 """A clip's frames as a player shows them."""
 
+import contextlib
 import functools
+import io
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from lorapod.data import boxes, images
 from lorapod.data.colour_space import SRGB, from_code_points
 from lorapod.models.sizes import Size
 
 _UNSPECIFIED = 2  # FFmpeg's number for a colour matrix that the file does not state
+# The colour matrices that FFmpeg's scaler cannot convert.
+_UNREAD_MATRICES = {8: "YCgCo", 10: "constant-luminance BT.2020", 14: "ICtCp", 15: "Dolby Vision's IPT"}
 _CODECS_WITH_SEI = ("h264", "hevc")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop the alpha
 
@@ -23,6 +27,7 @@ class _Track(NamedTuple):
 
     crop: boxes.Rectangle | None
     matrix: bytes | None
+    profile: bytes | None = None
 
 
 def decoded(packets: Iterable[Any], stream: Any) -> Iterator[Any]:
@@ -35,7 +40,7 @@ def decoder_of(stream: Any) -> Callable[[Any], list[Any]]:
     """Return a function from a packet to its frames. They keep the transparency that WebM stores beside them."""
     import av
 
-    codec = stream.codec_context.codec.canonical_name
+    codec = _codec_of(stream)
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
     if not (has_alpha and codec in _ALPHA_DECODERS):
         return lambda packet: packet.decode()
@@ -48,7 +53,11 @@ def decoder_of(stream: Any) -> Callable[[Any], list[Any]]:
 def as_shown(frame: Any, stream: Any) -> Image.Image:
     """Convert a frame to a picture that is cropped, upright, in sRGB, with square pixels and with no transparency."""
     track = _track_of(stream, (frame.width, frame.height))
-    image = _in_srgb(_deinterlaced(frame), _side_data(frame, "ICC_PROFILE"))
+    if _codec_of(stream) == "png":  # Its profile has a name. PyAV 18 frees that twice, which crashes the process.
+        frame = _filtered(frame, "sidedata", mode="delete", type="ICC_PROFILE")
+    # An interlaced frame is rebuilt from its first field, since the second one shows a later moment.
+    whole = _filtered(frame, "estdif", mode="frame") if frame.interlaced_frame else frame
+    image = _in_srgb(whole, _side_data(frame, "ICC_PROFILE") or track.profile)
     if track.crop:
         image = image.crop(track.crop)
     aspect = stream.sample_aspect_ratio  # FFmpeg puts a display matrix's stretch into this too
@@ -58,9 +67,13 @@ def as_shown(frame: Any, stream: Any) -> Image.Image:
     return _turned(image, matrix) if matrix else image
 
 
+def _codec_of(stream: Any) -> str:
+    return str(stream.codec_context.codec.canonical_name)
+
+
 def _track_of(stream: Any, size: Size) -> _Track:
     demuxer = stream.container.format.name.partition(",")[0]
-    if demuxer not in ("mov", "matroska") and stream.codec_context.codec.canonical_name not in _CODECS_WITH_SEI:
+    if demuxer not in ("mov", "matroska") and _codec_of(stream) not in (*_CODECS_WITH_SEI, "png"):
         return _Track(None, None)
     path = Path(stream.container.name)
     status = path.stat()
@@ -69,7 +82,7 @@ def _track_of(stream: Any, size: Size) -> _Track:
 
 @functools.lru_cache(maxsize=64)
 def _read_track(path: Path, demuxer: str, index: int, size: Size, _version: tuple[int, int]) -> _Track:
-    """Read a clip's crop, and its first frame's matrix. H.264 and HEVC may state that once, for all later frames."""
+    """Read a clip's crop, and its first frame's matrix or profile. H.264 and HEVC may state a matrix only once."""
     import av
 
     with av.open(str(path), format=demuxer, metadata_errors="ignore") as container:
@@ -79,12 +92,14 @@ def _read_track(path: Path, demuxer: str, index: int, size: Size, _version: tupl
             crop = boxes.mp4_crop(path, index, size)
         elif demuxer == "matroska":
             crop = boxes.matroska_crop(path, [video.index for video in container.streams.video].index(index), size)
-        if stream.codec_context.codec.canonical_name not in _CODECS_WITH_SEI:
-            return _Track(crop, None)
-        try:
-            return _Track(crop, _side_data(next(container.decode(stream)), "DISPLAYMATRIX"))
-        except (av.FFmpegError, StopIteration):  # The code that reads the frames judges a damaged start.
-            return _Track(crop, None)
+        # The code that reads the frames judges a damaged start.
+        with contextlib.suppress(av.FFmpegError, StopIteration, *images.ERRORS):
+            if _codec_of(stream) in _CODECS_WITH_SEI:
+                return _Track(crop, _side_data(next(container.decode(stream)), "DISPLAYMATRIX"))
+            if _codec_of(stream) == "png":
+                first = PngImagePlugin.PngImageFile(io.BytesIO(bytes(next(container.demux(stream)))))
+                return _Track(crop, None, first.info.get("icc_profile"))
+        return _Track(crop, None)
 
 
 def _side_data(frame: Any, kind: str) -> bytes | None:
@@ -92,10 +107,8 @@ def _side_data(frame: Any, kind: str) -> bytes | None:
     return None if data is None else bytes(data)
 
 
-def _deinterlaced(frame: Any) -> Any:
-    """Rebuild an interlaced frame from its first field, since the second one shows a later moment."""
-    if not frame.interlaced_frame:
-        return frame
+def _filtered(frame: Any, name: str, **options: str) -> Any:
+    """Pass one frame through an FFmpeg filter."""
     import av
 
     graph = av.filter.Graph()
@@ -107,7 +120,7 @@ def _deinterlaced(frame: Any) -> Any:
         colorspace=str(frame.colorspace),
         range=str(frame.color_range),
     )
-    graph.link_nodes(source, graph.add("estdif", mode="frame"), graph.add("buffersink")).configure()
+    graph.link_nodes(source, graph.add(name, **options), graph.add("buffersink")).configure()
     graph.vpush(frame)
     graph.vpush(None)
     return graph.vpull()
@@ -115,6 +128,8 @@ def _deinterlaced(frame: Any) -> Any:
 
 def _in_srgb(frame: Any, profile: bytes | None) -> Image.Image:
     space = from_code_points(frame.color_primaries, frame.color_trc)
+    if frame.colorspace in _UNREAD_MATRICES:
+        raise ValueError(f"its colours are stored as {_UNREAD_MATRICES[frame.colorspace]}; export it in BT.709")
     matrix = None
     if frame.colorspace == _UNSPECIFIED and not (frame.format.is_rgb or frame.format.has_palette):
         # FFmpeg would take BT.601's matrix. Players go by the primaries and the size.

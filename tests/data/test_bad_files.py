@@ -14,7 +14,7 @@ from tests.support.media import photo
 def test_the_result_lists_the_bad_files():
     photo(Path("data/good.png"))
     write_folder("data", {"empty.jpg": b""})
-    reason = "the file is not an image or clip that can be read: replace or remove it"
+    reason = "the file is empty: copy or download it again"
     for more in ({}, {"mask_path": "missing"}):
         result = inspect(dataset_path="data", **more)
         assert (result["code"], result["files"]) == ("dataset", [{"file": "empty.jpg", "reason": reason}])

@@ -31,6 +31,8 @@ def test_containers_are_known_by_their_content():
         "g.mxf": ("mxf", "mpeg2video"),
         "h.ogv": ("ogg", "libvpx"),
         "i.h264": ("h264", "libx264"),
+        "i2.264": ("h264", "libx264"),
+        "i3.nut": ("nut", "libx264"),
     }
     for name, (container, codec) in kinds.items():
         write_video(Path("data", name), shot(0, 10), codec, fps=25, container=container)
@@ -126,7 +128,7 @@ def test_a_late_frame_is_read_without_decoding_the_earlier_ones():
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
     assert list(video.read_frames(path, [190])) == [expected]
-    with pytest.raises(ValueError, match="Invalid"):
+    with pytest.raises(ValueError, match="cut off or damaged"):
         list(video.read_frames(path, [100]))
 
 
@@ -144,7 +146,7 @@ def test_an_animation_is_a_clip_for_a_video_model_and_a_picture_for_others(name)
 
     assert (*clip.times, clip.seconds) == pytest.approx((0, 0.06, 0.19, 0.29, 0.35, 0.6))
     shown = [round(frame.getpixel((0, 0))[0] / 8) for frame in video.read_frames(path, clip.by_time(9, 16))]
-    assert shown == [0, 1, 1, 1, 2, 3, 4, 4, 4]
+    assert shown == [0, 1, 1, 2, 2, 3, 4, 4, 4]
     assert items(num_frames=9) == [(name, 9)]
     assert items() == items("flux_dev") == [(name, 1)]
 
@@ -163,3 +165,9 @@ def test_an_apngs_still_for_old_viewers_is_not_played():
     first, *rest = (Image.new("RGB", (32, 32), colour) for colour in ("blue", "red", "lime"))
     first.save("a.png", save_all=True, append_images=rest, default_image=True, duration=100)
     assert [frame.getpixel((0, 0)) for frame in video.read_frames(Path("a.png"), [0, 1])] == [(255, 0, 0), (0, 255, 0)]
+
+
+def test_a_gif_at_the_trained_rate_gives_each_frame_once(tmp_path):
+    first, *rest = map(Image.fromarray, shot(0, 9))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=rest, duration=[60, 70, 60, 60, 60, 70, 60, 60, 60])
+    assert video.probe_clip(tmp_path / "a.gif", MANY).by_time(9, 16) == list(range(9))

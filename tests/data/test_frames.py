@@ -1,12 +1,13 @@
 """Clips whose files say how to show them."""
 
 import struct
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 from av.bitstream import BitStreamFilterContext
-from PIL import Image
+from PIL import Image, ImageCms
 
 from lorapod.data import video
 
@@ -142,3 +143,32 @@ def test_an_interlaced_frame_shows_one_moment(tmp_path):
     fields[1::2] = 200
     path = write(tmp_path / "a.mp4", Image.fromarray(fields), options={"x264-params": "interlaced=1", "qp": "4"})
     assert np.ptp(np.asarray(last_frame(path))) < 8
+
+
+def test_the_codecs_own_crop_counts_on_every_side(tmp_path):
+    path = write(tmp_path / "a.mp4", marked(), options={"x264-params": "crop-rect=10,4,2,6"})
+    assert_shows(path, marked().crop((10, 4, 62, 26)))
+
+
+def test_png_frames_are_shown_through_their_profile(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_and_blue_swapped = profile.replace(b"rXYZ", b"temp").replace(b"bXYZ", b"rXYZ").replace(b"temp", b"bXYZ")
+    renamed = red_and_blue_swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    Image.new("RGB", (64, 32), ORANGE).save(tmp_path / "a.png", icc_profile=renamed)
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("png", rate=16, width=64, height=32)
+        stream.pix_fmt = "rgb24"
+        for index in range(3):
+            packet = av.Packet((tmp_path / "a.png").read_bytes())
+            packet.stream = stream
+            packet.pts = packet.dts = index
+            packet.time_base = Fraction(1, 16)
+            packet.is_keyframe = True
+            container.mux(packet)
+    assert_shows(tmp_path / "a.mov", Image.new("RGB", (64, 32), ORANGE[::-1]))
+
+
+def test_colours_that_cannot_be_converted_are_named(tmp_path):
+    path = write(tmp_path / "a.mp4", marked(), options={"x264-params": "colormatrix=YCgCo"})
+    with pytest.raises(ValueError, match="stored as YCgCo"):
+        video.probe_clip(path, 10**7)

@@ -120,7 +120,7 @@ def test_every_problem_is_named_in_one_message_and_bad_files_can_be_skipped():
         "Make Plain Text",
         "cut.jpg cannot be decoded",
         "cut.mp4",
-        "empty.jpg is not an image",
+        "empty.jpg is empty",
         "text.mp4",
         "broken.png is a broken link",
     ):
