@@ -4,7 +4,7 @@ params:
   name: motion
   dataset_path: ./clips
   default_caption: the camera circles once around the subject
-  num_frames: 33 # the first 2.1 seconds of each clip
+  num_frames: 33 # clips of 2.1 seconds
   resolution: 480 # an area of 480x480 pixels, which is 640x352 for a 16:9 clip
   sample_prompts:
     - a teapot on a table, the camera circles once around the subject

@@ -17,14 +17,12 @@ from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import DEPLOYED_MODEL_VARIABLE, PARAM_PREFIX, absolute_path
 from lorapod.core.urls import is_link
-from lorapod.core.validation import as_list, format_value
+from lorapod.core.validation import format_value
 from lorapod.data import images, video
 from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, proposals
+from lorapod.preflight.single_video import first_source, is_named_as_video, video_params
 
-# Time and memory grow with the frames times their area. These are about two seconds at the area of 480p.
-_VIDEO_FRAMES = 33
-_VIDEO_RESOLUTION = 632
 _MAX_STEM_LENGTH = 40
 
 
@@ -33,7 +31,7 @@ def with_defaults(
 ) -> dict[str, Any]:
     """Return the request with a model, and with the settings that a single video needs to be trained."""
     parsed = parse_request({key: value for key, value in request.items() if key != "runpod"}, {})
-    source = parsed.params.dataset_path or next((entry.path for entry in parsed.params.datasets or []), "")
+    source = first_source(parsed.params)
     is_video = _is_video(source)
     if parsed.named_model is None:
         key = forced_model or default_model(services, endpoint)
@@ -46,8 +44,8 @@ def with_defaults(
     if model.kind != "video":
         keys = ", ".join(other.key for other in proposals("video"))
         raise JobError("invalid_request", f"{_takes_no_clips(model)} Set {param_name('model')} to one of {keys}.")
-    video_params = _video_params(model, parsed.params, source, services.settings.limits.pixels)
-    return request | {"params": request["params"] | video_params}
+    chosen = _video_params(model, parsed.params, source, services.settings.limits.pixels)
+    return request | {"params": request["params"] | chosen}
 
 
 def default_model(services: Services, endpoint: str | None) -> str | None:
@@ -96,27 +94,22 @@ def _takes_no_clips(model: Model) -> str:
 
 
 def _is_video(source: str) -> bool:
-    if is_link(source):
-        return source.partition("?")[0].lower().endswith((*video.SUFFIXES, ".ts", ".mts"))
-    path = absolute_path(source)
-    if os.path.isfile(path) and os.access(path, os.R_OK) and video.is_clip(path):  # noqa: PTH113 (never raises)
+    if is_named_as_video(source):
         return True
-    return path.suffix.lower() in video.SUFFIXES and not os.path.isdir(path)  # noqa: PTH112 (never raises)
+    if is_link(source):
+        return False
+    path = absolute_path(source)
+    return os.path.isfile(path) and os.access(path, os.R_OK) and video.is_clip(path)  # noqa: PTH113 (never raises)
 
 
 def _video_params(model: Model, params: Params, source: str, most_pixels: int) -> dict[str, Any]:
-    """Return the frames and the resolution for a single video. A request that sets the frames is left as it is."""
-    dataset = parse_process(merge_params(load_preset(model), params), "params.config.").datasets[0]
-    configs = as_list((params.config or {}).get("datasets") or [])
-    config_sets_frames = dataset.num_frames > 1 and any(config.get("num_frames") for config in configs)
-    if config_sets_frames or params.num_frames:
-        return {}
-    frames = _VIDEO_FRAMES
-    if not is_link(source):
+    """Return the settings for a single video, with fewer frames if it is short."""
+    chosen = video_params(model, params)
+    if chosen and not is_link(source):
+        fps = parse_process(merge_params(load_preset(model), params), "params.config.").datasets[0].fps
         with contextlib.suppress(*images.ERRORS, images.TooLargeError):  # The scan reports a video that cannot be read.
-            available = video.count_frames(absolute_path(source), dataset.fps, most_pixels, at_most=frames)
+            available = video.count_frames(absolute_path(source), fps, most_pixels, at_most=chosen["num_frames"])
             fitting = model.spec.latent.frames_within(available)
-            frames = fitting if fitting > 1 else frames
-    if params.resolution or any(config.get("resolution") for config in configs):
-        return {"num_frames": frames}
-    return {"num_frames": frames, "resolution": _VIDEO_RESOLUTION}
+            if fitting > 1:
+                chosen["num_frames"] = fitting
+    return chosen

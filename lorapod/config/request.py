@@ -224,7 +224,7 @@ class Params(Strict):
     )
     num_frames: Frames | None = _param(
         "For Wan: the number of frames taken from each clip. The default, 1, trains on images only. For "
-        "image-to-video it is 33.",
+        "image-to-video, and for a dataset that is one video, it is 33.",
         "a whole number from 1 to 1001, such as 81",
     )
     seed: Seed | None = _param(

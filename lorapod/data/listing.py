@@ -21,6 +21,10 @@ _UNREAD = {
         (".psd", ".jxl", ".svg", ".pdf", ".exr", ".tga", ".jp2"), "this format is not supported: export it as PNG"
     ),
     **dict.fromkeys(
+        (".ppm", ".pgm", ".qoi", ".pcx", ".hdr", ".dpx", ".dds", ".jxr", ".xcf", ".kra", ".psb"),
+        "this format is not supported: export it as PNG",
+    ),
+    **dict.fromkeys(
         (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), "an archive inside a folder is not unpacked: unpack it first"
     ),
     **dict.fromkeys((".rtf", ".docx", ".doc", ".pages", ".odt"), "captions must be plain text: save it as .txt"),

@@ -32,6 +32,7 @@ from lorapod.data.report import dataset_report
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import OWNER_FILE
 from lorapod.models import Model
+from lorapod.preflight.single_video import first_source, is_named_as_video, video_params
 from lorapod.report.push_to_hub import push_location
 from lorapod.weights.verify import check_local_configs
 
@@ -93,6 +94,8 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
 def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> CheckedJob:
     """Merge the params into the model's preset, and raise for any mistake that shows without the dataset."""
     _check_param_combinations(params)
+    if model.kind == "video" and is_named_as_video(first_source(params)):
+        params = params.model_copy(update=Params(**video_params(model, params)).model_dump(exclude_unset=True))
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import sdpa_kernel
 
 from lorapod.core.threads import THREADS, prefetched
+from lorapod.data.bookmarks import BOOKMARKS
 from lorapod.data.views import Prompt, View
 from lorapod.formats.plan import Plan
 from lorapod.hardware.machine import Ranks
@@ -40,7 +41,8 @@ def fill_cache(
         cache.put(view, {"latents": pooled.unsqueeze(0)})
     # Pixels come first: a file that cannot be decoded should fail before a large text encoder loads.
     if new_views:
-        _encode_views(family, cache, new_views, plan)
+        with BOOKMARKS.kept():
+            _encode_views(family, cache, new_views, plan)
         release_memory(family.device)
     if new_prompts:
         with sdpa_kernel(WITHOUT_CUDNN):

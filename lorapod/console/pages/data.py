@@ -38,6 +38,7 @@ class _GridEntry:
     name: str
     problem: str = ""  # why it is left out of training
     caption: str = ""
+    video: str | None = None  # for a clip that is cut from a longer video: that file's name
     notes: list[str] = field(default_factory=list)
     tile: Tile | None = None  # made only for the page that is shown
 
@@ -226,5 +227,6 @@ def _scanned_entries(scan: ConsoleScan) -> list[_GridEntry]:
             entries.append(_GridEntry(skipped["file"], problem=f"{reason[:1].upper()}{reason[1:]}."))
 
     for item in dataset.items:
-        entries.append(_GridEntry(item.name, caption=item.caption, notes=list(dataset.notes.get(item.name, ()))))
+        notes = list(dataset.notes.get(item.name, ()))
+        entries.append(_GridEntry(item.name, caption=item.caption, video=item.video, notes=notes))
     return entries
