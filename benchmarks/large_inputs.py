@@ -15,9 +15,9 @@ from PIL import Image
 from benchmarks.intake import peak_mebibytes
 from lorapod.client.upload.resize import shrink_image
 from lorapod.config.schema import DatasetConfig, ValidationConfig
-from lorapod.data import images
 from lorapod.data.holdout import with_holdout
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.media import images
 from lorapod.data.views import View
 
 MEMORY_TARGET = 1200  # MiB, however many threads read

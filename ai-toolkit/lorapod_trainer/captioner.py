@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
 from lorapod.core.threads import prefetched
-from lorapod.data.auto_captions import picture_to_caption
+from lorapod.data.captions.auto_captions import picture_to_caption
 from lorapod.formats.caption_task import CaptionTask, PictureToCaption
 from lorapod.process import liveness
 from lorapod_trainer.runtime import devices

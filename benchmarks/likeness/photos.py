@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from benchmarks.learning import Finding
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.formats.scores import COPY
 from lorapod_trainer.scoring.encoder import Features, ImageEncoder
 from lorapod_trainer.scoring.measures import copying, likeness

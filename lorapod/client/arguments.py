@@ -11,7 +11,7 @@ from lorapod.client.upload.request import is_remote_source
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
-from lorapod.data import images, video
+from lorapod.data.media import images, video
 from lorapod.sources.archives import is_archive
 
 _REQUEST_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")

@@ -18,7 +18,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.settings import DEPLOYED_MODEL_VARIABLE, PARAM_PREFIX, absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import format_value
-from lorapod.data import images, video
+from lorapod.data.media import images, video
 from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, proposals
 from lorapod.preflight.single_video import first_source, is_named_as_video, video_params

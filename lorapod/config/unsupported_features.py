@@ -28,9 +28,8 @@ def _each(section: str, names: str, feature: Feature) -> dict[str, Feature]:
     return {f"{section}.{name}".lstrip("."): feature for name in names.split()}
 
 
-def _is_flux_dev(process: ProcessConfig, section: Any) -> bool:
-    """Tell whether the model is FLUX.1 [dev], the only one with a guidance embedding."""
-    return model_of(process).key == "flux_dev"
+def _embeds_guidance(process: ProcessConfig, section: Any) -> bool:
+    return bool(model_of(process).stock_config.get("guidance_embeds"))
 
 
 def _has_controls(process: ProcessConfig, dataset: Any) -> bool:
@@ -128,7 +127,7 @@ FEATURES: Mapping[str, Feature] = {
         Feature("remove it, as the whole LoRA is trained, and the base weights never change"),
     ),
     "train.bypass_guidance_embedding": Feature(
-        "set it to false, as it is meant for Flex models", has_effect=_is_flux_dev
+        "set it to false, as it is meant for Flex models", has_effect=_embeds_guidance
     ),
     "train.ema_config.use_feedback": Feature(
         "remove it, as the average never changes the trained weights", has_effect=lambda process, ema: ema.use_ema
@@ -151,9 +150,6 @@ FEATURES: Mapping[str, Feature] = {
     "model.unet_path": Feature("remove it, and give the weights in model.name_or_path"),
     "model.accuracy_recovery_adapter": Feature("remove it, and write model.qtype as <type>|<adapter>"),
     "model.is_v_pred": Feature(_LOSS),
-    "model.use_flux_cfg": Feature("remove it, as the guidance embedding is always used", has_effect=_is_flux_dev),
-    "model.attn_masking": Feature(
-        "remove it, as FLUX.1 was trained with no attention mask",
-        has_effect=lambda process, model: model_of(process).arch == "flux",
-    ),
+    "model.use_flux_cfg": Feature("remove it, as the guidance embedding is always used", has_effect=_embeds_guidance),
+    "model.attn_masking": Feature("remove it, as FLUX.1 was trained with no attention mask"),
 }

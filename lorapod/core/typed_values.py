@@ -21,7 +21,8 @@ _WORD_KEY = re.compile(
 _TEXT_SECTIONS = ("env", "dataset_files", "model_paths")  # Their keys are the user's own, and every value is text.
 _WHOLE_NUMBER_KEY = re.compile(
     r"(\w+_)?(steps?|every|seed|size|rank|repeats|frames|count|tokens|iters|keep|gb|accumulation|processes)"
-    r"|max_seconds|linear|lokr_factor|resolution|width|height|holdout|patience|min_vcpus_per_gpu|T_max|T_0"
+    r"|max_seconds|max_clips_per_video|subset|linear|lokr_factor|resolution|width|height|holdout|patience|min_vcpus_per_gpu"
+    r"|T_max|T_0"
 )
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _YAML_CONSTANTS = _CONSTANTS | {"yes": True, "on": True, "no": False, "off": False}

@@ -3,8 +3,8 @@
 from fractions import Fraction
 from pathlib import Path
 
-from lorapod.data import images, video
 from lorapod.data.items import Item
+from lorapod.data.media import images, video
 from lorapod.models.sizes import Size
 
 REPRODUCIBLE = {"fflags": "+bitexact"}  # Without it, a file gets FFmpeg's version and random ids.

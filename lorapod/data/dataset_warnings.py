@@ -10,7 +10,7 @@ from lorapod.core.advice import param_with_flag
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.redact import MASK
 from lorapod.data.decode import DecodedItem
-from lorapod.data.flaws import Flaw
+from lorapod.data.media.flaws import Flaw
 from lorapod.models import Model
 from lorapod.models.sizes import bucket_size
 

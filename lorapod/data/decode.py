@@ -10,10 +10,10 @@ from PIL import UnidentifiedImageError
 from lorapod.config.schema import DatasetConfig
 from lorapod.core.advice import param_with_flag
 from lorapod.core.unicode import is_valid_unicode
-from lorapod.data import images, video
-from lorapod.data.flaws import Flaw
 from lorapod.data.items import Item, Picture
-from lorapod.data.unreadable import cause_of
+from lorapod.data.media import images, video
+from lorapod.data.media.flaws import Flaw
+from lorapod.data.media.unreadable import cause_of
 from lorapod.data.walk import plain_name, repeats_of
 from lorapod.data.windows import as_item, cut_clip
 from lorapod.models import Model

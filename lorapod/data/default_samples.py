@@ -11,9 +11,9 @@ from lorapod.config.distilled import previewed_distilled
 from lorapod.config.schema import ProcessConfig, SampleItem
 from lorapod.config.trigger import with_trigger
 from lorapod.core.settings import absolute_path
-from lorapod.data import images, start_picture
+from lorapod.data.captions.trained_captions import caption_room
 from lorapod.data.items import Item, ScannedDataset, is_scorable
-from lorapod.data.trained_captions import caption_room
+from lorapod.data.media import images, start_picture
 from lorapod.models import Model
 
 # With the presets' sizes and cadence, this keeps previews under a tenth of a default job's arithmetic.

@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.errors import JobError
 from lorapod.core.threads import THREADS
-from lorapod.data.bookmarks import BOOKMARKS
+from lorapod.data.captions.trained_captions import final_caption
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.data.trained_captions import final_caption
+from lorapod.data.media.bookmarks import BOOKMARKS
 from lorapod.data.views import View, control_views, mask_view
 from lorapod.data.walk import folded, stem_of
 from lorapod.models import Model

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.data.origin import Origin
+from lorapod.data.layout.origin import SubsetOrigin
 from lorapod.models import Model
 from lorapod.models.sizes import Size, bucket_size
 
@@ -48,7 +48,7 @@ class Item:
 class ScannedDataset:
     settings: DatasetConfig
     source: int = 0  # its place among the request's datasets, which the subsets of one source share
-    origin: Origin = field(default_factory=Origin)
+    origin: SubsetOrigin = field(default_factory=SubsetOrigin)
     items: list[Item]
     skipped: list[dict[str, str]]
     warnings: list[str]

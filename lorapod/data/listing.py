@@ -9,7 +9,8 @@ from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
-from lorapod.data import images, metadata, video
+from lorapod.data.captions import metadata
+from lorapod.data.media import images, video
 from lorapod.data.walk import composed, stem_of, walk
 from lorapod.formats.output_folder import is_preview
 

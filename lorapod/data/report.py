@@ -7,9 +7,9 @@ from typing import Any
 
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import Advice, param_with_flag
+from lorapod.data.captions.trained_captions import long_caption_warnings
 from lorapod.data.dataset_warnings import name_some
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.data.trained_captions import long_caption_warnings
 from lorapod.data.walk import plain_name
 from lorapod.models import Model
 

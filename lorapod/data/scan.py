@@ -14,14 +14,14 @@ from lorapod.core.settings import Settings
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.data import dataset_warnings
 from lorapod.data.bad_files import BadFilesError, as_entries, bad_file_sentences, reasons_of
+from lorapod.data.captions.subset_captions import SubsetCaptions
 from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
 from lorapod.data.holdout import with_holdout
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.data.layout_warnings import layout_warnings
-from lorapod.data.layouts import subsets_of
-from lorapod.data.matching import Matching
-from lorapod.data.subset import Source, Subset
-from lorapod.data.subset_captions import SubsetCaptions
+from lorapod.data.layout.layout_warnings import layout_warnings
+from lorapod.data.layout.layouts import subsets_of
+from lorapod.data.layout.matching import Matching
+from lorapod.data.layout.subset import DatasetSource, Subset
 from lorapod.data.walk import stem_of
 from lorapod.models import Model
 
@@ -55,7 +55,7 @@ def scan_datasets(
     errors: list[tuple[int, JobError]] = []
     skippable: set[tuple[int, str]] = set()
     for index, dataset in enumerate(process.datasets):
-        source = Source(
+        source = DatasetSource(
             settings=settings,
             model=model,
             process=process,
@@ -131,7 +131,7 @@ class _Scan:
     """The scan of one subset. It collects all problems, so that the user hears of them at once."""
 
     def __init__(
-        self, source: Source, subset: Subset, index: int, abandoned: threading.Event, redactor: Redactor
+        self, source: DatasetSource, subset: Subset, index: int, abandoned: threading.Event, redactor: Redactor
     ) -> None:
         self.skippable: list[str] = []  # the bad files that stop the job only for want of skip_bad_files
         self._redactor = redactor

@@ -11,8 +11,8 @@ from PIL import Image
 
 from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
-from lorapod.data import images, video
 from lorapod.data.items import Item, Picture
+from lorapod.data.media import images, video
 from lorapod.models import Model
 from lorapod.models.sizes import Size, capped_size, control_sizes, is_aligned
 

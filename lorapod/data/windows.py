@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from lorapod.config.schema import DatasetConfig
 from lorapod.data.items import Item
-from lorapod.data.video import Clip, telling_hashes
+from lorapod.data.media.video import Clip, telling_hashes
 from lorapod.data.walk import stem_of
 from lorapod.models.spec import LatentSpec
 

@@ -19,10 +19,10 @@ from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
-from lorapod.data.dataset_toml import is_toml_file
 from lorapod.data.items import ScannedDataset
+from lorapod.data.layout.dataset_toml import is_toml_file
+from lorapod.data.layout.subset import OF_THE_SUBJECT
 from lorapod.data.scan import scan_datasets
-from lorapod.data.subset import OF_THE_SUBJECT
 from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest

@@ -9,7 +9,7 @@ from lorapod.config.request import Params
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
-from lorapod.data import video
+from lorapod.data.media import video
 from lorapod.models import Model
 
 # Time and memory grow with the frames times their area. These are about two seconds at the area of 480p.

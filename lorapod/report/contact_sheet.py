@@ -13,7 +13,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from lorapod.data import video
+from lorapod.data.media import video
 
 MAX_SIDE = 8192  # of the sheet, in pixels like the other sizes here
 _TILE_BOX = (768, 384)  # the most that a picture, or a clip's strip of frames, takes

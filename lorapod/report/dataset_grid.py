@@ -7,9 +7,9 @@ from pathlib import Path
 from PIL import Image, ImageOps
 
 from lorapod.config.schema import ProcessConfig
-from lorapod.data import images, video
+from lorapod.data.captions.trained_captions import final_caption
 from lorapod.data.items import Item, Picture, ScannedDataset
-from lorapod.data.trained_captions import final_caption
+from lorapod.data.media import images, video
 from lorapod.models import Model
 from lorapod.models.sizes import Size, is_aligned
 from lorapod.report.sample_grid import spread

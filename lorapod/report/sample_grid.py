@@ -9,9 +9,9 @@ from typing import TypeVar
 from PIL import Image
 
 from lorapod.config.samples import previews_of
-from lorapod.data import start_picture
 from lorapod.data.default_samples import DRIFT_PROMPT
-from lorapod.data.images import read_small_control
+from lorapod.data.media import start_picture
+from lorapod.data.media.images import read_small_control
 from lorapod.formats.records import MAX_PROMPT_LENGTH, SavedLora
 from lorapod.report.summary import LoraFile, TrainingSummary, step_and_prompt_index
 from lorapod.report.thumbnails import Thumbnail, preview_frames

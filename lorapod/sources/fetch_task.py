@@ -13,9 +13,9 @@ from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.unicode import is_valid_unicode
-from lorapod.data.images import is_picture
-from lorapod.data.video import SUFFIXES as CLIP_SUFFIXES
-from lorapod.data.video import is_clip
+from lorapod.data.media.images import is_picture
+from lorapod.data.media.video import SUFFIXES as CLIP_SUFFIXES
+from lorapod.data.media.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
 from lorapod.sources import archives
 from lorapod.sources.folder import BudgetedFolder, SourceError

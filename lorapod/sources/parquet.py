@@ -10,7 +10,7 @@ from typing import Any
 from arro3.core import DataType, Schema
 from arro3.io import read_parquet
 
-from lorapod.data.caption_columns import CAPTION_COLUMNS
+from lorapod.data.captions.caption_columns import CAPTION_COLUMNS
 from lorapod.sources.folder import BudgetedFolder, SourceError
 
 _NOT_A_CAPTION = re.compile(r"file|name|path|url|hash|key|licen[cs]e|(^|_)u?u?id$", re.IGNORECASE)

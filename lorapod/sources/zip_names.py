@@ -9,7 +9,7 @@ import re
 import unicodedata
 import zipfile
 
-from lorapod.data.text import decode_text
+from lorapod.data.captions.text import decode_text
 from lorapod.data.walk import composed, stem_of
 
 _UTF8_FLAG = 0x800

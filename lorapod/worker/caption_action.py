@@ -12,7 +12,7 @@ from lorapod.core.cancellation import StoppedError, run_uninterrupted
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.urls import is_stored
-from lorapod.data.auto_captions import caption_prefixes, wordings_by_item
+from lorapod.data.captions.auto_captions import caption_prefixes, wordings_by_item
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.generated_folder import SHARED_NAME
 from lorapod.preflight.captions import caption_device, check_caption_request, refuse_pairs, refuse_too_many

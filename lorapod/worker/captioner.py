@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lorapod.core.files import file_signatures, sha256
 from lorapod.core.settings import BUNDLED
-from lorapod.data.auto_captions import captioned_frame
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.auto_captions import captioned_frame
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item
 from lorapod.formats.caption_task import CaptionTask, PictureToCaption
 from lorapod.process.installation import trainer_python

@@ -12,8 +12,8 @@ from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import Settings
-from lorapod.data.auto_captions import items_to_caption
 from lorapod.data.bad_files import BadFilesError
+from lorapod.data.captions.auto_captions import items_to_caption
 from lorapod.data.export import export_items, require_new_folder
 from lorapod.data.report import dataset_report
 from lorapod.hardware.device import choose_device

@@ -26,7 +26,7 @@ from lorapod.config.request import parse_request
 from lorapod.config.samples import previews_of
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
-from lorapod.data import video
+from lorapod.data.media import video
 from lorapod.data.views import View
 from lorapod.formats.lora_file import header_of, pretrained_files
 from lorapod.formats.peft_config import peft_config_of

@@ -15,7 +15,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from lorapod.client.upload.clean_picture import clean_picture
 from lorapod.client.upload.resize import shrink_image
 from lorapod.core.errors import JobError
-from lorapod.data import images, video
+from lorapod.data.media import images, video
 from lorapod.preflight import dataset
 from lorapod.run_state import fingerprint
 from tests.client.test_upload import UploadedFiles, each, offered, received

@@ -29,7 +29,7 @@ def test_an_entrys_own_values_win_over_the_params():
     own = {"path": "anna", "trigger_word": "ann4", "default_caption": "a woman", "repeats": 3, "mask_path": "masks"}
     anna, bob, people = datasets_of(datasets=[own, "bob", REG], default_caption="a photo", resolution=64)
     assert (anna.trigger_word, anna.num_repeats, anna.mask_path) == ("ann4", 3, str(Path("masks").absolute()))
-    assert (bob.trigger_word, bob.num_repeats, bob.mask_path) == ("", 1, None)
+    assert (bob.trigger_word, bob.num_repeats, bob.mask_path) == (None, 1, None)
     assert [dataset.default_caption for dataset in (anna, bob, people)] == ["a woman", "a photo", ""]
     assert (people.is_reg, people.resolution) == (True, [64])
 
@@ -47,7 +47,7 @@ def test_the_configs_settings_are_shared_but_not_what_describes_its_own_pictures
     def settings(**params):
         return [(each.flip_x, each.num_repeats, each.trigger_word) for each in datasets_of(config=config, **params)]
 
-    assert settings(dataset_path="anna", datasets=["bob"]) == [(True, 5, "ann4"), (True, 1, "")]
+    assert settings(dataset_path="anna", datasets=["bob"]) == [(True, 5, "ann4"), (True, 1, None)]
     assert settings(datasets=["anna", "bob", REG]) == [(True, 5, "ann4"), (True, 5, "ann4"), (True, 5, "")]
 
 

@@ -6,8 +6,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from lorapod.data import video
-from lorapod.data.bookmarks import BOOKMARKS, Frame
+from lorapod.data.media import video
+from lorapod.data.media.bookmarks import BOOKMARKS, Frame
 from tests.support.footage import shot, write_video
 
 

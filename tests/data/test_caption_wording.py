@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.caption_wording import Wording
 
 SUBJECTS = {
     "sitting on a bench in a park.": "ohwx sitting on a bench in a park.",

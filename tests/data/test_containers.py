@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lorapod.data import video
+from lorapod.data.media import video
 from tests.support.footage import shot, write_video
 from tests.support.intake import error_of, inspect
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
-from lorapod.data import images
-from lorapod.data.flaws import Flaw
+from lorapod.data.media import images
+from lorapod.data.media.flaws import Flaw
 from tests.support.intake import inspect
 from tests.support.media import photo
 

@@ -9,7 +9,7 @@ import pytest
 from av.bitstream import BitStreamFilterContext
 from PIL import Image, ImageCms
 
-from lorapod.data import video
+from lorapod.data.media import video
 
 ORANGE = (204, 77, 51)
 T = Image.Transpose

@@ -7,7 +7,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
-from lorapod.data import images
+from lorapod.data.media import images
 from tests.support.media import photo
 
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from lorapod.client.upload.clean_picture import clean_picture
-from lorapod.data import images
+from lorapod.data.media import images
 from tests.support.media import PLACE, located_exif, photo
 
 ORANGE = (204, 77, 51)

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from lorapod.client.upload.resize import shrink_image
-from lorapod.data import images, video
-from lorapod.data.pixel_budget import DECODING, PixelBudget
+from lorapod.data.media import images, video
+from lorapod.data.media.pixel_budget import DECODING, PixelBudget
 from lorapod.data.views import View
 from tests.support.media import clip, photo
 

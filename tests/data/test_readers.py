@@ -6,7 +6,7 @@ import pytest
 
 from lorapod.config.schema import DatasetConfig
 from lorapod.config.trigger import caption_variants, with_trigger
-from lorapod.data import video
+from lorapod.data.media import video
 from lorapod.models.sizes import bucket_size
 from tests.support.media import clip
 

@@ -2,7 +2,7 @@ import av
 import numpy as np
 import pytest
 
-from lorapod.data.scenes import SceneFinder
+from lorapod.data.media.scenes import SceneFinder
 from tests.support.footage import blend, shot
 
 BLACK = [np.zeros_like(shot(0, 1)[0])]

@@ -2,8 +2,8 @@ import unicodedata
 
 import pytest
 
-from lorapod.data.metadata import read_rows
-from lorapod.data.text import decode_text
+from lorapod.data.captions.metadata import read_rows
+from lorapod.data.captions.text import decode_text
 
 WESTERN = ["café", "a man\u2019s hat", "Größe über alles", "el niño en el río", "“hi” \u2014 ok…", "20°C", "Émile"]
 

@@ -9,7 +9,7 @@ from lorapod.config.request import Params
 from lorapod.config.samples import previews_of
 from lorapod.config.schema import DatasetConfig
 from lorapod.config.trigger import caption_variants, with_trigger
-from lorapod.data.trained_captions import class_variants, final_caption, trained_variants
+from lorapod.data.captions.trained_captions import class_variants, final_caption, trained_variants
 from lorapod.models import MODELS
 from lorapod.run_state.job_settings import parse_settings, settings_to_store
 from tests.support.intake import error_of, inspect, prepared

@@ -11,8 +11,8 @@ from lorapod.client.upload.archive import pack_dataset
 from lorapod.config.request import Params
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
-from lorapod.data import video
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.caption_wording import Wording
+from lorapod.data.media import video
 from lorapod.data.views import View
 from lorapod.models import MODELS
 from lorapod.run_state import fingerprint

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.report.thumbnails import Thumbnail, render_all
 from tests.support.media import PLACE, located_exif
 

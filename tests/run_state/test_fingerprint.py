@@ -44,7 +44,7 @@ def test_a_new_key_counts_unless_it_is_listed_here(section):
     for key, value in section:
         if key in ELSEWHERE:
             continue
-        change = {key: 1 if key == "keep_tokens" else another(value)}
+        change = {key: 1 if key in ("keep_tokens", "subset") else another(value)}
         if isinstance(section, DatasetConfig):
             changed = settings(datasets=[{"folder_path": "a"} | change])
         else:

@@ -37,8 +37,8 @@ from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget, DatasetLimits
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
-from lorapod.data.metadata import read_rows
-from lorapod.data.text import decode_text
+from lorapod.data.captions.metadata import read_rows
+from lorapod.data.captions.text import decode_text
 from lorapod.formats import checkpoint, events, records
 from lorapod.formats.metrics import read_metrics
 from lorapod.models import MODELS

@@ -22,5 +22,5 @@ def shrink_controls(monkeypatch, reference, side):
         return function(replace(model, controls=controls), *args)
 
     for function in (capped_size, control_sizes):
-        monkeypatch.setattr(f"lorapod_trainer.families.base.{function.__name__}", partial(trainers_sizes, function))
+        monkeypatch.setattr(f"lorapod.data.views.{function.__name__}", partial(trainers_sizes, function))
     reference.shrink_controls(monkeypatch, shrunk)

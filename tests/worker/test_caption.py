@@ -7,8 +7,8 @@ import pytest
 
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.files import atomic_write
-from lorapod.data.auto_captions import picture_to_caption
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.auto_captions import picture_to_caption
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item
 from lorapod.worker import captioner
 from lorapod.worker.train.captions import find_stored, stored_key

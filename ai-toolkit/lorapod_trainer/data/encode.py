@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import sdpa_kernel
 
 from lorapod.core.threads import THREADS, prefetched
-from lorapod.data.bookmarks import BOOKMARKS
+from lorapod.data.media.bookmarks import BOOKMARKS
 from lorapod.data.views import Prompt, View
 from lorapod.formats.plan import Plan
 from lorapod.hardware.machine import Ranks

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lorapod.config.trigger import with_trigger
+from lorapod.data.captions.trained_captions import class_variants, trained_variants
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.data.trained_captions import class_variants, trained_variants
 from lorapod.data.views import Prompt, View, mask_view, start_clip
 from lorapod_trainer.families import Family
 from lorapod_trainer.job import TrainerJob

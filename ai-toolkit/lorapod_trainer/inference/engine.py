@@ -17,7 +17,7 @@ from torch.nn.attention import sdpa_kernel
 
 from lorapod.config.schema import ModelOptions
 from lorapod.core.errors import JobError
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.data.views import Prompt, View
 from lorapod.formats.generation import Base, GenerationTask, PictureTask
 from lorapod.formats.generation_events import Generated, Timed, TimedPart

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lorapod.config.samples import PreviewRequest, control_problem
 from lorapod.core.errors import JobError
-from lorapod.data import start_picture
-from lorapod.data.images import probe_picture
 from lorapod.data.items import Picture
+from lorapod.data.media import start_picture
+from lorapod.data.media.images import probe_picture
 from lorapod.data.views import Controls, Prompt, View
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.families import Family

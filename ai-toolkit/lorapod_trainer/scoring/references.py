@@ -10,8 +10,8 @@ from PIL import Image
 from lorapod.config.schema import ProcessConfig
 from lorapod.config.trigger import with_trigger
 from lorapod.core.threads import THREADS
-from lorapod.data import images
 from lorapod.data.items import ScannedDataset
+from lorapod.data.media import images
 from lorapod.formats.scores import MAX_REFERENCES
 from lorapod_trainer.scoring.encoder import SIZE
 

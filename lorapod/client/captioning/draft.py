@@ -23,14 +23,14 @@ from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.core.urls import is_link
-from lorapod.data.auto_captions import (
+from lorapod.data.captions.auto_captions import (
     caption_file_names,
     caption_prefixes,
     captioned_frame,
     picture_to_caption,
     wording_of,
 )
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.data.walk import plain_name
 from lorapod.preflight.captions import check_caption_request, refuse_pairs, refuse_too_many

@@ -5,10 +5,10 @@ import itertools
 import math
 from pathlib import Path
 
-from lorapod.data import images, video
 from lorapod.data.clip_copy import REPRODUCIBLE, write_frames
-from lorapod.data.containers import opened, packets_of
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.media import images, video
+from lorapod.data.media.containers import opened, packets_of
 from lorapod.data.windows import packed_comment
 from lorapod.models import Model
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from lorapod.data import images, segments
+from lorapod.data.media import images, segments
 
 _WEBP_CHUNKS = frozenset({b"VP8X", b"ICCP", b"ALPH", b"VP8 ", b"VP8L"})
 _WEBP_METADATA_FLAGS = 0b1100  # in VP8X: the file has EXIF, and has XMP

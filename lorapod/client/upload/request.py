@@ -21,7 +21,7 @@ from lorapod.core.qtypes import split_qtype
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.formats.lora_file import pretrained_files
 from lorapod.formats.peft_config import self_contained
 from lorapod.formats.records import INPUT_PREFIX

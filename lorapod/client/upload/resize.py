@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from lorapod.client.upload.clean_picture import clean_picture, encode_picture, strip_metadata, webp_chunks
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.models.sizes import Size
 
 TrainingSizes = Callable[[Size], list[Size]]  # maps an image's size to the sizes at which training uses it

@@ -9,8 +9,8 @@ import zipfile
 from pathlib import Path
 
 from lorapod.client.upload.archive import pack_dataset
-from lorapod.data import origin
 from lorapod.data.items import ScannedDataset
+from lorapod.data.layout import origin
 from lorapod.preflight.validate import PreparedJob
 
 
@@ -22,7 +22,7 @@ def pack_sources(job: PreparedJob, folder: Path) -> list[dict[str, Path]]:
 
 def _pack_source(job: PreparedJob, subsets: list[ScannedDataset], folder: Path) -> dict[str, Path]:
     origins = [subset.origin for subset in subsets]
-    if origins == [origin.Origin()]:
+    if origins == [origin.SubsetOrigin()]:
         return pack_dataset(job, subsets[0], folder)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "folder_path.zip"

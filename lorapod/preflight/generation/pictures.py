@@ -15,7 +15,7 @@ from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.urls import is_link, label
-from lorapod.data import images, start_picture
+from lorapod.data.media import images, start_picture
 from lorapod.formats.generation import AppliedLora, PictureTask, suffix_for
 from lorapod.models.sizes import Size
 from lorapod.preflight.generation.check import CheckedGeneration

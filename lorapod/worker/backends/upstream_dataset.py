@@ -12,9 +12,9 @@ from PIL import Image
 
 from lorapod.config.presets import RawSection
 from lorapod.core.threads import THREADS
-from lorapod.data import images, start_picture, video
 from lorapod.data.clip_copy import write_frames
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.media import images, start_picture, video
 
 # The export takes care of these.
 _REPLACED_KEYS = ("skip_bad_files", "alpha_mask", "control_path", "mask_path", "cut_videos", "max_clips_per_video")

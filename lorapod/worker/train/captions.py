@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lorapod.core.files import atomic_write
 from lorapod.core.redact import Redactor
-from lorapod.data.auto_captions import caption_file_names, caption_prefixes
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.auto_captions import caption_file_names, caption_prefixes
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.worker.captioner import caption_items
 from lorapod.worker.train.install import wait_for_trainer

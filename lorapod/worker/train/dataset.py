@@ -8,8 +8,8 @@ from pathlib import Path
 from lorapod.config.presets import RawSection
 from lorapod.core.redact import Redactor
 from lorapod.core.urls import is_link
-from lorapod.data.auto_captions import wordings_by_item
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.auto_captions import wordings_by_item
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
 from lorapod.formats.checkpoint import Fingerprint
 from lorapod.formats.lora_file import pretrained_files
@@ -97,7 +97,12 @@ def _with_masked_captions(datasets: list[ScannedDataset], redactor: Redactor) ->
 def _assemble(
     session: Session, fetched: FetchedData, automatic_captions: Mapping[Item, str], *, has_new_captions: bool
 ) -> JobDataset:
-    datasets = captions.with_captions(fetched.datasets, automatic_captions)
+    with_affixes = {
+        item: dataset.origin.with_affixes(automatic_captions.get(item, ""))
+        for dataset in fetched.datasets
+        for item in dataset.items
+    }
+    datasets = captions.with_captions(fetched.datasets, with_affixes)
     # Previews take their prompts from the captions, and those prompts are stored and shown in many places.
     masked = _with_masked_captions(datasets, session.context.redactor)
     job = replace(with_datasets(session.settings, fetched.checked, fetched.block, masked), datasets=datasets)

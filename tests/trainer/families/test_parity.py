@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from lorapod.data.start_picture import is_clip, read_first_frame
+from lorapod.data.media.start_picture import is_clip, read_first_frame
 from lorapod.models import MODELS
 from lorapod_trainer.batch import Conditioning
 from lorapod_trainer.inference.sample import starting_noise

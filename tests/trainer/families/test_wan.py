@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from lorapod.config.request import Params
 from lorapod.core.errors import JobError
-from lorapod.data.start_picture import read_first_frame
+from lorapod.data.media.start_picture import read_first_frame
 from lorapod.models import MODELS
 from lorapod.models.choice import proposals
 from lorapod.report.model_card import model_card

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lorapod.data import video
+from lorapod.data.media import video
 from lorapod.demo import MODEL as TOY
 from lorapod.demo.request import write_demo
 from tests.support.families.krea2 import save_transformer

@@ -24,3 +24,16 @@ def test_it_resumes_until_its_toml_changes(jobs, folder):
 
     Path("kohya/set.toml").write_text(TOML.replace("3", "4"))
     assert "The settings in a dataset's .toml" in jobs(folder, steps=8, **source)["error"]
+
+
+def test_an_automatic_caption_gets_the_tomls_prefix(jobs, folder, monkeypatch):
+    async def write_captions(wordings, *_):
+        return dict.fromkeys(wordings, "a dog")
+
+    monkeypatch.setattr("lorapod.worker.train.captions.write_captions", write_captions)
+    toml = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'img'\ncaption_prefix = 'photo,'"
+    write("img/a.png", texts={"set.toml": toml}, root="kohya")
+
+    result = jobs(folder, dataset_path="kohya", caption="missing")
+
+    assert "photo, a dog" in Path(result["report"]["path"]).read_text()

@@ -11,12 +11,17 @@ from lorapod.data.walk import caption_in
 PACKED_NAME = "lorapod-subsets"
 
 
-class Origin(BaseModel):
+class SubsetOrigin(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     keys: dict[str, Any] = {}  # the job file's dataset keys that the layout sets
     reads_folder_names: bool = True  # whether a folder such as `10_ohwx woman` gives repeats and a caption
     subject: Text = ""  # from the name of the dataset's own folder, or from a .toml's class_tokens
+    caption_affixes: tuple[Text, Text] = ("", "")  # a .toml's words for before and after each caption
+
+    def with_affixes(self, caption: str) -> str:
+        prefix, suffix = self.caption_affixes
+        return caption and " ".join(filter(None, (prefix, caption, suffix)))
 
     def subject_of(self, file: str) -> str:
         """Return what the layout calls a file's subject, such as "ohwx woman" in `10_ohwx woman/a.jpg`, or ""."""
@@ -24,4 +29,4 @@ class Origin(BaseModel):
         return next(filter(None, map(caption_in, reversed(folders))), self.subject)
 
 
-ORIGINS = TypeAdapter(list[Origin])
+ORIGINS = TypeAdapter(list[SubsetOrigin])

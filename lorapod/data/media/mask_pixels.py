@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from lorapod.data import images
+from lorapod.data.media import images
 
 _SAMPLE_SIZE = (64, 64)
 _TOLERANCE = 24  # of 255, which allows for JPEG's noise

@@ -12,16 +12,16 @@ from typing import Literal
 from lorapod.core.advice import Advice, param_name
 from lorapod.core.allowed_paths import is_allowed
 from lorapod.core.settings import Settings
-from lorapod.data.caption_files import caption_suffixes
+from lorapod.data.captions.caption_files import caption_suffixes
 from lorapod.data.dataset_warnings import name_some
 from lorapod.data.decode import Candidate
-from lorapod.data.images import is_picture
+from lorapod.data.layout.pair_names import NamedPairs, bare_stem, caption_aliases, find_pairs
+from lorapod.data.layout.pairs import NameIndex, Partners, control_folder_in, is_half_of_pairs
+from lorapod.data.layout.subset import Subset
+from lorapod.data.layout.toml_paths import name_in
 from lorapod.data.listing import Listing, list_folder
-from lorapod.data.mask_pixels import looks_like_mask
-from lorapod.data.pair_names import NamedPairs, bare_stem, caption_aliases, find_pairs
-from lorapod.data.pairs import NameIndex, Partners, control_folder_in, is_half_of_pairs
-from lorapod.data.subset import Subset
-from lorapod.data.toml_paths import name_in
+from lorapod.data.media.images import is_picture
+from lorapod.data.media.mask_pixels import looks_like_mask
 from lorapod.data.walk import folded, plain_name, stem_of
 from lorapod.models import Model
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, cast
 
 from PIL import Image, PngImagePlugin
 
-from lorapod.data import boxes, images
-from lorapod.data.colour_space import SRGB, from_code_points
+from lorapod.data.media import boxes, images
+from lorapod.data.media.colour_space import SRGB, from_code_points
 from lorapod.models.sizes import Size
 
 _UNSPECIFIED = 2  # FFmpeg's number for a colour matrix that the file does not state
@@ -139,7 +139,7 @@ def _in_srgb(frame: Any, profile: bytes | None) -> Image.Image:
             matrix = "ITU709"
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if space.hdr_transfer or (space != SRGB and not profile):
-        from lorapod.data.srgb import to_srgb
+        from lorapod.data.media.srgb import to_srgb
 
         image = to_srgb(frame.to_ndarray(format="rgb48le", src_colorspace=matrix), space)
         if has_alpha:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lorapod.data.colour_space import HLG, PQ, SRGB_PRIMARIES, Chromaticities, ColourSpace
+from lorapod.data.media.colour_space import HLG, PQ, SRGB_PRIMARIES, Chromaticities, ColourSpace
 
 _WHITE_NITS = 203  # of diffuse white, by ITU-R BT.2408
 _KNEE = 0.75  # brighter light is rolled off, not clipped

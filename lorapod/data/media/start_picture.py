@@ -4,8 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from lorapod.data import images, video
-from lorapod.data.containers import opened
+from lorapod.data.media import images, video
+from lorapod.data.media.containers import opened
 from lorapod.models.sizes import Size
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.file_names import path_below
 from lorapod.core.validation import format_value
-from lorapod.data.subset import Source
+from lorapod.data.layout.subset import DatasetSource
 from lorapod.data.walk import plain_name
 
 _MAX_DEPTH = 50
@@ -17,7 +17,7 @@ _MAX_DEPTH = 50
 class TomlPaths:
     """The paths of one .toml. If it is `confined`, as one that lies in a dataset is, they cannot leave `root`."""
 
-    def __init__(self, source: Source, toml: Path, root: Path, *, confined: bool) -> None:
+    def __init__(self, source: DatasetSource, toml: Path, root: Path, *, confined: bool) -> None:
         self.root = root
         self.toml = toml
         self._confined = confined

@@ -13,13 +13,14 @@ from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
-from lorapod.data import dataset_toml, origin, pack_note
-from lorapod.data.caption_files import caption_suffixes
+from lorapod.data import pack_note
+from lorapod.data.captions.caption_files import caption_suffixes
 from lorapod.data.dataset_warnings import name_some
+from lorapod.data.layout import dataset_toml, origin
+from lorapod.data.layout.origin import SubsetOrigin
+from lorapod.data.layout.pairs import pair_folders
+from lorapod.data.layout.subset import LAYOUT_KEYS, MOST_SUBSETS, DatasetSource, Subset
 from lorapod.data.listing import Listing, list_folder
-from lorapod.data.origin import Origin
-from lorapod.data.pairs import pair_folders
-from lorapod.data.subset import LAYOUT_KEYS, MOST_SUBSETS, Source, Subset
 from lorapod.data.walk import caption_in, plain_name, repeats_of
 
 _REG = re.compile(r"(?:reg|regs|regulari[sz]ation)(?:[ _-]?(?:images?|imgs?|data))?|class[ _-]images", re.IGNORECASE)
@@ -29,7 +30,7 @@ _KOHYA_OUTPUT = re.compile(r"logs?|models?|outputs?|samples?", re.IGNORECASE)
 _MAX_PACKED_LIST_BYTES = 2**23
 
 
-def subsets_of(source: Source, unfetched: Mapping[str, str]) -> list[Subset]:
+def subsets_of(source: DatasetSource, unfetched: Mapping[str, str]) -> list[Subset]:
     """List a source's files, and divide them as its layout says. Raise JobError if it cannot be read at all.
 
     `unfetched` has the sources that could not be brought here, and why.
@@ -49,7 +50,7 @@ def subsets_of(source: Source, unfetched: Mapping[str, str]) -> list[Subset]:
     return [replace(subset, settings=subset.settings.model_copy(update={"is_reg": is_reg}))]
 
 
-def _all_subsets(source: Source, unfetched: Mapping[str, str]) -> list[Subset]:
+def _all_subsets(source: DatasetSource, unfetched: Mapping[str, str]) -> list[Subset]:
     dataset = source.dataset
     problems: list[str] = []
     is_toml = dataset_toml.is_toml_file(dataset.folder_path)
@@ -99,7 +100,7 @@ def _folder(param: str, text: str, unfetched: Mapping[str, str], problems: list[
     return None
 
 
-def _listed(source: Source, subset: Subset) -> Subset:
+def _listed(source: DatasetSource, subset: Subset) -> Subset:
     """Return the subset with its files, which leave out the folders of its controls and its masks."""
     if not subset.settings.control_folders:
         subset = _with_pair_folders(source, subset)
@@ -107,7 +108,7 @@ def _listed(source: Source, subset: Subset) -> Subset:
     return replace(subset, listing=listing)
 
 
-def _with_pair_folders(source: Source, subset: Subset) -> Subset:
+def _with_pair_folders(source: DatasetSource, subset: Subset) -> Subset:
     """Look for `target/` and the control folders beside it."""
     layout = pair_folders(subset.root)
     if layout is None:
@@ -131,7 +132,7 @@ def _with_pair_folders(source: Source, subset: Subset) -> Subset:
     return replace(subset, target_prefix=prefix, control_roots=controls, problems=problems)
 
 
-def _packed_subsets(source: Source, whole: Subset) -> Iterator[Subset]:
+def _packed_subsets(source: DatasetSource, whole: Subset) -> Iterator[Subset]:
     path = whole.root / origin.PACKED_NAME
     damaged = JobError("dataset", f"The dataset's file {path.name} is damaged. Send the original dataset again.")
     try:
@@ -157,7 +158,7 @@ def _packed_subsets(source: Source, whole: Subset) -> Iterator[Subset]:
         yield _listed(source, subset.with_own_paths())
 
 
-def _folder_subsets(source: Source, whole: Subset) -> list[Subset]:
+def _folder_subsets(source: DatasetSource, whole: Subset) -> list[Subset]:
     """Divide a folder without a .toml into its subject and its regularisation images, if it has any."""
     if whole.target_prefix:
         return [whole]
@@ -170,7 +171,7 @@ def _folder_subsets(source: Source, whole: Subset) -> list[Subset]:
     keys: dict[str, object] = {}
     if repeats and repeats > 1 and len(source.process.datasets) > 1:  # Repeats only weigh one dataset against another.
         keys["num_repeats"] = repeats
-    whole = replace(whole, pairs_by_name=True, origin=Origin(subject=plain_name(caption_in(root.name))))
+    whole = replace(whole, pairs_by_name=True, origin=SubsetOrigin(subject=plain_name(caption_in(root.name))))
 
     reg_folders = sorted(set(filter(None, map(_reg_folder_in, folders))))
     reg_prefixes = tuple(reg_folders)
@@ -212,7 +213,7 @@ def _divided(listing: Listing, reg_prefixes: tuple[str, ...]) -> tuple[Listing, 
     return subject, reg
 
 
-def _with_keys(source: Source, subset: Subset, keys: Mapping[str, object]) -> Subset:
+def _with_keys(source: DatasetSource, subset: Subset, keys: Mapping[str, object]) -> Subset:
     settings, applied = source.with_keys(keys)
     return replace(subset, settings=settings, origin=subset.origin.model_copy(update={"keys": applied}))
 
@@ -243,7 +244,7 @@ def _leave_out_kohyas_output(listing: Listing) -> None:
                         listing.skipped[name] = f"{project}{folder}/ holds the output of kohya's trainer"
 
 
-def _unused_reg_warnings(source: Source, root: Path) -> list[str]:
+def _unused_reg_warnings(source: DatasetSource, root: Path) -> list[str]:
     """Warn if the dataset is kohya's `img/`, and the `reg/` beside it is not part of the job."""
     reg = root.parent / "reg"
     is_used = any(dataset.is_reg or absolute_path(dataset.folder_path) == reg for dataset in source.process.datasets)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.core.threads import THREADS
-from lorapod.data.bookmarks import Frame, Frames
-from lorapod.data.containers import opened, packets_of
-from lorapod.data.frames import as_shown, decoded, decoder_of
+from lorapod.data.media.bookmarks import Frame, Frames
+from lorapod.data.media.containers import opened, packets_of
+from lorapod.data.media.frames import as_shown, decoded, decoder_of
 
 _NEAR_START = 120  # frames that are cheaper to decode than to look up
 _LONG_SECONDS = 30  # A longer video is decoded on several threads.

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from lorapod.data import boxes, flaws, picture_colour, repair
-from lorapod.data.colour_space import SRGB
-from lorapod.data.pixel_budget import DECODING
+from lorapod.data.media import boxes, flaws, picture_colour, repair
+from lorapod.data.media.colour_space import SRGB
+from lorapod.data.media.pixel_budget import DECODING
 from lorapod.models.sizes import Size
 
 SUFFIXES = frozenset(
@@ -284,7 +284,7 @@ def _as_shown(file: Image.Image, path: Path) -> Image.Image:
     if space and space != SRGB:
         import numpy as np
 
-        from lorapod.data.srgb import to_srgb
+        from lorapod.data.media.srgb import to_srgb
 
         pixels = None if _is_animated(file) else picture_colour.deep_pixels(file, path)
         converted = to_srgb(np.asarray(image)[:, :, :3] if pixels is None else pixels, space)

@@ -9,8 +9,15 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from lorapod.data import boxes, segments
-from lorapod.data.colour_space import ADOBE_RGB, SRGB, SRGB_PRIMARIES, Chromaticities, ColourSpace, from_code_points
+from lorapod.data.media import boxes, segments
+from lorapod.data.media.colour_space import (
+    ADOBE_RGB,
+    SRGB,
+    SRGB_PRIMARIES,
+    Chromaticities,
+    ColourSpace,
+    from_code_points,
+)
 
 _ICC_CODE_POINTS = re.compile(rb"cicp\0{4}(.)(.)", re.DOTALL)
 _ADOBE_RGB_INDEX = "R03"  # by the DCF standard, which cameras follow

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lorapod.core.limits import DatasetLimits
-from lorapod.data.caption_files import CaptionReader, caption_suffixes
-from lorapod.data.matching import Matching
-from lorapod.data.subset import Subset
+from lorapod.data.captions.caption_files import CaptionReader, caption_suffixes
+from lorapod.data.layout.matching import Matching
+from lorapod.data.layout.subset import Subset
 
 _UNREAD = {
     "mask": "captions beside a mask are not read: put them beside the images to train on",
@@ -28,8 +28,7 @@ class SubsetCaptions:
     def of(self, picture: str) -> str:
         """Return a picture's own caption, or "". Raises ValueError, whose text finishes "<picture> ..."."""
         caption = next(filter(None, self._captions_of(picture)), "")
-        prefix, suffix = self._subset.caption_affixes
-        return caption and " ".join(filter(None, (prefix, caption, suffix)))
+        return self._subset.origin.with_affixes(caption) if self._subset.lacks_affixes else caption
 
     def orphans(self) -> Iterator[tuple[str, str]]:
         """Yield the captions that were not read, each with a reason."""

@@ -14,13 +14,13 @@ from typing import Any
 from lorapod.core.limits import DatasetBudget, DatasetLimits
 from lorapod.core.unicode import replace_invalid
 from lorapod.core.validation import format_value
-from lorapod.data import images
-from lorapod.data.caption_columns import CAPTION_COLUMNS, first_of
-from lorapod.data.caption_files import tidy_caption
+from lorapod.data.captions.caption_columns import CAPTION_COLUMNS, first_of
+from lorapod.data.captions.caption_files import tidy_caption
+from lorapod.data.captions.text import decode_text
+from lorapod.data.layout.subset import TableRow
+from lorapod.data.layout.toml_paths import TomlPaths, name_in
 from lorapod.data.listing import Listing, in_training_order
-from lorapod.data.subset import Row
-from lorapod.data.text import decode_text
-from lorapod.data.toml_paths import TomlPaths, name_in
+from lorapod.data.media import images
 from lorapod.data.walk import composed
 
 _TABLE_BYTES = 2**25  # a table is read whole
@@ -45,7 +45,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 def read_table(
     table: Path, image_folder: Path | None, paths: TomlPaths, limits: DatasetLimits
-) -> tuple[Path, Listing, dict[str, Row]]:
+) -> tuple[Path, Listing, dict[str, TableRow]]:
     """Return the files that a table lists, with their root and their rows.
 
     Raises ValueError, whose text finishes "<table> ...".
@@ -77,7 +77,9 @@ def read_table(
     root = paths.root_for([path.parent for path in found])
     listing.media = in_training_order({name_in(root, path): str(path) for path in found})
     rows = {
-        name_in(root, path): Row(caption=caption, controls={name_in(root, control): control for control in controls})
+        name_in(root, path): TableRow(
+            caption=caption, controls={name_in(root, control): control for control in controls}
+        )
         for path, (caption, controls) in found.items()
     }
     return root, listing, rows

@@ -15,13 +15,13 @@ from lorapod.core.errors import JobError, join_problems
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import describe_problem, format_value
-from lorapod.data import toml_keys
-from lorapod.data.caption_files import caption_suffixes, tidy_caption
+from lorapod.data.captions.caption_files import caption_suffixes, tidy_caption
+from lorapod.data.layout import toml_keys
+from lorapod.data.layout.origin import SubsetOrigin
+from lorapod.data.layout.subset import MOST_SUBSETS, DatasetSource, Subset
+from lorapod.data.layout.toml_paths import TomlPaths, name_in
+from lorapod.data.layout.toml_tables import read_table, read_text
 from lorapod.data.listing import Listing, list_folder
-from lorapod.data.origin import Origin
-from lorapod.data.subset import MOST_SUBSETS, Source, Subset
-from lorapod.data.toml_paths import TomlPaths, name_in
-from lorapod.data.toml_tables import read_table, read_text
 from lorapod.data.walk import plain_name, stem_of
 
 _TOML_BYTES = 2**20
@@ -34,7 +34,7 @@ def is_toml_file(source: str) -> bool:
     return source.lower().endswith(".toml") and not is_link(source) and os.path.isfile(absolute_path(source))  # noqa: PTH113
 
 
-def subsets_of_file(source: Source, whole: Subset) -> list[Subset]:
+def subsets_of_file(source: DatasetSource, whole: Subset) -> list[Subset]:
     """Read the .toml that is given as the dataset. Unless it was downloaded, it may name any allowed folder."""
     toml = whole.root
     if not _is_dataset_toml(toml):
@@ -47,7 +47,7 @@ def subsets_of_file(source: Source, whole: Subset) -> list[Subset]:
     return _Reader(source, whole, TomlPaths(source, toml, toml.parent, confined=is_downloaded)).subsets()
 
 
-def subsets_in_folder(source: Source, whole: Subset, everything: Listing) -> list[Subset]:
+def subsets_in_folder(source: DatasetSource, whole: Subset, everything: Listing) -> list[Subset]:
     """Read the dataset .toml that lies in a folder, if there is one. It can name nothing outside that folder."""
     names = sorted(name for name, path in everything.tomls.items() if _is_dataset_toml(Path(path)))
     unread = "only a .toml with [[datasets]] is read, so give any training settings as params"
@@ -76,7 +76,7 @@ def _is_dataset_toml(path: Path) -> bool:
 class _Reader:
     """Reads one .toml. `whole` is the source as the request gives it, with any controls and masks."""
 
-    def __init__(self, source: Source, whole: Subset, paths: TomlPaths) -> None:
+    def __init__(self, source: DatasetSource, whole: Subset, paths: TomlPaths) -> None:
         self._source = source
         self._whole = whole
         self._paths = paths
@@ -175,9 +175,14 @@ class _Reader:
         subset = replace(
             self._whole,
             settings=settings,
-            origin=Origin(keys=applied, reads_folder_names=False, subject=table.get("class_tokens", "")),
+            origin=SubsetOrigin(
+                keys=applied,
+                reads_folder_names=False,
+                subject=table.get("class_tokens", ""),
+                caption_affixes=(table.get("caption_prefix", ""), table.get("caption_suffix", "")),
+            ),
             pairs_by_name=self._source.model.needs_controls,
-            caption_affixes=(table.get("caption_prefix", ""), table.get("caption_suffix", "")),
+            lacks_affixes=True,
             problems=(),
         )
         if "is_reg" in applied:  # The request's controls and masks are the subject's.

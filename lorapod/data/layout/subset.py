@@ -7,8 +7,8 @@ from typing import Any
 
 from lorapod.config.schema import DatasetConfig, ProcessConfig
 from lorapod.core.settings import Settings
+from lorapod.data.layout.origin import SubsetOrigin
 from lorapod.data.listing import Listing
-from lorapod.data.origin import Origin
 from lorapod.models import Model
 
 MOST_SUBSETS = 200  # of one source
@@ -21,7 +21,7 @@ OF_THE_SUBJECT = {"default_caption": "", "trigger_word": None}  # these never re
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class TableRow:
     """What a table that a dataset's .toml names says about one file."""
 
     caption: str
@@ -31,7 +31,7 @@ class Row:
 @dataclass(frozen=True, kw_only=True)
 class Subset:
     settings: DatasetConfig
-    origin: Origin = field(default_factory=Origin)
+    origin: SubsetOrigin = field(default_factory=SubsetOrigin)
     root: Path  # what the names are relative to
     listing: Listing
     target_prefix: str = ""  # the folder of the files to train on, which the names of controls and masks lack
@@ -39,8 +39,8 @@ class Subset:
     mask_root: Path | None = None
     sharers: Mapping[Path, Sequence[str]] = field(default_factory=dict)  # other subsets' pictures, by partner folder
     pairs_by_name: bool = False  # whether to look for controls among the files themselves
-    rows: Mapping[str, Row] = field(default_factory=dict)
-    caption_affixes: tuple[str, str] = ("", "")  # put before and after each caption
+    rows: Mapping[str, TableRow] = field(default_factory=dict)
+    lacks_affixes: bool = False  # whether its captions still need its origin's. A client packs them with those
     problems: Sequence[str] = ()  # those that skipping a file cannot fix
     warnings: Sequence[str] = ()
 
@@ -59,7 +59,7 @@ class Subset:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class DatasetSource:
     """One of a job's datasets, with all that decides how its layout is read."""
 
     settings: Settings

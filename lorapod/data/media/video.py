@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from lorapod.data import images
-from lorapod.data.bookmarks import BOOKMARKS, Frame, Frames
-from lorapod.data.containers import SUFFIXES, has_video_signature, is_broadcast, opened
-from lorapod.data.frames import as_shown
-from lorapod.data.pixel_budget import DECODING
-from lorapod.data.seeking import all_frames, frames_from
+from lorapod.data.media import images
+from lorapod.data.media.bookmarks import BOOKMARKS, Frame, Frames
+from lorapod.data.media.containers import SUFFIXES, has_video_signature, is_broadcast, opened
+from lorapod.data.media.frames import as_shown
+from lorapod.data.media.pixel_budget import DECODING
+from lorapod.data.media.seeking import all_frames, frames_from
 from lorapod.models.sizes import Size
 
 if TYPE_CHECKING:
-    from lorapod.data.scenes import SceneFinder
+    from lorapod.data.media.scenes import SceneFinder
 
 __all__ = ["SUFFIXES", "Clip", "count_frames", "decoding", "is_clip", "probe_clip", "read_frames"]
 
@@ -89,7 +89,7 @@ def is_clip(path: Path) -> bool:
 
 def probe_clip(path: Path, most_pixels: int) -> Clip:
     """Check a clip by decoding every frame, as `read_frames` will. Raises ValueError if it is not a whole clip."""
-    from lorapod.data.scenes import SceneFinder
+    from lorapod.data.media.scenes import SceneFinder
 
     probe = _probe_animation if images.is_animation(path) else _probe_video
     with decoding(path):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
-from lorapod.data import segments
-from lorapod.data.pixel_budget import DECODING
-from lorapod.data.segments import Segment
+from lorapod.data.media import segments
+from lorapod.data.media.pixel_budget import DECODING
+from lorapod.data.media.segments import Segment
 
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC9, 0xCA)
 _EXIF_MARKER = 0xE1

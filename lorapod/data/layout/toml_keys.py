@@ -7,7 +7,7 @@ from typing import Any
 
 from lorapod.core.advice import param_name
 from lorapod.core.validation import format_value
-from lorapod.data.subset import Source
+from lorapod.data.layout.subset import DatasetSource
 
 # A key of the .toml -> the job file's dataset key that means the same.
 SAME_AS = {
@@ -61,7 +61,7 @@ _KNOWN = frozenset({*SAME_AS, *_TEXTS, *_CONTROL_RESOLUTIONS, *HARMLESS, *_REFUS
 _MAX_FRAMES = 129  # musubi-tuner's default
 
 
-def problems_of(table: Mapping[str, Any], source: Source) -> Iterator[str]:
+def problems_of(table: Mapping[str, Any], source: DatasetSource) -> Iterator[str]:
     """Yield a sentence for each key of one subset that cannot be honoured."""
     for key, value in table.items():
         setting = f"{key} = {format_value(value)}"
@@ -85,7 +85,7 @@ def problems_of(table: Mapping[str, Any], source: Source) -> Iterator[str]:
         yield f"target_frames has 1, but single frames of clips are not trained. Remove the 1, or set {num_frames}."
 
 
-def dataset_keys(table: Mapping[str, Any], source: Source) -> list[dict[str, Any]]:
+def dataset_keys(table: Mapping[str, Any], source: DatasetSource) -> list[dict[str, Any]]:
     """Return a subset's keys under the job file's names. There is one set for each length at which clips train."""
     keys = {SAME_AS[key]: value for key, value in table.items() if key in SAME_AS and SAME_AS[key] != "num_frames"}
     if "resolution" in keys:
@@ -116,7 +116,7 @@ def _side_of(resolution: Any) -> Any:
     return resolution
 
 
-def _is_the_models_control_size(resolution: Any, source: Source) -> bool:
+def _is_the_models_control_size(resolution: Any, source: DatasetSource) -> bool:
     spec = source.model.controls
     if not (spec and spec.vae_area) or source.process.model.model_kwargs.match_target_res:
         return False

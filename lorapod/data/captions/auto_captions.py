@@ -7,10 +7,10 @@ from PIL import Image, ImageOps
 
 from lorapod.config.schema import ProcessConfig
 from lorapod.core.redact import Redactor
-from lorapod.data import images, video
-from lorapod.data.caption_files import caption_suffixes
-from lorapod.data.caption_wording import Wording
+from lorapod.data.captions.caption_files import caption_suffixes
+from lorapod.data.captions.caption_wording import Wording
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.media import images, video
 from lorapod.data.walk import folded, stem_of
 
 _LONGEST_SIDE = 768

@@ -9,8 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from lorapod.data import caption_columns as columns
-from lorapod.data.caption_columns import CAPTION_COLUMNS, FILE_COLUMNS, IsFile, NoCaptionsError, as_text, column_key
+from lorapod.data.captions import caption_columns as columns
+from lorapod.data.captions.caption_columns import (
+    CAPTION_COLUMNS,
+    FILE_COLUMNS,
+    IsFile,
+    NoCaptionsError,
+    as_text,
+    column_key,
+)
 
 NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})  # these must be tables of captions
 SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be

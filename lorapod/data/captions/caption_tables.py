@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from lorapod.core.advice import param_name
 from lorapod.core.unicode import replace_invalid
-from lorapod.data import metadata
-from lorapod.data.caption_columns import ABOUT_CAPTIONS, NoCaptionsError, UnclearTableError
+from lorapod.data.captions import metadata
+from lorapod.data.captions.caption_columns import ABOUT_CAPTIONS, NoCaptionsError, UnclearTableError
+from lorapod.data.layout.pairs import NameIndex
 from lorapod.data.listing import Listing
-from lorapod.data.pairs import NameIndex
 from lorapod.data.walk import composed, folded, plain_name, stem_of
 
 NOT_USED = "another file has a different caption for the same image, and that one is used"

@@ -1,0 +1,1 @@
+"""What a dataset's folders, file names and .toml mean: its subsets, pairs and masks."""

@@ -1,0 +1,1 @@
+"""Decoding pictures and clips as a viewer shows them. Nothing here knows of datasets."""
