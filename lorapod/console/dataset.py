@@ -14,7 +14,7 @@ from lorapod.core.redact import Redactor
 from lorapod.core.unicode import replace_invalid
 from lorapod.core.urls import is_link, label
 from lorapod.data.items import Item
-from lorapod.data.layout.pairs import pair_folders
+from lorapod.data.pairs import pair_folders
 from lorapod.data.walk import is_litter, plain_name, stem_of
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources.archives import is_archive

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.data.layout.origin import SubsetOrigin
+from lorapod.data.origin import SubsetOrigin
 from lorapod.models import Model
 from lorapod.models.sizes import Size, bucket_size
 

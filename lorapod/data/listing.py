@@ -9,7 +9,6 @@ from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
-from lorapod.data.captions import metadata
 from lorapod.data.media import images, video
 from lorapod.data.walk import composed, stem_of, walk
 from lorapod.formats.output_folder import is_preview
@@ -34,6 +33,8 @@ _UNREAD = {
     ".icloud": "iCloud has not downloaded this file: download it, and then send the folder again",
 }
 # The caches that kohya's trainer and musubi-tuner write beside the images, and their LoRAs.
+TABLE_NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})  # these must be tables of captions
+_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be
 _CACHES = (".npz", ".safetensors", "metadata_cache.json")
 _MEDIA = images.SUFFIXES | video.SUFFIXES
 
@@ -119,13 +120,13 @@ def _classify(listing: Listing, name: str, entry: os.DirEntry[str], caption_suff
         listing.tomls[name] = entry.path
     elif name in listing.media:  # two spellings of one accented name
         listing.bad[name] = "is the name of two files, which store an accent in different ways: rename one of them"
-    elif lower in metadata.NAMES:
+    elif lower in TABLE_NAMES:
         listing.tables[name] = entry.path
     elif lower.endswith(tuple(caption_suffixes)):
         # Of two spellings of one name, the plain one wins, because lorapod saves new captions under that one.
         if name not in listing.captions or entry.path.endswith(name):
             listing.captions[name] = entry.path
-    elif suffix in metadata.SUFFIXES:
+    elif suffix in _TABLE_SUFFIXES:
         listing.tables[name] = entry.path
     elif suffix in _UNREAD:
         listing.skipped[name] = _UNREAD[suffix]

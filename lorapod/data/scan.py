@@ -14,7 +14,6 @@ from lorapod.core.settings import Settings
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.data import dataset_warnings
 from lorapod.data.bad_files import BadFilesError, as_entries, bad_file_sentences, reasons_of
-from lorapod.data.captions.subset_captions import SubsetCaptions
 from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
 from lorapod.data.holdout import with_holdout
 from lorapod.data.items import Item, ScannedDataset
@@ -22,6 +21,7 @@ from lorapod.data.layout.layout_warnings import layout_warnings
 from lorapod.data.layout.layouts import subsets_of
 from lorapod.data.layout.matching import Matching
 from lorapod.data.layout.subset import DatasetSource, Subset
+from lorapod.data.layout.subset_captions import SubsetCaptions
 from lorapod.data.walk import stem_of
 from lorapod.models import Model
 

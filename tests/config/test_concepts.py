@@ -48,7 +48,7 @@ def test_the_configs_settings_are_shared_but_not_what_describes_its_own_pictures
         return [(each.flip_x, each.num_repeats, each.trigger_word) for each in datasets_of(config=config, **params)]
 
     assert settings(dataset_path="anna", datasets=["bob"]) == [(True, 5, "ann4"), (True, 1, None)]
-    assert settings(datasets=["anna", "bob", REG]) == [(True, 5, "ann4"), (True, 5, "ann4"), (True, 5, "")]
+    assert settings(datasets=["anna", "bob", REG]) == [(True, 5, "ann4"), (True, 5, "ann4"), (True, 5, None)]
 
 
 def test_the_control_param_goes_to_the_only_subject():

@@ -28,7 +28,7 @@ FLUX_DEV = {"model.arch": "flux:dev"}
         ("network.transformer_only", False, True, {}),
         ("network.network_kwargs.rank_dropout", 0.1, 0, {}),
         ("model.lora_path", "a.safetensors", "", {}),
-        ("model.attn_masking", True, False, FLUX_DEV),
+        ("model.attn_masking", True, False, {}),
     ],
 )
 def test_a_feature_is_refused_only_where_it_has_an_effect(key, on, off, others):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from lorapod.config.request import Params
 from lorapod.config.samples import previews_of
-from lorapod.data.layout.pairs import Partners
+from lorapod.data.pairs import Partners
 from lorapod.models import MODELS
 from tests.support.intake import error_of, inspect, prepared, trained, unpacked, write_file, write_folder, zipped
 from tests.support.media import clip, photo, photos

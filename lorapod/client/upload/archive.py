@@ -21,9 +21,9 @@ from lorapod.core.files import sha256
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.data import pack_note
 from lorapod.data.items import Item, ScannedDataset
-from lorapod.data.layout.pairs import TARGET
 from lorapod.data.media import images
 from lorapod.data.media.bookmarks import BOOKMARKS
+from lorapod.data.pairs import TARGET
 from lorapod.data.walk import folded, stem_of
 from lorapod.models.sizes import Size, bucket_size, capped_size, control_sizes
 from lorapod.preflight.validate import PreparedJob

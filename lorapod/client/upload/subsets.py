@@ -9,8 +9,8 @@ import zipfile
 from pathlib import Path
 
 from lorapod.client.upload.archive import pack_dataset
+from lorapod.data import origin
 from lorapod.data.items import ScannedDataset
-from lorapod.data.layout import origin
 from lorapod.preflight.validate import PreparedJob
 
 

@@ -12,8 +12,8 @@ from lorapod.core.unicode import replace_invalid
 from lorapod.data.captions import metadata
 from lorapod.data.captions.caption_tables import NOT_USED, CaptionTables
 from lorapod.data.captions.text import decode_text
-from lorapod.data.layout.pairs import NameIndex
 from lorapod.data.listing import Listing
+from lorapod.data.pairs import NameIndex
 from lorapod.data.walk import composed, folded, stem_of
 
 _TABLE_BYTES = 2**25  # a table is read whole, at about ten times its size in memory

@@ -13,8 +13,8 @@ from lorapod.core.advice import param_name
 from lorapod.core.unicode import replace_invalid
 from lorapod.data.captions import metadata
 from lorapod.data.captions.caption_columns import ABOUT_CAPTIONS, NoCaptionsError, UnclearTableError
-from lorapod.data.layout.pairs import NameIndex
-from lorapod.data.listing import Listing
+from lorapod.data.listing import TABLE_NAMES, Listing
+from lorapod.data.pairs import NameIndex
 from lorapod.data.walk import composed, folded, plain_name, stem_of
 
 NOT_USED = "another file has a different caption for the same image, and that one is used"
@@ -153,7 +153,7 @@ class CaptionTables:
         return folded(plain_name(posixpath.basename(metadata.relative_name(text)))) in self._bases
 
     def _load(self, name: str, *, is_sidecar: bool) -> None:
-        is_metadata = posixpath.basename(name).lower() in metadata.NAMES
+        is_metadata = posixpath.basename(name).lower() in TABLE_NAMES
         text = ""
         try:
             text = self._read(name, self.listing.tables[name])

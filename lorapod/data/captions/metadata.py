@@ -19,8 +19,6 @@ from lorapod.data.captions.caption_columns import (
     column_key,
 )
 
-NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})  # these must be tables of captions
-SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be
 NO_FILE_NAME = " (no file name)"  # ends the name under which such a row is reported
 _HEADER_ROWS = 20  # a title and blank rows may come first
 _DELIMITERS = ",;\t|"

@@ -17,11 +17,11 @@ from lorapod.core.urls import is_link
 from lorapod.core.validation import describe_problem, format_value
 from lorapod.data.captions.caption_files import caption_suffixes, tidy_caption
 from lorapod.data.layout import toml_keys
-from lorapod.data.layout.origin import SubsetOrigin
 from lorapod.data.layout.subset import MOST_SUBSETS, DatasetSource, Subset
 from lorapod.data.layout.toml_paths import TomlPaths, name_in
 from lorapod.data.layout.toml_tables import read_table, read_text
 from lorapod.data.listing import Listing, list_folder
+from lorapod.data.origin import SubsetOrigin
 from lorapod.data.walk import plain_name, stem_of
 
 _TOML_BYTES = 2**20

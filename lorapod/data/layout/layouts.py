@@ -13,14 +13,14 @@ from lorapod.core.allowed_paths import OUTSIDE_ALLOWED_ROOTS, is_allowed
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
-from lorapod.data import pack_note
+from lorapod.data import origin, pack_note
 from lorapod.data.captions.caption_files import caption_suffixes
 from lorapod.data.dataset_warnings import name_some
-from lorapod.data.layout import dataset_toml, origin
-from lorapod.data.layout.origin import SubsetOrigin
-from lorapod.data.layout.pairs import pair_folders
+from lorapod.data.layout import dataset_toml
 from lorapod.data.layout.subset import LAYOUT_KEYS, MOST_SUBSETS, DatasetSource, Subset
 from lorapod.data.listing import Listing, list_folder
+from lorapod.data.origin import SubsetOrigin
+from lorapod.data.pairs import pair_folders
 from lorapod.data.walk import caption_in, plain_name, repeats_of
 
 _REG = re.compile(r"(?:reg|regs|regulari[sz]ation)(?:[ _-]?(?:images?|imgs?|data))?|class[ _-]images", re.IGNORECASE)

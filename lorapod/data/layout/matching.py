@@ -16,12 +16,12 @@ from lorapod.data.captions.caption_files import caption_suffixes
 from lorapod.data.dataset_warnings import name_some
 from lorapod.data.decode import Candidate
 from lorapod.data.layout.pair_names import NamedPairs, bare_stem, caption_aliases, find_pairs
-from lorapod.data.layout.pairs import NameIndex, Partners, control_folder_in, is_half_of_pairs
 from lorapod.data.layout.subset import Subset
 from lorapod.data.layout.toml_paths import name_in
 from lorapod.data.listing import Listing, list_folder
 from lorapod.data.media.images import is_picture
 from lorapod.data.media.mask_pixels import looks_like_mask
+from lorapod.data.pairs import NameIndex, Partners, control_folder_in, is_half_of_pairs
 from lorapod.data.walk import folded, plain_name, stem_of
 from lorapod.models import Model
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from lorapod.config.schema import DatasetConfig, ProcessConfig
 from lorapod.core.settings import Settings
-from lorapod.data.layout.origin import SubsetOrigin
 from lorapod.data.listing import Listing
+from lorapod.data.origin import SubsetOrigin
 from lorapod.models import Model
 
 MOST_SUBSETS = 200  # of one source
