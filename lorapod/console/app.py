@@ -63,7 +63,8 @@ class _ConsoleTabs:
             "history": self._history,
         }
         for name, page in pages.items():
-            selected[name].then(page.show, None, page.outputs, **IN_BACKGROUND)
+            queue = DataPage.QUEUE if page is self._data else None
+            selected[name].then(page.show, None, page.outputs, concurrency_id=queue, **IN_BACKGROUND)
             selected[name].then(start.clear_quote, None, start.outputs, **IN_BACKGROUND)
 
         settings_saved = selected["start"].then(self._settings.save_all, self._settings.inputs, **IN_BACKGROUND)
@@ -90,7 +91,7 @@ class _ConsoleTabs:
         self._demo_button.click(_open_demo, demo_inputs, [self._tab_bar, *demo_inputs], **IN_BACKGROUND)
 
         kind_chosen = data.kind.input(settings.choose_kind, data.kind, settings.inputs, **IN_BACKGROUND)
-        kind_chosen.then(data.show, None, data.outputs, **IN_BACKGROUND)
+        kind_chosen.then(data.show, None, data.outputs, concurrency_id=data.QUEUE, **IN_BACKGROUND)
 
     def _remember_tab(self, name: str, view: str | None) -> str | None:
         """Save which tab is open, and return the window's new view."""

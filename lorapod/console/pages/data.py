@@ -44,6 +44,9 @@ class _GridEntry:
 
 
 class DataPage:
+    # The page is also drawn in this queue. Otherwise a slow drawing could replace that of a later change.
+    QUEUE = "dataset"
+
     def __init__(self, state: ConsoleState) -> None:
         self._state = state
         self._items: dict[str, Item] = {}  # from the latest scan, by name
@@ -76,11 +79,11 @@ class DataPage:
         self.outputs = [grid, self.kind, before_upload, picture_upload, self.checkboxes["write_captions"]]
 
         # Changes to the dataset run one at a time, and none is dropped.
-        queued: dict[str, Any] = {"concurrency_id": "dataset", "trigger_mode": "multiple"}
+        queued: dict[str, Any] = {"concurrency_id": self.QUEUE, "trigger_mode": "multiple"}
         picture_upload.upload(lambda files: self._add_uploads(files, PICTURES), picture_upload, self.outputs, **queued)
         before_upload.upload(lambda files: self._add_uploads(files, BEFORE), before_upload, self.outputs, **queued)
         link_triggers = [link_button.click, link_box.submit]
-        gr.on(link_triggers, self._add_link, link_box, [*self.outputs, link_box], concurrency_id="dataset")
+        gr.on(link_triggers, self._add_link, link_box, [*self.outputs, link_box], concurrency_id=self.QUEUE)
         # The script in console-tiles.js.jinja fires these two events.
         grid.edit(self._on_caption_edit, show_progress="hidden", **queued)
         grid.select(self._on_grid_button, None, self.outputs, show_progress="hidden", **queued)
