@@ -242,6 +242,16 @@ def models(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
+def schema() -> None:
+    """Print the JSON Schema of every action's request, progress, result and failure."""
+    import json
+
+    from lorapod.formats.contract.json_schema import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=1))
+
+
+@app.command()
 @with_request_flags
 def doctor(
     flags: RequestFlags,

@@ -33,6 +33,7 @@ from lorapod.client.services import Services
 from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
+from lorapod.config.link_lists import as_source
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
@@ -551,6 +552,7 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         cwd=str(Path.cwd()),
         digest=offer.digest,
         quote=offer.quote,
+        metadata=offer.sent["params"].get("metadata"),
         steps_total=offer.steps,
         max_cost_usd=offer.max_cost_usd,
         default_cap_usd=offer.max_cost_usd if offer.has_default_cap else None,
@@ -573,7 +575,11 @@ def _offer_digest(offer: Offer) -> str:
     them. The time limit never counts, because the day's price may shorten it.
     """
     user_keys = {key for key, value in (offer.asked.get("params") or {}).items() if value is not None}
-    generated_keys = ({"name", "usd_per_hour", "max_cost_usd"} - user_keys) | {"max_seconds"}
+    generated_keys = ({"name", "usd_per_hour", "max_cost_usd"} - user_keys) | {"max_seconds", "metadata"}
     params = {key: value for key, value in offer.sent["params"].items() if key not in generated_keys}
+    if "dataset_path" in params:  # The same links are the same job when they have been signed again.
+        params["dataset_path"] = as_source(params["dataset_path"])
+    if "datasets" in params:
+        params["datasets"] = [entry | {"path": as_source(entry["path"])} for entry in params["datasets"]]
     local_inputs = [str(Path.cwd()), offer.dataset] if offer.where == "local" else None
     return digest([offer.model, params, offer.where, offer.endpoint, offer.asked.get("runpod"), local_inputs])

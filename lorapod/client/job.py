@@ -36,7 +36,7 @@ from lorapod.client.resume import (
 from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
 from lorapod.core.errors import JobError
-from lorapod.core.results import Result
+from lorapod.core.results import Result, error_from, with_metadata
 from lorapod.core.settings import absolute_path
 from lorapod.formats.records import LOG_KEY
 from lorapod.run_state.job_settings import JobSettings
@@ -243,7 +243,7 @@ class Job:
             self._lifecycle(edit).start_run_if_needed(is_first=True)
         record = edit.record
         if record.state == "failed" and record.result:
-            error = JobError(record.result["code"], record.result["error"])
+            error = error_from(record.result)
             error.job_name = self.name
             raise error
         return self._status_of(record)
@@ -271,7 +271,8 @@ class Job:
             JobError: The store cannot be read, a LoRA is missing or damaged, or the folder cannot be written.
         """
         if self.action == "generate":
-            return fetch_pictures(self._services, self._job_folder, self._folder_in(out))
+            pictures = fetch_pictures(self._services, self._job_folder, self._folder_in(out))
+            return with_metadata(pictures, self.status.metadata)
         warnings: list[str] = []
         if recover:
             try:
@@ -280,7 +281,7 @@ class Job:
                 warnings.append(str(error))
         record = self._job_folder.read()
         own_files = OwnFiles(record, self.store())
-        result = newest_result(record, own_files, self.store())
+        result = with_metadata(newest_result(record, own_files, self.store()), self._status_of(record).metadata)
         result = result | {"warnings": [*result.get("warnings", []), *warnings]}
         if record.where == "pod":
             cost = (result.get("cost") or {}) | {"pod_usd": self._status_of(record).usd}

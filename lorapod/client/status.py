@@ -1,10 +1,11 @@
 """The status that a job reports to the user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lorapod.client.drivers.pod_volume import USD_PER_GB_DAY
 from lorapod.client.job_records import ENDED_STATES, JobRecord, JobRun, State, Where
+from lorapod.core.results import with_metadata
 from lorapod.formats.pod_order import JobAction
 from lorapod.runpod_api.rest import CONSOLE
 
@@ -36,6 +37,9 @@ class Status:
         waited: The seconds since the latest run was requested.
         start_timeout: The seconds that a pod may take to start before it is removed.
         phase: What the worker is doing, such as "weights" or "training".
+        fraction: How far the job is, from 0 to 1. It never goes back within an attempt, and is 1 once it has finished.
+        previews: The newest previews in the store, as a result's `samples` has them.
+        metadata: The request's `metadata`, as it was sent.
         step: The number of steps done.
         steps_total: The total number of steps.
         stored_step: The step of the newest save whose LoRAs are in the store, or 0.
@@ -92,6 +96,9 @@ class Status:
     trouble: str | None = None
     job_id: str = ""
     action: JobAction = "train"
+    fraction: float = 0
+    previews: list[dict[str, Any]] = field(default_factory=list)
+    metadata: Any = None
 
     @property
     def has_ended(self) -> bool:
@@ -122,6 +129,9 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
     # A worker's settings may override the request.
     steps_total = progress.get("steps_total") or progress.get("images_total") or record.steps_total
     kept_gb = sum(kept.order.volume_gb for kept in record.kept_runs if kept.order)
+    # A job that another computer started has its metadata only in what its worker has reported.
+    known_metadata = (record.metadata, result.get("metadata"), progress.get("metadata"))
+    metadata = next((value for value in known_metadata if value is not None), None)
 
     return Status(
         name=record.name,
@@ -134,6 +144,9 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         waited=now - run.sent,
         start_timeout=run.start_timeout or None,
         phase=None if has_ended else progress.get("phase"),
+        fraction=1.0 if record.state == "finished" else progress.get("fraction") or 0.0,
+        previews=_newest_previews(record),
+        metadata=metadata,
         step=step,
         steps_total=steps_total,
         stored_step=stored_step,
@@ -153,9 +166,17 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         gpu_use=None if has_ended else record.gpu_use,
         kept_pods=[kept.id for kept in record.kept_runs if kept.id],
         kept_usd_per_day=round(kept_gb * USD_PER_GB_DAY, 4),
-        result=record.result if has_ended else None,
+        result=with_metadata(result, metadata) if has_ended and result else None,
         trouble=trouble,
     )
+
+
+def _newest_previews(record: JobRecord) -> list[dict[str, Any]]:
+    """Return the latest round of previews that the worker has reported, in its progress or in its last result."""
+    in_progress = record.progress.get("previews") or []
+    in_result = (record.result or {}).get("samples") or []
+    newest_step = max((preview["step"] for preview in [*in_progress, *in_result]), default=0)
+    return [preview for preview in in_result if preview["step"] == newest_step] or in_progress
 
 
 def _console_url(record: JobRecord, runpod_id: str | None) -> str | None:

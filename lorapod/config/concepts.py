@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from lorapod.config.link_lists import SourceOrLinks, as_source
 from lorapod.config.request_fields import Strict
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
@@ -21,7 +22,7 @@ _ROLE_KEYS = ("is_reg", "num_repeats", "network_weight")
 class Concept(Strict):
     """One entry of `datasets`."""
 
-    path: PathText
+    path: SourceOrLinks
     trigger_word: Text | None = None
     default_caption: Text | None = None
     repeats: Annotated[Count, Field(le=10_000)] | None = None
@@ -59,6 +60,8 @@ def dataset_entries(params: dict[str, Any], *, has_inline_files: bool) -> list[d
     concepts = [
         {JOB_FILE_KEYS.get(key, key): value for key, value in concept.items()} for concept in params.get("datasets", [])
     ]
+    for concept in concepts:
+        concept["folder_path"] = as_source(concept["folder_path"])
     first = entries[0]
     has_first = has_inline_files or "dataset_path" in params or first.get("folder_path")
     if concepts and (not all(entry.get("folder_path") for entry in entries[1:]) or (entries[1:] and not has_first)):
@@ -115,7 +118,7 @@ def _require_one_owner(params: dict[str, Any], settings: dict[str, Any], concept
 
 def _set_sources(entry: dict[str, Any], params: dict[str, Any]) -> None:
     if "dataset_path" in params:
-        entry["folder_path"] = params["dataset_path"]
+        entry["folder_path"] = as_source(params["dataset_path"])
     if "mask_path" in params:
         entry["mask_path"] = params["mask_path"]
     if "control_path" in params:

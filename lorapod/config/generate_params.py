@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lorapod.config.metadata import Metadata, metadata_param
 from lorapod.config.request import valid_values
 from lorapod.config.request_fields import JobName, Strict, optional_param, text_to_prompt
 from lorapod.core.urls import scheme_of
@@ -205,6 +206,7 @@ class GenerateParams(Strict):
     usd_per_hour: Positive | None = _as_in_train(
         "usd_per_hour", "The worker's hourly price, if it cannot look that up."
     )
+    metadata: Metadata = metadata_param()
     gpu: Text | None = _as_in_train("gpu", "For `plan` only: the GPU to plan for.")
     config: GenerateConfig | None = optional_param(
         "The [job-file keys](#precision-and-memory) that set the precision and the use of memory.",

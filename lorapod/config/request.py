@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field, ValidationError
 from lorapod.config.concepts import JOB_FILE_KEYS, Concept, Concepts
 from lorapod.config.json_text import parse_json
 from lorapod.config.key_places import advice_outside_request, job_file_places
+from lorapod.config.link_lists import SourceOrLinks
+from lorapod.config.metadata import Metadata, metadata_param
 from lorapod.config.request_fields import JobName, Strict, must_be, text_to_prompt
 from lorapod.config.request_fields import optional_param as _param
 from lorapod.config.supported_models import find_model, require_supported_request
@@ -94,6 +96,8 @@ _ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan", "caption")
 
 
 class SamplePrompt(Strict):
+    """A preview's prompt, and the settings in which it differs from the other previews."""
+
     prompt: Text
     ctrl_img: PathText | None = None
     ctrl_img_1: PathText | None = None
@@ -111,6 +115,8 @@ class SamplePrompt(Strict):
 
 
 class ValidationOptions(Strict):
+    """How many items are kept out of training, how often they are checked, and when the job may stop early."""
+
     holdout: Holdout | None = None
     every: Count | None = None
     patience: CountFromZero | None = None
@@ -130,7 +136,10 @@ class Params(Strict):
         "The name of the job and its files. By default it comes from the job id, so a retry finds its checkpoints.",
         'up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit',
     )
-    dataset_path: PathText | None = _param("The images or clips to train on. Default: `<workspace>/dataset`.", _SOURCE)
+    dataset_path: SourceOrLinks | None = _param(
+        "The images or clips to train on. Default: `<workspace>/dataset`.",
+        f"{_SOURCE}, or a list of up to 10,000 http(s):// links",
+    )
     dataset_files: dict[PathText, str] | None = _param(
         "A small dataset sent inside the request, instead of `dataset_path`.",
         "an object of file names and their content in base64",
@@ -257,6 +266,7 @@ class Params(Strict):
         "by default.",
         "true or false",
     )
+    metadata: Metadata = metadata_param()
     gpu: Text | None = _param(
         "For `plan` only: the GPU to plan for. The worker need not have it.",
         'the name of a GPU, such as "H100" or "RTX 4090"',
@@ -335,7 +345,7 @@ def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[
         params = {}
     if not isinstance(params, dict):
         return data  # the schema will refuse it
-    overrides = {param: _parse_forced_value(param, text) for param, text in forced.items()}
+    overrides = {param: _parse_forced_value(param, text) for param, text in forced.items() if param != "metadata"}
     replaced = {other for param in forced for other in _ALSO_REPLACED.get(param, ())}
     kept = {param: value for param, value in params.items() if param not in replaced}
     merged = {**data, "params": kept | overrides}

@@ -44,15 +44,20 @@ class JobError(Exception):
         self.code: ErrorCode = code
         self.reason = reason
         self.job_name: str | None = None
-        self.files: list[dict[str, str]] = []  # the dataset's bad files, as {file, reason}
+        self.files: list[dict[str, Any]] = []  # the dataset's bad files, as a failure lists them
         self.dataset_report: dict[str, Any] | None = None  # from `inspect`: the report on the other files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JobError, (self.code, str(self), self.reason)
+        return JobError, (self.code, str(self), self.reason), self._details()
 
     def followed_by(self, sentence: str) -> "JobError":
         """Return the same failure with one more sentence in its message."""
-        return JobError(self.code, f"{self} {sentence}", self.reason)
+        error = JobError(self.code, f"{self} {sentence}", self.reason)
+        vars(error).update(self._details())
+        return error
+
+    def _details(self) -> dict[str, Any]:
+        return {"job_name": self.job_name, "files": self.files, "dataset_report": self.dataset_report}
 
 
 def gpu_out_of_memory() -> JobError:

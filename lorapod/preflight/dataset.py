@@ -19,10 +19,12 @@ from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
+from lorapod.data.bad_files import BadFilesError
 from lorapod.data.items import ScannedDataset
 from lorapod.data.layout.dataset_toml import is_toml_file
 from lorapod.data.layout.subset import OF_THE_SUBJECT
 from lorapod.data.scan import scan_datasets
+from lorapod.preflight.link_lists import LinkLists
 from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest
@@ -37,6 +39,10 @@ _PARAM_BY_KEY = {"folder_path": "dataset_path", "control_path": "control_path", 
 
 class SourceGoneError(JobError):
     """A source is missing or could not be fetched, as opposed to holding bad data."""
+
+
+class _LinksGoneError(BadFilesError, SourceGoneError):
+    """Some of a list's links could not be fetched."""
 
 
 def sources_of(block: RawSection) -> Iterator[tuple[str, str]]:
@@ -82,7 +88,10 @@ async def fetch_and_scan(
         block["datasets"][0]["folder_path"] = str(inline_folder)
 
     titles = _sources_to_fetch(block, inline_folder)
-    results = await _run_fetch_task(FetchTask(sources=titles, folder=folder, inline=inline_folder), stop)
+    lists = LinkLists(job)
+    task = FetchTask(sources=titles, folder=folder, inline=inline_folder, links=lists.links)
+    results = await _run_fetch_task(task, stop)
+    missing = {result.folder: result.missing for result in results.values() if result.folder and result.missing}
     local_paths = {source: result.folder for source, result in results.items() if result.folder}
     problems = {source: result.problem for source, result in results.items() if result.problem}
     for dataset in block["datasets"]:
@@ -92,8 +101,13 @@ async def fetch_and_scan(
 
     process = parse_process(block)
     try:
-        datasets = await _scan(job, process, problems, settings, stop)
+        datasets = lists.with_skipped_links(await _scan(job, process, problems, missing, settings, stop))
     except JobError as error:
+        error.files = lists.with_origins(error.files)
+        if isinstance(error, BadFilesError):
+            error.datasets = lists.with_skipped_links(error.datasets)
+            if missing:
+                raise _LinksGoneError(str(error), error.files, error.datasets) from None
         if problems or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
             gone = SourceGoneError(error.code, str(error))
             gone.files = error.files
@@ -163,7 +177,12 @@ def _with_local_paths(sources: Any, local_paths: dict[str, str]) -> Any:
 
 
 async def _scan(
-    job: CheckedJob, process: ProcessConfig, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
+    job: CheckedJob,
+    process: ProcessConfig,
+    fetch_problems: dict[str, str],
+    missing: dict[str, dict[str, str]],
+    settings: Settings,
+    stop: asyncio.Event,
 ) -> list[ScannedDataset]:
     """Scan the datasets on a thread. After a stop or a cancel, the thread ends at its next file."""
     abandoned = threading.Event()
@@ -172,7 +191,15 @@ async def _scan(
         private = private_folders(settings) if settings.serverless else []
         asked = asked_block(job)
         return scan_datasets(
-            settings, job.model, process, abandoned, fetch_problems, job.redactor, asked=asked, private_folders=private
+            settings,
+            job.model,
+            process,
+            abandoned,
+            fetch_problems,
+            job.redactor,
+            asked=asked,
+            private_folders=private,
+            missing=missing,
         )
 
     scan = asyncio.ensure_future(asyncio.to_thread(read))

@@ -13,6 +13,7 @@ from typing import Any
 from lorapod.config.checks import check_fit
 from lorapod.config.from_lora import lora_sources
 from lorapod.config.job_file import parse_process
+from lorapod.config.metadata import holds_secret
 from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import control_problem, previews_of
@@ -258,7 +259,11 @@ def refuse_secrets(params: dict[str, Any], redactor: Redactor) -> None:
     Sources are exempt: they are written to neither, and a signed link may well hold a key's id.
     """
     for param, value in params.items():
-        if any(map(redactor.contains_secret, _texts_but_sources(param, value))):
+        if param == "metadata":
+            has_secret = holds_secret(value, redactor)
+        else:
+            has_secret = any(map(redactor.contains_secret, _texts_but_sources(param, value)))
+        if has_secret:
             name = param_name(f"params.{param}")
             raise _invalid(
                 f"{name} holds a token or key. Remove the secret from the request, and set it in the worker's "

@@ -28,6 +28,7 @@ class FetchTask(BaseModel):
     sources: dict[str, str]  # source -> what messages call it
     folder: Path
     inline: Path | None = None  # the source, if any, that is the folder written from `dataset_files`
+    links: dict[str, dict[str, str]] = {}  # for a source that stands for a list: its links, by their file names
 
 
 class FetchResult(BaseModel):
@@ -35,6 +36,7 @@ class FetchResult(BaseModel):
 
     folder: str | None = None
     problem: str | None = None
+    missing: dict[str, str] = {}  # for a list of links: each file that failed -> what finishes "<file> ..."
 
 
 def fetch_all(task: FetchTask) -> list[FetchResult]:
@@ -48,15 +50,28 @@ def fetch_all(task: FetchTask) -> list[FetchResult]:
         is_inline = Path(source) == task.inline
         name = "dataset_files" if is_inline else title
         log.info("Fetching %s", name)
+        work_folder = task.folder / str(index)
         try:
-            folder = _fetch(source, task.folder / str(index), settings, is_inline=is_inline)
+            if source in task.links:
+                results.append(_fetch_links(task.links[source], work_folder, settings))
+            else:
+                results.append(FetchResult(folder=str(_fetch(source, work_folder, settings, is_inline=is_inline))))
         except SourceError as error:
             results.append(FetchResult(problem=f"{name} {error}."))
         except JobError as error:
             results.append(FetchResult(problem=f"{name}: {error}"))
-        else:
-            results.append(FetchResult(folder=str(folder)))
     return results
+
+
+def _fetch_links(links: dict[str, str], work_folder: Path, settings: Settings) -> FetchResult:
+    from lorapod.sources import web
+
+    shutil.rmtree(work_folder, ignore_errors=True)  # A worker that was killed may have left a longer list's files.
+    folder = BudgetedFolder(work_folder / "fetched", DatasetBudget(settings.limits))
+    by_path = {folder.root / name: link for name, link in links.items()}
+    problems = web.download_all(by_path, folder.budget, allow_private=settings.allow_private_urls)
+    missing = {path.name: f"has a link that {problem}" for path, problem in problems.items()}
+    return FetchResult(folder=str(folder.root), missing=missing)
 
 
 def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: bool) -> Path:

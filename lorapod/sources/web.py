@@ -6,7 +6,9 @@ import os
 import re
 import ssl
 import string
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -15,7 +17,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urljoin, urlsplit
 import httpx2
 
 import lorapod
-from lorapod.core.errors import is_disk_full
+from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.core.urls import silence_http_logs
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 RETRIES = RetryPolicy(first_pause=0.8, longest_pause=8, tries=5)  # it starts afresh whenever a try makes progress
 _TIMEOUT_SECONDS = 60
 _MAX_REDIRECTS = 10
+_PARALLEL_DOWNLOADS = 8
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _SHARING_ADVICE = "Share the file so that anyone with the link can download it, or make a new signed link"
 _CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?:(?P<total>\d+)|\*)")
@@ -83,8 +86,59 @@ def _drive_link(path: str, query: dict[str, str]) -> str | None:
 
 def download(url: str, path: Path, budget: DatasetBudget, *, allow_private: bool) -> None:
     """Download a link to `path`. Private addresses are refused, also after a redirect, unless `allow_private`."""
-    with _new_client(allow_private) as client, path.open("w+b") as file:
-        _LinkDownload(client, url, file, lambda size: budget.check(size=size)).finish()
+    with _new_client(allow_private) as client:
+        _download_file(client, url, path, lambda size: budget.check(size=size))
+
+
+def download_all(links: Mapping[Path, str], budget: DatasetBudget, *, allow_private: bool) -> dict[Path, str]:
+    """Download each link to its path, several at once, as `download` does. Raise if together they exceed the budget.
+
+    Return the problem of each link that failed, in the words of a SourceError. No file is left at its path.
+    """
+    budget.spend(files=len(links))
+    sizes = _SharedSizes(budget)
+    problems: dict[Path, str] = {}
+
+    def download_one(path: Path) -> None:
+        try:
+            sizes.grow(path, 0)
+            _download_file(client, links[path], path, lambda size: sizes.grow(path, size))
+        except SourceError as error:
+            problems[path] = str(error)
+            path.unlink()
+            liveness.report_work()
+
+    with _new_client(allow_private) as client, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(download_one, links))
+    return problems
+
+
+class _SharedSizes:
+    """The sizes of files that several threads download within one budget."""
+
+    def __init__(self, budget: DatasetBudget) -> None:
+        self._budget = budget
+        self._lock = threading.Lock()
+        self._sizes: dict[Path, int] = {}
+        self._exceeded: JobError | None = None
+
+    def grow(self, path: Path, size: int) -> None:
+        """Charge the budget for a file's new size. Once it is exceeded, this raises for every file."""
+        with self._lock:
+            if self._exceeded:
+                raise self._exceeded
+            charged = self._sizes.get(path, 0)
+            self._sizes[path] = max(size, charged)
+            try:
+                self._budget.spend(size=self._sizes[path] - charged)
+            except JobError as error:
+                self._exceeded = error
+                raise
+
+
+def _download_file(client: httpx2.Client, url: str, path: Path, check_size: Callable[[int], None]) -> None:
+    with path.open("w+b") as file:
+        _LinkDownload(client, url, file, check_size).finish()
         file.seek(0)
         if _WEB_PAGE.match(file.read(4096).removeprefix(_UTF8_MARK)):
             raise SourceError(f"leads to a web page, such as a login page, instead of a file. {_SHARING_ADVICE}")

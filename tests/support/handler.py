@@ -1,23 +1,29 @@
 """Sending requests to a worker in the test's own process."""
 
 import asyncio
-import json
+import os
 import shutil
 
 import psutil
 
 from tests.support import ROOT
+from tests.support.contract import conforming
 
 
-def send(request, job_id="job-1", worker=None, **extra):
-    """Run one job through the real action table, and return its result, which must be strict JSON."""
+def send(request, job_id="job-1", worker=None, updates=None, **extra):
+    """Run one job through the real action table, and return its result, which must match the schema.
+
+    Its progress is added to the list `updates`, unless the test has set up a queue for it.
+    """
     # The GPU tests use this module on machines that lack the runpod SDK.
     import rp_handler
     from lorapod.worker.dispatch import Worker
 
     handle = (worker or Worker(rp_handler.ACTIONS)).handle
-    result = asyncio.run(handle({"id": job_id, "input": request, **extra}))
-    return json.loads(json.dumps(result, allow_nan=False, ensure_ascii=False).encode())
+    updates = [] if updates is None else updates
+    on_progress = None if "RUNPOD_WEBHOOK_POST_OUTPUT" in os.environ else updates.append
+    result = asyncio.run(handle({"id": job_id, "input": request, **extra}, on_progress))
+    return conforming(request, result, updates)
 
 
 def train(model="flux_dev", **params):

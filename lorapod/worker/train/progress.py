@@ -40,6 +40,7 @@ class JobProgress(PhasedProgress):
         # About the store, from the start of training.
         self.stored_step: Callable[[], int] = lambda: 0
         self.unstored_seconds: Callable[[], float] = lambda: 0
+        self.previews: list[dict[str, Any]] = []
 
         # From the trainer's events: the latest of each kind.
         self.resumed_from: int | None = None
@@ -70,10 +71,13 @@ class JobProgress(PhasedProgress):
 
     def report(self) -> None:
         """Send a progress update."""
+        latest = self.step
+        step = latest.step if latest else self.resumed_from or 0
         update: ProgressUpdate = {
             "job_name": self._name,
             "phase": self._phase,
-            "step": self.resumed_from or 0,
+            "fraction": self._overall_fraction(step, self._steps_total, setup_share=0.1),
+            "step": step,
             "stored_step": self.stored_step(),
             "unstored_seconds": round(self.unstored_seconds()),
             "steps_total": self._steps_total,
@@ -82,10 +86,9 @@ class JobProgress(PhasedProgress):
             "eta_seconds": None,
             "usd": self._usd_so_far(),
             "tracking_url": self.tracking_url,
+            "previews": self.previews,
         }
-        latest = self.step
         if latest:
-            update["step"] = latest.step
             update["loss"] = latest.loss
             update["seconds_per_step"] = round(latest.seconds_per_step, 4)
             if self._steps_total:

@@ -64,7 +64,7 @@ def replayed_outcome(
             "The job had finished already, so its new sample_prompts were not generated. To generate them, send the "
             f'generate action with name "{checked.name}" and these prompts, or run `lorapod generate {checked.name}`.'
         )
-    result = finished.model_dump(exclude={*RECORD_FIELDS, "status", "saves"})
+    result = finished.model_dump(exclude={*RECORD_FIELDS, "status", "saves", "metadata"})
     result["replayed"] = True
     result["resumed_from_step"] = finished.steps_done
     return JobOutcome(job=dataset.job if dataset else checked, result=result, saves=_stored_saves(session, result))
@@ -116,13 +116,7 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
     result = outcome.result
     progress = session.progress
     location = session.store_location
-    folder = session.outputs.folder
-    if location and location.kind == "folder":
-        folder = Path(location.root, outcome.job.name)
-
-    def with_location(entry: Mapping[str, Any]) -> dict[str, Any]:
-        located = {**entry, "path": str(folder / entry["file"]), "url": links.get(entry["file"])}
-        return {key: value for key, value in located.items() if value is not None}
+    folder = session.result_folder
 
     def path_of(lora: SavedLora) -> Path | None:
         path = folder / lora.file
@@ -133,11 +127,11 @@ def complete_result(session: Session, outcome: JobOutcome, links: Mapping[str, s
     return result | {
         "output_path": outcome.job.process.training_folder,
         "store": location and str(location),
-        "loras": [with_location(lora) for lora in result["loras"]],
-        "last_loras": [with_location(lora) for lora in result["last_loras"]],
+        "loras": [session.with_location(lora, links) for lora in result["loras"]],
+        "last_loras": [session.with_location(lora, links) for lora in result["last_loras"]],
         "saves": dump_saves(outcome.listed_saves, links, path_of),
         **outcome.saves.recommendation.fields(),
-        "samples": [with_location(sample) for sample in result["samples"]],
+        "samples": [session.with_location(sample, links) for sample in result["samples"]],
         "captions_path": progress.captions_folder and folder / progress.captions_folder.name,
         "tracking_url": progress.tracking_url or result.get("tracking_url"),
         "timings": timings,

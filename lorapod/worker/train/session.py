@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lorapod.config.checks import trained_experts
-from lorapod.core.results import sanitise_result
+from lorapod.core.results import sanitise_result, with_metadata, without_urls
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link
 from lorapod.formats.output_folder import OutputFolder
@@ -64,6 +65,19 @@ class Session:
     @property
     def deadline(self) -> Deadline:
         return self.context.deadline
+
+    @property
+    def result_folder(self) -> Path:
+        """The folder of the paths that the caller gets: the store's if that is a folder, and else this worker's."""
+        location = self.store_location
+        if location and location.kind == "folder":
+            return Path(location.root, self.outputs.name)
+        return self.outputs.folder
+
+    def with_location(self, entry: Mapping[str, Any], links: Mapping[str, str]) -> dict[str, Any]:
+        """Add its path and its link to the description of a stored file, and leave out what is not known."""
+        located = {**entry, "path": str(self.result_folder / entry["file"]), "url": links.get(entry["file"])}
+        return {key: value for key, value in located.items() if value is not None}
 
 
 @contextlib.asynccontextmanager
@@ -157,11 +171,11 @@ def _create_lease(
 
 def _create_progress(job: CheckedJob, context: Context, lease: JobLease) -> JobProgress:
     """Send progress to the caller, and keep it in the attempt's record for clients that read the store."""
-    lease.attempt.progress[PROGRESS_KEY] = context.request_digest
+    lease.attempt.progress.update(with_metadata({PROGRESS_KEY: context.request_digest}, context.metadata))
 
     def on_progress(update: ProgressUpdate) -> None:
         context.on_progress(update)
-        lease.attempt.progress.update(sanitise_result(update, context.redactor))
+        lease.attempt.progress.update(sanitise_result(without_urls(update), context.redactor))
 
     return JobProgress(
         job.name,

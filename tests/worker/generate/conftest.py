@@ -8,6 +8,7 @@ import rp_handler
 from lorapod.demo import MODEL as TOY
 from lorapod.worker.dispatch import Worker
 from tests.support import FORMAT_1
+from tests.support.contract import conforming
 
 # A generating process without torch. It runs each picture's negative prompt as code, and then writes a grey picture.
 STAND_IN = """
@@ -51,8 +52,9 @@ class LivingWorker:
         return self.worker.handle({"id": job_id, "input": request, **extra}, lambda update: self.on_progress(update))
 
     def send(self, request, job_id="job-1", **extra):
+        earlier = len(self.updates)
         result = self.runner.run(self.handle(request, job_id, **extra))
-        return json.loads(json.dumps(result, allow_nan=False))
+        return conforming(request, result, self.updates[earlier:])
 
     @staticmethod
     def request(model="flux_dev", action="generate", **params):
