@@ -28,6 +28,9 @@ PodFlag = Annotated[
         "Use a rented RunPod pod. Give one GPU, several choices such as H100,A100, or auto for the best cost and time.",
     ),
 ]
+MetadataFlag = Annotated[
+    str | None, value_option("JSON", "Your own data of up to 4 KB, which is returned with the status and the result.")
+]
 JobNameArgument = Annotated[
     str | None, Argument(metavar="NAME", help="The job's name. Default: the latest job.", show_default=False)
 ]
@@ -186,6 +189,7 @@ class RequestFlags:
     use_discord: Annotated[
         bool, Option("--discord", help="Send progress and a preview to the webhook in DISCORD_WEBHOOK_URL.")
     ] = False
+    metadata: MetadataFlag = None
     assignments: Annotated[
         list[str] | None,
         value_option(

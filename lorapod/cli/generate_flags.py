@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from lorapod.cli.flags import value_option
+from lorapod.cli.flags import MetadataFlag, value_option
+from lorapod.cli.metadata_flag import parse_metadata
 from lorapod.cli.number_lists import split_numbers
 from lorapod.core.errors import JobError
 from lorapod.core.hub_files import WEIGHT_SUFFIXES
@@ -92,6 +93,7 @@ class GenerateFlags:
     allow_public_store: Annotated[bool, Option("--allow-public-store", help="Accept a store that anyone can read.")] = (
         False
     )
+    metadata: MetadataFlag = None
 
 
 def build_generate_request(flags: GenerateFlags) -> dict[str, Any]:
@@ -105,6 +107,8 @@ def build_generate_request(flags: GenerateFlags) -> dict[str, Any]:
             params[name] = split_numbers(f"--{name}", params[name])
     if flags.steps is not None:
         params["sample_steps"] = _sample_steps(flags.steps, flags.sample_steps)
+    if flags.metadata is not None:
+        params["metadata"] = parse_metadata(flags.metadata)
     if flags.no_distilled:
         params["distilled"] = False
     if flags.loras:

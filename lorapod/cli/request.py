@@ -7,6 +7,7 @@ import yaml
 
 from lorapod.cli.dataset_flags import DATASET_FLAGS, dataset_params
 from lorapod.cli.flags import RequestFlags
+from lorapod.cli.metadata_flag import parse_metadata
 from lorapod.client.arguments import read_arguments
 from lorapod.config.job_file import parse_yaml
 from lorapod.core.errors import JobError
@@ -63,6 +64,8 @@ def _params_from(flags: RequestFlags) -> dict[str, Any]:
     }
     if "resolution" in params:
         params["resolution"] = params["resolution"].split(",")
+    if flags.metadata is not None:
+        params["metadata"] = parse_metadata(flags.metadata)
     return params
 
 
@@ -91,6 +94,6 @@ def _parse_assignment(assignment: str) -> tuple[_Path, Any]:
     if not text or is_text or is_environment_variable:
         return path, text
     try:
-        return path, parse_yaml(text, path[-1])
+        return path, parse_yaml(text, "metadata" if path[:2] == ("params", "metadata") else path[-1])
     except yaml.YAMLError:
         return path, text

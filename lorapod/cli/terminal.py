@@ -19,7 +19,7 @@ from rich.text import Text
 from lorapod.client.home import read_env_files
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Redactor, SignedUrl
-from lorapod.core.results import Result, error_result
+from lorapod.core.results import Result, error_result, with_metadata
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 _PIPED_TABLE_WIDTH = 1000  # so that each row stays on one line, for grep
@@ -105,7 +105,8 @@ class Terminal:
     def error(self, error: JobError, failure: Result | None = None) -> None:
         """Print an error. With --json, print the `failure` that reports it, if that has more to say."""
         self._print_problem("Error: ", "bold red", str(error))
-        self.answer_json(self.redactor.data(failure or error_result(error)))
+        failure = failure or error_result(error)
+        self.answer_json(with_metadata(self.redactor.data(failure), failure.get("metadata")))
 
     def ask(self, question: str) -> str:
         """Ask a question, and return the reply. It is empty if the input has ended."""

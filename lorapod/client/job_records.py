@@ -80,6 +80,7 @@ class JobRecord(records.VersionedRecord):
     cwd: str = ""  # the working directory at submission, from which a local job's paths count
     digest: str = ""  # of the request, its files and where it runs; empty for a pod that another computer started
     quote: dict[str, Any] = {}
+    metadata: Any = None  # the request's
     steps_total: int | None = None
     max_cost_usd: float | None = None
     default_cap_usd: float | None = None  # the cap that lorapod chose for the quote, until the user sets one

@@ -17,7 +17,7 @@ from lorapod.client.services import Services
 from lorapod.client.stored_pictures import StoredPictures, remove_uploads
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
-from lorapod.core.results import Result, without_urls
+from lorapod.core.results import Result, error_from, without_urls
 from lorapod.formats.records import RESULT_KEY
 
 LOCAL_STORE = ".store"  # in the request's output folder: where a worker on this computer writes
@@ -54,7 +54,7 @@ def fetch_pictures(services: Services, job_folder: JobFolder, folder: Path) -> R
 
 def error_of(result: Result) -> JobError:
     """Return the error of a request that has failed."""
-    error = JobError(result["code"], result["error"])
+    error = error_from(result)
     if result["images"]:
         return error.followed_by(f"The pictures that are done were downloaded to {result['folder']}.")
     return error

@@ -146,7 +146,7 @@ class ConsoleState:
                 self.watch(job)
 
     def remove_unused_snapshots(self) -> None:
-        in_use = {Path(_params_of(job).get("dataset_path") or "").parent for job in self.client().jobs()}
+        in_use = {Path(str(_params_of(job).get("dataset_path") or "")).parent for job in self.client().jobs()}
         for snapshot in set(self._snapshots.glob("*")) - in_use:
             if time.time() - snapshot.stat().st_mtime > _UNUSED_SNAPSHOT_SECONDS:
                 shutil.rmtree(snapshot, ignore_errors=True)

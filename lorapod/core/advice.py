@@ -19,6 +19,7 @@ _PARAMS_WITH_OWN_FLAG = (
     "caption_for",
     "network_type",
     "from_lora",
+    "metadata",
 )
 FLAG_BY_PARAM = {param: "--" + param.replace("_", "-") for param in _PARAMS_WITH_OWN_FLAG} | {
     "dataset_path": "--dataset",

@@ -4,6 +4,7 @@ YAML guesses a type from the spelling alone, so that the name 007 becomes 7 and 
 decides whether a value is text, and every number is decimal. A value with two likely meanings is refused.
 """
 
+import json
 import re
 from typing import Any
 
@@ -72,6 +73,8 @@ def with_types(value: Any, key: str = "", label: str = "") -> Any:
         key: The key that holds the value, or holds the list that it is in.
         label: The value's path, for a message.
     """
+    if key == "metadata":
+        return _as_json(value)
     if isinstance(value, list):
         return [with_types(item, key, f"{label}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, dict):
@@ -114,6 +117,22 @@ def _as_text(value: Unquoted, key: str, label: str) -> str | bool | None:
     if key == "env" and _folded(value) in ("true", "false"):
         return str(value)
     return _CONSTANTS.get(_folded(value), str(value))
+
+
+def _as_json(value: Any) -> Any:
+    """Read the caller's own data. Whatever JSON would not read as a number or a constant is text."""
+    if isinstance(value, dict):
+        return {str(name): _as_json(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if _folded(value) in _CONSTANTS:
+        return _CONSTANTS[_folded(value)]
+    try:
+        return json.loads(value, parse_constant=str)
+    except ValueError:
+        return str(value)
 
 
 def _as_value(text: str, key: str, label: str) -> Any:

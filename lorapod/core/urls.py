@@ -6,6 +6,13 @@ import re
 from urllib.parse import urlsplit
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+)://")  # a single letter is a drive, as in C://photos
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+# The keys of a query that S3, Google Cloud Storage, CloudFront and Azure write anew whenever they sign a link.
+_SIGNATURE_KEY = re.compile(
+    r"x-(amz|goog)-(algorithm|credential|date|expires|signedheaders|signature|security-token)"
+    r"|awsaccesskeyid|googleaccessid|key-pair-id|policy|signature|expires|sig|st|se|skt|ske",
+    re.IGNORECASE,
+)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
@@ -33,12 +40,28 @@ def label(source: str) -> str:
     scheme = scheme_of(source)
     if scheme is None:
         return source
+    if scheme == "links":
+        return "the list of links"
     if scheme in ("s3", "hf", "store"):
         return source.partition("?")[0]
     try:
         return f"the link to {urlsplit(source.strip()).hostname}"
     except ValueError:
         return "the link"
+
+
+def without_query(link: str) -> str:
+    """Return a web link without its login, its query and its fragment."""
+    return _LOGIN.sub("", re.split(r"[?#]", link.strip(), maxsplit=1)[0], count=1)
+
+
+def without_signature(link: str) -> str:
+    """Remove a cloud's signature from a link. The rest of the query stays, because it may be what names the file."""
+    address, _, query = link.partition("?")
+    pairs = [(pair.partition("=")[0].lower(), pair) for pair in query.split("&")]
+    if not any(key == "sig" or key.endswith("signature") for key, _ in pairs):
+        return link
+    return f"{address}?{'&'.join(pair for key, pair in pairs if not _SIGNATURE_KEY.fullmatch(key))}"
 
 
 def silence_http_logs() -> None:

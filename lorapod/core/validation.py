@@ -100,14 +100,14 @@ PathText = Annotated[str, Field(min_length=1, max_length=8000), AfterValidator(_
 Paths = Annotated[list[PathText], Field(max_length=MAX_CONTROLS), BeforeValidator(as_list)]
 
 
-def is_oversized(data: Any, max_values: float = _MAX_VALUES) -> bool:
+def is_oversized(data: Any, max_values: float = _MAX_VALUES, *, max_depth: int = _MAX_DEPTH) -> bool:
     """Return whether `data` is nested too deeply, or has too many values, to be walked safely.
 
     YAML aliases that repeat each other can make a small file expand without bound.
     """
     level = [data]
     value_count = 0
-    for _ in range(_MAX_DEPTH):
+    for _ in range(max_depth):
         next_level: list[Any] = []
         for value in level:
             if not isinstance(value, dict | list):

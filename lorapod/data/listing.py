@@ -37,6 +37,7 @@ TABLE_NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})  # t
 _TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be
 _CACHES = (".npz", ".safetensors", "metadata_cache.json")
 _MEDIA = images.SUFFIXES | video.SUFFIXES
+KNOWN_SUFFIXES = {*_MEDIA, *_UNREAD}  # such a file is either decoded, or left out with a reason
 
 
 @dataclass

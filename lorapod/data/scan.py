@@ -39,6 +39,7 @@ def scan_datasets(
     *,
     asked: Mapping[str, Any] | None = None,
     private_folders: Collection[Path] = (),
+    missing: Mapping[str, Mapping[str, str]] | None = None,
 ) -> list[ScannedDataset]:
     """Decode and check every file. Once `abandoned` is set, it ends early with a result that must not be used.
 
@@ -47,6 +48,7 @@ def scan_datasets(
     `redactor` masks the secrets in captions. By default it knows those of the environment.
     `asked` is the process block without a preset's values. What it sets wins over a dataset's .toml.
     No path in such a file may reach the `private_folders`.
+    `missing` has the files that could not be downloaded into a folder, with their problems. They count as bad files.
     """
     abandoned = abandoned or threading.Event()
     redactor = redactor or Redactor()
@@ -71,6 +73,7 @@ def scan_datasets(
             continue
         listed: set[str] = set()
         for subset in subsets:
+            subset.listing.bad.update((missing or {}).get(dataset.folder_path, {}))
             scan = _Scan(source, subset, index, abandoned, redactor)
             try:
                 datasets.append(scan.run(listed))

@@ -188,7 +188,7 @@ class PodWatchdog:
                 printed_progress = progress
                 heartbeat_at = self._clock.monotonic() + _HEARTBEAT_SECONDS
                 with contextlib.suppress(OSError):
-                    os.write(sys.stdout.fileno(), f"{progress_line(progress)}\n".encode())
+                    os.write(sys.stdout.fileno(), f"{progress_line(without_urls(progress))}\n".encode())
             if self._age() >= self._order.limit_seconds:
                 self._request_stop("deadline")
             if self._age() >= self._order.cap_seconds - JOB_ENDS_BEFORE_CAP_SECONDS:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from lorapod.config.job_file import parse_process
+from lorapod.config.link_lists import as_source
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.core.settings import absolute_path
@@ -19,7 +20,7 @@ _SUFFIXES = (*video.SUFFIXES, ".ts", ".mts")
 
 
 def first_source(params: Params) -> str:
-    return params.dataset_path or next((entry.path for entry in params.datasets or []), "")
+    return as_source(params.dataset_path or next((entry.path for entry in params.datasets or []), ""))
 
 
 def is_named_as_video(source: str) -> bool:

@@ -68,7 +68,7 @@ async def _caption(request: Request, context: Context) -> Result:
 
 async def _run_stages(job: CheckedJob, folder: Path, context: Context, outcome: _Outcome) -> None:
     settings = context.settings
-    context.on_progress({"phase": "dataset"})
+    context.on_progress({"phase": "dataset", "fraction": 0.0})
     job = await _with_uploads(job, folder / "stored", context)
     _, outcome.datasets = await fetch_and_scan(job, folder, settings, context.stop)
     refuse_pairs(outcome.datasets)
@@ -81,12 +81,12 @@ async def _run_stages(job: CheckedJob, folder: Path, context: Context, outcome: 
 
     async def wait_for_trainer() -> None:
         if not trainer.is_installed():
-            context.on_progress({"phase": "installing"})
+            context.on_progress({"phase": "installing", "fraction": 0.3})
             await context.installation.wait(settings)
-        context.on_progress({"phase": "captioning"})
+        context.on_progress({"phase": "captioning", "fraction": 0.5})
 
     await context.warm.unload(context.deadline.seconds_left())  # the download may evict that model's files too
-    context.on_progress({"phase": "weights"})
+    context.on_progress({"phase": "weights", "fraction": 0.1})
     await caption_items(wordings, device, context, wait_for_trainer, outcome.captions)
 
 

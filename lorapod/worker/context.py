@@ -19,6 +19,7 @@ class Context:
     settings: Settings
     job_id: str
     request_digest: str = ""  # of the job's input, by which a client that lost the job's id finds its attempts
+    metadata: Any = field(default=None, repr=False)  # the caller's own JSON, for what is written to the store
     s3_config: Any = field(default=None, repr=False)  # as the caller sent it
     deadline: Deadline = field(default_factory=Deadline)  # its clock starts with the job
     redactor: Redactor = field(default_factory=Redactor)

@@ -7,11 +7,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from lorapod.config.generate_request import is_about_generating, parse_generate_request
+from lorapod.config.metadata import metadata_of
 from lorapod.config.request import Action, parse_request
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Redactor
-from lorapod.core.results import Result, error_result, sanitise_result
+from lorapod.core.results import Result, error_result, sanitise_result, with_metadata
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
+from lorapod.formats.contract.actions import ReplyPart, check_reply
 from lorapod.formats.request_digest import request_digest
 from lorapod.process.installation import TrainerInstallation
 from lorapod.process.standby import Standby
@@ -67,7 +69,7 @@ class Worker:
             log.error("%s", redactor.text(result["error"]))
         if self._vram.leaked:
             result["refresh_worker"] = True  # the SDK's word for "replace this worker"
-        return sanitise_result(result, redactor)
+        return _as_reply(job, "failure" if result["status"] == "error" else "result", result, redactor)
 
     async def _run_action(
         self, job: Mapping[str, Any], redactor: Redactor, on_progress: ProgressCallback | None
@@ -92,9 +94,10 @@ class Worker:
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
                 request_digest=request_digest(job.get("input")),
+                metadata=metadata_of(job.get("input"), redactor),
                 s3_config=job.get("s3Config"),
                 redactor=redactor,
-                on_progress=lambda progress: report(sanitise_result(progress, redactor)),
+                on_progress=lambda progress: report(_as_reply(job, "progress", progress, redactor)),
                 stop=stop,
                 deadline=deadline,
                 vram=self._vram,
@@ -103,6 +106,14 @@ class Worker:
                 warm=self._warm,
             )
             return await self._actions[request.action](request, context)
+
+
+def _as_reply(job: Mapping[str, Any], part: ReplyPart, content: Result, redactor: Redactor) -> Result:
+    """Make progress, a result or a failure ready to be sent, with the request's metadata."""
+    request = job.get("input")
+    reply = with_metadata(sanitise_result(content, redactor), metadata_of(request, redactor))
+    check_reply(request, part, reply)
+    return reply
 
 
 def _redactor_for(job: Mapping[str, Any]) -> Redactor:

@@ -15,9 +15,10 @@ from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.display import describe_quote, offer_rows
 from lorapod.client.sync import wait
+from lorapod.config.metadata import metadata_of
 from lorapod.config.request import Request, parse_request
 from lorapod.core.errors import JobError
-from lorapod.core.results import Result, sanitise_result
+from lorapod.core.results import Result, sanitise_result, with_metadata
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.hardware.device import require_training_system
 from lorapod.worker import actions, dry_run
@@ -118,4 +119,5 @@ def _run_action(
     parsed_request = parse_request(worker_input, settings.forced_params)
     with terminal.spinner("Checking"):
         result = wait(action(parsed_request, Context(settings=settings, job_id=LOCAL_JOB_ID)))
+    result = with_metadata(result, metadata_of(worker_input, terminal.redactor))
     return sanitise_result({"status": "success"} | result, terminal.redactor)

@@ -19,6 +19,7 @@ from lorapod.client.proposal import Proposal
 from lorapod.client.questions import Questions
 from lorapod.client.resume import saved_step
 from lorapod.core.errors import JobError
+from lorapod.core.results import error_from, error_result, with_metadata
 from lorapod.core.units import format_usd
 
 _STOPPING = {
@@ -206,9 +207,9 @@ def _report_end(
         return download_result(terminal, job, out, shown_warnings)
 
     assert status.result is not None
-    error = JobError(status.result["code"], status.result["error"])
+    error = error_from(status.result)
     error.job_name = job.name
-    terminal.error(error)
+    terminal.error(error, with_metadata(error_result(error), status.metadata))
     warn_of_kept_pods(terminal, status)
     if status.step and not status.kept_pods:
         terminal.info(f"To download the last saved LoRA, run `lorapod pull {command_name(status)}`.")

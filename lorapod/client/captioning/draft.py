@@ -20,6 +20,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.file_names import disk_name, path_below
 from lorapod.core.files import atomic_write
 from lorapod.core.redact import Redactor
+from lorapod.core.results import with_metadata
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.threads import THREADS, prefetched
 from lorapod.core.urls import is_link
@@ -107,6 +108,7 @@ class CaptionDraft:
                 for name, content in prefetched(_small_copy, targets, ahead=THREADS, threads=THREADS):
                     archive.writestr(name, content)
         sent = {"caption_for": "style" if has_style else "subject", "max_seconds": params.max_seconds}
+        sent = with_metadata(sent, params.metadata)
         return sent | {"num_frames": 1, "config": {"datasets": configs}}, archives
 
     def write(self, captions: Mapping[str, str]) -> dict[str, str]:

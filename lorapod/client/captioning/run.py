@@ -13,7 +13,7 @@ from lorapod.client.offers.draft import require_writable
 from lorapod.client.questions import AssumedAnswers
 from lorapod.client.services import Services
 from lorapod.core.errors import JobError
-from lorapod.core.results import Result
+from lorapod.core.results import Result, error_from, with_metadata
 from lorapod.core.settings import absolute_path
 
 
@@ -81,10 +81,11 @@ def caption_dataset(
                 require_writable(caption_folder)
             result = place.run(on_phase)
         if result["status"] == "error":
-            raise JobError(result["code"], result["error"])
+            raise error_from(result)
         captions = draft.write(result["captions"])
     if result["finished"] and len(captions) < draft.count:
         draft.warnings.append(f"{draft.count - len(captions):,} item(s) got no new caption. Run `lorapod inspect`.")
     # The worker's warnings are about the small copies, and not about the user's files.
     folders = list(map(str, draft.folders))
+    result = with_metadata(result, draft.job.params.metadata)
     return result | {"captions": captions, "kept": draft.kept, "folders": folders, "warnings": draft.warnings}

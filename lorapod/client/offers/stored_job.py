@@ -24,6 +24,7 @@ from lorapod.config.from_lora import has_open_network
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
+from lorapod.core.results import with_metadata
 from lorapod.core.settings import read_forced_params
 from lorapod.core.urls import is_stored
 from lorapod.formats.checkpoint import Fingerprint
@@ -195,7 +196,8 @@ def _data(services: Services, offer: Offer, job: JobNeeds) -> Fingerprint:
 
 
 def _make_free(offer: Offer, finished: StoredResult) -> None:
-    offer.stored_result = as_result(finished) | {"replayed": True, "resumed_from_step": finished.steps_done}
+    result = with_metadata(as_result(finished), offer.sent["params"].get("metadata"))
+    offer.stored_result = result | {"replayed": True, "resumed_from_step": finished.steps_done}
     offer.quote = offer.quote | {"seconds": 0.0, "usd": 0.0, "seconds_range": None, "usd_range": None}
     offer.keys = {}
     offer.upload_bytes = 0

@@ -11,7 +11,7 @@ from typing import Any
 from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write, make_writable_folder, remove_partials, sha256
-from lorapod.core.results import Result, sanitise_result, without_urls
+from lorapod.core.results import Result, sanitise_result, with_metadata, without_urls
 from lorapod.formats.generated_folder import RESULT_FORMAT, SHEET_FILE
 from lorapod.formats.records import RESULT_KEY
 from lorapod.formats.request_digest import PROGRESS_KEY
@@ -122,7 +122,7 @@ class Delivery:
         session = self._session
         context = session.context
         record = {"format": RESULT_FORMAT, PROGRESS_KEY: context.request_digest} | without_urls(result)
-        content = json.dumps(sanitise_result(record, context.redactor)).encode()
+        content = json.dumps(sanitise_result(with_metadata(record, context.metadata), context.redactor)).encode()
         try:
             if session.place.local_root:
                 atomic_write(self.folder / RESULT_KEY, content)

@@ -45,6 +45,7 @@ class GenerateProgress(PhasedProgress):
             eta_seconds = round((self.images_total - done) * sum(self.sampling_seconds.values()) / done)
         update = {
             "phase": self._phase,
+            "fraction": self._overall_fraction(done, self.images_total, setup_share=0.5),
             "images_done": done,
             "images_total": self.images_total,
             "eta_seconds": eta_seconds,

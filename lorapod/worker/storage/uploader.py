@@ -10,7 +10,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,6 +66,7 @@ class Uploader:
         self._is_hub = lease.store.location.kind == "hf"
 
         self.stored_previews: dict[PreviewSlot, StoredPreview] = {}
+        self.on_previews: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # awaited when they may be new
         self._stale_previews: list[str] = []  # keys to delete with the next upload
         self._new_previews: dict[PreviewSlot, events.Sample] = {}
         self._previews_are_complete = False  # training has resumed since the newest preview was generated
@@ -136,6 +137,7 @@ class Uploader:
 
     async def run(self, health: StoreHealth, on_stored: Callable[[], None]) -> None:
         """Upload saves and previews as they come, until `finish` has been called and nothing is left."""
+        await self.on_previews()
         while self._queue.saves or not self._is_finishing:
             self._changed.clear()
             seconds = self._next_upload_time() - time.monotonic()
@@ -245,6 +247,8 @@ class Uploader:
                 await self._put_with_previews({}, [])
             self._previews_are_complete = False
             self._previews_due = started + (self._interval_seconds if self._is_hub else self._interval_seconds / 5)
+        if not self._is_urgent():
+            await self.on_previews()
 
         newest = next((pending for pending in reversed(saves) if pending.checkpoint), None)
         if newest and is_checkpoint_due:

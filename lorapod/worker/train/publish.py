@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from lorapod.core.cancellation import StoppedError, run_until_stopped
 from lorapod.core.errors import JobError, as_job_error
-from lorapod.core.results import Result, error_result, sanitise_result
+from lorapod.core.results import Result, error_result, sanitise_result, with_metadata
 from lorapod.formats import records
 from lorapod.preflight.validate import CheckedJob
 from lorapod.report.page import REPORT
@@ -174,6 +174,7 @@ async def _write_result(session: Session, checked: CheckedJob, result: Result, f
         "settings": attempt.settings,
         "scores": own_records(lease, checked.name).scores,
     }
+    result = with_metadata(result, session.context.metadata)
     stored = records.StoredResult.model_validate(sanitise_result(result, session.context.redactor) | origin)
     await lease.put(
         {records.LOG_KEY: session.log.appended_to(lease.earlier_log), records.RESULT_KEY: stored.dump(), **files}

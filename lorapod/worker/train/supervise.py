@@ -13,6 +13,7 @@ from lorapod.worker.backends.base import Launch
 from lorapod.worker.storage import pending_uploads
 from lorapod.worker.storage.store_health import StoreHealth
 from lorapod.worker.train.cache_upload import CacheUpload
+from lorapod.worker.train.preview_links import PreviewLinks
 from lorapod.worker.train.retry_limit import RetryLimit
 from lorapod.worker.train.session import Session
 
@@ -37,6 +38,7 @@ async def run_training(session: Session, launch: Launch, retry_limit: RetryLimit
     pending_uploads.release_all(session.outputs)  # a worker that died may have left some
     session.cleanup.callback(pending_uploads.release_all, session.outputs)
     health = _watch_store(session)
+    session.uploader.on_previews = PreviewLinks(session).update
     uploads = asyncio.create_task(session.uploader.run(health, session.progress.report))
     try:
         await _train_with_restarts(session, launch, retry_limit, on_event)
