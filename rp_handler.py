@@ -11,6 +11,7 @@ ACTIONS: Actions = {
     "train": actions.train,
     "generate": actions.generate,
     "caption": actions.caption,
+    "delete": actions.delete,
     "list_models": actions.list_models,
     "status": actions.status,
     "check_cache": actions.check_cache,

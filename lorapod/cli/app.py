@@ -419,6 +419,20 @@ def cancel(
 
 
 @app.command()
+def delete(
+    name: Annotated[str, typer.Argument(help="The job's name or id.", show_default=False)],
+    endpoint: Annotated[str | None, value_option("ID", "For a job that was started elsewhere: its endpoint.")] = None,
+    store: Annotated[str | None, value_option("URL", "For a job that was started elsewhere: its store.")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stop a job, and delete its LoRAs and all its other files, in its store and on this computer."""
+    from lorapod.cli.commands.delete import run_delete
+
+    _run(lambda terminal: run_delete(terminal, name, endpoint=endpoint, store=store, yes=yes), as_json=as_json)
+
+
+@app.command()
 def resume(
     name: JobNameArgument = None,
     steps: Annotated[

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import deploy, endpoint_code, uploads
+from lorapod.client import deletion, deploy, endpoint_code, uploads
 from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
+from lorapod.client.deletion_target import find_target
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
 from lorapod.client.generation.history import forget_old
 from lorapod.client.generation.offers import propose_generation
-from lorapod.client.job import Job
+from lorapod.client.job import Job, end_job
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
 from lorapod.client.offer import Offer
@@ -271,6 +272,27 @@ class Client:
     def jobs(self, action: JobAction = "train") -> list[Job]:
         """Return the jobs of an action that this computer has recorded, oldest first. RunPod is not contacted."""
         return [Job(self.services, job_folder) for job_folder, _ in self._histories[action].entries()]
+
+    def delete(self, name: str, *, endpoint: str | None = None, store: str | None = None) -> Result:
+        """Stop a job, and delete all of it from its store and from this computer. Nothing is billed.
+
+        That includes its LoRAs, the uploaded dataset, the pictures that were generated with it, and what `fetch` has
+        downloaded. Your own dataset stays. Deleting a job again is no error.
+
+        Args:
+            name: The job's name, or its `Job.id`.
+            endpoint: The endpoint whose store has the job. It is needed only for a job that was started elsewhere.
+            store: That store, if it is not the endpoint's.
+
+        Returns:
+            The `deleted_files`, the `freed_bytes`, and `warnings` that name whatever was kept.
+
+        Raises:
+            JobError: The job cannot be stopped, or the store cannot be used. Deleting it again goes on from there.
+        """
+        self._discover_pods()
+        target = find_target(self.services, name, endpoint, store)
+        return deletion.delete(self.services, target, lambda folder: end_job(self.services, folder))
 
     def statuses(self) -> list[Status]:
         """Refresh every job, and return their statuses, oldest first.

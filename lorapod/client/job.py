@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import endpoint_code, publish, saves, uploads
+from lorapod.client import deletion, endpoint_code, publish, saves, sent_photos, uploads
 from lorapod.client.download import pull
 from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
@@ -20,6 +20,7 @@ from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.client.kept_pods import RECOVERY_SECONDS, KeptPods, describe_restart
 from lorapod.client.lifecycle import JobLifecycle
+from lorapod.client.local_copies import note_download_folder
 from lorapod.client.own_files import OwnFiles, newest_result
 from lorapod.client.picture_download import fetch_pictures
 from lorapod.client.progress import Glimpse, read_glimpse
@@ -48,6 +49,7 @@ from lorapod.runpod_api.rest import Pod
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}
 _LIFECYCLES = {"train": JobLifecycle, "generate": GenerationLifecycle}
 _LOCAL_POLL_SECONDS = 0.25
+_END_SECONDS = 180  # how long a job that is to be deleted may take to end
 
 
 class Job:
@@ -162,6 +164,16 @@ class Job:
                 self._kept_pods(edit).discard()
         return self.advance()
 
+    def delete(self) -> Result:
+        """Stop the job, and delete all of it from its store and from this computer, as `Client.delete` does.
+
+        If another job has taken its name in the store, that job's files stay.
+        """
+        self.close()
+        folders = [self._job_folder] if self._job_folder.path.is_dir() else []
+        target = deletion.DeletionTarget(name=self.name, store=self._store_access if folders else None, folders=folders)
+        return deletion.delete(self._services, target, lambda folder: end_job(self._services, folder))
+
     def interrupt(self) -> Status:
         """End the job at once, without a last save. Unlike a forced `cancel`, this discards no kept pod.
 
@@ -190,6 +202,7 @@ class Job:
         total = total_steps(record, steps)
         if record.has_ended:
             require_more_training(record, total, max_cost_usd)
+            sent_photos.require_kept(self._job_folder)
             if record.where != "local":
                 require_own_name(record, self._own_files())
         return total
@@ -476,6 +489,8 @@ class Job:
                 # A job that this poll has paused waits for the next one, so that a follower sees why it paused.
                 if may_start_run and was_paused:
                     lifecycle.start_run_if_needed()
+                if record.state == "finished" and self.action == "train":
+                    sent_photos.forget_unless_at_hand(self._job_folder, record)
             self._kept_pods(edit).tend()
         return self._status_of(record)
 
@@ -520,7 +535,10 @@ class Job:
         return KeptPods(PodDriver(self._services, self._job_folder, edit, self.store))
 
     def _folder_in(self, out: Path | str | None) -> Path:
-        return absolute_path(out) / self.name if out else self.folder
+        if not out:
+            return self.folder
+        note_download_folder(self._job_folder, absolute_path(out) / self.name)
+        return absolute_path(out) / self.name
 
     def _find_saves(self, own_files: OwnFiles) -> JobSaves:
         record = self._job_folder.read()
@@ -533,3 +551,14 @@ class Job:
     def _own_files(self) -> OwnFiles:
         self._require_training()
         return OwnFiles(self._job_folder.read(), self.store())
+
+
+def end_job(services: Services, job_folder: JobFolder) -> None:
+    """End a job at once, remove its pods, and wait until it has ended. Raise if it may still start or run."""
+    with contextlib.closing(Job(services, job_folder)) as job:
+        job.cancel(force=True)
+        try:
+            job.wait(_END_SECONDS)
+        except TimeoutError:
+            cause = job.refresh().trouble or job.status.detail
+            raise JobError("conflict", f"{job.name} was not deleted, because it has not stopped. {cause}") from None

@@ -5,9 +5,12 @@ fetched, and be sent again if it is trained further.
 """
 
 import contextlib
+import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord
@@ -25,6 +28,11 @@ def keep_copies(job_folder: JobFolder, files: Mapping[str, Path]) -> None:
     for key, path in files.items():
         with contextlib.suppress(OSError), atomic_path(job_folder.path / _COPIES / key, durable=True) as partial:
             shutil.copyfile(path, partial)
+
+
+def forget_copies(job_folder: JobFolder) -> None:
+    """Delete the copies. The uploads then stay in the store until the job is deleted."""
+    shutil.rmtree(job_folder.path / _COPIES, ignore_errors=True)
 
 
 def remove_from_store(store: JobStore, job_folder: JobFolder, home: Path) -> None:
@@ -55,6 +63,11 @@ def prepare_to_resume(store: JobStore, job_folder: JobFolder) -> None:
     missing = {key: path for key, path in copies.items() if key not in stored_keys}
     if missing:
         store.put(missing)
+
+
+def keys_in(request: Any) -> list[str]:
+    """Return the keys of the uploads that a worker's request names."""
+    return re.findall(rf'"store://({INPUT_PREFIX}[\w.-]+)"', json.dumps(request))
 
 
 def _copies(job_folder: JobFolder) -> dict[str, Path]:

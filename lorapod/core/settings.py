@@ -79,6 +79,7 @@ class Settings:
     max_unstored_seconds: float  # LORAPOD_MAX_UNSTORED_SECONDS: how long a job trains while its store takes nothing
     disk_is_persistent: bool  # LORAPOD_DISK_IS_PERSISTENT: whether a deployed worker's own disk outlives the worker
     stall_seconds: float  # LORAPOD_STALL_SECONDS: how long an idle download or trainer may make no progress
+    keep_job_files: bool = False  # LORAPOD_KEEP_JOB_FILES: whether a deployed worker caches its jobs' files
     standby: bool  # LORAPOD_STANDBY: whether the next trainer waits, already imported, between jobs
 
     # The client
@@ -133,6 +134,7 @@ class Settings:
             max_unstored_seconds=_read_number(env, "LORAPOD_MAX_UNSTORED_SECONDS", 600),
             disk_is_persistent=env.get("LORAPOD_DISK_IS_PERSISTENT") == "1",
             stall_seconds=_read_number(env, "LORAPOD_STALL_SECONDS", 600),
+            keep_job_files=env.get("LORAPOD_KEEP_JOB_FILES") == "1",
             standby=bool(_read_number(env, "LORAPOD_STANDBY", default=takes_queue_jobs)),
             home=home_folder(),
             image=env.get("LORAPOD_IMAGE"),
@@ -155,6 +157,11 @@ class Settings:
     def state_dir(self) -> Path:
         """The one folder in the workspace that belongs to lorapod and not to the user."""
         return self.workspace / ".lorapod"
+
+    @property
+    def forgets_jobs(self) -> bool:
+        """Whether a request's files leave this machine when it ends. No later deletion can be aimed at a worker."""
+        return self.serverless and not self.keep_job_files
 
     @property
     def uses_builtin_trainer(self) -> bool:

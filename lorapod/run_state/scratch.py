@@ -21,7 +21,7 @@ _UPSTREAM_CACHE_FOLDERS = frozenset({"_latent_cache", "_t_e_cache"})
 _UPSTREAM_CACHE_FILE = ".aitk_size.json"
 _DATASETS = "datasets.json"
 _RELEASED = "released.json"
-KEPT_JOBS = 3  # on a serverless worker, besides those that are running
+KEPT_JOBS = 3  # on a serverless worker with LORAPOD_KEEP_JOB_FILES, besides those that are running
 
 
 def _root(settings: Settings) -> Path:
@@ -45,7 +45,7 @@ def job_folder(
     """Claim a folder for one job's files and downloads. Inside the block the job is live, and safe from cleanup.
 
     The `dataset` subfolder is removed when the job ends. With `keep`, the rest stays until cleanup. Nobody runs
-    cleanup on a serverless worker, so it keeps the folders of its last few jobs only. Jobs of one name in different
+    cleanup on a serverless worker, so it keeps at most the folders of its last few jobs. Jobs of one name in different
     stores have different folders.
     """
     folder = _root(settings) / "jobs" / (f"{name}@{store_id}" if store_id else name)
@@ -80,10 +80,18 @@ def take_back(folder: Path) -> None:
 @contextlib.contextmanager
 def encoder_cache(settings: Settings) -> Iterator[Path]:
     """Yield the folder of encoded latents, embeddings and captions. Cleanup leaves it alone inside the block."""
+    if settings.forgets_jobs:
+        # Workers on one volume would never all be idle, so each has a cache of its own, which counts as a job's folder.
+        folder = _root(settings) / "jobs" / f"_encoded@{settings.pod_id}"
+        with contextlib.ExitStack() as stack:
+            with locked(_cleanup_lock(settings)):
+                stack.enter_context(locked(folder / "lock", shared=True))
+            yield folder / "encoded"
+        return
     _trim_encoder_cache(settings)
     try:
         with locked(_encoder_cache_lock(settings), shared=True):
-            yield _root(settings) / "encoded"
+            yield shared_encoder_cache(settings)
     finally:
         _trim_encoder_cache(settings)
 
@@ -104,20 +112,39 @@ def _trim_encoder_cache(settings: Settings) -> None:
                 path.unlink()
 
 
+def shared_encoder_cache(settings: Settings) -> Path:
+    return _root(settings) / "encoded"
+
+
 def cleanup(settings: Settings) -> int:
     """Remove every disposable file that no running job uses, and return the bytes freed."""
     if not settings.workspace.is_dir():
         return 0
+    return _remove_ended(settings, None, also_search=[settings.workspace.resolve()])
+
+
+def forget_job(settings: Settings, name: str | None = None) -> int:
+    """Remove what the ended jobs of that name have left, or all ended jobs. Return the bytes freed.
+
+    The whole encoder cache goes with them, since its entries do not say whose they are.
+    """
+    if not _root(settings).is_dir():
+        return 0
+    return _remove_ended(settings, name, also_search=[])
+
+
+def _remove_ended(settings: Settings, name: str | None, *, also_search: list[Path]) -> int:
     with locked(_cleanup_lock(settings)):
         datasets = {folder: _datasets_of(folder) for folder in _root(settings).glob("jobs/*/")}
         live = [folder for folder in datasets if _is_live(folder)]
         in_use = [path for folder in live for path in (folder.resolve(), *datasets[folder])]
-        roots = {settings.workspace.resolve()}.union(*datasets.values())
+        ended = [folder for folder in datasets if folder not in live and name in (None, folder.name.partition("@")[0])]
+        roots = set(also_search).union(*(datasets[folder] for folder in ended))
         freed = sum(_remove(cache) for root in roots for cache in _upstream_caches(root, in_use))
-        freed += sum(_remove_job(folder) for folder in datasets if folder not in live)
+        freed += sum(_remove_job(folder) for folder in ended)
         with locked(_encoder_cache_lock(settings), wait=False) as unused:
             if unused:
-                freed += _remove(_root(settings) / "encoded")
+                freed += _remove(shared_encoder_cache(settings))
     return freed
 
 

@@ -1,6 +1,7 @@
 """The interface that every store implements, and the types that describe a store and its failures."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,6 +90,12 @@ class Store(Protocol):
     def tidy(self) -> None:
         """Delete what unfinished uploads have left behind."""
 
+    def inventory(self, start: str) -> dict[str, int]:
+        """Return the bytes held under each key that starts that way, including old versions and unfinished uploads."""
+
+    def erase(self, keys: Sequence[str]) -> list[str]:
+        """Delete all that is held under these keys. Return warnings about what the store keeps even so."""
+
 
 @contextlib.contextmanager
 def store_errors(explain: Callable[[Exception], StoreError]) -> Iterator[None]:
@@ -106,6 +113,11 @@ def split_listing(folder: str) -> tuple[str, str]:
     if folder.endswith("*"):
         return folder.rpartition("/")[0], folder.removesuffix("*")
     return folder, f"{folder}/".lstrip("/")
+
+
+def common_start(keys: Sequence[str]) -> str:
+    """Return the longest text that all the keys start with."""
+    return os.path.commonprefix(list(keys))  # noqa: RUF071 (a listing's prefix may end inside a name)
 
 
 def settings_owner(on_client: bool) -> str:

@@ -65,6 +65,30 @@ class FolderStore:
         with _store_errors():
             remove_partials(self._folder)
 
+    def inventory(self, start: str) -> dict[str, int]:
+        sizes = {}
+        with _store_errors():
+            # On a disk that ignores letter case, the path may lead to the folder of a job with another name.
+            if not (self._folder.is_dir() and self._folder.name in os.listdir(self._folder.parent)):  # noqa: PTH208
+                return {}
+            for parent, _, names in os.walk(self._folder / start.rpartition("/")[0]):  # links are not followed
+                for path in (Path(parent, name) for name in names):
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes[path.relative_to(self._folder).as_posix()] = path.lstat().st_size
+        return {key: size for key, size in sizes.items() if key.startswith(start)}
+
+    def erase(self, keys: Sequence[str]) -> list[str]:
+        with _store_errors():
+            for key in keys:
+                (self._folder / key).unlink(missing_ok=True)
+        folders = {parent for key in keys for parent in Path(key).parents}
+        if keys:
+            folders |= {Path("resume"), Path("samples"), Path(".sending")}
+        for folder in sorted(folders, key=lambda folder: -len(folder.parts)):
+            with contextlib.suppress(OSError):  # a folder that still holds something stays
+                (self._folder / folder).rmdir()
+        return []
+
     def _list(self, folder: str, deep: bool) -> list[str]:
         top = self._folder / folder
         with _store_errors():

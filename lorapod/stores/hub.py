@@ -1,8 +1,8 @@
 """A store on the Hugging Face Hub.
 
 Deleted files count against a user's quota until the repo's history is rewritten, which must never happen to a repo
-that the user owns. So files are only ever added to the user's repo. A job's `resume/` folder, whose files are
-replaced, is kept in a Storage Bucket that lorapod creates.
+that the user owns. So files are only added to the user's repo, until their job is deleted. A job's `resume/` folder,
+whose files are replaced, is kept in a Storage Bucket that lorapod creates.
 
 The first release kept that folder in a scratch repo for each job. Such a repo is read until the job has stored a newer
 checkpoint, and is then deleted.
@@ -12,7 +12,7 @@ import contextlib
 import functools
 import hashlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -121,6 +121,32 @@ class HubStore:
     def tidy(self) -> None:
         """Do nothing, as it is up to the Hub to remove uploads that no file refers to."""
 
+    def inventory(self, start: str) -> dict[str, int]:
+        with store_errors(self._explain):
+            sizes = self._old_repo.sizes() if self._old_repo else {}
+            with _unless_forbidden():
+                sizes |= {key: file.size for key, file in self._repo.large_files()}
+            sizes |= self._repo.sizes() | self._bucket.sizes()
+        return {key: size for key, size in sizes.items() if key.startswith(start)}
+
+    def erase(self, keys: Sequence[str]) -> list[str]:
+        repo_keys = [key for key in keys if not _is_scratch(key)]
+        self.put({}, keys)
+        with store_errors(self._explain):
+            if self._old_repo and not self._old_keys():
+                self._retire_old_repo()
+            if not repo_keys:
+                return []
+            checksums = self._repo.delete(repo_keys)
+            kept = "all of the deleted files, because the token may not remove them from it"
+            with _unless_forbidden():
+                self._repo.purge(repo_keys, checksums)
+                kept = "the deleted files that are not large, such as the report with its training images"
+        return [
+            f"The history of {self._repo.id} keeps {kept}. To erase them, squash the repo's history with "
+            "huggingface_hub's super_squash_history, which drops the old versions of all its files."
+        ]
+
     @functools.cached_property
     def _old_repo(self) -> RepoFiles | None:
         """The job's scratch repo from the first release, if it has one."""
@@ -170,6 +196,15 @@ class HubStore:
             if isinstance(cause, errors.HFValidationError):
                 return StoreError(str(cause), "Correct the repo's name")
         return StoreError(f"{type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    try:
+        yield
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 403:
+            raise
 
 
 def _is_scratch(key: str) -> bool:

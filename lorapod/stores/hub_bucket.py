@@ -42,6 +42,9 @@ class ScratchBucket:
     def keys(self) -> list[str]:
         return list(self._own_files())
 
+    def sizes(self) -> dict[str, int]:
+        return {key: file.size for key, file in self._own_files().items()}
+
     def read(self, key: str) -> bytes | None:
         with unless_missing():
             return fetch(f"{self._api.endpoint}/buckets/{self._id}/resolve/{quote(self._prefix + key)}")

@@ -14,7 +14,7 @@ from huggingface_hub import (
     hf_hub_url,
     hf_raise_for_status,
 )
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.hf_api import LFSFileInfo, RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from lorapod.core.files import atomic_path
@@ -55,6 +55,44 @@ class RepoFiles:
         with unless_missing():
             tree = self._api.list_repo_tree(self.id, path or None, recursive=deep)
             return [entry.path.removeprefix(self._prefix) for entry in tree if isinstance(entry, RepoFile)]
+        return []
+
+    def sizes(self) -> dict[str, int]:
+        """Return the size of each file that the repo has now, by its key."""
+        return {file.path.removeprefix(self._prefix): file.size for file in self._files(self._prefix)}
+
+    def large_files(self) -> list[tuple[str, LFSFileInfo]]:
+        """Return the key and the content of each version of a large file, including those only in the history."""
+        with unless_missing():
+            files = [file for file in self._api.list_lfs_files(self.id) if file.filename.startswith(self._prefix)]
+            return [(file.filename.removeprefix(self._prefix), file) for file in files]
+        return []
+
+    def delete(self, keys: Sequence[str]) -> set[str]:
+        """Delete those of the files that exist, in one commit. Return the checksums of the large ones."""
+        files = {file.path.removeprefix(self._prefix): file for file in self._files(self._prefix)}
+        existing = [key for key in keys if key in files]
+        self.commit({}, existing)
+        return {lfs.sha256 for key in existing if (lfs := files[key].lfs)}
+
+    def purge(self, keys: Sequence[str], checksums: set[str]) -> None:
+        """Remove the content of deleted large files from the history, unless another file has the same content.
+
+        No commit is rewritten, so every revision that a user has pinned stays valid.
+        """
+        paths = {self._prefix + key for key in keys}
+        # The Hub lists each content once, under any of the names that it has had.
+        listed = self._api.list_lfs_files(self.id)
+        files = [file for file in listed if file.filename in paths or file.file_oid in checksums]
+        if files:
+            in_use = {file.lfs.sha256 for file in self._files("") if file.lfs}
+            unused = [file for file in files if file.file_oid not in in_use]
+            self._api.permanently_delete_lfs_files(self.id, unused, rewrite_history=False)
+
+    def _files(self, prefix: str) -> list[RepoFile]:
+        with unless_missing():
+            tree = self._api.list_repo_tree(self.id, prefix.rstrip("/") or None, recursive=True)
+            return [entry for entry in tree if isinstance(entry, RepoFile)]
         return []
 
     def url(self, key: str) -> str:

@@ -25,11 +25,13 @@ from lorapod.stores.base import (
     S3Account,
     StoreError,
     causes,
+    common_start,
     settings_owner,
     split_listing,
     store_errors,
 )
 from lorapod.stores.s3_clients import S3ClientFactory, error_code
+from lorapod.stores.s3_erasure import HiddenObjects
 from lorapod.stores.s3_versions import OldVersions
 
 LINK_SECONDS = 7 * 24 * 3600  # the most that a signature allows
@@ -136,6 +138,40 @@ class S3Store:
                 is_generated = key.startswith(self._prefix + JOB_PREFIX)  # by a request that may still be running
                 if key.startswith(self._prefix) and not is_generated:
                     self.client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload["UploadId"])
+
+    def inventory(self, start: str) -> dict[str, int]:
+        prefix = self._prefix + start
+        hidden = HiddenObjects(self.client, self._bucket, prefix)
+        with store_errors(self._explain):
+            pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+            entries = [entry for page in pages for entry in page.get("Contents", [])]
+            if not self._factory.is_runpod:  # it has no versions, and would take the call for another listing
+                entries += [entry for entry in hidden.versions() if not (entry["IsLatest"] and "Size" in entry)]
+            entries += hidden.uploads()
+        sizes: dict[str, int] = {}
+        for entry in entries:
+            if not entry["Key"].endswith("/"):
+                key = entry["Key"].removeprefix(self._prefix)
+                sizes[key] = sizes.get(key, 0) + entry.get("Size", 0)
+        return sizes
+
+    def erase(self, keys: Sequence[str]) -> list[str]:
+        try:
+            self._map_existing(lambda key: self.client.delete_object(**self._object(key)), keys)
+        except StoreError as error:
+            if error.fix:
+                raise StoreError(error.cause, f"Check that {self._credentials_name} may delete its files") from None
+            raise
+        start = self._prefix + common_start(keys)
+        hidden = HiddenObjects(self.client, self._bucket, start)
+        with store_errors(self._explain):
+            hidden.delete({self._prefix + key for key in keys}, has_versions=not self._factory.is_runpod)
+        if not hidden.is_refused:
+            return []
+        return [
+            f"Old versions or unfinished uploads may remain in s3://{self._bucket}/{self._prefix}, because "
+            f"{self._credentials_name} may not list and delete them. Allow that, and delete the job again."
+        ]
 
     def _object(self, key: str) -> dict[str, str]:
         """Return the arguments by which boto3 finds a key's object."""

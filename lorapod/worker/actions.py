@@ -45,6 +45,12 @@ async def caption(request: Request, context: Context) -> Result:
     return await caption_action.caption(request, context)
 
 
+async def delete(request: Request, context: Context) -> Result:
+    from lorapod.worker import delete_action
+
+    return await delete_action.delete(request, context)
+
+
 async def inspect(request: Request, context: Context) -> Result:
     from lorapod.worker import dry_run
 

@@ -15,6 +15,7 @@ from lorapod.core.settings import LOCAL_JOB_ID, Settings
 from lorapod.formats.request_digest import request_digest
 from lorapod.process.installation import TrainerInstallation
 from lorapod.process.standby import Standby
+from lorapod.run_state import scratch
 from lorapod.worker.context import Context
 from lorapod.worker.deadline import Deadline
 from lorapod.worker.progress_updates import ProgressCallback, progress_updates
@@ -80,10 +81,14 @@ class Worker:
             if request.action in _ACTIONS_WITH_CHILD_PROCESSES:
                 await stack.enter_async_context(self._job_lock)
                 stack.callback(self.warm_up)
+                if settings.forgets_jobs:
+                    stack.push_async_callback(self._forget_jobs, settings)
                 stack.enter_context(stop_on_signals(stop))
             elif request.action == "cleanup" and not self._job_lock.locked():  # a running request keeps what it uses
                 async with self._job_lock:
                     await self._warm.release()
+            elif request.action == "delete" and not self._job_lock.locked():
+                self._warm.forget_loras()
             deadline = Deadline()
             report = on_progress
             if report is None:
@@ -103,6 +108,14 @@ class Worker:
                 warm=self._warm,
             )
             return await self._actions[request.action](request, context)
+
+    async def _forget_jobs(self, settings: Settings) -> None:
+        """Remove what the request has left on this machine, however it has ended. A failure costs it no result."""
+        self._warm.forget_loras()
+        try:
+            await asyncio.to_thread(scratch.forget_job, settings)
+        except OSError as error:
+            log.warning("The job's files could not be removed from this worker (%s)", error.strerror)
 
 
 def _redactor_for(job: Mapping[str, Any]) -> Redactor:

@@ -98,6 +98,11 @@ class WarmState:
         await self.unload()
         await self._close_store()
 
+    def forget_loras(self) -> None:
+        """Delete the cached LoRAs. The model and the store stay open."""
+        if self._store:
+            self._store.trim_cache(0)
+
     async def open_store(self, settings: Settings, location: StoreLocation) -> KeptStore:
         if self._store is None or not self._store.serves(location):
             await self._close_store()

@@ -71,6 +71,32 @@ class Hub(Server):
     def add_to_history(self, repo, files):
         self._history[repo] |= dict.fromkeys(files.items(), math.inf)
 
+    def history(self, repo):
+        """Return the path and the content of every version that was ever committed, unless it has been purged."""
+        with self.lock:
+            return list(self._history[repo])
+
+    def lfs_files(self, repo):
+        """List each large file's content once, under one of its names, as the Hub does."""
+        files = {}
+        for path, content in self.history(repo):
+            oid = hashlib.sha256(content).hexdigest()
+            if oid in self.blobs:
+                entry = {"fileOid": oid, "filename": path, "oid": "0", "size": len(content)}
+                files.setdefault(oid, entry | {"pushedAt": "2026-01-01T00:00:00.000Z"})
+        return list(files.values())
+
+    def purge(self, repo, oids):
+        """Delete large files' content for good. A file that still points to it is lost too."""
+        with self.lock:
+            for path, content in self.history(repo):
+                if hashlib.sha256(content).hexdigest() in oids:
+                    del self._history[repo][path, content]
+                    file = self.repo(repo) / path
+                    if file.is_file() and file.read_bytes() == content:
+                        file.unlink()
+            self.blobs = {oid: content for oid, content in self.blobs.items() if oid not in oids}
+
     def squash(self, repo):
         self.squashes[repo] += 1
         for (path, content), end in self._history[repo].items():
@@ -112,6 +138,8 @@ class _Handler(BucketRoutes, BaseHTTPRequestHandler):
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if is_api and parts[2:3] == ["tree"]:
             return self._tree(root, root.joinpath(*parts[4:]))
+        if is_api and parts[2:] == ["lfs-files"]:
+            return self._json(hub.lfs_files(repo))
         if is_api:
             return self._json({"id": repo, "sha": COMMIT, "private": repo in hub.private})
         return self._file(repo, root, "/".join(parts[4:]))
@@ -163,6 +191,9 @@ class _Handler(BucketRoutes, BaseHTTPRequestHandler):
             return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
         if action == "preupload":
             return self._json({"files": [_upload_mode(file) for file in json.loads(body)["files"]]})
+        if action == "lfs-files":
+            hub.purge(repo, json.loads(body)["deletions"]["sha"])
+            return self._json({})
         if action == "super-squash":
             hub.squash(repo)
             return self._json({})
@@ -285,4 +316,7 @@ def _upload_mode(file):
 
 def _tree_entry(path, root):
     kind = "file" if path.is_file() else "directory"
-    return {"type": kind, "path": path.relative_to(root).as_posix(), "size": path.stat().st_size, "oid": "0"}
+    entry = {"type": kind, "path": path.relative_to(root).as_posix(), "size": path.stat().st_size, "oid": "0"}
+    if path.is_file() and (root / ".gitattributes").exists() and path.suffix in (".safetensors", ".jpg", ".png"):
+        entry["lfs"] = {"oid": hashlib.sha256(path.read_bytes()).hexdigest(), "size": entry["size"], "pointerSize": 130}
+    return entry

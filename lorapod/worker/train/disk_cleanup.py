@@ -2,8 +2,10 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 from lorapod.formats import records
+from lorapod.formats.job_keys import job_keys
 from lorapod.formats.output_folder import OutputFolder, checkpoints_among
 from lorapod.preflight.validate import CheckedJob
 from lorapod.report.model_card import CARD
@@ -27,7 +29,7 @@ def delete_stored_saves(session: Session, job: CheckedJob, *, keep: list[str]) -
 
 
 def release_outputs(session: Session, job: CheckedJob, stored_step: int, replayed_keys: list[str]) -> None:
-    """Let a serverless worker delete the job's files a few jobs later, unless the store lacks the newest of them.
+    """Let a serverless worker delete the job's files, unless the store lacks the newest of them.
 
     Without a claim, the saves on the disk may be another job's, and only `replayed_keys` are known to be stored.
     """
@@ -36,18 +38,18 @@ def release_outputs(session: Session, job: CheckedJob, stored_step: int, replaye
         return
     has_newest_lora = outputs.newest_step() <= stored_step
     has_newest_checkpoint = max(outputs.checkpoints(), default=0) <= session.lease.checkpoint_step
-    is_all_stored = _owns_saves(session) and has_newest_lora and has_newest_checkpoint
+    is_all_stored = _owns_saves(session) and (session.lease.is_deleted or (has_newest_lora and has_newest_checkpoint))
 
     keys = list(replayed_keys)
     if is_all_stored:
-        keys += _lora_keys(outputs)
-        keys += [outputs.key(path) for path in outputs.checkpoints().values()]
-        keys += [outputs.key(path) for path in outputs.captions.rglob("*")]
-        keys += [outputs.key(path) for _, _, path in outputs.samples()]
+        keys += job_keys(job.name, [outputs.key(path) for path in outputs.folder.rglob("*") if path.is_file()])
+    if session.folder_guard.is_taken:  # These show the dataset, and are made again from it.
+        keys += [REPORT, *(outputs.key(path) for path in outputs.captions.rglob("*"))]
     if is_all_stored or replayed_keys:
         keys += [outputs.job_file.name, outputs.metrics.name, REPORT, CARD, records.RESULT_KEY, records.LOG_KEY]
         keys.append(records.OWNER_FILE)
     folders = ["", "samples", records.RESUME_FOLDER, "captions"]  # each is deleted only if it is empty by then
+    folders += {str(parent) for key in keys for parent in Path(key).parents}
     paths = [outputs.folder / key for key in folders + keys]
     if outputs.folder.parent != session.settings.workspace / "output":  # a folder for this job's store alone
         paths.append(outputs.folder.parent)

@@ -1,0 +1,211 @@
+"""Deleting a job from this computer and from its store. No worker is needed, so nothing is billed.
+
+The job's records go last. So a deletion that fails can be repeated, and then finds all that is left.
+"""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorapod.client import uploads
+from lorapod.client.job_folders import JobFolder, JobHistory
+from lorapod.client.job_store import JobStore
+from lorapod.client.local_copies import checksums_in, download_folders, erase_downloads, erase_folder
+from lorapod.client.own_files import OwnFiles
+from lorapod.client.picture_download import LOCAL_STORE
+from lorapod.client.services import Services
+from lorapod.client.store_access import StoreAccess
+from lorapod.client.stored_pictures import StoredPictures
+from lorapod.core.errors import JobError
+from lorapod.core.results import Result
+from lorapod.formats.generated_folder import SHARED_NAME
+from lorapod.run_state import scratch
+from lorapod.run_state.erasure import Erased
+
+Stop = Callable[[JobFolder], None]  # ends a job and removes its pods, or raises
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeletionTarget:
+    """What is to be deleted.
+
+    Attributes:
+        store: The store of the job, or None if nothing is known of it.
+        folders: This computer's records of the job.
+        is_by_name: Whether the name's folder in the store goes even if it is not the recorded jobs'.
+    """
+
+    name: str
+    store: StoreAccess | None
+    folders: list[JobFolder]
+    is_by_name: bool = False
+
+
+def same_name_and_store(services: Services, name: str, store: StoreAccess) -> list[JobFolder]:
+    """Return the records of the training jobs that share one folder in a store."""
+    return [
+        folder
+        for folder, record in JobHistory(services.home).entries()
+        if (record.name, record.store.url, record.store.volume) == (name, store.url, store.volume)
+    ]
+
+
+def delete(services: Services, target: DeletionTarget, stop: Stop) -> Result:
+    """Stop the job, and delete all of it. Return the result of the `delete` action."""
+    erased = Erased()
+    if target.store is None:
+        erased.warnings.append(
+            f"This computer has no job named {target.name}. To delete a job that was started elsewhere, give its "
+            "endpoint or its store."
+        )
+    elif target.folders and target.folders[0].read().action == "generate":
+        erased = _delete_generation(services, target.folders[0], stop)
+    else:
+        with contextlib.closing(services.open_store(target.store, target.name)) as store:
+            erased = _delete_training(services, target, target.store, store, stop)
+        if not (erased.files or erased.warnings):
+            erased.warnings.append(f"{target.store.url} has no job named {target.name}.")
+    return {"status": "success"} | erased.result(target.name)
+
+
+def _delete_training(
+    services: Services, target: DeletionTarget, access: StoreAccess, store: JobStore, stop: Stop
+) -> Erased:
+    erased = Erased()
+    folders = target.folders
+    for folder in folders:
+        stop(folder)
+    if not folders:
+        store.require_visible()
+    elif store.is_unseen_hub_repo():
+        erased.warnings.append(
+            f"{access.url} no longer exists, or HF_TOKEN may not see it. If it exists, set a token that may write to "
+            "it, and delete the job again with that store."
+        )
+    is_owner = target.is_by_name or _owns_stored_folder(folders, store)
+    if is_owner:
+        for folder in same_name_and_store(services, target.name, access):
+            if folder.path not in [known.path for known in folders]:
+                stop(folder)
+                folders = [*folders, folder]
+    for generation in _generations_with(services, target.name, folders, is_owner=is_owner):
+        erased.add(_delete_generation(services, generation, stop))
+
+    job_records = [folder.read() for folder in folders]
+    erased.add(_erase_all_downloads(target.name, folders, store, is_owner=is_owner))
+    if is_owner:
+        dead = {job_id for record in job_records if record.where != "endpoint" for job_id in record.worker_job_ids}
+        erased.add(store.erase_job(target.name, dead))
+    else:
+        erased.add(store.erase(_keys_among_another_jobs(folders, store)))
+        erased.warnings.append(
+            f"{access.url}/{target.name} belongs to another job of this name, and was left as it is. To delete that "
+            "job, give its store."
+        )
+    if any(record.where == "local" for record in job_records):
+        erased.bytes += scratch.forget_job(services.settings, target.name)
+        if any(scratch.shared_encoder_cache(services.settings).glob("*")):
+            erased.warnings.append(
+                "The job's latents are still in this computer's cache, which another job is using. When that job has "
+                f"ended, delete {scratch.shared_encoder_cache(services.settings)}."
+            )
+    erased.add(_erase_console_snapshots(services, folders))
+    for folder in folders:
+        erased.add(_erase_record(services, folder))
+    return erased
+
+
+def _owns_stored_folder(folders: list[JobFolder], store: JobStore) -> bool:
+    """Tell whether the name's latest owner is one of these jobs, or nobody."""
+    latest = max((each for each in store.attempts() if each.claim), key=lambda each: each.rank, default=None)
+    own_files = [OwnFiles(folder.read(), store) for folder in folders]
+    if latest and latest.fingerprint:
+        return any(latest.id in [claim.id for claim in own.claims] for own in own_files)
+    stored = None if latest else store.result()  # A user may have deleted the attempts' records.
+    return not (stored and stored.loras) or any(own.result() for own in own_files)
+
+
+def _keys_among_another_jobs(folders: list[JobFolder], store: JobStore) -> list[str]:
+    """Return the files of jobs whose name another job has. An unfinished one may read the same uploads."""
+    orders = [run.order for folder in folders for run in folder.read().runs if run.order]
+    keys = [key for order in orders for key in store.keys(order.request_key.replace("request.json", "*"))]
+    keys += [key for order in orders for key in store.keys(order.recovered_folder.rstrip("/"), deep=True)]
+    owners_result = store.result()
+    if owners_result and owners_result.finished:
+        keys += [key for folder in folders for key in uploads.keys_in(folder.read_requests().sent)]
+    return keys
+
+
+def _erase_all_downloads(name: str, folders: list[JobFolder], store: JobStore, *, is_owner: bool) -> Erased:
+    erased = Erased()
+    job_records = [folder.read() for folder in folders]
+    attempts = store.attempts() if is_owner else []
+    known = [*job_records, *attempts, *filter(None, [store.result() if is_owner else None])]
+    checksums = checksums_in([each.model_dump() for each in known])
+    paths = {path for folder in folders for path in download_folders(folder, folder.read())}
+    if store.location.kind == "folder":
+        paths = {path for path in paths if path.resolve() != Path(store.location.root, name).resolve()}
+    for path in sorted(paths):
+        erased.add(erase_downloads(path, checksums, store if is_owner else None, [each.id for each in attempts]))
+    return erased
+
+
+def _generations_with(services: Services, name: str, folders: list[JobFolder], *, is_owner: bool) -> list[JobFolder]:
+    """Return the `generate` requests that have used the job's LoRA."""
+    ids = {folder.path.name for folder in folders}
+    stores = {folder.read().store.url for folder in folders}
+    is_name_shared = any(
+        record.name == name and folder.path.name not in ids for folder, record in JobHistory(services.home).entries()
+    )
+    found = []
+    for folder, record in JobHistory(services.home, "generate").entries():
+        params = folder.read_requests().asked.get("params") or {}
+        entries = [params, *(params.get("loras") or [])]
+        names = [entry.get("name") if isinstance(entry, dict) else entry for entry in entries]
+        may_mean_job = is_owner and (record.store.url in stores or not is_name_shared)
+        if ids.intersection(names) or (may_mean_job and name in names):
+            found.append(folder)
+    return found
+
+
+def _delete_generation(services: Services, folder: JobFolder, stop: Stop) -> Erased:
+    erased = Erased()
+    stop(folder)
+    record = folder.read()
+    with contextlib.closing(StoredPictures(services, folder, record)) as stored:
+        checksums = checksums_in([record.result, stored.result()])
+        for path in download_folders(folder, record):
+            erased.add(erase_folder(path / LOCAL_STORE))
+            erased.add(erase_downloads(path, checksums, None, []))
+        erased.add(stored.store.erase(stored.keys()))
+    # They have left the store's listing when the request ended, but a versioned bucket may still hold them.
+    input_keys = uploads.keys_in(folder.read_requests().sent)
+    if input_keys:
+        with contextlib.closing(services.open_store(record.store, SHARED_NAME)) as shared:
+            erased.add(shared.erase(input_keys))
+    erased.add(_erase_record(services, folder))
+    return erased
+
+
+def _erase_console_snapshots(services: Services, folders: list[JobFolder]) -> Erased:
+    """Delete the copies of the dataset that the console has made for these jobs alone."""
+
+    def snapshot_of(folder: JobFolder) -> Path:
+        with contextlib.suppress(JobError, TypeError):
+            return Path((folder.read_requests().asked.get("params") or {}).get("dataset_path") or "").parent
+        return Path()
+
+    erased = Erased()
+    snapshots = {path for path in map(snapshot_of, folders) if path.parent == services.home / "console" / "datasets"}
+    if snapshots:
+        own_paths = [folder.path for folder in folders]
+        others = [folder for folder, _ in JobHistory(services.home).entries() if folder.path not in own_paths]
+        for snapshot in snapshots - set(map(snapshot_of, others)):
+            erased.add(erase_folder(snapshot))
+    return erased
+
+
+def _erase_record(services: Services, folder: JobFolder) -> Erased:
+    folder.forget(services.clock)
+    return erase_folder(folder.path)

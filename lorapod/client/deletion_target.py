@@ -1,0 +1,63 @@
+"""Finding the job that a name means, before it is deleted. Nothing is guessed, since a deletion cannot be undone."""
+
+from pydantic import TypeAdapter, ValidationError
+
+from lorapod.client.deletion import DeletionTarget, same_name_and_store
+from lorapod.client.job_folders import JobHistory
+from lorapod.client.offers.endpoint import choose_endpoint_store
+from lorapod.client.services import Services
+from lorapod.client.store_access import StoreAccess
+from lorapod.config.request import valid_values
+from lorapod.config.request_fields import JobName
+from lorapod.core.errors import JobError
+from lorapod.core.validation import format_value
+from lorapod.runpod_api.http import RefusedError
+from lorapod.stores.url import parse_store_url
+
+
+def find_target(services: Services, name: str, endpoint: str | None, store: str | None) -> DeletionTarget:
+    """Return the job of that name in the store of the arguments, or without them the one in this computer's records."""
+    if any(value is not None and not value.strip() for value in (endpoint, store)):
+        raise JobError("invalid_request", "--endpoint or --store is empty. Give it a value, or leave it out.")
+    entries = [entry for action in ("train", "generate") for entry in JobHistory(services.home, action).entries()]
+    if endpoint is None and store is None:
+        named = [entry for entry in entries if entry[1].name == name]
+        named = named or [entry for entry in entries if entry[0].path.name == name]
+        if len({(record.store.url, record.store.volume) for _, record in named}) > 1:
+            ids = ", ".join(f"{folder.path.name} in {record.store.url}" for folder, record in named)
+            raise JobError("invalid_request", f"Several jobs are named {name}: {ids}. Give the id of one of them.")
+        if named:
+            record = named[-1][1]
+            return DeletionTarget(name=record.name, store=record.store, folders=[folder for folder, _ in named])
+    _require_job_name(name)
+    if endpoint:
+        access = _store_of_endpoint(services, endpoint.strip(), store)
+    elif store:
+        url = str(parse_store_url(store, "The store"))
+        recorded = [record.store for _, record in entries if record.name == name and record.store.url in (url, store)]
+        access = recorded[-1] if recorded else StoreAccess(url=url)
+    else:
+        return DeletionTarget(name=name, store=None, folders=[])
+    return DeletionTarget(name=name, store=access, folders=same_name_and_store(services, name, access), is_by_name=True)
+
+
+def _require_job_name(name: str) -> None:
+    try:
+        TypeAdapter(JobName).validate_python(name)
+    except ValidationError:
+        raise JobError(
+            "invalid_request", f"The job's name must be {valid_values('name')}, not {format_value(name)}."
+        ) from None
+
+
+def _store_of_endpoint(services: Services, id_or_name: str, store: str | None) -> StoreAccess:
+    """Choose the store as `prepare` does. The endpoint need not have workers, as none is used."""
+    try:
+        endpoint = services.rest.endpoint(services.rest.endpoint_id_of(id_or_name) or id_or_name)
+    except RefusedError as error:
+        if error.status not in (401, 403):
+            raise
+        return choose_endpoint_store(services, None, store)[0]  # The key may only send jobs.
+    if endpoint is None:
+        raise JobError("invalid_request", f"RunPod has no endpoint {id_or_name}. Check it, or give only the store.")
+    return choose_endpoint_store(services, endpoint, store)[0]

@@ -1,0 +1,55 @@
+"""How long this computer keeps the copy of a dataset that it has sent.
+
+A job that has not finished needs it for its next run. After that it serves only to train further, and is kept only
+beside the user's own photos. So an app that deletes an upload once it is submitted is left with no copy.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from lorapod.client import uploads
+from lorapod.client.job_folders import JobFolder
+from lorapod.client.job_records import JobRecord
+from lorapod.client.upload.request import is_remote_source
+from lorapod.core.errors import JobError
+from lorapod.core.validation import as_list
+
+_INLINE = "dataset_files"
+
+
+def forget_unless_at_hand(job_folder: JobFolder, record: JobRecord) -> None:
+    """Delete a finished job's copies of its dataset, unless the original is still on this computer."""
+    with contextlib.suppress(JobError, OSError):  # The job has finished all the same, and `delete` removes them too.
+        requests = job_folder.read_requests()
+        if _has_original(requests.asked.get("params") or {}, Path(record.cwd)):
+            return
+        uploads.forget_copies(job_folder)
+        for run in record.runs:
+            (job_folder.path / run.token / "job.json").unlink(missing_ok=True)  # the request of a local run
+        with_photos = [each for each in (requests.asked, requests.sent) if (each.get("params") or {}).get(_INLINE)]
+        for request in with_photos:
+            request["params"][_INLINE] = {}
+        if with_photos:
+            job_folder.write_requests(requests)
+
+
+def require_kept(job_folder: JobFolder) -> None:
+    """Raise if the job's request has lost its photos."""
+    if job_folder.read_requests().sent.get("params", {}).get(_INLINE) == {}:
+        raise JobError(
+            "invalid_request",
+            "The job's photos were not kept after it had finished. To train it further, send its request again with "
+            "the same name and photos, and more steps.",
+        )
+
+
+def _has_original(params: dict[str, Any], cwd: Path) -> bool:
+    if params.get(_INLINE):
+        return False
+    entries = as_list(params.get("datasets") or []) + as_list((params.get("config") or {}).get("datasets") or [])
+    sources = [params.get("dataset_path")]
+    sources += [each.get("path") or each.get("folder_path") if isinstance(each, dict) else each for each in entries]
+    paths = [source for source in sources if isinstance(source, str) and not is_remote_source(source)]
+    return all(os.path.lexists(cwd / os.path.expanduser(path)) for path in paths)  # noqa: PTH111 (never raises)
