@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,12 +10,15 @@ from pathlib import Path
 import pytest
 
 import rp_handler
+from lorapod.client.job_store import JobStore
+from lorapod.client.store_access import StoreAccess
 from lorapod.formats.records import StoredAttempt
 from lorapod.worker.dispatch import Worker
 from tests.support import ROOT
 from tests.support.handler import send
 from tests.support.hub import READ_TOKEN
 from tests.support.marks import files_under, marked_files, marked_photos
+from tests.support.s3 import KEY_ID, SECRET, act_like_a_volume
 
 RELEASED = ROOT / "tests" / "fixtures" / "format-1" / "worker" / "store"
 LOCKS = ("scratch.lock", "encoded.lock")
@@ -100,6 +104,19 @@ def test_old_versions_markers_and_unfinished_uploads_go(s3):
     left = listing["Versions"] + listing.get("DeleteMarkers", [])
     left += s3.client.list_multipart_uploads(Bucket=s3.bucket)["Uploads"]
     assert [entry["Key"].split("/")[1] for entry in left] == ["finished-2"] * (len(neighbour) + 1)
+
+
+def test_a_volumes_large_files_are_deleted_without_listing_them(s3, monkeypatch):
+    for key in released_job(s3):
+        if not key.startswith("resume/") and key != "finished.safetensors":  # The stand-in takes these for large too.
+            s3.write(key, b"small", "finished")
+    stalled = act_like_a_volume(s3)
+    monkeypatch.setenv("RUNPOD_S3_ACCESS_KEY_ID", KEY_ID)
+    monkeypatch.setenv("RUNPOD_S3_SECRET_ACCESS_KEY", SECRET)
+    access = StoreAccess(url="/runpod-volume/my loras", volume=s3.bucket, s3_url=s3.proxy.url)
+    with contextlib.closing(JobStore(access, "finished", 0)) as store:
+        store.erase_job("finished", [])
+    assert (s3.files("finished"), stalled) == ({}, [])
 
 
 def test_keys_that_may_not_delete_are_an_error(s3):

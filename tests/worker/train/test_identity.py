@@ -154,7 +154,8 @@ def test_an_endpoints_id_in_the_shell_does_not_make_a_laptop_a_deployed_worker(j
 
 
 @pytest.mark.usefixtures("deployed")
-def test_a_request_cannot_read_what_a_shared_worker_keeps_for_other_jobs(jobs):
+def test_a_request_cannot_read_what_a_shared_worker_keeps_for_other_jobs(jobs, monkeypatch):
+    monkeypatch.setenv("LORAPOD_KEEP_JOB_FILES", "1")
     assert jobs("first")["finished"]
     second = jobs("second", same_worker=True)
     lora = jobs.disk / "output/n/n.safetensors"
