@@ -80,6 +80,11 @@ class JobFolder:
         for note in self.path.glob(f"{_CANCELLED}@*"):
             note.unlink(missing_ok=True)
 
+    def forget(self, clock: Clock) -> None:
+        """Delete the record. The lock keeps a follower's edit from writing it back."""
+        with locked_within(self.path, _BRIEF_LOCK_SECONDS, clock):
+            retry_while_in_use(lambda: (self.path / _RECORD_FILE).unlink(missing_ok=True))
+
     @contextlib.contextmanager
     def editing(self, clock: Clock, *, needs_lock: bool = False) -> Iterator[Edit]:
         """Yield the record for a change, which is kept even after an error.
@@ -89,6 +94,8 @@ class JobFolder:
         Raises:
             JobError: The edit `needs_lock`, and another process does not release it.
         """
+        if not self.path.is_dir():  # Locking it would create a file in its place.
+            raise self._damaged_error(_RECORD_FILE)
         seconds = _LONG_LOCK_SECONDS if needs_lock else _BRIEF_LOCK_SECONDS
         with locked_within(self.path, seconds, clock) as has_lock:
             if needs_lock and not has_lock:
@@ -160,6 +167,8 @@ class JobFolder:
         return parsed
 
     def _damaged_error(self, name: str) -> JobError:
+        if not self.path.is_dir():
+            return JobError("invalid_request", f"The job {self.path.name} has been deleted.")
         return JobError(
             "invalid_request",
             f"The job record {self.path / name} is missing or damaged. Delete its folder to remove the job from the "

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +14,10 @@ from lorapod.core.files import sha256
 from lorapod.formats import records
 from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult, StoredSave
 from lorapod.hub import lookups
-from lorapod.run_state import trained_job
+from lorapod.run_state import erasure, trained_job
 from lorapod.run_state.job_settings import JobSettings
 from lorapod.run_state.saves import JobSaves, OwnRecords
-from lorapod.stores.base import Files
+from lorapod.stores.base import Files, common_start
 from lorapod.stores.client import StoreClient
 from lorapod.stores.privacy import require_private
 
@@ -63,6 +63,15 @@ class JobStore:
             wait(asyncio.wait_for(self._client.put(files, outdated), seconds))
         except TimeoutError:
             raise JobError("store", f"The store {self.location} does not answer. Check that it is up.") from None
+
+    def erase(self, keys: Sequence[str]) -> erasure.Erased:
+        """Delete these files for good, with their old versions."""
+        sizes = wait(self._client.inventory(common_start(keys))) if keys else {}
+        return wait(erasure.erase_keys(self._client, {key: sizes[key] for key in keys if key in sizes}))
+
+    def erase_job(self, name: str, dead_job_ids: Collection[str]) -> erasure.Erased:
+        """Stop the job's workers, and delete its files for good."""
+        return wait(erasure.erase_job(self._client, name, dead_job_ids))
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
         """Return a download link for each key, if the store has links."""

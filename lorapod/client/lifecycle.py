@@ -8,6 +8,7 @@ from lorapod.client.job_records import JobRun
 from lorapod.client.own_files import OwnFiles, result_from_save
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result, error_result
+from lorapod.formats.records import DELETED
 from lorapod.runpod_api.http import UnreachableError
 
 _MAX_RUNS_WITHOUT_PROGRESS = 3  # The job fails after this many runs in a row that save no new step.
@@ -64,6 +65,9 @@ class JobLifecycle:
             return
 
         run = self._new_run()
+        if not is_first and self._was_deleted(run):
+            self._mark_failed(JobError("conflict", f"{record.name} has been deleted from its store."))
+            return
         record.runs.append(run)
         record.state = "starting" if record.where == "pod" else "queued"
         record.detail = ""
@@ -98,6 +102,17 @@ class JobLifecycle:
             earlier=[attempt.id for attempt in own_files.all_attempts],
             from_step=max((attempt.save.step for attempt in own_files.claims if attempt.save), default=0),
         )
+
+    def _was_deleted(self, next_run: JobRun) -> bool:
+        """Tell whether the job has trained, and the store no longer has a record of any worker."""
+        record = self._record
+        if len(next_run.earlier) > 1 or not (record.progress.get("step") or (record.result or {}).get("steps_done")):
+            return False
+        store = self._driver.store()
+        if any(attempt.ended != DELETED for attempt in store.attempts()):
+            return False
+        store.require_visible()
+        return True
 
     def _may_retry_start(self, error: JobError) -> bool:
         record = self._record

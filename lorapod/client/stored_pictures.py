@@ -42,7 +42,7 @@ class StoredPictures:
 
     def result(self) -> Result | None:
         """Return the result, which a worker stores last."""
-        key = next((key for key in self._keys() if PurePosixPath(key).name == RESULT_KEY), None)
+        key = next((key for key in self.keys() if PurePosixPath(key).name == RESULT_KEY), None)
         if key is None:
             return None
         try:
@@ -56,9 +56,10 @@ class StoredPictures:
 
     def images(self) -> list[dict[str, str]]:
         """Return the pictures of a worker that has left no result. Only their keys are known."""
-        return [{"file": key} for key in self._keys() if key.endswith(_PICTURE_SUFFIXES)]
+        return [{"file": key} for key in self.keys() if key.endswith(_PICTURE_SUFFIXES)]
 
-    def _keys(self) -> list[str]:
+    def keys(self) -> list[str]:
+        """Return the keys of all that the worker has written."""
         if not self._record.runs:
             return []
         run = self._record.runs[-1]

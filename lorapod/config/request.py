@@ -47,8 +47,9 @@ from lorapod.core.validation import (
 from lorapod.models import DEFAULT_MODEL, Model
 
 Action = Literal[
-    "train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate", "caption"
-]
+    "train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate", "caption",
+    "delete",
+]  # fmt: skip
 
 # Other trainers' names for lorapod's params. They differ too much for a spelling match to find them.
 _SYNONYMS = {
@@ -309,7 +310,9 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     require_bounded_object(data)
     if data.get("action") == "generate":
         raise JobError("invalid_request", "This is a generate request, and not a job. Run it with `lorapod generate`.")
-    if data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
+    if data.get("action") == "delete":  # A forced name would make every request delete that one job.
+        forced = {param: value for param, value in forced.items() if param in ("store", "output_path")}
+    elif data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
         forced = {}
     data = with_forced_params(data, forced)
     if data.get("action") in _ACTIONS_WITH_FORCED_PARAMS:  # check_cache and prefetch report an unknown model

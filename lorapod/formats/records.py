@@ -24,6 +24,7 @@ CAPTIONS_KEY = "resume/captions.json"
 ATTEMPT_PREFIX = "resume/attempt-"  # the prefix of the attempt records
 INPUT_PREFIX = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
 OWNER_FILE = ".owner.json"  # in an output folder that is a working copy, and never in a store
+DELETED = "deleted"  # the `ended` of the claim by which a deletion stops the job's workers
 
 RECORD_FIELDS = {"format", "fingerprint", "sources", "settings", "scores"}  # of a stored result, which no caller gets
 

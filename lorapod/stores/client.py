@@ -99,6 +99,12 @@ class StoreClient:
     async def tidy(self) -> None:
         await self._call("tidy")
 
+    async def inventory(self, start: str) -> dict[str, int]:
+        return await self._call("inventory", start)
+
+    async def erase(self, keys: Sequence[str]) -> list[str]:
+        return await self._call("erase", keys, transfer_bytes=lambda: len(keys) * _OVERHEAD_BYTES_PER_UPLOAD)
+
     async def close(self) -> None:
         await self._connection.close()
 

@@ -79,13 +79,13 @@ class KeptStore:
         self._loras[key] = path
         return path
 
-    def trim_cache(self) -> None:
+    def trim_cache(self, max_bytes: int | None = None) -> None:
         """Delete the LoRAs that do not fit the cache. Call this when no request uses them."""
         total_bytes = 0
         for key, path in reversed(list(self._loras.items())):
             with contextlib.suppress(OSError):
                 total_bytes += path.stat().st_size
-            if total_bytes > CACHE_BYTES:
+            if total_bytes > (CACHE_BYTES if max_bytes is None else max_bytes):
                 shutil.rmtree(path.parent, ignore_errors=True)
                 del self._loras[key]
 

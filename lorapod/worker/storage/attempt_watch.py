@@ -7,7 +7,7 @@ its record changes. It counts as lost when its record has stayed the same for lo
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from lorapod.formats.records import StoredAttempt
+from lorapod.formats.records import DELETED, StoredAttempt
 
 LANDING_SHARE = 0.1  # of a fence, for a request that was already complete when its upload was cut short
 
@@ -34,6 +34,11 @@ class AttemptWatch:
     def attempts(self) -> list[StoredAttempt]:
         """List the attempts, with the latest claim last."""
         return sorted((sighting.attempt for sighting in self._sightings.values()), key=lambda attempt: attempt.rank)
+
+    @property
+    def shows_deletion(self) -> bool:
+        """Tell whether a deletion has claimed the name since the watch began."""
+        return any(sighting.is_news and sighting.attempt.ended == DELETED for sighting in self._sightings.values())
 
     def update(
         self, listed_keys: Collection[str], attempts: Mapping[str, StoredAttempt], *, started: float, ended: float

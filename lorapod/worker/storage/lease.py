@@ -47,6 +47,7 @@ class JobLease:
             id=uuid.uuid4().hex[:16], beat_seconds=HEARTBEAT_SECONDS, fence_seconds=fence_seconds, job_id=job_id
         )
         self.has_begun = False  # whether this attempt may have a record in the store
+        self.is_deleted = False  # whether the job has been deleted since this attempt began
 
         # What the store held when it was last read.
         self.keys: set[str] = set()  # at the top of the job's folder, and in resume/
@@ -99,6 +100,8 @@ class JobLease:
     @property
     def is_superseded(self) -> bool:
         """Tell whether another attempt has claimed the name since this one did."""
+        if self.is_deleted:
+            return True
         return self.has_claimed and any(other.rank > self.attempt.rank for other in self.all_other_attempts)
 
     @property
@@ -211,6 +214,8 @@ class JobLease:
             raise self.superseded_error()
 
     def superseded_error(self) -> JobError:
+        if self.is_deleted:
+            return JobError("conflict", f"{self.store.job_url} was deleted while the job ran.")
         return JobError(
             "conflict",
             f"Another worker has taken over {self.store.job_url}, because the job was sent again. Follow the "
@@ -238,6 +243,10 @@ class JobLease:
     async def write(self) -> None:
         """Write this attempt's record, with the time that it has run so far."""
         async with self._write_lock:
+            if self.is_deleted:
+                if self.attempt.ended:  # the deletion waits for the record to go
+                    await self.store.put({}, [self.attempt.key])
+                return
             started = time.monotonic()
             self.attempt.seconds = round(started - self._deadline.started, 3)
             self.attempt.updated = round(time.time(), 3)
@@ -292,7 +301,7 @@ class JobLease:
 
     def _has_lost_name(self) -> bool:
         """Tell whether another attempt has the name. Without a claim, this one may write only while nobody has it."""
-        if self.has_claimed:
+        if self.has_claimed or self.is_deleted:
             return self.is_superseded
         return self.owner is not None
 
@@ -346,6 +355,7 @@ class JobLease:
             keys_to_read = [key for key in attempt_keys if include_settled or self._watch.needs_reading(key)]
             attempts = _parse_attempts(await self.store.read(keys_to_read))
             has_newcomer = self._watch.update(attempt_keys, attempts, started=started, ended=time.monotonic())
+            self.is_deleted |= self._watch.shows_deletion
             self._check_expires = check_expires
             if has_newcomer and self.has_claimed:  # it may be waiting to learn whether this attempt still runs
                 self.write_soon()

@@ -36,7 +36,8 @@ async def publish_result(session: Session, checked: CheckedJob, outcome: JobOutc
     save_keys = [lora.key for save in outcome.listed_saves for lora in save.loras]
     links = await _make_links(session, [*keys, *save_keys])
     has_report = await _store_result_and_report(session, checked, outcome)
-    if lease.is_superseded and not finished:
+    if lease.is_deleted or (lease.is_superseded and not finished):
+        disk_cleanup.release_outputs(session, checked, outcome.result["steps_done"], replayed_keys=[])
         raise lease.superseded_error()
 
     hub_repo = push_location(checked.process.save)
