@@ -14,7 +14,9 @@ import lorapod
 from lorapod.cli.flags import (
     DetachFlag,
     EndpointFlag,
+    JobEndpointFlag,
     JobNameArgument,
+    JobStoreFlag,
     JsonFlag,
     LogsFlag,
     OutFlag,
@@ -102,6 +104,9 @@ def train(
     endpoint: EndpointFlag = None,
     pod: PodFlag = None,
     image: Annotated[str | None, value_option("IMAGE", "Your own image. Default: $LORAPOD_IMAGE, or stock.")] = None,
+    webhook: Annotated[
+        str | None, value_option("URL", "With --endpoint: an address that RunPod calls when a run of the job ends.")
+    ] = None,
     out: OutFlag = None,
     yes: YesFlag = False,
     detach: DetachFlag = False,
@@ -117,7 +122,16 @@ def train(
 
     _run(
         lambda terminal: run_train(
-            terminal, flags, endpoint=endpoint, pod=pod, image=image, out=out, yes=yes, detach=detach, logs=logs
+            terminal,
+            flags,
+            endpoint=endpoint,
+            pod=pod,
+            image=image,
+            webhook=webhook,
+            out=out,
+            yes=yes,
+            detach=detach,
+            logs=logs,
         ),
         as_json=as_json,
         flags=flags,
@@ -340,22 +354,36 @@ def jobs(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def watch(name: JobNameArgument = None, out: OutFlag = None, logs: LogsFlag = False, as_json: JsonFlag = False) -> None:
+def watch(
+    name: JobNameArgument = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
+    out: OutFlag = None,
+    logs: LogsFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Show a job's progress, and download its LoRA when it ends.
 
     Ctrl-C stops watching, and leaves the job running.
     """
     from lorapod.cli.commands.train import run_watch
 
-    _run(lambda terminal: run_watch(terminal, name, out=out, logs=logs), as_json=as_json)
+    _run(
+        lambda terminal: run_watch(terminal, name, endpoint=endpoint, store=store, out=out, logs=logs), as_json=as_json
+    )
 
 
 @app.command()
-def saves(name: JobNameArgument = None, as_json: JsonFlag = False) -> None:
+def saves(
+    name: JobNameArgument = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
     """List the LoRAs that a job has saved, one for each step."""
     from lorapod.cli.commands.saves import run_saves
 
-    _run(lambda terminal: run_saves(terminal, name), as_json=as_json)
+    _run(lambda terminal: run_saves(terminal, name, endpoint=endpoint, store=store), as_json=as_json)
 
 
 @app.command()
@@ -365,6 +393,8 @@ def pull(
         list[str] | None, value_option("N", "Download only the save of this step, or of several, such as 1000,1500.")
     ] = None,
     all_saves: Annotated[bool, Option("--all", help="Also download every save.")] = False,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     out: OutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -376,9 +406,12 @@ def pull(
     from lorapod.cli.commands.saves import run_pull_saves
 
     if step is None and not all_saves:
-        _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
+        _run(lambda terminal: run_pull(terminal, name, endpoint=endpoint, store=store, out=out), as_json=as_json)
     _run(
-        lambda terminal: run_pull_saves(terminal, name, step_texts=step, all_saves=all_saves, out=out), as_json=as_json
+        lambda terminal: run_pull_saves(
+            terminal, name, endpoint=endpoint, store=store, step_texts=step, all_saves=all_saves, out=out
+        ),
+        as_json=as_json,
     )
 
 
@@ -410,12 +443,14 @@ def publish(
 def cancel(
     name: JobNameArgument = None,
     force: Annotated[bool, Option("--force", help="Stop at once. Whatever is not in the store yet is lost.")] = False,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Save a checkpoint, stop the job, and remove its pod if it has one."""
     from lorapod.cli.commands.jobs import run_cancel
 
-    _run(lambda terminal: run_cancel(terminal, name, force=force), as_json=as_json)
+    _run(lambda terminal: run_cancel(terminal, name, endpoint=endpoint, store=store, force=force), as_json=as_json)
 
 
 @app.command()
@@ -427,6 +462,8 @@ def resume(
     max_cost_usd: Annotated[
         float | None, value_option("USD", "The new spending cap in dollars, including what the job has already cost.")
     ] = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     yes: YesFlag = False,
     detach: DetachFlag = False,
     logs: LogsFlag = False,
@@ -437,7 +474,15 @@ def resume(
 
     _run(
         lambda terminal: run_resume(
-            terminal, name, steps=steps, max_cost_usd=max_cost_usd, yes=yes, detach=detach, logs=logs
+            terminal,
+            name,
+            endpoint=endpoint,
+            store=store,
+            steps=steps,
+            max_cost_usd=max_cost_usd,
+            yes=yes,
+            detach=detach,
+            logs=logs,
         ),
         as_json=as_json,
     )

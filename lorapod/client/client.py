@@ -33,6 +33,8 @@ from lorapod.client.services import Services
 from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
+from lorapod.client.takeover import JobSearch, Site, find_site, job_of_delivery
+from lorapod.client.webhooks import Delivery, check_webhook
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
@@ -48,6 +50,10 @@ from lorapod.run_state.fingerprint import digest
 from lorapod.runpod_api.rest import Pod
 
 _REFRESH_THREADS = 8
+_NOT_SHARED = (
+    "The job could not be recorded in its store, so no other computer can send it again. Check that this computer's "
+    "keys may write to the store."
+)
 
 
 class Client:
@@ -67,6 +73,7 @@ class Client:
         self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
         self._histories = {"train": self._history, "generate": JobHistory(self.services.home, "generate")}
+        self._sites: dict[tuple[str, str | None], Site] = {}
 
     def prepare(
         self,
@@ -75,6 +82,7 @@ class Client:
         endpoint: str | None = None,
         pod: str | None = None,
         out: Path | str | None = None,
+        webhook: str | None = None,
     ) -> Offer:
         """Check a request and its dataset, and quote its time and cost. Nothing is started or billed.
 
@@ -89,12 +97,13 @@ class Client:
                 the GPUs of the `runpod` block, or else those in stock on which the job costs and takes least.
             out: The folder under which the job's files are put. The default is the request's `output_path`, or else
                 `./output`.
+            webhook: An address that RunPod calls when a run on the endpoint ends. Give its body to `handle_webhook`.
 
         Raises:
             JobError: The request, the dataset or the store cannot be used, or the job does not fit the GPU. Or
                 it has no model, or neither captions nor a trigger word, or its name is another job's in the store.
         """
-        proposal = self._propose(request, endpoint, pod, out, Questions())
+        proposal = self._propose(request, endpoint, pod, out, Questions(), webhook=webhook)
         return self._compared_with_earlier_jobs(proposal).offers[0]
 
     def propose(
@@ -106,12 +115,15 @@ class Client:
         pod: str | None = None,
         out: Path | str | None = None,
         name: str | None = None,
+        webhook: str | None = None,
     ) -> Proposal:
         """Do what `prepare` does, for a user who can be asked. If this computer cannot train the job, offer pods.
 
         `name` is for a request that has none. Unlike the request's own, it does not make the job a different one.
         """
-        proposal = self._propose(request, endpoint, pod, out, questions, name=name, may_choose_place=True)
+        proposal = self._propose(
+            request, endpoint, pod, out, questions, name=name, may_choose_place=True, webhook=webhook
+        )
         return self._compared_with_earlier_jobs(proposal)
 
     def generate(
@@ -205,6 +217,7 @@ class Client:
         Raises:
             JobError: The store cannot be read, another job in progress has the same name, or the job cannot start.
         """
+        submission_key = self._learn_of_other_clients(offer)
         duplicate = self.find_duplicate(offer)
         if duplicate:
             return duplicate
@@ -213,6 +226,7 @@ class Client:
         self._prepare_worker(offer)
 
         record = _new_record(offer, self.services.clock.now())
+        record.submission_key = submission_key
         requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
         with self._history.locked_for_adding():
             duplicate = self.find_duplicate(offer)  # Another process may have submitted it during the upload.
@@ -222,6 +236,8 @@ class Client:
         job = Job(self.services, job_folder)
         if not offer.stored_result:
             job.start()
+            if any(run.share_at for run in job_folder.read().runs):
+                offer.warnings.append(_NOT_SHARED)
         uploads.keep_copies(job_folder, offer.files)
         return job
 
@@ -235,7 +251,7 @@ class Client:
             job_folder = self._histories["generate"].find(offer.name)
             return Job(self.services, job_folder) if job_folder else None
         for job_folder, record in self._history.entries():
-            awaits_fetch = record.state == "finished" and not record.is_fetched
+            awaits_fetch = record.state == "finished" and not (record.is_fetched or record.is_deleted)
             if record.digest == offer.digest and (awaits_fetch or not record.has_ended):
                 return Job(self.services, job_folder)
             has_same_name = record.name == offer.name and record.store.url == offer.store.url
@@ -246,15 +262,20 @@ class Client:
                 )
         return None
 
-    def job(self, name: str | None = None) -> Job:
+    def job(self, name: str | None = None, *, endpoint: str | None = None, store: str | None = None) -> Job:
         """Return the latest job with that name, or the latest training job if no name is given.
 
         A `Job.id`, a pod's id or the id of a job in an endpoint's queue also works as the name. If this computer
         has no such job, RunPod's pods are searched for one that another computer started.
 
+        With an `endpoint`, the training job is found through its store, whichever computer sent it, and its status is
+        current. The default `store` is the one that `prepare` would choose.
+
         Raises:
             JobError: There is no such job.
         """
+        if endpoint is not None or store is not None:
+            return self._job_in_store(name, endpoint, store)
         job_folder = self._find_latest(name)
         if job_folder is None:
             self._discover_pods()
@@ -267,6 +288,33 @@ class Client:
             raise JobError("invalid_request", "There are no jobs yet. Start one with `lorapod train`.")
         advice = did_you_mean(name or "", names) or "`lorapod jobs` lists your jobs."
         raise JobError("invalid_request", f"There is no job named {format_value(name)}. {advice}")
+
+    def handle_webhook(
+        self,
+        delivery: bytes | str | dict[str, Any],
+        *,
+        endpoint: str,
+        store: str | None = None,
+        name: str | None = None,
+    ) -> Status:
+        """Return the status of the job that a webhook's delivery is about. A paused job is sent again, and billed.
+
+        The delivery only names the job. The status comes from RunPod and the store, so a forged, repeated or late
+        delivery does no harm.
+
+        Args:
+            delivery: The body that RunPod has posted.
+            endpoint: The id or name of the endpoint.
+            store: The job's store. The default is the one that `prepare` would choose.
+            name: The job's name. The default is the one in the delivery.
+
+        Raises:
+            JobError: With the code "invalid_request", the delivery names no job. With another, answer with an error
+                status, so that RunPod tries again.
+        """
+        parsed = Delivery.parse(delivery)
+        job_folder = job_of_delivery(self.services, self._site(endpoint, store), parsed, name)
+        return Job(self.services, job_folder).status
 
     def jobs(self, action: JobAction = "train") -> list[Job]:
         """Return the jobs of an action that this computer has recorded, oldest first. RunPod is not contacted."""
@@ -352,8 +400,14 @@ class Client:
         *,
         name: str | None = None,
         may_choose_place: bool = False,
+        webhook: str | None = None,
     ) -> Proposal:
         _check_arguments(request, endpoint, pod)
+        if webhook is not None:
+            check_webhook(webhook, endpoint)
+            proposal = self._propose(request, endpoint, pod, out, questions, name=name)
+            proposal.offers[0].webhook = webhook
+            return proposal
         services = self.services
         endpoint = endpoint and endpoint.strip()
         original = map_leaves(request, _path_to_text)
@@ -463,6 +517,32 @@ class Client:
             if new_files:
                 store.put(new_files)
 
+    def _site(self, endpoint: str, store: str | None) -> Site:
+        if (endpoint, store) not in self._sites:  # RunPod allows few look-ups in a minute.
+            self._sites[endpoint, store] = find_site(self.services, endpoint, store)
+        return self._sites[endpoint, store]
+
+    def _job_in_store(self, name: str | None, endpoint: str | None, store: str | None) -> Job:
+        if endpoint is None or not name:
+            raise JobError("invalid_request", "To find a job in a store, give both its name and --endpoint.")
+        with contextlib.closing(JobSearch(self.services, self._site(endpoint, store), name)) as search:
+            job_folder = search.latest()
+            search.catch_up(job_folder)
+        return Job(self.services, job_folder)
+
+    def _learn_of_other_clients(self, offer: Offer) -> str:
+        """Record the offer's job if another client has sent it. Return the key of its latest submission, if any."""
+        has_chosen_name = (offer.asked.get("params") or {}).get("name")
+        if not (offer.endpoint and offer.action == "train" and has_chosen_name):
+            return ""
+        try:
+            with contextlib.closing(JobSearch(self.services, Site(offer.endpoint, offer.store), offer.name)) as search:
+                return search.before_submit(offer)
+        except JobError:
+            if self.find_duplicate(offer):  # It is returned even while the store is down.
+                return ""
+            raise
+
     def _find_latest(self, name: str | None) -> JobFolder | None:
         job_folder = self._history.find(name)
         if job_folder is None and name is not None:
@@ -550,6 +630,7 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         out=str(offer.out),
         cwd=str(Path.cwd()),
         digest=offer.digest,
+        webhook=offer.webhook,
         quote=offer.quote,
         steps_total=offer.steps,
         max_cost_usd=offer.max_cost_usd,

@@ -27,6 +27,7 @@ from lorapod.client.resume import (
     cap_after_resume,
     quote_remaining,
     reopen_job,
+    require_inputs,
     require_more_training,
     require_own_job,
     require_own_name,
@@ -34,6 +35,7 @@ from lorapod.client.resume import (
     total_steps,
 )
 from lorapod.client.services import Services
+from lorapod.client.shared_lifecycle import SharedLifecycle, catch_up, remove_inline_dataset
 from lorapod.client.status import Status, status_of
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
@@ -185,6 +187,7 @@ class Job:
     def check_resume(self, *, steps: int | str | None = None, max_cost_usd: float | None = None) -> int | None:
         """Raise if `resume` would train nothing new with these arguments. Return the total that `steps` stands for."""
         self._require_training()
+        self._catch_up_if_ended()
         record = self._job_folder.read()
         require_own_job(record)
         total = total_steps(record, steps)
@@ -192,6 +195,7 @@ class Job:
             require_more_training(record, total, max_cost_usd)
             if record.where != "local":
                 require_own_name(record, self._own_files())
+                require_inputs(self._job_folder, record, self.store())
         return total
 
     def quote_resume(self, steps: int | str | None = None) -> dict[str, Any]:
@@ -300,6 +304,7 @@ class Job:
             # The job may have finished, or been resumed, during the download.
             edit.record.is_fetched = record.state == "finished" and edit.record.state == "finished"
         uploads.remove_from_store(self.store(), self._job_folder, self._services.home)
+        remove_inline_dataset(self.store(), edit.record)
         return local_result
 
     def saves(self) -> list[dict[str, Any]]:
@@ -482,6 +487,8 @@ class Job:
     @contextlib.contextmanager
     def _stopping(self) -> Iterator[Edit]:
         """Mark the job as cancelled, unless it has ended, and yield its record for further changes."""
+        with contextlib.suppress(JobError):
+            self._catch_up_if_ended()
         if not self._job_folder.read().has_ended:
             self._job_folder.note_cancel(self._clock.now())
         with self._job_folder.editing(self._clock) as edit:
@@ -491,6 +498,12 @@ class Job:
                 record.state = "stopping"
                 record.looked = 0  # The next poll must not be skipped.
             yield edit
+
+    def _catch_up_if_ended(self) -> None:
+        """Learn whether another client has resumed or deleted the job. A poll of an ended job does not ask."""
+        record = self._job_folder.read()
+        if record.is_shared and record.has_ended:
+            catch_up(self._services, self._job_folder, self.store)
 
     def _wait_for(self, condition: Callable[[Status], bool], timeout: float) -> Status:
         deadline = self._clock.monotonic() + timeout
@@ -508,7 +521,8 @@ class Job:
         return _DRIVERS[edit.record.where](self._services, self._job_folder, edit, self.store)
 
     def _lifecycle(self, edit: Edit) -> JobLifecycle:
-        return _LIFECYCLES[self.action](self._driver(edit))
+        lifecycle = SharedLifecycle if edit.record.is_shared else _LIFECYCLES[self.action]
+        return lifecycle(self._driver(edit))
 
     def _require_training(self) -> None:
         if self.action != "train":

@@ -43,6 +43,9 @@ class JobRun(BaseModel):
     request_digest: str | None = None  # of the `input` that was sent
     timeout: float | None = None  # RunPod's executionTimeout, in seconds
     stuck_since: float | None = None  # since when the endpoint has had only workers that do not start
+    number: int = 0  # among the runs that clients have recorded in the store for this job
+    share_at: float | None = None  # when to try to record it there; None once that is done
+    is_adopted: bool = False  # whether another client sent it
 
     # The remaining fields are only for pods.
     order: PodOrder | None = None
@@ -96,6 +99,20 @@ class JobRecord(records.VersionedRecord):
     result: dict[str, Any] | None = None
     uploads: list[str] = []  # for "generate": the keys of its inputs, until they have been removed from the store
     is_fetched: bool = False  # whether the finished job's files have been downloaded
+
+    # The remaining fields are only for endpoints. `shared_lifecycle.py` keeps them.
+    webhook: str | None = None  # It may hold a token.
+    submission_key: str = ""  # of the newest of the store's submissions that this record knows
+    order: int = 0  # how many runs the name had in the store before the latest
+    first_number: int = 0  # of the first run since it was last submitted or resumed; 0 until that is sent
+    has_inline_dataset: bool = False  # whether its request has `dataset_files`, which another client's copy lacks
+    is_end_shared: bool = False  # whether the store says that no run may follow
+    is_deleted: bool = False  # whether its submission has gone from the store
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether clients with other homes may act on the job too."""
+        return self.where == "endpoint" and self.action == "train"
 
     @property
     def has_ended(self) -> bool:

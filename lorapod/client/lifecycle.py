@@ -54,9 +54,7 @@ class JobLifecycle:
         If the first run after a submit or a resume cannot start, the job fails. A later run is retried for a while.
         """
         record = self._record
-        if record.state != "paused" or record.stop_asked or self._clock.now() < record.next_try:
-            return
-        if not self._driver.has_lock:  # The process that has it may be starting a run at this moment.
+        if not self._may_start():
             return
         stop_reason = self._driver.limit_reached()
         if stop_reason:
@@ -86,6 +84,11 @@ class JobLifecycle:
         if not own_files.all_attempts:
             self._driver.store().require_visible()
         return result_from_save(self._record, own_files.newest_save())
+
+    def _may_start(self) -> bool:
+        record = self._record
+        is_due = record.state == "paused" and not record.stop_asked and self._clock.now() >= record.next_try
+        return is_due and self._driver.has_lock  # A process that has the lock may be starting a run at this moment.
 
     def _own_files(self) -> OwnFiles:
         return OwnFiles(self._record, self._driver.store())

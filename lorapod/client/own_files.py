@@ -68,6 +68,11 @@ class OwnFiles:
         saves += [run.recovered for run in self._record.runs]
         return max(filter(None, saves), key=lambda save: (save.step, save.final), default=None)
 
+    def has_no_save_after(self, step: int) -> bool:
+        """Tell whether the job is proved, and its own runs have saved no later step. A cancelled one may save late."""
+        saves = [attempt.save for attempt in self.claims if attempt.job_id in self._job_ids]
+        return self.is_proved and not any(save and save.step > step for save in saves)
+
     def final_save_after(self, step: int) -> StoredSave | None:
         """Return a later final save that is whole in the store, even if its worker was lost before it could say so."""
         for attempt in reversed(self.claims):
@@ -124,7 +129,8 @@ def newest_result(record: JobRecord, own_files: OwnFiles, store: JobStore) -> Re
 def _newest_recorded_result(record: JobRecord, own_files: OwnFiles, store: JobStore) -> Result:
     """Return the job's last result if that has its LoRAs. Otherwise return its newest result or save in the store."""
     last_result = record.result if record.state in ("finished", "stopped") else None
-    if last_result and last_result["loras"] and (last_result["finished"] or own_files.is_proved):
+    is_current = last_result and (last_result["finished"] or own_files.has_no_save_after(last_result["steps_done"]))
+    if last_result and last_result["loras"] and is_current:
         return last_result
     if not own_files.all_attempts:
         store.require_visible()

@@ -1,5 +1,6 @@
 """The quote, the checks and the changes to its record that resuming an ended job takes."""
 
+import json
 import math
 import re
 from typing import Any
@@ -7,17 +8,26 @@ from typing import Any
 from lorapod.client.drivers.endpoint import MAX_RUN_SECONDS
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_records import JobRecord, JobRequests
+from lorapod.client.job_store import JobStore
 from lorapod.client.own_files import OwnFiles
 from lorapod.client.status import Status, status_of
+from lorapod.client.submissions import missing_dataset_error
 from lorapod.config.request import parse_request
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
+from lorapod.formats.records import INPUT_PREFIX, RESUME_FOLDER
+from lorapod.formats.submission import inline_key
 
 _PER_STEP_PARTS = ("training", "previews")  # These parts of a quote grow with the number of steps.
 
 
 def require_own_job(record: JobRecord) -> None:
-    """Raise for a job that was found in RunPod's list of pods. This computer has neither its request nor its quote."""
+    """Raise for a job that was found in RunPod's list of pods. This computer has neither its request nor its quote.
+
+    The same holds for one that was found in a store without its request. Nor can a deleted job be resumed.
+    """
+    if record.is_deleted:
+        raise JobError("conflict", f"{record.name} was deleted from its store. To train it again, submit it again.")
     if not record.quote:
         raise JobError("invalid_request", f"{record.name} was started on another computer. Resume the job there.")
 
@@ -46,6 +56,19 @@ def require_own_name(record: JobRecord, own_files: OwnFiles) -> None:
             f"Another job has saved under the name {record.name} since this one ended, so it cannot be resumed. "
             "Train it again under another name.",
         )
+
+
+def require_inputs(job_folder: JobFolder, record: JobRecord, store: JobStore) -> None:
+    """Raise if the job's uploads have left the store, and only the computer that sent them has copies."""
+    if not any(run.is_adopted for run in record.runs):
+        return
+    params = job_folder.read_requests().sent["params"]
+    needed = set(re.findall(rf'"store://({INPUT_PREFIX}[\w.-]+)"', json.dumps(params)))
+    if record.has_inline_dataset and "dataset_files" not in params:
+        needed.add(inline_key(record.digest))
+    needed -= {f"{RESUME_FOLDER}/{path.name}" for path in job_folder.path.glob(f"*/{INPUT_PREFIX}*")}
+    if needed and not needed <= set(store.keys(f"{INPUT_PREFIX}*")):
+        raise missing_dataset_error(record)
 
 
 def saved_step(status: Status) -> int:
@@ -112,6 +135,8 @@ def reopen_job(
     record.began = now
     record.stop_asked = None
     record.next_try = 0
+    record.first_number = 0
+    record.is_end_shared = False
 
 
 def _extend_run_time(record: JobRecord, requests: JobRequests, new_cap: float | None) -> None:

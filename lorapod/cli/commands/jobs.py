@@ -44,13 +44,15 @@ def run_jobs(terminal: Terminal) -> ExitCode:
     return ExitCode.FAILED if distinct_errors else ExitCode.DONE
 
 
-def run_pull(terminal: Terminal, name: str | None, *, out: Path | None) -> ExitCode:
-    return download_result(terminal, job_to_pull(terminal, name), out)
+def run_pull(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, out: Path | None
+) -> ExitCode:
+    return download_result(terminal, job_to_pull(terminal, name, endpoint=endpoint, store=store), out)
 
 
-def job_to_pull(terminal: Terminal, name: str | None) -> Job:
+def job_to_pull(terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None) -> Job:
     """Find a job, and have its kept pods upload their saves."""
-    job = Client().job(name)
+    job = Client().job(name, endpoint=endpoint, store=store)
     if not job.refresh().step:
         trained = [other for other in _jobs_named(job.name) if other.status.step]
         if trained:
@@ -63,17 +65,20 @@ def job_to_pull(terminal: Terminal, name: str | None) -> Job:
     return job
 
 
-def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode:
+def run_cancel(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, force: bool
+) -> ExitCode:
     client = Client()
     name = name or None
-    jobs = client.jobs() + client.jobs("generate")
+    jobs = client.jobs() + client.jobs("generate") if endpoint is None and store is None else []
     running = [job for job in jobs if name in (None, job.name) and not job.status.has_ended]
     if len(running) > 1:
         names = ", ".join(command_name(job.status) for job in running)
         raise JobError(
             "invalid_request", f"Several jobs are in progress: {names}. Choose one with `lorapod cancel NAME`."
         )
-    job = running[0] if running else client.job(name)  # A later job of the same name may have ended.
+    # A later job of the same name may have ended.
+    job = running[0] if running else client.job(name, endpoint=endpoint, store=store)
     if force:
         _force_cancel(terminal, job)
     else:

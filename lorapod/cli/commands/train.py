@@ -34,6 +34,7 @@ def run_train(
     endpoint: str | None,
     pod: str | None,
     image: str | None,
+    webhook: str | None,
     out: Path | None,
     yes: bool,
     detach: bool,
@@ -47,7 +48,7 @@ def run_train(
     questions = TerminalQuestions(terminal) if may_ask else Questions()
     name = next((name_after(path) for path in flags.paths or [] if not is_request_file(path)), None)
     with terminal.spinner("Checking the job"):
-        proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out, name=name)
+        proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out, name=name, webhook=webhook)
 
     offer = proposal.offers[0]
     same_job = client.find_duplicate(offer)
@@ -103,13 +104,15 @@ def run_resume(
     terminal: Terminal,
     name: str | None,
     *,
+    endpoint: str | None,
+    store: str | None,
     steps: str | None,
     max_cost_usd: float | None,
     yes: bool,
     detach: bool,
     logs: bool,
 ) -> ExitCode:
-    job = Client().job(name)
+    job = Client().job(name, endpoint=endpoint, store=store)
     status = job.refresh()
     if not status.has_ended:
         advice = f"To follow it, run `lorapod watch {command_name(status)}`."
@@ -137,8 +140,10 @@ def run_resume(
     return _start_and_follow(terminal, start=resume, find_started=lambda: job, shown=shown, detach=detach, logs=logs)
 
 
-def run_watch(terminal: Terminal, name: str | None, *, out: Path | None, logs: bool) -> ExitCode:
-    job = Client().job(name)
+def run_watch(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, out: Path | None, logs: bool
+) -> ExitCode:
+    job = Client().job(name, endpoint=endpoint, store=store)
     try:
         status = follow(terminal, job, logs=logs)
     except KeyboardInterrupt:

@@ -6,13 +6,15 @@ from typing import Any
 
 from lorapod.client.drivers.base import Driver, Ended, Running
 from lorapod.client.job_records import JobRun
+from lorapod.client.submissions import read_inline_dataset
 from lorapod.core.errors import JobError
+from lorapod.core.redact import MASK
 from lorapod.core.results import Result, error_result
 from lorapod.core.units import format_duration
 from lorapod.formats.records import StoredAttempt
 from lorapod.formats.request_digest import PROGRESS_KEY, request_digest
 from lorapod.process.supervisor import GRACE_SECONDS
-from lorapod.runpod_api.http import UnreachableError
+from lorapod.runpod_api.http import RefusedError, UnreachableError
 from lorapod.runpod_api.queue import LONGEST_SECONDS, Queue
 
 TIMEOUT_MARGIN_SECONDS = 60  # RunPod's own timeout comes this long after the job's max_seconds.
@@ -50,10 +52,13 @@ class EndpointDriver(Driver):
     """A driver whose runs are jobs in an endpoint's queue."""
 
     resumes_after_deadline = True
+    waits_for_last_save = True  # whether a run that RunPod has ended stays open while its worker may be saving
 
     def start(self, run: JobRun) -> None:
         request = self.job_folder.read_requests().sent
         params = request["params"]
+        if self.record.has_inline_dataset and "dataset_files" not in params:
+            params["dataset_files"] = read_inline_dataset(self.store(), self.record)
         run.usd_per_hour = self._price()
         if len(self.record.runs) > 1:  # The offer has bounded the first run.
             seconds_to_cap = self.record.seconds_to_cap(run.usd_per_hour, self.clock.now())
@@ -64,6 +69,9 @@ class EndpointDriver(Driver):
         body: dict[str, Any] = {"input": request, "policy": policy_for(params["max_seconds"])}
         if self.record.store.sends_keys:
             body["s3Config"] = self.record.store.s3_config()
+        webhook = self.record.webhook
+        if webhook:
+            body["webhook"] = webhook
 
         self.job_folder.write(self.record)
         self.services.start_guard(self.job_folder.path)
@@ -72,6 +80,11 @@ class EndpointDriver(Driver):
         except UnreachableError as error:
             if not error.may_have_acted:
                 raise
+        except RefusedError as error:
+            if webhook and ("webhook" in error.detail.lower() or "://" in error.detail):
+                detail = f"it does not accept the webhook {MASK}"  # RunPod's own words may quote a part of it.
+                raise RefusedError("queue the job", error.status, detail) from None
+            raise
 
     def enforce_limits(self, run: JobRun) -> bool:
         return run.id is not None and self._look_and_enforce(run, run.id).get("status") in _IN_PROGRESS
@@ -125,6 +138,8 @@ class EndpointDriver(Driver):
     def _look_and_enforce(self, run: JobRun, job_id: str) -> dict[str, Any]:
         """Return RunPod's status of the job. Count its billed time, and cancel it once that has reached the cap."""
         reply = self._queue.status(job_id) or {}
+        if run.is_adopted and self.record.action == "train":
+            self._require_own(reply)
         now = self.clock.now()
         if reply.get("status") == "IN_QUEUE" and run.ready:  # RunPod has lost the worker, and queued the job again.
             run.billed_seconds += min(now - run.ready, run.timeout or math.inf)
@@ -139,6 +154,12 @@ class EndpointDriver(Driver):
             self.job_folder.note_end_of_bill(run.token, now)
             return self._queue.status(job_id) or {}
         return reply
+
+    def _require_own(self, reply: dict[str, Any]) -> None:
+        """Raise if an id from the store is that of another job's run."""
+        output = reply.get("output")
+        if isinstance(output, dict) and output.get("job_name") not in (None, self.record.name):
+            raise JobError("conflict", f"The store names another job's run as {self.record.name}'s. Delete the job.")
 
     def _started_at(self, run: JobRun, reply: dict[str, Any], now: float) -> float:
         """Estimate when a worker took the job. If no one was watching then, RunPod's timeout still bounds the run."""
@@ -159,6 +180,8 @@ class EndpointDriver(Driver):
         seconds = cost.get("seconds") or (reply.get("executionTime") or 0) / 1000
         since = run.ready
         if (attempts or run.removed) and not (since or run.billed_seconds):  # No one has seen it run.
+            since = run.sent
+        if since and run.is_adopted and not run.billed_seconds:  # It may have run long before this client saw it.
             since = run.sent
         if since and not seconds:
             seconds = min((run.removed or self.clock.now()) - since, run.timeout or math.inf)
@@ -247,6 +270,8 @@ class EndpointDriver(Driver):
         is_saving = bool(attempts) and not attempts[-1].ended
         if self.record.action == "generate":
             is_saving = bool(run.heard) and result is None
+        if not self.waits_for_last_save or (run.is_adopted and not state):
+            is_saving = False
         if is_saving and now - run.in_doubt_since < max_wait_seconds:
             return Running("stopping", "Waiting for the worker's last save.")
         if attempts:

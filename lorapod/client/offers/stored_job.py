@@ -65,6 +65,7 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
 
     for each in offers:
         add_earlier_cost(services, each)
+        each.unended_job_ids = [attempt.job_id for attempt in attempts if attempt.job_id and not attempt.ended]
         if finished and is_free:
             _make_free(each, finished)
         else:
