@@ -108,7 +108,7 @@ class Customer:
     def _pull(self, job=None):
         job = job or self._job()
         job.refresh()  # as `lorapod pull` does
-        result = job.fetch()
+        result = job.fetch(self.laptop.disk / "output")
         self._world.promises.check_result(self, result)
         self._world.promises.check_files(self)
         return result

@@ -58,9 +58,9 @@ class Simulation:
             (folder / name).mkdir()
             Image.new("RGB", (64, 64), (100 * number, 50, 50)).save(folder / name / "photo.png")
 
-    def run(self, seed):
+    def run(self, seed, world_type=None):
         """Run one seed, and return its world. Its `promises.broken` has the breaches, and its `trace` the events."""
-        world = World(self, seed)
+        world = (world_type or World)(self, seed)
         with pytest.MonkeyPatch.context() as patch:
             system.install(patch, world.loop, seed)
             self._shortcuts.install(patch)
