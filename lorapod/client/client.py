@@ -34,7 +34,7 @@ from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
 from lorapod.client.takeover import JobSearch, Site, find_site, job_of_delivery
-from lorapod.client.webhooks import Delivery, check_webhook
+from lorapod.client.webhooks import WebhookDelivery, check_webhook
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
@@ -312,7 +312,7 @@ class Client:
             JobError: With the code "invalid_request", the delivery names no job. With another, answer with an error
                 status, so that RunPod tries again.
         """
-        parsed = Delivery.parse(delivery)
+        parsed = WebhookDelivery.parse(delivery)
         job_folder = job_of_delivery(self.services, self._site(endpoint, store), parsed, name)
         return Job(self.services, job_folder).status
 

@@ -21,7 +21,7 @@ from lorapod.client.services import Services
 from lorapod.client.shared_lifecycle import catch_up
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.submissions import Submissions
-from lorapod.client.webhooks import Delivery, text_at
+from lorapod.client.webhooks import WebhookDelivery, text_at
 from lorapod.config.request_fields import JobName
 from lorapod.core.errors import JobError
 from lorapod.core.file_names import disk_name
@@ -202,13 +202,14 @@ class JobSearch:
         return text_at(_ended_status(self._services, self._site, runpod_id), "output", "job_name") == self._name
 
 
-def job_of_delivery(services: Services, site: Site, delivery: Delivery, name: str | None) -> JobFolder:
+def job_of_delivery(services: Services, site: Site, delivery: WebhookDelivery, name: str | None) -> JobFolder:
     """Find the job that a delivery is about. Bring it up to date, and send it again if it is paused."""
     generations = JobHistory(services.home, "generate")
     job_folder = generations.find(delivery.runpod_id)
     if job_folder is None and delivery.is_generate:
         job_folder = _generation_from_runpod(services, site, delivery.runpod_id, generations)
-    if job_folder:
+    # A forged delivery may have had a training job's run recorded as one that generates. It then has no request.
+    if job_folder and (delivery.is_generate or job_folder.read_requests().sent):
         _poll_generation(services, job_folder)
         return job_folder
 

@@ -31,7 +31,7 @@ def _is_web_address(url: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class WebhookDelivery:
     """What the body of a webhook's call claims. None of it is proved."""
 
     runpod_id: str
@@ -39,7 +39,7 @@ class Delivery:
     is_generate: bool
 
     @classmethod
-    def parse(cls, body: bytes | str | dict[str, Any]) -> "Delivery":
+    def parse(cls, body: bytes | str | dict[str, Any]) -> "WebhookDelivery":
         try:
             values = json.loads(body) if isinstance(body, bytes | bytearray | str) else body
         except (ValueError, RecursionError):

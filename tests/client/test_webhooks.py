@@ -48,6 +48,14 @@ def test_a_forged_delivery_changes_nothing(world, claim):
     assert world.queue.jobs == {"job1": {"status": "IN_QUEUE"}}
 
 
+def test_a_run_that_is_forged_to_be_a_generate_request_is_still_sent_again(world):
+    submit(world, webhook=HOOK)
+    world.queue.jobs["job1"] = {"status": "TIMED_OUT"}
+    handle(world, delivery(world, 1, input={"action": "generate"}))
+
+    assert handle(world, delivery(world, 1)).runpod_id == "job2"
+
+
 @pytest.mark.parametrize(("ending", "state"), [("FAILED", "queued"), ("TIMED_OUT", "queued"), ("CANCELLED", "stopped")])
 def test_a_delivery_without_output_is_settled_with_no_wait_for_its_worker(world, ending, state):
     submit(world, webhook=HOOK)
