@@ -28,6 +28,12 @@ PodFlag = Annotated[
         "Use a rented RunPod pod. Give one GPU, several choices such as H100,A100, or auto for the best cost and time.",
     ),
 ]
+JobEndpointFlag = Annotated[
+    str | None, value_option("NAME", "Find the job through this endpoint's store, whichever computer sent it.")
+]
+JobStoreFlag = Annotated[
+    str | None, value_option("URL", "With --endpoint: the job's store. Default: $LORAPOD_STORE, or the endpoint's.")
+]
 JobNameArgument = Annotated[
     str | None, Argument(metavar="NAME", help="The job's name. Default: the latest job.", show_default=False)
 ]

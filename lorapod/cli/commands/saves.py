@@ -20,8 +20,8 @@ def _size(save: dict[str, Any]) -> str:
     return format_bytes(sum(sizes)) if all(sizes) else ""
 
 
-def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
-    job = Client().job(name)
+def run_saves(terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None) -> ExitCode:
+    job = Client().job(name, endpoint=endpoint, store=store)
     with terminal.spinner("Reading the store"):
         status = job.refresh()
         found = job.compare_saves()
@@ -41,12 +41,19 @@ def run_saves(terminal: Terminal, name: str | None) -> ExitCode:
 
 
 def run_pull_saves(
-    terminal: Terminal, name: str | None, *, step_texts: list[str] | None, all_saves: bool, out: Path | None
+    terminal: Terminal,
+    name: str | None,
+    *,
+    endpoint: str | None,
+    store: str | None,
+    step_texts: list[str] | None,
+    all_saves: bool,
+    out: Path | None,
 ) -> ExitCode:
     if all_saves and step_texts is not None:
         raise JobError("invalid_request", "--all includes every step. Pass only one of --step and --all.")
     steps = None if step_texts is None else [_parse_step(part) for part in split_numbers("--step", step_texts)]
-    job = job_to_pull(terminal, name)
+    job = job_to_pull(terminal, name, endpoint=endpoint, store=store)
     with terminal.spinner("Downloading") as spinner:
         saves = job.fetch_saves(steps, out, lambda file: spinner.update(terminal.safe_text(f"Downloading {file}")))
     if all_saves:

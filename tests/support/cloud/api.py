@@ -17,6 +17,7 @@ from tests.support.cloud.bodies import RefusalError
 from tests.support.cloud.endpoints import Endpoint
 from tests.support.cloud.machines import IMAGE, Machine
 from tests.support.cloud.pods import Pod
+from tests.support.cloud.webhooks import Webhooks
 from tests.support.server import Server
 
 KEY, QUEUE_ONLY_KEY = "the-runpod-key", "the-key-for-queues"
@@ -38,6 +39,7 @@ class RunPod(Server):
         self.markup, self.pod_key_may = 1, {"GET", "POST", "DELETE"}
         self.endpoints, self.pods, self.machines = {}, {}, []  # removed pods stay here, as TERMINATED
         self.calls, self._faults, self._ids = [], [], itertools.count(1)
+        self.webhooks = Webhooks(self)
         super().__init__(_Handler)
         self.env = {
             "RUNPOD_API_KEY": KEY,
@@ -192,6 +194,7 @@ class RunPod(Server):
             with self.lock:
                 for each in () if self.closed.is_set() else (*self.endpoints.values(), *self.pods.values()):
                     each.tick()
+                self.webhooks.tick()
 
 
 def _found(things, key):
