@@ -31,6 +31,12 @@ PodFlag = Annotated[
 MetadataFlag = Annotated[
     str | None, value_option("JSON", "Your own data of up to 4 KB, which is returned with the status and the result.")
 ]
+JobEndpointFlag = Annotated[
+    str | None, value_option("NAME", "Find the job through this endpoint's store, whichever computer sent it.")
+]
+JobStoreFlag = Annotated[
+    str | None, value_option("URL", "With --endpoint: the job's store. Default: $LORAPOD_STORE, or the endpoint's.")
+]
 JobNameArgument = Annotated[
     str | None, Argument(metavar="NAME", help="The job's name. Default: the latest job.", show_default=False)
 ]
