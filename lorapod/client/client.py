@@ -34,9 +34,9 @@ from lorapod.client.services import Services
 from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
-from lorapod.config.link_lists import as_source
 from lorapod.client.takeover import JobSearch, Site, find_site, job_of_delivery
 from lorapod.client.webhooks import WebhookDelivery, check_webhook
+from lorapod.config.link_lists import as_source
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
@@ -341,6 +341,13 @@ class Client:
         """
         self._discover_pods()
         target = find_target(self.services, name, endpoint, store)
+        if endpoint:  # This records a job that another computer has sent, so that it is cancelled too.
+            try:
+                self.job(name, endpoint=endpoint, store=store).close()
+            except JobError as error:
+                if error.code != "invalid_request":  # That one says that there is no such job.
+                    raise
+            target = find_target(self.services, name, endpoint, store)
         return deletion.delete(self.services, target, lambda folder: end_job(self.services, folder))
 
     def statuses(self) -> list[Status]:

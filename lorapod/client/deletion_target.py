@@ -4,14 +4,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from lorapod.client.deletion import DeletionTarget, same_name_and_store
 from lorapod.client.job_folders import JobHistory
-from lorapod.client.offers.endpoint import choose_endpoint_store
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
+from lorapod.client.takeover import find_site
 from lorapod.config.request import valid_values
 from lorapod.config.request_fields import JobName
 from lorapod.core.errors import JobError
 from lorapod.core.validation import format_value
-from lorapod.runpod_api.http import RefusedError
 from lorapod.stores.url import parse_store_url
 
 
@@ -31,7 +30,7 @@ def find_target(services: Services, name: str, endpoint: str | None, store: str 
             return DeletionTarget(name=record.name, store=record.store, folders=[folder for folder, _ in named])
     _require_job_name(name)
     if endpoint:
-        access = _store_of_endpoint(services, endpoint.strip(), store)
+        access = find_site(services, endpoint, store).store
     elif store:
         url = str(parse_store_url(store, "The store"))
         recorded = [record.store for _, record in entries if record.name == name and record.store.url in (url, store)]
@@ -48,16 +47,3 @@ def _require_job_name(name: str) -> None:
         raise JobError(
             "invalid_request", f"The job's name must be {valid_values('name')}, not {format_value(name)}."
         ) from None
-
-
-def _store_of_endpoint(services: Services, id_or_name: str, store: str | None) -> StoreAccess:
-    """Choose the store as `prepare` does. The endpoint need not have workers, as none is used."""
-    try:
-        endpoint = services.rest.endpoint(services.rest.endpoint_id_of(id_or_name) or id_or_name)
-    except RefusedError as error:
-        if error.status not in (401, 403):
-            raise
-        return choose_endpoint_store(services, None, store)[0]  # The key may only send jobs.
-    if endpoint is None:
-        raise JobError("invalid_request", f"RunPod has no endpoint {id_or_name}. Check it, or give only the store.")
-    return choose_endpoint_store(services, endpoint, store)[0]

@@ -60,11 +60,12 @@ def require_own_name(record: JobRecord, own_files: OwnFiles) -> None:
 
 def require_inputs(job_folder: JobFolder, record: JobRecord, store: JobStore) -> None:
     """Raise if the job's uploads have left the store, and only the computer that sent them has copies."""
-    if not any(run.is_adopted for run in record.runs):
-        return
     params = job_folder.read_requests().sent["params"]
+    has_lost_inline = record.has_inline_dataset and "dataset_files" not in params
+    if not (has_lost_inline or any(run.is_adopted for run in record.runs)):
+        return
     needed = set(re.findall(rf'"store://({INPUT_PREFIX}[\w.-]+)"', json.dumps(params)))
-    if record.has_inline_dataset and "dataset_files" not in params:
+    if has_lost_inline:
         needed.add(inline_key(record.digest))
     needed -= {f"{RESUME_FOLDER}/{path.name}" for path in job_folder.path.glob(f"*/{INPUT_PREFIX}*")}
     if needed and not needed <= set(store.keys(f"{INPUT_PREFIX}*")):

@@ -31,6 +31,8 @@ def forget_unless_at_hand(job_folder: JobFolder, record: JobRecord) -> None:
         with_photos = [each for each in (requests.asked, requests.sent) if (each.get("params") or {}).get(_INLINE)]
         for request in with_photos:
             request["params"][_INLINE] = {}
+        if with_photos and record.has_inline_dataset:  # A later run takes them from the store, while it has them.
+            requests.sent["params"].pop(_INLINE, None)
         if with_photos:
             job_folder.write_requests(requests)
 

@@ -73,6 +73,17 @@ def test_a_queued_job_never_starts(laptop, marks):
     check_gone(laptop, marks)
 
 
+@pytest.mark.long
+def test_another_server_takes_a_queued_job_out_of_the_queue(laptop, marks):
+    laptop.cloud.has_workers = False
+    job = laptop.submit("endpoint")
+    assert any(name.startswith("store/") for name in found(laptop, marks))
+    Client("second").delete("n", endpoint="abc123")
+    assert job.wait().state == "stopped"
+    assert [each["status"] for each in laptop.endpoint.jobs.values()] == ["CANCELLED"]
+    assert laptop.store.files() == {}
+
+
 def test_the_first_releases_records_go(laptop):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-1" / "client", laptop.folder / "state")
     record = laptop.folder / "state" / "jobs" / "1-here" / "job.json"
@@ -111,11 +122,14 @@ def test_another_server_deletes_a_job_whose_first_server_keeps_no_photos(laptop,
     assert found(laptop, marks)
     assert job.wait().state == "finished"
     assert [name for name in found(laptop, marks) if not name.startswith("store/")] == []
-    with pytest.raises(JobError, match="were not kept"):
+    job.resume(steps="+1")
+    assert job.wait().state == "finished"
+    job.fetch()
+    with pytest.raises(JobError, match="no longer has the files"):
         job.resume(steps="+2")
 
     marked_photos(Path("photos"))
-    assert laptop.submit("endpoint", steps=8).wait().result["resumed_from_step"] == 6
+    assert laptop.submit("endpoint", steps=8).wait().result["resumed_from_step"] == 7
     assert Client("second").delete("n", endpoint="abc123")["deleted_files"]
     assert laptop.store.files() == {}
 
