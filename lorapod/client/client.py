@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lorapod.client import deploy, endpoint_code, uploads
 from lorapod.client.captioning.run import CaptionOffer, caption_dataset
@@ -67,6 +67,16 @@ class Client:
         self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
         self._histories = {"train": self._history, "generate": JobHistory(self.services.home, "generate")}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections to RunPod. The jobs keep running, and the client can still be used."""
+        self.services.close()
 
     def prepare(
         self,
@@ -130,8 +140,7 @@ class Client:
         Raises:
             JobError: The request was refused, or has failed.
         """
-        _check_arguments(request, endpoint, pod)
-        offer = self.prepare(request | {"action": "generate"}, endpoint=endpoint, pod=pod, out=out)
+        offer = self.prepare(as_generation(request, endpoint, pod), endpoint=endpoint, pod=pod, out=out)
         try:
             with contextlib.closing(self.submit(offer)) as job:
                 job.wait()
@@ -141,9 +150,7 @@ class Client:
             if started:
                 started.cancel()
             raise
-        if result["status"] == "error":
-            raise error_of(result)
-        return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
+        return generated_result(offer, result)
 
     def caption(
         self,
@@ -215,7 +222,9 @@ class Client:
         record = _new_record(offer, self.services.clock.now())
         requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
         with self._history.locked_for_adding():
-            duplicate = self.find_duplicate(offer)  # Another process may have submitted it during the upload.
+            # Another process may have submitted it during the upload. Every submit waits for this lock, so nothing
+            # is polled under it.
+            duplicate = self._find_duplicate(offer, lambda job: job.status)
             if duplicate:
                 return duplicate
             job_folder = self._history.add(record, requests)
@@ -231,15 +240,18 @@ class Client:
         Raises:
             JobError: A different job with the same name and store is in progress.
         """
+        return self._find_duplicate(offer, Job.refresh)
+
+    def _find_duplicate(self, offer: Offer, status_of: Callable[[Job], Status]) -> Job | None:
         if offer.action == "generate":  # Its name is new, so only this same offer can have started such a job.
-            job_folder = self._histories["generate"].find(offer.name)
-            return Job(self.services, job_folder) if job_folder else None
-        for job_folder, record in self._history.entries():
+            entries = self._histories["generate"].named(offer.name)
+            return Job(self.services, entries[-1][0]) if entries else None
+        for job_folder, record in self._related_jobs(offer):
             awaits_fetch = record.state == "finished" and not record.is_fetched
             if record.digest == offer.digest and (awaits_fetch or not record.has_ended):
                 return Job(self.services, job_folder)
             has_same_name = record.name == offer.name and record.store.url == offer.store.url
-            if has_same_name and not Job(self.services, job_folder).refresh().has_ended:
+            if has_same_name and not status_of(Job(self.services, job_folder)).has_ended:
                 raise JobError(
                     "conflict",
                     f"Another job named {offer.name} is in progress. Cancel that job, or choose another name.",
@@ -262,7 +274,7 @@ class Client:
         if job_folder:
             return Job(self.services, job_folder)
 
-        names = [record.name for _, record in self._history.entries()]
+        names = self._history.names()
         if not names:
             raise JobError("invalid_request", "There are no jobs yet. Start one with `lorapod train`.")
         advice = did_you_mean(name or "", names) or "`lorapod jobs` lists your jobs."
@@ -323,7 +335,7 @@ class Client:
         )
         return doctor.run_checks()
 
-    def plan_deployment(self, **options: Any) -> Deployment:
+    def plan_deployment(self, /, **options: Any) -> Deployment:
         """Work out the settings of a new or updated serverless endpoint. Nothing is changed until `deploy`.
 
         Args:
@@ -414,7 +426,7 @@ class Client:
             return proposal
         if offer.stored_result:
             return Proposal([offer])
-        for _, record in self._history.entries():
+        for _, record in self._related_jobs(offer):
             if record.digest == offer.digest and record.state == "finished" and record.name != offer.name:
                 for each in proposal.offers:
                     each.warnings.append(
@@ -424,6 +436,12 @@ class Client:
                 break
         return proposal
 
+    def _related_jobs(self, offer: Offer) -> list[tuple[JobFolder, JobRecord]]:
+        """Return the jobs with the offer's name or digest."""
+        if (offer.asked.get("params") or {}).get("name"):  # The digest then includes the name.
+            return self._history.named(offer.name)
+        return self._history.named_or_equal(offer.name, offer.digest)
+
     def _submit_generation(self, offer: Offer) -> Job:
         """Start a job that generates. Once it has a record, its end removes the uploads."""
         history = self._histories["generate"]
@@ -432,7 +450,7 @@ class Client:
             self._prepare_worker(offer)
             with history.locked_for_adding():
                 forget_old(history, now)
-                job_folder = history.find(offer.name) or history.add(
+                job_folder = next((folder for folder, _ in history.named(offer.name)), None) or history.add(
                     _new_record(offer, now), JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
                 )
         except BaseException:
@@ -454,10 +472,18 @@ class Client:
         """Check that this computer can read the store, and upload the input files that the store lacks."""
         folder = SHARED_NAME if offer.action == "generate" else offer.name
         with contextlib.closing(self.services.open_store(offer.store, folder)) as store:
-            offer.warnings += store.check_access()
-            store.require_private(allow_public=offer.sent["params"].get("allow_public_store"))
-            if not offer.files:
+            allow_public = offer.sent["params"].get("allow_public_store")
+
+            def check_store() -> list[str]:
+                warnings = store.check_access()
+                store.require_private(allow_public=allow_public)
+                return warnings
+
+            if not offer.files:  # A worker checks the store again before it writes anything there.
+                question = ("store", offer.store.model_dump_json(), allow_public)
+                offer.warnings += self.services.recent.get(question, check_store)
                 return
+            offer.warnings += check_store()
             stored_keys = store.keys(f"{INPUT_PREFIX}*")
             new_files = {key: path for key, path in offer.files.items() if key not in stored_keys}
             if new_files:
@@ -520,6 +546,19 @@ class Client:
             state="running",
             runs=[run],
         )
+
+
+def as_generation(request: dict[str, Any], endpoint: str | None, pod: str | None) -> dict[str, Any]:
+    """Return the request of a call of `generate`, as `prepare` takes it."""
+    _check_arguments(request, endpoint, pod)
+    return request | {"action": "generate"}
+
+
+def generated_result(offer: Offer, result: Result) -> Result:
+    """Return what `generate` returns for a fetched result, or raise its failure."""
+    if result["status"] == "error":
+        raise error_of(result)
+    return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
 
 
 def _check_arguments(request: object, endpoint: str | None, pod: str | None) -> None:

@@ -193,6 +193,7 @@ def apply_deployment(services: Services, deployment: Deployment) -> dict[str, An
         endpoint = services.rest.update_endpoint(deployment.existing, deployment.body)
     else:
         endpoint = _create_endpoint(services, deployment.body)
+    services.recent.clear()
     return {
         "status": "success",
         "endpoint": endpoint.id,

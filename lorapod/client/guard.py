@@ -44,8 +44,6 @@ def guard_job(services: Services, job_folder: JobFolder) -> None:
                 is_billing = is_near_cap and job.enforce_limits()
                 if not is_billing and now - max(record.looked, run.sent) > interval:
                     job.refresh()
-                    if record.where == "endpoint":  # It seldom needs its store, whose helper is a whole process.
-                        job.close()
             elif any(kept.restarted for kept in record.kept_runs):
                 job.refresh()
             else:

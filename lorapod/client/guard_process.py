@@ -16,7 +16,8 @@ from typing import IO
 
 from lorapod.process.standard_streams import OWN_CONSOLE
 
-_REPLY_SECONDS = 15  # A guard that has just been started must finish its imports first.
+# A new guard must finish its imports first. On a busy machine, starting more guards would only make that slower.
+_REPLY_SECONDS = 120
 
 
 class GuardProcess:
@@ -30,7 +31,7 @@ class GuardProcess:
 
     def watch(self, job_folder: Path) -> None:
         """Have a guard watch the job's open run. A job with other keys or another home gets a guard of its own."""
-        circumstances = (os.getpid(), job_folder.parent, dict(os.environ))
+        circumstances = (os.getpid(), job_folder.parents[1], dict(os.environ))
         with self._lock:
             if circumstances != self._started_with or not self._hand_over(job_folder):
                 self._start(job_folder)

@@ -35,6 +35,7 @@ from lorapod.client.resume import (
 )
 from lorapod.client.services import Services
 from lorapod.client.status import Status, status_of
+from lorapod.client.sync import interrupted_by
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import absolute_path
@@ -48,6 +49,14 @@ from lorapod.runpod_api.rest import Pod
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}
 _LIFECYCLES = {"train": JobLifecycle, "generate": GenerationLifecycle}
 _LOCAL_POLL_SECONDS = 0.25
+
+
+def is_ready(status: Status) -> bool:
+    return status.state == "running" or status.has_ended
+
+
+def has_ended(status: Status) -> bool:
+    return status.has_ended
 
 
 class Job:
@@ -92,6 +101,11 @@ class Job:
         """The folder in which `fetch` puts the job's files by default."""
         return Path(self._job_folder.read().out, self.name)
 
+    @property
+    def poll_seconds(self) -> float:
+        """The pause between two polls of `follow`."""
+        return self._poll_seconds
+
     def refresh(self) -> Status:
         """Poll the job once, and return its status. This removes a pod that should have ended, and starts nothing.
 
@@ -135,7 +149,7 @@ class Job:
         Raises:
             TimeoutError: `timeout` seconds have passed. The job is not stopped.
         """
-        return self._wait_for(lambda status: status.state == "running" or status.has_ended, timeout)
+        return self._wait_for(is_ready, timeout)
 
     def wait(self, timeout: float = math.inf) -> Status:
         """Follow the job until it has ended, and return its last status. A failed job is returned, not raised.
@@ -143,7 +157,7 @@ class Job:
         Raises:
             TimeoutError: `timeout` seconds have passed. The job is not stopped.
         """
-        return self._wait_for(lambda status: status.has_ended, timeout)
+        return self._wait_for(has_ended, timeout)
 
     def cancel(self, *, force: bool = False) -> Status:
         """Ask the job to save and stop. This does not wait for the save: call `wait` for that.
@@ -234,6 +248,7 @@ class Job:
             reopen_job(self._job_folder, record, steps=steps, max_cost_usd=max_cost_usd, now=self._clock.now())
         return self.start()
 
+    @interrupted_by(None)  # A cancelled task must not leave a job that is recorded and never started.
     def start(self) -> Status:
         """Start the first run after the job was recorded or resumed, and raise if it cannot start.
 
@@ -450,7 +465,7 @@ class Job:
             return self._store
 
     def close(self) -> None:
-        """End the helper process that talks to the job's store. The job keeps running, and can still be used."""
+        """Release the job's store. The job keeps running, and can still be used."""
         with self._store_lock:
             store = self._store
             self._store = None

@@ -5,11 +5,13 @@ disk may be full. So a record can be edited without either: the changes then sta
 """
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from lorapod.client.job_index import IndexEntry, read_index
 from lorapod.client.job_records import JobRecord, JobRequests
 from lorapod.core.clock import Clock
 from lorapod.core.errors import JobError
@@ -168,7 +170,10 @@ class JobFolder:
 
 
 class JobHistory:
-    """The folders of one action's jobs in one LORAPOD_HOME."""
+    """The folders of one action's jobs in one LORAPOD_HOME.
+
+    A folder's name is its job's id, `<number>-<name>`. An app has thousands, and only `entries` reads them all.
+    """
 
     def __init__(self, home: Path, action: JobAction = "train") -> None:
         self._home = home
@@ -176,20 +181,30 @@ class JobHistory:
 
     def entries(self) -> list[tuple[JobFolder, JobRecord]]:
         """Return each job's folder and record, oldest first. An unreadable record is skipped, to not hide the rest."""
-        entries = []
-        for record_file in self._jobs_folder.glob(f"*/{_RECORD_FILE}"):
-            job_folder = JobFolder(record_file.parent)
-            with contextlib.suppress(JobError):
-                entries.append((job_folder, job_folder.read()))
-        return sorted(entries, key=lambda entry: entry[1].created)
+        return self._read(self._ids())
+
+    def names(self) -> list[str]:
+        return [job_id.partition("-")[2] for job_id in self._ids()]
+
+    def named(self, name: str) -> list[tuple[JobFolder, JobRecord]]:
+        """Return the entries of the jobs with that name."""
+        return self._read(self._ids_named(name))
+
+    def named_or_equal(self, name: str, digest: str) -> list[tuple[JobFolder, JobRecord]]:
+        """Return the entries of the jobs with that name or that digest."""
+        equal = [job_id for job_id, entry in self._index(with_runs=False).items() if entry.digest == digest]
+        return self._read({*self._ids_named(name), *equal})
 
     def find(self, name: str | None) -> JobFolder | None:
-        """Return the latest job with that name, id or RunPod id, or for None the latest of all."""
-        for job_folder, record in reversed(self.entries()):
-            run_ids = [run.id for run in record.runs]
-            if name is None or name in (record.name, job_folder.path.name, *run_ids):
-                return job_folder
-        return None
+        """Return the latest job with that name or id, or else with that RunPod id. For None, the latest of all."""
+        found = [] if name is None else self._read(self._ids_named(name, or_id=True))
+        if found:
+            return found[-1][0]
+        index = self._index(with_runs=True)
+        job_ids = [job_id for job_id, entry in index.items() if name is None or name in entry.run_ids]
+        if not job_ids:
+            return None
+        return JobFolder(self._jobs_folder / max(job_ids, key=lambda job_id: (index[job_id].created, _number(job_id))))
 
     @contextlib.contextmanager
     def locked_for_adding(self, *, is_urgent: bool = False) -> Iterator[None]:
@@ -213,13 +228,43 @@ class JobHistory:
 
     def add(self, record: JobRecord, requests: JobRequests) -> JobFolder:
         """Write a new job's folder. Call this inside `locked_for_adding`."""
-        number = 1 + len(list(self._jobs_folder.glob("*/")))
+        number = 1 + len(self._ids())
         while (self._jobs_folder / f"{number}-{record.name}").exists():
             number += 1
         job_folder = JobFolder(self._jobs_folder / f"{number}-{record.name}")
         job_folder.write_requests(requests)
         job_folder.write(record)  # The record comes last, because it makes the job visible to other processes.
         return job_folder
+
+    def _ids(self) -> list[str]:
+        try:
+            names = os.listdir(self._jobs_folder)  # noqa: PTH208 (thousands of Paths are slow to make)
+        except OSError:
+            return []
+        return [name for name in names if name[0] != "."]
+
+    def _ids_named(self, name: str, *, or_id: bool = False) -> list[str]:
+        candidates = [job_id for job_id in self._ids() if name in job_id]
+        return [job_id for job_id in candidates if job_id.partition("-")[2] == name or (or_id and job_id == name)]
+
+    def _read(self, job_ids: Iterable[str]) -> list[tuple[JobFolder, JobRecord]]:
+        entries = []
+        for job_id in job_ids:
+            job_folder = JobFolder(self._jobs_folder / job_id)
+            with contextlib.suppress(JobError):
+                entries.append((job_folder, job_folder.read()))
+        return sorted(entries, key=lambda entry: (entry[1].created, _number(entry[0].path.name)))
+
+    def _index(self, *, with_runs: bool) -> dict[str, IndexEntry]:
+        def read(job_id: str) -> JobRecord:
+            return JobFolder(self._jobs_folder / job_id).read()
+
+        return read_index(self._jobs_folder, self._ids(), _RECORD_FILE, read, with_runs=with_runs)
+
+
+def _number(job_id: str) -> int:
+    number = job_id.partition("-")[0]
+    return int(number) if number.isdecimal() else 0
 
 
 def _busy_error(folder: Path) -> JobError:

@@ -2,13 +2,12 @@
 
 import asyncio
 import tempfile
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lorapod.client.store_access import StoreAccess
-from lorapod.client.sync import background_loop, wait
+from lorapod.client.sync import wait
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.formats import records
@@ -20,23 +19,25 @@ from lorapod.run_state.saves import JobSaves, OwnRecords
 from lorapod.stores.base import Files
 from lorapod.stores.client import StoreClient
 from lorapod.stores.privacy import require_private
+from lorapod.stores.shared_connection import SharedConnection
 
 MIN_BYTES_PER_SECOND = 20e3  # A slower transfer counts as hung. The limit allows for a slow home connection.
 
 
 class JobStore:
-    """One job's folder in its store. A helper process does the transfers, until `close` or garbage collection."""
+    """One job's folder in its store. A helper process, which all jobs share, does the transfers."""
 
     def __init__(self, access: StoreAccess, job_name: str, retry_seconds: float) -> None:
         self.location = replace(access.location(), is_seen_from_client=True)
-        self._client = StoreClient(self.location, job_name, retry_seconds)
+        connection = SharedConnection(self.location, job_name)
+        self._client = StoreClient(self.location, job_name, retry_seconds, connection=connection)
         self._client.min_bytes_per_second = MIN_BYTES_PER_SECOND
         # An attempt that has ended never changes, so it is read once.
         self._ended_attempts: dict[str, StoredAttempt] = {}
-        self._finalizer = weakref.finalize(self, _close_in_background, self._client)
 
     def close(self) -> None:
-        self._finalizer()
+        """Forget what has been read. The helper process ends by itself once no job uses it."""
+        self._ended_attempts = {}
 
     def keys(self, folder: str, *, deep: bool = False) -> list[str]:
         """List the files in a subfolder of the job, and with `deep` those in the folders below it."""
@@ -128,7 +129,3 @@ class JobStore:
     def read_settings(self, own_records: OwnRecords) -> JobSettings:
         """Read the settings of the job that has these records."""
         return wait(trained_job.read_settings(self._client, own_records))
-
-
-def _close_in_background(client: StoreClient) -> None:
-    asyncio.run_coroutine_threadsafe(client.close(), background_loop())

@@ -6,26 +6,38 @@ The trainer makes its own plan with the same planner.
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from lorapod.config.checks import is_stock
 from lorapod.config.distilled import previewed_distilled
 from lorapod.config.single_files import file_sources
+from lorapod.core.clock import Clock
 from lorapod.core.errors import JobError
 from lorapod.core.redact import hf_token
 from lorapod.core.settings import Settings
+from lorapod.core.short_cache import ShortCache
 from lorapod.formats.model_file import ModelFile
 from lorapod.hardware.machine import Machine
 from lorapod.models import Model
 from lorapod.planning import shared_cache
-from lorapod.planning.job_plan import plan_workload, transformer_config, workload_of
+from lorapod.planning.job_plan import plan_without_cache, plan_workload, transformer_config, workload_of
 from lorapod.planning.planner import PlanResult, make_plan
 from lorapod.planning.precompile import PrecompileTask
 from lorapod.planning.workload import Workload
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 from lorapod.weights.resolve import distilled_part, find_all, found_files, parts_of
 from lorapod.weights.single_file import read_remote_files
+
+_RECENT_PLANS = ShortCache(Clock())
+# These differ between an app's customers, and reach the planner only through a workload's buckets and previews.
+_UNPLANNED_KEYS: dict[str, Any] = {
+    "training_folder": True,
+    "trigger_word": True,
+    "datasets": {"__all__": {"folder_path", "default_caption"}},
+    "sample": {"samples", "prompts"},
+}
 
 
 def local_weights(settings: Settings, job: CheckedJob) -> dict[str, Path]:
@@ -70,6 +82,15 @@ def plan_before_download(settings: Settings, job: PreparedJob, machine: Machine)
             raise
         return None
     return PrecompileTask(fit, transformer_config(job.model, weights))
+
+
+def plan_for_elsewhere(workload: Workload, machine: Machine) -> PlanResult:
+    """Plan a job for a remote worker. Jobs with equal settings and buckets share one search."""
+    others = {field.name: getattr(workload, field.name) for field in fields(workload)}
+    others |= {"model": workload.model.key, "process": workload.process.model_dump(exclude=_UNPLANNED_KEYS)}
+    key = repr([others, workload.previews_on_distilled, machine])
+    fit = _RECENT_PLANS.get(key, lambda: plan_without_cache(workload, machine))
+    return replace(fit, workload=workload)
 
 
 async def plan_with_shared_cache(settings: Settings, workload: Workload, machine: Machine) -> PlanResult:

@@ -25,7 +25,13 @@ from lorapod.planning.scoring import scoring_seconds
 from lorapod.planning.start import INSTALL_SECONDS, SETUP_SECONDS, download_seconds
 from lorapod.planning.upstream import upstream_settings
 from lorapod.planning.workload import Workload
-from lorapod.preflight.plan import local_weights, plan_with_shared_cache, remote_files, with_file_sizes
+from lorapod.preflight.plan import (
+    local_weights,
+    plan_for_elsewhere,
+    plan_with_shared_cache,
+    remote_files,
+    with_file_sizes,
+)
 from lorapod.preflight.validate import CheckedJob, PreparedJob
 
 USUAL_DATASET = "20 square pictures or clips at each resolution"
@@ -75,7 +81,10 @@ async def quote_job(
     workload = _workload(job, weights, max_seconds, is_scored=is_scored)
     if "transformer" in files:
         workload = replace(workload, architecture=model.spec.architecture(files["transformer"].config(model)))
-    fit = await plan_with_shared_cache(settings, workload, machine)
+    if runs_elsewhere and not settings.store:  # There is no shared cache to fetch.
+        fit = await asyncio.to_thread(plan_for_elsewhere, workload, machine)
+    else:
+        fit = await plan_with_shared_cache(settings, workload, machine)
     if settings.uses_builtin_trainer:
         plan = fit.plan.model_dump()
     else:

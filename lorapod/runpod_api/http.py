@@ -1,4 +1,4 @@
-"""The HTTP client for RunPod, which retries after 429s, 5xx replies and lost connections."""
+"""The HTTP client for RunPod, which retries after 429s, 5xx replies and lost connections, and paces its requests."""
 
 import contextlib
 import json
@@ -11,13 +11,16 @@ import httpx2
 
 import lorapod
 from lorapod.core.advice import Advice
+from lorapod.core.clock import Clock
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.retries import RetryPolicy, TransientError, retry_after
+from lorapod.runpod_api.rate_limit import RateLimit
 
 KEYS_PAGE = "https://console.runpod.io/user/settings"
 _TIMEOUT = httpx2.Timeout(30, connect=10)
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+_QUEUE_LIMITS = {"run": 1000, "status": 2000, "cancel": 100}  # for each endpoint, in ten seconds
 _FIX_BY_STATUS = {
     401: f"Set RUNPOD_API_KEY to a key from {KEYS_PAGE}",
     402: "Add credit at https://console.runpod.io/user/billing",
@@ -57,10 +60,13 @@ class Api:
         *,
         tries: float = math.inf,
         timeout: httpx2.Timeout | float = _TIMEOUT,
+        clock: Clock | None = None,
     ) -> None:
         key = _checked_key(key)
         self._redactor = Redactor([key])
         self._retry_seconds = retry_seconds
+        self._clock = clock or Clock()
+        self._rate_limits: dict[tuple[str, ...], RateLimit] = {}
         self._retries = RetryPolicy(first_pause=0.25, longest_pause=10, tries=tries)
         headers = {"Authorization": f"Bearer {key}", "User-Agent": f"lorapod/{lorapod.__version__}"}
         self._client = httpx2.Client(base_url=base_url, headers=headers, timeout=timeout)
@@ -83,8 +89,12 @@ class Api:
         deadline = time.monotonic() + self._retry_seconds
         content = None if body is None else json.dumps(body).encode()
         headers = {} if body is None else {"Content-Type": "application/json"}
+        rate_limit = self._rate_limit_of(method, path)
 
         def try_once() -> tuple[Any, httpx2.Headers]:
+            if rate_limit.held_seconds > self._retry_seconds:
+                raise UnreachableError(action, "HTTP 429", may_have_acted=False, status=429)
+            rate_limit.wait_for_turn()
             try:
                 reply = self._client.request(method, path, content=content, headers=headers, params=query or None)
                 if reply.is_success:
@@ -101,6 +111,8 @@ class Api:
                 may_have_acted = once and status != 429
                 failure = UnreachableError(action, f"HTTP {status}", may_have_acted=may_have_acted, status=status)
                 pause = retry_after(reply.headers)
+                if status == 429:
+                    rate_limit.hold(pause)
             if failure.may_have_acted:
                 raise failure
             raise TransientError(failure, retry_after=pause, deadline=deadline)
@@ -132,6 +144,14 @@ class Api:
                         yield json.loads(line.removeprefix("data:"))
                 if time.monotonic() > deadline:
                     return
+
+    def _rate_limit_of(self, method: str, path: str) -> RateLimit:
+        """Return the limit of a request's kind. Each kind has its own, so that no poll delays the end of a bill."""
+        first, _, rest = path.partition("/")
+        operation = rest.partition("/")[0]
+        allowed = _QUEUE_LIMITS.get(operation)
+        kind = (method, first, operation if allowed else "")
+        return self._rate_limits.setdefault(kind, RateLimit(self._clock, allowed))
 
 
 def _checked_key(key: str | None) -> str:

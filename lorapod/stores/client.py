@@ -1,6 +1,6 @@
 """Asynchronous access to a store, in which every call can be cancelled, has a time limit and is retried.
 
-The calls run in child processes: see `stores/connection.py`.
+The calls run in child processes: see `stores/connection.py`, and for a client `stores/shared_connection.py`.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from lorapod.core.redact import Redactor, SignedUrl
 from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.stores.base import Files, StoreError, StoreFullError, StoreLocation
 from lorapod.stores.connection import StoreConnection
+from lorapod.stores.shared_connection import SharedConnection
 
 log = logging.getLogger(__name__)
 CALL_SECONDS = 60.0  # the time limit of a call, to which the time for its transfer is added
@@ -52,7 +53,7 @@ class StoreClient:
         redactor: Redactor | None = None,
         *,
         own_disk: bool = False,
-        connection: StoreConnection | None = None,
+        connection: StoreConnection | SharedConnection | None = None,
     ) -> None:
         self.location = location
         self.job_url = f"{location}/{name}".rstrip("/")

@@ -35,14 +35,13 @@ class StoreConnection:
     async def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """Run a method of the `Store`, and return its result or its error. A cancel kills the call's process."""
         process = await self._take_process()
-        assert process.stdin is not None and process.stdout is not None
+        assert process.stdin is not None
         self._busy_processes.add(process)
         try:
             process.stdin.write(pickle.dumps((self._name, method, arguments)))
-            length = int.from_bytes(await process.stdout.readexactly(8))
-            reply = pickle.loads(await process.stdout.readexactly(length))
+            reply = await read_reply(process)
         except BaseException:
-            _kill(process)
+            kill(process)
             raise
         finally:
             self._busy_processes.remove(process)
@@ -51,7 +50,7 @@ class StoreConnection:
 
     async def close(self) -> None:
         for process in self._processes:
-            _kill(process)
+            kill(process)
         with contextlib.suppress(TimeoutError):  # a process on a hung volume cannot die
             await asyncio.wait_for(asyncio.gather(*(process.wait() for process in self._processes)), 0.5)
 
@@ -63,24 +62,35 @@ class StoreConnection:
         return await self._start_process()
 
     async def _start_process(self) -> Process:
-        configure_hub()
-        process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-P",  # a user's file in the current folder must not be imported in place of a library
-            "-m",
-            "lorapod.stores.server",
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=DEVNULL,  # what the libraries print can hold signed links
-            creationflags=OWN_CONSOLE,
-        )
+        process = await start_server()
         self._processes.append(process)
         assert process.stdin is not None
         process.stdin.write(pickle.dumps(self._location))
         return process
 
 
-def _kill(process: Process) -> None:
+async def start_server(*flags: str) -> Process:
+    configure_hub()
+    return await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-P",  # a user's file in the current folder must not be imported in place of a library
+        "-m",
+        "lorapod.stores.server",
+        *flags,
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=DEVNULL,  # what the libraries print can hold signed links
+        creationflags=OWN_CONSOLE,
+    )
+
+
+async def read_reply(process: Process) -> Any:
+    assert process.stdout is not None
+    length = int.from_bytes(await process.stdout.readexactly(8))
+    return pickle.loads(await process.stdout.readexactly(length))
+
+
+def kill(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     if process.stdin:

@@ -20,6 +20,7 @@ LORA = bytes(SLOW_BYTES)
 @pytest.fixture(autouse=True)
 def _stores_in_this_process(monkeypatch):
     monkeypatch.setattr("lorapod.stores.client.StoreConnection", DirectConnection)
+    monkeypatch.setattr("lorapod.client.job_store.SharedConnection", DirectConnection)
 
 
 @pytest.fixture

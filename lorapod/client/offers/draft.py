@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,9 @@ from lorapod.preflight.plan import local_weights, remote_files
 from lorapod.preflight.quote import GPU_BOUND_PARTS, USUAL_DATASET, quote_job
 from lorapod.preflight.starting_lora import unchecked_warning, with_starting_lora
 from lorapod.preflight.validate import PreparedJob, check_request, job_name, with_datasets
+
+# Reading a dataset uses every core, and an archive's child process. More at once would only take more memory.
+_READING_PLACES = threading.BoundedSemaphore(4)
 
 
 class Quotable(Protocol):
@@ -165,7 +169,8 @@ class Draft:
             _require_readable_here(sources)
 
         folder = Path(self._scratch.name, "dataset")
-        block, datasets = wait(fetch_and_scan(self.job, folder, self.settings, asyncio.Event()))
+        with _READING_PLACES:
+            block, datasets = wait(fetch_and_scan(self.job, folder, self.settings, asyncio.Event()))
         self._local_block = block
         self.dataset = with_datasets(self.settings, self.job, block, datasets)
 
@@ -315,7 +320,8 @@ class Draft:
     def _remote_request(self, *, may_inline: bool) -> RemoteRequest:
         folder = Path(self._scratch.name, "packs")
         try:
-            remote_request = build_remote_request(self.job, self.dataset, folder, may_inline=may_inline)
+            with _READING_PLACES:
+                remote_request = build_remote_request(self.job, self.dataset, folder, may_inline=may_inline)
         except OSError as error:
             if is_disk_full(error):
                 message = (

@@ -40,12 +40,13 @@ def endpoint_offer(
     services: Services, request: dict[str, Any], out: Path | str | None, id_or_name: str, questions: Questions
 ) -> Offer:
     """Check and quote a job for an endpoint. The quote is for its first pool, and has the range over all of them."""
-    Draft(services.settings, request, out, {})  # A mistake in the request is reported before a key is needed.
+    draft = Draft(services.settings, request, out, {})  # A mistake in the request is reported before a key is needed.
     endpoint = find_endpoint(services, id_or_name)
     endpoint_id = endpoint.id if endpoint else id_or_name
     env = endpoint.env if endpoint else {}
     forced_params = {key: value for key, value in read_forced_params(env).items() if value}
-    draft = Draft(services.settings, request, out, forced_params)
+    if forced_params:
+        draft = Draft(services.settings, request, out, forced_params)
     draft.check_model_files(env)
     draft.read_dataset()
     store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)
@@ -81,7 +82,7 @@ def offer_on_endpoint(
         offer.keys = {S3_KEY: "to write to the store, in the job's s3Config"}
     if endpoint:
         offer.worker_settings = request_settings(env)
-        offer.warnings += _check_endpoint(JobNeeds.of(offer.sent, env), endpoint)
+        offer.warnings += _check_endpoint(services, JobNeeds.of(offer.sent, env), endpoint)
         if uses_stock_image(endpoint):
             offer.updates_endpoint = True
             offer.warnings += version_warnings(endpoint)
@@ -99,6 +100,10 @@ def find_endpoint(services: Services, id_or_name: str) -> Endpoint | None:
     Raises:
         JobError: The endpoint does not exist or is not allowed any workers, or several have the name.
     """
+    return services.recent.get(("endpoint", id_or_name), lambda: _read_endpoint(services, id_or_name))
+
+
+def _read_endpoint(services: Services, id_or_name: str) -> Endpoint | None:
     endpoint_id = _endpoint_id(services, id_or_name)
     try:
         endpoint = services.rest.endpoint(endpoint_id)
@@ -150,7 +155,7 @@ def choose_endpoint_store(
     endpoint_url = env.get("LORAPOD_STORE")
     url = forced_url or requested_url or services.settings.store or endpoint_url
     volume = next(iter(endpoint.network_volumes), None) if endpoint else None
-    access = resolve_store(services, url or default_store_url(), volume)
+    access = resolve_store(services, url or services.recent.get("default store", default_store_url), volume)
 
     if access.url.startswith("hf:") and endpoint and not env.get("HF_TOKEN"):
         raise JobError(
@@ -223,11 +228,11 @@ def _positive_setting(env: Mapping[str, str], name: str) -> float | None:
     return None
 
 
-def _check_endpoint(job: JobNeeds, endpoint: Endpoint) -> list[str]:
+def _check_endpoint(services: Services, job: JobNeeds, endpoint: Endpoint) -> list[str]:
     """Raise if the endpoint cannot download what the job needs. Return warnings about what else it may lack."""
     # RunPod's API does not show the cached model, so the endpoint may always have the weights.
     token_fix = f"Run {_copy_command(endpoint, HUB_KEY)} with HF_TOKEN set to"
-    warnings = check_hub_access(job, endpoint.env, cache="the endpoint's cached model", token_fix=token_fix)
+    warnings = check_hub_access(services, job, endpoint.env, cache="the endpoint's cached model", token_fix=token_fix)
     for service, requested in requested_services(job.params, job.process).items():
         if service.is_asked_for(requested) and not endpoint.env.get(service.key_variable):
             warnings.append(

@@ -29,7 +29,7 @@ def quote_endpoint(services: Services, draft: Quotable, endpoint: Endpoint | Non
         JobError: The job fits none of the GPUs.
     """
     gpu_count = endpoint.gpu.count if endpoint else 1
-    gpus = gpus_of(services.rest.gpu_types(), endpoint) if endpoint else []
+    gpus = gpus_of(services.recent.get("GPUs", services.rest.gpu_types), endpoint) if endpoint else []
     candidates = _extremes_of_pools(gpus, gpu_count) or [(KNOWN_GPUS["H100"], None)]
     if endpoint:
         draft.warnings += _price_warnings(endpoint, gpus)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from lorapod.client.credentials import HUB_KEY, is_secret_reference
 from lorapod.client.job_needs import JobNeeds
+from lorapod.client.services import Services
 from lorapod.config.distilled import PREVIEWS_WITHOUT_DISTILLED, distilled_source
 from lorapod.core.errors import JobError
 from lorapod.hub.access import HubRepo, Refusal, find_refusal
@@ -14,7 +15,9 @@ from lorapod.weights.verify import check_hub_configs
 _PUBLIC_HUB = "https://huggingface.co"
 
 
-def check_hub_access(job: JobNeeds, worker_env: Mapping[str, str], *, cache: str | None, token_fix: str) -> list[str]:
+def check_hub_access(
+    services: Services, job: JobNeeds, worker_env: Mapping[str, str], *, cache: str | None, token_fix: str
+) -> list[str]:
     """Raise if the worker is sure to be refused a download. Return a warning if only a cached copy could save it.
 
     Args:
@@ -26,7 +29,7 @@ def check_hub_access(job: JobNeeds, worker_env: Mapping[str, str], *, cache: str
     warnings = []
     linked_repos = job.linked_repos()
     for repo in (*job.weight_repos(), *linked_repos):
-        problem = _find_problem(job, repo, worker_env.get(HUB_KEY), token_fix)
+        problem = _find_problem(services, job, repo, worker_env.get(HUB_KEY), token_fix)
         if problem is None:
             continue
         is_distilled = repo.name == distilled_source(job.model, job.process.model)
@@ -50,8 +53,8 @@ def _can_ask_as_worker(worker_env: Mapping[str, str]) -> bool:
     return worker_hub == hub_url() and not is_offline and not is_secret_reference(worker_env.get(HUB_KEY, ""))
 
 
-def _find_problem(job: JobNeeds, repo: HubRepo, token: str | None, token_fix: str) -> str | None:
-    refusal = find_refusal(repo, token)
+def _find_problem(services: Services, job: JobNeeds, repo: HubRepo, token: str | None, token_fix: str) -> str | None:
+    refusal = services.recent.get(("refusal", repo, token), lambda: find_refusal(repo, token))
     lack = f"the worker's {HUB_KEY} has no access to it" if token else f"the worker has no {HUB_KEY}"
     if refusal is Refusal.GATED:
         return (

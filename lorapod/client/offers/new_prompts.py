@@ -44,9 +44,7 @@ def point_to_generate(services: Services, offers: Sequence[Offer]) -> None:
 
 def _name_and_store(services: Services, offer: Offer) -> tuple[str, list[str]]:
     """Return the name and the flags that select the job in the offer's store."""
-    namesakes = [
-        (folder, record) for folder, record in JobHistory(services.home).entries() if record.name == offer.name
-    ]
+    namesakes = JobHistory(services.home).named(offer.name)
     for folder, record in reversed(namesakes):
         if record.store.url == offer.store.url and record.state == "finished":
             return folder.path.name if namesakes[1:] else offer.name, []

@@ -86,10 +86,11 @@ def offers_on_pods(
     draft.installs_on_worker = not (image or options.template)
     # A setting that the pod would refuse is refused here, where it costs nothing.
     Settings.from_env({name: value for name, value in options.env.items() if not is_secret_reference(value)})
-    return [_offer(draft, gpus, options, image, store, is_new_store=is_new_store) for gpus in gpu_lists()]
+    return [_offer(services, draft, gpus, options, image, store, is_new_store=is_new_store) for gpus in gpu_lists()]
 
 
 def _offer(
+    services: Services,
     draft: Quotable,
     gpus: list[QuotedGpu],
     options: RunPodOptions,
@@ -129,7 +130,7 @@ def _offer(
     keys = pod_keys(job, store.url)
     offer.keys = keys.reasons
     offer.warnings += _download_warnings(job, options, installs=draft.installs_on_worker) + _check_hub_access(
-        job, keys, options
+        services, job, keys, options
     )
     set_default_cap(offer, [(gpu.seconds, gpu.usd_per_hour) for gpu in gpus])
     return offer
@@ -146,7 +147,7 @@ def _download_warnings(job: JobNeeds, options: RunPodOptions, *, installs: bool)
     return [f"The quote includes {work}, which is needed {when}. The time that the pod takes to start is not included."]
 
 
-def _check_hub_access(job: JobNeeds, keys: WorkerKeys, options: RunPodOptions) -> list[str]:
+def _check_hub_access(services: Services, job: JobNeeds, keys: WorkerKeys, options: RunPodOptions) -> list[str]:
     if options.template:  # It may bring a token of its own.
         return []
     cache = None
@@ -154,4 +155,4 @@ def _check_hub_access(job: JobNeeds, keys: WorkerKeys, options: RunPodOptions) -
         cache = "the network volume"
     elif options.start_command:
         cache = "the pod, after its start_command,"
-    return check_hub_access(job, keys.env | options.env, cache=cache, token_fix="Set HF_TOKEN to")
+    return check_hub_access(services, job, keys.env | options.env, cache=cache, token_fix="Set HF_TOKEN to")

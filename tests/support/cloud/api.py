@@ -17,6 +17,7 @@ from tests.support.cloud.bodies import RefusalError
 from tests.support.cloud.endpoints import Endpoint
 from tests.support.cloud.machines import IMAGE, Machine
 from tests.support.cloud.pods import Pod
+from tests.support.cloud.rate_limits import RateLimits
 from tests.support.server import Server
 
 KEY, QUEUE_ONLY_KEY = "the-runpod-key", "the-key-for-queues"
@@ -25,7 +26,7 @@ _LARGEST_BODY, _PAGE = 10_000_000, 3
 
 
 class RunPod(Server):
-    request_queue_size = 64
+    request_queue_size = 512
 
     def __init__(self, folder):
         self.folder, self.lock, self.closed = folder, threading.RLock(), threading.Event()
@@ -38,6 +39,7 @@ class RunPod(Server):
         self.markup, self.pod_key_may = 1, {"GET", "POST", "DELETE"}
         self.endpoints, self.pods, self.machines = {}, {}, []  # removed pods stay here, as TERMINATED
         self.calls, self._faults, self._ids = [], [], itertools.count(1)
+        self.rate_limits = RateLimits()
         super().__init__(_Handler)
         self.env = {
             "RUNPOD_API_KEY": KEY,
@@ -63,7 +65,7 @@ class RunPod(Server):
 
     def add_endpoint(self, endpoint_id, **settings):
         usual = {"name": endpoint_id, "type": "QUEUE", "image": IMAGE, "gpu": {"pools": ["ADA_80_PRO"]}, "disk": 200}
-        body = usual | {"scaling": {"type": "QUEUE_DELAY", "queueDelay": 4}} | settings
+        body = usual | {"scaling": {"type": "QUEUE_DELAY", "queueDelay": 4}, "workers": {"max": 1}} | settings
         settings = bodies.NewEndpoint.model_validate(body).model_dump(by_alias=True)
         if settings["scaling"]["type"] == "REQUEST_COUNT":
             del settings["workers"]["idleTimeout"]
@@ -105,10 +107,10 @@ class RunPod(Server):
 
     def _for_worker(self, endpoint, path, body):
         match path:
-            case ["job-take", _]:
-                return endpoint.take()
-            case ["job-stop", _]:
-                return endpoint.stops()
+            case ["job-take", worker]:
+                return endpoint.take(worker)
+            case ["job-stop", worker]:
+                return endpoint.stops(worker)
             case ["job-done", _, job]:
                 return endpoint.done(job, body)
         return {}
@@ -206,6 +208,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, key = unquote(url.path).strip("/").split("/"), self.headers.get("Authorization", "")
         if (fault := self.server.fault_for(f"{self.command} {url.path}")) == LOSE_REQUEST:
             raise ConnectionError
+        if pause := self.server.rate_limits.pause_for(path):
+            return self._reply(429, {"title": "Too Many Requests", "status": 429}, retry_after=pause)
         try:
             if isinstance(fault, int):
                 raise RefusalError(fault, "try again")
@@ -240,13 +244,13 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(f"id: {at}\ndata: {event}\n\n".encode() if at >= since else b"")
             time.sleep(0.05)
 
-    def _reply(self, status, body):
+    def _reply(self, status, body, retry_after=1):
         data = b"" if body is None else json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", len(data))
         if status == 429:
-            self.send_header("Retry-After", 1)
+            self.send_header("Retry-After", retry_after)
         self.end_headers()
         self.wfile.write(data)
 

@@ -9,6 +9,7 @@ import httpx2
 import pytest
 from PIL import Image
 
+from lorapod.client import job_store
 from lorapod.client.guard import guard_job
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.services import Services
@@ -179,6 +180,7 @@ def _replace_edges(patch, world):
     patch.setattr(Services, "start_guard", start_guard)
     patch.setattr(httpx2, "Client", functools.partial(HttpClient, world))
     patch.setattr(store_client, "StoreConnection", functools.partial(BucketConnection, world))
+    patch.setattr(job_store, "SharedConnection", functools.partial(BucketConnection, world))
     patch.setattr(dispatch, "Standby", functools.partial(SimulatedStandby, world))
     patch.setattr(dataset, "run_task", run_task)
     patch.setattr(ReadAhead, "start", lambda read_ahead, find_parts: None)
