@@ -426,6 +426,8 @@ class Client:
             return proposal
         if offer.stored_result:
             return Proposal([offer])
+        if _has_chosen_name(offer):  # No job of another name has its digest.
+            return proposal
         for _, record in self._related_jobs(offer):
             if record.digest == offer.digest and record.state == "finished" and record.name != offer.name:
                 for each in proposal.offers:
@@ -438,7 +440,7 @@ class Client:
 
     def _related_jobs(self, offer: Offer) -> list[tuple[JobFolder, JobRecord]]:
         """Return the jobs with the offer's name or digest."""
-        if (offer.asked.get("params") or {}).get("name"):  # The digest then includes the name.
+        if _has_chosen_name(offer):
             return self._history.named(offer.name)
         return self._history.named_or_equal(offer.name, offer.digest)
 
@@ -572,6 +574,11 @@ def _check_arguments(request: object, endpoint: str | None, pod: str | None) -> 
         )
     if any(value is not None and not value.strip() for value in (endpoint, pod)):
         raise JobError("invalid_request", "--endpoint or --pod is empty. Give the flag a value, or leave the flag out.")
+
+
+def _has_chosen_name(offer: Offer) -> bool:
+    """Tell whether the request names its job. The offer's digest then includes the name."""
+    return bool((offer.asked.get("params") or {}).get("name"))
 
 
 def _path_to_text(value: Any) -> Any:

@@ -236,15 +236,15 @@ class JobHistory:
         job_folder.write(record)  # The record comes last, because it makes the job visible to other processes.
         return job_folder
 
-    def _ids(self) -> list[str]:
+    def _ids(self, containing: str = "") -> list[str]:
         try:
             names = os.listdir(self._jobs_folder)  # noqa: PTH208 (thousands of Paths are slow to make)
         except OSError:
             return []
-        return [name for name in names if name[0] != "."]
+        return [name for name in names if containing in name and name[0] != "."]
 
     def _ids_named(self, name: str, *, or_id: bool = False) -> list[str]:
-        candidates = [job_id for job_id in self._ids() if name in job_id]
+        candidates = self._ids(name)
         return [job_id for job_id in candidates if job_id.partition("-")[2] == name or (or_id and job_id == name)]
 
     def _read(self, job_ids: Iterable[str]) -> list[tuple[JobFolder, JobRecord]]:

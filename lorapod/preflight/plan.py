@@ -5,6 +5,7 @@ The trainer makes its own plan with the same planner.
 
 import asyncio
 import contextlib
+import pickle
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -86,9 +87,9 @@ def plan_before_download(settings: Settings, job: PreparedJob, machine: Machine)
 
 def plan_for_elsewhere(workload: Workload, machine: Machine) -> PlanResult:
     """Plan a job for a remote worker. Jobs with equal settings and buckets share one search."""
-    others = {field.name: getattr(workload, field.name) for field in fields(workload)}
+    others = {field.name: getattr(workload, field.name) for field in fields(workload) if field.name != "architecture"}
     others |= {"model": workload.model.key, "process": workload.process.model_dump(exclude=_UNPLANNED_KEYS)}
-    key = repr([others, workload.previews_on_distilled, machine])
+    key = (pickle.dumps(workload.architecture), repr([others, workload.previews_on_distilled, machine]))
     fit = _RECENT_PLANS.get(key, lambda: plan_without_cache(workload, machine))
     return replace(fit, workload=workload)
 

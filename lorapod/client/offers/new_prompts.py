@@ -17,6 +17,8 @@ from lorapod.run_state.finished import asks_for_no_more
 def point_to_generate(services: Services, offers: Sequence[Offer]) -> None:
     """Warn on the offers of one job, with a command that generates its new prompts."""
     offer = offers[0]
+    if not (offer.asked.get("params") or {}).keys() & {"sample_prompts", "config"}:  # Only these hold prompts.
+        return
     job = JobNeeds.of({key: value for key, value in offer.asked.items() if key != "runpod"}, {})
     if not (job.params.name and has_own_prompts(job.params)):
         return
