@@ -1,13 +1,17 @@
 """This computer's keys, and which of them a worker is given."""
 
 import collections
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lorapod.core import consent
+from lorapod.core.clock import Clock
 from lorapod.core.errors import JobError
 from lorapod.core.redact import hf_token
+from lorapod.core.short_cache import ShortCache
 from lorapod.core.urls import scheme_of
 
 HUB_KEY = "HF_TOKEN"
@@ -15,6 +19,8 @@ S3_KEY = "AWS_ACCESS_KEY_ID"  # It stands for its secret too.
 S3_SECRETS = (S3_KEY, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 KEY_NAMES = (HUB_KEY, S3_KEY, *(service.key_variable for service in consent.SERVICES))
 _FORWARDED_SETTINGS = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "LORAPOD_CACHE_REPO")  # None of them is a secret.
+_RECENT_AWS_SETTINGS = ShortCache(Clock())  # boto3 takes a fifth of a second to read them.
+_AWS_SETTINGS_SECONDS = 300  # boto3 renews temporary keys at least ten minutes before they expire.
 
 Needs = collections.defaultdict[str, list[str]]  # the reasons for each key, such as "to download owner/repo"
 
@@ -116,6 +122,22 @@ def _read_key(name: str) -> dict[str, str]:
 
 def _read_aws_settings() -> dict[str, str]:
     """Return the keys, region and server that this computer uses for S3. It is empty if there are no keys."""
+    names = {name for name in os.environ if name.startswith("AWS_")} - {"AWS_EC2_METADATA_DISABLED"}  # lorapod sets it
+    files = (
+        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+    )
+    sources = (frozenset((name, os.environ[name]) for name in names), *map(_content_of, files))
+    return dict(_RECENT_AWS_SETTINGS.get(sources, _ask_boto3, _AWS_SETTINGS_SECONDS))
+
+
+def _content_of(file: str) -> bytes | None:
+    with contextlib.suppress(OSError, RuntimeError):  # There may be no such file, or no home.
+        return Path(file).expanduser().read_bytes()
+    return None
+
+
+def _ask_boto3() -> dict[str, str]:
     from botocore.exceptions import BotoCoreError, ClientError
 
     from lorapod.stores.s3_clients import S3ClientFactory

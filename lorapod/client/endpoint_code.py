@@ -50,6 +50,10 @@ def version_warnings(endpoint: Endpoint) -> list[str]:
 
 def update_code(services: Services, endpoint_id: str) -> list[str]:
     """Give the endpoint this client's code, unless it has a newer release. Return a warning if that is not allowed."""
+    return services.recent.get(("code", endpoint_id), lambda: _update_code(services, endpoint_id))
+
+
+def _update_code(services: Services, endpoint_id: str) -> list[str]:
     endpoint = services.rest.endpoint(endpoint_id)
     if not (endpoint and uses_stock_image(endpoint)) or _has_newer_code(endpoint):
         return []
@@ -98,6 +102,7 @@ def _point_at_own_code(services: Services, endpoint_id: str, store_url: str) -> 
     if endpoint.image.startswith("python:"):  # Any other was chosen by hand.
         body["image"] = stock_image.IMAGE
     services.rest.update_endpoint(endpoint_id, body)
+    services.recent.clear()
 
 
 def _has_own_code(endpoint: Endpoint) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,13 +17,24 @@ from lorapod.sources.ranges import RangesTask, download_ranges
 CONNECTIONS = 16
 RANGE_BYTES = 4 * 2**20
 STALL_SECONDS = 120  # A connection that finishes no range in this time is too slow to gain from ranges.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def in_ranges(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
     """Download a file of `size` bytes over several connections, and return whether that worked.
 
     This runs in a child process, because hf_transfer ignores Ctrl-C, has no timeout and prints signed links.
+    Only one file is downloaded in this way at a time. Several downloads have several connections anyway.
     """
+    if not _ONE_AT_A_TIME.acquire(blocking=False):
+        return False
+    try:
+        return _download_in_child(url, headers, path, size)
+    finally:
+        _ONE_AT_A_TIME.release()
+
+
+def _download_in_child(url: str, headers: Mapping[str, str], path: Path, size: int) -> bool:
     task = RangesTask(
         url=url,
         headers=dict(headers),

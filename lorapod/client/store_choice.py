@@ -65,7 +65,7 @@ def resolve_store(services: Services, url: str, volume: str | None) -> StoreAcce
 
 def require_data_center(services: Services, volume: str) -> str:
     """Return the data centre of a network volume. Raise if there is no such volume."""
-    data_center = services.rest.data_center_of(volume)
+    data_center = services.recent.get(("data centre", volume), lambda: services.rest.data_center_of(volume))
     if data_center is None:
         raise JobError(
             "invalid_request", f"RunPod has no network volume {volume}. Copy the volume's id from RunPod's console."

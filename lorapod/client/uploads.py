@@ -33,7 +33,7 @@ def remove_from_store(store: JobStore, job_folder: JobFolder, home: Path) -> Non
     record = job_folder.read()
     if not (keys and record.is_fetched):
         return
-    if any(_has_same_folder(record, other) and not other.has_ended for _, other in JobHistory(home).entries()):
+    if any(_has_same_folder(record, other) and not other.has_ended for _, other in JobHistory(home).named(record.name)):
         return
     with contextlib.suppress(JobError):  # the LoRA has arrived, and the next fetch tries again
         store.put({}, keys)

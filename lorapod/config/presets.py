@@ -1,6 +1,7 @@
 """A model's preset, and a request's params merged over it."""
 
 import copy
+import functools
 import math
 from typing import Any
 
@@ -51,8 +52,13 @@ def place_of(param: str) -> str | None:
 
 
 def load_preset(model: Model) -> RawSection:
-    """Read the preset's process block. It is never cached, so no job can leave anything in it."""
+    """Read the preset's process block. Each caller gets a copy, so no job can leave anything in it."""
     text = (BUNDLED / "presets" / f"{model.key}.yaml").read_text(encoding="utf-8")
+    return copy.deepcopy(_parse_preset(text))
+
+
+@functools.cache
+def _parse_preset(text: str) -> RawSection:
     return parse_yaml(text)["config"]["process"][0]
 
 

@@ -66,6 +66,12 @@ def plan_workload(settings: Settings, workload: Workload, machine: Machine) -> P
     return make_plan(workload, machine)
 
 
+def plan_without_cache(workload: Workload, machine: Machine) -> PlanResult:
+    """Plan a job for a machine that cannot use this one's compile cache."""
+    _check_process_count(workload.process.num_processes, machine)
+    return make_plan(workload, machine)
+
+
 def _read_architecture(model: Model, weights: Mapping[str, Path]) -> Architecture:
     config = transformer_config(model, weights)
     with contextlib.suppress(TypeError, ValueError):

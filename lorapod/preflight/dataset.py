@@ -27,7 +27,7 @@ from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources import inline
-from lorapod.sources.fetch_task import FetchResult, FetchTask, fetch_all
+from lorapod.sources.fetch_task import FetchResult, FetchTask, fetch_all, is_only_loose_files
 from lorapod.sources.folder import BudgetedFolder
 from lorapod.sources.lora import LoraFetchTask, fetch_loras
 
@@ -151,6 +151,8 @@ async def _run_fetch_task(task: FetchTask, stop: asyncio.Event) -> dict[str, Fet
     """Run the task in a child process, and return the result for each of its sources."""
     if not task.sources:
         return {}
+    if await asyncio.to_thread(is_only_loose_files, task):
+        return dict(zip(task.sources, await asyncio.to_thread(fetch_all, task), strict=True))
     results = await run_task(fetch_all, task, what="The dataset download", code="dataset", stop=stop)
     return dict(zip(task.sources, results, strict=True))
 

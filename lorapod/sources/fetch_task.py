@@ -59,6 +59,13 @@ def fetch_all(task: FetchTask) -> list[FetchResult]:
     return results
 
 
+def is_only_loose_files(task: FetchTask) -> bool:
+    """Tell whether the task has nothing to download or unpack, and so needs no process of its own."""
+    if task.inline is None or list(task.sources) != [str(task.inline)]:
+        return False
+    return not any(archives.is_archive(path) or _is_parquet(path) for path in task.inline.rglob("*") if path.is_file())
+
+
 def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: bool) -> Path:
     """Download the source if it is remote, unpack it if it is packed, and return the dataset's folder."""
     scheme = urls.scheme_of(source)

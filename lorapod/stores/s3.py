@@ -5,6 +5,7 @@ one request, and answers a missing key with 400 to a GET and 403 to a HEAD.
 """
 
 import contextlib
+import copy
 import mimetypes
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -61,6 +62,13 @@ class S3Store:
             self._factory = S3ClientFactory(account)
             self.client = self._new_client()
         self._old_versions = OldVersions(self.client, bucket, prefix, is_backblaze=self._factory.is_backblaze)
+
+    def in_folder(self, prefix: str) -> "S3Store":
+        """Return the store of another folder in the bucket, with this one's boto3 client, which is slow to make."""
+        other = copy.copy(self)
+        other._prefix = prefix
+        other._old_versions = self._old_versions.in_folder(prefix)
+        return other
 
     def prepare(self) -> list[str]:
         return []

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +24,7 @@ class S3ClientFactory:
         # A RunPod worker has no instance role, and asking for one would wait on a link-local address.
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
         self._account = account
+        self._lock = threading.Lock()  # A session may not make two clients at once.
         if account:
             self._session = boto3.Session(aws_access_key_id=account.key_id, aws_secret_access_key=account.secret)
             endpoint = account.endpoint
@@ -52,7 +54,8 @@ class S3ClientFactory:
             ignore_configured_endpoint_urls=self._account is not None,
             **options,
         )
-        return self._session.client("s3", region or self._region, endpoint_url=self._endpoint, config=config)
+        with self._lock:
+            return self._session.client("s3", region or self._region, endpoint_url=self._endpoint, config=config)
 
 
 def error_code(error: ClientError) -> str | None:

@@ -5,6 +5,7 @@ Elsewhere the owner chose versioning, so only those in `resume/` are. They are g
 """
 
 import contextlib
+import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -21,9 +22,18 @@ class OldVersions:
         self._bucket = bucket
         self._prefix = prefix
         self._is_backblaze = is_backblaze
-        self._is_versioned = is_backblaze
+        self._seen_versions: set[bool] = set()  # It is shared with the copies that `in_folder` makes.
         self._is_refused = False
         client.meta.events.register("after-call.s3", self._note_versioning)
+
+    def in_folder(self, prefix: str) -> "OldVersions":
+        other = copy.copy(self)
+        other._prefix = prefix
+        return other
+
+    @property
+    def _is_versioned(self) -> bool:
+        return self._is_backblaze or True in self._seen_versions
 
     def delete(self, changed_keys: Collection[str]) -> None:
         """Delete what a `put` of these keys has hidden. The files are stored by then, so a failure is not raised."""
@@ -52,5 +62,4 @@ class OldVersions:
 
     def _note_versioning(self, parsed: dict[str, Any], **_: Any) -> None:
         """Learn from any reply that the bucket is versioned. Asking would take a permission that few keys have."""
-        if parsed.get("VersionId", "null") != "null":
-            self._is_versioned = True
+        self._seen_versions.add(parsed.get("VersionId", "null") != "null")

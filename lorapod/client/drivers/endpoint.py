@@ -265,7 +265,8 @@ class EndpointDriver(Driver):
             return waiting
         workers = None
         with contextlib.suppress(JobError):
-            workers = (self._queue.health() or {}).get("workers", {})
+            health = self.services.recent.get(("health", self.record.endpoint), self._queue.health, seconds=1)
+            workers = (health or {}).get("workers", {})
         if workers is None:
             return waiting
 

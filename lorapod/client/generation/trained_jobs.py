@@ -87,7 +87,7 @@ def find_named_job(
         return _recorded_job(services, job_folder)
 
     access = other_store()
-    for folder, record in reversed(history.entries()):
+    for folder, record in reversed(history.named(name)):
         if record.name == name and _is_same_store(record.store, access):
             return _recorded_job(services, folder)
     with contextlib.closing(services.open_store(access, name)) as store:
@@ -96,7 +96,7 @@ def find_named_job(
         if job_folder:  # The store was given only for a remote worker's files.
             return _recorded_job(services, job_folder)
         store.require_visible()
-    advice = did_you_mean(name, [record.name for _, record in history.entries()])
+    advice = did_you_mean(name, history.names())
     raise UnknownJobError(
         "invalid_request",
         f"There is no job named {name} on this computer or in {access.url}. "

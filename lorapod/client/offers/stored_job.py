@@ -117,7 +117,7 @@ def _known_values(
 
 def _owners_request(services: Services, offer: Offer, store: JobStore) -> dict[str, Any]:
     """Return what the job in the store asked for, if this computer started it."""
-    for job_folder, record in reversed(JobHistory(services.home).entries()):
+    for job_folder, record in reversed(JobHistory(services.home).named(offer.name)):
         if (record.name, record.store.url) == (offer.name, offer.store.url):
             sent = job_folder.read_requests().sent
             if sent and OwnFiles(record, store).owns_folder:

@@ -2,9 +2,12 @@
 
 import codecs
 import re
+import threading
 import unicodedata
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_PLAIN_ASCII = re.compile(rb"[\t\r\n -~]*")
+_DETECTING = threading.Lock()  # chardet's models take 30 MB, and threads that start together would each load them.
 _DOS_END_OF_FILE = "\x1a"
 # What Notepad and Excel write, on Windows and on a Mac. With more candidates, more short captions would be misread.
 _ENCODINGS = (
@@ -19,11 +22,7 @@ def decode_text(data: bytes) -> tuple[str, str | None]:
 
     A code page is a guess, and can be wrong for a short text. Raises ValueError if the data is not text.
     """
-    import chardet
-
-    detected = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max(1, len(data)))
-    # chardet names no encoding for data with a stray NUL or control character, which may still be UTF-8.
-    encoding = codecs.lookup(detected["encoding"] or "utf-8").name
+    encoding = "ascii" if _PLAIN_ASCII.fullmatch(data) else _detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
@@ -34,3 +33,12 @@ def decode_text(data: bytes) -> tuple[str, str | None]:
     text = re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text))
     is_certain = encoding.startswith(("utf", "ascii"))
     return text, None if is_certain else encoding
+
+
+def _detect_encoding(data: bytes) -> str:
+    import chardet
+
+    with _DETECTING:
+        detected = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max(1, len(data)))
+    # chardet names no encoding for data with a stray NUL or control character, which may still be UTF-8.
+    return codecs.lookup(detected["encoding"] or "utf-8").name
