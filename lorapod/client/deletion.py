@@ -20,6 +20,7 @@ from lorapod.client.stored_pictures import StoredPictures
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.formats.generated_folder import SHARED_NAME
+from lorapod.formats.submission import SUBMISSION_PREFIX, inline_key, short_digest
 from lorapod.run_state import scratch
 from lorapod.run_state.erasure import Erased
 
@@ -46,8 +47,8 @@ def same_name_and_store(services: Services, name: str, store: StoreAccess) -> li
     """Return the records of the training jobs that share one folder in a store."""
     return [
         folder
-        for folder, record in JobHistory(services.home).entries()
-        if (record.name, record.store.url, record.store.volume) == (name, store.url, store.volume)
+        for folder, record in JobHistory(services.home).named(name)
+        if (record.store.url, record.store.volume) == (store.url, store.volume)
     ]
 
 
@@ -131,6 +132,8 @@ def _keys_among_another_jobs(folders: list[JobFolder], store: JobStore) -> list[
     orders = [run.order for folder in folders for run in folder.read().runs if run.order]
     keys = [key for order in orders for key in store.keys(order.request_key.replace("request.json", "*"))]
     keys += [key for order in orders for key in store.keys(order.recovered_folder.rstrip("/"), deep=True)]
+    for digest in filter(None, {folder.read().digest for folder in folders}):
+        keys += [*store.keys(f"{SUBMISSION_PREFIX}{short_digest(digest)}-*"), *store.keys(f"{inline_key(digest)}*")]
     owners_result = store.result()
     if owners_result and owners_result.finished:
         keys += [key for folder in folders for key in uploads.keys_in(folder.read_requests().sent)]
@@ -155,9 +158,7 @@ def _generations_with(services: Services, name: str, folders: list[JobFolder], *
     """Return the `generate` requests that have used the job's LoRA."""
     ids = {folder.path.name for folder in folders}
     stores = {folder.read().store.url for folder in folders}
-    is_name_shared = any(
-        record.name == name and folder.path.name not in ids for folder, record in JobHistory(services.home).entries()
-    )
+    is_name_shared = any(folder.path.name not in ids for folder, _ in JobHistory(services.home).named(name))
     found = []
     for folder, record in JobHistory(services.home, "generate").entries():
         params = folder.read_requests().asked.get("params") or {}

@@ -18,10 +18,10 @@ def find_target(services: Services, name: str, endpoint: str | None, store: str 
     """Return the job of that name in the store of the arguments, or without them the one in this computer's records."""
     if any(value is not None and not value.strip() for value in (endpoint, store)):
         raise JobError("invalid_request", "--endpoint or --store is empty. Give it a value, or leave it out.")
-    entries = [entry for action in ("train", "generate") for entry in JobHistory(services.home, action).entries()]
+    histories = [JobHistory(services.home, action) for action in ("train", "generate")]
+    named = [entry for history in histories for entry in history.named(name)]
     if endpoint is None and store is None:
-        named = [entry for entry in entries if entry[1].name == name]
-        named = named or [entry for entry in entries if entry[0].path.name == name]
+        named = named or [entry for history in histories for entry in history.entries() if entry[0].path.name == name]
         if len({(record.store.url, record.store.volume) for _, record in named}) > 1:
             ids = ", ".join(f"{folder.path.name} in {record.store.url}" for folder, record in named)
             raise JobError("invalid_request", f"Several jobs are named {name}: {ids}. Give the id of one of them.")
@@ -33,7 +33,7 @@ def find_target(services: Services, name: str, endpoint: str | None, store: str 
         access = find_site(services, endpoint, store).store
     elif store:
         url = str(parse_store_url(store, "The store"))
-        recorded = [record.store for _, record in entries if record.name == name and record.store.url in (url, store)]
+        recorded = [record.store for _, record in named if record.store.url in (url, store)]
         access = recorded[-1] if recorded else StoreAccess(url=url)
     else:
         return DeletionTarget(name=name, store=None, folders=[])

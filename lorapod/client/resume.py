@@ -1,6 +1,5 @@
 """The quote, the checks and the changes to its record that resuming an ended job takes."""
 
-import json
 import math
 import re
 from typing import Any
@@ -12,6 +11,7 @@ from lorapod.client.job_store import JobStore
 from lorapod.client.own_files import OwnFiles
 from lorapod.client.status import Status, status_of
 from lorapod.client.submissions import missing_dataset_error
+from lorapod.client.uploads import keys_in
 from lorapod.config.request import parse_request
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
@@ -64,7 +64,7 @@ def require_inputs(job_folder: JobFolder, record: JobRecord, store: JobStore) ->
     has_lost_inline = record.has_inline_dataset and "dataset_files" not in params
     if not (has_lost_inline or any(run.is_adopted for run in record.runs)):
         return
-    needed = set(re.findall(rf'"store://({INPUT_PREFIX}[\w.-]+)"', json.dumps(params)))
+    needed = set(keys_in(params))
     if has_lost_inline:
         needed.add(inline_key(record.digest))
     needed -= {f"{RESUME_FOLDER}/{path.name}" for path in job_folder.path.glob(f"*/{INPUT_PREFIX}*")}

@@ -158,9 +158,9 @@ class JobSearch:
 
     def _known_jobs(self) -> list[tuple[JobFolder, JobRecord]]:
         """Return this home's jobs of the name on the endpoint and in the store, latest first."""
-        wanted = (self._name, self._site.endpoint, self._site.store.url)
-        entries = reversed(self._history.entries())
-        return [entry for entry in entries if (entry[1].name, entry[1].endpoint, entry[1].store.url) == wanted]
+        wanted = (self._site.endpoint, self._site.store.url)
+        entries = reversed(self._history.named(self._name))
+        return [entry for entry in entries if (entry[1].endpoint, entry[1].store.url) == wanted]
 
     def _folder_for(self, stored: Submissions, key: str, submission: Submission) -> JobFolder:
         with self._history.locked_for_adding():
@@ -170,6 +170,7 @@ class JobSearch:
             record = _new_record(self._services, self._site, self._name, submission.model)
             record.digest = submission.digest
             record.created = submission.created
+            record.metadata = (submission.params or {}).get("metadata")
             requests = submissions.requests_of(submission, record)
             submissions.take_submission(record, key, submission, has_request=bool(requests.sent))
             return self._history.add(record, requests)

@@ -74,6 +74,13 @@ def _fetch_links(links: dict[str, str], work_folder: Path, settings: Settings) -
     return FetchResult(folder=str(folder.root), missing=missing)
 
 
+def is_only_loose_files(task: FetchTask) -> bool:
+    """Tell whether the task has nothing to download or unpack, and so needs no process of its own."""
+    if task.inline is None or list(task.sources) != [str(task.inline)]:
+        return False
+    return not any(archives.is_archive(path) or _is_parquet(path) for path in task.inline.rglob("*") if path.is_file())
+
+
 def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: bool) -> Path:
     """Download the source if it is remote, unpack it if it is packed, and return the dataset's folder."""
     scheme = urls.scheme_of(source)
