@@ -208,5 +208,8 @@ def _erase_console_snapshots(services: Services, folders: list[JobFolder]) -> Er
 
 
 def _erase_record(services: Services, folder: JobFolder) -> Erased:
+    history = JobHistory(services.home, folder.read().action)
     folder.forget(services.clock)
-    return erase_folder(folder.path)
+    erased = erase_folder(folder.path)
+    history.forget_deleted()
+    return erased

@@ -245,6 +245,10 @@ class JobHistory:
         job_folder.write(record)  # The record comes last, because it makes the job visible to other processes.
         return job_folder
 
+    def forget_deleted(self) -> None:
+        """Remove the jobs whose folders are gone from the index. Their ids may be used again."""
+        self._index(with_runs=False)
+
     def _ids(self, containing: str = "") -> list[str]:
         try:
             names = os.listdir(self._jobs_folder)  # noqa: PTH208 (thousands of Paths are slow to make)
