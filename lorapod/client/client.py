@@ -12,6 +12,7 @@ from lorapod.client import deletion, deploy, endpoint_code, uploads
 from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deletion_target import find_target
+from lorapod.client.deliveries import job_of_delivery
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
@@ -31,10 +32,11 @@ from lorapod.client.pod_options import AUTO, parse_options
 from lorapod.client.proposal import Proposal, propose_place, require_set_up
 from lorapod.client.questions import AssumedAnswers, Questions
 from lorapod.client.services import Services
+from lorapod.client.shared_lifecycle import renew_links
 from lorapod.client.status import Status
 from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
-from lorapod.client.takeover import JobSearch, Site, find_site, job_of_delivery
+from lorapod.client.takeover import JobSearch, Site, find_site
 from lorapod.client.webhooks import WebhookDelivery, check_webhook
 from lorapod.config.link_lists import as_source
 from lorapod.config.request import parse_request
@@ -226,9 +228,13 @@ class Client:
         Raises:
             JobError: The store cannot be read, another job in progress has the same name, or the job cannot start.
         """
-        submission_key = self._learn_of_other_clients(offer)
-        duplicate = self.find_duplicate(offer)
+        is_new_here = offer.action == "train" and not self._related_jobs(offer)  # A long history is slow to search.
+        submission_key = self._learn_of_other_clients(offer, is_new_here=is_new_here)
+        duplicate = None if is_new_here and not submission_key else self.find_duplicate(offer)
         if duplicate:
+            known_folder = self._histories[offer.action].find(duplicate.id)
+            if known_folder:
+                renew_links(self.services, known_folder, offer.sent["params"])
             return duplicate
         if offer.action == "generate":
             return self._submit_generation(offer)
@@ -354,11 +360,8 @@ class Client:
         self._discover_pods()
         target = find_target(self.services, name, endpoint, store)
         if endpoint:  # This records a job that another computer has sent, so that it is cancelled too.
-            try:
-                self.job(name, endpoint=endpoint, store=store).close()
-            except JobError as error:
-                if error.code != "invalid_request":  # That one says that there is no such job.
-                    raise
+            with contextlib.closing(JobSearch(self.services, self._site(endpoint, store), name)) as search:
+                search.find()
             target = find_target(self.services, name, endpoint, store)
         return deletion.delete(self.services, target, lambda folder: end_job(self.services, folder))
 
@@ -588,14 +591,14 @@ class Client:
             search.catch_up(job_folder)
         return Job(self.services, job_folder)
 
-    def _learn_of_other_clients(self, offer: Offer) -> str:
+    def _learn_of_other_clients(self, offer: Offer, *, is_new_here: bool) -> str:
         """Record the offer's job if another client has sent it. Return the key of its latest submission, if any."""
         has_chosen_name = (offer.asked.get("params") or {}).get("name")
         if not (offer.endpoint and offer.action == "train" and has_chosen_name):
             return ""
         try:
             with contextlib.closing(JobSearch(self.services, Site(offer.endpoint, offer.store), offer.name)) as search:
-                return search.before_submit(offer)
+                return search.before_submit(offer, is_new_here=is_new_here)
         except JobError:
             if self.find_duplicate(offer):  # It is returned even while the store is down.
                 return ""

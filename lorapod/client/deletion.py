@@ -17,6 +17,8 @@ from lorapod.client.picture_download import LOCAL_STORE
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.stored_pictures import StoredPictures
+from lorapod.client.submissions import Submissions
+from lorapod.client.takeover import JobSearch, Site
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.formats.generated_folder import SHARED_NAME
@@ -84,8 +86,9 @@ def _delete_training(
             f"{access.url} no longer exists, or HF_TOKEN may not see it. If it exists, set a token that may write to "
             "it, and delete the job again with that store."
         )
-    is_owner = target.is_by_name or _owns_stored_folder(folders, store)
+    is_owner = target.is_by_name or (_owns_stored_folder(folders, store) and not _has_given_up_name(folders, store))
     if is_owner:
+        _record_other_clients_run(services, target.name, access, store)
         for folder in same_name_and_store(services, target.name, access):
             if folder.path not in [known.path for known in folders]:
                 stop(folder)
@@ -127,15 +130,39 @@ def _owns_stored_folder(folders: list[JobFolder], store: JobStore) -> bool:
     return not (stored and stored.loras) or any(own.result() for own in own_files)
 
 
+def _has_given_up_name(folders: list[JobFolder], store: JobStore) -> bool:
+    """Tell whether these jobs have saved nothing, and another has since been sent, which no worker need have seen."""
+    job_records = [folder.read() for folder in folders]
+    if any(OwnFiles(record, store).newest_save() for record in job_records):
+        return False
+    stored = Submissions(store)
+    own_jobs = {short_digest(record.digest) for record in job_records if stored.has(record.submission_key)}
+    latest = max(stored.newest_of_each_job(), key=lambda entry: entry[1].order, default=None)
+    return latest is not None and short_digest(latest[1].digest) not in own_jobs
+
+
+def _record_other_clients_run(services: Services, name: str, access: StoreAccess, store: JobStore) -> None:
+    """Add the latest run that another client has sent to the history, so that it is stopped too.
+
+    Only an endpoint that this computer has used for the name is asked. The store's records never choose one.
+    """
+    endpoints = {folder.read().endpoint or "" for folder in same_name_and_store(services, name, access)}
+    for endpoint in endpoints & {submission.endpoint for _, submission in Submissions(store).newest_of_each_job()}:
+        with contextlib.closing(JobSearch(services, Site(endpoint, access), name)) as search:
+            search.find()
+
+
 def _keys_among_another_jobs(folders: list[JobFolder], store: JobStore) -> list[str]:
     """Return the files of jobs whose name another job has. An unfinished one may read the same uploads."""
     orders = [run.order for folder in folders for run in folder.read().runs if run.order]
     keys = [key for order in orders for key in store.keys(order.request_key.replace("request.json", "*"))]
     keys += [key for order in orders for key in store.keys(order.recovered_folder.rstrip("/"), deep=True)]
-    for digest in filter(None, {folder.read().digest for folder in folders}):
+    stored = Submissions(store)
+    # The records of a job that was deleted before have gone. Those with its digest are then a later, equal job's.
+    for digest in {record.digest for record in map(JobFolder.read, folders) if stored.has(record.submission_key)}:
         keys += [*store.keys(f"{SUBMISSION_PREFIX}{short_digest(digest)}-*"), *store.keys(f"{inline_key(digest)}*")]
     owners_result = store.result()
-    if owners_result and owners_result.finished:
+    if owners_result and owners_result.finished and not any(folder.read().is_deleted for folder in folders):
         keys += [key for folder in folders for key in uploads.keys_in(folder.read_requests().sent)]
     return keys
 
@@ -209,6 +236,7 @@ def _erase_console_snapshots(services: Services, folders: list[JobFolder]) -> Er
 
 def _erase_record(services: Services, folder: JobFolder) -> Erased:
     history = JobHistory(services.home, folder.read().action)
+    history.retire_id(folder)
     folder.forget(services.clock)
     erased = erase_folder(folder.path)
     history.forget_deleted()

@@ -510,7 +510,7 @@ class Job:
                 # A job that this poll has paused waits for the next one, so that a follower sees why it paused.
                 if may_start_run and was_paused:
                     lifecycle.start_run_if_needed()
-                if record.state == "finished" and self.action == "train":
+                if record.state == "finished" and self.action == "train" and not record.is_shared:
                     sent_photos.forget_unless_at_hand(self._job_folder, record)
             self._kept_pods(edit).tend()
         return self._status_of(record)

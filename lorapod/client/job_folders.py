@@ -6,6 +6,7 @@ disk may be full. So a record can be edited without either: the changes then sta
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ _RECORD_FILE = "job.json"
 _REQUESTS_FILE = "request.json"
 _FOLDER_BY_ACTION = {"train": "jobs", "generate": "generations"}
 _CANCELLED = "cancelled"
+_DELETED_NUMBERS = ".deleted"
 _BRIEF_LOCK_SECONDS = 5  # for an edit that can do without the lock
 _LONG_LOCK_SECONDS = 120  # for one that cannot
 _FileContent = TypeVar("_FileContent", bound=records.VersionedRecord)
@@ -187,6 +189,7 @@ class JobHistory:
     def __init__(self, home: Path, action: JobAction = "train") -> None:
         self._home = home
         self._jobs_folder = home / _FOLDER_BY_ACTION[action]
+        self._adding = threading.local()  # Its `names` are the folder's, for the thread that has locked it.
 
     def entries(self) -> list[tuple[JobFolder, JobRecord]]:
         """Return each job's folder and record, oldest first. An unreadable record is skipped, to not hide the rest."""
@@ -233,25 +236,47 @@ class JobHistory:
         with locked_within(self._jobs_folder, seconds, Clock()) as has_lock:
             if not (has_lock or is_urgent):
                 raise _busy_error(self._jobs_folder)
-            yield
+            self._adding.names = self._ids()
+            try:
+                yield
+            finally:
+                self._adding.names = None
 
     def add(self, record: JobRecord, requests: JobRequests) -> JobFolder:
         """Write a new job's folder. Call this inside `locked_for_adding`."""
-        number = 1 + len(self._ids())
+        number = 1 + max(map(_number, [*self._ids(), *self._deleted_numbers()]), default=0)
         while (self._jobs_folder / f"{number}-{record.name}").exists():
             number += 1
         job_folder = JobFolder(self._jobs_folder / f"{number}-{record.name}")
+        self._adding.names = None
         job_folder.write_requests(requests)
         job_folder.write(record)  # The record comes last, because it makes the job visible to other processes.
         return job_folder
 
+    def retire_id(self, job_folder: JobFolder) -> None:
+        """Keep a deleted job's id from being used again, or a `Job` that an app still holds would act on the new job.
+
+        The highest such number is the name of an empty file.
+        """
+        with contextlib.suppress(OSError):
+            notes = self._jobs_folder / _DELETED_NUMBERS
+            notes.mkdir(exist_ok=True)
+            (notes / str(_number(job_folder.path.name))).touch()
+            for lower in sorted(self._deleted_numbers(), key=_number)[:-1]:
+                (notes / lower).unlink(missing_ok=True)
+
     def forget_deleted(self) -> None:
-        """Remove the jobs whose folders are gone from the index. Their ids may be used again."""
+        """Remove the jobs whose folders are gone from the index."""
         self._index(with_runs=False)
+
+    def _deleted_numbers(self) -> list[str]:
+        return [note.name for note in (self._jobs_folder / _DELETED_NUMBERS).glob("*")]
 
     def _ids(self, containing: str = "") -> list[str]:
         try:
-            names = os.listdir(self._jobs_folder)  # noqa: PTH208 (thousands of Paths are slow to make)
+            names = getattr(self._adding, "names", None)
+            if names is None:
+                names = os.listdir(self._jobs_folder)  # noqa: PTH208 (thousands of Paths are slow to make)
         except OSError:
             return []
         return [name for name in names if containing in name and name[0] != "."]

@@ -72,6 +72,7 @@ class JobRun(BaseModel):
 class JobRecord(records.VersionedRecord):
     """The content of job.json: everything that the client knows about a job, except its request."""
 
+    indent = None
     format: int = 2
     action: JobAction = "train"  # For "generate", the steps are pictures.
     name: str

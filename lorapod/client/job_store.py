@@ -43,6 +43,10 @@ class JobStore:
         """List the files in a subfolder of the job, and with `deep` those in the folders below it."""
         return wait(self._client.keys(folder, deep=deep))
 
+    def is_empty(self) -> bool:
+        """Tell with one request whether the name has no file at all."""
+        return not self.keys("", deep=True)
+
     def read(self, *keys: str) -> dict[str, bytes]:
         """Return the content of each of the keys that exists."""
         return wait(self._client.read(keys))

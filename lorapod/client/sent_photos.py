@@ -1,29 +1,43 @@
 """How long this computer keeps the copy of a dataset that it has sent.
 
-A job that has not finished needs it for its next run. After that it serves only to train further, and is kept only
+A job that has not finished needs it for its next run, unless that can take it from the store. Otherwise it is kept only
 beside the user's own photos. So an app that deletes an upload once it is submitted is left with no copy.
 """
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lorapod.client import uploads
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_records import JobRecord
+from lorapod.client.job_store import JobStore
 from lorapod.client.upload.request import is_remote_source
 from lorapod.core.errors import JobError
 from lorapod.core.validation import as_list
+from lorapod.formats.records import INPUT_PREFIX
+from lorapod.formats.submission import inline_key
 
 _INLINE = "dataset_files"
 
 
-def forget_unless_at_hand(job_folder: JobFolder, record: JobRecord) -> None:
-    """Delete a finished job's copies of its dataset, unless the original is still on this computer."""
-    with contextlib.suppress(JobError, OSError):  # The job has finished all the same, and `delete` removes them too.
+def forget_unless_at_hand(
+    job_folder: JobFolder, record: JobRecord, *, if_stored_in: Callable[[], JobStore] | None = None
+) -> None:
+    """Delete a job's copies of its dataset, unless the original is still on this computer.
+
+    For a job that may need another run, `if_stored_in` opens the store that must have the dataset.
+    """
+    with contextlib.suppress(JobError, OSError):  # The job is not affected, and `delete` removes them too.
         requests = job_folder.read_requests()
         if _has_original(requests.asked.get("params") or {}, Path(record.cwd)):
+            return
+        needed = set(uploads.keys_in(requests.sent))
+        if (requests.sent.get("params") or {}).get(_INLINE):
+            needed.add(inline_key(record.digest))
+        if if_stored_in and needed and not needed <= set(if_stored_in().keys(f"{INPUT_PREFIX}*")):
             return
         uploads.forget_copies(job_folder)
         for run in record.runs:

@@ -9,8 +9,9 @@ import contextlib
 import json
 import uuid
 from collections.abc import Callable
+from typing import Any
 
-from lorapod.client import submissions
+from lorapod.client import sent_photos, submissions
 from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
 from lorapod.client.job_folders import JobFolder
@@ -40,11 +41,14 @@ class SharedLifecycle(JobLifecycle):
     def poll(self) -> None:
         """Poll the open run. The store is asked about other clients only if there is none, or there is news."""
         record = self._record
+        run = record.open_run
         try:
             super().poll()
         finally:  # Other clients must learn of a cancel even while RunPod is down.
             with contextlib.suppress(JobError):  # A job can end while the store is down. No run starts then.
                 self._share_what_is_due()
+        if record.has_ended or record.open_run is not run:
+            self._forget_photos()
         if record.state == "paused" and not self._driver.job_folder.read_requests().sent:
             assert record.result is not None
             self._mark_stopped(record.result["stop_reason"], record.result)
@@ -60,6 +64,7 @@ class SharedLifecycle(JobLifecycle):
             self.poll()
         elif self._has_unshared_ending():
             self._share_ending()
+        self._forget_photos()
 
     def start_run_if_needed(self, *, is_first: bool = False) -> None:
         record = self._record
@@ -83,6 +88,14 @@ class SharedLifecycle(JobLifecycle):
         if record.state == "failed" and record.has_inline_dataset and not record.submission_key:
             self._remove(inline_key(record.digest))  # The job was never sent.
 
+    def _forget_photos(self) -> None:
+        """Drop this computer's copy of the dataset if it is not needed. The job may end, or be deleted, unseen."""
+        record = self._record
+        if record.state == "finished" or record.is_deleted:
+            sent_photos.forget_unless_at_hand(self._driver.job_folder, record)
+        elif record.submission_key:
+            sent_photos.forget_unless_at_hand(self._driver.job_folder, record, if_stored_in=self._driver.store)
+
     def _new_run(self) -> JobRun:
         run = super()._new_run()
         run.number = self._next_number
@@ -105,6 +118,8 @@ class SharedLifecycle(JobLifecycle):
         is_run_due = bool(run and run.share_at and run.share_at <= self._clock.now())
         if not record.digest or (run and not is_run_due and not self._has_unshared_ending()):
             return
+        if record.state == "finished" and not (record.stop_asked or any(each.share_at for each in record.runs)):
+            return  # No run follows. A guard then needs no process for the store.
         if run and run.share_at:
             run.share_at = self._clock.now() + self._driver.services.settle_seconds
         self._read_others()
@@ -142,6 +157,8 @@ class SharedLifecycle(JobLifecycle):
         record.is_end_shared = True
         run = record.open_run
         self._read_others()
+        if record.is_deleted:  # The deletion came just before the write.
+            self._remove(str(key))
         if record.open_run and record.open_run is not run:
             self.poll()
 
@@ -200,6 +217,8 @@ class SharedLifecycle(JobLifecycle):
         requests = job_folder.read_requests()
         if requests.sent:
             changed = submissions.with_limits(requests, record, submission)
+            if submission.params is not None:
+                changed = submissions.with_links_and_metadata(changed, submission.params)
             if changed != requests:
                 job_folder.write_requests(changed)
         if submission.first_number != record.first_number:  # Another client has resumed the job.
@@ -298,6 +317,15 @@ def catch_up(
         if after_delivery:
             edit.record.next_try = min(edit.record.next_try, services.clock.now())
             lifecycle.start_run_if_needed()
+
+
+def renew_links(services: Services, job_folder: JobFolder, params: dict[str, Any]) -> None:
+    """Give the job's later runs the links of an equal request, as its own may expire."""
+    with contextlib.suppress(JobError), job_folder.editing(services.clock):
+        requests = job_folder.read_requests()
+        renewed = submissions.with_links(requests, params) if requests.sent else requests
+        if renewed != requests:
+            job_folder.write_requests(renewed)
 
 
 def remove_inline_dataset(store: JobStore, record: JobRecord) -> None:

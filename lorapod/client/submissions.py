@@ -57,6 +57,9 @@ class Submissions:
         # A run whose id was lost cannot be cancelled, so it wins.
         return sorted(found, key=lambda entry: (entry[1].runs[-1].id is not None, entry[0]))
 
+    def newest_of_each_job(self) -> list[tuple[str, Submission]]:
+        return [entry for job in sorted(self.jobs) for entry in self.newest(job)[:1]]
+
     def ending(self, digest: str, first_number: int) -> Ending | None:
         """Return how the job was ended since the run of that number. A damaged record counts as a cancel."""
         keys = [str(key) for key in self.of(digest, "end") if key.number >= first_number]
@@ -118,6 +121,21 @@ def with_limits(requests: JobRequests, record: JobRecord, submission: Submission
     return requests.model_copy(update={"sent": requests.sent | {"params": params}})
 
 
+def with_links_and_metadata(requests: JobRequests, params: dict[str, Any]) -> JobRequests:
+    """Return the request with what a later submit of the same job may have renewed: signatures, and the metadata."""
+    renewed = {key: value for key, value in requests.sent["params"].items() if key != "metadata"}
+    if params.get("metadata") is not None:
+        renewed["metadata"] = params["metadata"]
+    return with_links(requests.model_copy(update={"sent": requests.sent | {"params": renewed}}), params)
+
+
+def with_links(requests: JobRequests, params: dict[str, Any]) -> JobRequests:
+    """Return the request with the datasets of an equal one, whose lists of links may have been signed again."""
+    own = requests.sent["params"]
+    sources = {key: params[key] for key in ("dataset_path", "datasets") if key in own and key in params}
+    return requests.model_copy(update={"sent": requests.sent | {"params": own | sources}})
+
+
 def take_submission(record: JobRecord, key: str, submission: Submission, *, has_request: bool) -> None:
     """Make the record follow the submission's latest run."""
     if submission.webhook:
@@ -136,6 +154,8 @@ def take_submission(record: JobRecord, key: str, submission: Submission, *, has_
     record.default_cap_usd = submission.default_cap_usd
     record.has_inline_dataset = submission.has_inline_dataset
     record.webhook = submission.webhook or record.webhook
+    if submission.params is not None:
+        record.metadata = submission.params.get("metadata")
     record.state = "queued"
     record.detail = ""
     record.result = None

@@ -1,6 +1,5 @@
 """Finding an endpoint's job through its store, for a client whose home may not have it."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +7,6 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter, ValidationError
 
 from lorapod.client import submissions
-from lorapod.client.drivers.endpoint import EndpointDriver
-from lorapod.client.generation.history import forget_old
-from lorapod.client.generation_lifecycle import GenerationLifecycle
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun
 from lorapod.client.job_store import JobStore
@@ -21,7 +17,7 @@ from lorapod.client.services import Services
 from lorapod.client.shared_lifecycle import catch_up
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.submissions import Submissions
-from lorapod.client.webhooks import WebhookDelivery, text_at
+from lorapod.client.webhooks import text_at
 from lorapod.config.request_fields import JobName
 from lorapod.core.errors import JobError
 from lorapod.core.file_names import disk_name
@@ -51,7 +47,7 @@ def find_site(services: Services, endpoint: str, store: str | None) -> Site:
     """Look the endpoint up, and choose the store as `prepare` does."""
     if not endpoint.strip():
         raise JobError("invalid_request", "--endpoint is empty. Give the endpoint's name or id.")
-    found = _read_endpoint(services, endpoint.strip())
+    found = services.recent.get(("site", endpoint), lambda: _read_endpoint(services, endpoint.strip()))
     access, _ = choose_endpoint_store(services, found, store)
     return Site(found.id if found else endpoint.strip(), access)
 
@@ -92,8 +88,20 @@ class JobSearch:
 
     def latest(self, *, ended_id: str | None = None) -> JobFolder:
         """Return the name's latest job. `ended_id` is a run that a worker may have refused before it wrote anything."""
+        job_folder = self.find(ended_id=ended_id)
+        if job_folder is None:
+            raise JobError(
+                "invalid_request",
+                f"The store {self._site.store.url} has no job named {self._name}. Unless it was deleted, check the "
+                "name and --store. A job that was sent without lorapod's client appears there once a worker has "
+                "taken it.",
+            )
+        return job_folder
+
+    def find(self, *, ended_id: str | None = None) -> JobFolder | None:
+        """Do what `latest` does, but return None if there is no such job."""
         stored = Submissions(self._store)
-        newest = [entry for job in sorted(stored.jobs) for entry in stored.newest(job)[:1]]
+        newest = stored.newest_of_each_job()
         sent_here = [entry for entry in newest if entry[1].endpoint == self._site.endpoint]
         found = max(sent_here, key=lambda entry: entry[1].order, default=None)
         attempts = self._store.attempts()
@@ -116,16 +124,12 @@ class JobSearch:
         if known:
             return known[0][0]
         self._store.require_visible()
-        raise JobError(
-            "invalid_request",
-            f"The store {self._site.store.url} has no job named {self._name}. Check the name and --store. A job that "
-            "was sent without lorapod's client appears there once a worker has taken it.",
-        )
+        return None
 
     def catch_up(self, job_folder: JobFolder, *, after_delivery: bool = False) -> None:
         catch_up(self._services, job_folder, lambda: self._store, after_delivery=after_delivery)
 
-    def before_submit(self, offer: Offer) -> str:
+    def before_submit(self, offer: Offer, *, is_new_here: bool) -> str:
         """Bring the offer's job into the history if any client has sent it, and return its latest submission's key.
 
         Raises:
@@ -136,15 +140,14 @@ class JobSearch:
         own_key = own[0][0] if own else ""
         if own and not offer.stored_result:
             self.catch_up(self._folder_for(stored, *own[0]))
-        for job_folder, record in self._known_jobs():
+        for job_folder, record in [] if is_new_here else self._known_jobs():
             if not (record.is_deleted or _is_still_stored(record, stored)):
                 self.catch_up(job_folder)
         if offer.stored_result:
             return own_key
 
         run_ids = list(offer.unended_job_ids)
-        for job in stored.jobs:
-            run_ids += [submission.runs[-1].id or "" for _, submission in stored.newest(job)[:1]]
+        run_ids += [submission.runs[-1].id or "" for _, submission in stored.newest_of_each_job()]
         known_ids = {run.id for _, record in self._known_jobs() for run in record.runs} if run_ids else set()
         queue = self._services.queue(self._site.endpoint)
         for run_id in sorted(set(run_ids) - known_ids):
@@ -167,10 +170,9 @@ class JobSearch:
             for job_folder, record in self._known_jobs():
                 if record.digest == submission.digest and _is_still_stored(record, stored):
                     return job_folder
-            record = _new_record(self._services, self._site, self._name, submission.model)
+            record = new_record(self._services, self._site, self._name, submission.model)
             record.digest = submission.digest
             record.created = submission.created
-            record.metadata = (submission.params or {}).get("metadata")
             requests = submissions.requests_of(submission, record)
             submissions.take_submission(record, key, submission, has_request=bool(requests.sent))
             return self._history.add(record, requests)
@@ -180,7 +182,7 @@ class JobSearch:
         attempts = [attempt for attempt in attempts if re.fullmatch(RUNPOD_ID, attempt.job_id or "")]
         result = self._store.result()
         model = (result.model_extra or {}).get("model") if result else None
-        record = _new_record(self._services, self._site, self._name, model if isinstance(model, str) else "")
+        record = new_record(self._services, self._site, self._name, model if isinstance(model, str) else "")
         if attempts:
             claims = sorted((attempt for attempt in attempts if attempt.claim), key=lambda attempt: attempt.rank)
             owner = (claims or attempts)[-1]
@@ -193,74 +195,19 @@ class JobSearch:
         elif result and result.finished:
             record.state = "finished"
             record.result = as_result(result)
-        elif ended_id and self._is_own_ended_run(ended_id):
-            record.runs = [_adopted_run(ended_id, record.created)]
+        elif ended_id and self._is_own_failed_run(ended_id):
+            record.runs = [adopted_run(ended_id, record.created)]
         else:
             return None
         return record
 
-    def _is_own_ended_run(self, runpod_id: str) -> bool:
-        return text_at(_ended_status(self._services, self._site, runpod_id), "output", "job_name") == self._name
+    def _is_own_failed_run(self, runpod_id: str) -> bool:
+        """Only a failure counts. A run that succeeded has written to the store, so its job has been deleted since."""
+        reply = ended_status(self._services, self._site, runpod_id)
+        return reply.get("status") == "FAILED" and text_at(reply, "output", "job_name") == self._name
 
 
-def job_of_delivery(services: Services, site: Site, delivery: WebhookDelivery, name: str | None) -> JobFolder:
-    """Find the job that a delivery is about. Bring it up to date, and send it again if it is paused."""
-    generations = JobHistory(services.home, "generate")
-    job_folder = generations.find(delivery.runpod_id)
-    if job_folder is None and delivery.is_generate:
-        job_folder = _generation_from_runpod(services, site, delivery.runpod_id, generations)
-    # A forged delivery may have had a training job's run recorded as one that generates. It then has no request.
-    if job_folder and (delivery.is_generate or job_folder.read_requests().sent):
-        _poll_generation(services, job_folder)
-        return job_folder
-
-    name = name or delivery.job_name or _name_of_run(services, site, delivery.runpod_id)
-    with contextlib.closing(JobSearch(services, site, name)) as search:
-        job_folder = search.latest(ended_id=delivery.runpod_id)
-        search.catch_up(job_folder, after_delivery=True)
-    record = job_folder.read()
-    if record.state == "paused":  # The handler then fails, and RunPod calls it again.
-        raise JobError("runpod", f"{name} is paused, and could not be sent again. {record.detail}")
-    return job_folder
-
-
-def _name_of_run(services: Services, site: Site, runpod_id: str) -> str:
-    job_folder = JobHistory(services.home).find(runpod_id)
-    if job_folder:
-        return job_folder.read().name
-    name = text_at(services.queue(site.endpoint).status(runpod_id), "output", "job_name")
-    if name is None:
-        raise JobError(
-            "invalid_request",
-            f"Neither the delivery nor RunPod names the job of run {runpod_id}. Put the job's name in the webhook's "
-            "address, and pass it as `name`.",
-        )
-    return name
-
-
-def _generation_from_runpod(services: Services, site: Site, runpod_id: str, history: JobHistory) -> JobFolder:
-    """Record a `generate` request that another client has sent. Only RunPod knows it, so its id is its name."""
-    reply = _ended_status(services, site, runpod_id)
-    output = reply.get("output")
-    if not reply or (reply.get("status") == "COMPLETED" and not (isinstance(output, dict) and "images" in output)):
-        raise JobError("invalid_request", f"RunPod knows of no generate request {runpod_id} that has ended.")
-    record = _new_record(services, site, runpod_id, text_at(output, "model") or "", action="generate")
-    record.runs = [_adopted_run(runpod_id, record.created)]
-    with history.locked_for_adding():
-        forget_old(history, record.created)
-        return history.find(runpod_id) or history.add(record, JobRequests())
-
-
-def _poll_generation(services: Services, job_folder: JobFolder) -> None:
-    with job_folder.editing(services.clock) as edit:
-        record = edit.record
-        if record.where == "endpoint" and not record.has_ended:
-            driver = EndpointDriver(services, job_folder, edit, lambda: services.open_store(record.store, record.name))
-            driver.waits_for_last_save = False
-            GenerationLifecycle(driver).poll()
-
-
-def _ended_status(services: Services, site: Site, runpod_id: str) -> dict[str, object]:
+def ended_status(services: Services, site: Site, runpod_id: str) -> dict[str, object]:
     reply = services.queue(site.endpoint).status(runpod_id) or {}
     return {} if reply.get("status") in _OPEN_STATES else reply
 
@@ -283,7 +230,7 @@ def _runs_of(attempts: Sequence[StoredAttempt], record: JobRecord) -> list[JobRu
     runs: dict[str, JobRun] = {}
     for attempt in attempts:
         assert attempt.job_id
-        run = runs.setdefault(attempt.job_id, _adopted_run(attempt.job_id, record.created))
+        run = runs.setdefault(attempt.job_id, adopted_run(attempt.job_id, record.created))
         run.usd_per_hour = attempt.usd_per_hour or 0
         if attempt.job_id != attempts[-1].job_id:
             run.billed_seconds += attempt.charged_seconds
@@ -291,11 +238,11 @@ def _runs_of(attempts: Sequence[StoredAttempt], record: JobRecord) -> list[JobRu
     return list(runs.values())
 
 
-def _adopted_run(runpod_id: str, now: float) -> JobRun:
+def adopted_run(runpod_id: str, now: float) -> JobRun:
     return JobRun(token=digest(runpod_id)[:12], sent=now, id=runpod_id, is_adopted=True)
 
 
-def _new_record(services: Services, site: Site, name: str, model: str, action: JobAction = "train") -> JobRecord:
+def new_record(services: Services, site: Site, name: str, model: str, action: JobAction = "train") -> JobRecord:
     now = services.clock.now()
     return JobRecord(
         action=action,

@@ -117,7 +117,7 @@ class _KeyValue:
     @property
     def key(self) -> str:
         """The path without list indexes, as the tables above spell it."""
-        return re.sub(r"\[\d+\]", "", self.path)
+        return re.sub(r"\[\d+\]", "", self.path) if "[" in self.path else self.path
 
     @property
     def is_unknown(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -131,6 +131,7 @@ class VersionedRecord(BaseModel):
     Each kind of record has its own number. A subclass whose fields have changed gives `format` a higher default.
     """
 
+    indent: ClassVar[int | None] = 1  # None is several times faster, for a record that is written often
     format: int = 1
 
     @classmethod
@@ -139,7 +140,7 @@ class VersionedRecord(BaseModel):
 
     def dump(self) -> bytes:
         """Return the record as JSON in the newest format, whichever format it was read from."""
-        return json.dumps(self.model_dump() | {"format": self.newest_format()}, indent=1).encode()
+        return json.dumps(self.model_dump() | {"format": self.newest_format()}, indent=self.indent).encode()
 
 
 class StoredAttempt(VersionedRecord):

@@ -1,5 +1,6 @@
 """The GPUs that a plan can be made for, with the manufacturer's figures."""
 
+import functools
 import re
 from dataclasses import dataclass, replace
 
@@ -163,6 +164,7 @@ def _find_by_short_name(name: str) -> GpuSpec | None:
     return next((spec for key, spec in _ALL_GPUS.items() if _words(key) - {"rtx"} == _words(name)), None)
 
 
-def _words(name: str) -> set[str]:
+@functools.lru_cache(256)  # Each quote compares every GPU of the catalogue with every known one.
+def _words(name: str) -> frozenset[str]:
     spaced = name.lower().replace("rtx", "rtx ")  # "RTX4090" is two words
-    return set(re.findall(r"[a-z0-9]+", spaced))
+    return frozenset(re.findall(r"[a-z0-9]+", spaced))

@@ -64,7 +64,7 @@ class StoreClient:
         self.on_outage: Callable[[str], None] | None = None  # called once, with the cause of the next failure
         # Called after each try, with the method, its arguments, and its result or its error.
         self.on_try: Callable[[str, tuple[Any, ...], Any], None] | None = None
-        self._redactor = redactor or Redactor()
+        self._redactor = redactor
         self._own_disk = own_disk
         self._connection = connection or StoreConnection(location, name)
         # The Retry-After of one reply holds for every call.
@@ -163,7 +163,7 @@ class StoreClient:
             await asyncio.sleep(self._rate_limited_until - time.monotonic())
 
     def _record_failure(self, failure: StoreError) -> None:
-        failure.cause = self._redactor.text(failure.cause)
+        failure.cause = (self._redactor or Redactor()).text(failure.cause)
         self.failure = failure
         log.info("A request to the store failed (%s)", failure.cause)
         report_outage = self.on_outage

@@ -12,6 +12,7 @@ from lorapod.client.job_store import JobStore
 from lorapod.core.clock import Clock
 from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult, StoredSave
 from lorapod.run_state import trained_job
+from lorapod.run_state.erasure import Erased
 from lorapod.runpod_api.http import RefusedError, UnreachableError
 from lorapod.runpod_api.rest import Endpoint, GpuType, Pod
 from lorapod.stores.base import StoreLocation
@@ -111,6 +112,9 @@ class FakeStore:
         self.require_visible()
         return [key for key in self.files if key.startswith(folder.removesuffix("*"))]
 
+    def is_empty(self):
+        return not (self.keys("") or self._attempts or self.final_result)
+
     def read(self, *keys):
         self.require_visible()
         return {key: self.files[key] for key in keys if key in self.files}
@@ -127,6 +131,18 @@ class FakeStore:
     def put(self, files, outdated=(), *, seconds=None):
         self.require_visible(seconds)
         self.files = {key: content for key, content in (self.files | files).items() if key not in outdated}
+
+    def erase(self, keys):
+        self.put({}, keys)
+        return Erased(len(keys))
+
+    def erase_job(self, name, dead_job_ids):
+        self._attempts = {}
+        self.final_result = None
+        return self.erase(list(self.files))
+
+    def is_unseen_hub_repo(self):
+        return False
 
     def links(self, keys):
         return {}

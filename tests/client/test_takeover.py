@@ -334,3 +334,37 @@ def test_the_commands_take_an_endpoint_and_a_store(world, monkeypatch):
     world.endpoint_returns("job2", 6, "completed")
     assert run("e", "watch")["finished"]
     assert "--endpoint" in cli_json("watch", "n", "--store", "hf://me/loras", code=2)["error"]
+
+
+def signed(signature):
+    return [f"https://example.invalid/{name}.jpg?X-Amz-Signature={signature}" for name in "ab"]
+
+
+@pytest.mark.parametrize("server", ["first", "second"])
+def test_a_paused_job_goes_on_with_the_links_that_were_signed_last(world, server):
+    paused_job(world, dataset_path=signed("old"), trigger_word="ohwx", metadata={"customer": "007"})
+    job = submit(world, server, dataset_path=signed("new"), trigger_word="ohwx")
+
+    assert job.advance().runpod_id == "job2"
+    assert world.queue.accepted[1]["input"]["params"]["dataset_path"] == signed("new")
+    status = find(world, "third").status
+    assert (status.state, status.metadata) == ("queued", {"customer": "007"})
+
+
+def test_the_first_server_takes_over_the_links_and_metadata_of_a_later_submit(world):
+    submit(world, dataset_path=signed("old"), trigger_word="ohwx", metadata={"order": 1}).cancel()
+    submit(world, "second", dataset_path=signed("new"), trigger_word="ohwx", metadata={"order": 2})
+    world.endpoint_returns("job2", 2, "deadline")
+
+    assert world.client("first").handle_webhook({"id": "job2"}, name="n", **SITE).metadata == {"order": 2}
+    params = world.queue.accepted[2]["input"]["params"]
+    assert (params["dataset_path"], params["metadata"]) == (signed("new"), {"order": 2})
+
+
+def test_the_guard_of_a_job_that_finishes_never_opens_the_store(world, monkeypatch):
+    job = submit(world)
+    world.endpoint_returns("job1", 6, "completed")
+    monkeypatch.delattr(world, "store")
+
+    world.run_guard()
+    assert job.status.state == "finished"

@@ -40,7 +40,8 @@ def check_gone(laptop, marks):
     assert laptop.store.files() == {}
     assert files_under(laptop.folder / "photos") == PHOTOS
     assert files_under(laptop.folder / "output") == []
-    assert [name for name in files_under(laptop.folder / "state") if not name.endswith(".lock")] == []
+    left = files_under(laptop.folder / "state")
+    assert [name for name in left if not (name.endswith(".lock") or "/.deleted/" in name)] == []
 
 
 def test_a_finished_job_is_gone_from_every_disk(laptop, marks):

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from lorapod.client.sync import wait
+from lorapod.stores.base import S3Account
 from lorapod.stores.client import StoreClient
 from lorapod.stores.server import SHARED_FLAG
 from lorapod.stores.shared_connection import SharedConnection
@@ -56,6 +58,24 @@ def test_a_hung_call_stalls_no_other_job_and_its_cancel_fails_none(make_store, h
     eventually(lambda: helper not in helpers())
     assert [store.read("a", name) for name in ("x", "y", "z", "slow")] == [b"x", b"y", b"z", b"slow"]
     assert requests_of("slow") == tries_of_other
+
+
+def test_each_job_uses_its_own_keys_in_the_one_helper(make_store):
+    store = make_store("s3")
+
+    def client(key_id):
+        account = S3Account(key_id=key_id, secret="secret", endpoint=store.proxy.url, public_only=False)
+        location = replace(parse_store_url(store.url, "store"), account=account)
+        return StoreClient(location, key_id, 0, connection=SharedConnection(location, key_id))
+
+    earlier = helpers()
+    clients = {key_id: client(key_id) for key_id in ("first", "second")}
+    for key_id, each in clients.items():
+        wait(each.put({"a": b"1"}))
+        assert f"Credential={key_id}" in wait(each.links(["a"]))["a"]
+    wait(clients["first"].erase(["a"]))
+    assert [wait(each.inventory("")) for each in clients.values()] == [{}, {"a": 1}]
+    assert len(helpers() - earlier) == 1
 
 
 def test_a_helper_that_has_died_is_replaced(tmp_path):

@@ -1,6 +1,7 @@
 """The `caption` action. A stand-in takes the place of the caption model's process."""
 
 import asyncio
+import base64
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from lorapod.data.items import Item
 from lorapod.worker import captioner
 from lorapod.worker.train.captions import find_stored, stored_key
 from tests.support.handler import send
+from tests.support.marks import files_under
 from tests.support.media import clip, photo
 from tests.support.tiny import build_captioner
 
@@ -65,6 +67,16 @@ def test_only_missing_captions_are_written_unless_all_are_asked_for(caption_mode
     assert len(caption_model) == 2  # a.png's answer was cached
     assert caption(**params, caption_for="style")["captions"] == {"a.png": "ohwx, a dog 64."}
     assert sorted(path.name for path in Path("data").iterdir()) == ["a.png", "b.png", "b.txt"]
+
+
+def test_a_deployed_worker_keeps_neither_the_pictures_nor_their_captions(caption_model, monkeypatch):
+    monkeypatch.setenv("RUNPOD_WEBHOOK_GET_JOB", "http://127.0.0.1/unused")
+    monkeypatch.setenv("LORAPOD_STANDBY", "0")
+    monkeypatch.setenv("LORAPOD_WORKSPACE", str(Path("worker").absolute()))
+    photo(Path("a.png"), (64, 48))
+
+    assert caption(dataset_files={"a.png": base64.b64encode(Path("a.png").read_bytes()).decode()})["captions"]
+    assert [name for name in files_under(Path("worker")) if not name.endswith("lock")] == []
 
 
 def test_each_dataset_has_its_own_trigger_word_and_regularisation_has_none(caption_model):

@@ -46,6 +46,8 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
     offer = offers[0]
     job_url = f"{offer.store.url}/{offer.name}"
     with contextlib.closing(services.open_store(offer.store, offer.name)) as store:
+        if not offer.store.volume and store.is_empty():
+            return
         attempts = store.attempts()
         result = store.result()
         keys = _keys(offer, store, attempts, result)
