@@ -24,7 +24,7 @@ _RECORD_FILE = "job.json"
 _REQUESTS_FILE = "request.json"
 _FOLDER_BY_ACTION = {"train": "jobs", "generate": "generations"}
 _CANCELLED = "cancelled"
-_DELETED_NUMBERS = ".deleted"
+_LAST_NUMBER = ".last-number"
 _BRIEF_LOCK_SECONDS = 5  # for an edit that can do without the lock
 _LONG_LOCK_SECONDS = 120  # for one that cannot
 _FileContent = TypeVar("_FileContent", bound=records.VersionedRecord)
@@ -244,33 +244,36 @@ class JobHistory:
 
     def add(self, record: JobRecord, requests: JobRequests) -> JobFolder:
         """Write a new job's folder. Call this inside `locked_for_adding`."""
-        number = 1 + max(map(_number, [*self._ids(), *self._deleted_numbers()]), default=0)
+        used_numbers = self._used_numbers()
+        number = 1 + max([len(self._ids()), *used_numbers])
         while (self._jobs_folder / f"{number}-{record.name}").exists():
             number += 1
         job_folder = JobFolder(self._jobs_folder / f"{number}-{record.name}")
         self._adding.names = None
+        if used_numbers:
+            self.retire_id(job_folder)
         job_folder.write_requests(requests)
         job_folder.write(record)  # The record comes last, because it makes the job visible to other processes.
         return job_folder
 
     def retire_id(self, job_folder: JobFolder) -> None:
-        """Keep a deleted job's id from being used again, or a `Job` that an app still holds would act on the new job.
+        """Keep a job's id from being used again, or a deleted job's `Job` would act on the next job of its name.
 
-        The highest such number is the name of an empty file.
+        From the first deletion on, the highest number so far is the name of an empty file.
         """
         with contextlib.suppress(OSError):
-            notes = self._jobs_folder / _DELETED_NUMBERS
+            notes = self._jobs_folder / _LAST_NUMBER
             notes.mkdir(exist_ok=True)
             (notes / str(_number(job_folder.path.name))).touch()
-            for lower in sorted(self._deleted_numbers(), key=_number)[:-1]:
-                (notes / lower).unlink(missing_ok=True)
+            for lower in sorted(self._used_numbers())[:-1]:
+                (notes / str(lower)).unlink(missing_ok=True)
 
     def forget_deleted(self) -> None:
         """Remove the jobs whose folders are gone from the index."""
         self._index(with_runs=False)
 
-    def _deleted_numbers(self) -> list[str]:
-        return [note.name for note in (self._jobs_folder / _DELETED_NUMBERS).glob("*")]
+    def _used_numbers(self) -> list[int]:
+        return [_number(note.name) for note in (self._jobs_folder / _LAST_NUMBER).glob("*")]
 
     def _ids(self, containing: str = "") -> list[str]:
         try:

@@ -171,6 +171,7 @@ class JobRecord(records.VersionedRecord):
 class JobRequests(records.VersionedRecord):
     """The content of request.json."""
 
+    indent = None
     asked: dict[str, Any] = {}  # the request as the user gave it
     sent: dict[str, Any] = {}  # the `input` that a worker gets
     runpod: dict[str, Any] = {}  # the `runpod` block, with its GPUs and image resolved

@@ -80,6 +80,7 @@ class Submission(VersionedRecord):
     """A job as it was when a client had sent its latest run."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+    indent = None
     digest: _Hex
     order: int  # how many runs the name had before, whichever job they were of
     endpoint: str  # It is only compared with the reader's own.

@@ -41,7 +41,7 @@ def check_gone(laptop, marks):
     assert files_under(laptop.folder / "photos") == PHOTOS
     assert files_under(laptop.folder / "output") == []
     left = files_under(laptop.folder / "state")
-    assert [name for name in left if not (name.endswith(".lock") or "/.deleted/" in name)] == []
+    assert [name for name in left if not (name.endswith(".lock") or "/.last-number/" in name)] == []
 
 
 def test_a_finished_job_is_gone_from_every_disk(laptop, marks):
