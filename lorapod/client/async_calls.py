@@ -39,7 +39,7 @@ class AsyncCalls:
             if must_end:
                 await run_uninterrupted(ending)
             raise
-        return ending.result().result()
+        return ending.result().pop().result()
 
     async def run_in_turn(self, call: Callable[[], _T], *, must_end: bool = False) -> _T:
         """Do what `run` does, for a call that computes. Only a few such calls start at a time.
@@ -65,18 +65,22 @@ class AsyncCalls:
         await asyncio.shield(asyncio.gather(*(call for call in list(self._running) if call.get_loop() is loop)))
 
 
-def _start_thread(call: Callable[[], _T], interrupt: threading.Event) -> Future[Future[_T]]:
-    """Return a future of the call's outcome. That is a future too, since an event loop stops at a KeyboardInterrupt."""
-    ending: Future[Future[_T]] = Future()
+def _start_thread(call: Callable[[], _T], interrupt: threading.Event) -> Future[list[Future[_T]]]:
+    """Return a future of the call's outcome. That is a future too, since an event loop stops at a KeyboardInterrupt.
+
+    Pop the outcome from its list. An error would otherwise be in a cycle with its traceback, which would keep the
+    caller's offer, and its copy of the dataset, until the garbage collector runs.
+    """
+    ending: Future[list[Future[_T]]] = Future()
     ending.set_running_or_notify_cancel()
 
     def run() -> None:
-        outcome: Future[_T] = Future()
+        outcome: list[Future[_T]] = [Future()]
         try:
             with interrupted_by(interrupt):
-                outcome.set_result(call())
+                outcome[0].set_result(call())
         except BaseException as error:
-            outcome.set_exception(error)
+            outcome[0].set_exception(error)
         ending.set_result(outcome)
 
     threading.Thread(target=contextvars.copy_context().run, args=[run], name="lorapod-call", daemon=True).start()

@@ -8,7 +8,8 @@ import pytest
 
 from lorapod.client import AsyncClient, AsyncJob, Client, Job, JobError
 from lorapod.client.sync import wait
-from tests.client.fakes import STEPS
+from tests.client.fakes import STEPS, FakeStore
+from tests.client.worlds import FakeServices
 from tests.support.laptop import steps_in
 
 
@@ -64,9 +65,12 @@ def test_errors_and_timeouts_are_raised_and_leave_the_job_running(client, world)
     assert world.queue.jobs["job1"]["status"] == "IN_QUEUE"
 
 
-def test_jobs_that_are_followed_hold_no_thread_between_polls(client, world):
+def test_jobs_that_are_followed_hold_no_thread_between_polls(client, world, monkeypatch):
+    stores = {f"n{number}": FakeStore(world.clock) for number in range(12)}  # The world's store is one name's folder.
+    monkeypatch.setattr(FakeServices, "open_store", lambda services, access, name: stores[name])
+
     async def main():
-        jobs = await asyncio.gather(*(submit(client, world, name=f"n{number}") for number in range(12)))
+        jobs = await asyncio.gather(*(submit(client, world, name=name) for name in stores))
         followers = [job.follow() for job in jobs]
         for job in jobs:
             job.poll_seconds = 3600

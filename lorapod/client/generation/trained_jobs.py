@@ -12,6 +12,7 @@ from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
+from lorapod.client.takeover import JobSearch, Site
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
@@ -84,17 +85,17 @@ def find_named_job(
     history = JobHistory(services.home)
     job_folder = history.find(name)
     if job_folder and not is_store_given:
-        return _recorded_job(services, job_folder)
+        return _recorded_job(services, job_folder, name)
 
     access = other_store()
     for folder, record in reversed(history.named(name)):
         if record.name == name and _is_same_store(record.store, access):
-            return _recorded_job(services, folder)
+            return _recorded_job(services, folder, name)
     with contextlib.closing(services.open_store(access, name)) as store:
         if store.attempts() or store.result():
             return NamedJob(name=name, store=access, trained=store.find_job(name))
         if job_folder:  # The store was given only for a remote worker's files.
-            return _recorded_job(services, job_folder)
+            return _recorded_job(services, job_folder, name)
         store.require_visible()
     advice = did_you_mean(name, history.names())
     raise UnknownJobError(
@@ -104,7 +105,21 @@ def find_named_job(
     )
 
 
-def _recorded_job(services: Services, job_folder: JobFolder) -> NamedJob:
+def _current_job(services: Services, job_folder: JobFolder, name: str) -> JobFolder:
+    """Return the job that has the name now. Another server may have deleted or replaced an endpoint's job."""
+    record = job_folder.read()
+    if not (record.is_shared and record.endpoint and record.name == name):  # An id means one job for good.
+        return job_folder
+    site = Site(record.endpoint, record.store)
+    # The saves may be readable even if RunPod is down, or the endpoint is gone.
+    with contextlib.suppress(JobError), contextlib.closing(JobSearch(services, site, name)) as search:
+        job_folder = search.latest()
+        search.catch_up(job_folder)
+    return job_folder
+
+
+def _recorded_job(services: Services, job_folder: JobFolder, name: str) -> NamedJob:
+    job_folder = _current_job(services, job_folder, name)
     with contextlib.closing(Job(services, job_folder)) as job:
         job.refresh()
         record = job_folder.read()
