@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from lorapod.client import deletion, deploy, endpoint_code, uploads
+from lorapod.client import deletion, deploy, endpoint_code, sent_photos, uploads
 from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deletion_target import find_target
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
-from lorapod.client.generation.history import forget_old
 from lorapod.client.generation.offers import propose_generation
+from lorapod.client.generation_history import forget_old
 from lorapod.client.job import Job, end_job
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
@@ -87,6 +87,7 @@ class Client:
         """Close the connections to RunPod. The jobs keep running, and the client can still be used."""
         self.services.close()
 
+    @sent_photos.forgetting_on_error()
     def prepare(
         self,
         request: dict[str, Any],
@@ -217,6 +218,7 @@ class Client:
         request = with_defaults(self.services, request, answers, endpoint=None, forced_model=forced_model)
         return request, answers.warnings
 
+    @sent_photos.forgetting_on_error()
     def submit(self, offer: Offer) -> Job:
         """Start the job. Remote jobs are billed from here on.
 
@@ -245,11 +247,14 @@ class Client:
                 return duplicate
             job_folder = self._history.add(record, requests)
         job = Job(self.services, job_folder)
-        if not offer.stored_result:
-            job.start()
-            if any(run.share_at for run in job_folder.read().runs):
-                offer.warnings.append(_NOT_SHARED)
-        uploads.keep_copies(job_folder, offer.files)
+        try:
+            if not offer.stored_result:
+                job.start()
+                if any(run.share_at for run in job_folder.read().runs):
+                    offer.warnings.append(_NOT_SHARED)
+            uploads.keep_copies(job_folder, offer.files)
+        finally:
+            sent_photos.forget_if_not_needed(job_folder, job.store)
         return job
 
     def find_duplicate(self, offer: Offer) -> Job | None:
@@ -586,6 +591,7 @@ class Client:
         with contextlib.closing(JobSearch(self.services, self._site(endpoint, store), name)) as search:
             job_folder = search.latest()
             search.catch_up(job_folder)
+            search.require_not_deleted(job_folder)
         return Job(self.services, job_folder)
 
     def _learn_of_other_clients(self, offer: Offer) -> str:

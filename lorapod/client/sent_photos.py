@@ -1,22 +1,50 @@
 """How long this computer keeps the copy of a dataset that it has sent.
 
-A job that has not finished needs it for its next run. After that it serves only to train further, and is kept only
-beside the user's own photos. So an app that deletes an upload once it is submitted is left with no copy.
+A job that has not finished needs it for its next run, unless an endpoint's job has it in its store. After that it
+serves only to train further, and is kept only beside the user's own photos. So an app is left with no copy.
 """
 
 import contextlib
 import os
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from lorapod.client import uploads
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_records import JobRecord
+from lorapod.client.job_store import JobStore
 from lorapod.client.upload.request import is_remote_source
 from lorapod.core.errors import JobError
 from lorapod.core.validation import as_list
+from lorapod.formats.submission import inline_key
 
 _INLINE = "dataset_files"
+
+
+@contextlib.contextmanager
+def forgetting_on_error() -> Iterator[None]:
+    """Keep an error's traceback from holding a draft or an offer, whose temporary folder has a copy of the dataset."""
+    try:
+        yield
+    except JobError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def forget_if_not_needed(job_folder: JobFolder, store: Callable[[], JobStore]) -> None:
+    """Do what `forget_unless_at_hand` does, for an endpoint's job that has ended or has its dataset in the store.
+
+    Another server may take the job to its end and delete it, and this one would never learn of that.
+    """
+    with contextlib.suppress(JobError):
+        record = job_folder.read()
+        params = job_folder.read_requests().asked.get("params") or {}
+        if not record.is_shared or _has_original(params, Path(record.cwd)):
+            return
+        if record.has_ended or not record.has_inline_dataset or store().keys(f"{inline_key(record.digest)}*"):
+            forget_unless_at_hand(job_folder, record)
 
 
 def forget_unless_at_hand(job_folder: JobFolder, record: JobRecord) -> None:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lorapod.client import submissions
 from lorapod.client.drivers.endpoint import EndpointDriver
-from lorapod.client.generation.history import forget_old
+from lorapod.client.generation_history import forget_old
 from lorapod.client.generation_lifecycle import GenerationLifecycle
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord, JobRequests, JobRun
@@ -23,7 +23,7 @@ from lorapod.client.store_access import StoreAccess
 from lorapod.client.submissions import Submissions
 from lorapod.client.webhooks import WebhookDelivery, text_at
 from lorapod.config.request_fields import JobName
-from lorapod.core.errors import JobError
+from lorapod.core.errors import JobError, Reason
 from lorapod.core.file_names import disk_name
 from lorapod.core.settings import absolute_path
 from lorapod.core.validation import format_value
@@ -120,10 +120,17 @@ class JobSearch:
             "invalid_request",
             f"The store {self._site.store.url} has no job named {self._name}. Check the name and --store. A job that "
             "was sent without lorapod's client appears there once a worker has taken it.",
+            Reason.NO_SUCH_JOB,
         )
 
     def catch_up(self, job_folder: JobFolder, *, after_delivery: bool = False) -> None:
         catch_up(self._services, job_folder, lambda: self._store, after_delivery=after_delivery)
+
+    def require_not_deleted(self, job_folder: JobFolder) -> None:
+        """Raise if `catch_up` has found the job deleted, so that every server answers as one with an empty home."""
+        if job_folder.read().is_deleted:
+            message = f"{self._name} was deleted from {self._site.store.url}."
+            raise JobError("invalid_request", message, Reason.NO_SUCH_JOB)
 
     def before_submit(self, offer: Offer) -> str:
         """Bring the offer's job into the history if any client has sent it, and return its latest submission's key.
@@ -218,6 +225,7 @@ def job_of_delivery(services: Services, site: Site, delivery: WebhookDelivery, n
     with contextlib.closing(JobSearch(services, site, name)) as search:
         job_folder = search.latest(ended_id=delivery.runpod_id)
         search.catch_up(job_folder, after_delivery=True)
+        search.require_not_deleted(job_folder)
     record = job_folder.read()
     if record.state == "paused":  # The handler then fails, and RunPod calls it again.
         raise JobError("runpod", f"{name} is paused, and could not be sent again. {record.detail}")

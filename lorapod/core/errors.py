@@ -34,6 +34,7 @@ class Reason(enum.StrEnum):
 
     GPU_OUT_OF_MEMORY = "gpu_out_of_memory"
     LORA_NOT_STORED = "lora_not_stored"  # the only copy is on the worker's disk
+    NO_SUCH_JOB = "no_such_job"  # only a client reports this one
 
 
 class JobError(Exception):

@@ -64,8 +64,9 @@ def set_up(guide):
 
 
 def test_every_example_has_a_guide_that_is_run():
-    assert {path.stem for path in (ROOT / "examples").iterdir()} == set(DATA)
-    assert {path.stem for path in (ROOT / "docs" / "guides").iterdir()} == set(DATA)
+    guides = {*DATA, "app"}  # tests/end_to_end/test_example_app.py runs the app.
+    assert {path.stem for path in (ROOT / "examples").glob("*.*")} == guides
+    assert {path.stem for path in (ROOT / "docs" / "guides").iterdir()} == guides
 
 
 @pytest.mark.parametrize("guide", DATA)
