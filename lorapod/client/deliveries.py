@@ -3,7 +3,7 @@
 import contextlib
 
 from lorapod.client.drivers.endpoint import EndpointDriver
-from lorapod.client.generation.history import forget_old
+from lorapod.client.generation_history import forget_old
 from lorapod.client.generation_lifecycle import GenerationLifecycle
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRequests
@@ -28,6 +28,7 @@ def job_of_delivery(services: Services, site: Site, delivery: WebhookDelivery, n
     with contextlib.closing(JobSearch(services, site, name)) as search:
         job_folder = search.latest(ended_id=delivery.runpod_id)
         search.catch_up(job_folder, after_delivery=True)
+        search.require_not_deleted(job_folder)
     record = job_folder.read()
     if record.state == "paused":  # The handler then fails, and RunPod calls it again.
         raise JobError("runpod", f"{name} is paused, and could not be sent again. {record.detail}")

@@ -1,12 +1,13 @@
 """How long this computer keeps the copy of a dataset that it has sent.
 
 A job that has not finished needs it for its next run, unless that can take it from the store. Otherwise it is kept only
-beside the user's own photos. So an app that deletes an upload once it is submitted is left with no copy.
+beside the user's own photos. So an app is left with no copy.
 """
 
 import contextlib
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,27 @@ from lorapod.formats.records import INPUT_PREFIX
 from lorapod.formats.submission import inline_key
 
 _INLINE = "dataset_files"
+
+
+@contextlib.contextmanager
+def forgetting_on_error() -> Iterator[None]:
+    """Keep an error's traceback from holding a draft or an offer, whose temporary folder has a copy of the dataset."""
+    try:
+        yield
+    except JobError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def forget_if_not_needed(job_folder: JobFolder, store: Callable[[], JobStore]) -> None:
+    """Do what `forget_unless_at_hand` does, for an endpoint's job that has ended or has its dataset in the store.
+
+    Another server may take the job to its end and delete it, and this one would never learn of that.
+    """
+    with contextlib.suppress(JobError):
+        record = job_folder.read()
+        if record.is_shared:
+            forget_unless_at_hand(job_folder, record, if_stored_in=None if record.has_ended else store)
 
 
 def forget_unless_at_hand(

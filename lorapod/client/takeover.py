@@ -19,7 +19,7 @@ from lorapod.client.store_access import StoreAccess
 from lorapod.client.submissions import Submissions
 from lorapod.client.webhooks import text_at
 from lorapod.config.request_fields import JobName
-from lorapod.core.errors import JobError
+from lorapod.core.errors import JobError, Reason
 from lorapod.core.file_names import disk_name
 from lorapod.core.settings import absolute_path
 from lorapod.core.validation import format_value
@@ -95,6 +95,7 @@ class JobSearch:
                 f"The store {self._site.store.url} has no job named {self._name}. Unless it was deleted, check the "
                 "name and --store. A job that was sent without lorapod's client appears there once a worker has "
                 "taken it.",
+                Reason.NO_SUCH_JOB,
             )
         return job_folder
 
@@ -128,6 +129,12 @@ class JobSearch:
 
     def catch_up(self, job_folder: JobFolder, *, after_delivery: bool = False) -> None:
         catch_up(self._services, job_folder, lambda: self._store, after_delivery=after_delivery)
+
+    def require_not_deleted(self, job_folder: JobFolder) -> None:
+        """Raise if `catch_up` has found the job deleted, so that every server answers as one with an empty home."""
+        if job_folder.read().is_deleted:
+            message = f"{self._name} was deleted from {self._site.store.url}."
+            raise JobError("invalid_request", message, Reason.NO_SUCH_JOB)
 
     def before_submit(self, offer: Offer, *, is_new_here: bool) -> str:
         """Bring the offer's job into the history if any client has sent it, and return its latest submission's key.

@@ -31,11 +31,11 @@ def test_neither_a_late_delivery_nor_the_sender_brings_a_deleted_job_back(world,
     world.queue.jobs["job1"].get("output", {})["job_name"] = "n"
     delete(world)
 
-    for server in ("second", "third"):
-        with pytest.raises(JobError, match="has no job named n"):
+    for server in ("first", "second", "third"):
+        with pytest.raises(JobError) as raised:
             handle(world, delivery(world, 1), server)
-        assert world.client(server).jobs() == []
-    assert handle(world, delivery(world, 1), "first").has_ended
+        assert raised.value.reason == "no_such_job"
+    assert world.client("second").jobs() == world.client("third").jobs() == []
     assert first.wait(60).has_ended
     assert (world.store.files, open_runs(world), len(world.queue.accepted)) == ({}, [], 1)
 
@@ -124,6 +124,9 @@ def test_a_sender_that_follows_no_job_keeps_no_photos_once_its_run_has_ended(wor
 
     if learns_from == "guard":
         world.run_guard()
+    elif state == "deleted":
+        with pytest.raises(JobError, match="was deleted"):
+            handle(world, delivery(world, 1), "first")
     else:
         handle(world, delivery(world, 1), "first")
     assert marked_files(Path("first"), marks) == []

@@ -80,6 +80,7 @@ def test_the_store_is_checked_before_every_upload_and_a_refusal_is_not_remembere
         client.submit(offers[0])
     world.store.is_down = False
     client.submit(offers[0])
+    world.store.files.clear()  # The world's store is one name's folder.
 
     def refuse(allow_public):
         raise JobError("invalid_request", "Anyone can read the store.")
