@@ -97,17 +97,21 @@ def test_nothing_is_sent_to_a_public_store_unless_it_is_allowed(laptop, monkeypa
 def test_the_dataset_leaves_the_store_with_the_fetch_and_returns_for_more_steps(laptop, monkeypatch):
     laptop.cloud.has_workers = False
     monkeypatch.setattr(request, "INLINE_BYTES", 0)
+
+    def inputs():
+        return {key: data for key, data in laptop.store.files().items() if not key.startswith("resume/sent-")}
+
     job = laptop.submit("endpoint")
-    uploaded = laptop.store.files()
+    uploaded = inputs()
     assert [key[:13] for key in uploaded] == ["resume/input-"]
     job.fetch()
-    assert laptop.store.files() == uploaded
+    assert inputs() == uploaded
 
     (record_file,) = Client().services.home.glob(f"jobs/{job.id}/job.json")
     result = {"status": "success", "finished": True, "steps_done": 6, "loras": [], "samples": []}
     ending = {"state": "finished", "runs": [], "result": result}
     record_file.write_text(json.dumps(json.loads(record_file.read_text()) | ending))
     job.fetch()
-    assert laptop.store.files() == {}
+    assert inputs() == {}
     job.resume(steps=9)
-    assert laptop.store.files() == uploaded
+    assert inputs() == uploaded

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lorapod.client.services import Services
 from lorapod.client import doctor
 from lorapod.client.container import weights_gb
 from lorapod.client.job_needs import JobNeeds
@@ -82,7 +83,7 @@ def test_a_token_that_lacks_only_turbo_is_told_before_anything_starts(hub):
     def check(params):
         env = {"HF_ENDPOINT": hub.url}
         job = JobNeeds.of({"model": MODEL.key, "params": params}, env)
-        return check_hub_access(job, env, cache=None, token_fix="Set")
+        return check_hub_access(Services(), job, env, cache=None, token_fix="Set")
 
     with pytest.raises(JobError, match=f"{TURBO} is gated.*sample.distilled.*Nothing was started"):
         check({})

@@ -55,7 +55,7 @@ def test_a_cancel_a_bad_request_and_a_following_job(request_for, tmp_path, monke
     with RunPodQueue() as queue, queue.worker(tmp_path / "log") as worker:
         queue.submit("cancelled", request_for(steps=10**6, name="cancelled", seed=7, sample_prompts=[]))
         update = training(queue, "cancelled")[0]
-        timed = {"seconds_per_step", "eta_seconds", "usd", "stored_step", "unstored_seconds"}
+        timed = {"seconds_per_step", "eta_seconds", "usd", "stored_step", "unstored_seconds", "fraction", "previews"}
         assert update.keys() == {"job_name", "phase", "step", "steps_total", "loss", "tracking_url", *timed}
         running = trainers(worker)
         assert any("run.py" in " ".join(process.cmdline()) for process in running)
