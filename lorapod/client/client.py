@@ -1,14 +1,13 @@
 """The entry point of the Python API."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from lorapod.client import deletion, deploy, endpoint_code, sent_photos, uploads
+from lorapod.client import deletion, deploy, sent_photos, uploads
 from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
 from lorapod.client.deletion_target import find_target
@@ -16,42 +15,35 @@ from lorapod.client.deliveries import job_of_delivery
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
-from lorapod.client.generation.offers import propose_generation
 from lorapod.client.generation_history import forget_old
 from lorapod.client.job import Job, end_job
 from lorapod.client.job_folders import JobFolder, JobHistory
-from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
+from lorapod.client.job_records import JobRecord, JobRequests, Where
 from lorapod.client.offer import Offer
-from lorapod.client.offers.endpoint import endpoint_offer
-from lorapod.client.offers.local import local_offer
 from lorapod.client.offers.new_prompts import point_to_generate
-from lorapod.client.offers.pod import pod_offer
 from lorapod.client.offers.stored_job import compare_with_store
 from lorapod.client.picture_download import error_of
-from lorapod.client.pod_options import AUTO, parse_options
-from lorapod.client.proposal import Proposal, propose_place, require_set_up
+from lorapod.client.pod_discovery import record_unknown_pods
+from lorapod.client.pod_options import parse_options
+from lorapod.client.proposal import Proposal
+from lorapod.client.proposing import check_arguments, make_proposal, path_to_text
 from lorapod.client.questions import AssumedAnswers, Questions
 from lorapod.client.services import Services
 from lorapod.client.shared_lifecycle import renew_links
 from lorapod.client.status import Status
-from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
 from lorapod.client.takeover import JobSearch, Site, find_site
-from lorapod.client.webhooks import WebhookDelivery, check_webhook
-from lorapod.config.link_lists import as_source
+from lorapod.client.webhooks import WebhookDelivery
+from lorapod.client.worker_inputs import prepare_worker
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
 from lorapod.core.results import Result
-from lorapod.core.settings import absolute_path, read_forced_params
+from lorapod.core.settings import absolute_path
 from lorapod.core.suggestions import did_you_mean
-from lorapod.core.validation import format_value, is_oversized
-from lorapod.formats.generated_folder import SHARED_NAME
-from lorapod.formats.pod_order import JobAction, PodOrder
-from lorapod.formats.records import INPUT_PREFIX
-from lorapod.run_state.fingerprint import digest
-from lorapod.runpod_api.rest import Pod
+from lorapod.core.validation import format_value
+from lorapod.formats.pod_order import JobAction
 
 _REFRESH_THREADS = 8
 _NOT_SHARED = (
@@ -118,7 +110,7 @@ class Client:
             JobError: The request, the dataset or the store cannot be used, or the job does not fit the GPU. Or
                 it has no model, or neither captions nor a trigger word, or its name is another job's in the store.
         """
-        proposal = self._propose(request, endpoint, pod, out, Questions(), webhook=webhook)
+        proposal = make_proposal(self.services, request, endpoint, pod, out, Questions(), webhook=webhook)
         return self._compared_with_earlier_jobs(proposal).offers[0]
 
     def propose(
@@ -136,8 +128,8 @@ class Client:
 
         `name` is for a request that has none. Unlike the request's own, it does not make the job a different one.
         """
-        proposal = self._propose(
-            request, endpoint, pod, out, questions, name=name, may_choose_place=True, webhook=webhook
+        proposal = make_proposal(
+            self.services, request, endpoint, pod, out, questions, name=name, may_choose_place=True, webhook=webhook
         )
         return self._compared_with_earlier_jobs(proposal)
 
@@ -194,10 +186,10 @@ class Client:
         Raises:
             JobError: The request was refused, or has failed.
         """
-        _check_arguments(request, endpoint, pod)
+        check_arguments(request, endpoint, pod)
         return caption_dataset(
             self.services,
-            map_leaves(request, _path_to_text),
+            map_leaves(request, path_to_text),
             endpoint=endpoint and endpoint.strip(),
             pod=pod,
             out=out,
@@ -209,7 +201,7 @@ class Client:
     def quote(self, request: dict[str, Any], *, endpoint: str | None = None, pod: str | None = None) -> Offer:
         """Quote a request as if it were a new job, and assume what it leaves open. The offer is only for showing."""
         answers = AssumedAnswers()
-        (offer,) = self._propose(request, endpoint, pod, None, answers).offers
+        (offer,) = make_proposal(self.services, request, endpoint, pod, None, answers).offers
         offer.warnings += answers.warnings
         return offer
 
@@ -240,7 +232,7 @@ class Client:
             return duplicate
         if offer.action == "generate":
             return self._submit_generation(offer)
-        self._prepare_worker(offer)
+        prepare_worker(self.services, offer)
 
         record = _new_record(offer, self.services.clock.now())
         record.submission_key = submission_key
@@ -440,72 +432,6 @@ class Client:
         """
         return deploy.apply_deployment(self.services, deployment)
 
-    def _propose(
-        self,
-        request: dict[str, Any],
-        endpoint: str | None,
-        pod: str | None,
-        out: Path | str | None,
-        questions: Questions,
-        *,
-        name: str | None = None,
-        may_choose_place: bool = False,
-        webhook: str | None = None,
-    ) -> Proposal:
-        _check_arguments(request, endpoint, pod)
-        if webhook is not None:
-            check_webhook(webhook, endpoint)
-            proposal = self._propose(request, endpoint, pod, out, questions, name=name)
-            proposal.offers[0].webhook = webhook
-            return proposal
-        services = self.services
-        endpoint = endpoint and endpoint.strip()
-        original = map_leaves(request, _path_to_text)
-        require_supported_request(original)
-        options = parse_options(original.get("runpod"))
-        if pod and pod.lower() != AUTO:
-            options = parse_options((original.get("runpod") or {}) | {"gpu": pod})
-        if original.get("action") == "generate":
-            return propose_generation(
-                services,
-                original,
-                options,
-                questions,
-                endpoint=endpoint,
-                is_on_pod=bool(pod),
-                out=out,
-                may_choose_place=may_choose_place,
-            )
-        forced_params = read_forced_params(options.env) if pod else services.settings.forced_params
-        forced_model = None if endpoint else forced_params.get("model")
-        if may_choose_place and not (pod or endpoint):
-            require_set_up(services.settings, original)
-        original = with_defaults(services, original, questions, endpoint=endpoint, forced_model=forced_model)
-        request = copy.deepcopy(original)
-        request.pop("runpod", None)
-        params = request.get("params") or {}
-        if name and not params.get("name"):
-            request["params"] = params | {"name": name}
-
-        if pod:
-            proposal = Proposal([pod_offer(services, request, out, options, questions)])
-        elif endpoint:
-            proposal = Proposal([endpoint_offer(services, request, out, endpoint, questions)])
-        elif may_choose_place:
-            proposal = propose_place(services, request, out, options, questions)
-        else:
-            proposal = Proposal([local_offer(services, request, out, questions)])
-
-        for offer in proposal.offers:
-            if options.model_fields_set and offer.where != "pod":
-                offer.warnings.append("The runpod block was ignored, because it applies only to jobs on a pod (--pod).")
-            trigger_word = offer.sent["params"].get("trigger_word")
-            if trigger_word and not params.get("trigger_word"):
-                original["params"] = (original.get("params") or {}) | {"trigger_word": trigger_word}
-            offer.asked = original
-            offer.digest = _offer_digest(offer)
-        return proposal
-
     def _compared_with_earlier_jobs(self, proposal: Proposal) -> Proposal:
         """Find out whether a remote job would train anything new, or be refused, before it is paid for."""
         offer = proposal.offers[0]
@@ -541,7 +467,7 @@ class Client:
         history = self._histories["generate"]
         now = self.services.clock.now()
         try:
-            self._prepare_worker(offer)
+            prepare_worker(self.services, offer)
             with history.locked_for_adding():
                 forget_old(history, now)
                 job_folder = next((folder for folder, _ in history.named(offer.name)), None) or history.add(
@@ -553,35 +479,6 @@ class Client:
         job = Job(self.services, job_folder)
         job.start()
         return job
-
-    def _prepare_worker(self, offer: Offer) -> None:
-        """Give a remote worker its input files and its code."""
-        if not (offer.costs_money or (offer.action == "generate" and offer.files)):
-            return
-        self._upload_inputs(offer)
-        if offer.endpoint and offer.updates_endpoint:
-            offer.warnings += endpoint_code.update_code(self.services, offer.endpoint)
-
-    def _upload_inputs(self, offer: Offer) -> None:
-        """Check that this computer can read the store, and upload the input files that the store lacks."""
-        folder = SHARED_NAME if offer.action == "generate" else offer.name
-        with contextlib.closing(self.services.open_store(offer.store, folder)) as store:
-            allow_public = offer.sent["params"].get("allow_public_store")
-
-            def check_store() -> list[str]:
-                warnings = store.check_access()
-                store.require_private(allow_public=allow_public)
-                return warnings
-
-            if not offer.files:  # A worker checks the store again before it writes anything there.
-                question = ("store", offer.store.model_dump_json(), allow_public)
-                offer.warnings += self.services.recent.get(question, check_store)
-                return
-            offer.warnings += check_store()
-            stored_keys = store.keys(f"{INPUT_PREFIX}*")
-            new_files = {key: path for key, path in offer.files.items() if key not in stored_keys}
-            if new_files:
-                store.put(new_files)
 
     def _site(self, endpoint: str, store: str | None) -> Site:
         if (endpoint, store) not in self._sites:  # RunPod allows few look-ups in a minute.
@@ -599,8 +496,7 @@ class Client:
 
     def _learn_of_other_clients(self, offer: Offer, *, is_new_here: bool) -> str:
         """Record the offer's job if another client has sent it. Return the key of its latest submission, if any."""
-        has_chosen_name = (offer.asked.get("params") or {}).get("name")
-        if not (offer.endpoint and offer.action == "train" and has_chosen_name):
+        if not (offer.endpoint and offer.action == "train" and _has_chosen_name(offer)):
             return ""
         try:
             with contextlib.closing(JobSearch(self.services, Site(offer.endpoint, offer.store), offer.name)) as search:
@@ -625,53 +521,16 @@ class Client:
             pods = [pod for pod in self.services.rest.pods() if order_of(pod)]
             if not pods:
                 return
-            for action in {order.action for _, order in self._unknown_pods(pods)}:
-                history = self._histories[action]
-                with history.locked_for_adding(is_urgent=True):
-                    for pod, order in self._unknown_pods(pods):
-                        if order.action == action:
-                            history.add(self._record_for_pod(pod, order), JobRequests())
+            record_unknown_pods(self.services, self._histories, pods)
             for job in self.jobs() + self.jobs("generate"):
                 job.remove_stray_pods(pods)
         except JobError as error:
             self.trouble = str(error)
 
-    def _unknown_pods(self, pods: list[Pod]) -> list[tuple[Pod, PodOrder]]:
-        records = [record for history in self._histories.values() for _, record in history.entries()]
-        known_tokens = {run.token for record in records for run in record.runs}
-        orders = [(pod, order_of(pod)) for pod in pods]
-        return [(pod, order) for pod, order in orders if order and order.run not in known_tokens]
-
-    def _record_for_pod(self, pod: Pod, order: PodOrder) -> JobRecord:
-        """Build the record of a job that another computer started, from what its pod shows."""
-        run = JobRun(
-            token=order.run,
-            sent=order.created,
-            id=pod.id,
-            order=order,
-            gpu=pod.gpu.id,
-            usd_per_hour=pod.cost or order.usd_per_hour,
-            heard=self.services.clock.now(),  # The start timeout is left to the client that started the pod.
-            from_step=order.from_step,
-        )
-        volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
-        return JobRecord(
-            action=order.action,
-            name=order.name,
-            model=order.model,
-            where="pod",
-            store=resolve_store(self.services, order.store, volume),
-            out=str(absolute_path("output")),
-            created=order.created,
-            began=order.created,
-            state="running",
-            runs=[run],
-        )
-
 
 def as_generation(request: dict[str, Any], endpoint: str | None, pod: str | None) -> dict[str, Any]:
     """Return the request of a call of `generate`, as `prepare` takes it."""
-    _check_arguments(request, endpoint, pod)
+    check_arguments(request, endpoint, pod)
     return request | {"action": "generate"}
 
 
@@ -682,26 +541,9 @@ def generated_result(offer: Offer, result: Result) -> Result:
     return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
 
 
-def _check_arguments(request: object, endpoint: str | None, pod: str | None) -> None:
-    if not isinstance(request, dict) or is_oversized(request):
-        raise JobError(
-            "invalid_request", 'The request must be a small object, such as {"model": ..., "params": {...}}.'
-        )
-    if endpoint is not None and pod is not None:
-        raise JobError(
-            "invalid_request", "A job runs either on an endpoint or on a pod. Pass only one of --endpoint and --pod."
-        )
-    if any(value is not None and not value.strip() for value in (endpoint, pod)):
-        raise JobError("invalid_request", "--endpoint or --pod is empty. Give the flag a value, or leave the flag out.")
-
-
 def _has_chosen_name(offer: Offer) -> bool:
     """Tell whether the request names its job. The offer's digest then includes the name."""
     return bool((offer.asked.get("params") or {}).get("name"))
-
-
-def _path_to_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _new_record(offer: Offer, now: float) -> JobRecord:
@@ -731,20 +573,3 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         record.result = offer.stored_result
         record.quote = offer.quote | {"seconds": sum(offer.quote["parts"].values())}  # for `Job.quote_resume`
     return record
-
-
-def _offer_digest(offer: Offer) -> str:
-    """Return a digest that is equal for two offers of the same job.
-
-    The name, the price and the cap are generated or looked up for each offer, so they count only if the user gave
-    them. The time limit never counts, because the day's price may shorten it.
-    """
-    user_keys = {key for key, value in (offer.asked.get("params") or {}).items() if value is not None}
-    generated_keys = ({"name", "usd_per_hour", "max_cost_usd"} - user_keys) | {"max_seconds", "metadata"}
-    params = {key: value for key, value in offer.sent["params"].items() if key not in generated_keys}
-    if "dataset_path" in params:  # The same links are the same job when they have been signed again.
-        params["dataset_path"] = as_source(params["dataset_path"])
-    if "datasets" in params:
-        params["datasets"] = [entry | {"path": as_source(entry["path"])} for entry in params["datasets"]]
-    local_inputs = [str(Path.cwd()), offer.dataset] if offer.where == "local" else None
-    return digest([offer.model, params, offer.where, offer.endpoint, offer.asked.get("runpod"), local_inputs])

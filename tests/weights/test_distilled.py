@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.client.services import Services
 from lorapod.client import doctor
 from lorapod.client.container import weights_gb
 from lorapod.client.job_needs import JobNeeds
 from lorapod.client.offers.hub_access import check_hub_access
+from lorapod.client.services import Services
 from lorapod.config.job_file import parse_process
 from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params
