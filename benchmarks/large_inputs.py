@@ -15,10 +15,10 @@ from PIL import Image
 from benchmarks.intake import peak_mebibytes
 from lorapod.client.upload.resize import shrink_image
 from lorapod.config.schema import DatasetConfig, ValidationConfig
-from lorapod.data import images
 from lorapod.data.holdout import with_holdout
 from lorapod.data.items import Item, ScannedDataset
-from lorapod_trainer.views import View
+from lorapod.data.media import images
+from lorapod.data.views import View
 
 MEMORY_TARGET = 1200  # MiB, however many threads read
 TIME_TARGET = 8  # for four times the frames, where quadratic would be 16

@@ -14,7 +14,9 @@ import lorapod
 from lorapod.cli.flags import (
     DetachFlag,
     EndpointFlag,
+    JobEndpointFlag,
     JobNameArgument,
+    JobStoreFlag,
     JsonFlag,
     LogsFlag,
     OutFlag,
@@ -25,11 +27,13 @@ from lorapod.cli.flags import (
     with_request_flags,
 )
 from lorapod.cli.generate_flags import GenerateFlags
+from lorapod.cli.repeated_flags import StrictGroup
 
 if TYPE_CHECKING:
     from lorapod.cli.terminal import ExitCode, Terminal
 
 app = typer.Typer(
+    cls=StrictGroup,
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -100,6 +104,9 @@ def train(
     endpoint: EndpointFlag = None,
     pod: PodFlag = None,
     image: Annotated[str | None, value_option("IMAGE", "Your own image. Default: $LORAPOD_IMAGE, or stock.")] = None,
+    webhook: Annotated[
+        str | None, value_option("URL", "With --endpoint: an address that RunPod calls when a run of the job ends.")
+    ] = None,
     out: OutFlag = None,
     yes: YesFlag = False,
     detach: DetachFlag = False,
@@ -115,7 +122,16 @@ def train(
 
     _run(
         lambda terminal: run_train(
-            terminal, flags, endpoint=endpoint, pod=pod, image=image, out=out, yes=yes, detach=detach, logs=logs
+            terminal,
+            flags,
+            endpoint=endpoint,
+            pod=pod,
+            image=image,
+            webhook=webhook,
+            out=out,
+            yes=yes,
+            detach=detach,
+            logs=logs,
         ),
         as_json=as_json,
         flags=flags,
@@ -174,11 +190,44 @@ def demo(yes: YesFlag = False) -> None:
 
 @app.command()
 @with_request_flags
-def inspect(flags: RequestFlags, as_json: JsonFlag = False) -> None:
+def inspect(
+    flags: RequestFlags,
+    save: Annotated[
+        Path | None, value_option("DIR", "Write each item to DIR as the model will see it, with its final caption.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Check a dataset, and show its files, sizes and captions."""
     from lorapod.cli.commands.inspect import run_inspect
 
-    _run(lambda terminal: run_inspect(terminal, flags), as_json=as_json, flags=flags)
+    _run(lambda terminal: run_inspect(terminal, flags, save), as_json=as_json, flags=flags)
+
+
+@app.command()
+@with_request_flags
+def caption(
+    flags: RequestFlags,
+    overwrite: Annotated[bool, Option("--overwrite", help="Also replace the captions that exist.")] = False,
+    endpoint: EndpointFlag = None,
+    pod: Annotated[str | None, Option(hidden=True)] = None,  # so that its refusal can name the fix
+    out: Annotated[Path | None, value_option("DIR", "Write the captions to DIR. Default: beside the images.")] = None,
+    yes: YesFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a caption beside each image that has none, for you to review before training.
+
+    Give --trigger-word, and for a style --caption-for style. Without --endpoint, it needs a GPU in this computer.
+    It takes the flags of `train`, and ignores those that are not about the dataset or the limits.
+    """
+    from lorapod.cli.commands.caption import run_caption
+
+    _run(
+        lambda terminal: run_caption(
+            terminal, flags, endpoint=endpoint, pod=pod, out=out, overwrite=overwrite, yes=yes
+        ),
+        as_json=as_json,
+        flags=flags,
+    )
 
 
 @app.command()
@@ -204,6 +253,16 @@ def models(as_json: JsonFlag = False) -> None:
     from lorapod.cli.commands.inspect import run_models
 
     _run(run_models, as_json=as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of every action's request, progress, result and failure."""
+    import json
+
+    from lorapod.formats.contract.json_schema import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=1))
 
 
 @app.command()
@@ -305,22 +364,36 @@ def jobs(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def watch(name: JobNameArgument = None, out: OutFlag = None, logs: LogsFlag = False, as_json: JsonFlag = False) -> None:
+def watch(
+    name: JobNameArgument = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
+    out: OutFlag = None,
+    logs: LogsFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Show a job's progress, and download its LoRA when it ends.
 
     Ctrl-C stops watching, and leaves the job running.
     """
     from lorapod.cli.commands.train import run_watch
 
-    _run(lambda terminal: run_watch(terminal, name, out=out, logs=logs), as_json=as_json)
+    _run(
+        lambda terminal: run_watch(terminal, name, endpoint=endpoint, store=store, out=out, logs=logs), as_json=as_json
+    )
 
 
 @app.command()
-def saves(name: JobNameArgument = None, as_json: JsonFlag = False) -> None:
+def saves(
+    name: JobNameArgument = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
     """List the LoRAs that a job has saved, one for each step."""
     from lorapod.cli.commands.saves import run_saves
 
-    _run(lambda terminal: run_saves(terminal, name), as_json=as_json)
+    _run(lambda terminal: run_saves(terminal, name, endpoint=endpoint, store=store), as_json=as_json)
 
 
 @app.command()
@@ -330,6 +403,8 @@ def pull(
         list[str] | None, value_option("N", "Download only the save of this step, or of several, such as 1000,1500.")
     ] = None,
     all_saves: Annotated[bool, Option("--all", help="Also download every save.")] = False,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     out: OutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -341,9 +416,12 @@ def pull(
     from lorapod.cli.commands.saves import run_pull_saves
 
     if step is None and not all_saves:
-        _run(lambda terminal: run_pull(terminal, name, out=out), as_json=as_json)
+        _run(lambda terminal: run_pull(terminal, name, endpoint=endpoint, store=store, out=out), as_json=as_json)
     _run(
-        lambda terminal: run_pull_saves(terminal, name, step_texts=step, all_saves=all_saves, out=out), as_json=as_json
+        lambda terminal: run_pull_saves(
+            terminal, name, endpoint=endpoint, store=store, step_texts=step, all_saves=all_saves, out=out
+        ),
+        as_json=as_json,
     )
 
 
@@ -375,12 +453,28 @@ def publish(
 def cancel(
     name: JobNameArgument = None,
     force: Annotated[bool, Option("--force", help="Stop at once. Whatever is not in the store yet is lost.")] = False,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Save a checkpoint, stop the job, and remove its pod if it has one."""
     from lorapod.cli.commands.jobs import run_cancel
 
-    _run(lambda terminal: run_cancel(terminal, name, force=force), as_json=as_json)
+    _run(lambda terminal: run_cancel(terminal, name, endpoint=endpoint, store=store, force=force), as_json=as_json)
+
+
+@app.command()
+def delete(
+    name: Annotated[str, typer.Argument(help="The job's name or id.", show_default=False)],
+    endpoint: Annotated[str | None, value_option("ID", "For a job that was started elsewhere: its endpoint.")] = None,
+    store: Annotated[str | None, value_option("URL", "For a job that was started elsewhere: its store.")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stop a job, and delete its LoRAs and all its other files, in its store and on this computer."""
+    from lorapod.cli.commands.delete import run_delete
+
+    _run(lambda terminal: run_delete(terminal, name, endpoint=endpoint, store=store, yes=yes), as_json=as_json)
 
 
 @app.command()
@@ -392,6 +486,8 @@ def resume(
     max_cost_usd: Annotated[
         float | None, value_option("USD", "The new spending cap in dollars, including what the job has already cost.")
     ] = None,
+    endpoint: JobEndpointFlag = None,
+    store: JobStoreFlag = None,
     yes: YesFlag = False,
     detach: DetachFlag = False,
     logs: LogsFlag = False,
@@ -402,7 +498,15 @@ def resume(
 
     _run(
         lambda terminal: run_resume(
-            terminal, name, steps=steps, max_cost_usd=max_cost_usd, yes=yes, detach=detach, logs=logs
+            terminal,
+            name,
+            endpoint=endpoint,
+            store=store,
+            steps=steps,
+            max_cost_usd=max_cost_usd,
+            yes=yes,
+            detach=detach,
+            logs=logs,
         ),
         as_json=as_json,
     )

@@ -1,51 +1,55 @@
 """The entry point of the Python API."""
 
 import contextlib
-import copy
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from lorapod.client import deploy, endpoint_code, uploads
+from lorapod.client import deletion, deploy, sent_photos, uploads
+from lorapod.client.captioning.run import CaptionOffer, caption_dataset
 from lorapod.client.defaults import default_model, with_defaults
+from lorapod.client.deletion_target import find_target
+from lorapod.client.deliveries import job_of_delivery
 from lorapod.client.deploy import Deployment
 from lorapod.client.doctor import Check, Doctor
 from lorapod.client.drivers.pod import order_of
-from lorapod.client.generation.history import forget_old
-from lorapod.client.generation.offers import propose_generation
-from lorapod.client.job import Job
+from lorapod.client.generation_history import forget_old
+from lorapod.client.job import Job, end_job
 from lorapod.client.job_folders import JobFolder, JobHistory
-from lorapod.client.job_records import JobRecord, JobRequests, JobRun, Where
+from lorapod.client.job_records import JobRecord, JobRequests, Where
 from lorapod.client.offer import Offer
-from lorapod.client.offers.endpoint import endpoint_offer
-from lorapod.client.offers.local import local_offer
 from lorapod.client.offers.new_prompts import point_to_generate
-from lorapod.client.offers.pod import pod_offer
 from lorapod.client.offers.stored_job import compare_with_store
 from lorapod.client.picture_download import error_of
-from lorapod.client.pod_options import AUTO, parse_options
-from lorapod.client.proposal import Proposal, propose_place, require_set_up
+from lorapod.client.pod_discovery import record_unknown_pods
+from lorapod.client.pod_options import parse_options
+from lorapod.client.proposal import Proposal
+from lorapod.client.proposing import check_arguments, make_proposal, path_to_text
 from lorapod.client.questions import AssumedAnswers, Questions
 from lorapod.client.services import Services
+from lorapod.client.shared_lifecycle import renew_links
 from lorapod.client.status import Status
-from lorapod.client.store_choice import resolve_store
 from lorapod.client.stored_pictures import remove_uploads
+from lorapod.client.takeover import JobSearch, Site, find_site
+from lorapod.client.webhooks import WebhookDelivery
+from lorapod.client.worker_inputs import prepare_worker
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
 from lorapod.core.results import Result
-from lorapod.core.settings import absolute_path, read_forced_params
+from lorapod.core.settings import absolute_path
 from lorapod.core.suggestions import did_you_mean
-from lorapod.core.validation import format_value, is_oversized
-from lorapod.formats.generated_folder import SHARED_NAME
-from lorapod.formats.pod_order import JobAction, PodOrder
-from lorapod.formats.records import INPUT_PREFIX
-from lorapod.run_state.fingerprint import digest
-from lorapod.runpod_api.rest import Pod
+from lorapod.core.validation import format_value
+from lorapod.formats.pod_order import JobAction
 
 _REFRESH_THREADS = 8
+_NOT_SHARED = (
+    "The job could not be recorded in its store, so no other computer can send it again. Check that this computer's "
+    "keys may write to the store."
+)
 
 
 class Client:
@@ -65,7 +69,19 @@ class Client:
         self.trouble: str | None = None
         self._history = JobHistory(self.services.home)
         self._histories = {"train": self._history, "generate": JobHistory(self.services.home, "generate")}
+        self._sites: dict[tuple[str, str | None], Site] = {}
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections to RunPod. The jobs keep running, and the client can still be used."""
+        self.services.close()
+
+    @sent_photos.forgetting_on_error()
     def prepare(
         self,
         request: dict[str, Any],
@@ -73,6 +89,7 @@ class Client:
         endpoint: str | None = None,
         pod: str | None = None,
         out: Path | str | None = None,
+        webhook: str | None = None,
     ) -> Offer:
         """Check a request and its dataset, and quote its time and cost. Nothing is started or billed.
 
@@ -87,12 +104,13 @@ class Client:
                 the GPUs of the `runpod` block, or else those in stock on which the job costs and takes least.
             out: The folder under which the job's files are put. The default is the request's `output_path`, or else
                 `./output`.
+            webhook: An address that RunPod calls when a run on the endpoint ends. Give its body to `handle_webhook`.
 
         Raises:
             JobError: The request, the dataset or the store cannot be used, or the job does not fit the GPU. Or
                 it has no model, or neither captions nor a trigger word, or its name is another job's in the store.
         """
-        proposal = self._propose(request, endpoint, pod, out, Questions())
+        proposal = make_proposal(self.services, request, endpoint, pod, out, Questions(), webhook=webhook)
         return self._compared_with_earlier_jobs(proposal).offers[0]
 
     def propose(
@@ -104,12 +122,15 @@ class Client:
         pod: str | None = None,
         out: Path | str | None = None,
         name: str | None = None,
+        webhook: str | None = None,
     ) -> Proposal:
         """Do what `prepare` does, for a user who can be asked. If this computer cannot train the job, offer pods.
 
         `name` is for a request that has none. Unlike the request's own, it does not make the job a different one.
         """
-        proposal = self._propose(request, endpoint, pod, out, questions, name=name, may_choose_place=True)
+        proposal = make_proposal(
+            self.services, request, endpoint, pod, out, questions, name=name, may_choose_place=True, webhook=webhook
+        )
         return self._compared_with_earlier_jobs(proposal)
 
     def generate(
@@ -128,8 +149,7 @@ class Client:
         Raises:
             JobError: The request was refused, or has failed.
         """
-        _check_arguments(request, endpoint, pod)
-        offer = self.prepare(request | {"action": "generate"}, endpoint=endpoint, pod=pod, out=out)
+        offer = self.prepare(as_generation(request, endpoint, pod), endpoint=endpoint, pod=pod, out=out)
         try:
             with contextlib.closing(self.submit(offer)) as job:
                 job.wait()
@@ -139,14 +159,49 @@ class Client:
             if started:
                 started.cancel()
             raise
-        if result["status"] == "error":
-            raise error_of(result)
-        return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
+        return generated_result(offer, result)
+
+    def caption(
+        self,
+        request: dict[str, Any],
+        *,
+        endpoint: str | None = None,
+        pod: str | None = None,
+        out: Path | str | None = None,
+        overwrite: bool = False,
+        confirm: Callable[[CaptionOffer], None] = lambda offer: None,
+        on_phase: Callable[[str], None] = lambda phase: None,
+    ) -> Result:
+        """Write a caption beside each picture that has none, and return the captions by the paths of their files.
+
+        Args:
+            request: A training request, of which the dataset, the trigger word and the limits count.
+            endpoint: The id or name of a serverless endpoint to run on. The default is this computer.
+            pod: It is refused, with advice.
+            out: A folder for the captions. An archive, a link or a read-only folder gets one in `./output/captions`.
+            overwrite: Whether existing captions are replaced too.
+            confirm: It is given the quote before anything is sent, and may raise. By default nothing is asked.
+            on_phase: It is told, again and again, what the worker is doing.
+
+        Raises:
+            JobError: The request was refused, or has failed.
+        """
+        check_arguments(request, endpoint, pod)
+        return caption_dataset(
+            self.services,
+            map_leaves(request, path_to_text),
+            endpoint=endpoint and endpoint.strip(),
+            pod=pod,
+            out=out,
+            overwrite=overwrite,
+            confirm=confirm,
+            on_phase=on_phase,
+        )
 
     def quote(self, request: dict[str, Any], *, endpoint: str | None = None, pod: str | None = None) -> Offer:
         """Quote a request as if it were a new job, and assume what it leaves open. The offer is only for showing."""
         answers = AssumedAnswers()
-        (offer,) = self._propose(request, endpoint, pod, None, answers).offers
+        (offer,) = make_proposal(self.services, request, endpoint, pod, None, answers).offers
         offer.warnings += answers.warnings
         return offer
 
@@ -157,6 +212,7 @@ class Client:
         request = with_defaults(self.services, request, answers, endpoint=None, forced_model=forced_model)
         return request, answers.warnings
 
+    @sent_photos.forgetting_on_error()
     def submit(self, offer: Offer) -> Job:
         """Start the job. Remote jobs are billed from here on.
 
@@ -166,24 +222,37 @@ class Client:
         Raises:
             JobError: The store cannot be read, another job in progress has the same name, or the job cannot start.
         """
-        duplicate = self.find_duplicate(offer)
+        is_new_here = offer.action == "train" and not self._related_jobs(offer)  # A long history is slow to search.
+        submission_key = self._learn_of_other_clients(offer, is_new_here=is_new_here)
+        duplicate = None if is_new_here and not submission_key else self.find_duplicate(offer)
         if duplicate:
+            known_folder = self._histories[offer.action].find(duplicate.id)
+            if known_folder:
+                renew_links(self.services, known_folder, offer.sent["params"])
             return duplicate
         if offer.action == "generate":
             return self._submit_generation(offer)
-        self._prepare_worker(offer)
+        prepare_worker(self.services, offer)
 
         record = _new_record(offer, self.services.clock.now())
+        record.submission_key = submission_key
         requests = JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
         with self._history.locked_for_adding():
-            duplicate = self.find_duplicate(offer)  # Another process may have submitted it during the upload.
+            # Another process may have submitted it during the upload. Every submit waits for this lock, so nothing
+            # is polled under it.
+            duplicate = self._find_duplicate(offer, lambda job: job.status)
             if duplicate:
                 return duplicate
             job_folder = self._history.add(record, requests)
         job = Job(self.services, job_folder)
-        if not offer.stored_result:
-            job.start()
-        uploads.keep_copies(job_folder, offer.files)
+        try:
+            if not offer.stored_result:
+                job.start()
+                if any(run.share_at for run in job_folder.read().runs):
+                    offer.warnings.append(_NOT_SHARED)
+            uploads.keep_copies(job_folder, offer.files)
+        finally:
+            sent_photos.forget_if_not_needed(job_folder, job.store)
         return job
 
     def find_duplicate(self, offer: Offer) -> Job | None:
@@ -192,30 +261,38 @@ class Client:
         Raises:
             JobError: A different job with the same name and store is in progress.
         """
+        return self._find_duplicate(offer, Job.refresh)
+
+    def _find_duplicate(self, offer: Offer, status_of: Callable[[Job], Status]) -> Job | None:
         if offer.action == "generate":  # Its name is new, so only this same offer can have started such a job.
-            job_folder = self._histories["generate"].find(offer.name)
-            return Job(self.services, job_folder) if job_folder else None
-        for job_folder, record in self._history.entries():
-            awaits_fetch = record.state == "finished" and not record.is_fetched
+            entries = self._histories["generate"].named(offer.name)
+            return Job(self.services, entries[-1][0]) if entries else None
+        for job_folder, record in self._related_jobs(offer):
+            awaits_fetch = record.state == "finished" and not (record.is_fetched or record.is_deleted)
             if record.digest == offer.digest and (awaits_fetch or not record.has_ended):
                 return Job(self.services, job_folder)
             has_same_name = record.name == offer.name and record.store.url == offer.store.url
-            if has_same_name and not Job(self.services, job_folder).refresh().has_ended:
+            if has_same_name and not status_of(Job(self.services, job_folder)).has_ended:
                 raise JobError(
                     "conflict",
                     f"Another job named {offer.name} is in progress. Cancel that job, or choose another name.",
                 )
         return None
 
-    def job(self, name: str | None = None) -> Job:
+    def job(self, name: str | None = None, *, endpoint: str | None = None, store: str | None = None) -> Job:
         """Return the latest job with that name, or the latest training job if no name is given.
 
         A `Job.id`, a pod's id or the id of a job in an endpoint's queue also works as the name. If this computer
         has no such job, RunPod's pods are searched for one that another computer started.
 
+        With an `endpoint`, the training job is found through its store, whichever computer sent it, and its status is
+        current. The default `store` is the one that `prepare` would choose.
+
         Raises:
             JobError: There is no such job.
         """
+        if endpoint is not None or store is not None:
+            return self._job_in_store(name, endpoint, store)
         job_folder = self._find_latest(name)
         if job_folder is None:
             self._discover_pods()
@@ -223,15 +300,67 @@ class Client:
         if job_folder:
             return Job(self.services, job_folder)
 
-        names = [record.name for _, record in self._history.entries()]
+        names = self._history.names()
         if not names:
             raise JobError("invalid_request", "There are no jobs yet. Start one with `lorapod train`.")
         advice = did_you_mean(name or "", names) or "`lorapod jobs` lists your jobs."
         raise JobError("invalid_request", f"There is no job named {format_value(name)}. {advice}")
 
+    def handle_webhook(
+        self,
+        delivery: bytes | str | dict[str, Any],
+        *,
+        endpoint: str,
+        store: str | None = None,
+        name: str | None = None,
+    ) -> Status:
+        """Return the status of the job that a webhook's delivery is about. A paused job is sent again, and billed.
+
+        The delivery only names the job. The status comes from RunPod and the store, so a forged, repeated or late
+        delivery does no harm.
+
+        Args:
+            delivery: The body that RunPod has posted.
+            endpoint: The id or name of the endpoint.
+            store: The job's store. The default is the one that `prepare` would choose.
+            name: The job's name. The default is the one in the delivery.
+
+        Raises:
+            JobError: With the code "invalid_request", the delivery names no job. With another, answer with an error
+                status, so that RunPod tries again.
+        """
+        parsed = WebhookDelivery.parse(delivery)
+        job_folder = job_of_delivery(self.services, self._site(endpoint, store), parsed, name)
+        return Job(self.services, job_folder).status
+
     def jobs(self, action: JobAction = "train") -> list[Job]:
         """Return the jobs of an action that this computer has recorded, oldest first. RunPod is not contacted."""
         return [Job(self.services, job_folder) for job_folder, _ in self._histories[action].entries()]
+
+    def delete(self, name: str, *, endpoint: str | None = None, store: str | None = None) -> Result:
+        """Stop a job, and delete all of it from its store and from this computer. Nothing is billed.
+
+        That includes its LoRAs, the uploaded dataset, the pictures that were generated with it, and what `fetch` has
+        downloaded. Your own dataset stays. Deleting a job again is no error.
+
+        Args:
+            name: The job's name, or its `Job.id`.
+            endpoint: The endpoint whose store has the job. It is needed only for a job that was started elsewhere.
+            store: That store, if it is not the endpoint's.
+
+        Returns:
+            The `deleted_files`, the `freed_bytes`, and `warnings` that name whatever was kept.
+
+        Raises:
+            JobError: The job cannot be stopped, or the store cannot be used. Deleting it again goes on from there.
+        """
+        self._discover_pods()
+        target = find_target(self.services, name, endpoint, store)
+        if endpoint:  # This records a job that another computer has sent, so that it is cancelled too.
+            with contextlib.closing(JobSearch(self.services, self._site(endpoint, store), name)) as search:
+                search.find()
+            target = find_target(self.services, name, endpoint, store)
+        return deletion.delete(self.services, target, lambda folder: end_job(self.services, folder))
 
     def statuses(self) -> list[Status]:
         """Refresh every job, and return their statuses, oldest first.
@@ -284,7 +413,7 @@ class Client:
         )
         return doctor.run_checks()
 
-    def plan_deployment(self, **options: Any) -> Deployment:
+    def plan_deployment(self, /, **options: Any) -> Deployment:
         """Work out the settings of a new or updated serverless endpoint. Nothing is changed until `deploy`.
 
         Args:
@@ -303,66 +432,6 @@ class Client:
         """
         return deploy.apply_deployment(self.services, deployment)
 
-    def _propose(
-        self,
-        request: dict[str, Any],
-        endpoint: str | None,
-        pod: str | None,
-        out: Path | str | None,
-        questions: Questions,
-        *,
-        name: str | None = None,
-        may_choose_place: bool = False,
-    ) -> Proposal:
-        _check_arguments(request, endpoint, pod)
-        services = self.services
-        endpoint = endpoint and endpoint.strip()
-        original = map_leaves(request, _path_to_text)
-        require_supported_request(original)
-        options = parse_options(original.get("runpod"))
-        if pod and pod.lower() != AUTO:
-            options = parse_options((original.get("runpod") or {}) | {"gpu": pod})
-        if original.get("action") == "generate":
-            return propose_generation(
-                services,
-                original,
-                options,
-                questions,
-                endpoint=endpoint,
-                is_on_pod=bool(pod),
-                out=out,
-                may_choose_place=may_choose_place,
-            )
-        forced_params = read_forced_params(options.env) if pod else services.settings.forced_params
-        forced_model = None if endpoint else forced_params.get("model")
-        if may_choose_place and not (pod or endpoint):
-            require_set_up(services.settings, original)
-        original = with_defaults(services, original, questions, endpoint=endpoint, forced_model=forced_model)
-        request = copy.deepcopy(original)
-        request.pop("runpod", None)
-        params = request.get("params") or {}
-        if name and not params.get("name"):
-            request["params"] = params | {"name": name}
-
-        if pod:
-            proposal = Proposal([pod_offer(services, request, out, options, questions)])
-        elif endpoint:
-            proposal = Proposal([endpoint_offer(services, request, out, endpoint, questions)])
-        elif may_choose_place:
-            proposal = propose_place(services, request, out, options, questions)
-        else:
-            proposal = Proposal([local_offer(services, request, out, questions)])
-
-        for offer in proposal.offers:
-            if options.model_fields_set and offer.where != "pod":
-                offer.warnings.append("The runpod block was ignored, because it applies only to jobs on a pod (--pod).")
-            trigger_word = offer.sent["params"].get("trigger_word")
-            if trigger_word and not params.get("trigger_word"):
-                original["params"] = (original.get("params") or {}) | {"trigger_word": trigger_word}
-            offer.asked = original
-            offer.digest = _offer_digest(offer)
-        return proposal
-
     def _compared_with_earlier_jobs(self, proposal: Proposal) -> Proposal:
         """Find out whether a remote job would train anything new, or be refused, before it is paid for."""
         offer = proposal.offers[0]
@@ -375,7 +444,9 @@ class Client:
             return proposal
         if offer.stored_result:
             return Proposal([offer])
-        for _, record in self._history.entries():
+        if _has_chosen_name(offer):  # No job of another name has its digest.
+            return proposal
+        for _, record in self._related_jobs(offer):
             if record.digest == offer.digest and record.state == "finished" and record.name != offer.name:
                 for each in proposal.offers:
                     each.warnings.append(
@@ -385,15 +456,21 @@ class Client:
                 break
         return proposal
 
+    def _related_jobs(self, offer: Offer) -> list[tuple[JobFolder, JobRecord]]:
+        """Return the jobs with the offer's name or digest."""
+        if _has_chosen_name(offer):
+            return self._history.named(offer.name)
+        return self._history.named_or_equal(offer.name, offer.digest)
+
     def _submit_generation(self, offer: Offer) -> Job:
         """Start a job that generates. Once it has a record, its end removes the uploads."""
         history = self._histories["generate"]
         now = self.services.clock.now()
         try:
-            self._prepare_worker(offer)
+            prepare_worker(self.services, offer)
             with history.locked_for_adding():
                 forget_old(history, now)
-                job_folder = history.find(offer.name) or history.add(
+                job_folder = next((folder for folder, _ in history.named(offer.name)), None) or history.add(
                     _new_record(offer, now), JobRequests(asked=offer.asked, sent=offer.sent, runpod=offer.runpod)
                 )
         except BaseException:
@@ -403,26 +480,31 @@ class Client:
         job.start()
         return job
 
-    def _prepare_worker(self, offer: Offer) -> None:
-        """Give a remote worker its input files and its code."""
-        if not (offer.costs_money or (offer.action == "generate" and offer.files)):
-            return
-        self._upload_inputs(offer)
-        if offer.endpoint and offer.updates_endpoint:
-            offer.warnings += endpoint_code.update_code(self.services, offer.endpoint)
+    def _site(self, endpoint: str, store: str | None) -> Site:
+        if (endpoint, store) not in self._sites:  # RunPod allows few look-ups in a minute.
+            self._sites[endpoint, store] = find_site(self.services, endpoint, store)
+        return self._sites[endpoint, store]
 
-    def _upload_inputs(self, offer: Offer) -> None:
-        """Check that this computer can read the store, and upload the input files that the store lacks."""
-        folder = SHARED_NAME if offer.action == "generate" else offer.name
-        with contextlib.closing(self.services.open_store(offer.store, folder)) as store:
-            offer.warnings += store.check_access()
-            store.require_private(allow_public=offer.sent["params"].get("allow_public_store"))
-            if not offer.files:
-                return
-            stored_keys = store.keys(f"{INPUT_PREFIX}*")
-            new_files = {key: path for key, path in offer.files.items() if key not in stored_keys}
-            if new_files:
-                store.put(new_files)
+    def _job_in_store(self, name: str | None, endpoint: str | None, store: str | None) -> Job:
+        if endpoint is None or not name:
+            raise JobError("invalid_request", "To find a job in a store, give both its name and --endpoint.")
+        with contextlib.closing(JobSearch(self.services, self._site(endpoint, store), name)) as search:
+            job_folder = search.latest()
+            search.catch_up(job_folder)
+            search.require_not_deleted(job_folder)
+        return Job(self.services, job_folder)
+
+    def _learn_of_other_clients(self, offer: Offer, *, is_new_here: bool) -> str:
+        """Record the offer's job if another client has sent it. Return the key of its latest submission, if any."""
+        if not (offer.endpoint and offer.action == "train" and _has_chosen_name(offer)):
+            return ""
+        try:
+            with contextlib.closing(JobSearch(self.services, Site(offer.endpoint, offer.store), offer.name)) as search:
+                return search.before_submit(offer, is_new_here=is_new_here)
+        except JobError:
+            if self.find_duplicate(offer):  # It is returned even while the store is down.
+                return ""
+            raise
 
     def _find_latest(self, name: str | None) -> JobFolder | None:
         job_folder = self._history.find(name)
@@ -439,65 +521,29 @@ class Client:
             pods = [pod for pod in self.services.rest.pods() if order_of(pod)]
             if not pods:
                 return
-            for action in {order.action for _, order in self._unknown_pods(pods)}:
-                history = self._histories[action]
-                with history.locked_for_adding(is_urgent=True):
-                    for pod, order in self._unknown_pods(pods):
-                        if order.action == action:
-                            history.add(self._record_for_pod(pod, order), JobRequests())
+            record_unknown_pods(self.services, self._histories, pods)
             for job in self.jobs() + self.jobs("generate"):
                 job.remove_stray_pods(pods)
         except JobError as error:
             self.trouble = str(error)
 
-    def _unknown_pods(self, pods: list[Pod]) -> list[tuple[Pod, PodOrder]]:
-        records = [record for history in self._histories.values() for _, record in history.entries()]
-        known_tokens = {run.token for record in records for run in record.runs}
-        orders = [(pod, order_of(pod)) for pod in pods]
-        return [(pod, order) for pod, order in orders if order and order.run not in known_tokens]
 
-    def _record_for_pod(self, pod: Pod, order: PodOrder) -> JobRecord:
-        """Build the record of a job that another computer started, from what its pod shows."""
-        run = JobRun(
-            token=order.run,
-            sent=order.created,
-            id=pod.id,
-            order=order,
-            gpu=pod.gpu.id,
-            usd_per_hour=pod.cost or order.usd_per_hour,
-            heard=self.services.clock.now(),  # The start timeout is left to the client that started the pod.
-            from_step=order.from_step,
-        )
-        volume = next((mount["volumeId"] for mount in pod.mounts.get("network") or []), None)
-        return JobRecord(
-            action=order.action,
-            name=order.name,
-            model=order.model,
-            where="pod",
-            store=resolve_store(self.services, order.store, volume),
-            out=str(absolute_path("output")),
-            created=order.created,
-            began=order.created,
-            state="running",
-            runs=[run],
-        )
+def as_generation(request: dict[str, Any], endpoint: str | None, pod: str | None) -> dict[str, Any]:
+    """Return the request of a call of `generate`, as `prepare` takes it."""
+    check_arguments(request, endpoint, pod)
+    return request | {"action": "generate"}
 
 
-def _check_arguments(request: object, endpoint: str | None, pod: str | None) -> None:
-    if not isinstance(request, dict) or is_oversized(request):
-        raise JobError(
-            "invalid_request", 'The request must be a small object, such as {"model": ..., "params": {...}}.'
-        )
-    if endpoint is not None and pod is not None:
-        raise JobError(
-            "invalid_request", "A job runs either on an endpoint or on a pod. Pass only one of --endpoint and --pod."
-        )
-    if any(value is not None and not value.strip() for value in (endpoint, pod)):
-        raise JobError("invalid_request", "--endpoint or --pod is empty. Give the flag a value, or leave the flag out.")
+def generated_result(offer: Offer, result: Result) -> Result:
+    """Return what `generate` returns for a fetched result, or raise its failure."""
+    if result["status"] == "error":
+        raise error_of(result)
+    return result | {"warnings": list(dict.fromkeys([*offer.warnings, *result["warnings"]]))}
 
 
-def _path_to_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _has_chosen_name(offer: Offer) -> bool:
+    """Tell whether the request names its job. The offer's digest then includes the name."""
+    return bool((offer.asked.get("params") or {}).get("name"))
 
 
 def _new_record(offer: Offer, now: float) -> JobRecord:
@@ -511,7 +557,9 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         out=str(offer.out),
         cwd=str(Path.cwd()),
         digest=offer.digest,
+        webhook=offer.webhook,
         quote=offer.quote,
+        metadata=offer.sent["params"].get("metadata"),
         steps_total=offer.steps,
         max_cost_usd=offer.max_cost_usd,
         default_cap_usd=offer.max_cost_usd if offer.has_default_cap else None,
@@ -525,16 +573,3 @@ def _new_record(offer: Offer, now: float) -> JobRecord:
         record.result = offer.stored_result
         record.quote = offer.quote | {"seconds": sum(offer.quote["parts"].values())}  # for `Job.quote_resume`
     return record
-
-
-def _offer_digest(offer: Offer) -> str:
-    """Return a digest that is equal for two offers of the same job.
-
-    The name, the price and the cap are generated or looked up for each offer, so they count only if the user gave
-    them. The time limit never counts, because the day's price may shorten it.
-    """
-    user_keys = {key for key, value in (offer.asked.get("params") or {}).items() if value is not None}
-    generated_keys = ({"name", "usd_per_hour", "max_cost_usd"} - user_keys) | {"max_seconds"}
-    params = {key: value for key, value in offer.sent["params"].items() if key not in generated_keys}
-    local_inputs = [str(Path.cwd()), offer.dataset] if offer.where == "local" else None
-    return digest([offer.model, params, offer.where, offer.endpoint, offer.asked.get("runpod"), local_inputs])

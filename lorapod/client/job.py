@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import endpoint_code, publish, saves, uploads
+from lorapod.client import deletion, endpoint_code, publish, saves, sent_photos, uploads
 from lorapod.client.download import pull
 from lorapod.client.drivers.base import Driver
 from lorapod.client.drivers.endpoint import EndpointDriver
@@ -20,6 +20,7 @@ from lorapod.client.job_records import JobRecord
 from lorapod.client.job_store import JobStore
 from lorapod.client.kept_pods import RECOVERY_SECONDS, KeptPods, describe_restart
 from lorapod.client.lifecycle import JobLifecycle
+from lorapod.client.local_copies import note_download_folder
 from lorapod.client.own_files import OwnFiles, newest_result
 from lorapod.client.picture_download import fetch_pictures
 from lorapod.client.progress import Glimpse, read_glimpse
@@ -27,6 +28,7 @@ from lorapod.client.resume import (
     cap_after_resume,
     quote_remaining,
     reopen_job,
+    require_inputs,
     require_more_training,
     require_own_job,
     require_own_name,
@@ -34,9 +36,11 @@ from lorapod.client.resume import (
     total_steps,
 )
 from lorapod.client.services import Services
+from lorapod.client.shared_lifecycle import SharedLifecycle, catch_up, remove_inline_dataset
 from lorapod.client.status import Status, status_of
+from lorapod.client.sync import interrupted_by
 from lorapod.core.errors import JobError
-from lorapod.core.results import Result
+from lorapod.core.results import Result, error_from, with_metadata
 from lorapod.core.settings import absolute_path
 from lorapod.formats.records import LOG_KEY
 from lorapod.run_state.job_settings import JobSettings
@@ -48,6 +52,15 @@ from lorapod.runpod_api.rest import Pod
 _DRIVERS: dict[str, type[Driver]] = {"local": LocalDriver, "endpoint": EndpointDriver, "pod": PodDriver}
 _LIFECYCLES = {"train": JobLifecycle, "generate": GenerationLifecycle}
 _LOCAL_POLL_SECONDS = 0.25
+_END_SECONDS = 180  # how long a job that is to be deleted may take to end
+
+
+def is_ready(status: Status) -> bool:
+    return status.state == "running" or status.has_ended
+
+
+def has_ended(status: Status) -> bool:
+    return status.has_ended
 
 
 class Job:
@@ -92,6 +105,11 @@ class Job:
         """The folder in which `fetch` puts the job's files by default."""
         return Path(self._job_folder.read().out, self.name)
 
+    @property
+    def poll_seconds(self) -> float:
+        """The pause between two polls of `follow`."""
+        return self._poll_seconds
+
     def refresh(self) -> Status:
         """Poll the job once, and return its status. This removes a pod that should have ended, and starts nothing.
 
@@ -135,7 +153,7 @@ class Job:
         Raises:
             TimeoutError: `timeout` seconds have passed. The job is not stopped.
         """
-        return self._wait_for(lambda status: status.state == "running" or status.has_ended, timeout)
+        return self._wait_for(is_ready, timeout)
 
     def wait(self, timeout: float = math.inf) -> Status:
         """Follow the job until it has ended, and return its last status. A failed job is returned, not raised.
@@ -143,7 +161,7 @@ class Job:
         Raises:
             TimeoutError: `timeout` seconds have passed. The job is not stopped.
         """
-        return self._wait_for(lambda status: status.has_ended, timeout)
+        return self._wait_for(has_ended, timeout)
 
     def cancel(self, *, force: bool = False) -> Status:
         """Ask the job to save and stop. This does not wait for the save: call `wait` for that.
@@ -161,6 +179,16 @@ class Job:
                     open_run.told_to_stop = self._driver(edit).stop(open_run, force=True)
                 self._kept_pods(edit).discard()
         return self.advance()
+
+    def delete(self) -> Result:
+        """Stop the job, and delete all of it from its store and from this computer, as `Client.delete` does.
+
+        If another job has taken its name in the store, that job's files stay.
+        """
+        self.close()
+        folders = [self._job_folder] if self._job_folder.path.is_dir() else []
+        target = deletion.DeletionTarget(name=self.name, store=self._store_access if folders else None, folders=folders)
+        return deletion.delete(self._services, target, lambda folder: end_job(self._services, folder))
 
     def interrupt(self) -> Status:
         """End the job at once, without a last save. Unlike a forced `cancel`, this discards no kept pod.
@@ -185,13 +213,16 @@ class Job:
     def check_resume(self, *, steps: int | str | None = None, max_cost_usd: float | None = None) -> int | None:
         """Raise if `resume` would train nothing new with these arguments. Return the total that `steps` stands for."""
         self._require_training()
+        self._catch_up_if_ended()
         record = self._job_folder.read()
         require_own_job(record)
         total = total_steps(record, steps)
         if record.has_ended:
             require_more_training(record, total, max_cost_usd)
+            sent_photos.require_kept(self._job_folder)
             if record.where != "local":
                 require_own_name(record, self._own_files())
+                require_inputs(self._job_folder, record, self.store())
         return total
 
     def quote_resume(self, steps: int | str | None = None) -> dict[str, Any]:
@@ -234,6 +265,7 @@ class Job:
             reopen_job(self._job_folder, record, steps=steps, max_cost_usd=max_cost_usd, now=self._clock.now())
         return self.start()
 
+    @interrupted_by(None)  # A cancelled task must not leave a job that is recorded and never started.
     def start(self) -> Status:
         """Start the first run after the job was recorded or resumed, and raise if it cannot start.
 
@@ -243,7 +275,7 @@ class Job:
             self._lifecycle(edit).start_run_if_needed(is_first=True)
         record = edit.record
         if record.state == "failed" and record.result:
-            error = JobError(record.result["code"], record.result["error"])
+            error = error_from(record.result)
             error.job_name = self.name
             raise error
         return self._status_of(record)
@@ -271,7 +303,8 @@ class Job:
             JobError: The store cannot be read, a LoRA is missing or damaged, or the folder cannot be written.
         """
         if self.action == "generate":
-            return fetch_pictures(self._services, self._job_folder, self._folder_in(out))
+            pictures = fetch_pictures(self._services, self._job_folder, self._folder_in(out))
+            return with_metadata(pictures, self.status.metadata)
         warnings: list[str] = []
         if recover:
             try:
@@ -280,7 +313,7 @@ class Job:
                 warnings.append(str(error))
         record = self._job_folder.read()
         own_files = OwnFiles(record, self.store())
-        result = newest_result(record, own_files, self.store())
+        result = with_metadata(newest_result(record, own_files, self.store()), self._status_of(record).metadata)
         result = result | {"warnings": [*result.get("warnings", []), *warnings]}
         if record.where == "pod":
             cost = (result.get("cost") or {}) | {"pod_usd": self._status_of(record).usd}
@@ -300,6 +333,7 @@ class Job:
             # The job may have finished, or been resumed, during the download.
             edit.record.is_fetched = record.state == "finished" and edit.record.state == "finished"
         uploads.remove_from_store(self.store(), self._job_folder, self._services.home)
+        remove_inline_dataset(self.store(), edit.record)
         return local_result
 
     def saves(self) -> list[dict[str, Any]]:
@@ -450,7 +484,7 @@ class Job:
             return self._store
 
     def close(self) -> None:
-        """End the helper process that talks to the job's store. The job keeps running, and can still be used."""
+        """Release the job's store. The job keeps running, and can still be used."""
         with self._store_lock:
             store = self._store
             self._store = None
@@ -476,12 +510,16 @@ class Job:
                 # A job that this poll has paused waits for the next one, so that a follower sees why it paused.
                 if may_start_run and was_paused:
                     lifecycle.start_run_if_needed()
+                if record.state == "finished" and self.action == "train" and not record.is_shared:
+                    sent_photos.forget_unless_at_hand(self._job_folder, record)
             self._kept_pods(edit).tend()
         return self._status_of(record)
 
     @contextlib.contextmanager
     def _stopping(self) -> Iterator[Edit]:
         """Mark the job as cancelled, unless it has ended, and yield its record for further changes."""
+        with contextlib.suppress(JobError):
+            self._catch_up_if_ended()
         if not self._job_folder.read().has_ended:
             self._job_folder.note_cancel(self._clock.now())
         with self._job_folder.editing(self._clock) as edit:
@@ -491,6 +529,12 @@ class Job:
                 record.state = "stopping"
                 record.looked = 0  # The next poll must not be skipped.
             yield edit
+
+    def _catch_up_if_ended(self) -> None:
+        """Learn whether another client has resumed or deleted the job. A poll of an ended job does not ask."""
+        record = self._job_folder.read()
+        if record.is_shared and record.has_ended:
+            catch_up(self._services, self._job_folder, self.store)
 
     def _wait_for(self, condition: Callable[[Status], bool], timeout: float) -> Status:
         deadline = self._clock.monotonic() + timeout
@@ -508,7 +552,8 @@ class Job:
         return _DRIVERS[edit.record.where](self._services, self._job_folder, edit, self.store)
 
     def _lifecycle(self, edit: Edit) -> JobLifecycle:
-        return _LIFECYCLES[self.action](self._driver(edit))
+        lifecycle = SharedLifecycle if edit.record.is_shared else _LIFECYCLES[self.action]
+        return lifecycle(self._driver(edit))
 
     def _require_training(self) -> None:
         if self.action != "train":
@@ -520,7 +565,10 @@ class Job:
         return KeptPods(PodDriver(self._services, self._job_folder, edit, self.store))
 
     def _folder_in(self, out: Path | str | None) -> Path:
-        return absolute_path(out) / self.name if out else self.folder
+        if not out:
+            return self.folder
+        note_download_folder(self._job_folder, absolute_path(out) / self.name)
+        return absolute_path(out) / self.name
 
     def _find_saves(self, own_files: OwnFiles) -> JobSaves:
         record = self._job_folder.read()
@@ -533,3 +581,14 @@ class Job:
     def _own_files(self) -> OwnFiles:
         self._require_training()
         return OwnFiles(self._job_folder.read(), self.store())
+
+
+def end_job(services: Services, job_folder: JobFolder) -> None:
+    """End a job at once, remove its pods, and wait until it has ended. Raise if it may still start or run."""
+    with contextlib.closing(Job(services, job_folder)) as job:
+        job.cancel(force=True)
+        try:
+            job.wait(_END_SECONDS)
+        except TimeoutError:
+            cause = job.refresh().trouble or job.status.detail
+            raise JobError("conflict", f"{job.name} was not deleted, because it has not stopped. {cause}") from None

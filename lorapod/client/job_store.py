@@ -2,45 +2,50 @@
 
 import asyncio
 import tempfile
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lorapod.client.store_access import StoreAccess
-from lorapod.client.sync import background_loop, wait
+from lorapod.client.sync import wait
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.formats import records
 from lorapod.formats.records import StoredAttempt, StoredLora, StoredResult, StoredSave
 from lorapod.hub import lookups
-from lorapod.run_state import trained_job
+from lorapod.run_state import erasure, trained_job
 from lorapod.run_state.job_settings import JobSettings
 from lorapod.run_state.saves import JobSaves, OwnRecords
-from lorapod.stores.base import Files
+from lorapod.stores.base import Files, common_start
 from lorapod.stores.client import StoreClient
 from lorapod.stores.privacy import require_private
+from lorapod.stores.shared_connection import SharedConnection
 
 MIN_BYTES_PER_SECOND = 20e3  # A slower transfer counts as hung. The limit allows for a slow home connection.
 
 
 class JobStore:
-    """One job's folder in its store. A helper process does the transfers, until `close` or garbage collection."""
+    """One job's folder in its store. A helper process, which all jobs share, does the transfers."""
 
     def __init__(self, access: StoreAccess, job_name: str, retry_seconds: float) -> None:
         self.location = replace(access.location(), is_seen_from_client=True)
-        self._client = StoreClient(self.location, job_name, retry_seconds)
+        connection = SharedConnection(self.location, job_name)
+        self._client = StoreClient(self.location, job_name, retry_seconds, connection=connection)
         self._client.min_bytes_per_second = MIN_BYTES_PER_SECOND
         # An attempt that has ended never changes, so it is read once.
         self._ended_attempts: dict[str, StoredAttempt] = {}
-        self._finalizer = weakref.finalize(self, _close_in_background, self._client)
 
     def close(self) -> None:
-        self._finalizer()
+        """Forget what has been read. The helper process ends by itself once no job uses it."""
+        self._ended_attempts = {}
 
     def keys(self, folder: str, *, deep: bool = False) -> list[str]:
         """List the files in a subfolder of the job, and with `deep` those in the folders below it."""
         return wait(self._client.keys(folder, deep=deep))
+
+    def is_empty(self) -> bool:
+        """Tell with one request whether the name has no file at all."""
+        return not self.keys("", deep=True)
 
     def read(self, *keys: str) -> dict[str, bytes]:
         """Return the content of each of the keys that exists."""
@@ -63,6 +68,15 @@ class JobStore:
             wait(asyncio.wait_for(self._client.put(files, outdated), seconds))
         except TimeoutError:
             raise JobError("store", f"The store {self.location} does not answer. Check that it is up.") from None
+
+    def erase(self, keys: Sequence[str]) -> erasure.Erased:
+        """Delete these files for good, with their old versions."""
+        sizes = wait(self._client.inventory(common_start(keys))) if keys else {}
+        return wait(erasure.erase_keys(self._client, {key: sizes[key] for key in keys if key in sizes}))
+
+    def erase_job(self, name: str, dead_job_ids: Collection[str]) -> erasure.Erased:
+        """Stop the job's workers, and delete its files for good."""
+        return wait(erasure.erase_job(self._client, name, dead_job_ids))
 
     def links(self, keys: Sequence[str]) -> dict[str, str]:
         """Return a download link for each key, if the store has links."""
@@ -128,7 +142,3 @@ class JobStore:
     def read_settings(self, own_records: OwnRecords) -> JobSettings:
         """Read the settings of the job that has these records."""
         return wait(trained_job.read_settings(self._client, own_records))
-
-
-def _close_in_background(client: StoreClient) -> None:
-    asyncio.run_coroutine_threadsafe(client.close(), background_loop())

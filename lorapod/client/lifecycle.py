@@ -8,6 +8,7 @@ from lorapod.client.job_records import JobRun
 from lorapod.client.own_files import OwnFiles, result_from_save
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result, error_result
+from lorapod.formats.records import DELETED
 from lorapod.runpod_api.http import UnreachableError
 
 _MAX_RUNS_WITHOUT_PROGRESS = 3  # The job fails after this many runs in a row that save no new step.
@@ -54,9 +55,7 @@ class JobLifecycle:
         If the first run after a submit or a resume cannot start, the job fails. A later run is retried for a while.
         """
         record = self._record
-        if record.state != "paused" or record.stop_asked or self._clock.now() < record.next_try:
-            return
-        if not self._driver.has_lock:  # The process that has it may be starting a run at this moment.
+        if not self._may_start():
             return
         stop_reason = self._driver.limit_reached()
         if stop_reason:
@@ -64,6 +63,9 @@ class JobLifecycle:
             return
 
         run = self._new_run()
+        if not is_first and self._was_deleted(run):
+            self._mark_failed(JobError("conflict", f"{record.name} has been deleted from its store."))
+            return
         record.runs.append(run)
         record.state = "starting" if record.where == "pod" else "queued"
         record.detail = ""
@@ -87,6 +89,11 @@ class JobLifecycle:
             self._driver.store().require_visible()
         return result_from_save(self._record, own_files.newest_save())
 
+    def _may_start(self) -> bool:
+        record = self._record
+        is_due = record.state == "paused" and not record.stop_asked and self._clock.now() >= record.next_try
+        return is_due and self._driver.has_lock  # A process that has the lock may be starting a run at this moment.
+
     def _own_files(self) -> OwnFiles:
         return OwnFiles(self._record, self._driver.store())
 
@@ -98,6 +105,17 @@ class JobLifecycle:
             earlier=[attempt.id for attempt in own_files.all_attempts],
             from_step=max((attempt.save.step for attempt in own_files.claims if attempt.save), default=0),
         )
+
+    def _was_deleted(self, next_run: JobRun) -> bool:
+        """Tell whether the job has trained, and the store no longer has a record of any worker."""
+        record = self._record
+        if len(next_run.earlier) > 1 or not (record.progress.get("step") or (record.result or {}).get("steps_done")):
+            return False
+        store = self._driver.store()
+        if any(attempt.ended != DELETED for attempt in store.attempts()):
+            return False
+        store.require_visible()
+        return True
 
     def _may_retry_start(self, error: JobError) -> bool:
         record = self._record

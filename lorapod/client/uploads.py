@@ -5,9 +5,12 @@ fetched, and be sent again if it is trained further.
 """
 
 import contextlib
+import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_records import JobRecord
@@ -27,13 +30,18 @@ def keep_copies(job_folder: JobFolder, files: Mapping[str, Path]) -> None:
             shutil.copyfile(path, partial)
 
 
+def forget_copies(job_folder: JobFolder) -> None:
+    """Delete the copies. The uploads then stay in the store until the job is deleted."""
+    shutil.rmtree(job_folder.path / _COPIES, ignore_errors=True)
+
+
 def remove_from_store(store: JobStore, job_folder: JobFolder, home: Path) -> None:
     """Delete the uploads of a job that has been fetched, unless another job of its name is about to read them."""
     keys = list(_copies(job_folder))
     record = job_folder.read()
     if not (keys and record.is_fetched):
         return
-    if any(_has_same_folder(record, other) and not other.has_ended for _, other in JobHistory(home).entries()):
+    if any(_has_same_folder(record, other) and not other.has_ended for _, other in JobHistory(home).named(record.name)):
         return
     with contextlib.suppress(JobError):  # the LoRA has arrived, and the next fetch tries again
         store.put({}, keys)
@@ -55,6 +63,11 @@ def prepare_to_resume(store: JobStore, job_folder: JobFolder) -> None:
     missing = {key: path for key, path in copies.items() if key not in stored_keys}
     if missing:
         store.put(missing)
+
+
+def keys_in(request: Any) -> list[str]:
+    """Return the keys of the uploads that a worker's request names."""
+    return re.findall(rf'"store://({INPUT_PREFIX}[\w.-]+)"', json.dumps(request))
 
 
 def _copies(job_folder: JobFolder) -> dict[str, Path]:

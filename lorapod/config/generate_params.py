@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lorapod.config.metadata import Metadata, metadata_param
 from lorapod.config.request import valid_values
 from lorapod.config.request_fields import JobName, Strict, optional_param, text_to_prompt
 from lorapod.core.urls import scheme_of
@@ -15,6 +16,7 @@ from lorapod.core.validation import (
     PathText,
     Positive,
     SampleSteps,
+    Seconds,
     Seed,
     Side,
     Text,
@@ -199,11 +201,12 @@ class GenerateParams(Strict):
         "output_path", "The folder that stands in for a store. Default: `<workspace>/output`."
     )
     allow_public_store: bool | None = _as_in_train("allow_public_store", "Accept a store that anyone can read.")
-    max_seconds: Positive | None = _as_in_train("max_seconds", "The time limit. The pictures so far are returned.")
+    max_seconds: Seconds | None = _as_in_train("max_seconds", "The time limit. The pictures so far are returned.")
     max_cost_usd: Positive | None = _as_in_train("max_cost_usd", "The spending cap. The pictures so far are returned.")
     usd_per_hour: Positive | None = _as_in_train(
         "usd_per_hour", "The worker's hourly price, if it cannot look that up."
     )
+    metadata: Metadata = metadata_param()
     gpu: Text | None = _as_in_train("gpu", "For `plan` only: the GPU to plan for.")
     config: GenerateConfig | None = optional_param(
         "The [job-file keys](#precision-and-memory) that set the precision and the use of memory.",

@@ -1,14 +1,17 @@
 """The request schema. A request is checked against it before anything is loaded."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError
 
+from lorapod.config.concepts import JOB_FILE_KEYS, Concept, Concepts
+from lorapod.config.json_text import parse_json
 from lorapod.config.key_places import advice_outside_request, job_file_places
+from lorapod.config.link_lists import SourceOrLinks
+from lorapod.config.metadata import Metadata, metadata_param
 from lorapod.config.request_fields import JobName, Strict, must_be, text_to_prompt
 from lorapod.config.request_fields import optional_param as _param
 from lorapod.config.supported_models import find_model, require_supported_request
@@ -31,6 +34,7 @@ from lorapod.core.validation import (
     Rank,
     Resolutions,
     SampleSteps,
+    Seconds,
     Seed,
     Side,
     Text,
@@ -44,7 +48,10 @@ from lorapod.core.validation import (
 )
 from lorapod.models import DEFAULT_MODEL, Model
 
-Action = Literal["train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate"]
+Action = Literal[
+    "train", "list_models", "status", "check_cache", "cleanup", "prefetch", "inspect", "plan", "generate", "caption",
+    "delete",
+]  # fmt: skip
 
 # Other trainers' names for lorapod's params. They differ too much for a spelling match to find them.
 _SYNONYMS = {
@@ -66,6 +73,7 @@ _SYNONYMS = {
     "model_name": "model",
     "folder_path": "dataset_path",
     "images": "dataset_path",
+    "concepts": "datasets",
     "dataset_url": "dataset_path",
     "instance_prompt": "default_caption",
     "prompts": "sample_prompts",
@@ -77,12 +85,20 @@ _PLAN_PARAMS = ("gpu", "gpu_count")  # the runpod block has keys of the same nam
 _SECRET_NAME = re.compile(r"(token|key|key_?id|secret)$", re.IGNORECASE)
 _SOURCE = "the path of a folder or archive, or an http(s)://, s3:// or hf:// link"
 # The params whose LORAPOD_PARAM_<KEY> variable may hold JSON.
-_JSON_PARAMS = ("dataset_files", "resolution", "control_path", "sample_prompts", "validation", "config", "from_lora")
+_JSON_PARAMS = (
+    *("dataset_files", "datasets", "resolution", "control_path", "sample_prompts", "validation", "config"),
+    "from_lora",
+)
+# A forced param, and the caller's params that it replaces too, because they would add other pictures.
+_ALSO_REPLACED = {"dataset_path": ("datasets",), "datasets": ("dataset_path", "dataset_files")}
+_CONCEPT_SYNONYMS = {spelling: key for key, spelling in JOB_FILE_KEYS.items()} | {"dataset_path": "path"}
 # The actions that take train's params. None stands for the default action.
-_ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan")
+_ACTIONS_WITH_FORCED_PARAMS = (None, "train", "inspect", "plan", "caption")
 
 
 class SamplePrompt(Strict):
+    """A preview's prompt, and the settings in which it differs from the other previews."""
+
     prompt: Text
     ctrl_img: PathText | None = None
     ctrl_img_1: PathText | None = None
@@ -100,6 +116,8 @@ class SamplePrompt(Strict):
 
 
 class ValidationOptions(Strict):
+    """How many items are kept out of training, how often they are checked, and when the job may stop early."""
+
     holdout: Holdout | None = None
     every: Count | None = None
     patience: CountFromZero | None = None
@@ -119,10 +137,19 @@ class Params(Strict):
         "The name of the job and its files. By default it comes from the job id, so a retry finds its checkpoints.",
         'up to 128 letters, digits, ".", "_" and "-", starting with a letter or digit',
     )
-    dataset_path: PathText | None = _param("The images or clips to train on. Default: `<workspace>/dataset`.", _SOURCE)
+    dataset_path: SourceOrLinks | None = _param(
+        "The images or clips to train on. Default: `<workspace>/dataset`.",
+        f"{_SOURCE}, or a list of up to 10,000 http(s):// links",
+    )
     dataset_files: dict[PathText, str] | None = _param(
         "A small dataset sent inside the request, instead of `dataset_path`.",
         "an object of file names and their content in base64",
+    )
+    datasets: Concepts | None = _param(
+        "[Several concepts](datasets.md#several-concepts), and regularisation pictures. They are added to "
+        "`dataset_path`, if it is set.",
+        "a list of up to 1,000 sources, or of objects with a path and any of trigger_word, default_caption, repeats, "
+        "is_reg, control_path and mask_path",
     )
     control_path: Paths | None = _param(
         'For edit models: the control ("before") images.', f"{_SOURCE}, or a list of up to three"
@@ -132,6 +159,11 @@ class Params(Strict):
     caption: Literal["files", "missing", "all"] | None = _param(
         "`files` (the default) reads your captions. `missing` generates those that are missing, and `all` every one.",
         '"files", "missing" or "all"',
+    )
+    caption_for: Literal["subject", "style"] | None = _param(
+        "What the LoRA is to learn, which [automatic captions](datasets.md#automatic-captions) leave unsaid. "
+        "Default: `subject`.",
+        '"subject" or "style"',
     )
     skip_bad_files: bool | None = _param(
         "Leave out files that cannot be read. By default, one such file fails the job before training starts.",
@@ -149,7 +181,7 @@ class Params(Strict):
         "Accept a store that anyone can read. The report in it shows your training images. Off by default.",
         "true or false",
     )
-    max_seconds: Positive | None = _param(
+    max_seconds: Seconds | None = _param(
         "The time limit of each attempt. The job saves and returns before the time is up.",
         "a number of seconds above 0, such as 3600",
     )
@@ -202,7 +234,7 @@ class Params(Strict):
     )
     num_frames: Frames | None = _param(
         "For Wan: the number of frames taken from each clip. The default, 1, trains on images only. For "
-        "image-to-video it is 33.",
+        "image-to-video, and for a dataset that is one video, it is 33.",
         "a whole number from 1 to 1001, such as 81",
     )
     seed: Seed | None = _param(
@@ -235,6 +267,7 @@ class Params(Strict):
         "by default.",
         "true or false",
     )
+    metadata: Metadata = metadata_param()
     gpu: Text | None = _param(
         "For `plan` only: the GPU to plan for. The worker need not have it.",
         'the name of a GPU, such as "H100" or "RTX 4090"',
@@ -287,7 +320,9 @@ def parse_request(data: Any, forced: Mapping[str, str]) -> Request:
     require_bounded_object(data)
     if data.get("action") == "generate":
         raise JobError("invalid_request", "This is a generate request, and not a job. Run it with `lorapod generate`.")
-    if data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
+    if data.get("action") == "delete":  # A forced name would make every request delete that one job.
+        forced = {param: value for param, value in forced.items() if param in ("store", "output_path")}
+    elif data.get("action") not in _ACTIONS_WITH_FORCED_PARAMS:
         forced = {}
     data = with_forced_params(data, forced)
     if data.get("action") in _ACTIONS_WITH_FORCED_PARAMS:  # check_cache and prefetch report an unknown model
@@ -313,8 +348,10 @@ def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[
         params = {}
     if not isinstance(params, dict):
         return data  # the schema will refuse it
-    overrides = {param: _parse_forced_value(param, text) for param, text in forced.items()}
-    merged = {**data, "params": params | overrides}
+    overrides = {param: _parse_forced_value(param, text) for param, text in forced.items() if param != "metadata"}
+    replaced = {other for param in forced for other in _ALSO_REPLACED.get(param, ())}
+    kept = {param: value for param, value in params.items() if param not in replaced}
+    merged = {**data, "params": kept | overrides}
     if "model" in forced:
         merged["model"] = forced["model"]
     return merged
@@ -323,10 +360,13 @@ def with_forced_params(data: dict[str, Any], forced: Mapping[str, str]) -> dict[
 def _parse_forced_value(param: str, text: str) -> Any:
     """Read an environment variable's text as JSON if the param takes JSON. Any other text stays as it is."""
     if param in _JSON_PARAMS:
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(text)
-            if not is_oversized(value):
-                return value
+        try:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = parse_json(text, param)
+                if not is_oversized(value):
+                    return value
+        except JobError as error:
+            raise JobError(error.code, f"In the worker's {PARAM_PREFIX}{param.upper()}, {error}") from None
     return text
 
 
@@ -350,6 +390,8 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
         return _explain_unknown_key(location, forced)
     if location in (("model",), ("params", "model")) and isinstance(value, dict):
         return f"{field_path(location)} must be {valid_values('model')}. Move a job file's keys to params.config.model."
+    if location[:2] == ("params", "datasets") and location[2:] and problem["type"] != "model_type":
+        return describe_problem(field_path(location), problem)
     if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
         param = location[1]
         return f"{_param_label(param, forced)} must be {valid_values(param)}, not {format_value(value)}."
@@ -380,9 +422,21 @@ def _explain_unknown_key(location: tuple[str | int, ...], forced: Mapping[str, s
         return _explain_unknown_field(key)
     if len(location) == 2:
         return f"{_param_label(key, forced)} is not a param. {_advice_for_param(key)}"
+    if location[1] == "datasets":
+        return f"{field_path(location[:-1])}.{key} is not a key of a dataset. {_advice_for_concept_key(key)}"
     options = SamplePrompt.model_fields
+    if " " in key:  # YAML reads the words before a colon as a key.
+        return f"{field_path(location[:-1])} has a colon in its text. Put the prompt in quotes."
     advice = did_you_mean(key, options) or f"The options are {', '.join(options)}."
     return f"{field_path(location[:-1])}.{key} is not a prompt option. {advice}"
+
+
+def _advice_for_concept_key(key: str) -> str:
+    if key in _CONCEPT_SYNONYMS:
+        return f"Did you mean {_CONCEPT_SYNONYMS[key]}?"
+    if f"datasets[0].{key}" in job_file_places(key):
+        return f"Move it to params.config.datasets[0].{key}."
+    return did_you_mean(key, Concept.model_fields) or f"The keys are {', '.join(Concept.model_fields)}."
 
 
 def _explain_unknown_field(key: str) -> str:

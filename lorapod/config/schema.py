@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lorapod.core import validation
 from lorapod.core.hub_files import without_hub_address
+from lorapod.core.typed_values import without_quotes
 from lorapod.core.validation import Count, CountFromZero, Fraction, Number, PathText, Positive, Text
 from lorapod.models import MODELS
 
@@ -54,6 +55,7 @@ ControlPaths = Annotated[
     list[OptionalPath], Field(max_length=validation.MAX_CONTROLS), BeforeValidator(validation.as_list)
 ]
 LoraPaths = Annotated[list[OptionalPath], Field(max_length=2), BeforeValidator(validation.as_list)]
+Arguments = Annotated[dict[str, Any], AfterValidator(without_quotes)]
 LayerNames = Annotated[list[Text], Field(max_length=2000)]
 Accumulation = Annotated[Count, Field(le=1024)]
 Factor = Annotated[int, Field(le=1024), AfterValidator(_check_factor)]
@@ -155,9 +157,11 @@ class DatasetConfig(Section):
     folder_path: PathText = Field(description="The folder of images or clips.")
     caption_ext: Text = _key("txt", "The extension of the caption files to look for first.")
     default_caption: Text = _key("", "The caption of items that have none.")
+    trigger_word: Text | None = _key(None, "This dataset's own trigger word, or `\"\"` for none. Default: the job's.")
     caption_dropout_rate: Fraction = _key(0, "The share of uses in which an item's caption is only the trigger word.")
     shuffle_tokens: bool = _key(False, "Shuffle the comma-separated parts of each caption.")
     token_dropout_rate: Fraction = _key(0, "The chance that each comma-separated part of a caption is left out.")
+    keep_tokens: CountFromZero = _key(0, "How many of a caption's first parts are never shuffled or left out.")
     resolution: validation.Resolutions = _key([512], "One resolution or a list. Each item is trained at each of them.")
     num_repeats: Annotated[Count, Field(le=10_000)] = _key(1, "How many times each item is trained in an epoch.")
     flip_x: bool = _key(False, "Also train on each item mirrored left to right.")
@@ -170,9 +174,13 @@ class DatasetConfig(Section):
     control_path_3: OptionalPath = _key(None, "The third control folder.")
     num_frames: validation.Frames = _key(1, "For Wan: the number of frames from each clip. 1 trains on images only.")
     shrink_video_to_frames: bool = _key(
-        True, "Spread the frames over the whole clip. With `false`, take them from its start at `fps`."
+        True, "Spread the frames over the whole clip. With `false`, take them at `fps`, scene by scene."
     )
     fps: validation.Fps = _key(24, "The rate at which frames are taken when `shrink_video_to_frames` is `false`.")
+    cut_videos: bool = _added_key(
+        True, "Cut a long video [into clips](datasets.md#long-videos). With `false`, only its start is trained."
+    )
+    max_clips_per_video: Count = _added_key(300, "The most clips that one video gives. They are spread over all of it.")
     network_weight: Number = _key(1, "The LoRA's strength while it trains on this dataset.")
     is_reg: bool = _key(False, "Use this dataset for regularisation: it shows what should stay as it is.")
     mask_path: OptionalPath = _key(None, "The folder of masks. White areas are learned, and black areas are not.")
@@ -181,6 +189,9 @@ class DatasetConfig(Section):
     mask_min_value: Fraction = _key(0, "The loss weight of a mask's black areas.")
     skip_bad_files: bool = _added_key(False, "Leave out files that cannot be read, instead of failing.")
     manifest: OptionalPath = _added_key(None, "Set by the worker: its list of checked items, to avoid a second scan.")
+    subset: CountFromZero | None = _added_key(
+        None, "Set by the worker: which one of the folder's subsets this is, such as kohya's img/ or reg/."
+    )
 
     @property
     def control_folders(self) -> list[str]:
@@ -203,9 +214,9 @@ class TrainConfig(Section):
     optimizer: Optimizer = _key(
         "adamw", "The optimiser. Adam's epsilon is 1e-6. With `prodigy` (or `prodigyopt`), an `lr` under 0.1 becomes 1."
     )
-    optimizer_params: dict[str, Any] = _key({}, "More arguments for the optimiser, such as `weight_decay`.")
+    optimizer_params: Arguments = _key({}, "More arguments for the optimiser, such as `weight_decay`.")
     lr_scheduler: Choice = _key("constant", "How the learning rate changes during training.")
-    lr_scheduler_params: dict[str, Any] = _key(
+    lr_scheduler_params: Arguments = _key(
         {}, "The arguments of torch's scheduler. `constant_with_warmup` takes `num_warmup_steps` (default 1000)."
     )
     gradient_accumulation: Accumulation = _key(1, "The number of batches in one step. Their gradients are summed.")
@@ -409,6 +420,22 @@ class ProcessConfig(Section):
     seconds_left: Number | None = _added_key(
         None, "Set by the worker: the time until its deadline. Compiling is used only if it pays off by then."
     )
+
+    def trigger_of(self, dataset: DatasetConfig) -> str:
+        """Return the trigger word of a dataset's captions. A regularisation dataset has none."""
+        if dataset.is_reg:
+            return ""
+        return self.trigger_word if dataset.trigger_word is None else dataset.trigger_word
+
+    @property
+    def trigger_words(self) -> list[str]:
+        """The words that the LoRA learns, in the order of their datasets."""
+        return [word for word in dict.fromkeys(map(self.trigger_of, self.datasets)) if word]
+
+    @property
+    def prompt_trigger(self) -> str:
+        """The word that [trigger] stands for in a prompt: the job's, or else that of its first concept."""
+        return self.trigger_word or next(iter(self.trigger_words), "")
 
 
 class JobFile(Section):

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetLimits
+from lorapod.core.typed_values import two_meanings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the presets and the trainer inside the package. A checkout has them beside it.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 PARAM_PREFIX = "LORAPOD_PARAM_"
 DEPLOYED_MODEL_VARIABLE = "LORAPOD_DEPLOYED_FOR"  # It holds the model's key, and marks an endpoint as lorapod's.
+DEFAULT_CAPTION_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 LOCAL_JOB_ID = "local_test"  # the id that the RunPod SDK gives every job that did not come from a queue
 SCORE_MODEL = "facebook/dinov2-small"
 _DEFAULT_POLL_SECONDS = 3.0
@@ -77,6 +79,7 @@ class Settings:
     max_unstored_seconds: float  # LORAPOD_MAX_UNSTORED_SECONDS: how long a job trains while its store takes nothing
     disk_is_persistent: bool  # LORAPOD_DISK_IS_PERSISTENT: whether a deployed worker's own disk outlives the worker
     stall_seconds: float  # LORAPOD_STALL_SECONDS: how long an idle download or trainer may make no progress
+    keep_job_files: bool = False  # LORAPOD_KEEP_JOB_FILES: whether a deployed worker caches its jobs' files
     standby: bool  # LORAPOD_STANDBY: whether the next trainer waits, already imported, between jobs
 
     # The client
@@ -121,7 +124,7 @@ class Settings:
             allow_private_urls=env.get("LORAPOD_ALLOW_PRIVATE_URLS") == "1",
             forced_params=read_forced_params(env),
             cache_repo=env.get("LORAPOD_CACHE_REPO", "Aloukik21/trainer"),
-            caption_model=env.get("LORAPOD_CAPTION_MODEL", "Qwen/Qwen3-VL-4B-Instruct"),
+            caption_model=env.get("LORAPOD_CAPTION_MODEL", DEFAULT_CAPTION_MODEL),
             score_model=None if score_model.lower() == "off" else score_model,
             store=env.get("LORAPOD_STORE"),
             max_seconds=_read_number(env, "LORAPOD_MAX_SECONDS", 0) or None,
@@ -131,6 +134,7 @@ class Settings:
             max_unstored_seconds=_read_number(env, "LORAPOD_MAX_UNSTORED_SECONDS", 600),
             disk_is_persistent=env.get("LORAPOD_DISK_IS_PERSISTENT") == "1",
             stall_seconds=_read_number(env, "LORAPOD_STALL_SECONDS", 600),
+            keep_job_files=env.get("LORAPOD_KEEP_JOB_FILES") == "1",
             standby=bool(_read_number(env, "LORAPOD_STANDBY", default=takes_queue_jobs)),
             home=home_folder(),
             image=env.get("LORAPOD_IMAGE"),
@@ -153,6 +157,11 @@ class Settings:
     def state_dir(self) -> Path:
         """The one folder in the workspace that belongs to lorapod and not to the user."""
         return self.workspace / ".lorapod"
+
+    @property
+    def forgets_jobs(self) -> bool:
+        """Whether a request's files leave this machine when it ends. No later deletion can be aimed at a worker."""
+        return self.serverless and not self.keep_job_files
 
     @property
     def uses_builtin_trainer(self) -> bool:
@@ -205,6 +214,9 @@ def _read_poll_seconds(env: Mapping[str, str]) -> float:
 def _read_number(env: Mapping[str, str], name: str, default: float) -> float:
     if name not in env:
         return default
+    advice = two_meanings(env[name]) if name.endswith(("_SECONDS", "_FILES", "_KB")) else None
+    if advice:
+        raise JobError("invalid_request", f"The worker's {name} is {env[name]}. {advice}")
     value = _float_or_nan(env[name])
     if not 0 <= value < 1e15:
         raise JobError("invalid_request", f"The worker's {name} must be a number of 0 or more, not {env[name]!r}.")

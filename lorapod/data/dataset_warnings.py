@@ -10,6 +10,7 @@ from lorapod.core.advice import param_with_flag
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.redact import MASK
 from lorapod.data.decode import DecodedItem
+from lorapod.data.media.flaws import Flaw
 from lorapod.models import Model
 from lorapod.models.sizes import bucket_size
 
@@ -78,14 +79,18 @@ def _findings(
     """Map each thing that may be wrong to the files or folders that it is true of."""
     items = [entry.item for entry in checked]
     lowest = min(dataset.resolution)
-    uses_masks = dataset.mask_path or dataset.alpha_mask
-    side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items))
+    uses_masks = dataset.mask_path or dataset.alpha_mask or any(item.mask for item in items)
+    side_folders = filter(None, (_SIDE_FOLDER.match(item.name) for item in items if not dataset.is_reg))
     return {
         "Duplicate images count more than once": [f"{first} and {second}" for first, second in duplicates],
         f"Images smaller than resolution {lowest} are not enlarged": [
             item.name for item in items if item.size[0] * item.size[1] < 0.9 * lowest**2
         ],
         "Images without a mask are learned in full": [item.name for item in items if uses_masks and not item.mask],
+        "Blurred images teach the model to blur": [entry.item.name for entry in checked if entry.flaw is Flaw.BLURRED],
+        "Nearly blank images show the model almost nothing": [
+            entry.item.name for entry in checked if entry.flaw is Flaw.BLANK
+        ],
         "Only the first frame of an animated image is trained": [
             entry.item.name for entry in checked if entry.animated
         ],
@@ -118,8 +123,18 @@ def _clip_warnings(model: Model, dataset: DatasetConfig, checked: list[DecodedIt
         )
     seconds = frames / dataset.fps
     long = [clip.item.name for clip in clips if clip.seconds > 2 * seconds]
-    if long and not dataset.shrink_video_to_frames:
-        yield f"Only the first {seconds:.1f} s of a clip is trained. Cut these into shorter clips: {name_some(long)}."
+    if long and not (dataset.shrink_video_to_frames or dataset.cut_videos):
+        yield f"Only the first {seconds:.1f} s of a clip is trained, because cut_videos is false: {name_some(long)}."
+    limit = dataset.max_clips_per_video
+    thinned = {f"{clip.item.video} ({clip.windows_found:,} clips)" for clip in clips if clip.windows_found > limit}
+    if thinned:
+        yield (
+            f"Only {limit:,} clips of a video are trained, from all over it: {name_some(sorted(thinned))}. For more, "
+            "raise the dataset's max_clips_per_video."
+        )
+    short = [clip.item.name for clip in clips if len(clip.item.frames) < frames]
+    if short:
+        yield f"Clips and scenes under {seconds:.1f} s are trained with fewer than {frames} frames: {name_some(short)}."
     sizes = (bucket_size(clip.item.size, max(dataset.resolution), model.side_multiple) for clip in clips)
     tokens = max(latent.tokens(size, frames) for size in sizes)
     if tokens > _MANY_TOKENS:

@@ -15,7 +15,7 @@ _LITTER = frozenset(
     | {"icon\r", "_controls", "_latent_cache", "_t_e_cache"}
 )
 # Not a year, a date, an ordinal or a camera's folder, such as 2024_trip, 12_25, 01_beach or 100_PANA.
-_REPEATS = re.compile(r"(?!\d{3}_[A-Z]{4}$)([1-9]\d{0,2})_(?=.*[^\W\d_]).+")
+_REPEATS = re.compile(r"(?!\d{3}_(?:PANA|FUJI)$)([1-9]\d{0,2})_(?=.*[^\W\d_]).+")
 
 
 def is_litter(name: str) -> bool:
@@ -28,6 +28,11 @@ def repeats_of(folder_name: str) -> int | None:
     """Read the repeats from a folder's name: kohya's `10_name` trains that folder's files ten times."""
     match = _REPEATS.fullmatch(folder_name)
     return int(match[1]) if match else None
+
+
+def caption_in(folder_name: str) -> str:
+    """Read the caption from a folder's name: kohya's `10_ohwx woman` stands for "ohwx woman". Others have none."""
+    return folder_name.partition("_")[2].strip() if repeats_of(folder_name) else ""
 
 
 def composed(name: str) -> str:

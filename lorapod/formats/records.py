@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -24,6 +24,7 @@ CAPTIONS_KEY = "resume/captions.json"
 ATTEMPT_PREFIX = "resume/attempt-"  # the prefix of the attempt records
 INPUT_PREFIX = "resume/input-"  # the prefix of the files that a client uploads before it sends its request
 OWNER_FILE = ".owner.json"  # in an output folder that is a working copy, and never in a store
+DELETED = "deleted"  # the `ended` of the claim by which a deletion stops the job's workers
 
 RECORD_FIELDS = {"format", "fingerprint", "sources", "settings", "scores"}  # of a stored result, which no caller gets
 
@@ -130,6 +131,7 @@ class VersionedRecord(BaseModel):
     Each kind of record has its own number. A subclass whose fields have changed gives `format` a higher default.
     """
 
+    indent: ClassVar[int | None] = 1  # None is several times faster, for a record that is written often
     format: int = 1
 
     @classmethod
@@ -138,7 +140,7 @@ class VersionedRecord(BaseModel):
 
     def dump(self) -> bytes:
         """Return the record as JSON in the newest format, whichever format it was read from."""
-        return json.dumps(self.model_dump() | {"format": self.newest_format()}, indent=1).encode()
+        return json.dumps(self.model_dump() | {"format": self.newest_format()}, indent=self.indent).encode()
 
 
 class StoredAttempt(VersionedRecord):

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.config.job_file import parse_process
-from lorapod.config.presets import RawSection
+from lorapod.config.presets import RawSection, load_preset, merge_params
+from lorapod.config.schema import ProcessConfig
 from lorapod.core.advice import param_name
 from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
@@ -17,13 +19,17 @@ from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
 from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
+from lorapod.data.bad_files import BadFilesError
 from lorapod.data.items import ScannedDataset
+from lorapod.data.layout.dataset_toml import is_toml_file
+from lorapod.data.layout.subset import OF_THE_SUBJECT
 from lorapod.data.scan import scan_datasets
-from lorapod.preflight.validate import CheckedJob
+from lorapod.preflight.link_lists import LinkLists
+from lorapod.preflight.validate import CheckedJob, private_folders
 from lorapod.process.task import run_task
 from lorapod.run_state.fingerprint import digest
 from lorapod.sources import inline
-from lorapod.sources.fetch_task import FetchResult, FetchTask, fetch_all
+from lorapod.sources.fetch_task import FetchResult, FetchTask, fetch_all, is_only_loose_files
 from lorapod.sources.folder import BudgetedFolder
 from lorapod.sources.lora import LoraFetchTask, fetch_loras
 
@@ -33,6 +39,10 @@ _PARAM_BY_KEY = {"folder_path": "dataset_path", "control_path": "control_path", 
 
 class SourceGoneError(JobError):
     """A source is missing or could not be fetched, as opposed to holding bad data."""
+
+
+class _LinksGoneError(BadFilesError, SourceGoneError):
+    """Some of a list's links could not be fetched."""
 
 
 def sources_of(block: RawSection) -> Iterator[tuple[str, str]]:
@@ -66,7 +76,8 @@ async def fetch_and_scan(
 ) -> tuple[RawSection, list[ScannedDataset]]:
     """Fetch the job's datasets into `folder` and scan them.
 
-    The returned block has a local folder in place of each source, so that no signed link is passed on.
+    The returned block has a local folder in place of each source, so that no signed link is passed on. It has
+    one dataset for each that is returned, which is more than the request has if a source has subsets.
     """
     block = copy.deepcopy(job.block)
     inline_folder = None
@@ -77,7 +88,10 @@ async def fetch_and_scan(
         block["datasets"][0]["folder_path"] = str(inline_folder)
 
     titles = _sources_to_fetch(block, inline_folder)
-    results = await _run_fetch_task(FetchTask(sources=titles, folder=folder, inline=inline_folder), stop)
+    lists = LinkLists(job)
+    task = FetchTask(sources=titles, folder=folder, inline=inline_folder, links=lists.links)
+    results = await _run_fetch_task(task, stop)
+    missing = {result.folder: result.missing for result in results.values() if result.folder and result.missing}
     local_paths = {source: result.folder for source, result in results.items() if result.folder}
     problems = {source: result.problem for source, result in results.items() if result.problem}
     for dataset in block["datasets"]:
@@ -85,12 +99,40 @@ async def fetch_and_scan(
             if dataset.get(key):
                 dataset[key] = _with_local_paths(dataset[key], local_paths)
 
+    process = parse_process(block)
     try:
-        return block, await _scan(job, block, problems, settings, stop)
+        datasets = lists.with_skipped_links(await _scan(job, process, problems, missing, settings, stop))
     except JobError as error:
+        error.files = lists.with_origins(error.files)
+        if isinstance(error, BadFilesError):
+            error.datasets = lists.with_skipped_links(error.datasets)
+            if missing:
+                raise _LinksGoneError(str(error), error.files, error.datasets) from None
         if problems or not all(os.path.exists(source) for source, _ in sources_of(block)):  # noqa: PTH110
-            raise SourceGoneError(error.code, str(error)) from None
+            gone = SourceGoneError(error.code, str(error))
+            gone.files = error.files
+            raise gone from None
         raise
+    return block | {"datasets": list(_entries_of(datasets, block["datasets"]))}, datasets
+
+
+def asked_block(job: CheckedJob) -> RawSection:
+    """Return the job's block, with only those values of `datasets` and `train.batch_size` that the request sets."""
+    preset = load_preset(job.model)
+    preset["datasets"] = [{}]
+    preset["train"].pop("batch_size", None)
+    return merge_params(preset, job.params)
+
+
+def _entries_of(datasets: list[ScannedDataset], entries: list[RawSection]) -> Iterator[RawSection]:
+    """Yield each scanned dataset's entry for the job file: that of its source, with the keys that its layout sets."""
+    for source, group in itertools.groupby(datasets, key=lambda dataset: dataset.source):
+        subsets = list(group)
+        for number, subset in enumerate(subsets):
+            entry = entries[source] | subset.origin.keys
+            if subset.origin.keys.get("is_reg"):
+                entry = {key: value for key, value in entry.items() if key not in OF_THE_SUBJECT} | subset.origin.keys
+            yield entry | {"subset": number} if len(subsets) > 1 else entry
 
 
 async def fetch_sources(titles: dict[str, str], folder: Path, stop: asyncio.Event) -> dict[str, Path]:
@@ -112,6 +154,8 @@ def _sources_to_fetch(block: RawSection, inline_folder: Path | None) -> dict[str
     titles = {}
     for source, param in sources_of(block):
         is_inline = inline_folder is not None and source == str(inline_folder)
+        if param == "dataset_path" and is_toml_file(source):  # The scan reads it where it is.
+            continue
         if is_inline or is_link(source) or os.path.isfile(source):  # noqa: PTH113
             titles[source] = f"{param_name(param)} ({label(source)})"
     return titles
@@ -121,6 +165,8 @@ async def _run_fetch_task(task: FetchTask, stop: asyncio.Event) -> dict[str, Fet
     """Run the task in a child process, and return the result for each of its sources."""
     if not task.sources:
         return {}
+    if await asyncio.to_thread(is_only_loose_files, task):
+        return dict(zip(task.sources, await asyncio.to_thread(fetch_all, task), strict=True))
     results = await run_task(fetch_all, task, what="The dataset download", code="dataset", stop=stop)
     return dict(zip(task.sources, results, strict=True))
 
@@ -133,14 +179,32 @@ def _with_local_paths(sources: Any, local_paths: dict[str, str]) -> Any:
 
 
 async def _scan(
-    job: CheckedJob, block: RawSection, fetch_problems: dict[str, str], settings: Settings, stop: asyncio.Event
+    job: CheckedJob,
+    process: ProcessConfig,
+    fetch_problems: dict[str, str],
+    missing: dict[str, dict[str, str]],
+    settings: Settings,
+    stop: asyncio.Event,
 ) -> list[ScannedDataset]:
     """Scan the datasets on a thread. After a stop or a cancel, the thread ends at its next file."""
     abandoned = threading.Event()
-    process = parse_process(block)
-    scan = asyncio.ensure_future(
-        asyncio.to_thread(scan_datasets, settings, job.model, process, abandoned, fetch_problems, job.redactor)
-    )
+
+    def read() -> list[ScannedDataset]:
+        private = private_folders(settings) if settings.serverless else []
+        asked = asked_block(job)
+        return scan_datasets(
+            settings,
+            job.model,
+            process,
+            abandoned,
+            fetch_problems,
+            job.redactor,
+            asked=asked,
+            private_folders=private,
+            missing=missing,
+        )
+
+    scan = asyncio.ensure_future(asyncio.to_thread(read))
     stopping = asyncio.ensure_future(stop.wait())
     try:
         await asyncio.wait([scan, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -13,6 +13,7 @@ from typing import Any
 from lorapod.config.checks import check_fit
 from lorapod.config.from_lora import lora_sources
 from lorapod.config.job_file import parse_process
+from lorapod.config.metadata import holds_secret
 from lorapod.config.presets import RawSection, load_preset, merge_params
 from lorapod.config.request import Params
 from lorapod.config.samples import control_problem, previews_of
@@ -32,6 +33,7 @@ from lorapod.data.report import dataset_report
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import OWNER_FILE
 from lorapod.models import Model
+from lorapod.preflight.single_video import first_source, is_named_as_video, video_params
 from lorapod.report.push_to_hub import push_location
 from lorapod.weights.verify import check_local_configs
 
@@ -45,7 +47,7 @@ _WEIGHT_PARAMS = {
     "distilled_name_or_path",
 }
 _OUTPUT_KEYS = {"training_folder", "output_path", "log_dir"}
-_SOURCE_KEY = re.compile(r"(folder|control|mask|pretrained_lora)_path(_\d)?")  # those of a job file that take a link
+_SOURCE_KEY = re.compile(r"((folder|control|mask|pretrained_lora)_)?path(_\d)?")  # the keys that take a link
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,8 @@ def job_name(model: Model, params: Params, job_id: str) -> str:
 def check_request(settings: Settings, model: Model, params: Params, name: str, redactor: Redactor) -> CheckedJob:
     """Merge the params into the model's preset, and raise for any mistake that shows without the dataset."""
     _check_param_combinations(params)
+    if model.kind == "video" and is_named_as_video(first_source(params)):
+        params = params.model_copy(update=Params(**video_params(model, params)).model_dump(exclude_unset=True))
     preset = load_preset(model)
     preset["training_folder"] = str(settings.workspace / "output")
     preset["datasets"][0]["folder_path"] = str(settings.workspace / "dataset")
@@ -133,8 +137,9 @@ def with_datasets(
     sample_config = (job.params.config or {}).get("sample") or {}
     keys_set_by_caller = {key for key, value in sample_config.items() if value is not None}
     is_scored = score_model(settings, job.process) is not None
+    with_subsets = job.process.model_copy(update={"datasets": [dataset.settings for dataset in datasets]})
     block["sample"] |= fit_previews(
-        model, job.process, datasets, keys_set_by_caller, settings.limits.pixels, is_scored=is_scored
+        model, with_subsets, datasets, keys_set_by_caller, settings.limits.pixels, is_scored=is_scored
     )
     block["sample"].pop("prompts", None)
     if not block["sample"]["samples"]:
@@ -148,10 +153,10 @@ def with_datasets(
             prompt = option_name(f"params.sample_prompts[{index}]", f"--sample-prompt number {index + 1}")
             raise _invalid(f"{prompt} cannot be generated: {problem}.")
 
-    report = dataset_report(model, datasets, process.trigger_word, items=False, will_caption=job.will_caption)
+    report = dataset_report(model, process, datasets, items=False, will_caption=job.will_caption)
     warnings = job.warnings + report["warnings"]
     has_captions = any(dataset.caption_of(item) for dataset in datasets for item in dataset.items)
-    if not (process.trigger_word or has_captions or job.will_caption):
+    if not (process.trigger_words or has_captions or job.will_caption):
         warnings.append(
             "There are no captions and no trigger_word, so a prompt has no words with which to ask for your subject. "
             f"Set {param_with_flag('trigger_word')}, or add captions."
@@ -223,6 +228,8 @@ def _check_trainer_support(settings: Settings, model: Model, process: ProcessCon
 def _check_reserved_keys(process: ProcessConfig) -> None:
     if any(dataset.manifest for dataset in process.datasets):
         raise _invalid(f"{_CONFIG_PREFIX}datasets.manifest is set by the worker. Remove it from the request.")
+    if any(dataset.subset is not None for dataset in process.datasets):
+        raise _invalid(f"{_CONFIG_PREFIX}datasets.subset is set by the worker. Remove it from the request.")
     if process.fingerprint:
         raise _invalid(f"{_CONFIG_PREFIX}fingerprint is set by the worker. Remove it from the request.")
 
@@ -252,7 +259,11 @@ def refuse_secrets(params: dict[str, Any], redactor: Redactor) -> None:
     Sources are exempt: they are written to neither, and a signed link may well hold a key's id.
     """
     for param, value in params.items():
-        if any(map(redactor.contains_secret, _texts_but_sources(param, value))):
+        if param == "metadata":
+            has_secret = holds_secret(value, redactor)
+        else:
+            has_secret = any(map(redactor.contains_secret, _texts_but_sources(param, value)))
+        if has_secret:
             name = param_name(f"params.{param}")
             raise _invalid(
                 f"{name} holds a token or key. Remove the secret from the request, and set it in the worker's "

@@ -32,6 +32,7 @@ from lorapod.weights.resolve import ADAPTER
 DEFAULT_SEED = 42
 STOCK = "stock"
 _ADAPTER_KIND_KEYS = {"type", *LOKR_KEYS}  # of `network`
+_CAPTION_KEYS = {"trigger_word", "keep_tokens"}  # of a dataset; format 1 has them in `other_keys`
 # Keys that cannot change what is learned, or whose effect is in the digest of the pixels or the captions.
 _LEFT_OUT = {
     "train": {
@@ -47,6 +48,7 @@ _LEFT_OUT = {
     "network": {"linear", "rank", "linear_alpha", "alpha", "pretrained_lora_path", *_ADAPTER_KIND_KEYS},
     "datasets": {
         "folder_path",
+        "subset",
         "control_path",
         "control_path_1",
         "control_path_2",
@@ -54,6 +56,8 @@ _LEFT_OUT = {
         "mask_path",
         "manifest",
         "skip_bad_files",
+        "cut_videos",
+        "max_clips_per_video",
         "caption_ext",
         "default_caption",
     },
@@ -63,6 +67,7 @@ _PARAM_NAMES = {"train.lr": "learning_rate", "train.batch_size": "batch_size"}
 _DIGEST_MESSAGES = {
     "pixels": "The pictures, clips, controls or masks differ.",
     "captions": "The captions differ.",
+    "subsets": "The settings in a dataset's .toml, or its regularisation images, differ.",
     "weights": "The base weights differ.",
     "adapter": "The training adapter (assistant_lora_path) differs.",
     "other_keys": "A key of train, network or datasets that only AI_TOOLKIT_DIR's trainer reads has changed.",
@@ -80,7 +85,10 @@ def seed_of(process: ProcessConfig) -> int:
 
 
 def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: bool = True) -> Fingerprint:
-    """Return the first part: the settings. The keys are stored, and are also shown to users."""
+    """Return the first part: the settings. The keys are stored, and are also shown to users.
+
+    `process` must have the request's own datasets, and not one for each of their subsets.
+    """
     network = process.network
     values: Fingerprint = {
         "the trainer": "lorapod" if uses_builtin_trainer else "AI_TOOLKIT_DIR",
@@ -103,7 +111,10 @@ def of_settings(model: Model, process: ProcessConfig, *, uses_builtin_trainer: b
         values |= _section_values(f"datasets[{index}]", dataset, _LEFT_OUT["datasets"])
     if not uses_builtin_trainer:
         network_keys = (network.model_extra or {}) | network.model_dump(include=_ADAPTER_KIND_KEYS, exclude_unset=True)
-        dataset_keys = [dataset.model_extra for dataset in process.datasets]
+        dataset_keys = [
+            (dataset.model_extra or {}) | dataset.model_dump(include=_CAPTION_KEYS, exclude_unset=True)
+            for dataset in process.datasets
+        ]
         values["other_keys"] = digest([process.train.model_extra, network_keys, *dataset_keys])
     return Redactor().data(values)
 
@@ -124,14 +135,25 @@ def of_data(
 
     def pixels(item: Item) -> list[object]:
         controls = [digests[control.path] for control in item.controls]
-        return [digests[item.path], item.frames, controls, item.mask and digests[item.mask], item.repeats]
+        return [digests[item.path], item.original_frames, controls, item.mask and digests[item.mask], item.repeats]
 
     captions = [[dataset.caption_as_written(item) for item in dataset.items] for dataset in datasets]
-    return {
-        "pixels": digest([[pixels(item) for item in dataset.items] for dataset in datasets]),
+    all_pixels: list[object] = [[pixels(item) for item in dataset.items] for dataset in datasets]
+    # The first part has the request's datasets. What their layouts set is known only once they are read.
+    subsets = [(dataset.source, _layout_keys(dataset)) for dataset in datasets]
+    layout: Fingerprint = {}
+    if any(keys for _, keys in subsets):
+        layout["subsets"] = digest(subsets)
+        all_pixels.append(layout["subsets"])  # A key is compared only if both jobs have it.
+    return layout | {
+        "pixels": digest(all_pixels),
         "captions": digest(None if process.train.discards_captions else captions),
         "pretrained_lora": [sha256(path) for path in pretrained],
     }
+
+
+def _layout_keys(dataset: ScannedDataset) -> dict[str, object]:
+    return {key: value for key, value in dataset.origin.keys.items() if key not in _LEFT_OUT["datasets"]}
 
 
 def of_weights(model: Model, base: ModelConfig, paths: Mapping[str, Path]) -> Fingerprint:
@@ -181,6 +203,8 @@ def differences(stored: Fingerprint, new: Fingerprint) -> list[str]:
 def require_same(stored: Fingerprint, new: Fingerprint, where: object) -> None:
     """Raise a conflict if what is stored at `where` belongs to another job."""
     sentences = differences(stored, new)
+    if _DIGEST_MESSAGES["pixels"] in sentences and stored.get("datasets[0].num_frames", 1) != 1:
+        sentences.append("If that job trained only the start of each video, set the dataset's cut_videos to false.")
     if sentences:
         raise JobError(
             "conflict",

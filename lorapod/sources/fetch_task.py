@@ -1,5 +1,6 @@
 """The task that fetches and unpacks a job's datasets. It runs in a child process, which a cancel kills."""
 
+import glob
 import logging
 import shutil
 from pathlib import Path
@@ -12,9 +13,9 @@ from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings, absolute_path
 from lorapod.core.unicode import is_valid_unicode
-from lorapod.data.images import is_picture
-from lorapod.data.video import SUFFIXES as CLIP_SUFFIXES
-from lorapod.data.video import is_clip
+from lorapod.data.media.images import is_picture
+from lorapod.data.media.video import SUFFIXES as CLIP_SUFFIXES
+from lorapod.data.media.video import is_clip
 from lorapod.data.walk import is_litter, repeats_of
 from lorapod.sources import archives
 from lorapod.sources.folder import BudgetedFolder, SourceError
@@ -27,6 +28,7 @@ class FetchTask(BaseModel):
     sources: dict[str, str]  # source -> what messages call it
     folder: Path
     inline: Path | None = None  # the source, if any, that is the folder written from `dataset_files`
+    links: dict[str, dict[str, str]] = {}  # for a source that stands for a list: its links, by their file names
 
 
 class FetchResult(BaseModel):
@@ -34,6 +36,7 @@ class FetchResult(BaseModel):
 
     folder: str | None = None
     problem: str | None = None
+    missing: dict[str, str] = {}  # for a list of links: each file that failed -> what finishes "<file> ..."
 
 
 def fetch_all(task: FetchTask) -> list[FetchResult]:
@@ -47,15 +50,35 @@ def fetch_all(task: FetchTask) -> list[FetchResult]:
         is_inline = Path(source) == task.inline
         name = "dataset_files" if is_inline else title
         log.info("Fetching %s", name)
+        work_folder = task.folder / str(index)
         try:
-            folder = _fetch(source, task.folder / str(index), settings, is_inline=is_inline)
+            if source in task.links:
+                results.append(_fetch_links(task.links[source], work_folder, settings))
+            else:
+                results.append(FetchResult(folder=str(_fetch(source, work_folder, settings, is_inline=is_inline))))
         except SourceError as error:
             results.append(FetchResult(problem=f"{name} {error}."))
         except JobError as error:
             results.append(FetchResult(problem=f"{name}: {error}"))
-        else:
-            results.append(FetchResult(folder=str(folder)))
     return results
+
+
+def _fetch_links(links: dict[str, str], work_folder: Path, settings: Settings) -> FetchResult:
+    from lorapod.sources import web
+
+    shutil.rmtree(work_folder, ignore_errors=True)  # A worker that was killed may have left a longer list's files.
+    folder = BudgetedFolder(work_folder / "fetched", DatasetBudget(settings.limits))
+    by_path = {folder.root / name: link for name, link in links.items()}
+    problems = web.download_all(by_path, folder.budget, allow_private=settings.allow_private_urls)
+    missing = {path.name: f"has a link that {problem}" for path, problem in problems.items()}
+    return FetchResult(folder=str(folder.root), missing=missing)
+
+
+def is_only_loose_files(task: FetchTask) -> bool:
+    """Tell whether the task has nothing to download or unpack, and so needs no process of its own."""
+    if task.inline is None or list(task.sources) != [str(task.inline)]:
+        return False
+    return not any(archives.is_archive(path) or _is_parquet(path) for path in task.inline.rglob("*") if path.is_file())
 
 
 def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: bool) -> Path:
@@ -82,10 +105,9 @@ def _fetch(source: str, work_folder: Path, settings: Settings, *, is_inline: boo
 
 
 def _copy_clip(clip: Path, folder: BudgetedFolder) -> None:
-    """Make a dataset of one clip, with the caption that lies beside it. A link could lead to a forbidden folder."""
-    caption = clip.with_suffix(".txt")
-    has_caption = caption != clip and caption.is_file() and not caption.is_symlink()
-    for path in [clip, caption] if has_caption else [clip]:
+    """Make a dataset of one clip, with the captions that lie beside it. A link could lead to a forbidden folder."""
+    captions = [clip.with_suffix(".txt"), *clip.parent.glob(f"{glob.escape(clip.stem)}@*s*.txt")]  # its windows' too
+    for path in [clip, *(path for path in captions if path != clip and path.is_file() and not path.is_symlink())]:
         with path.open("rb") as content:
             folder.write(path.name, content)
 

@@ -1,6 +1,6 @@
 """Asynchronous access to a store, in which every call can be cancelled, has a time limit and is retried.
 
-The calls run in child processes: see `stores/connection.py`.
+The calls run in child processes: see `stores/connection.py`, and for a client `stores/shared_connection.py`.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from lorapod.core.redact import Redactor, SignedUrl
 from lorapod.core.retries import RetryPolicy, TransientError
 from lorapod.stores.base import Files, StoreError, StoreFullError, StoreLocation
 from lorapod.stores.connection import StoreConnection
+from lorapod.stores.shared_connection import SharedConnection
 
 log = logging.getLogger(__name__)
 CALL_SECONDS = 60.0  # the time limit of a call, to which the time for its transfer is added
@@ -52,7 +53,7 @@ class StoreClient:
         redactor: Redactor | None = None,
         *,
         own_disk: bool = False,
-        connection: StoreConnection | None = None,
+        connection: StoreConnection | SharedConnection | None = None,
     ) -> None:
         self.location = location
         self.job_url = f"{location}/{name}".rstrip("/")
@@ -63,7 +64,7 @@ class StoreClient:
         self.on_outage: Callable[[str], None] | None = None  # called once, with the cause of the next failure
         # Called after each try, with the method, its arguments, and its result or its error.
         self.on_try: Callable[[str, tuple[Any, ...], Any], None] | None = None
-        self._redactor = redactor or Redactor()
+        self._redactor = redactor
         self._own_disk = own_disk
         self._connection = connection or StoreConnection(location, name)
         # The Retry-After of one reply holds for every call.
@@ -98,6 +99,12 @@ class StoreClient:
 
     async def tidy(self) -> None:
         await self._call("tidy")
+
+    async def inventory(self, start: str) -> dict[str, int]:
+        return await self._call("inventory", start)
+
+    async def erase(self, keys: Sequence[str]) -> list[str]:
+        return await self._call("erase", keys, transfer_bytes=lambda: len(keys) * _OVERHEAD_BYTES_PER_UPLOAD)
 
     async def close(self) -> None:
         await self._connection.close()
@@ -156,7 +163,7 @@ class StoreClient:
             await asyncio.sleep(self._rate_limited_until - time.monotonic())
 
     def _record_failure(self, failure: StoreError) -> None:
-        failure.cause = self._redactor.text(failure.cause)
+        failure.cause = (self._redactor or Redactor()).text(failure.cause)
         self.failure = failure
         log.info("A request to the store failed (%s)", failure.cause)
         report_outage = self.on_outage

@@ -7,14 +7,17 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from lorapod.config.generate_request import is_about_generating, parse_generate_request
+from lorapod.config.metadata import metadata_of
 from lorapod.config.request import Action, parse_request
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.redact import Redactor
-from lorapod.core.results import Result, error_result, sanitise_result
+from lorapod.core.results import Result, error_result, sanitise_result, with_metadata
 from lorapod.core.settings import LOCAL_JOB_ID, Settings
+from lorapod.formats.contract.actions import ReplyPart, check_reply
 from lorapod.formats.request_digest import request_digest
 from lorapod.process.installation import TrainerInstallation
 from lorapod.process.standby import Standby
+from lorapod.run_state import scratch
 from lorapod.worker.context import Context
 from lorapod.worker.deadline import Deadline
 from lorapod.worker.progress_updates import ProgressCallback, progress_updates
@@ -24,7 +27,7 @@ from lorapod.worker.warm import WarmState
 
 log = logging.getLogger(__name__)
 Actions = Mapping[Action, Callable[[Any, Context], Awaitable[Result]]]  # each takes its own kind of request
-_ACTIONS_WITH_CHILD_PROCESSES = ("train", "generate", "prefetch", "inspect", "plan")
+_ACTIONS_WITH_CHILD_PROCESSES = ("train", "generate", "caption", "prefetch", "inspect", "plan")
 
 
 class Worker:
@@ -67,7 +70,7 @@ class Worker:
             log.error("%s", redactor.text(result["error"]))
         if self._vram.leaked:
             result["refresh_worker"] = True  # the SDK's word for "replace this worker"
-        return sanitise_result(result, redactor)
+        return _as_reply(job, "failure" if result["status"] == "error" else "result", result, redactor)
 
     async def _run_action(
         self, job: Mapping[str, Any], redactor: Redactor, on_progress: ProgressCallback | None
@@ -80,10 +83,14 @@ class Worker:
             if request.action in _ACTIONS_WITH_CHILD_PROCESSES:
                 await stack.enter_async_context(self._job_lock)
                 stack.callback(self.warm_up)
+                if settings.forgets_jobs:
+                    stack.push_async_callback(self._forget_jobs, settings)
                 stack.enter_context(stop_on_signals(stop))
             elif request.action == "cleanup" and not self._job_lock.locked():  # a running request keeps what it uses
                 async with self._job_lock:
                     await self._warm.release()
+            elif request.action == "delete" and not self._job_lock.locked():
+                self._warm.forget_loras()
             deadline = Deadline()
             report = on_progress
             if report is None:
@@ -92,9 +99,10 @@ class Worker:
                 settings=settings,
                 job_id=str(job.get("id", LOCAL_JOB_ID)),
                 request_digest=request_digest(job.get("input")),
+                metadata=metadata_of(job.get("input"), redactor),
                 s3_config=job.get("s3Config"),
                 redactor=redactor,
-                on_progress=lambda progress: report(sanitise_result(progress, redactor)),
+                on_progress=lambda progress: report(_as_reply(job, "progress", progress, redactor)),
                 stop=stop,
                 deadline=deadline,
                 vram=self._vram,
@@ -103,6 +111,22 @@ class Worker:
                 warm=self._warm,
             )
             return await self._actions[request.action](request, context)
+
+    async def _forget_jobs(self, settings: Settings) -> None:
+        """Remove what the request has left on this machine, however it has ended. A failure costs it no result."""
+        self._warm.forget_loras()
+        try:
+            await asyncio.to_thread(scratch.forget_job, settings)
+        except OSError as error:
+            log.warning("The job's files could not be removed from this worker (%s)", error.strerror)
+
+
+def _as_reply(job: Mapping[str, Any], part: ReplyPart, content: Result, redactor: Redactor) -> Result:
+    """Make progress, a result or a failure ready to be sent, with the request's metadata."""
+    request = job.get("input")
+    reply = with_metadata(sanitise_result(content, redactor), metadata_of(request, redactor))
+    check_reply(request, part, reply)
+    return reply
 
 
 def _redactor_for(job: Mapping[str, Any]) -> Redactor:

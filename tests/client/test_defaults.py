@@ -20,15 +20,15 @@ def test_a_dataset_is_told_from_a_request_file_by_more_than_its_name():
     Path("request").write_text("model: flux_dev")
 
     for dataset in ("set.yaml", "download", "https://example.com/a.json", "/runpod-volume/photos"):
-        assert read_arguments([dataset]) == ({}, dataset)
-    assert read_arguments(["download", "request"]) == ({"model": "flux_dev"}, "download")
+        assert read_arguments([dataset]) == ({}, [dataset])
+    assert read_arguments(["download", "request"]) == ({"model": "flux_dev"}, ["download"])
 
 
 @pytest.mark.parametrize(
     ("paths", "advice"),
     [
         (["my", "photos"], 'as in "my photos"'),
-        (["my photos", "my photos"], "one dataset"),
+        (["my photos/0.txt", "my photos/1.txt"], "at most one request file"),
         (["my photos/*.jpg"], "does not exist"),
         (["x" * 5000], "does not exist"),
         ([""], "is empty"),
@@ -52,12 +52,12 @@ def test_a_default_name_is_readable_and_new(dataset, stem):
 @pytest.mark.parametrize("key", ["wan22_14b", "wan22_14b_i2v"])
 @pytest.mark.parametrize(("frames", "flags", "trained"), [(160, [], 33), (20, [], 17), (40, ["--num-frames", "5"], 5)])
 def test_a_single_video_is_a_dataset_with_as_many_frames_as_fit(key, frames, flags, trained):
-    clip(Path("spin.mp4"), frames, grey=lambda index: index).with_suffix(".txt").write_text("a lamp turns")
+    clip(Path("spin.mp4"), frames, grey=lambda index: 20 + index).with_suffix(".txt").write_text("a lamp turns")
     clip(Path("other.mp4"))
 
-    (item,) = cli_json("inspect", "spin.mp4", "--model", key, *flags)["dataset"]["items"]
+    items = cli_json("inspect", "spin.mp4", "--model", key, *flags)["dataset"]["items"]
 
-    assert (item["file"], item["frames"], item["caption"]) == ("spin.mp4", trained, "a lamp turns")
+    assert [(item["frames"], item["caption"]) for item in items] == [(trained, "a lamp turns")] * (frames // trained)
 
 
 def test_a_link_to_a_video_gets_frames_and_keeps_its_resolution(world):

@@ -6,7 +6,7 @@ import pytest
 
 from lorapod.config.schema import DatasetConfig
 from lorapod.config.trigger import caption_variants, with_trigger
-from lorapod.data import video
+from lorapod.data.media import video
 from lorapod.models.sizes import bucket_size
 from tests.support.media import clip
 
@@ -44,6 +44,7 @@ def test_any_picture_has_a_bucket_within_the_resolution():
         ("[name] and [trigger]", r"\1$", r"\1$ and \1$"),
         ("[trigger] cat", "", "cat"),
         ("", "sks", "sks"),
+        ("a zo\xe9 cat", "zoe\u0301", "a zo\xe9 cat"),
     ],
 )
 def test_the_trigger_word(caption, trigger, text):
@@ -126,7 +127,7 @@ def test_a_clip_that_was_cut_off_is_refused(tmp_path):
 def test_a_playlist_is_not_followed(tmp_path):
     clip(tmp_path / "other.mp4")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
-    with pytest.raises(ValueError, match="Invalid"):
+    with pytest.raises(ValueError, match="playlist"):
         video.probe_clip(tmp_path / "list.mp4", 10**6)
 
 

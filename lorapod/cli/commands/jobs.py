@@ -16,6 +16,7 @@ from lorapod.client.generate_command import example_prompt, generate_command, ne
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.units import format_usd
+from lorapod.core.validation import as_list
 
 
 def run_jobs(terminal: Terminal) -> ExitCode:
@@ -43,13 +44,15 @@ def run_jobs(terminal: Terminal) -> ExitCode:
     return ExitCode.FAILED if distinct_errors else ExitCode.DONE
 
 
-def run_pull(terminal: Terminal, name: str | None, *, out: Path | None) -> ExitCode:
-    return download_result(terminal, job_to_pull(terminal, name), out)
+def run_pull(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, out: Path | None
+) -> ExitCode:
+    return download_result(terminal, job_to_pull(terminal, name, endpoint=endpoint, store=store), out)
 
 
-def job_to_pull(terminal: Terminal, name: str | None) -> Job:
+def job_to_pull(terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None) -> Job:
     """Find a job, and have its kept pods upload their saves."""
-    job = Client().job(name)
+    job = Client().job(name, endpoint=endpoint, store=store)
     if not job.refresh().step:
         trained = [other for other in _jobs_named(job.name) if other.status.step]
         if trained:
@@ -62,17 +65,20 @@ def job_to_pull(terminal: Terminal, name: str | None) -> Job:
     return job
 
 
-def run_cancel(terminal: Terminal, name: str | None, *, force: bool) -> ExitCode:
+def run_cancel(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, force: bool
+) -> ExitCode:
     client = Client()
     name = name or None
-    jobs = client.jobs() + client.jobs("generate")
+    jobs = client.jobs() + client.jobs("generate") if endpoint is None and store is None else []
     running = [job for job in jobs if name in (None, job.name) and not job.status.has_ended]
     if len(running) > 1:
         names = ", ".join(command_name(job.status) for job in running)
         raise JobError(
             "invalid_request", f"Several jobs are in progress: {names}. Choose one with `lorapod cancel NAME`."
         )
-    job = running[0] if running else client.job(name)  # A later job of the same name may have ended.
+    # A later job of the same name may have ended.
+    job = running[0] if running else client.job(name, endpoint=endpoint, store=store)
     if force:
         _force_cancel(terminal, job)
     else:
@@ -177,7 +183,9 @@ def download_result(
 def print_how_to_try(terminal: Terminal, job: Job, step: int | None = None) -> None:
     """Print a command that generates with the job's `loras`, or with the save of `step`."""
     params = job.request.get("params") or {}
-    trigger_word = params.get("trigger_word") or (params.get("config") or {}).get("trigger_word")
+    config = params.get("config") or {}
+    places = [params, config, *as_list(params.get("datasets") or []), *as_list(config.get("datasets") or [])]
+    trigger_word = next(filter(None, (place.get("trigger_word") for place in places if isinstance(place, dict))), None)
     flags = ["--control", "photo.jpg"] if needs_a_picture(job.status.model) else []
     if step:
         flags += ["--step", str(step)]

@@ -19,6 +19,7 @@ from lorapod.client.proposal import Proposal
 from lorapod.client.questions import Questions
 from lorapod.client.resume import saved_step
 from lorapod.core.errors import JobError
+from lorapod.core.results import error_from, error_result, with_metadata
 from lorapod.core.units import format_usd
 
 _STOPPING = {
@@ -34,6 +35,7 @@ def run_train(
     endpoint: str | None,
     pod: str | None,
     image: str | None,
+    webhook: str | None,
     out: Path | None,
     yes: bool,
     detach: bool,
@@ -47,7 +49,7 @@ def run_train(
     questions = TerminalQuestions(terminal) if may_ask else Questions()
     name = next((name_after(path) for path in flags.paths or [] if not is_request_file(path)), None)
     with terminal.spinner("Checking the job"):
-        proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out, name=name)
+        proposal = client.propose(request, questions, endpoint=endpoint, pod=pod, out=out, name=name, webhook=webhook)
 
     offer = proposal.offers[0]
     same_job = client.find_duplicate(offer)
@@ -103,13 +105,15 @@ def run_resume(
     terminal: Terminal,
     name: str | None,
     *,
+    endpoint: str | None,
+    store: str | None,
     steps: str | None,
     max_cost_usd: float | None,
     yes: bool,
     detach: bool,
     logs: bool,
 ) -> ExitCode:
-    job = Client().job(name)
+    job = Client().job(name, endpoint=endpoint, store=store)
     status = job.refresh()
     if not status.has_ended:
         advice = f"To follow it, run `lorapod watch {command_name(status)}`."
@@ -137,8 +141,10 @@ def run_resume(
     return _start_and_follow(terminal, start=resume, find_started=lambda: job, shown=shown, detach=detach, logs=logs)
 
 
-def run_watch(terminal: Terminal, name: str | None, *, out: Path | None, logs: bool) -> ExitCode:
-    job = Client().job(name)
+def run_watch(
+    terminal: Terminal, name: str | None, *, endpoint: str | None, store: str | None, out: Path | None, logs: bool
+) -> ExitCode:
+    job = Client().job(name, endpoint=endpoint, store=store)
     try:
         status = follow(terminal, job, logs=logs)
     except KeyboardInterrupt:
@@ -206,9 +212,9 @@ def _report_end(
         return download_result(terminal, job, out, shown_warnings)
 
     assert status.result is not None
-    error = JobError(status.result["code"], status.result["error"])
+    error = error_from(status.result)
     error.job_name = job.name
-    terminal.error(error)
+    terminal.error(error, with_metadata(error_result(error), status.metadata))
     warn_of_kept_pods(terminal, status)
     if status.step and not status.kept_pods:
         terminal.info(f"To download the last saved LoRA, run `lorapod pull {command_name(status)}`.")

@@ -24,6 +24,7 @@ from lorapod.config.from_lora import has_open_network
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
+from lorapod.core.results import with_metadata
 from lorapod.core.settings import read_forced_params
 from lorapod.core.urls import is_stored
 from lorapod.formats.checkpoint import Fingerprint
@@ -45,6 +46,8 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
     offer = offers[0]
     job_url = f"{offer.store.url}/{offer.name}"
     with contextlib.closing(services.open_store(offer.store, offer.name)) as store:
+        if not offer.store.volume and store.is_empty():
+            return
         attempts = store.attempts()
         result = store.result()
         keys = _keys(offer, store, attempts, result)
@@ -65,6 +68,7 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
 
     for each in offers:
         add_earlier_cost(services, each)
+        each.unended_job_ids = [attempt.job_id for attempt in attempts if attempt.job_id and not attempt.ended]
         if finished and is_free:
             _make_free(each, finished)
         else:
@@ -117,7 +121,7 @@ def _known_values(
 
 def _owners_request(services: Services, offer: Offer, store: JobStore) -> dict[str, Any]:
     """Return what the job in the store asked for, if this computer started it."""
-    for job_folder, record in reversed(JobHistory(services.home).entries()):
+    for job_folder, record in reversed(JobHistory(services.home).named(offer.name)):
         if (record.name, record.store.url) == (offer.name, offer.store.url):
             sent = job_folder.read_requests().sent
             if sent and OwnFiles(record, store).owns_folder:
@@ -133,7 +137,8 @@ def _as_asked(job: JobNeeds) -> dict[str, Any]:
     )
     if _sends_its_data(job):
         params = job.params
-        data = [params.dataset_files, params.caption, [dataset.model_dump() for dataset in job.process.datasets]]
+        captioning = [params.caption, params.caption_for == "style"]
+        data = [params.dataset_files, captioning, [dataset.model_dump() for dataset in job.process.datasets]]
         asked |= dict.fromkeys(("pixels", "captions"), fingerprint.digest(data))
     if _sends_its_loras(job):
         asked["pretrained_lora"] = job.process.network.pretrained_lora_path
@@ -194,7 +199,8 @@ def _data(services: Services, offer: Offer, job: JobNeeds) -> Fingerprint:
 
 
 def _make_free(offer: Offer, finished: StoredResult) -> None:
-    offer.stored_result = as_result(finished) | {"replayed": True, "resumed_from_step": finished.steps_done}
+    result = with_metadata(as_result(finished), offer.sent["params"].get("metadata"))
+    offer.stored_result = result | {"replayed": True, "resumed_from_step": finished.steps_done}
     offer.quote = offer.quote | {"seconds": 0.0, "usd": 0.0, "seconds_range": None, "usd_range": None}
     offer.keys = {}
     offer.upload_bytes = 0

@@ -19,8 +19,10 @@ from lorapod.client.upload.clean_clip import write_clean_clip
 from lorapod.client.upload.resize import TrainingSizes, shrink_image
 from lorapod.core.files import sha256
 from lorapod.core.threads import THREADS, prefetched
-from lorapod.data import images, pack_note
+from lorapod.data import pack_note
 from lorapod.data.items import Item, ScannedDataset
+from lorapod.data.media import images
+from lorapod.data.media.bookmarks import BOOKMARKS
 from lorapod.data.pairs import TARGET
 from lorapod.data.walk import folded, stem_of
 from lorapod.models.sizes import Size, bucket_size, capped_size, control_sizes
@@ -89,10 +91,12 @@ def _item_files(job: PreparedJob, dataset: ScannedDataset, scratch: Path) -> Ite
             sizes += control_sizes(model, size, target, match_target_res, count)
         return sizes
 
+    hash_video = functools.cache(sha256)  # A long video gives many items.
+
     def clean_clip(item: Item) -> _Content:
         copy = scratch / uuid.uuid4().hex
         write_clean_clip(model, dataset, item, copy)
-        return _Content(copy, {sha256(copy): sha256(item.path)})
+        return _Content(copy, {sha256(copy): hash_video(item.path)})
 
     for item, name in _archive_names(job, dataset):
         item_name = f"target/{name}" if item.controls else name
@@ -158,7 +162,7 @@ def _write_zip(files: list[_PackedFile], path: Path) -> None:
         return file.name, file.load()
 
     originals: dict[str, str] = {}
-    with zipfile.ZipFile(path, "w") as archive:
+    with BOOKMARKS.kept(), zipfile.ZipFile(path, "w") as archive:
         for name, content in prefetched(load, files, ahead=THREADS, threads=THREADS):
             info = zipfile.ZipInfo(name)  # Its date is fixed, which keeps the archive reproducible.
             originals |= content.originals

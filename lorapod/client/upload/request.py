@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorapod.client.upload.archive import as_inline_files, pack_dataset
+from lorapod.client.upload.archive import as_inline_files
 from lorapod.client.upload.clean_picture import clean_picture
+from lorapod.client.upload.subsets import pack_sources
+from lorapod.config.concepts import dataset_entries
 from lorapod.config.samples import apply_flags
 from lorapod.config.schema import ModelConfig
 from lorapod.config.single_files import is_single_file, local_file
@@ -19,7 +21,7 @@ from lorapod.core.qtypes import split_qtype
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link
 from lorapod.core.validation import as_list
-from lorapod.data import images
+from lorapod.data.media import images
 from lorapod.formats.lora_file import pretrained_files
 from lorapod.formats.peft_config import self_contained
 from lorapod.formats.records import INPUT_PREFIX
@@ -27,7 +29,7 @@ from lorapod.preflight.validate import CheckedJob, PreparedJob
 
 INLINE_BYTES = 9_000_000 - 10_000  # RunPod accepts 10 MB. This keeps the body, with its other fields, under 9 MB.
 _WORKER_FOLDERS = ("/runpod-volume/", "/workspace/")
-_SOURCE_PARAMS = ("dataset_path", "dataset_files", "control_path", "mask_path")
+_SOURCE_PARAMS = ("dataset_path", "dataset_files", "datasets", "control_path", "mask_path")
 _SOURCE_KEY_PREFIXES = ("folder_path", "control_path", "mask_path")  # the same sources in a dataset's config
 
 
@@ -86,6 +88,9 @@ def build_remote_request(
 
 def _add_datasets(request: RemoteRequest, job: PreparedJob, folder: Path, *, may_inline: bool) -> None:
     params = request.params
+    if job.params.datasets:  # They become entries of the config, where each has a default caption of its own.
+        params["config"]["datasets"] = dataset_entries(params, has_inline_files="dataset_files" in params)
+        params.pop("default_caption", None)
     for name in _SOURCE_PARAMS:
         params.pop(name, None)
     dataset_configs = [
@@ -94,7 +99,7 @@ def _add_datasets(request: RemoteRequest, job: PreparedJob, folder: Path, *, may
     ]
     params["config"]["datasets"] = dataset_configs
 
-    archive_sets = [pack_dataset(job, dataset, folder / str(index)) for index, dataset in enumerate(job.datasets)]
+    archive_sets = pack_sources(job, folder)
     # `dataset_files` stands for the first dataset only, and has no place for masks.
     if may_inline and "mask_path" not in archive_sets[0]:
         inline_files = _inline_files_if_small(params, archive_sets[0]["folder_path"])
