@@ -21,17 +21,10 @@ WORKDIR /app
 COPY lorapod/bootstrap/locks locks
 RUN pip install --no-cache-dir --no-deps --require-hashes --requirement locks/worker.txt --requirement locks/trainer.txt
 
-# No environment can hold both Gradio and the RunPod SDK. The console has one of its own, which sees the packages above.
-RUN python -m venv --system-site-packages --without-pip console \
-    && console/bin/python -m pip install --no-cache-dir --no-deps --require-hashes --requirement locks/console.txt
-
 COPY pyproject.toml README.md LICENSE rp_handler.py test_input.json ./
 COPY lorapod lorapod
 COPY presets presets
 COPY ai-toolkit ai-toolkit
-# The `lorapod` command runs in the console's environment.
-RUN pip install --no-cache-dir --no-deps . \
-    && pip check \
-    && sed --in-place "1s|.*|#!$PWD/console/bin/python|" "$(command -v lorapod)"
+RUN pip install --no-cache-dir --no-deps . && pip check
 
 CMD ["python", "-m", "rp_handler"]

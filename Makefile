@@ -16,16 +16,10 @@ FAST := tests/core/test_results.py tests/data tests/config/test_presets.py tests
 
 install: $(INSTALLED)
 
-# No environment can hold both Gradio and the RunPod SDK, so the SDK has a folder of its own, which is searched last.
 $(INSTALLED): pyproject.toml $(wildcard $(LOCKS)/*.txt)
 	$(PYTHON) -m venv .venv
-	rm -rf .venv/sdk .venv/lib/*/site-packages/sdk.pth
-	$(PINS) $(LOCKS)/console.txt $(LOCKS)/trainer.txt > .venv/pins.txt
+	$(PINS) $(LOCKS)/worker.txt $(LOCKS)/trainer.txt > .venv/pins.txt
 	$(BIN)/python -m pip install --quiet --constraint .venv/pins.txt --editable '.[dev]'
-	$(PINS) $(LOCKS)/worker.txt > .venv/sdk-pins.txt
-	$(BIN)/python -m pip install --quiet --constraint .venv/sdk-pins.txt --no-compile --no-warn-conflicts \
-		--target .venv/sdk runpod
-	echo ../../../sdk > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/sdk.pth"
 	touch $@
 
 demo: install

@@ -13,6 +13,7 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
 LOCKS = ROOT / "lorapod" / "bootstrap" / "locks"
+_WORKER_EXTRAS = ["worker", "console"]  # The RunPod SDK needs the console's packages anyway.
 _TRAINER_EXTRAS = ["train", "tensorboard", "wandb"]
 _HEADER = "# Written by `python -m tools.lock`. Do not edit.\n"
 _OPTIONS = ["--universal", "--python-version", "3.11", "--only-binary=:all:", "--no-header", "--no-annotate", "--quiet"]
@@ -20,26 +21,14 @@ _OPTIONS = ["--universal", "--python-version", "3.11", "--only-binary=:all:", "-
 
 def main(arguments: list[str]) -> None:
     # The worker and the trainer are resolved together first, because the image has both in one environment.
-    shared = _resolve(["worker", *_TRAINER_EXTRAS], _old_pins("worker") + _old_pins("trainer"), arguments)
-    console = _resolve(["console", *_TRAINER_EXTRAS], _old_pins("console"), arguments)
-    parts = {
-        "worker": (["worker"], shared),
-        "trainer": (_TRAINER_EXTRAS, shared),
-        "console": (["console"], _prefer(shared, console)),
-    }
-    for name, (extras, pins) in parts.items():
+    pins = _resolve([*_WORKER_EXTRAS, *_TRAINER_EXTRAS], _old_pins("worker") + _old_pins("trainer"), arguments)
+    for name, extras in {"worker": _WORKER_EXTRAS, "trainer": _TRAINER_EXTRAS}.items():
         lock = _resolve(extras, pins, ["--generate-hashes"])
         (LOCKS / f"{name}.txt").write_text(_HEADER + lock)
 
 
 def _old_pins(name: str) -> str:
     return "".join(f"{pin}\n" for pin in re.findall(r"^\S+==\S+", (LOCKS / f"{name}.txt").read_text(), re.MULTILINE))
-
-
-def _prefer(pins: str, others: str) -> str:
-    """Return `pins`, and those of `others` that name further packages."""
-    names = {line.partition("==")[0] for line in pins.splitlines()}
-    return pins + "".join(f"{line}\n" for line in others.splitlines() if line.partition("==")[0] not in names)
 
 
 def _resolve(extras: list[str], preferred_pins: str, arguments: list[str]) -> str:

@@ -1,1 +1,1 @@
-"""The web console: a Gradio app on the Python client. It needs the `console` extra."""
+"""The web console: a FastAPI app on the Python client, with no job logic of its own."""

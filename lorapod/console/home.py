@@ -54,7 +54,6 @@ def _choose_home(mount_points: Sequence[Path]) -> tuple[Path, str]:
 def _export_home(home: Path) -> None:
     """Set the environment so that everything which the console and its jobs write goes to a writable folder."""
     os.environ["LORAPOD_HOME"] = str(home)
-    os.environ["GRADIO_TEMP_DIR"] = str(home / "console" / "uploads")
     settings = Settings.from_env()
     if not is_writable(settings.workspace):
         os.environ["LORAPOD_WORKSPACE"] = str(home / "workspace")

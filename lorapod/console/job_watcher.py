@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorapod.client import Job
+from lorapod.client import Client, Job
 from lorapod.client.progress import Glimpse
 from lorapod.console.render import error_message
 
@@ -66,3 +67,44 @@ class JobWatcher:
             self.glimpse = self.job.glimpse(self._out)
         if self.status.has_ended:
             self.result = self.job.fetch(self._out, recover=False)
+
+
+class JobWatchers:
+    """The watchers of all jobs that the console has started or shown."""
+
+    def __init__(self, output: Path, make_client: Callable[[], Client]) -> None:
+        self._output = output
+        self._make_client = make_client
+        self._lock = threading.RLock()
+        self._by_id: dict[str, JobWatcher] = {}
+
+    def of(self, job_id: str) -> JobWatcher:
+        """Return the job's watcher, starting one only if the job has never had one."""
+        with self._lock:
+            return self._by_id.get(job_id) or self.watch(self._make_client().job(job_id))
+
+    def watch(self, job: Job, *, resume_paused: bool = False) -> JobWatcher:
+        """Make sure that a job is being watched. A watcher that has seen the job end is replaced by a new one.
+
+        A job that the console did not start is only observed, unless `resume_paused` is set. Its files are copied
+        to a folder named after its id.
+        """
+        with self._lock:
+            watcher = self._by_id.get(job.id)
+            if watcher and not (watcher.is_done or watcher.status.has_ended):
+                watcher.resumes_paused |= resume_paused
+                return watcher
+            is_own_job = self._was_started_here(job)
+            out = self._output if is_own_job else self._output / job.id
+            poll_seconds = self._make_client().services.poll_seconds
+            watcher = JobWatcher(job, out, poll_seconds, resumes_paused=is_own_job or resume_paused)
+            self._by_id[job.id] = watcher
+            return watcher
+
+    def watch_unfinished_jobs(self) -> None:
+        for job in self._make_client().jobs():
+            if self._was_started_here(job) and not job.status.has_ended:
+                self.watch(job)
+
+    def _was_started_here(self, job: Job) -> bool:
+        return job.folder.parent == self._output

@@ -6,13 +6,14 @@ import jinja2
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(f"{template}.jinja").render(values)
+    return environment("lorapod.report").get_template(f"{template}.jinja").render(values)
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment(*packages: str) -> jinja2.Environment:
+    """Return the environment that finds templates in these packages."""
     return jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(f"lorapod.{name}") for name in ("report", "console")]),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package) for package in packages]),
         autoescape=jinja2.select_autoescape(["html.jinja"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,32 +1,31 @@
-"""Who may reach the console, and which files. The server runs in this process."""
+"""Who may reach the console. The server runs in this process."""
 
 import io
 import os
+import re
 import signal
 import socket
 import threading
 from pathlib import Path
-from urllib.parse import urljoin
 
-import gradio as gr
 import httpx2
 import pytest
+from playwright.sync_api import expect
 
-from lorapod.client import Client
+from lorapod.console.app import build_app
 from lorapod.console.home import set_up_home
 from lorapod.console.server import serve
+from lorapod.console.state import ConsoleState
 from tests.support import eventually
-from tests.support.media import photo
-from tests.support.pages import section
+from tests.support.console import Tab, check_layout, press
 from tests.support.terminal import run_cli
 
 
 @pytest.fixture
 def home(tmp_path, monkeypatch, capfd):
-    """Return the console's home folder. Afterwards, close the test's server and check that it logged no error."""
+    """Return the console's home folder. Afterwards, check that the server logged no error."""
     monkeypatch.setenv("LORAPOD_HOME", str(tmp_path / "state"))
     yield tmp_path / "state"
-    gr.close_all(verbose=False)
     assert "Traceback" not in capfd.readouterr().err
 
 
@@ -39,11 +38,6 @@ def busy_port():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def start_server():
-    home, note = set_up_home()
-    return serve(home, note, "127.0.0.1", free_port(), open_browser=False, wrong_password_seconds=0)
 
 
 def test_the_command_prints_its_address_and_ends_on_ctrl_c(home):
@@ -74,41 +68,6 @@ def test_another_address_than_loopback_needs_a_long_password(home, busy_port, mo
     assert "Set LORAPOD_CONSOLE_PASSWORD" in output.stderr
 
 
-def test_it_serves_its_jobs_files_and_no_others_and_only_under_its_own_name(home, cloud):
-    url = start_server()
-    photo(Path("photos/0.png"))
-    job_file = home / "console/output/n/report.html"
-    for path in (job_file, home / ".env", home / "console/uploads/a.png"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("text")
-    (job_file.parent / "link").symlink_to(home / ".env")
-
-    def status(path, **headers):
-        return httpx2.get(f"{url}/gradio_api/file={path}", headers=headers).status_code
-
-    reply = httpx2.get(f"{url}/gradio_api/file={job_file}")
-    assert reply.text == "text"
-    assert reply.headers["Content-Security-Policy"] == "sandbox allow-downloads"
-    others = [home / ".env", home / "console/uploads/a.png", job_file.parent / "link", "photos/0.png", cloud.url]
-    assert {status(path) for path in [*others, f"{job_file.parent}/%2E%2E/%2E%2E/desk.json"]} == {403}
-    assert status(job_file, Host="another.example") == status(job_file, Origin="http://another.example") == 403
-
-
-def test_with_a_password_nothing_is_served_before_it(home, monkeypatch):
-    monkeypatch.setenv("LORAPOD_CONSOLE_PASSWORD", "a long password")
-    url = start_server()
-    job_file = home / "console/output/log.txt"
-    job_file.write_text("text")
-    paths = ("config", f"gradio_api/file={job_file}")
-
-    with httpx2.Client(base_url=url, headers={"Host": "a-pod.example"}) as visitor:
-        assert visitor.post("login", data={"username": "me", "password": "a wrong password"}).status_code == 400
-        assert [visitor.get(path).status_code for path in paths] == [401, 401]
-        assert visitor.post("gradio_api/queue/join", json={"data": [], "fn_index": 0}).status_code == 401
-        visitor.post("login", data={"username": "me", "password": "a long password"})
-        assert [visitor.get(path).status_code for path in paths] == [200, 200]
-
-
 def test_on_a_pod_or_a_space_it_prefers_a_volume_and_else_warns(tmp_path, monkeypatch):
     monkeypatch.setenv("SPACE_ID", "me/lorapod")
     mount_point = tmp_path / "data"
@@ -122,34 +81,62 @@ def test_on_a_pod_or_a_space_it_prefers_a_volume_and_else_warns(tmp_path, monkey
     assert note == f"Jobs and their files are kept in {tmp_path}/data/lorapod."
 
 
-def test_a_tab_from_before_a_restart_is_told_so_and_logs_no_error(home):
-    address = start_server()
-
-    response = httpx2.get(f"{address}/gradio_api/queue/data", params={"session_hash": "earlier"})
-
-    assert '"session_not_found":true' in response.text
-
-
-@pytest.mark.parametrize("laptop", ["folder"], indirect=True)
-def test_a_reports_link_downloads_its_save_but_only_after_the_login(laptop, monkeypatch, request):
-    request.addfinalizer(lambda: gr.close_all(verbose=False))
+@pytest.fixture
+def locked_url(home, monkeypatch):
     monkeypatch.setenv("LORAPOD_CONSOLE_PASSWORD", "a long password")
-    output = laptop.folder / "state/console/output"
-    laptop.hold_at(3)
-    laptop.train_here()
-    client = Client()
-    job = client.submit(client.prepare(laptop.request(sample_every=2), out=output))
-    url = start_server()
-    laptop.let_go()
-    job.wait(300)
-    report = output / "n/report.html"
-    eventually((output / "n/result.json").exists)
-    href = section(report.read_bytes(), "previews").find(".//a").get("href")
-    report.with_name(href).unlink()  # A remote job's earlier saves are only in its store.
-    link = urljoin(f"{url}/gradio_api/file={report}", href)
+    with serve(*set_up_home(), "127.0.0.1", 0, wrong_password_seconds=0) as url:
+        yield url
 
-    with httpx2.Client(base_url=url) as visitor:
-        assert (visitor.get(link).status_code, report.with_name(href).exists()) == (401, False)
-        visitor.post("login", data={"username": "me", "password": "a long password"})
-        assert visitor.get(link).content == laptop.store.read("n_000000002.safetensors")
-        assert "steps: 2, 4, 6" in visitor.get(link.replace("000000002", "000000003")).text
+
+def test_without_a_password_it_answers_only_its_own_pages_under_its_own_name(url):
+    def status(**headers):
+        return httpx2.get(f"{url}/home-note", headers=headers).status_code
+
+    assert status() == status(Origin=url) == 200
+    assert status(Host="another.example") == status(Origin="http://another.example") == 403
+    assert "frame-ancestors 'none'" in httpx2.get(f"{url}/home-note").headers["Content-Security-Policy"]
+
+
+def test_with_a_password_no_route_answers_before_it(locked_url, tmp_path):
+    app = build_app(ConsoleState(tmp_path / "another"))
+    routes = [(method, path) for path, methods in app.openapi()["paths"].items() for method in methods]
+    routes = [(method, re.sub("{.*?}", "1", path)) for method, path in routes if not path.startswith("/static/")]
+
+    with Tab(locked_url) as visitor:
+        visitor.headers["Host"] = "a-pod.example"
+        assert "not the password" in visitor.refusal("/login", password="a wrong password")
+        assert {visitor.request(method, path).status_code for method, path in routes} == {401}
+        visitor.update("/login", password="a long password")
+        assert visitor.get("/home-note").status_code == 200
+
+
+def test_a_form_on_another_site_cannot_post(locked_url):
+    assert httpx2.post(f"{locked_url}/login", data={"password": "a long password"}).status_code == 403
+
+
+def test_behind_tls_the_login_also_holds_in_the_frame_of_a_space(locked_url):
+    with Tab(locked_url) as visitor:
+        reply = visitor.post("/login", data={"password": "a long password"}, headers={"Origin": "https://me.hf.space"})
+
+    assert {"HttpOnly", "SameSite=none", "Secure"} <= set(reply.headers["Set-Cookie"].split("; "))
+
+
+def test_an_unknown_address_gets_a_page_with_the_menu(url):
+    reply = httpx2.get(f"{url}/no-such-page")
+
+    assert reply.status_code == 404
+    assert 'href="/history"' in reply.text
+
+
+@pytest.mark.browser
+def test_a_wrong_password_stays_out_and_the_right_one_opens_the_page(page, locked_url):
+    page.goto(f"{locked_url}/data")
+    page.get_by_label("Password").fill("a wrong password")
+    press(page, "Log in")
+    expect(page.get_by_text("not the password")).to_be_visible()
+    check_layout(page, "login")
+
+    page.get_by_label("Password").fill("a long password")
+    press(page, "Log in")
+    expect(page.get_by_role("link", name="Settings", exact=True)).to_be_visible()
+    assert page.url == f"{locked_url}/data"

@@ -13,7 +13,7 @@ from lorapod.bootstrap.lock import LOCKS
 from tests.support import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-_USED_BY_OTHERS = {"hf-xet", "protobuf", "torchvision"}  # pyproject.toml says by which
+_USED_BY_OTHERS = {"hf-xet", "protobuf", "python-multipart", "torchvision"}  # pyproject.toml says by which
 
 
 def test_every_dependency_is_used_and_every_import_is_declared():
@@ -66,13 +66,13 @@ def test_the_plain_dependencies_suffice_for_all_but_the_console_and_the_trainer(
     providers = importlib.metadata.packages_distributions()
     hidden = {module for module, names in providers.items() if not plain & set(map(canonicalize_name, names))}
     hidden -= sys.stdlib_module_names
-    assert {"torch", "pyarrow", "runpod", "gradio"} <= hidden
+    assert {"torch", "pyarrow", "runpod", "fastapi"} <= hidden
     subprocess.run([sys.executable, "-c", _IMPORT_ALL, *hidden], check=True)
 
 
 @pytest.mark.parametrize(
     ("name", "extras"),
-    [("worker", ["worker"]), ("trainer", ["train", "tensorboard", "wandb"]), ("console", ["console"])],
+    [("worker", ["worker", "console"]), ("trainer", ["train", "tensorboard", "wandb"])],
 )
 def test_a_lock_pins_all_that_its_extras_need_with_hashes_and_no_address(name, extras):
     text = (LOCKS / f"{name}.txt").read_text()

@@ -42,7 +42,7 @@ def image(tmp_path):
     venv.create(python, with_pip=True)
     (pinned := tmp_path / "pinned").mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if not path.name.startswith(("gradio", "hf_gradio", "tomlkit", "lorapod", "_lorapod", "sdk.pth")):
+        if not path.name.startswith(("lorapod", "_lorapod")):
             (pinned / path.name).symlink_to(path)
     site_packages = next(python.glob("lib/*/site-packages"))
     (site_packages / "pinned.pth").write_text(str(pinned))
@@ -53,10 +53,6 @@ def image(tmp_path):
             for source in sources:
                 (shutil.copytree if (context / source).is_dir() else shutil.copy)(context / source, app / target)
         elif instruction == "RUN" and not text.startswith("apt-get"):
-            # In the image, the system's packages are those of the first Python. Here that is a venv.
-            own_packages = f"import site; site.addsitedir({str(site_packages)!r})"
-            link = f'&& echo "{own_packages}" > console/{site_packages.relative_to(python)}/system.pth'
-            text = text.replace("--system-site-packages --without-pip console", f"--without-pip console {link}")
             subprocess.run(text, shell=True, check=True, cwd=app, env=OWN_ENVIRONMENT | {"PATH": path})
     return app, os.environ | {"PATH": path}
 
@@ -67,9 +63,8 @@ def test_the_image_installs_and_starts_and_its_package_runs_the_demo_anywhere(im
     command = [*json.loads(dict(INSTRUCTIONS)["CMD"]), "--test_input", '{"input": {"action": "status"}}']
     assert str(app / "ai-toolkit") in subprocess.check_output(command, cwd=app, env=env, text=True)
 
-    console_python = Path(shutil.which("lorapod", path=env["PATH"])).read_text().splitlines()[0].removeprefix("#!")
-    check = "import gradio, lorapod.bootstrap.trainer as trainer; assert trainer.is_in_this_python()"
-    subprocess.run([console_python, "-c", check], env=env, check=True)
+    check = "import lorapod.console.server, lorapod.bootstrap.trainer as trainer; assert trainer.is_in_this_python()"
+    subprocess.run(["python", "-c", check], env=env, check=True)
     subprocess.run(["lorapod", "--version"], env=env, check=True)
 
     shutil.rmtree(app)

@@ -1,4 +1,4 @@
-"""The real console as a process, and a browser to test it with."""
+"""The real console, as a process or in this one, and what its tests do with a browser or with plain HTTP."""
 
 import os
 import shutil
@@ -6,10 +6,14 @@ import socket
 import subprocess
 from pathlib import Path
 
+import httpx2
+
+from lorapod.console.access import TAB_HEADER
 from tests.support import OWN_ENVIRONMENT, eventually
 from tests.support.laptop import LORAPOD
 
 SIZES = {"laptop": {"width": 1280, "height": 800}, "phone": {"width": 375, "height": 740}}
+_LAYOUT_FAULTS = Path(__file__).with_name("layout_faults.js").read_text()
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -45,15 +49,56 @@ class ConsoleProcess:
         self._process.wait()
 
 
-def check_layout(page, name):
-    """Check that nothing is wider than the window, on a phone and then on a laptop.
+class Tab(httpx2.Client):
+    """One browser tab without the browser: it sends the requests that the console's script would."""
 
-    If the variable SCREENSHOTS names a folder, also save a screenshot at each size.
+    def __init__(self, url, name="tab-1"):
+        super().__init__(base_url=url, headers={TAB_HEADER: name}, timeout=300)
+
+    def update(self, address, **fields):
+        """POST the fields, and return the `Update`, which must have no error."""
+        update = self.post(address, data=fields).json()
+        assert update["error"] is None
+        return update
+
+    def refusal(self, address, **fields):
+        """POST the fields, and return the message with which they are refused."""
+        message = self.post(address, data=fields).json()["error"]
+        assert message
+        return message
+
+    def fragments(self, address):
+        """Return what an element with this `data-load` gets: HTML by element id."""
+        update = self.get(address).json()
+        assert update["error"] is None
+        return update["fragments"]
+
+
+def press(page, name):
+    """Click the first visible button or link whose name contains this text."""
+    either = page.get_by_role("button", name=name).or_(page.get_by_role("link", name=name))
+    either.filter(visible=True).first.click()
+
+
+def download(page, name="Download the LoRA"):
+    with page.expect_download(timeout=300_000) as download_event:
+        page.get_by_role("link", name=name).first.click(timeout=300_000)
+    path = Path("downloads", download_event.value.suggested_filename)
+    download_event.value.save_as(path)
+    return path
+
+
+def check_layout(page, name):
+    """Check the page on a phone and then on a laptop, in dark and in light colours.
+
+    Nothing may be wider than the window, no text may be cut off or hard to read, and all controls must suit a finger.
+    If the variable SCREENSHOTS names a folder, also save a screenshot of each.
     """
     screenshot_folder = OWN_ENVIRONMENT.get("SCREENSHOTS")
     for label, size in reversed(SIZES.items()):
         page.set_viewport_size(size)
-        page.wait_for_timeout(300)
-        if screenshot_folder is not None:
-            page.screenshot(path=Path(screenshot_folder, f"{name}-{label}.png"), full_page=True)
-        assert page.evaluate("document.documentElement.scrollWidth") == size["width"]
+        for colours in ("dark", "light"):
+            page.emulate_media(color_scheme=colours)
+            if screenshot_folder is not None:
+                page.screenshot(path=Path(screenshot_folder, f"{name}-{label}-{colours}.png"), full_page=True)
+            assert page.evaluate(_LAYOUT_FAULTS) == [], f"on a {label}, in {colours} colours"

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+import webbrowser
 
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client.home import read_env_files
@@ -15,7 +16,7 @@ from lorapod.core.errors import JobError
 
 
 def run_console(terminal: Terminal, *, host: str, port: int) -> ExitCode:
-    if not importlib.util.find_spec("gradio"):
+    if not all(importlib.util.find_spec(module) for module in ("fastapi", "python_multipart", "uvicorn")):
         raise JobError(
             "invalid_request",
             "The console is not installed. Run your install command again with the extra `console`, as in "
@@ -25,13 +26,14 @@ def run_console(terminal: Terminal, *, host: str, port: int) -> ExitCode:
     read_env_files()  # again, because the home folder may have changed
     log.configure()
     logging.getLogger("lorapod").setLevel(logging.WARNING)
-    # This import must follow set_up_home, because Gradio reads its upload folder from the environment.
-    from lorapod.console.server import is_loopback, serve
+    from lorapod.console.access import is_loopback
+    from lorapod.console.server import serve
 
-    url = serve(home, home_note, host, port, open_browser=_has_desktop() and is_loopback(host))
-    terminal.info(home_note)
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt), serve(home, home_note, host, port) as url:
+        terminal.info(home_note)
         terminal.answer(f"The console is at {url}. Press Ctrl-C to close it. Your jobs will keep running.")
+        if _has_desktop() and is_loopback(host):
+            webbrowser.open(url)
         while True:  # On Windows, Ctrl-C interrupts a sleep, but no wait for an event.
             time.sleep(0.2)  # It is short, since a Ctrl-C that comes just before a sleep is seen only after it.
     return ExitCode.DONE

@@ -1,5 +1,4 @@
-"""The console's tabs, one to a module.
+"""The console's pages, one to a module. Each has a `router`, and a template, script and style sheet of its name.
 
-A page creates its components when it is constructed. Its `show` method, or `check` on the Start page, returns one
-value for each component in its `outputs`, in the same order.
+A GET of a page's address returns the whole page. All other routes return an `Update`, which static/console.js applies.
 """

@@ -1,0 +1,5 @@
+"""The compare page."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

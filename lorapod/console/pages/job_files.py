@@ -1,0 +1,5 @@
+"""The job_files page."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

@@ -1,0 +1,5 @@
+"""The saves page."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

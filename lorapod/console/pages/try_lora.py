@@ -1,0 +1,5 @@
+"""The try_lora page."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
