@@ -72,6 +72,7 @@ class Offer:
     updates_endpoint: bool = field(default=False, repr=False)  # whether its endpoint is kept on this client's code
     webhook: str | None = field(default=None, repr=False)  # It may hold a token.
     unended_job_ids: list[str] = field(default_factory=list, repr=False)  # of the store's attempts that may be running
+    resumes_from_step: int = field(default=0, repr=False)  # of the store's checkpoint, if it is proved to be this job's
     files: dict[str, Path] = field(default_factory=dict, repr=False)  # the files to upload, by their key in the store
     scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)  # keeps packed files on disk
 

@@ -21,10 +21,26 @@ class KeyKind:
     label: str
     prefix: str  # of the keys that the service makes today. Older keys have none
     page: str  # where a user creates one
+    purpose: str
+    how_to_create: str
 
 
-RUNPOD_KEY = KeyKind(variable="RUNPOD_API_KEY", label="RunPod key", prefix="rpa_", page=KEYS_PAGE)
-HUB_TOKEN = KeyKind(variable="HF_TOKEN", label="Hugging Face token", prefix="hf_", page=TOKENS_PAGE)
+RUNPOD_KEY = KeyKind(
+    variable="RUNPOD_API_KEY",
+    label="RunPod key",
+    prefix="rpa_",
+    page=KEYS_PAGE,
+    purpose="RunPod rents out the GPU.",
+    how_to_create="Sign up, add some credit, and create an API key with the permission All",
+)
+HUB_TOKEN = KeyKind(
+    variable="HF_TOKEN",
+    label="Hugging Face token",
+    prefix="hf_",
+    page=TOKENS_PAGE,
+    purpose="Hugging Face holds the models and your LoRAs.",
+    how_to_create="Sign up for free, and create a token of the type Write",
+)
 
 
 class KeyRefusedError(JobError):

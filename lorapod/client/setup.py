@@ -1,4 +1,4 @@
-"""The steps of `lorapod init`. Each one tries a setting, and saves it in the .env file in LORAPOD_HOME."""
+"""The steps of `lorapod init` and the console's first visit. Each tries a setting, and saves it in the .env file."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from lorapod.client import doctor, home
 from lorapod.client.pasted_keys import HUB_TOKEN, RUNPOD_KEY, KeyRefusedError, read_key
 from lorapod.client.services import Services
 from lorapod.client.store_access import VOLUME_MOUNT
-from lorapod.client.store_choice import resolve_store
+from lorapod.client.store_choice import resolve_store, store_url_for
 from lorapod.client.sync import wait
 from lorapod.core.errors import JobError
 from lorapod.core.redact import hf_token
@@ -32,6 +32,23 @@ _PROBE_KEY = f"{RESUME_FOLDER}/probe"  # where checkpoints go, which on the Hub 
 
 class ServiceDownError(JobError):
     """A setting could not be tried, because a service did not answer. The setting may well be right."""
+
+
+def is_set_up() -> bool:
+    """Tell whether the user has settled how to train, through these steps or in the environment."""
+    return any(os.environ.get(variable) for variable in (RUNPOD_KEY.variable, MODEL))
+
+
+def is_on_hub(store_url: str | None) -> bool:
+    """Tell whether a store needs the Hugging Face token. With no URL, the store is the default one, which does."""
+    return not store_url or store_url.strip().lower().startswith("hf:")
+
+
+def shell_settings() -> dict[str, str]:
+    """Return the settings that the shell must have set, for a process that has already read the .env files."""
+    files = [home.parse_env_file(path) for path in (Path(".env"), home.own_env_file())]
+    values = {name: os.environ.get(name, "") for name in _VARIABLES}
+    return {name: value for name, value in values.items() if all(value != file.get(name) for file in files)}
 
 
 class ClientSetup:
@@ -59,6 +76,11 @@ class ClientSetup:
         """Return the value that a command would use now, wherever it is set."""
         value = hf_token() if variable == HUB_TOKEN.variable else os.environ.get(variable)
         return (value or "").strip() or None
+
+    def has_hub_store(self) -> bool:
+        """Tell whether the saved store is on the Hub, so that the token must be able to write."""
+        url = self.saved().get(STORE)
+        return url is not None and is_on_hub(url)
 
     def set_runpod_key(self, pasted: str) -> None:
         """Try a RunPod key, and save it."""
@@ -111,10 +133,15 @@ class ClientSetup:
                 wait(_try_store(location))
             except KeyRefusedError:
                 if HUB_TOKEN.variable in self._saved_before:
-                    home.save_setting(HUB_TOKEN.variable, self._saved_before[HUB_TOKEN.variable])
+                    self._save(HUB_TOKEN.variable, self._saved_before[HUB_TOKEN.variable])
                 raise
         self._save(STORE, url)
         return url
+
+    def set_default_store(self, *, for_runpod: bool) -> str:
+        """Do what `set_store` does, with the private repo of the token's account."""
+        token = self.in_effect(HUB_TOKEN.variable) or ""
+        return self.set_store(store_url_for(self.set_hub_token(token, must_write=True)), for_runpod=for_runpod)
 
     def set_model(self, model: Model) -> None:
         """Check that the token can download a model, and save it as the default.

@@ -26,7 +26,7 @@ class ShownOffers(Generic[_Offer]):
         self._by_tab: dict[str, _Shown[_Offer]] = {}
 
     def show(self, tab: str, offer: _Offer, inputs: object) -> str:
-        """Keep an offer with what it was made from, and return a token for a hidden field of the form that accepts it."""
+        """Keep an offer with what it was made from, and return a token for the form that accepts it."""
         shown = _Shown(offer, inputs, secrets.token_urlsafe(), time.time())
         with self._lock:
             # An offer keeps a packed dataset on disk, so those of closed tabs must not stay.

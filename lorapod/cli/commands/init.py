@@ -9,7 +9,7 @@ from lorapod.cli import prompts
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client.display import describe_default_job
 from lorapod.client.pasted_keys import HUB_TOKEN, RUNPOD_KEY, KeyKind, KeyRefusedError, masked
-from lorapod.client.setup import MODEL, STORE, ClientSetup, ServiceDownError
+from lorapod.client.setup import MODEL, STORE, ClientSetup, ServiceDownError, is_on_hub
 from lorapod.client.store_choice import store_url_for
 from lorapod.config.supported_models import find_model
 from lorapod.core.errors import JobError
@@ -23,10 +23,6 @@ from lorapod.models.licences import describe_licence
 
 _Result = TypeVar("_Result")
 _KEY_FLAGS = {RUNPOD_KEY: "--runpod-key", HUB_TOKEN: "--hf-token"}
-_HOW_TO_CREATE = {
-    RUNPOD_KEY: "RunPod rents out the GPU.\nSign up, add some credit, and create an API key with the permission All",
-    HUB_TOKEN: "Hugging Face holds the models and your LoRAs.\nSign up for free, and create a token of the type Write",
-}
 _AFTER_GATE = {
     "retry": "I have accepted the terms: check again",
     "token": "Use another token",
@@ -95,7 +91,7 @@ class _Interview:
         if self._uses_runpod or self._flags.store:
             self._set_up_store()
         if HUB_TOKEN not in self._accepted and self._has_token_to_try():
-            self._enter_token(must_write=self._has_hub_store())
+            self._enter_token(must_write=self._setup.has_hub_store())
         self._print_summary(self._set_up_model())
 
     def _current(self, variable: str) -> str | None:
@@ -107,10 +103,6 @@ class _Interview:
         if self._flags.hf_token is not None or HUB_TOKEN.variable in self._setup.saved():
             return True
         return not self._asks and bool(os.environ.get(HUB_TOKEN.variable))
-
-    def _has_hub_store(self) -> bool:
-        url = self._setup.saved().get(STORE)
-        return url is not None and _is_on_hub(url)
 
     def _choose_runpod(self) -> bool:
         if self._flags.no_runpod or self._flags.runpod_key is not None:
@@ -138,7 +130,7 @@ class _Interview:
         pasted = self._key_flags.pop(kind, None)
         current = self._accepted.get(kind) or self._current(kind.variable)
         if pasted is None and self._asks:
-            self._terminal.info(f"\n{_HOW_TO_CREATE[kind]}:", "bold")
+            self._terminal.info(f"\n{kind.purpose}\n{kind.how_to_create}:", "bold")
             self._terminal.info(f"  {kind.page}")
             self._terminal.info("Paste it here, and press Enter. It stays hidden, so you will see nothing appear.")
         while True:
@@ -175,7 +167,7 @@ class _Interview:
         must_confirm = self._asks and bool(url) and self._flags.store is None and self._flags.hf_token is None
         needs_token = True
         while True:
-            if needs_token and _is_on_hub(url):
+            if needs_token and is_on_hub(url):
                 self._enter_token(must_write=True)
                 needs_token = False
             chosen_url = url or self._default_store
@@ -206,8 +198,8 @@ class _Interview:
         needs_token = False
         while True:
             if self._asks and model.gated and (needs_token or HUB_TOKEN not in self._accepted):
-                self._enter_token(must_write=self._has_hub_store())
-                if needs_token and self._has_hub_store():
+                self._enter_token(must_write=self._setup.has_hub_store())
+                if needs_token and self._setup.has_hub_store():
                     self._check_store_again()
             try:
                 self._patiently("Checking the model", self._setup.set_model, model)
@@ -288,11 +280,6 @@ class _Interview:
                 "next_command": command,
             }
         )
-
-
-def _is_on_hub(store_url: str | None) -> bool:
-    """Tell whether a store needs the Hugging Face token. With no URL, the store is the default one, which does."""
-    return not store_url or store_url.strip().lower().startswith("hf:")
 
 
 def _describe(model: Model, kind: str) -> str:

@@ -19,6 +19,7 @@ from lorapod.client.offers.default_cap import add_earlier_cost
 from lorapod.client.offers.draft import Draft
 from lorapod.client.own_files import OwnFiles, as_result
 from lorapod.client.services import Services
+from lorapod.client.store_access import StoreAccess
 from lorapod.config.checks import has_stock_weights
 from lorapod.config.from_lora import has_open_network
 from lorapod.core.advice import param_name
@@ -50,7 +51,7 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
             return
         attempts = store.attempts()
         result = store.result()
-        keys = _keys(offer, store, attempts, result)
+        keys = _keys(offer.store, store, attempts, result)
         if not (attempts or result):
             if OutputFolder(Path(), offer.name).saves_among(keys) and not checkpoints_among(keys):
                 raise JobError("conflict", f"{job_url} holds the LoRAs of an unknown job. Choose another name.")
@@ -62,22 +63,36 @@ def compare_with_store(services: Services, offers: Sequence[Offer]) -> None:
         fingerprint.require_same(owner, known, job_url)
         is_owners = result and owner and not fingerprint.differences(result.fingerprint, owner)
         finished = result if result and is_owners and asks_for_no_more(job.process, result) else None
-        is_free = finished and known.keys() >= _PROOF_KEYS and _has_loras(offer, store, finished, keys)
+        is_proved = known.keys() >= _PROOF_KEYS
+        is_free = finished and is_proved and _has_loras(offer, store, finished, keys)
     if owner and not finished:
         require_checkpoint_kept(keys, job_url)
 
+    checkpoint_step = max(checkpoints_among(keys), default=0)
     for each in offers:
         add_earlier_cost(services, each)
         each.unended_job_ids = [attempt.job_id for attempt in attempts if attempt.job_id and not attempt.ended]
         if finished and is_free:
             _make_free(each, finished)
         else:
-            each.warnings.append(_describe_stored(each, finished, max(checkpoints_among(keys), default=0)))
+            each.warnings.append(_describe_stored(each, finished, checkpoint_step))
+        if is_proved and not finished and checkpoint_step < each.steps and all(attempt.ended for attempt in attempts):
+            each.resumes_from_step = checkpoint_step
 
 
-def _keys(offer: Offer, store: JobStore, attempts: list[StoredAttempt], result: StoredResult | None) -> set[str]:
+def is_name_in_use(store: JobStore, access: StoreAccess, name: str) -> bool:
+    """Tell whether the store has saves under the name, or a worker that may be about to make some."""
+    if not access.volume and store.is_empty():
+        return False
+    attempts = store.attempts()
+    keys = _keys(access, store, attempts, store.result())
+    has_saves = checkpoints_among(keys) or OutputFolder(Path(), name).saves_among(keys)
+    return bool(has_saves) or not all(attempt.ended for attempt in attempts)
+
+
+def _keys(access: StoreAccess, store: JobStore, attempts: list[StoredAttempt], result: StoredResult | None) -> set[str]:
     """List the job's files. A volume's listing times out on large files, so there the records' LoRAs stand for it."""
-    if not offer.store.volume:
+    if not access.volume:
         return {*store.keys(""), *store.keys(RESUME_FOLDER)}
     saves: list[StoredSave | StoredResult | None] = [result, *(attempt.save for attempt in attempts)]
     return {lora.file for save in saves if save for lora in save.loras}
