@@ -198,6 +198,23 @@ class JobHistory:
     def names(self) -> list[str]:
         return [job_id.partition("-")[2] for job_id in self._ids()]
 
+    def with_id(self, job_id: str) -> JobFolder | None:
+        """Return the job with exactly that id. Unlike `find`, this never takes it for a name."""
+        return self.folder(job_id) if job_id in self._ids(job_id) else None
+
+    def folder(self, job_id: str) -> JobFolder:
+        """Return the folder of an id that this history has listed."""
+        return JobFolder(self._jobs_folder / job_id)
+
+    def versions(self) -> dict[str, tuple[int, int]]:
+        """Return the time and size of each job's record, by id. No record is read."""
+        versions = {}
+        for job_id in self._ids():
+            with contextlib.suppress(OSError):
+                status = os.stat(f"{self._jobs_folder}/{job_id}/{_RECORD_FILE}")  # noqa: PTH116 (a Path is slow)
+                versions[job_id] = (status.st_mtime_ns, status.st_size)
+        return versions
+
     def named(self, name: str) -> list[tuple[JobFolder, JobRecord]]:
         """Return the entries of the jobs with that name."""
         return self._read(self._ids_named(name))

@@ -8,6 +8,7 @@ from pathlib import Path
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_store import JobStore
 from lorapod.client.own_files import OwnFiles
+from lorapod.core.results import Result
 from lorapod.formats.metrics import Curve, read_metrics
 from lorapod.formats.output_folder import first_and_last_previews, parse_preview_key
 from lorapod.formats.records import StoredPreview
@@ -45,6 +46,17 @@ def read_glimpse(store: JobStore, own_files: OwnFiles, job_folder: JobFolder, ou
     if records:
         recommendation = store.find_saves(records, known=None, may_list=False).recommendation
     return Glimpse(_download_previews(store, own_files, out), curves, recommendation)
+
+
+def glimpse_of_result(result: Result, folder: Path) -> Glimpse:
+    """Return the glimpse of a job whose result has been downloaded to the folder. The store is not used."""
+    metrics_file = folder / _METRICS_FILE
+    previews = [StoredPreview.model_validate(preview) for preview in result.get("samples") or []]
+    return Glimpse(
+        sorted(previews, key=lambda preview: preview.step),
+        read_metrics(metrics_file.read_bytes() if metrics_file.exists() else b""),
+        Recommendation(step=result.get("recommended_step"), advice=result.get("advice")),
+    )
 
 
 def append_loss(job_folder: JobFolder, step: int, loss: float) -> None:

@@ -9,7 +9,7 @@ from lorapod.client import Client
 from lorapod.console.access import TAB_HEADER
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.drafts import Drafts
-from lorapod.console.job_watcher import JobWatchers
+from lorapod.console.job_watchers import JobWatchers
 
 
 class ConsoleState:
@@ -35,6 +35,7 @@ class ConsoleState:
 
     def close(self) -> None:
         """End that work. The jobs keep running."""
+        self.watchers.close()
 
 
 def _state_of(request: Request) -> ConsoleState:
