@@ -53,6 +53,10 @@ class EarlierJobs:
         folders = (folder for folder, record in self._entries if record.name.casefold() == name.casefold())
         return next((Job(self._services, folder) for folder in folders), None)
 
+    def unended_ids(self) -> set[str]:
+        """Return the ids of the jobs that had not ended. Nothing is polled."""
+        return {folder.path.name for folder, record in self._entries if not record.has_ended}
+
     def in_progress(self) -> list[Status]:
         """Poll the jobs that had not ended, and return the statuses of those that still have not."""
         statuses = []

@@ -7,8 +7,10 @@ from fastapi import Depends, Header, Request
 
 from lorapod.client import Client
 from lorapod.console.access import TAB_HEADER
+from lorapod.console.console_setup import ConsoleSetup
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.drafts import Drafts
+from lorapod.console.job_starter import JobStarter
 from lorapod.console.job_watchers import JobWatchers
 
 
@@ -21,6 +23,8 @@ class ConsoleState:
         self.output = folder / "output"
         self.output.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
+        self.setup = ConsoleSetup()
+        self.starter = JobStarter()
         self.dataset = ConsoleDataset(folder / "dataset")
         self.drafts = Drafts(folder / "desk.json")
         self.watchers = JobWatchers(self.output, self.client)
