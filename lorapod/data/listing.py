@@ -34,7 +34,7 @@ _UNREAD = {
 }
 # The caches that kohya's trainer and musubi-tuner write beside the images, and their LoRAs.
 TABLE_NAMES = frozenset({"metadata.jsonl", "metadata.csv", "metadata.tsv"})  # these must be tables of captions
-_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".json", ".jsonl", ".ndjson"})  # these may be
 _CACHES = (".npz", ".safetensors", "metadata_cache.json")
 _MEDIA = images.SUFFIXES | video.SUFFIXES
 KNOWN_SUFFIXES = {*_MEDIA, *_UNREAD}  # such a file is either decoded, or left out with a reason
@@ -127,7 +127,7 @@ def _classify(listing: Listing, name: str, entry: os.DirEntry[str], caption_suff
         # Of two spellings of one name, the plain one wins, because lorapod saves new captions under that one.
         if name not in listing.captions or entry.path.endswith(name):
             listing.captions[name] = entry.path
-    elif suffix in _TABLE_SUFFIXES:
+    elif suffix in TABLE_SUFFIXES:
         listing.tables[name] = entry.path
     elif suffix in _UNREAD:
         listing.skipped[name] = _UNREAD[suffix]

@@ -1,6 +1,7 @@
 """Choosing the windows of a clip: the runs of frames that are trained, each as an item of its own."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -106,6 +107,12 @@ def window_name(file_name: str, start: float) -> str:
     minutes, hundredths = divmod(round(start * 100), 6000)
     stem = stem_of(file_name)
     return f"{stem}@{minutes:02}m{hundredths / 100:05.2f}s{file_name[len(stem) :] or '.mp4'}"
+
+
+def window_of(stem: str) -> tuple[str, str]:
+    """Split a window's stem into its video's stem and its start, such as "@01m12.50s". Other stems have no start."""
+    match = re.fullmatch(r"(.+)(@\d+m\d\d\.\d\ds)", stem)
+    return (match[1], match[2]) if match else (stem, "")
 
 
 def _length(available: int, count: int, latent: LatentSpec) -> int:

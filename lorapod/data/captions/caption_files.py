@@ -69,6 +69,10 @@ class CaptionReader:
         """Return the pictures that a table names, but that do not exist."""
         return self._tables.missing_files
 
+    def is_orphan(self, name: str) -> bool:
+        """Return whether a caption file matches none of the pictures that were asked for."""
+        return name in self._files.unused
+
     def orphans(self) -> Iterator[tuple[str, str]]:
         """Yield the files and rows that look like captions, but that no picture has got, each with a reason."""
         for name in self._files.unused:

@@ -264,8 +264,8 @@ class Matching:
         unmatched = {name: targets[name] for name in self._listing.pictures if not matches[name]}
         their_unmatched = {name: posixpath.basename(name) for name in sharers if not their_matches[name]}
         is_numbered = kind == "control image"
-        matches |= _loose_matches(unmatched, partners.orphans, numbered=is_numbered)
-        their_matches |= _loose_matches(their_unmatched, partners.orphans, numbered=is_numbered)
+        matches |= loose_matches(unmatched, partners.orphans, numbered=is_numbered)
+        their_matches |= loose_matches(their_unmatched, partners.orphans, numbered=is_numbered)
 
         for name, found in matches.items():
             if found and kind == "mask":
@@ -313,7 +313,7 @@ def _likeness_key(name: str) -> str:
     return folded(posixpath.basename(bare_stem(name)))
 
 
-def _loose_matches(targets: dict[str, str], orphans: list[str], *, numbered: bool) -> dict[str, list[str]]:
+def loose_matches(targets: dict[str, str], orphans: list[str], *, numbered: bool) -> dict[str, list[str]]:
     """Match what is left of two folders, whose files may also carry their side: `x_after` and `x_before`, or `x_mask`.
 
     With `numbered`, the files `x_0` and `x_1` are the controls of `x`, as in musubi-tuner.
