@@ -35,6 +35,41 @@ FLAG_BY_GENERATE_PARAM = {param: "--" + param.replace("_", "-") for param in _GE
     "loras": "the LORA argument",
     "ctrl_img": "--control",
 }
+# The labels of the console's fields.
+LABEL_BY_PARAM = {
+    "model": "Model",
+    "trigger_word": "Trigger word",
+    "steps": "Steps",
+    "max_cost_usd": "Spending cap",
+    "store": "Store",
+    "name": "Name",
+    "resolution": "Resolution",
+    "num_frames": "Frames from each clip",
+    "lora_rank": "Rank",
+    "learning_rate": "Learning rate",
+    "batch_size": "Batch size",
+    "seed": "Seed",
+    "sample_prompts": "Preview prompts",
+    "from_lora": "Start from a LoRA",
+    "validation": "Stop early",
+    "network_type": "Train a LoKr",
+    "caption": "Write missing captions",
+    "skip_bad_files": "Leave out damaged files",
+    "runpod.gpu": "GPU",
+    "runpod.image": "Docker image",
+    "prompts": "Prompts",
+    "strength": "Strength",
+    "step": "Save",
+}
+OTHER_PARAMS = "Other params"  # the label of the field that takes every other param
+# What the console calls the params that it fills in from the user's files.
+_FILES_BY_PARAM = {
+    "dataset_path": "the dataset",
+    "control_path": "the set of 'before' pictures",
+    "mask_path": "the set of masks",
+    "loras": "the LoRA",
+    "ctrl_img": "picture",
+}
 
 
 @contextlib.contextmanager
@@ -51,8 +86,10 @@ def wording_for(interface: str) -> Iterator[None]:
 
 
 def option_name(key: str, flag: str | None) -> str:
-    """Name a value as the user gives it: by its flag on the command line, and by its key elsewhere."""
+    """Name a value as the user gives it: by its flag on the command line, its label in the console, or its key."""
     interface = os.environ.get(INTERFACE_VARIABLE)
+    if interface == CONSOLE:
+        return _console_name(key)
     if flag and interface == FLAGS:
         return flag
     if flag and interface == FLAGS_AND_PARAMS:
@@ -69,8 +106,21 @@ def param_name(key: str) -> str:
 def param_with_flag(param: str) -> str:
     """Name a param in a warning that a remote worker repeats. The command line shows equal warnings only once."""
     if os.environ.get(INTERFACE_VARIABLE) == CONSOLE:
-        return param
+        return _console_name(param)
     return f"{param} ({FLAG_BY_PARAM[param]})"
+
+
+def _console_name(key: str) -> str:
+    """Name the console's field for a key such as params.steps, params.sample_prompts[0].seed or runpod.cloud."""
+    path = key.removeprefix("params.")
+    param = path.partition("[")[0]
+    if param in LABEL_BY_PARAM:
+        return f'"{LABEL_BY_PARAM[param]}"'
+    if param in _FILES_BY_PARAM:
+        return _FILES_BY_PARAM[param]
+    if key.startswith(("params.", "runpod.")) or param in FLAG_BY_PARAM:
+        return f'{path} in "{OTHER_PARAMS}"'
+    return key
 
 
 class Advice(enum.Enum):
@@ -80,7 +130,7 @@ class Advice(enum.Enum):
     CHOOSE_ANY_GPU = ("pass --pod auto", "set GPU to auto")
     NAME_MORE_GPUS = ("name more GPUs, as in --pod H100,A100", "name more GPUs, as in H100,A100")
     GIVE_A_STORE = ("pass --store", "enter a store in Settings,")
-    SAVE_THE_KEY = ("run `lorapod init` or put it in .env", "enter it under Set a key")
+    SAVE_THE_KEY = ("run `lorapod init` or put it in .env", "enter it on the Keys page")
     WRITE_CAPTIONS = (
         'set caption to "missing" (--caption missing) to generate them',
         "generate them when the job starts",

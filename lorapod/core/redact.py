@@ -25,6 +25,13 @@ _URL = re.compile(r"://\S+")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,512}(?=@)")
 # This needs no "://" before it, because a URL that was mistaken for a path has lost its "//".
 _URL_QUERY = re.compile(r"(?<=\S)(\?)[\w.~%-]{1,200}=[^\s\"']+")
+_QUERY_CREDENTIAL = re.compile(
+    r"([?&][\w.-]{0,40}(?:token|key|key_?id|secret|password|auth|sig|signature|credential|jwt)=)[^\s\"'&]+",
+    re.IGNORECASE,
+)
+# A link whose query only chooses the form of a download, as on Hugging Face, Civitai and Dropbox.
+_PLAIN_DOWNLOAD = re.compile(r"[^?\s]+\?((download|dl|raw|type|format|size|fp)=\w{1,20}(&|$))+")
+_WORDING_KEY = re.compile(r"(sample_)?prompts?|neg|default_caption|trigger_word|diff_output_preservation_class")
 
 
 class SignedUrl(str):
@@ -67,6 +74,24 @@ class Redactor:
     def caption(self, caption: str) -> str:
         """Mask the secrets in a caption, and the login and query of each link in it."""
         return _URL.sub(lambda url: _without_login_and_query(url[0]), self.prose(caption))
+
+    def wording(self, text: str) -> str:
+        """Mask the secrets in a prompt. Of a link in it, only the login and the values named as credentials go."""
+        text = _URL_LOGIN.sub(MASK, self.prose(replace_invalid(text)))
+        return _URL.sub(lambda url: _QUERY_CREDENTIAL.sub(rf"\1{MASK}", url[0]), text)
+
+    def settings(self, value: Any, key: str = "") -> Any:
+        """Return a copy of a request, or of its part under `key`, that has no secret and keeps its prompts whole."""
+        if isinstance(value, Mapping):
+            return {self.settings(name): self.settings(item, str(name)) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.settings(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = self.wording(value)
+        if _WORDING_KEY.fullmatch(key) or _PLAIN_DOWNLOAD.fullmatch(text):
+            return text
+        return _without_login_and_query(self.prose(replace_invalid(value)))
 
     def data(self, value: Any) -> Any:
         """Return a copy of JSON-like data with the secrets in all its strings masked."""

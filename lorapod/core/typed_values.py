@@ -34,6 +34,11 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _MAX_NUMBER_LENGTH = 100
 # No program prints a number with three decimals that end in 0, but much of the world writes thousands that way.
 _THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}\.\d\d0")
+_GROUP_SEPARATOR = "[, '\u2019\xa0\u202f]"
+_GROUPED = re.compile(rf"[1-9][0-9]{{0,2}}({_GROUP_SEPARATOR})[0-9]{{3}}(\1[0-9]{{3}})*(\.[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))([eE][-+]?[0-9]+)?")
+# No side has one digit or five, so "1,024" is one side and "512,768" is two.
+_SIDE = re.compile(rf"[1-9]{_GROUP_SEPARATOR}[0-9]{{3}}(?![0-9])|[^,;\s]+")
 _CURLY_QUOTED = re.compile("[\u201c\u201d\u201e\u2018\u2019\u201a\xab].*[\u201c\u201d\u2018\u2019\xbb]", re.DOTALL)
 # What becomes of \t, \n, \P and the like between double quotes, in a path that is not a POSIX one or a link.
 _EATEN_BACKSLASH = re.compile(r"(?!/|\w+://)(.*[\a-\r\x1b\x85\u2028\u2029].|[A-Za-z]:\xa0)", re.DOTALL)
@@ -55,6 +60,29 @@ def two_meanings(text: str) -> str | None:
     if not _THOUSANDS.fullmatch(text):
         return None
     return f"That is ambiguous, so write either {text.replace('.', '')} or {float(text):g}."
+
+
+def typed_number(text: str) -> int | float | str:
+    """Read a number as people type it into a field, such as 1,000, 1 000, 0,0001 or 1e-4.
+
+    Any other text, and text with two likely meanings, is returned as it is, for a schema to refuse.
+    """
+    text = text.strip()
+    if len(text) > _MAX_NUMBER_LENGTH or two_meanings(text):
+        return text
+    plain = text
+    if _GROUPED.fullmatch(text):
+        plain = re.sub(_GROUP_SEPARATOR, "", text)
+    elif _DECIMAL_COMMA.fullmatch(text):
+        plain = text.replace(",", ".")
+    if _INTEGER.fullmatch(plain):
+        return int(plain)
+    return float(plain) if _DECIMAL.fullmatch(plain) else text
+
+
+def typed_sides(text: str) -> list[int | float | str]:
+    """Read a list of sides in pixels, such as "512, 1,024" or "512 768"."""
+    return [typed_number(side) for side in _SIDE.findall(text)]
 
 
 def has_curly_quotes(text: str) -> bool:

@@ -1,0 +1,85 @@
+"""Settings as a person reads them: a request's as rows, and the differences between two forms as sentences."""
+
+import json
+from typing import Any
+
+from lorapod.config.presets import preset_defaults
+from lorapod.config.schema import ProcessConfig
+from lorapod.console.form import LABEL_BY_FIELD, PLACES, SettingsForm
+from lorapod.core.advice import LABEL_BY_PARAM
+from lorapod.core.redact import Redactor
+from lorapod.models import MODELS, Model
+
+# These say which job it is and what it trains on, and are not settings.
+JOB_OWN_PARAMS = (
+    *("name", "output_path", "model", "metadata"),
+    *("dataset_path", "dataset_files", "datasets", "control_path", "mask_path"),
+)
+_SWITCHES = {"network_type": {"lokr": True, "lora": False}, "caption": {"missing": True, "files": False}}
+_EMPTY_MEANS = {
+    "max_cost_usd": "automatic",
+    "pod": "auto",
+    **dict.fromkeys(("trigger_word", "name", "from_lora", "endpoint", "image", "more"), "none"),
+}
+
+
+def default_params(model: Model) -> dict[str, Any]:
+    """Return the values that a model trains with where its fields are left empty."""
+    defaults = {"seed": ProcessConfig.model_fields["training_seed"].default} | preset_defaults(model)
+    if model.kind != "video":
+        del defaults["num_frames"]
+    return {param: value for param, value in defaults.items() if param in LABEL_BY_PARAM}
+
+
+def setting_rows(request: dict[str, Any]) -> list[tuple[str, str]]:
+    """List a training request's settings as labels and texts, with the model's defaults and without secrets."""
+    params = {key: value for key, value in (request.get("params") or {}).items() if value is not None}
+    model = MODELS.get(request.get("model") or params.get("model") or "")
+    values = {key: value for key, value in params.items() if key not in JOB_OWN_PARAMS}
+    values |= {f"runpod.{key}": value for key, value in (request.get("runpod") or {}).items() if key != "env"}
+    if model:
+        values = {"model": model.title} | default_params(model) | values
+    for param, switch in _SWITCHES.items():
+        if isinstance(values.get(param), str):
+            values[param] = switch.get(values[param], values[param])
+    return [(LABEL_BY_PARAM.get(key, key), as_text(value)) for key, value in Redactor().settings(values).items()]
+
+
+def describe_changes(old: SettingsForm, new: SettingsForm, ignored: set[str]) -> list[str]:
+    """Return a sentence for each field that differs, such as 'Steps changed from 500 to the default.'"""
+    old = old.without_secrets()
+    sentences = []
+    for name, label in LABEL_BY_FIELD.items():
+        before = _describe_field(old, name)
+        after = _describe_field(new, name)
+        if before != after and name not in ignored:
+            sentences.append(f"{label} changed from {before} to {after}.")
+    return sentences
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list):
+        return ", ".join(as_text(entry) for entry in value) or "none"
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def _describe_field(form: SettingsForm, name: str) -> str:
+    value = getattr(form, name)
+    if name == "model":
+        return MODELS[value].title
+    if name == "where":
+        return PLACES[value].lower()
+    if isinstance(value, bool):
+        return as_text(value)
+    text = "; ".join(value.strip().splitlines())
+    if not text:
+        return _EMPTY_MEANS.get(name, "the default")
+    if name == "max_cost_usd":
+        return "$" + text.strip("$ ").removesuffix(".0")
+    return f'"{text}"' if name in ("trigger_word", "sample_prompts", "more") else text
