@@ -1,6 +1,7 @@
 """The dataset's list of items, with the uploads and edits that change it."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 import threading
@@ -215,7 +216,7 @@ class ConsoleDataset:
         before = self.folder / "before"
         with self._reader() as reader:
             upload = reader.read_format_1(pictures, before)
-        report = self._merge([upload])
+        report = self._merge([upload], _link_in(self.folder.parent / "desk.json"))
         if report.having(FileFate.LEFT_OUT):
             kept = self._keep(pictures, before)
             self.notice = f"Some files of your earlier dataset cannot be trained. All of it is kept in {kept}."
@@ -231,6 +232,15 @@ class ConsoleDataset:
         for path in filter(Path.exists, paths):
             path.rename(kept / path.name)
         return kept
+
+
+def _link_in(state_file: Path) -> str | None:
+    """Return the dataset's link, which format 1 kept with the settings."""
+    try:
+        link = json.loads(state_file.read_bytes())["link"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return Redactor().caption(link) if isinstance(link, str) else None
 
 
 def _not_saved(error: OSError) -> JobError:

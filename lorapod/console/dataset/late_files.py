@@ -11,7 +11,8 @@ from lorapod.console.dataset.report import FileFate, UploadReport
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.data.captions.caption_files import CaptionReader
-from lorapod.data.captions.metadata import NO_FILE_NAME
+from lorapod.data.captions.metadata import NO_FILE_NAME, read_sidecar
+from lorapod.data.captions.text import decode_text
 from lorapod.data.dataset_warnings import name_some
 from lorapod.data.layout.matching import loose_matches
 from lorapod.data.listing import TABLE_SUFFIXES, Listing
@@ -35,6 +36,7 @@ class LateFiles:
         self._limits = Settings.from_env().limits
         self._redactor = Redactor()
         self._fresh: set[str] = set()
+        self._captioned: set[tuple[str, str]] = set()  # each item's id, with a window's start
         self._index = NameIndex((key, item.id) for item in items.values() for key in _keys_of(item.name))
 
     def settle(self, earlier: Sequence[WaitingFile], fresh: Sequence[WaitingFile]) -> tuple[WaitingFile, ...]:
@@ -52,7 +54,11 @@ class LateFiles:
         waiting = []
         for entry in sorted(entries, key=_is_table):
             if entry.role == "caption":
-                waiting += self._settle_table(entry) if _is_table(entry) else self._settle_caption(entry)
+                waiting += (
+                    self._settle_table(entry)
+                    if _is_table(entry) and not self._is_sidecar(entry)
+                    else self._settle_caption(entry)
+                )
         for role, concept in dict.fromkeys((each.role, each.concept) for each in entries if each.role != "caption"):
             group = [entry for entry in entries if (entry.role, entry.concept) == (role, concept)]
             waiting += self._settle_partners(group, role, concept)
@@ -72,8 +78,12 @@ class LateFiles:
     def _give(self, entry: WaitingFile, item: DatasetItem, start: str, caption: str) -> None:
         caption = self._redactor.caption(caption)
         old = item.window_captions.get(start, "") if start else item.caption
-        if old and (entry.id not in self._fresh or (start and entry.used_for)):
+        came_with_picture = short_stem(item.name) in entry.came_with
+        has_no_say = entry.id not in self._fresh or came_with_picture or (item.id, start) in self._captioned
+        if old not in ("", caption) and has_no_say:
+            self._say(entry, FileFate.LEFT_OUT, f"{item.name} keeps its caption. To replace it, add this file alone")
             return
+        self._captioned.add((item.id, start))
         if start:
             self._items[item.id] = item.changed(window_captions=item.window_captions | {start: caption})
         else:
@@ -82,6 +92,15 @@ class LateFiles:
             self._say(entry, FileFate.REPLACED, f"the caption of {item.name} was: {old}")
         else:
             self._say(entry, FileFate.CAPTION_TAKEN, f"it has the caption of {item.name}")
+
+    def _is_sidecar(self, entry: WaitingFile) -> bool:
+        """Return whether a file is one picture's own JSON file, with a caption in it."""
+        if entry.file.suffix != ".json" or not self._owners(entry, stem_of(entry.file.name)):
+            return False
+        try:
+            return bool(read_sidecar(decode_text(self._files.path_of(entry.file).read_bytes())[0]))
+        except ValueError:
+            return False
 
     def _settle_caption(self, entry: WaitingFile) -> list[WaitingFile]:
         name = entry.file.name
@@ -117,7 +136,8 @@ class LateFiles:
             by_name[item.name].append(item)
         listing = Listing(media=dict.fromkeys(by_name, ""), tables={name: str(self._files.path_of(entry.file))})
         reader = CaptionReader(listing, CAPTION_SUFFIXES, self._limits)
-        used = set(entry.used_for)
+        done = {*entry.came_with, *entry.used_for}
+        used = set(done)
         try:
             rows = {picture: reader.of(picture) for picture in by_name}
             windows = {row: window_of(stem_of(row)) for row in sorted(reader.missing_files)}
@@ -129,7 +149,7 @@ class LateFiles:
             self._say(entry, FileFate.LEFT_OUT, f"the file {listing.bad[name]}")
             return []
         for picture, caption in rows.items():
-            if not caption or short_stem(picture) in entry.used_for:
+            if not caption or short_stem(picture) in done:
                 continue
             video, start = windows.get(picture, (picture, ""))
             owners = self._owners(entry, video)

@@ -23,12 +23,15 @@ from lorapod.data.layout.pair_names import find_pairs
 from lorapod.data.layout.subset import DatasetSource, Subset
 from lorapod.data.layout.subset_captions import SubsetCaptions
 from lorapod.data.listing import Listing, list_folder
+from lorapod.data.media import video
 from lorapod.data.walk import folded, plain_name, stem_of, walk
+from lorapod.data.windows import window_of
 from lorapod.models import MODELS
 
 CAPTION_SUFFIXES = caption_suffixes(DatasetConfig(folder_path="unused"))
 _PHOTOS_OR_PAIRS = "flux2_klein_4b"  # a model for which the files' names decide
 _ONLY_PAIRS = "qwen_image_edit_2511"
+_CLIPS = "wan21_1b"  # Only a video model reads what a .toml says about frames.
 _UNKNOWN = "this is not a picture, a clip or a caption"
 
 
@@ -62,6 +65,11 @@ class UploadReader:
 
     def read_pictures(self, root: Path, controls: Sequence[Path] = (), masks: Path | None = None) -> None:
         """Read a folder or a .toml in any layout. Raise JobError if the layout itself is at fault."""
+        suffixes = {
+            path.suffix.lower() for path in (root.rglob("*") if root.is_dir() else [root, *root.parent.glob("*/*")])
+        }
+        if ".toml" in suffixes and suffixes & video.SUFFIXES and not (controls or self._for_edit):
+            self._model = MODELS[_CLIPS]
         paths = {"folder_path": str(root), "control_path": list(map(str, controls)), "mask_path": masks and str(masks)}
         process = parse_process(load_preset(self._model) | {"datasets": [paths]})
         source = DatasetSource(
@@ -185,9 +193,9 @@ class UploadReader:
                 continue
             self._taken.add(Path(path))
             file = self._files.add(name, Path(path))
-            used_for = tuple(sorted(stems)) if is_table else ()
+            related = stems if is_table else stems & {short_stem(name), window_of(short_stem(name))[0]}
             self._upload.loose.append(
-                WaitingFile(file=file, role="caption", concept=self._upload.concept, used_for=used_for)
+                WaitingFile(file=file, role="caption", concept=self._upload.concept, came_with=tuple(sorted(related)))
             )
 
     def _note_reasons(self, listing: Listing) -> None:

@@ -75,6 +75,7 @@ class WaitingFile(ListEntry):
     file: DatasetFile
     role: Role
     concept: str
+    came_with: tuple[str, ...] = ()  # the stems of the pictures in its own upload
     used_for: tuple[str, ...] = ()  # the stems that a table has captioned already
 
 

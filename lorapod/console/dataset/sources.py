@@ -21,6 +21,7 @@ from lorapod.core.urls import is_link, label
 from lorapod.core.validation import as_list
 from lorapod.data.captions.caption_files import CaptionReader
 from lorapod.data.layout.dataset_toml import is_toml_file
+from lorapod.data.layout.subset import LAYOUT_KEYS
 from lorapod.data.listing import list_folder
 from lorapod.data.walk import plain_name, stem_of
 from lorapod.data.windows import window_of
@@ -31,6 +32,7 @@ from lorapod.sources.folder import BudgetedFolder, SourceError
 
 # Office files and many others are zips too, so the content decides only for a file that has no suffix.
 _PACKED_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".rar", ".7z", ".parquet")
+_LOST_KEYS = LAYOUT_KEYS - {"is_reg", "num_repeats", "default_caption"}  # A concept has no place for these.
 
 
 class SourceReader:
@@ -103,6 +105,9 @@ class SourceReader:
             if captions_folder:
                 own_folder = captions_folder / str(number)
                 _add_generated_captions(upload, own_folder if own_folder.is_dir() else captions_folder)
+            if 1 < number <= len(as_list(given.get("config", {}).get("datasets", []))) and entry.keys() & _LOST_KEYS:
+                lost = ", ".join(sorted(entry.keys() & _LOST_KEYS))
+                upload.report.notes.append(f"{concept.name} had settings of its own, which are not kept: {lost}.")
             concepts.append((concept, upload))
         return concepts
 

@@ -31,7 +31,8 @@ def trained_parts(
     file = item.file
     if file.problem or file.size is None:
         return f"the file {file.problem}"
-    given = dataset.model_dump() | item.layout.keys | {"folder_path": "unused", "mask_path": None, "control_path": []}
+    no_paths = {"folder_path", "mask_path", "control_path"}
+    given = dataset.model_dump(exclude=no_paths) | item.layout.keys | {"folder_path": "unused"}
     dataset = DatasetConfig.model_validate(given)
 
     def crops(size: Size) -> list[Size]:

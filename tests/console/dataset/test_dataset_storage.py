@@ -134,6 +134,7 @@ def test_a_jobs_relative_path_is_read_from_its_own_folder(dataset, tmp_path):
 def test_format_1_opens_whole(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "console/dataset", tmp_path / "dataset")
     write("pictures/more (2)/red.png", "before/more (2)/red.png", root=folder)
+    (tmp_path / "desk.json").write_text('{"link": "hf://anna/photos"}')
     for _ in range(2):
         dataset = ConsoleDataset(folder)
         assert dict(captions(dataset)) == {
@@ -142,6 +143,7 @@ def test_format_1_opens_whole(tmp_path):
             "more (2)/red.png": "",
         }
         assert [item.name for item in dataset.record.items if item.controls] == ["more (2)/red.png"]
+        assert dataset.link == "hf://anna/photos"
         assert not dataset.notice
 
 

@@ -1,4 +1,6 @@
+import http.server
 import io
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -137,3 +139,30 @@ def test_an_edit_goes_through_while_an_upload_is_read(dataset):
 
     dataset.add_files(slow_files())
     assert captions(dataset) == [("a.png", "typed meanwhile"), ("b.png", "")]
+
+
+def test_a_text_file_wins_over_a_table_and_a_stray_one_over_nothing(dataset):
+    upload(dataset, {"x/a.png": picture(1), "x/a.txt": "own", "old/a.txt": "stray", "b.png": picture(2)})
+    upload(dataset, {"metadata.csv": "file_name,text\nb.png,row", "b.txt": "file"})
+    assert captions(dataset) == [("b.png", "file"), ("x/a.png", "own")]
+
+
+def test_a_toml_for_clips_keeps_its_frames(dataset):
+    write_video(Path("walk.mp4"), shot(0, 20))
+    toml = '[[datasets]]\nvideo_directory = "clips"\ntarget_frames = [9]\nframe_extraction = "head"'
+    upload(dataset, {"clips/walk.mp4": Path("walk.mp4").read_bytes(), "dataset.toml": toml})
+    assert [len(item.frames) for item in trained(dataset, "wan21_1b")] == [9]
+
+
+def test_a_link_is_kept_without_its_secret_until_an_edit(dataset, monkeypatch):
+    monkeypatch.setenv("LORAPOD_ALLOW_PRIVATE_URLS", "1")
+    Path("a.zip").write_bytes(zipped({"a.png": picture(1)}))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        link = f"http://127.0.0.1:{server.server_port}/a.zip"
+        dataset.add_link(f"{link}?sig=opensesame")
+        server.shutdown()
+    assert dataset.link.startswith(link)
+    assert "opensesame" not in (dataset.folder / "items.json").read_text()
+    dataset.set_caption(id_of(dataset, "a.png"), "a cat")
+    assert dataset.link is None
