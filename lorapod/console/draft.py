@@ -17,7 +17,7 @@ from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, RECOMMENDED
 from lorapod.preflight.single_video import video_params
 
-_FIELDS_OF_A_KIND = ("model", "resolution", "num_frames", "from_lora")
+FIELDS_OF_A_KIND = ("model", "resolution", "num_frames", "from_lora")
 
 
 class Draft(BaseModel):
@@ -46,8 +46,8 @@ class Draft(BaseModel):
         if kind not in GOALS:
             raise JobError("invalid_request", "Choose what to teach: images, video or an edit.")
         if kind != self.kind:
-            left = {name: getattr(self.form, name) for name in _FIELDS_OF_A_KIND}
-            fresh = left if kind in self.model.kinds else dict.fromkeys(_FIELDS_OF_A_KIND, "")
+            left = {name: getattr(self.form, name) for name in FIELDS_OF_A_KIND}
+            fresh = left if kind in self.model.kinds else dict.fromkeys(FIELDS_OF_A_KIND, "")
             self.other_kinds[self.kind] = left
             self.form = self.form.model_copy(update=self.other_kinds.pop(kind, fresh))
         self.chosen_kind = kind
@@ -121,7 +121,7 @@ class Draft(BaseModel):
 
     def without_secrets(self) -> Self:
         other_kinds = {
-            kind: SettingsForm.model_validate(fields).without_secrets().model_dump(include=set(_FIELDS_OF_A_KIND))
+            kind: SettingsForm.model_validate(fields).without_secrets().model_dump(include=set(FIELDS_OF_A_KIND))
             for kind, fields in self.other_kinds.items()
         }
         return self.model_copy(update={"form": self.form.without_secrets(), "other_kinds": other_kinds})

@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from lorapod.config.presets import preset_defaults
-from lorapod.config.schema import ProcessConfig
 from lorapod.console.form import LABEL_BY_FIELD, PLACES, SettingsForm
 from lorapod.core.advice import LABEL_BY_PARAM
 from lorapod.core.redact import Redactor
 from lorapod.models import MODELS, Model
+from lorapod.run_state.fingerprint import DEFAULT_SEED
 
 # These say which job it is and what it trains on, and are not settings.
 JOB_OWN_PARAMS = (
@@ -25,7 +25,7 @@ _EMPTY_MEANS = {
 
 def default_params(model: Model) -> dict[str, Any]:
     """Return the values that a model trains with where its fields are left empty."""
-    defaults = {"seed": ProcessConfig.model_fields["training_seed"].default} | preset_defaults(model)
+    defaults = {"seed": DEFAULT_SEED} | preset_defaults(model)
     if model.kind != "video":
         del defaults["num_frames"]
     return {param: value for param, value in defaults.items() if param in LABEL_BY_PARAM}
