@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorapod.client import uploads
+from lorapod.client.generation_history import tries_folder
 from lorapod.client.job_folders import JobFolder, JobHistory
 from lorapod.client.job_store import JobStore
 from lorapod.client.local_copies import checksums_in, download_folders, erase_downloads, erase_folder
@@ -116,6 +117,7 @@ def _delete_training(
             )
     erased.add(_erase_console_snapshots(services, folders))
     for folder in folders:
+        erased.add(erase_folder(tries_folder(services.home / "console", folder.path.name)))
         erased.add(_erase_record(services, folder))
     return erased
 

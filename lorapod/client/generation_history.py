@@ -1,6 +1,7 @@
-"""The removal of old records of `generate` requests, of which an app makes many."""
+"""What is kept of `generate` requests, of which an app makes many."""
 
 import shutil
+from pathlib import Path
 
 from lorapod.client.job_folders import JobHistory
 
@@ -16,3 +17,8 @@ def forget_old(history: JobHistory, now: float) -> None:
     expired = [folder for folder, record in ended if now - record.looked > _UNFETCHED_SECONDS]
     for folder in [*fetched[:-_KEPT_FETCHED], *expired]:
         shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def tries_folder(console_folder: Path, job_id: str) -> Path:
+    """Return where the console keeps the pictures that it generates with a job. They outlast the requests' records."""
+    return console_folder / "tries" / job_id

@@ -4,6 +4,7 @@ Only the save, its previews and a new model card are sent. A private repo gets n
 be made public later.
 """
 
+import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from lorapod.client.download import pull_saves
 from lorapod.client.job_store import MIN_BYTES_PER_SECOND, JobStore
 from lorapod.client.sync import wait
 from lorapod.config.schema import SampleItem
-from lorapod.core.advice import option_name
+from lorapod.core.advice import CONSOLE, INTERFACE_VARIABLE, option_name
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.core.results import Result
@@ -29,7 +30,10 @@ from lorapod.run_state.saves import OwnRecords
 from lorapod.stores.base import StoreLocation
 from lorapod.stores.client import StoreClient
 
-_TOKEN_FIX = f"Create one at {lookups.TOKENS_PAGE}, and set it as HF_TOKEN or with `lorapod init`"
+# The labels of the console's form.
+REPO_LABEL = "Repository"
+PUBLIC_LABEL = "Make it public"
+REPLACE_LABEL = "Replace a LoRA of the same file name"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +48,7 @@ class Destination:
 
 def check_repo(repo: str, store: StoreLocation, *, public: bool) -> StoreLocation:
     """Return the repo's location. Raise if nothing may be published there, or this computer has no token."""
-    option = option_name("repo", "--repo")
+    option = REPO_LABEL if _is_in_console() else option_name("repo", "--repo")
     location = repo_location(repo, private=not public)
     if location is None:
         raise JobError("invalid_request", f'{option} must have the form "owner/name", not {format_value(repo)}.')
@@ -53,12 +57,20 @@ def check_repo(repo: str, store: StoreLocation, *, public: bool) -> StoreLocatio
             "invalid_request",
             f"{location.root} is the job's store, whose reports show your training images. Choose another {option}.",
         )
-    if lookups.account() is None:
+    require_account()
+    return replace(location, is_seen_from_client=True)
+
+
+def require_account() -> lookups.HubAccount:
+    """Return the account of this computer's token, or raise if there is none."""
+    account = lookups.account()
+    if account is None:
         problem = "the Hub does not know this computer's" if lookups.authorization() else "this computer has none"
         raise JobError(
-            "invalid_request", f"Publishing needs a Hugging Face token with write access, and {problem}. {_TOKEN_FIX}."
+            "invalid_request",
+            f"Publishing needs a Hugging Face token with write access, and {problem}. {_token_fix()}.",
         )
-    return replace(location, is_seen_from_client=True)
+    return account
 
 
 def publish_save(
@@ -134,8 +146,8 @@ def _require_visibility(repo: StoreClient) -> None:
     if repo.location.private and wait(repo.is_public()):
         raise JobError(
             "invalid_request",
-            f"The repo {repo.location.root} is public, so anyone could download the LoRA. To publish it there, pass "
-            f"{option_name('public=True', '--public')}.",
+            f"The repo {repo.location.root} is public, so anyone could download the LoRA. To publish it there, "
+            f"{_how_to_allow('public', PUBLIC_LABEL)}.",
         )
 
 
@@ -148,7 +160,7 @@ def _check_other_loras(repo: StoreClient, files: dict[str, Path], scratch: Path,
         raise JobError(
             "conflict",
             f"{repo.location.root} already has a different {different[0]}, so nothing was published. Choose another "
-            f"repo, or pass {option_name('replace=True', '--replace')}.",
+            f"repo, or {_how_to_allow('replace', REPLACE_LABEL)}.",
         )
     warnings = [f"A different {key} was replaced. It is still in the repo's history." for key in different]
     others = [key for key in in_repo if key not in files]
@@ -193,7 +205,22 @@ def _explained(error: JobError, repo: StoreClient) -> JobError:
         return error
     fix = "Check the network, and try again"
     if failure.fix and failure.cause.startswith("HTTP"):
-        fix = f"Check the repo's name and its owner's storage quota. The token needs write access to it. {_TOKEN_FIX}"
+        fix = f"Check the repo's name and its owner's storage quota. The token needs write access to it. {_token_fix()}"
     elif failure.fix:
         fix = failure.fix
     return JobError("store", f"Nothing was published to {repo.location.root} ({failure.cause}). {fix}.")
+
+
+def _is_in_console() -> bool:
+    return os.environ.get(INTERFACE_VARIABLE) == CONSOLE
+
+
+def _how_to_allow(option: str, label: str) -> str:
+    if _is_in_console():
+        return f'tick "{label}"'
+    return f"pass {option_name(f'{option}=True', f'--{option}')}"
+
+
+def _token_fix() -> str:
+    how = "enter it under Keys" if _is_in_console() else "set it as HF_TOKEN or with `lorapod init`"
+    return f"Create one at {lookups.TOKENS_PAGE}, and {how}"

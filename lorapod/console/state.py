@@ -12,6 +12,7 @@ from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.drafts import Drafts
 from lorapod.console.job_starter import JobStarter
 from lorapod.console.job_watchers import JobWatchers
+from lorapod.console.tries import Tries
 
 
 class ConsoleState:
@@ -28,6 +29,7 @@ class ConsoleState:
         self.dataset = ConsoleDataset(folder / "dataset")
         self.drafts = Drafts(folder / "desk.json")
         self.watchers = JobWatchers(self.output, self.client)
+        self.tries = Tries(folder, self.client)
 
     def client(self) -> Client:
         """Make a new client, so that it sees keys that were entered since the console started."""
@@ -36,10 +38,12 @@ class ConsoleState:
     def start(self) -> None:
         """Begin the work that goes on whether or not a browser is open."""
         self.watchers.watch_unfinished_jobs()
+        self.tries.start()
 
     def close(self) -> None:
         """End that work. The jobs keep running."""
         self.watchers.close()
+        self.tries.close()
 
 
 def _state_of(request: Request) -> ConsoleState:

@@ -21,7 +21,7 @@ _RECENT_ROUNDS = 2
 _PLATEAU_ROUNDS = 3
 _PLATEAU_RISE = 0.02
 _MORE_DRIFT = 0.1
-_HIGH_DRIFT = 0.3
+HIGH_DRIFT = 0.3  # from this `drift` on, other previews show something else
 
 
 class Scores(BaseModel):
@@ -117,7 +117,7 @@ def advice(rounds: Sequence[Scores], last_step: int) -> str:
         return "The likeness has hardly risen so far, so compare the previews yourself, and train longer if it is weak."
     if not has_levelled_off(rounds):
         return "Use the latest save: the likeness is still rising, so more steps may improve it."
-    if (latest.drift or 0) >= _HIGH_DRIFT:
+    if (latest.drift or 0) >= HIGH_DRIFT:
         return "Use the latest save, and lower its strength if it changes pictures that do not ask for your subject."
     return "Use the latest save: the likeness has levelled off, so more steps would add little."
 
