@@ -93,7 +93,7 @@ def _plain(value: Any) -> Any:
         kept = {key: _plain(item) for key, item in value.items() if key not in _PATH_KEYS}
         return {key: item for key, item in kept.items() if item is not None}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_plain, value)) or None
     if isinstance(value, str) and urls.is_link(value):
         return value.partition("?")[0]
     return None if value is False or value == "" else value
@@ -112,7 +112,7 @@ def _text(value: Any) -> str:
         return ", ".join(texts) or "Default"
     if isinstance(value, list):
         separator = ", " if all(isinstance(item, int | float) for item in value) else "\n"
-        return separator.join(map(_text, value)) or "None"
+        return separator.join(map(_text, value))
     if isinstance(value, float):
         return f"{value:g}"
     return Redactor().text(urls.label(str(value)))

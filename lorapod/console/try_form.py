@@ -76,7 +76,9 @@ class TryForm(BaseModel):
         elif max(map(len, prompts)) > MAX_TEXT:
             problems["prompts"] = f"Shorten each prompt to {MAX_TEXT:,} characters or fewer."
         elif count > MAX_PICTURES:
-            problems["prompts"] = f"That makes {count:,} pictures, over the limit of {MAX_PICTURES}. Remove some prompts."
+            problems["prompts"] = (
+                f"That makes {count:,} pictures, over the limit of {MAX_PICTURES}. Remove some prompts."
+            )
         if self.where == "endpoint" and not self.endpoint.strip():
             problems["endpoint"] = "Enter the endpoint's name or id."
         return problems
@@ -121,6 +123,8 @@ def keep_picture(name: str, content: bytes, folder: Path) -> Path:
             images.read_with_alpha(upload)
             cleaned = clean_picture(upload)
         except images.ERRORS:
-            raise JobError("invalid_request", f"{name} is not a picture that can be read. Choose another file.") from None
+            raise JobError(
+                "invalid_request", f"{name} is not a picture that can be read. Choose another file."
+            ) from None
     atomic_write(folder / file_name, cleaned)
     return folder / file_name

@@ -11,8 +11,7 @@ from lorapod.client.job_store import JobStore
 from lorapod.client.save_overview import SaveOverview
 from lorapod.console.pages.saves import _grid_values
 from lorapod.console.render import html
-from lorapod.console.setting_differences import differences
-from lorapod.console.setting_differences import param_label
+from lorapod.console.setting_differences import differences, param_label
 from lorapod.formats.records import Save, SavedLora
 from tests.support.console import check_layout, download, press
 from tests.support.hub import READ_TOKEN

@@ -1,9 +1,7 @@
 """Trying a LoRA: on the real toy, and on the stand-in for RunPod."""
 
-import io
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -14,7 +12,6 @@ from lorapod.console.try_form import TryForm
 from lorapod.demo.request import write_demo
 from tests.support import eventually
 from tests.support.console import check_layout, press
-from tests.support.media import photo
 
 
 def token_in(update):

@@ -73,7 +73,9 @@ def compare_page(state: State, job_ids: _JobIds) -> HTMLResponse:
 
 
 @router.get("/update")
-def compare_update(state: State, job_ids: Annotated[list[str], Query(alias="job", min_length=2, max_length=2)]) -> Update:
+def compare_update(
+    state: State, job_ids: Annotated[list[str], Query(alias="job", min_length=2, max_length=2)]
+) -> Update:
     jobs = [state.watchers.job(job_id) for job_id in job_ids]
     sides = [_Side(job, job.status, *current_saves(state, job)) for job in jobs]
     return Update(fragments={"comparison": _comparison(sides, is_read=True)})

@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
+from lorapod.client import Job
 from lorapod.client.save_overview import SaveOverview
+from lorapod.console.job_copy import file_url
 from lorapod.console.job_saves import current_saves, known_saves
 from lorapod.console.pages import publish
-from lorapod.console.job_copy import file_url
-from lorapod.client import Job
 from lorapod.console.render import Update, html, page
 from lorapod.console.state import State
 from lorapod.core.units import format_bytes

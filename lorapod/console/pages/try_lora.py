@@ -8,6 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, HTTPException, UploadFile
 from fastapi.responses import FileResponse, HTMLResponse
+from pydantic import Field
 
 from lorapod.client import Job, Offer, display
 from lorapod.client.generate_command import example_prompt, needs_a_picture
@@ -26,7 +27,7 @@ _QUOTE_ROWS = ("Runs on", "Cap", "Store", "Keys sent")
 
 
 class _FormWithPictures(TryForm):
-    pictures: list[UploadFile | str] = []  # A file field that is left empty may arrive as text.
+    pictures: list[UploadFile | str] = Field(default_factory=list)  # A file field that is left empty may arrive as text.
     needs_picture: bool = False
 
 
