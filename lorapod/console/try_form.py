@@ -12,9 +12,9 @@ from lorapod.client import Job
 from lorapod.client.upload.clean_picture import clean_picture
 from lorapod.config.generate_params import MAX_PICTURES, GenerateParams
 from lorapod.config.request_fields import must_be
-from lorapod.console.form import parse_number
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
+from lorapod.core.typed_values import typed_number
 from lorapod.core.validation import MAX_TEXT
 from lorapod.data.media import images
 
@@ -107,7 +107,7 @@ class TryForm(BaseModel):
     def _numbers(self) -> dict[str, Any]:
         fields = _NUMBER_FIELDS if self.where == "local" else (*_NUMBER_FIELDS, "max_cost_usd")
         texts = {field: getattr(self, field).strip() for field in fields}
-        numbers: dict[str, Any] = {field: parse_number(text) for field, text in texts.items() if text}
+        numbers: dict[str, Any] = {field: typed_number(text) for field, text in texts.items() if text}
         strengths = re.findall(r"[^,;\s]+", self.strength)
         return numbers | ({"strength": strengths} if strengths else {})
 
