@@ -52,6 +52,7 @@ class AsyncJob:
     delete = _awaited(Job.delete, must_end=True)
     enforce_limits = _awaited(Job.enforce_limits)
     check_resume = _awaited(Job.check_resume)
+    resume_problems = _awaited(Job.resume_problems)
     quote_resume = _awaited(Job.quote_resume)
     resume = _awaited(Job.resume, must_end=True)
     start = _awaited(Job.start, must_end=True)

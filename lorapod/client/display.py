@@ -124,6 +124,8 @@ def activity(status: Status) -> str:
     if status.state == "running" and status.phase:
         labels = _GENERATE_PHASE_LABELS if status.action == "generate" else _PHASE_LABELS
         return labels.get(status.phase, status.phase.capitalize())
+    if status.has_ended and status.restarted_pods:
+        return "Recovering its LoRA"
     return status.state.capitalize()
 
 
@@ -155,6 +157,8 @@ def describe_kept_pods(status: Status) -> str | None:
     """Say that stopped pods are kept and what they cost, or return None if there are none."""
     if not status.kept_pods:
         return None
+    if status.restarted_pods:
+        return f"Pod {', '.join(status.restarted_pods)} is running again to upload its saves, and is billed meanwhile."
     text = f"Pod {', '.join(status.kept_pods)} is stopped and kept, because it may hold the only copy of a LoRA."
     if status.kept_usd_per_day:
         text += f" Its volume costs {format_usd(status.kept_usd_per_day)} a day."

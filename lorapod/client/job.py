@@ -32,6 +32,8 @@ from lorapod.client.resume import (
     require_more_training,
     require_own_job,
     require_own_name,
+    require_steps_after,
+    resume_problems,
     saved_step,
     total_steps,
 )
@@ -220,10 +222,24 @@ class Job:
         if record.has_ended:
             require_more_training(record, total, max_cost_usd)
             sent_photos.require_kept(self._job_folder)
+            if total or record.where != "local":
+                own_files = self._own_files()
+                newest_save = own_files.newest_save()  # A worker may have saved after its last report was read.
+                require_steps_after(record, total, newest_save.step if newest_save else 0)
             if record.where != "local":
-                require_own_name(record, self._own_files())
+                require_own_name(record, own_files)
                 require_inputs(self._job_folder, record, self.store())
         return total
+
+    def resume_problems(self, *, steps: int | str | None = None, max_cost_usd: float | None = None) -> dict[str, str]:
+        """Return a message for each of these arguments that `resume` would refuse, by its name.
+
+        Only the job's record is read, so a form can ask while the user types. `check_resume` also asks the store.
+        """
+        self._require_training()
+        record = self._job_folder.read()
+        require_own_job(record)
+        return resume_problems(record, steps, max_cost_usd)
 
     def quote_resume(self, steps: int | str | None = None) -> dict[str, Any]:
         """Estimate the `seconds`, `usd` and `usd_per_hour` of resuming the job up to `steps` total steps.

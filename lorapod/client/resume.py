@@ -13,8 +13,9 @@ from lorapod.client.status import Status, status_of
 from lorapod.client.submissions import missing_dataset_error
 from lorapod.client.uploads import keys_in
 from lorapod.config.request import parse_request
-from lorapod.core.advice import param_name
+from lorapod.core.advice import param_name, param_with_flag
 from lorapod.core.errors import JobError
+from lorapod.core.units import format_usd
 from lorapod.formats.records import INPUT_PREFIX, RESUME_FOLDER
 from lorapod.formats.submission import inline_key
 
@@ -42,10 +43,34 @@ def total_steps(record: JobRecord, steps: int | str | None) -> int | None:
 
 def require_more_training(record: JobRecord, steps: int | None, max_cost_usd: float | None) -> None:
     """Raise if the resumed job would train nothing new. `steps` is its new total."""
-    cap = parse_request({"params": {"max_cost_usd": max_cost_usd}}, {}).params.max_cost_usd
-    has_default_cap = bool(record.default_cap_usd) and cap is None
     _require_more_steps(record, steps)
-    _require_higher_cap(record, math.inf if has_default_cap else cap)
+    _require_higher_cap(record, max_cost_usd)
+
+
+def resume_problems(record: JobRecord, steps: int | str | None, max_cost_usd: float | None) -> dict[str, str]:
+    """Return what `require_more_training` has against each of "steps" and "max_cost_usd"."""
+    checks = {
+        "steps": lambda: _require_more_steps(record, total_steps(record, steps)),
+        "max_cost_usd": lambda: _require_higher_cap(record, max_cost_usd),
+    }
+    problems = {}
+    for param, check in checks.items():
+        try:
+            check()
+        except JobError as error:
+            problems[param] = str(error)
+    return problems
+
+
+def require_steps_after(record: JobRecord, steps: int | None, saved_step: int) -> None:
+    """Raise if a new total is no more than the step of a save."""
+    # A job that was lost after its last step keeps its total, and is resumed to get its final LoRA and its report.
+    if steps and steps != record.steps_total and steps <= saved_step:
+        raise JobError(
+            "invalid_request",
+            f"{record.name} has already trained {saved_step:,} steps, so a total of {steps:,} would train nothing. "
+            f"{_how_to_add_steps()}",
+        )
 
 
 def require_own_name(record: JobRecord, own_files: OwnFiles) -> None:
@@ -109,6 +134,7 @@ def reopen_job(
 ) -> None:
     """Apply the new limits to an ended job, and mark it as needing a run. The caller holds the record's lock."""
     requests = job_folder.read_requests()
+    status = status_of(record, now)
     has_default_cap = bool(record.default_cap_usd) and max_cost_usd is None
     new_limits = {"steps": steps, "max_cost_usd": max_cost_usd}
     changes: dict[str, Any] = {key: value for key, value in new_limits.items() if value is not None}
@@ -130,7 +156,8 @@ def reopen_job(
     record.max_cost_usd = cap or record.max_cost_usd
     if not has_default_cap:
         record.default_cap_usd = None
-    record.progress = {key: record.progress.get(key) for key in ("step", "stored_step", "usd", "tracking_url")}
+    record.progress = {key: record.progress.get(key) for key in ("usd", "tracking_url")}
+    record.progress |= {"step": saved_step(status), "stored_step": status.stored_step}
     record.state = "paused"
     record.result = None
     record.began = now
@@ -163,28 +190,32 @@ def _require_more_steps(record: JobRecord, steps: int | None) -> None:
             "train it further, start it again under the same name with validation.patience set to 0.",
         )
     total = _current_total(record)
-    how_to_add = f"To add 500, set {param_name('steps')} to +500."
     if record.state == "finished" and (steps or 0) <= total:
         raise JobError(
             "invalid_request",
-            f"{record.name} has finished. To train it further, resume with more than {total} steps. {how_to_add}",
+            f"{record.name} has finished. To train it further, resume with more than {total:,} steps. "
+            f"{_how_to_add_steps()}",
         )
-    # A job that was lost after its last step keeps its total, and is resumed to get its final LoRA and its report.
-    saved_step = status_of(record, 0).stored_step or 0
-    if steps and steps != record.steps_total and steps <= saved_step:
-        raise JobError(
-            "invalid_request",
-            f"{record.name} has already trained {saved_step} steps, so a total of {steps} would train nothing. "
-            f"{how_to_add}",
-        )
+    require_steps_after(record, steps, status_of(record, 0).stored_step or 0)
+
+
+def _how_to_add_steps() -> str:
+    return f"To add 500, set {param_name('steps')} to +500."
 
 
 def _require_higher_cap(record: JobRecord, max_cost_usd: float | None) -> None:
+    cap = parse_request({"params": {"max_cost_usd": max_cost_usd}}, {}).params.max_cost_usd
+    if cap is None and record.default_cap_usd:  # A default cap is raised by itself.
+        return
+    how_to_raise = f"To resume, raise {param_with_flag('max_cost_usd')} above"
     stopped_at_cap = (record.result or {}).get("stop_reason") == "cost_cap"
-    if stopped_at_cap and (max_cost_usd or 0) <= (record.max_cost_usd or 0):
+    if stopped_at_cap and (cap or 0) <= (record.max_cost_usd or 0):
         # A worker's settings can force a cap that the client never learns.
-        cap = f"${record.max_cost_usd:g}" if record.max_cost_usd else "the cap in the worker's settings"
+        old_cap = f"${record.max_cost_usd:g}" if record.max_cost_usd else "the cap in the worker's settings"
+        raise JobError("invalid_request", f"{record.name} has reached its spending cap. {how_to_raise} {old_cap}.")
+    spent = status_of(record, 0).usd or 0
+    if cap is not None and cap <= spent:
         raise JobError(
             "invalid_request",
-            f"{record.name} has reached its spending cap. To resume, raise max_cost_usd (--max-cost-usd) above {cap}.",
+            f"The cap includes what {record.name} has already cost. {how_to_raise} {format_usd(spent)}.",
         )

@@ -33,6 +33,7 @@ class Status:
         where: "local", "endpoint" or "pod".
         state: One of the states above.
         detail: A sentence about the state, such as the cause of a failure. It may be empty.
+        is_stop_pending: Whether the job was cancelled, and that has not reached its run yet. The run is still billed.
         created: When the job was submitted, in seconds since the epoch.
         waited: The seconds since the latest run was requested.
         start_timeout: The seconds that a pod may take to start before it is removed.
@@ -60,6 +61,7 @@ class Status:
         kept_pods: The ids of stopped pods whose volumes may hold a LoRA that the store lacks. RunPod bills for those
             volumes until `Job.fetch` gets the LoRA, or `Job.cancel(force=True)` discards it.
         kept_usd_per_day: What those volumes cost.
+        restarted_pods: Those of the kept pods that are running again, and whose GPUs are billed.
         result: The `train` result or the failure, once the job has ended. `Job.fetch` adds the local paths.
         trouble: Why the last poll failed. If it is set, the other fields may be out of date.
     """
@@ -99,6 +101,8 @@ class Status:
     fraction: float = 0
     previews: list[dict[str, Any]] = field(default_factory=list)
     metadata: Any = None
+    is_stop_pending: bool = False
+    restarted_pods: list[str] = field(default_factory=list)
 
     @property
     def has_ended(self) -> bool:
@@ -118,9 +122,12 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
     stored_step = progress.get("stored_step")
     if has_ended and record.action == "generate":
         step = len(result.get("images") or [])
-    elif has_ended:
-        step = result.get("steps_done", step)
-        stored_step = result.get("steps_done", stored_step)
+    elif has_ended and "steps_done" in result:  # It is 0 if the job was stopped while its store could not be read.
+        stored_step = result["steps_done"] or stored_step or 0
+        step = stored_step
+    if record.action == "train" and run.from_step:  # A worker reports no step until it has restored its checkpoint.
+        step = step or run.from_step
+        stored_step = stored_step or run.from_step
     usd = progress.get("usd")
     if record.where == "pod":
         usd = round(record.usd(now), 4)
@@ -128,6 +135,10 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         usd = cost.get("total_usd") or max(usd or 0, round(record.usd(now), 4)) or usd
     # A worker's settings may override the request.
     steps_total = progress.get("steps_total") or progress.get("images_total") or record.steps_total
+    if steps_total:  # A job that was sent again with fewer steps ends where it already was.
+        steps_total = max(steps_total, step)
+    # A request to stop is noted at once, even while another process has the record's lock.
+    is_stopping = bool(record.stop_asked) and not has_ended
     kept_gb = sum(kept.order.volume_gb for kept in record.kept_runs if kept.order)
     # A job that another computer started has its metadata only in what its worker has reported.
     known_metadata = (record.metadata, result.get("metadata"), progress.get("metadata"))
@@ -138,7 +149,8 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         action=record.action,
         model=record.model,
         where=record.where,
-        state=record.state,
+        state="stopping" if is_stopping else record.state,
+        is_stop_pending=is_stopping and record.open_run is not None and not (run.told_to_stop or run.removed),
         detail=record.detail,
         created=record.created,
         waited=now - run.sent,
@@ -165,6 +177,7 @@ def status_of(record: JobRecord, now: float, trouble: str | None = None) -> Stat
         gpu=run.gpu or cost.get("gpu"),
         gpu_use=None if has_ended else record.gpu_use,
         kept_pods=[kept.id for kept in record.kept_runs if kept.id],
+        restarted_pods=[kept.id for kept in record.kept_runs if kept.id and kept.restarted],
         kept_usd_per_day=round(kept_gb * USD_PER_GB_DAY, 4),
         result=with_metadata(result, metadata) if has_ended and result else None,
         trouble=trouble,
