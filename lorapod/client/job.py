@@ -244,7 +244,8 @@ class Job:
     def quote_resume(self, steps: int | str | None = None) -> dict[str, Any]:
         """Estimate the `seconds`, `usd` and `usd_per_hour` of resuming the job up to `steps` total steps.
 
-        `max_cost_usd` is the cap that the job then has, unless `resume` is given another.
+        `max_cost_usd` is the cap that the job then has, unless `resume` is given another. `steps_total` is the
+        total that `steps` stands for.
 
         Raises:
             JobError: Another computer started the job.
@@ -254,7 +255,8 @@ class Job:
         require_own_job(record)
         steps = total_steps(record, steps)
         quote = quote_remaining(record, saved_step(self._status_of(record)), steps)
-        return quote | {"max_cost_usd": cap_after_resume(record, steps, self._clock.now())}
+        cap = cap_after_resume(record, steps, self._clock.now())
+        return quote | {"max_cost_usd": cap, "steps_total": steps or record.steps_total}
 
     def resume(self, *, steps: int | str | None = None, max_cost_usd: float | None = None) -> Status:
         """Restart an ended job from its last checkpoint. Remote jobs are billed again from here on.

@@ -13,13 +13,25 @@ from starlette.exceptions import HTTPException
 
 from lorapod import report
 from lorapod.console.access import TAB_HEADER, AccessGuard, Login
-from lorapod.console.pages import compare, data, history, job, job_files, saves, settings, start, try_lora, welcome
+from lorapod.console.pages import (
+    compare,
+    data,
+    history,
+    job,
+    job_files,
+    job_resume,
+    saves,
+    settings,
+    start,
+    try_lora,
+    welcome,
+)
 from lorapod.console.render import Update, error_message, page
 from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 
 _CHART_STYLE = Path(report.__file__).with_name("templates") / "chart.css"
-_PAGES = (welcome, data, settings, start, job, job_files, saves, try_lora, history, compare)
+_PAGES = (welcome, data, settings, start, job, job_files, job_resume, saves, try_lora, history, compare)
 
 
 def build_app(state: ConsoleState, login: Login | None = None) -> FastAPI:

@@ -10,6 +10,7 @@ from lorapod.client import Job, Status
 from lorapod.client.progress import Glimpse, glimpse_of_result
 from lorapod.client.services import Services
 from lorapod.client.sync import interrupted_by
+from lorapod.console.job_commands import JobCommands
 from lorapod.console.job_copy import JobCopy
 from lorapod.console.render import error_message
 from lorapod.core.errors import JobError
@@ -25,8 +26,9 @@ class JobWatcher:
     The thread runs only while there is something to follow. `wake` starts it again, as after a resume.
     """
 
-    def __init__(self, job: Job, services: Services, output: Path) -> None:
+    def __init__(self, job: Job, services: Services, output: Path, commands: JobCommands) -> None:
         self.job = job
+        self.commands = commands
         self.copy = JobCopy(job, output)
         self.folder = self.copy.folder
         self.resumes_paused = False  # whether a paused job is sent again, which can cost money
@@ -50,7 +52,7 @@ class JobWatcher:
     @property
     def status(self) -> Status:
         """The status in the job's record, which shows at once what another tab or process has done."""
-        return self.job.status
+        return self.commands.apply_to(self.job.status)
 
     @property
     def result(self) -> Result | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lorapod.client import Client, Job
 from lorapod.client.recorded_jobs import ActiveJobs, job_with_id
+from lorapod.console.job_commands import JobCommands
 from lorapod.console.job_copy import JobCopy
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.core.errors import JobError
@@ -102,7 +103,9 @@ class JobWatchers:
 
     def _add(self, job_id: str) -> JobWatcher:
         services = self._make_client().services
-        watcher = JobWatcher(job_with_id(services, job_id), services, self._output)
+        watcher = JobWatcher(
+            job_with_id(services, job_id), services, self._output, JobCommands(lambda: self.job(job_id))
+        )
         watcher.resumes_paused = self._was_started_here(watcher.job)
         if self._is_closed:
             watcher.close()

@@ -10,8 +10,10 @@ from lorapod.console.access import TAB_HEADER
 from lorapod.console.console_setup import ConsoleSetup
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.drafts import Drafts
+from lorapod.console.job_commands import ResumeLimits
 from lorapod.console.job_starter import JobStarter
 from lorapod.console.job_watchers import JobWatchers
+from lorapod.console.shown_offers import ShownOffers
 from lorapod.console.tries import Tries
 
 
@@ -30,6 +32,7 @@ class ConsoleState:
         self.drafts = Drafts(folder / "desk.json")
         self.watchers = JobWatchers(self.output, self.client)
         self.tries = Tries(folder, self.client)
+        self.resume_offers = ShownOffers[ResumeLimits]()
 
     def client(self) -> Client:
         """Make a new client, so that it sees keys that were entered since the console started."""
