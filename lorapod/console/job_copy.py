@@ -44,7 +44,7 @@ class JobCopy:
     def result(self) -> Result | None:
         """Return the newest result that is known: the one that was downloaded, or else the one in the job's record."""
         results = [result for result in (self.downloaded_result(), self._job.status.result) if result]
-        with_loras = [result for result in results if result.get("loras")]
+        with_loras = [result for result in results if result.get("loras") and self._job.action == "train"]
         return max(with_loras, key=lambda result: (result["steps_done"], result["finished"]), default=None)
 
     def downloaded_result(self) -> Result | None:

@@ -3,6 +3,7 @@
 import pytest
 
 from lorapod.client import JobError
+from tests.client.worlds import running_job
 from tests.support.terminal import run_cli
 
 
@@ -83,3 +84,56 @@ def test_a_failed_job_resumes_from_its_last_save_and_not_from_its_last_step(worl
     assert job.wait(60).step == 5
 
     assert "resuming from step 2" in run_cli("resume", "--yes", "--detach").stderr
+
+
+def test_a_total_below_a_save_that_the_client_has_not_seen_is_refused(world):
+    job = world.submit("endpoint")
+    world.store.record_attempt("job1", ended="terminated")
+    job.cancel()
+    world.store.save("job1", 4, stop_reason="terminated")  # The cancelled worker saves late.
+
+    with pytest.raises(JobError, match="already trained 4 steps"):
+        job.resume(steps=3)
+    assert len(world.queue.accepted) == 1
+
+
+def test_a_stop_while_the_store_is_down_keeps_the_step_of_the_last_save(world):
+    job = running_job(world)
+    world.pod_reaches("pod1", 5, stored_step=4)
+    world.poll_after(3, job)
+    world.store.is_down = True
+
+    status = job.cancel(force=True)
+
+    assert (status.state, status.step, status.stored_step) == ("stopped", 4, 4)
+    assert job.resume_problems(steps=3).keys() == {"steps"}
+
+
+def test_a_resumed_job_shows_its_saved_step_while_it_starts(world):
+    job = running_job(world)
+    job.cancel()
+    world.pod_returns("pod1", 4, "terminated")
+    world.poll_after(3, job)
+
+    assert job.resume().step == 4
+    world.pod_reaches("pod2", 0, phase="weights")
+    assert world.poll_after(3, job).step == 4
+
+
+def test_a_cap_that_is_spent_already_is_refused(world):
+    job = running_job(world)
+    world.poll_after(600, job)
+    job.cancel(force=True)
+
+    with pytest.raises(JobError, match="already cost"):
+        job.resume(max_cost_usd=0.5)
+    assert len(world.rest.bodies) == 1
+
+
+def test_a_job_that_has_done_more_than_its_total_shows_no_step_beyond_it(world):
+    job = world.submit("endpoint")
+    world.endpoint_returns("job1", 260, "completed")
+
+    status = world.poll_after(3, job)
+
+    assert (status.step, status.steps_total) == (260, 260)
