@@ -15,6 +15,7 @@ from lorapod.console.job_commands import JobCommand
 from lorapod.console.job_copy import file_url, job_url
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.render import html
+from lorapod.core.redact import Redactor
 from lorapod.core.results import Result
 from lorapod.core.units import format_duration, format_usd
 from lorapod.data.default_samples import DRIFT_PROMPT
@@ -74,6 +75,7 @@ def job_fragments(watcher: JobWatcher) -> dict[str, str]:
             rows=_preview_rows(glimpse.previews, preview_columns, recommended_step),
             recommended_step=recommended_step,
             drift_prompt=DRIFT_PROMPT,
+            wording=Redactor().wording,
             **shared,
         ),
         "job-charts": html("job/charts", charts=charts),

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Form
 
 from lorapod.client import Job, Status
 from lorapod.client.resume import saved_step
-from lorapod.console.form import parse_number
 from lorapod.console.job_commands import ResumeLimits
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.quote import quote_html
 from lorapod.console.render import Update, error_message, html
 from lorapod.console.state import ConsoleState, State, TabId
 from lorapod.core.errors import JobError
+from lorapod.core.typed_values import typed_number
 from lorapod.core.units import format_usd
 
 router = APIRouter()
@@ -60,7 +60,7 @@ def resume(state: State, tab: TabId, job_id: str, token: _Field = "", steps: _Fi
 def _quote_fragments(state: ConsoleState, tab: str, job: Job, steps_text: str, cap_text: str) -> dict[str, str]:
     status = job.status
     steps = _parse_steps(steps_text)
-    cap: Any = parse_number(cap_text.strip().removeprefix("$").strip()) if cap_text.strip() else None
+    cap: Any = typed_number(cap_text.strip().removeprefix("$").strip()) if cap_text.strip() else None
     problems = job.resume_problems(steps=steps, max_cost_usd=cap) if status.has_ended else {}
     quote = None
     token = ""
@@ -94,7 +94,7 @@ def _parse_steps(text: str) -> str | None:
     """Return a total such as "1,000", or an addition such as "+1,000", in the plain digits that the client takes."""
     text = text.strip()
     sign = "+" if text.startswith("+") else ""
-    return f"{sign}{parse_number(text.removeprefix('+').strip())}" or None
+    return f"{sign}{typed_number(text.removeprefix('+').strip())}" or None
 
 
 def _end_of(status: Status) -> str:
