@@ -391,7 +391,8 @@ class Client:
         """
         require_supported_request(request)
         options = parse_options(request.get("runpod"))
-        parsed = parse_request({key: value for key, value in request.items() if key != "runpod"}, {})
+        worker_input = {key: value for key, value in request.items() if key != "runpod"}
+        parsed = parse_request(worker_input, {})
         where: Where | None = None
         if pod:
             where = "pod"
@@ -399,6 +400,7 @@ class Client:
             where = "endpoint"
         elif parsed.named_model:
             where = "local"
+            parsed = parse_request(worker_input, self.services.settings.forced_params)
         if parsed.named_model is None:
             with contextlib.suppress(JobError):  # The checks report an endpoint that cannot be found.
                 parsed = parsed.model_copy(update={"model": default_model(self.services, endpoint)})

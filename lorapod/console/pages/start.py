@@ -78,7 +78,7 @@ def rename(state: State, tab: TabId, name: Annotated[str, Form()] = "", again: b
         except JobError:
             return Update(error="Use up to 128 letters, digits, dots, dashes and underscores. Begin with a letter.")
     with state.drafts.editing(tab) as draft:
-        draft.form.name = name
+        draft.update({"name": name})
     return checking("start", again=again)
 
 
@@ -109,10 +109,9 @@ def checking(subject: Subject, *, again: bool, message: str = "") -> Update:
 def _inputs(state: ConsoleState, tab: str, subject: Subject) -> JobInputs:
     if subject == "demo":
         return JobInputs(offline_demo_request(state.folder, state.output), {"out": state.output}, is_demo=True)
+    if state.dataset.is_empty():
+        raise JobError("dataset", "There are no pictures yet. Add some on the Data page.")
     draft = state.drafts.of(tab)
-    problems = draft.problems()
-    if problems:
-        raise JobError("invalid_request", " ".join(problems.values()))
     return JobInputs(draft.request(state.dataset), {**draft.target(), "out": state.output})
 
 

@@ -1,6 +1,5 @@
 """The first page of a visit, and the set-up: the keys, the store and the default model."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import unquote
 
@@ -90,29 +89,24 @@ def save_model(
     except JobError as error:  # It is shown with a link to the model's terms.
         return Update(fragments={"model-problem": html("problems", problems=[error_message(error)])})
     with state.drafts.editing(tab) as draft:
-        draft.kind = kind
-        draft.form.model = model.key
+        draft.update({"kind": kind, "model": model.key})
     return Update(redirect="/data")
 
 
 @router.post("/setup/skip")
 def train_here(state: State, tab: TabId) -> Update:
-    _skip_marker(state).touch()
+    state.drafts.remember_page("/data")
     with state.drafts.editing(tab) as draft:
         draft.form.where = "local"
     return Update(redirect="/data")
 
 
 def _is_first_visit(state: ConsoleState) -> bool:
-    return not (is_set_up() or _skip_marker(state).exists() or state.client().jobs())
-
-
-def _skip_marker(state: ConsoleState) -> Path:
-    return state.folder / "setup-skipped"
+    return not (is_set_up() or state.drafts.last_page or state.client().jobs())
 
 
 def _last_page(state: ConsoleState) -> str:
-    address = state.drafts.last_page
+    address = state.drafts.last_page or "/data"
     if address.startswith("/jobs/"):
         try:
             state.watchers.job(unquote(address.split("/")[2]))
