@@ -37,6 +37,7 @@ from lorapod.client.webhooks import WebhookDelivery
 from lorapod.client.worker_inputs import prepare_worker
 from lorapod.config.request import parse_request
 from lorapod.config.supported_models import require_supported_request
+from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.redact import map_leaves
 from lorapod.core.results import Result
@@ -302,8 +303,8 @@ class Client:
 
         names = self._history.names()
         if not names:
-            raise JobError("invalid_request", "There are no jobs yet. Start one with `lorapod train`.")
-        advice = did_you_mean(name or "", names) or "`lorapod jobs` lists your jobs."
+            raise JobError("invalid_request", f"There are no jobs yet. {Advice.START_A_JOB}.")
+        advice = did_you_mean(name or "", names) or f"{Advice.LIST_THE_JOBS}."
         raise JobError("invalid_request", f"There is no job named {format_value(name)}. {advice}")
 
     def handle_webhook(
@@ -453,7 +454,7 @@ class Client:
                 for each in proposal.offers:
                     each.warnings.append(
                         f"The same request has already been trained as {record.name}. To download that LoRA at no "
-                        f"cost, run `lorapod pull {record.name}`."
+                        f"cost, {str(Advice.PULL_THE_JOB).format(name=record.name)}."
                     )
                 break
         return proposal

@@ -12,7 +12,7 @@ from lorapod.client.container import CUDA_VERSION, disk_gb, weights_gb
 from lorapod.client.credentials import store_needs
 from lorapod.client.deploy_keys import endpoint_keys
 from lorapod.client.drivers.endpoint import TIMEOUT_MARGIN_SECONDS
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.services import Services
 from lorapod.client.store_access import VOLUME_MOUNT, StoreAccess
 from lorapod.client.store_choice import default_store_url, require_data_center, resolve_store
@@ -286,7 +286,7 @@ def _named_pools(catalog: list[GpuType], names: list[str]) -> list[str]:
 
 def _cheapest_pools(services: Services, model: Model, catalog: list[GpuType]) -> list[str]:
     """Return the pools in which the model's preset costs least, with each pool judged by its worst GPU."""
-    draft = Draft(services.settings, {"model": model.key}, None, {})
+    draft = TrainingDraft(services.settings, {"model": model.key}, None, {})
     costs: dict[str, float] = {}
     for gpu in catalog:
         spec = spec_of(gpu)

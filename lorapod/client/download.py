@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from lorapod.client import parallel_download
 from lorapod.client.job_store import JobStore
+from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.file_names import original_name, path_below
 from lorapod.core.files import atomic_write, retry_while_in_use, sha256
@@ -123,7 +124,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         if job_error.code == "disk_full":
             raise job_error from None
         raise JobError(
-            "invalid_request", f"{folder} cannot be written ({error.strerror}). Choose another folder with --out."
+            "invalid_request", f"{folder} cannot be written ({error.strerror}). {Advice.CHOOSE_ANOTHER_FOLDER}."
         ) from None
 
 

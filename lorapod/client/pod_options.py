@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lorapod.config.request import advice_for_misplaced
 from lorapod.core import validation
+from lorapod.core.advice import key_or_label
 from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
 
@@ -150,7 +151,7 @@ def _advice_for_retired(key: str) -> str | None:
 def _explain_problem(problem: Any) -> str:
     """Turn one of pydantic's validation errors into a sentence for the user."""
     location = problem["loc"]
-    field = validation.field_path(["runpod", *location])
+    field = key_or_label(validation.field_path(["runpod", *location]))
     key = str(location[0])[:_MAX_KEY_LENGTH] if location else ""
     if key == "env":  # The value may be a secret, so it is not shown.
         return (

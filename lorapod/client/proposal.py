@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.offers.local import local_offer
 from lorapod.client.offers.pod import pod_choices
 from lorapod.client.pod_options import RunPodOptions
@@ -50,7 +50,7 @@ def require_set_up(settings: Settings, request: dict[str, Any]) -> None:
 def propose_place(
     services: Services, request: dict[str, Any], out: Path | str | None, options: RunPodOptions, questions: Questions
 ) -> Proposal:
-    draft = Draft(services.settings, request, out, None)
+    draft = TrainingDraft(services.settings, request, out, None)
     if draft.job.process.device == "cpu":  # A pod would train on its CPU too.
         return Proposal([local_offer(services, request, out, questions)])
     problem = gpu_problem(draft.job.model, draft.job.process, needs_own_torch=draft.settings.uses_builtin_trainer)

@@ -89,6 +89,8 @@ def make_proposal(
             original["params"] = (original.get("params") or {}) | {"trigger_word": trigger_word}
         offer.asked = original
         offer.digest = _offer_digest(offer)
+        if pod and pod.lower() != AUTO:  # This is noted after the digest, since another GPU makes no other job.
+            offer.asked = original | {"runpod": (original.get("runpod") or {}) | {"gpu": pod}}
     return proposal
 
 

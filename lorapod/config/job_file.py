@@ -18,6 +18,7 @@ from lorapod.config.json_text import parse_json
 from lorapod.config.schema import JobFile, ProcessConfig
 from lorapod.config.supported_models import require_supported_job
 from lorapod.core import validation
+from lorapod.core.advice import key_or_label
 from lorapod.core.errors import JobError
 from lorapod.core.typed_values import Unquoted, repeated_key_error, with_types
 
@@ -140,7 +141,9 @@ def parse_process(data: Any, prefix: str = "") -> ProcessConfig:
     try:
         return ProcessConfig.model_validate(data)
     except ValidationError as error:
-        raise validation.invalid_request_error(error, lambda field: prefix + field or "The process") from None
+        raise validation.invalid_request_error(
+            error, lambda field: key_or_label(prefix + field) or "The process"
+        ) from None
 
 
 def read_text(path: Path) -> str:

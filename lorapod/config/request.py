@@ -15,7 +15,7 @@ from lorapod.config.metadata import Metadata, metadata_param
 from lorapod.config.request_fields import JobName, Strict, must_be, text_to_prompt
 from lorapod.config.request_fields import optional_param as _param
 from lorapod.config.supported_models import find_model, require_supported_request
-from lorapod.core.advice import FLAG_BY_PARAM, option_name
+from lorapod.core.advice import FLAG_BY_PARAM, key_or_label, option_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX
 from lorapod.core.suggestions import did_you_mean
@@ -391,14 +391,14 @@ def _explain(problem: Mapping[str, Any], forced: Mapping[str, str]) -> str:
     if location in (("model",), ("params", "model")) and isinstance(value, dict):
         return f"{field_path(location)} must be {valid_values('model')}. Move a job file's keys to params.config.model."
     if location[:2] == ("params", "datasets") and location[2:] and problem["type"] != "model_type":
-        return describe_problem(field_path(location), problem)
+        return describe_problem(key_or_label(field_path(location)), problem)
     if 2 <= len(location) <= 3 and location[1] in Params.model_fields:
         param = location[1]
         return f"{_param_label(param, forced)} must be {valid_values(param)}, not {format_value(value)}."
     field = field_path(location) or "input"
     if len(location) > 3 and location[1] == "sample_prompts":
-        field = option_name(field, FLAG_BY_PARAM["sample_prompts"])
-    return describe_problem(field, problem)
+        return describe_problem(option_name(field, FLAG_BY_PARAM["sample_prompts"]), problem)
+    return describe_problem(key_or_label(field), problem)
 
 
 def advice_for_misplaced(key: str) -> str:
@@ -406,10 +406,10 @@ def advice_for_misplaced(key: str) -> str:
     if key in Request.model_fields:
         return "Move it to the top level of the request."
     if key in Params.model_fields and key not in _PLAN_PARAMS:
-        return f"Move it to params.{key}."
+        return f"Move it to {key_or_label(f'params.{key}')}."
     if key.lower() in _SYNONYMS:
-        return f"Use params.{_SYNONYMS[key.lower()]} instead."
-    places = [f"params.config.{place}" for place in job_file_places(key)]
+        return f"Use {key_or_label(f'params.{_SYNONYMS[key.lower()]}')} instead."
+    places = [key_or_label(f"params.config.{place}") for place in job_file_places(key)]
     if places:
         return f"Move it to {' or '.join(places)}."
     return advice_outside_request(key)

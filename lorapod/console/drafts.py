@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from lorapod.console.draft import Draft
 from lorapod.console.form import SettingsForm
@@ -24,7 +24,7 @@ class SavedDrafts(records.VersionedRecord):
     """The content of desk.json."""
 
     format: int = 2  # format 1 has one form, and the open tab and job
-    by_tab: dict[str, Draft] = {}  # the one that was used last is at the end
+    by_tab: dict[str, Draft] = Field(default={})  # the one that was used last is at the end
     last_edited: Draft | None = None
     last_page: str | None = None
 

@@ -110,6 +110,11 @@ def param_with_flag(param: str) -> str:
     return f"{param} ({FLAG_BY_PARAM[param]})"
 
 
+def key_or_label(key: str) -> str:
+    """Name a param by its label in the console, and by its key elsewhere, as a remote worker does."""
+    return _console_name(key) if os.environ.get(INTERFACE_VARIABLE) == CONSOLE else key
+
+
 def _console_name(key: str) -> str:
     """Name the console's field for a key such as params.steps, params.sample_prompts[0].seed or runpod.cloud."""
     path = key.removeprefix("params.")
@@ -140,6 +145,17 @@ class Advice(enum.Enum):
         "Enter a trigger word in Settings",
     )
     SKIP_BAD_FILES = ("set skip_bad_files (--skip-bad-files) to leave them out", "leave them out")
+    RENT_A_POD = ("rent a pod with --pod auto", "run on a rented pod")
+    USE_A_POD = ("pass --pod auto", "run on a rented pod")
+    CREATE_AN_ENDPOINT = ("create an endpoint with `lorapod deploy`", "run on a rented pod")
+    CHOOSE_ANOTHER_FOLDER = ("Choose another folder with --out", "Check that folder's permissions")
+    START_A_JOB = ("Start one with `lorapod train`", "Start one on the Start page")
+    LIST_THE_JOBS = ("`lorapod jobs` lists your jobs", "History lists your jobs")
+    ALLOW_A_PUBLIC_STORE = (
+        "set allow_public_store (--allow-public-store)",
+        f'put allow_public_store: true in "{OTHER_PARAMS}"',
+    )
+    PULL_THE_JOB = ("run `lorapod pull {name}`", "open {name} in History")  # for str.format
     GIVE_THE_FOLDER = ("give the folder that contains it", "put it in a zip")
     CONTROL_PICTURE = ("control image", "'before' image")
 

@@ -4,7 +4,7 @@ import enum
 import errno
 from typing import Any, Literal
 
-from lorapod.core.advice import param_name
+from lorapod.core.advice import key_or_label, param_name
 
 ErrorCode = Literal[
     "invalid_request",
@@ -24,7 +24,6 @@ DISK_FULL = (
     "The disk is full. Free some space (the cleanup action removes caches), give the worker a larger "
     "disk, or choose another output_path."
 )
-OUT_OF_RAM = "The machine ran out of RAM. Use a worker with more memory, or lower resolution, batch_size or num_frames."
 # Rust and C++ libraries report these errors as text, not as an OSError.
 _DISK_FULL_TEXTS = ("No space left on device", "Disk quota exceeded", "not enough space on the disk")
 
@@ -67,6 +66,11 @@ def gpu_out_of_memory() -> JobError:
     return JobError("out_of_memory", message, Reason.GPU_OUT_OF_MEMORY)
 
 
+def out_of_ram_message() -> str:
+    sizes = f"{key_or_label('resolution')}, {key_or_label('batch_size')} or {key_or_label('num_frames')}"
+    return f"The machine ran out of RAM. Use a worker with more memory, or lower {sizes}."
+
+
 def mentions_full_disk(text: str) -> bool:
     """Return whether a library's error text or a process's output reports a full disk."""
     return any(phrase in text for phrase in _DISK_FULL_TEXTS)
@@ -87,7 +91,7 @@ def as_job_error(
     if is_disk_full(error):
         return JobError("disk_full", DISK_FULL)
     if isinstance(error, MemoryError):
-        return JobError("out_of_memory", OUT_OF_RAM)
+        return JobError("out_of_memory", out_of_ram_message())
     return JobError(code, f"Unexpected {type(error).__name__}: {error}. {traceback_hint}")
 
 

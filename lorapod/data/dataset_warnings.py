@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.core.advice import param_with_flag
+from lorapod.core.advice import key_or_label, param_with_flag
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.redact import MASK
 from lorapod.data.decode import DecodedItem
@@ -118,8 +118,8 @@ def _clip_warnings(model: Model, dataset: DatasetConfig, checked: list[DecodedIt
         return
     if frames != dataset.num_frames:
         yield (
-            f"num_frames {dataset.num_frames} became {frames}, because it must be a multiple of {latent.temporal}, "
-            "plus 1."
+            f"{key_or_label('num_frames')} {dataset.num_frames} became {frames}, because it must be a multiple of "
+            f"{latent.temporal}, plus 1."
         )
     seconds = frames / dataset.fps
     long = [clip.item.name for clip in clips if clip.seconds > 2 * seconds]

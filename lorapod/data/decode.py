@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import UnidentifiedImageError
 
 from lorapod.config.schema import DatasetConfig
-from lorapod.core.advice import param_with_flag
+from lorapod.core.advice import key_or_label, param_with_flag
 from lorapod.core.unicode import is_valid_unicode
 from lorapod.data.items import Item, Picture
 from lorapod.data.media import images, video
@@ -109,7 +109,8 @@ def _decode_clip(
         return SkippedFile(f"{model.key} trains on still images, not on clips")
     if dataset.num_frames == 1:
         return SkippedFile(
-            f"clips are not trained while num_frames is 1: set {param_with_flag('num_frames')} higher, such as to 33"
+            f"clips are not trained while {key_or_label('num_frames')} is 1: set {param_with_flag('num_frames')} "
+            "higher, such as to 33"
         )
     if model.starts_from_picture and not is_valid_unicode(str(candidate.path)):  # a preview names it in the job file
         raise _BadFileError("has a name that is not valid UTF-8: rename it")

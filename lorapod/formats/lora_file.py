@@ -15,6 +15,7 @@ import safetensors
 from lorapod.config.checks import trained_experts
 from lorapod.config.from_lora import noise_level_of
 from lorapod.config.schema import ProcessConfig
+from lorapod.core.advice import key_or_label
 from lorapod.core.errors import JobError
 from lorapod.core.settings import absolute_path
 from lorapod.core.urls import is_link, label
@@ -125,13 +126,16 @@ def verified_lora(path: Path, *, must_have_learned: bool = True, copy: Path | No
         bits = np.frombuffer(tensor["data"], unsigned)
         if ((bits & exponent) == exponent).any():
             raise JobError(
-                "diverged", f"Training diverged: {path} has NaN or infinite weights (at {name}). Lower learning_rate."
+                "diverged",
+                f"Training diverged: {path} has NaN or infinite weights (at {name}). "
+                f"Lower {key_or_label('learning_rate')}.",
             )
         is_nonzero[name] = bool((bits << 1).any())  # the shift drops the sign, so -0.0 counts as zero
     if must_have_learned and not _has_learned(is_nonzero):
         raise JobError(
             "trainer",
-            f"The LoRA {path} has learned nothing, and would not change any image. Raise steps or learning_rate.",
+            f"The LoRA {path} has learned nothing, and would not change any image. Raise {key_or_label('steps')} or "
+            f"{key_or_label('learning_rate')}.",
         )
     return {"sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
 

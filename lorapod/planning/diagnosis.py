@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from lorapod.core.advice import param_name
+from lorapod.core.advice import key_or_label, param_name
 from lorapod.hardware.gpu_table import KNOWN_GPUS
 from lorapod.hardware.machine import Machine, assumed_machine
 from lorapod.hardware.nvml import GIB
@@ -30,8 +30,8 @@ def why_nothing_fits(workload: Workload, machine: Machine, fits: FitCheck) -> st
     if largest.frames > 1:
         shape += f" with {largest.frames} frames"
     problem = (
-        f"{workload.model.key} at {shape} and batch_size {workload.process.train.batch_size} does not fit the "
-        f"{machine.free_bytes / GIB:.1f} GiB of free VRAM on the {machine.gpu.name}."
+        f"{workload.model.key} at {shape} and {key_or_label('batch_size')} {workload.process.train.batch_size} does "
+        f"not fit the {machine.free_bytes / GIB:.1f} GiB of free VRAM on the {machine.gpu.name}."
     )
     if not fixes:
         sizes = ", ".join(map(param_name, ("resolution", "num_frames", "batch_size")))

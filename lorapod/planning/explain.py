@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from lorapod.core.advice import key_or_label
 from lorapod.core.qtypes import EIGHT_BIT, split_qtype
 from lorapod.formats.plan import Plan
 from lorapod.hardware.machine import Machine
@@ -52,7 +53,8 @@ def near_miss(plan: Plan, machine: Machine) -> str:
     """Warn of a plan that fits only by using the safety margin."""
     return (
         f"The job may run out of memory. It needs {_peak_gib(plan)} of {_memory_name(plan)}, and "
-        f"{machine.free_bytes / GIB:.1f} GiB is free. To be safe, lower resolution or batch_size."
+        f"{machine.free_bytes / GIB:.1f} GiB is free. To be safe, lower {key_or_label('resolution')} or "
+        f"{key_or_label('batch_size')}."
     )
 
 
@@ -215,9 +217,10 @@ def _idle_gpu_warnings(plan: Plan, workload: Workload, machine: Machine) -> Iter
     items_each = math.ceil(batch_size / plan.processes)
     busy = math.ceil(batch_size / items_each)
     if busy < gpus and batch_size % gpus:
+        name = key_or_label("batch_size")
         yield (
-            f"batch_size {batch_size} keeps only {busy} of the {gpus} GPUs busy, because each batch is divided among "
-            f"them. Raise batch_size to a multiple of {gpus}, and lower steps by the same factor."
+            f"{name} {batch_size} keeps only {busy} of the {gpus} GPUs busy, because each batch is divided among "
+            f"them. Raise {name} to a multiple of {gpus}, and lower {key_or_label('steps')} by the same factor."
         )
 
 

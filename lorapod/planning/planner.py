@@ -58,7 +58,7 @@ def step_down(fit: PlanResult, phase: str, step: int) -> PlanResult:
     leaner = _with_leaner_encoding(fit, workload) if phase == "encoding" else _with_lower_peak(fit, workload, phase)
     if leaner is None:
         if fit.machine.is_cpu:
-            raise JobError("out_of_memory", errors.OUT_OF_RAM)
+            raise JobError("out_of_memory", errors.out_of_ram_message())
         raise errors.gpu_out_of_memory()
 
     note = f"Memory ran out while {phase}, so the job continued with a plan that needs less memory."

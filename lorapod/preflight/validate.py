@@ -22,7 +22,7 @@ from lorapod.config.scoring import score_model
 from lorapod.config.single_files import file_sources
 from lorapod.config.supported_keys import check_support
 from lorapod.core import allowed_paths
-from lorapod.core.advice import option_name, param_name, param_with_flag
+from lorapod.core.advice import key_or_label, option_name, param_name, param_with_flag
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import LOCAL_JOB_ID, Settings, absolute_path
@@ -158,8 +158,8 @@ def with_datasets(
     has_captions = any(dataset.caption_of(item) for dataset in datasets for item in dataset.items)
     if not (process.trigger_words or has_captions or job.will_caption):
         warnings.append(
-            "There are no captions and no trigger_word, so a prompt has no words with which to ask for your subject. "
-            f"Set {param_with_flag('trigger_word')}, or add captions."
+            f"There are no captions and no {key_or_label('trigger_word')}, so a prompt has no words with which to ask "
+            f"for your subject. Set {param_with_flag('trigger_word')}, or add captions."
         )
     lacks_subject = bool(previews) and not any(preview.shows_subject for preview in previews)
     if is_scored and is_scorable(datasets) and lacks_subject:

@@ -72,7 +72,9 @@ class ProcessExit:
                 f"LORAPOD_STALL_SECONDS. Last output: {last_output}",
             )
         if self.returncode == _KILLED:
-            return JobError("out_of_memory", f"{what} was killed by the kernel (SIGKILL). {errors.OUT_OF_RAM}")
+            return JobError(
+                "out_of_memory", f"{what} was killed by the kernel (SIGKILL). {errors.out_of_ram_message()}"
+            )
         if "CUDA out of memory" in output or "OutOfMemoryError" in output:
             return errors.gpu_out_of_memory()
         if errors.mentions_full_disk(output):

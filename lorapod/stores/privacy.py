@@ -1,5 +1,6 @@
 """The refusal of a store that anyone can read."""
 
+from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.stores.client import StoreClient
 
@@ -14,5 +15,5 @@ async def require_private(store: StoreClient, *, allow_public: bool | None, risk
         raise JobError(
             "invalid_request",
             f"Anyone can read the store {store.location}, and {risk}. Make the store "
-            "private, or choose another. To publish the images, set allow_public_store (--allow-public-store).",
+            f"private, or choose another. To publish the images, {Advice.ALLOW_A_PUBLIC_STORE}.",
         )

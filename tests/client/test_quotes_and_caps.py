@@ -4,7 +4,7 @@ import pytest
 
 from lorapod.client import JobError
 from lorapod.client.display import describe_quote, offer_rows
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.offers.quote_range import describe_range
 from lorapod.core.settings import Settings
 from lorapod.formats.records import StoredAttempt
@@ -133,7 +133,7 @@ def test_a_pod_asks_for_the_ram_that_its_plan_offloads_to(http_world):
 
 
 def test_a_gpu_is_never_quoted_as_a_faster_one():
-    draft = Draft(Settings.from_env(), {"model": "wan21_1b"}, None, {})
+    draft = TrainingDraft(Settings.from_env(), {"model": "wan21_1b"}, None, {})
 
     def seconds(gpu_id):
         machine = assumed_machine(spec_of(GpuType(id=gpu_id, memory=16)), 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.request_file import IgnoredKeyWarning, load_request
 from lorapod.config.job_file import load_job
 from lorapod.config.samples import previews_of
@@ -55,7 +55,7 @@ def saved(text, name="request.yaml", encoding="utf-8"):
 
 
 def draft_of(path):
-    return Draft(Settings.from_env(), load_request(path), None, {})
+    return TrainingDraft(Settings.from_env(), load_request(path), None, {})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -110,7 +110,7 @@ def test_a_job_file_gives_its_name_its_folder_and_a_runpod_block(monkeypatch):
     with pytest.warns(IgnoredKeyWarning, match=r"train\.stpes .* is ignored\. Did you mean steps"):
         request = load_request(saved(JOB.replace("steps:", "stpes:") + "runpod: {gpu: H100}"))
     assert request.pop("runpod") == {"gpu": "H100"}
-    draft = Draft(Settings.from_env(), request, None, {})
+    draft = TrainingDraft(Settings.from_env(), request, None, {})
     assert (draft.job.name, draft.out, draft.job.params.output_path) == ("my_lora", Path("loras").absolute(), None)
     assert previews_of(draft.job.model, draft.job.process)[0].prompt == "ohwx by my_lora"
 

@@ -18,7 +18,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.upload import request
 from lorapod.client.upload.resize import shrink_image, smallest_size
@@ -55,7 +55,7 @@ def _unpack_in_this_process(monkeypatch):
 
 def offered(model="flux_dev", *, may_inline=True, **params):
     params = {"dataset_path": "data", "resolution": [64, 96]} | params
-    draft = Draft(Settings.from_env(), {"model": model, "params": params}, None, {})
+    draft = TrainingDraft(Settings.from_env(), {"model": model, "params": params}, None, {})
     draft.read_dataset()
     quoted, facts = {"quote": {}, "plan": {}, "warnings": []}, {"where": "endpoint", "hardware": ""}
     return draft.dataset, draft.offer(quoted, StoreAccess(url="s3://bucket"), may_inline=may_inline, **facts)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
 from tests.client.test_upload import _unpack_in_this_process, offered, sent_whole  # noqa: F401 (a fixture)
@@ -47,4 +47,4 @@ def test_what_a_worker_would_not_train_is_refused():
     with pytest.raises(JobError, match="people is a path that only a worker can read"):
         offered(datasets=["/runpod-volume/people"])
     with pytest.raises(JobError, match="LORAPOD_PARAM_DATASETS is set on the worker"):
-        Draft(Settings.from_env(), {"params": {"dataset_path": "data"}}, None, {"datasets": "ours"})
+        TrainingDraft(Settings.from_env(), {"params": {"dataset_path": "data"}}, None, {"datasets": "ours"})

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import yaml
 
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.request_file import load_request
 from lorapod.config.job_file import load_job
 from lorapod.config.samples import previews_of
@@ -223,7 +223,7 @@ def require_lora(key, folder):
 @pytest.mark.parametrize(("shape", "key"), SHAPES)
 def test_the_client_quotes_and_reads_it_as_the_trainer_does(shape, key):
     path = saved(shape(key), shape)
-    draft, (theirs,) = Draft(Settings.from_env(), load_request(path), None, {}), load_job(path).processes
+    draft, (theirs,) = TrainingDraft(Settings.from_env(), load_request(path), None, {}), load_job(path).processes
     draft.read_dataset()
     quoted, ours = draft.quote(assumed_machine(find_gpu_spec("H100"), 1), (1, None)), draft.dataset.process
 

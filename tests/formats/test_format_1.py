@@ -106,8 +106,14 @@ def test_the_consoles_state_opens_whole(tmp_path):
 
     console = ConsoleState(folder)
 
-    assert_holds_all_of(console.saved.model_dump(), stored)
-    params = console.request()["params"]
+    draft = console.drafts.of("tab-1")
+    assert_holds_all_of(draft.form.model_dump(), stored["form"])
+    assert console.drafts.last_page == "/settings"
+    assert console.dataset.link == stored["link"]
+    assert json.loads((folder / "desk.json").read_text())["format"] == 2
+    reopened = ConsoleState(folder)
+    assert (reopened.drafts.of("tab-2"), reopened.dataset.link) == (draft, stored["link"])
+    params = draft.request(console.dataset)["params"]
     assert params["resolution"] == [512, 768]
     report = send({"action": "inspect", "model": "qwen_image", "params": {"dataset_path": params["dataset_path"]}})
     captions = {item["file"]: item["caption"] for item in report["dataset"]["items"]}

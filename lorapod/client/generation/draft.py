@@ -18,7 +18,7 @@ from lorapod.config.checks import has_stock_weights
 from lorapod.config.generate_params import CONTROL_KEYS, LoraEntry, is_data_uri
 from lorapod.config.generate_request import parse_generate_request
 from lorapod.config.single_files import file_sources
-from lorapod.core.advice import param_name
+from lorapod.core.advice import Advice, param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor, hf_token
 from lorapod.core.settings import absolute_path
@@ -64,7 +64,7 @@ class GenerationDraft:
             raise JobError(
                 "invalid_request",
                 f"The worker's LORAPOD_PARAM_MODEL allows only {forced_model}, but the request is for {model.key}. "
-                "Choose another endpoint, or rent a pod with --pod auto.",
+                f"Choose another endpoint, or {Advice.RENT_A_POD}.",
             )
         self.model = model
         self.installs_on_worker = False

@@ -120,7 +120,7 @@ class _Places:
         if is_training_there and endpoint and endpoint.workers.get("max") == 1:
             draft.warnings.append(
                 "The endpoint's only worker is training this job, so the request waits for it. To generate sooner, "
-                "pass --pod auto."
+                f"{Advice.USE_A_POD}."
             )
         return offer_on_endpoint(services, draft, endpoint_id, endpoint, store, is_new_store=is_new_store)
 

@@ -18,7 +18,7 @@ from lorapod.client.upload.request import RemoteRequest, build_remote_request, i
 from lorapod.config.presets import RawSection
 from lorapod.config.request import parse_request
 from lorapod.core import consent
-from lorapod.core.advice import param_name
+from lorapod.core.advice import Advice, param_name
 from lorapod.core.errors import JobError, is_disk_full
 from lorapod.core.file_names import disk_name
 from lorapod.core.files import make_writable_folder
@@ -41,7 +41,7 @@ _READING_PLACES = threading.BoundedSemaphore(4)
 
 
 class Quotable(Protocol):
-    """A checked request to train or to generate, for which GPUs can be chosen. `Draft` explains the members."""
+    """A checked request to train or to generate, for which GPUs can be chosen. `TrainingDraft` explains the members."""
 
     warnings: list[str]
     installs_on_worker: bool
@@ -79,7 +79,7 @@ class Quotable(Protocol):
     ) -> Offer: ...
 
 
-class Draft:
+class TrainingDraft:
     """A request on its way to an offer. It is checked by the same code that the worker runs.
 
     Construction checks the request. Then call `check_model_files`, `read_dataset`, `quote` and `offer`, in that order.
@@ -355,7 +355,7 @@ def require_writable(out: Path) -> None:
         make_writable_folder(out)
     except OSError as error:
         raise JobError(
-            "invalid_request", f"{out} cannot be written ({error.strerror}). Choose another folder with --out."
+            "invalid_request", f"{out} cannot be written ({error.strerror}). {Advice.CHOOSE_ANOTHER_FOLDER}."
         ) from None
 
 

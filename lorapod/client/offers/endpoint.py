@@ -13,7 +13,7 @@ from lorapod.client.endpoint_code import uses_stock_image, version_warnings
 from lorapod.client.job_needs import JobNeeds, requested_services
 from lorapod.client.offer import Offer
 from lorapod.client.offers.default_cap import set_default_cap
-from lorapod.client.offers.draft import Draft, Quotable, request_settings
+from lorapod.client.offers.draft import Quotable, TrainingDraft, request_settings
 from lorapod.client.offers.endpoint_gpus import EndpointQuotes, quote_endpoint
 from lorapod.client.offers.hub_access import check_hub_access
 from lorapod.client.offers.quote_range import with_range
@@ -22,7 +22,7 @@ from lorapod.client.questions import Questions
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
 from lorapod.client.store_choice import default_store_url, resolve_store
-from lorapod.core.advice import param_name
+from lorapod.core.advice import Advice, param_name
 from lorapod.core.errors import JobError
 from lorapod.core.settings import PARAM_PREFIX, read_forced_params
 from lorapod.core.units import format_duration, format_usd
@@ -40,13 +40,15 @@ def endpoint_offer(
     services: Services, request: dict[str, Any], out: Path | str | None, id_or_name: str, questions: Questions
 ) -> Offer:
     """Check and quote a job for an endpoint. The quote is for its first pool, and has the range over all of them."""
-    draft = Draft(services.settings, request, out, {})  # A mistake in the request is reported before a key is needed.
+    draft = TrainingDraft(
+        services.settings, request, out, {}
+    )  # A mistake in the request is reported before a key is needed.
     endpoint = find_endpoint(services, id_or_name)
     endpoint_id = endpoint.id if endpoint else id_or_name
     env = endpoint.env if endpoint else {}
     forced_params = {key: value for key, value in read_forced_params(env).items() if value}
     if forced_params:
-        draft = Draft(services.settings, request, out, forced_params)
+        draft = TrainingDraft(services.settings, request, out, forced_params)
     draft.check_model_files(env)
     draft.read_dataset()
     store, is_new_store = choose_endpoint_store(services, endpoint, draft.job.params.store)
@@ -142,7 +144,7 @@ def _endpoint_id(services: Services, id_or_name: str) -> str:
         return endpoint_id
     raise refusal or JobError(
         "invalid_request",
-        f"RunPod has no endpoint {id_or_name}. Check the id or name, or create an endpoint with `lorapod deploy`.",
+        f"RunPod has no endpoint {id_or_name}. Check the id or name, or {Advice.CREATE_AN_ENDPOINT}.",
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lorapod.bootstrap import trainer
 from lorapod.client.offer import Offer
-from lorapod.client.offers.draft import Draft, Quotable, describe_gpus
+from lorapod.client.offers.draft import Quotable, TrainingDraft, describe_gpus
 from lorapod.client.offers.trigger_word import require_prompt_words
 from lorapod.client.questions import Questions
 from lorapod.client.services import Services
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def local_offer(services: Services, request: dict[str, Any], out: Path | str | None, questions: Questions) -> Offer:
     """Check and quote a job for this computer. With no store, the output folder serves as one."""
     require_training_system()
-    draft = Draft(services.settings, request, out, None)
+    draft = TrainingDraft(services.settings, request, out, None)
     draft.check_model_files({})
     draft.read_dataset()
     job = draft.job

@@ -11,7 +11,7 @@ from lorapod.client.drivers.pod_create import pod_keys
 from lorapod.client.job_needs import JobNeeds
 from lorapod.client.offer import Offer
 from lorapod.client.offers.default_cap import set_default_cap
-from lorapod.client.offers.draft import Draft, Quotable, request_settings
+from lorapod.client.offers.draft import Quotable, TrainingDraft, request_settings
 from lorapod.client.offers.hub_access import check_hub_access
 from lorapod.client.offers.pod_gpus import QuotedGpu, cheapest_and_fastest, choose_gpus
 from lorapod.client.offers.quote_range import with_range
@@ -53,11 +53,11 @@ def _offers(
     out: Path | str | None,
     options: RunPodOptions,
     questions: Questions,
-    gpu_lists: Callable[[Draft], list[list[QuotedGpu]]],
+    gpu_lists: Callable[[TrainingDraft], list[list[QuotedGpu]]],
 ) -> list[Offer]:
     """Return an offer for each list of GPUs to try. The dataset is read and packed once for all of them."""
     forced_params = read_forced_params(options.env)
-    draft = Draft(services.settings, request, out, forced_params)
+    draft = TrainingDraft(services.settings, request, out, forced_params)
     draft.check_model_files(options.env)
     draft.read_dataset()
     store, is_new_store = choose_pod_store(services, options, draft.job.params.store)

@@ -16,7 +16,7 @@ from lorapod.client.job_needs import JobNeeds
 from lorapod.client.job_store import JobStore
 from lorapod.client.offer import Offer
 from lorapod.client.offers.default_cap import add_earlier_cost
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.own_files import OwnFiles, as_result
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
@@ -199,7 +199,7 @@ def _data(services: Services, offer: Offer, job: JobNeeds) -> Fingerprint:
     paths: Mapping[object, str] = {f"store://{key}": os.fspath(path) for key, path in offer.files.items()}
     request = map_leaves(offer.sent, lambda leaf: paths.get(leaf, leaf))
     settings = replace(services.settings, allowed_roots=())  # The packed files are in a scratch folder.
-    draft = Draft(settings, request, None, read_forced_params(job.worker_env))
+    draft = TrainingDraft(settings, request, None, read_forced_params(job.worker_env))
     draft.read_dataset()
     assert draft.dataset is not None
     process = draft.dataset.process

@@ -2,15 +2,15 @@
 
 import contextlib
 
-from lorapod.client.offers.draft import Draft
+from lorapod.client.offers.draft import TrainingDraft
 from lorapod.client.questions import Questions
 from lorapod.client.services import Services
 from lorapod.client.store_access import StoreAccess
 from lorapod.core.advice import param_name
 
 
-def require_prompt_words(services: Services, draft: Draft, store: StoreAccess, questions: Questions) -> None:
-    """Ask for a trigger word if no prompt could call up the LoRA. Call this after `Draft.read_dataset`."""
+def require_prompt_words(services: Services, draft: TrainingDraft, store: StoreAccess, questions: Questions) -> None:
+    """Ask for a trigger word if no prompt could call up the LoRA. Call this after `TrainingDraft.read_dataset`."""
     job = draft.job
     if job.process.trigger_words or job.will_caption:
         return

@@ -26,10 +26,10 @@ router = APIRouter()
 class SettingsUpdate(Update):
     """What settings.js changes besides the fragments. Each entry is for the field of that name."""
 
-    problems: dict[str, str] = {}
-    placeholders: dict[str, str] = {}
-    unused: list[str] = []
-    values: dict[str, str] = {}  # of the fields that the edit has changed, and that the user did not type in
+    problems: dict[str, str]
+    placeholders: dict[str, str]
+    unused: list[str]
+    values: dict[str, str]  # of the fields that the edit has changed, and that the user did not type in
 
 
 async def _edits_in_order(request: Request) -> list[tuple[str, Any]]:
@@ -127,6 +127,7 @@ def _view(state: ConsoleState, draft: Draft) -> SettingsUpdate:
         problems={name: redactor.text(message) for name, message in draft.problems().items()},
         placeholders=placeholders,
         unused=sorted(draft.form.unused_fields(draft.model, draft.kind)),
+        values={},
     )
 
 
