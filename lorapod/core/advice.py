@@ -60,6 +60,9 @@ LABEL_BY_PARAM = {
     "prompts": "Prompts",
     "strength": "Strength",
     "step": "Save",
+    "width": "Width",
+    "height": "Height",
+    "repo": "Repository",
 }
 OTHER_PARAMS = "Other params"  # the label of the field that takes every other param
 # What the console calls the params that it fills in from the user's files.
@@ -158,6 +161,8 @@ class Advice(enum.Enum):
     PULL_THE_JOB = ("run `lorapod pull {name}`", "open {name} in History")  # for str.format
     GIVE_THE_FOLDER = ("give the folder that contains it", "put it in a zip")
     CONTROL_PICTURE = ("control image", "'before' image")
+    PUBLISH_IN_PUBLIC = ("pass {option}", 'tick "Make it public"')  # for str.format
+    PUBLISH_OVER_ANOTHER = ("pass {option}", 'tick "Replace a LoRA of the same file name"')  # for str.format
 
     def __str__(self) -> str:
         usual, in_console = self.value

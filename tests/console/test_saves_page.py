@@ -11,8 +11,9 @@ from lorapod.client.job_store import JobStore
 from lorapod.client.save_overview import SaveOverview
 from lorapod.console.pages.saves import _grid_values
 from lorapod.console.render import html
-from lorapod.console.setting_differences import differences, param_label
+from lorapod.console.setting_differences import differences
 from lorapod.formats.records import Save, SavedLora
+from lorapod.run_state.fingerprint import DEFAULT_SEED
 from tests.support.console import check_layout, download, press
 from tests.support.hub import READ_TOKEN
 from tests.support.laptop import steps_in
@@ -31,7 +32,7 @@ def train(laptop, **params):
 def test_a_save_is_chosen_downloaded_and_published(laptop, url, page, monkeypatch, make_store):
     score_in_quick_trainer(monkeypatch, PEAK_AT_2)
     laptop.hold_at(5)
-    job = laptop.submit("local", sample_every=2, sample_prompts=["a cat", "<b>a dog</b>"])
+    job = laptop.submit("local", sample_every=2, sample_prompts=["a cat", "<b>a dog</b>"], trigger_word="ohwx")
     page.goto(f"{url}/jobs/{job.id}/saves")
     expect(page.locator("#step-4 img")).to_have_count(2)
     expect(page.get_by_text("still running")).to_be_visible()
@@ -61,6 +62,11 @@ def test_a_save_is_chosen_downloaded_and_published(laptop, url, page, monkeypatc
     assert "me/cat" in hub.private
     assert steps_in(hub.repo("me/cat") / "n_000000004.safetensors") == 4
 
+    press(page, "Compare saves")
+    page.locator("#step-4").get_by_role("button", name="Start a new job from it").click()
+    expect(page.get_by_label("Trigger word").first).to_have_value("ohwx")
+    assert steps_in(page.locator("[name=from_lora]").input_value()) == 4
+
 
 @pytest.mark.browser
 def test_two_jobs_are_shown_side_by_side(laptop, url, page, monkeypatch):
@@ -72,7 +78,7 @@ def test_two_jobs_are_shown_side_by_side(laptop, url, page, monkeypatch):
     check_layout(page, "compare-picker")
     page.get_by_role("button", name="Compare").click()
 
-    expect(page.locator("#differences dt")).to_have_text([param_label("learning_rate"), param_label("sample_prompts")])
+    expect(page.locator("#differences dt")).to_have_text(["Learning rate", "Preview prompts"])
     expect(page.locator("#differences")).to_contain_text("0.003")
     expect(page.locator("#outcome")).to_contain_text("0.80")
     expect(page.locator("section", has=page.get_by_role("heading", name="a dog")).locator("img")).to_have_count(2)
@@ -127,12 +133,21 @@ def test_only_real_differences_are_listed(laptop, tab):
         jobs = [(laptop.request(**first), status), (laptop.request(**second), other_status)]
         return {row.label: row.texts for row in differences(jobs)}
 
-    typed_defaults = {"batch_size": "1", "learning_rate": "1e-4", "network_type": "lora", "validation": False}
+    typed_defaults = {
+        "batch_size": "1",
+        "learning_rate": "1e-4",
+        "network_type": "lora",
+        "validation": False,
+        "seed": DEFAULT_SEED,
+    }
     assert compare({}, typed_defaults | {"resolution": [64], "name": "other", "dataset_path": "other"}) == {}
     assert compare({"learning_rate": 0.002}, {"config": {"device": "cpu", "train": {"lr": 0.002}}}) == {}
     assert compare({}, {"config": {"device": "cpu", "train": {"dtype": "fp32"}}}) == {"train.dtype": ("bf16", "fp32")}
+    assert list(compare({}, {"lora_rank": 4, "network_type": "lokr"})) == ["Train a LoKr", "Rank"]
+    prompts = compare({}, {"sample_prompts": ["a cat from https://example.test/a?style=oil"]})
+    assert prompts == {"Preview prompts": ("a cat", "a cat from https://example.test/a?style=oil")}
     linked = compare({}, {"from_lora": "https://example.test/secret/a.safetensors?key=secret"})
-    assert linked == {param_label("from_lora"): ("Not set", "the link to example.test")}
+    assert linked == {"Start from a LoRA": ("Not set", "the link to example.test")}
     other = dataclasses.replace(status, model="zimage", result={"dataset": {"count": 40}})
     assert {"Model", "Pictures or clips in the dataset"} <= compare({}, {}, other).keys()
 

@@ -1,17 +1,24 @@
 """Trying a LoRA: on the real toy, and on the stand-in for RunPod."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from lorapod.client import Client
+from lorapod.client.generation_history import tries_folder
+from lorapod.console.home import set_up_home
+from lorapod.console.server import serve
 from lorapod.console.try_form import TryForm
 from lorapod.demo.request import write_demo
 from tests.support import eventually
-from tests.support.console import check_layout, press
+from tests.support.console import Tab, check_layout, press
+from tests.support.media import clip, photo, photos
+from tests.support.weights import model_folder
 
 
 def token_in(update):
@@ -54,7 +61,7 @@ def test_the_demos_toy_is_tried_without_a_key(tmp_path, monkeypatch, url, page):
     page.reload()
 
     expect(page.locator("figcaption .note")).to_have_text(
-        [re.compile(rf"Strength {strength} · step 2 · seed \d+") for strength in ("0.5", "1")], timeout=300_000
+        [re.compile(rf"Strength {strength} · step 2 · seed\s\d+") for strength in ("0.5", "1")], timeout=300_000
     )
     expect(page.locator("#active-tries")).to_be_empty()
     check_layout(page, "try-results")
@@ -95,6 +102,56 @@ def test_a_paid_try_is_sent_once_has_a_cap_and_can_be_cancelled(laptop, trained,
     (generation,) = Client().jobs("generate")
     tab.update(f"{address}/{generation.name}/cancel")
     eventually(lambda: "It was stopped, with 0 of 1 done" in tab.fragments(f"{address}/gallery")["tries"])
+
+
+def test_a_try_is_followed_after_a_restart(laptop, trained):
+    address = f"/jobs/{trained.id}/try"
+    with serve(*set_up_home(), "127.0.0.1", 0) as url, Tab(url) as tab:
+        quote = tab.update(f"{address}/quote", prompts="ohwx", where="endpoint", endpoint="abc123")
+        tab.update(address, token=token_in(quote))
+    (generation,) = Client().jobs("generate")
+    assert generation.status.max_cost_usd > 0
+
+    with serve(*set_up_home(), "127.0.0.1", 0) as url, Tab(url) as tab:
+        assert "Cancel" in tab.fragments(f"{address}/gallery")["active-tries"]
+        laptop.cloud.has_workers = True  # The quick trainer cannot generate, so the request then fails.
+        eventually(lambda: "box failed" in tab.fragments(f"{address}/gallery")["tries"])
+    assert len(laptop.endpoint.accepted) == 2
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("laptop", ["folder"], indirect=True)
+def test_an_edit_takes_a_picture_and_a_clip_plays(laptop, url, page, monkeypatch):
+    laptop.train_here()
+    monkeypatch.setenv("LORAPOD_PARAM_MODEL_PATH", str(model_folder(laptop.folder / "edit", "qwen_image_edit")))
+    before = photos(laptop.folder / "before")
+    request = laptop.request(control_path=str(before), sample_prompts=[]) | {"model": "qwen_image_edit"}
+    job = Client().submit(Client().prepare(request))
+    assert job.wait(300).state == "finished", job.status.detail
+    earlier = tries_folder(Client().services.home / "console", job.id) / "earlier"
+    earlier.mkdir(parents=True)
+    clip(earlier / "001.mp4")
+    images = [{"file": "a/001.mp4", "prompt": "as in https://example.test/?style=oil"}]
+    (earlier / "result.json").write_text(json.dumps({"images": images, "warnings": []}))
+
+    page.goto(f"{url}/jobs/{job.id}/try")
+    expect(page.get_by_label("Prompts")).to_have_value(images[0]["prompt"])
+    assert page.locator("video").evaluate("video => video.play().then(() => video.videoWidth)") > 0
+    press(page, "Get a quote")
+    expect(page.locator("#pictures-error")).to_have_text("Choose a picture to start from.")
+    check_layout(page, "try-edit")
+    page.get_by_label("Input picture").set_input_files(photo(Path("mine.png")))
+    page.get_by_label("Runs on").select_option("endpoint")
+    expect(page.locator("#endpoint")).to_have_attribute("aria-invalid", "true")
+    page.get_by_label("Runs on").select_option("local")
+    monkeypatch.setattr(Client, "submit", lambda _, offer: offers.append(offer) or job)
+    offers = []
+    press(page, "Get a quote")
+    press(page, "Generate 1 picture")
+
+    expect(page.locator("#try-quote")).to_be_empty()
+    (offer,) = offers
+    assert Image.open(offer.sent["params"]["prompts"][0]["ctrl_img"]).tobytes() == Image.open("mine.png").tobytes()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from lorapod.console.job_saves import current_saves, known_saves
 from lorapod.console.render import Update, html, page
 from lorapod.console.setting_differences import differences
 from lorapod.console.state import State
+from lorapod.core.redact import Redactor
 from lorapod.core.units import format_duration
 from lorapod.formats.records import Save, StoredPreview
 from lorapod.formats.scores import COPY, HIGH_DRIFT
@@ -95,5 +96,6 @@ def _comparison(sides: list[_Side], *, is_read: bool) -> str:
         update_url=None if is_final else "/compare/update?" + urlencode([("job", side.job.id) for side in sides]),
         seconds=_LOCAL_SECONDS if is_local else _REMOTE_SECONDS,
         file_url=file_url,
+        wording=Redactor().wording,
         limits={"copying": COPY, "drift": HIGH_DRIFT},
     )

@@ -17,6 +17,7 @@ from lorapod.console.render import Update, html, page
 from lorapod.console.state import ConsoleState, State, TabId
 from lorapod.console.try_form import LABELS, TryForm, keep_picture
 from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
 from lorapod.core.units import format_usd
 from lorapod.models import MODELS
 from lorapod.run_state.job_settings import JobSettings
@@ -27,7 +28,7 @@ _QUOTE_ROWS = ("Runs on", "Cap", "Store", "Keys sent")
 
 
 class _FormWithPictures(TryForm):
-    pictures: list[UploadFile | str] = Field(default_factory=list)  # A file field that is left empty may arrive as text.
+    pictures: list[UploadFile | str] = Field(default_factory=list)  # An empty file field may arrive as text.
     needs_picture: bool = False
 
 
@@ -52,8 +53,9 @@ def try_form(job_id: str, state: State, step: int = 0) -> Update:
     form = html(
         "try/form",
         job=job,
-        form=TryForm.for_job(job, _first_prompt(job, settings), step),
+        form=TryForm.for_job(job, _latest_prompts(state, job) or _first_prompt(job, settings), step),
         labels=LABELS,
+        wording=Redactor().wording,
         steps=steps,
         recommended_step=saves.recommendation.step,
         trigger_words=settings.process.trigger_words,
@@ -131,6 +133,11 @@ def picture(job_id: str, name: str, file: str, state: State) -> FileResponse:
     return FileResponse(paths[0], headers={"Cache-Control": "private, max-age=3600"})
 
 
+def _latest_prompts(state: ConsoleState, job: Job) -> str:
+    images = next((each.result["images"] for each in state.tries.of(job.id) if each.result), [])
+    return "\n".join(dict.fromkeys(image["prompt"] for image in images if image.get("prompt")))
+
+
 def _first_prompt(job: Job, settings: JobSettings) -> str:
     """Suggest one of the job's own preview prompts, or else one with its trigger word."""
     trigger_word = settings.process.prompt_trigger
@@ -168,6 +175,7 @@ def _gallery(state: ConsoleState, job: Job) -> dict[str, str]:
         "try/gallery",
         job=job,
         display=display,
+        wording=Redactor().wording,
         format_usd=format_usd,
         file_name=lambda image: PurePosixPath(image["file"]).name,
     )
