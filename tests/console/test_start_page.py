@@ -177,6 +177,7 @@ def test_a_second_job_starts_only_after_the_page_has_named_the_first(laptop, sta
 
 def test_a_stopped_job_leads_to_its_resume_and_keeps_its_name(laptop, states, tab):
     laptop.hold_at(3)
+    laptop.train_here()
     choose(states, name="anna", **HERE)
     job = start(tab)
     eventually(lambda: job.refresh().step >= 2)
@@ -197,7 +198,13 @@ def test_a_job_that_failed_before_its_first_save_can_be_started_again(laptop, st
     assert token_in(checklist(tab))
 
 
+def show_forced_weights(laptop):
+    """Let a client see which weights the endpoint trains, so that it can prove a stored job to be the same."""
+    laptop.endpoint.settings["env"]["LORAPOD_PARAM_MODEL_PATH"] = laptop.cloud.image_env["LORAPOD_PARAM_MODEL_PATH"]
+
+
 def test_a_name_that_only_the_store_knows(laptop, states, tab):
+    show_forced_weights(laptop)
     choose(states, name="anna", **ON_ENDPOINT)
     job = start(tab)
     job.wait(60)
@@ -214,6 +221,7 @@ def test_a_name_that_only_the_store_knows(laptop, states, tab):
 
 
 def test_a_job_that_stopped_on_another_computer_resumes_from_the_store(laptop, states, tab):
+    show_forced_weights(laptop)
     laptop.hold_at(3)
     choose(states, name="anna", **ON_ENDPOINT)
     job = start(tab)

@@ -89,7 +89,8 @@ def test_someone_who_ran_init_is_no_first_visitor(hub, tab):
 def test_a_visit_returns_to_the_last_job_unless_it_is_gone(laptop, tab):
     job = laptop.submit("local")
     job.wait(60)
-    tab.get(f"/jobs/{job.id}")
+    for address in (f"/jobs/{job.id}", "/setup"):
+        tab.get("/home-note", headers={"Referer": str(tab.base_url.join(address))})
     assert first_page(tab) == f"/jobs/{job.id}"
     Client().delete(job.id)
     assert first_page(tab) == "/data"

@@ -1,9 +1,10 @@
 """The first page of a visit, and the set-up: the keys, the store and the default model."""
 
+import re
 from typing import Annotated, Literal
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
-from fastapi import APIRouter, Form
+from fastapi import APIRouter, Form, Header
 from fastapi.responses import HTMLResponse, RedirectResponse
 from markupsafe import Markup, escape
 
@@ -22,6 +23,7 @@ from lorapod.models.licences import describe_licence
 
 router = APIRouter()
 _Text = Annotated[str, Form()]
+_PAGES_TO_RETURN_TO = re.compile(r"/(data|settings|start|history|jobs/[^/]+(/saves|/try)?)")
 
 
 @router.get("/")
@@ -30,7 +32,11 @@ def first_page(state: State) -> RedirectResponse:
 
 
 @router.get("/home-note")
-def home_note(state: State) -> Update:
+def home_note(state: State, referer: Annotated[str, Header()] = "") -> Update:
+    """Fill in the footer. Each page asks for it once it is open, so this also learns where the next visit begins."""
+    address = urlsplit(referer).path
+    if _PAGES_TO_RETURN_TO.fullmatch(address):
+        state.drafts.remember_page(address)
     return Update(fragments={"home-note": escape(state.home_note)})
 
 
