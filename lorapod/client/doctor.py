@@ -159,13 +159,14 @@ class Doctor:
                 if not needs_gated_download:
                     return "This model needs no token."
             raise _WarningError(
-                "HF_TOKEN is not set. You need a token for a gated model, or for a store on Hugging Face. Create one "
-                f"at {lookups.TOKENS_PAGE}."
+                f"{Advice.HUB_TOKEN_IS} not set. You need a token for a gated model, or for a store on Hugging Face. "
+                f"Create one at {lookups.TOKENS_PAGE}."
             )
         account = lookups.account()
         if account is None:
             raise JobError(
-                "weights", f"Hugging Face does not accept HF_TOKEN. Create a new token at {lookups.TOKENS_PAGE}."
+                "weights",
+                f"Hugging Face does not accept {Advice.HUB_TOKEN}. Create a new token at {lookups.TOKENS_PAGE}.",
             )
         permission = "read and write" if account.may_write else "read-only"
         return f"The token belongs to {account.name}, and has {permission} access."
@@ -218,7 +219,8 @@ class Doctor:
                 if not (account and account.may_write):
                     raise JobError(
                         "store",
-                        f"{access.url} cannot be accessed or created. Set HF_TOKEN to a token with write access.",
+                        f"{access.url} cannot be accessed or created. Set {Advice.HUB_TOKEN} to a token with "
+                        "write access.",
                     )
                 is_new = True
             else:
@@ -236,22 +238,22 @@ class Doctor:
                 weights_folder = max(download_roots(self.services.settings), key=_free_bytes)
                 needed_by_folder[weights_folder] = download_bytes
 
+        sentences = []
         for folder, needed_bytes in needed_by_folder.items():
+            content = "results" if folder == absolute_path(self.out) else "models"
+            disk = str(Advice.DISK).format(folder=folder, content=content)
             existing = _nearest_existing(folder)
             if not os.access(existing, os.W_OK) or not existing.is_dir():
-                raise JobError(
-                    "invalid_request",
-                    f"{folder} cannot be written. Choose another folder with --out (for results) or HF_HOME (for "
-                    "models).",
-                )
+                raise JobError("invalid_request", f"{disk} cannot be written. {Advice.MOVE_THE_FOLDER}.")
             free_bytes = _free_bytes(folder)
             if free_bytes < needed_bytes:
                 raise JobError(
                     "disk_full",
-                    f"{folder} has {format_bytes(free_bytes)} free, but needs about {format_bytes(needed_bytes)}. "
+                    f"{disk} has {format_bytes(free_bytes)} free, but needs about {format_bytes(needed_bytes)}. "
                     "Free some space, or use another disk.",
                 )
-        return " ".join(f"{folder} has {format_bytes(_free_bytes(folder))} free." for folder in needed_by_folder)
+            sentences.append(f"{disk} has {format_bytes(free_bytes)} free.")
+        return " ".join(sentences)
 
     def _download_bytes(self, model: Model) -> float:
         """Return the size of the stock weights that the job has to download. It is 0 if the job uses other weights."""

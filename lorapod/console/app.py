@@ -5,7 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import FastAPI, Form, Request, Response
+from fastapi import Depends, FastAPI, Form, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -35,7 +35,7 @@ _PAGES = (welcome, data, settings, start, job, job_files, job_resume, saves, try
 
 
 def build_app(state: ConsoleState, login: Login | None = None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(welcome.remember_page)])
     app.state.console = state
     for module in _PAGES:
         app.include_router(module.router)

@@ -139,6 +139,15 @@ class Advice(enum.Enum):
     NAME_MORE_GPUS = ("name more GPUs, as in --pod H100,A100", "name more GPUs, as in H100,A100")
     GIVE_A_STORE = ("pass --store", "enter a store in Settings,")
     SAVE_THE_KEY = ("run `lorapod init` or put it in .env", "enter it on the Keys page")
+    RUNPOD_KEY = ("RUNPOD_API_KEY", "the RunPod key")
+    RUNPOD_KEY_IS = ("RUNPOD_API_KEY is", "The RunPod key is")
+    HUB_TOKEN = ("HF_TOKEN", "the Hugging Face token")
+    HUB_TOKEN_IS = ("HF_TOKEN is", "The Hugging Face token is")
+    DISK = ("{folder}", "The disk for {content}")  # for str.format
+    MOVE_THE_FOLDER = (
+        "Choose another folder with --out (for results) or HF_HOME (for models)",
+        "Start the console with another LORAPOD_HOME (for results) or HF_HOME (for models)",
+    )
     WRITE_CAPTIONS = (
         'set caption to "missing" (--caption missing) to generate them',
         "generate them when the job starts",

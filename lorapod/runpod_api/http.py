@@ -22,9 +22,9 @@ _TIMEOUT = httpx2.Timeout(30, connect=10)
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _QUEUE_LIMITS = {"run": 1000, "status": 2000, "cancel": 100}  # for each endpoint, in ten seconds
 _FIX_BY_STATUS = {
-    401: f"Set RUNPOD_API_KEY to a key from {KEYS_PAGE}",
+    401: f"Set {{key}} to a key from {KEYS_PAGE}",
     402: "Add credit at https://console.runpod.io/user/billing",
-    403: f"Give the key in RUNPOD_API_KEY permission for this at {KEYS_PAGE}",
+    403: f"Give {{key}} permission for this at {KEYS_PAGE}",
 }
 
 
@@ -32,7 +32,7 @@ class RefusedError(JobError):
     """RunPod refused the call and did nothing."""
 
     def __init__(self, action: str, status: int, detail: str) -> None:
-        fix = _FIX_BY_STATUS.get(status, "Check the settings that you gave")
+        fix = _FIX_BY_STATUS.get(status, "Check the settings that you gave").format(key=Advice.RUNPOD_KEY)
         super().__init__("runpod", f"RunPod refused to {action} (HTTP {status}: {detail}). {fix}.")
         self.status = status
         self.detail = detail
@@ -160,7 +160,7 @@ def _checked_key(key: str | None) -> str:
         return key
     problem = "not a valid key" if key else "not set"
     raise JobError(
-        "invalid_request", f"RUNPOD_API_KEY is {problem}. Create a key at {KEYS_PAGE}, and {Advice.SAVE_THE_KEY}."
+        "invalid_request", f"{Advice.RUNPOD_KEY_IS} {problem}. Create a key at {KEYS_PAGE}, and {Advice.SAVE_THE_KEY}."
     )
 
 

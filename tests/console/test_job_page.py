@@ -277,7 +277,9 @@ def test_a_paused_job_from_the_command_line_waits_for_a_click(world, tab):
     eventually(lambda: "data-paused" in text_of(tab, job, "resume-heading"))
     assert len(world.rest.bodies) == 1
 
-    tab.update(f"/jobs/{job.id}/resume", **quote(tab, job)[0])
+    fields, parts = quote(tab, job, steps="50", cap="typed before it paused")
+    assert "from step 4 to step 6" in parts["resume-quote"]
+    tab.update(f"/jobs/{job.id}/resume", **fields)
 
     eventually(lambda: len(world.rest.bodies) == 2)
 

@@ -1,5 +1,6 @@
 """The first visit, and the Keys page."""
 
+import errno
 import os
 
 import pytest
@@ -89,11 +90,19 @@ def test_someone_who_ran_init_is_no_first_visitor(hub, tab):
 def test_a_visit_returns_to_the_last_job_unless_it_is_gone(laptop, tab):
     job = laptop.submit("local")
     job.wait(60)
-    for address in (f"/jobs/{job.id}", "/setup"):
-        tab.get("/home-note", headers={"Referer": str(tab.base_url.join(address))})
+    for address in (f"/jobs/{job.id}", f"/jobs/{job.id}/state", "/setup"):
+        tab.get(address)
     assert first_page(tab) == f"/jobs/{job.id}"
     Client().delete(job.id)
     assert first_page(tab) == "/data"
+
+
+def test_a_page_opens_while_the_disk_is_full(tab, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("lorapod.console.drafts.atomic_write", fail)
+    assert tab.get("/start").is_success
 
 
 def test_a_token_makes_no_store_until_runpod_needs_one(hub, tab):

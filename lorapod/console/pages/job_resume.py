@@ -59,9 +59,13 @@ def resume(state: State, tab: TabId, job_id: str, token: _Field = "", steps: _Fi
 
 def _quote_fragments(state: ConsoleState, tab: str, job: Job, steps_text: str, cap_text: str) -> dict[str, str]:
     status = job.status
-    steps = _parse_steps(steps_text)
-    cap: Any = typed_number(cap_text.strip().removeprefix("$").strip()) if cap_text.strip() else None
-    problems = job.resume_problems(steps=steps, max_cost_usd=cap) if status.has_ended else {}
+    steps = None
+    cap: Any = None
+    problems = {}
+    if status.has_ended:  # Any other job keeps its limits.
+        steps = _parse_steps(steps_text)
+        cap = typed_number(cap_text.strip().removeprefix("$").strip()) if cap_text.strip() else None
+        problems = job.resume_problems(steps=steps, max_cost_usd=cap)
     quote = None
     token = ""
     if not problems:

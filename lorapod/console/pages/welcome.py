@@ -1,10 +1,11 @@
 """The first page of a visit, and the set-up: the keys, the store and the default model."""
 
+import contextlib
 import re
 from typing import Annotated, Literal
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Form, Header
+from fastapi import APIRouter, Form, Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 from markupsafe import Markup, escape
 
@@ -26,17 +27,20 @@ _Text = Annotated[str, Form()]
 _PAGES_TO_RETURN_TO = re.compile(r"/(data|settings|start|history|jobs/[^/]+(/saves|/try)?)")
 
 
+def remember_page(state: State, request: Request) -> None:
+    """Note the page that is being opened, as the one at which the next visit begins."""
+    if request.method == "GET" and _PAGES_TO_RETURN_TO.fullmatch(request.url.path):
+        with contextlib.suppress(OSError):  # A job's page must open while the disk is full, so that it can be stopped.
+            state.drafts.remember_page(quote(request.url.path))
+
+
 @router.get("/")
 def first_page(state: State) -> RedirectResponse:
     return RedirectResponse("/setup" if _is_first_visit(state) else _last_page(state))
 
 
 @router.get("/home-note")
-def home_note(state: State, referer: Annotated[str, Header()] = "") -> Update:
-    """Fill in the footer. Each page asks for it once it is open, so this also learns where the next visit begins."""
-    address = urlsplit(referer).path
-    if _PAGES_TO_RETURN_TO.fullmatch(address):
-        state.drafts.remember_page(address)
+def home_note(state: State) -> Update:
     return Update(fragments={"home-note": escape(state.home_note)})
 
 
