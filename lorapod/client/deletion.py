@@ -21,6 +21,7 @@ from lorapod.client.stored_pictures import StoredPictures
 from lorapod.client.submissions import Submissions
 from lorapod.client.takeover import JobSearch, Site
 from lorapod.core.errors import JobError
+from lorapod.core.redact import map_leaves
 from lorapod.core.results import Result
 from lorapod.formats.generated_folder import SHARED_NAME
 from lorapod.formats.submission import SUBMISSION_PREFIX, inline_key, short_digest
@@ -221,17 +222,22 @@ def _delete_generation(services: Services, folder: JobFolder, stop: Stop) -> Era
 def _erase_console_snapshots(services: Services, folders: list[JobFolder]) -> Erased:
     """Delete the copies of the dataset that the console has made for these jobs alone."""
 
-    def snapshot_of(folder: JobFolder) -> Path:
-        with contextlib.suppress(JobError, TypeError):
-            return Path((folder.read_requests().asked.get("params") or {}).get("dataset_path") or "").parent
-        return Path()
+    root = services.home / "console" / "datasets"
+
+    def snapshots_of(jobs: list[JobFolder]) -> set[Path]:
+        values: list[object] = []
+        for job in jobs:
+            with contextlib.suppress(JobError):
+                map_leaves(job.read_requests().asked, values.append)
+        datasets = (Path(value) for value in values if isinstance(value, str))
+        return {dataset.parent for dataset in datasets if dataset.parent.parent == root and dataset.parent.name != ".."}
 
     erased = Erased()
-    snapshots = {path for path in map(snapshot_of, folders) if path.parent == services.home / "console" / "datasets"}
+    snapshots = snapshots_of(folders)
     if snapshots:
         own_paths = [folder.path for folder in folders]
         others = [folder for folder, _ in JobHistory(services.home).entries() if folder.path not in own_paths]
-        for snapshot in snapshots - set(map(snapshot_of, others)):
+        for snapshot in snapshots - snapshots_of(others):
             erased.add(erase_folder(snapshot))
     return erased
 

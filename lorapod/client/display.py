@@ -8,7 +8,7 @@ from lorapod.client.offers.draft import describe_gpus
 from lorapod.client.offers.quote_range import describe_range, format_estimate
 from lorapod.client.status import Status
 from lorapod.core.results import Result
-from lorapod.core.units import format_bytes, format_duration, format_usd
+from lorapod.core.units import format_bytes, format_count, format_duration, format_usd
 from lorapod.models import Model
 from lorapod.models.default_jobs import DEFAULT_JOBS, QUOTED_GPU
 
@@ -58,7 +58,7 @@ def describe_default_job(model: Model, kind: str) -> str:
 
 
 def count_pictures(count: int) -> str:
-    return "1 picture" if count == 1 else f"{count:,} pictures"
+    return format_count(count, "picture")
 
 
 def offer_rows(offer: Offer) -> dict[str, str]:
@@ -72,9 +72,9 @@ def offer_rows(offer: Offer) -> dict[str, str]:
     if offer.stored_result:
         return rows | {"Store": offer.store.url, "Output": str(offer.out / offer.name)}
     if offer.dataset:
-        rows["Dataset"] = f"{offer.dataset['count']:,} item(s)"
+        rows["Dataset"] = format_count(offer.dataset["count"], "item")
         if offer.dataset["skipped"]:
-            rows["Dataset"] += f", {len(offer.dataset['skipped'])} file(s) skipped"
+            rows["Dataset"] += f", {format_count(len(offer.dataset['skipped']), 'file')} skipped"
         if offer.upload_bytes:
             rows["Dataset"] += f", {format_bytes(offer.upload_bytes)} to send"
     rows["Runs on"] = offer.hardware

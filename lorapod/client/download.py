@@ -18,6 +18,7 @@ from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.file_names import original_name, path_below
 from lorapod.core.files import atomic_write, retry_while_in_use, sha256
 from lorapod.core.results import Result, without_urls
+from lorapod.core.units import format_count
 from lorapod.formats import records
 from lorapod.formats.records import Save, SavedLora, StoredLora, StoredPreview
 from lorapod.hub import lookups
@@ -261,5 +262,5 @@ def _with_local_paths(result: Result, folder: Path, missing: list[str], *, has_c
     local["warnings"] = list(result.get("warnings", []))
     missing_previews = set(missing) - set(_OPTIONAL_FILES)
     if missing_previews:
-        local["warnings"].append(f"{len(missing_previews)} preview(s) are missing or damaged in the store.")
+        local["warnings"].append(f"The store has lost or damaged {format_count(len(missing_previews), 'preview')}.")
     return local

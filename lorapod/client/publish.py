@@ -18,6 +18,7 @@ from lorapod.core.advice import CONSOLE, INTERFACE_VARIABLE, option_name
 from lorapod.core.errors import JobError
 from lorapod.core.files import sha256
 from lorapod.core.results import Result
+from lorapod.core.units import format_count
 from lorapod.core.validation import format_value
 from lorapod.data.default_samples import DRIFT_PROMPT
 from lorapod.formats.output_folder import parse_preview_key
@@ -165,7 +166,8 @@ def _check_other_loras(repo: StoreClient, files: dict[str, Path], scratch: Path,
     warnings = [f"A different {key} was replaced. It is still in the repo's history." for key in different]
     others = [key for key in in_repo if key not in files]
     if others:
-        warnings.append(f"The repo also has {len(others)} other LoRA file(s), such as {others[0]}. They were kept.")
+        count = format_count(len(others), "other LoRA file")
+        warnings.append(f"The repo also has {count}, such as {others[0]}. They were kept.")
     return warnings
 
 

@@ -1,4 +1,9 @@
-"""Formatting times, money and sizes for people to read."""
+"""Formatting counts, times, money and sizes for people to read."""
+
+
+def format_count(count: int, noun: str) -> str:
+    """Format a count with a noun whose plural ends in s, as "1 file" or "1,200 files"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_duration(seconds: float) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lorapod.config.schema import ValidationConfig
 from lorapod.core.errors import JobError
+from lorapod.core.units import format_count
 from lorapod.data.items import ScannedDataset
 from lorapod.data.similar import SimilarGroups
 
@@ -22,8 +23,8 @@ def with_holdout(datasets: list[ScannedDataset], validation: ValidationConfig) -
         other_fix = ", lower validation.holdout," if wanted > 1 else ""
         raise JobError(
             "dataset",
-            f"validation would hold out {wanted} of {len(eligible)} item(s), but can hold out at most half. "
-            f"Add more items{other_fix} or turn validation off.",
+            f"validation would hold out {wanted} of {format_count(len(eligible), 'item')}, "
+            f"but can hold out at most half. Add more items{other_fix} or turn validation off.",
         )
     # Pairs with the same control belong together, unless that leaves no way to split them.
     hashes = [dataset.thumbnail_hashes[item.name] for dataset, item in items]

@@ -12,6 +12,7 @@ from lorapod.core.errors import JobError, join_problems
 from lorapod.core.redact import Redactor
 from lorapod.core.settings import Settings
 from lorapod.core.threads import THREADS, prefetched
+from lorapod.core.units import format_count
 from lorapod.data import dataset_warnings
 from lorapod.data.bad_files import BadFilesError, as_entries, bad_file_sentences, reasons_of
 from lorapod.data.decode import BadFile, Candidate, DecodedItem, SkippedFile, decode_item
@@ -102,7 +103,9 @@ def _raise_together(
 
     `datasets` is what could be scanned in spite of them, and `skippable` counts the files that could be left out.
     """
-    sentences = [f"{skippable} file(s) cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}."] if skippable else []
+    sentences = []
+    if skippable:
+        sentences.append(f"{format_count(skippable, 'file')} cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}.")
     for index, error in errors:
         # Two datasets may have files of the same name.
         sentences.append(f"In dataset {index + 1}: {error}" if has_several_sources and error.files else str(error))

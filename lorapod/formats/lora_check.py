@@ -6,6 +6,7 @@ from typing import Any
 
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
+from lorapod.core.units import format_count
 from lorapod.formats.lora_file import starting_error
 from lorapod.formats.lora_keys import (
     FileContents,
@@ -93,7 +94,8 @@ def check_lora(
 
 def left_out_warning(name: str, layers: list[str], reason: str) -> str:
     example = layers[0][:200]
-    return f"{len(layers)} layer(s) of the LoRA {name}, such as {example}, are left out, because {reason}."
+    count = format_count(len(layers), "layer")
+    return f"{count} of the LoRA {name}, such as {example}, will be left out, because {reason}."
 
 
 def _check_kind(name: str, contents: FileContents) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorapod.core.results import Result
+from lorapod.core.units import format_count
 from lorapod.formats import records
 from lorapod.formats.job_keys import job_keys
 from lorapod.formats.output_folder import OutputFolder
@@ -38,8 +39,8 @@ class Erased:
     def note_kept(self, keys: Collection[str], folder: object) -> None:
         if keys:
             self.warnings.append(
-                f"{len(keys):,} file(s) in {folder} were kept, such as {min(keys)}, because nothing shows that they "
-                "are this job's."
+                f"{format_count(len(keys), 'file')} in {folder}, such as {min(keys)}, may not be this job's. "
+                "Such files are kept."
             )
 
     def result(self, name: str) -> Result:

@@ -12,6 +12,7 @@ from lorapod.core.cancellation import StoppedError
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import Settings
+from lorapod.core.units import format_count
 from lorapod.data.bad_files import BadFilesError
 from lorapod.data.captions.auto_captions import items_to_caption
 from lorapod.data.export import export_items, require_new_folder
@@ -46,7 +47,8 @@ async def inspect(request: Request, context: Context, save_to: Path | None = Non
     report = await asyncio.to_thread(describe, job.process, job.datasets)
     count = len(items_to_caption(job.datasets, job.params.caption))
     if count:
-        report["warnings"].append(f"The job will generate {count:,} caption(s) with {context.settings.caption_model}.")
+        captions = format_count(count, "caption")
+        report["warnings"].append(f"The job will generate {captions} with {context.settings.caption_model}.")
     return {"dataset": report}
 
 

@@ -53,7 +53,7 @@ def test_captions_are_written_beside_their_pictures_and_replace_others_only_if_a
     photo(Path("data/t.png"), (88, 48))
     Path("data/captions.json").write_text('{"t.png": "from a table"}')
 
-    assert "2 item(s) already have a caption" in run_cli("caption", "data", *REMOTE, "--yes").stdout
+    assert "2 items already had a caption" in run_cli("caption", "data", *REMOTE, "--yes").stdout
     written = {"a.png": bench(64), "a.jpg": bench(72)}
     assert captions_in("data") == written | {"trip/é.png": "from a file", "t.png": "from a table"}
     assert cli_json("caption", "data", *REMOTE)["captions"] == {}

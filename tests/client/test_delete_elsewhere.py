@@ -145,3 +145,18 @@ def test_a_sender_keeps_the_photos_of_a_paused_job_whose_store_lacks_them(world)
     world.run_guard()
     assert marked_files(Path("first"), marks)
     assert find(world).status.has_ended
+
+
+@pytest.mark.parametrize("param", ["dataset_path", "datasets"])
+def test_the_consoles_copy_of_the_photos_goes_with_the_last_job_that_has_it(world, param):
+    pictures = Path("first/console/datasets/0123/pictures").absolute()
+    marked_photos(pictures)
+    dataset = {"dataset_path": None, "datasets": [{"path": str(pictures)}]}
+    if param == "dataset_path":
+        dataset = {"dataset_path": str(pictures)}
+    jobs = [submit(world, name=name, **dataset) for name in ("a", "b")]
+
+    jobs[0].delete()
+    assert (pictures / "0.png").exists()
+    jobs[1].delete()
+    assert not pictures.parent.exists()

@@ -148,7 +148,7 @@ def test_a_lora_that_is_missing_or_damaged_leaves_the_folder_as_it_was(files, pr
 
 def test_previews_that_are_missing_or_damaged_cost_only_a_warning():
     result = pull(MemoryStore({"n.safetensors": LORA, "samples/a.jpg": b"damaged"}))
-    assert (result["samples"], result["warnings"]) == ([], ["2 preview(s) are missing or damaged in the store."])
+    assert (result["samples"], result["warnings"]) == ([], ["The store has lost or damaged 2 previews."])
     assert pulled() == {"n.safetensors": LORA}
 
 

@@ -106,7 +106,7 @@ UNCLEAR = {
     "sheet.csv": ("file,blip_caption,llava_caption\na.png,a cat,a pet", "(blip_caption, llava_caption)"),
     "captions.json": ('{"a.png": "a cat"\n"b.png": "a dog"}', "is not valid JSON: fix line 2"),
     "captions.csv": ("a.png,a cat\nb.png,a dog", "needs a header row"),
-    "prompts.txt": ("a cat", "has 1 caption(s) for 2 file(s)"),
+    "prompts.txt": ("a cat", "has 1 caption for 2 files"),
 }
 
 

@@ -43,7 +43,7 @@ def test_the_requests_captions_come_before_a_folders_name_but_never_reach_reg():
     job = scanned(default_caption="a photo of ohwx")
     assert [caption for _, caption, *_ in items_of(job)] == ["a photo of ohwx", "her own", "woman"]
     assert_packs_to_the_same_job(job)
-    assert any("will generate 2 caption(s)" in warning for warning in report(caption="missing")["warnings"])
+    assert any("will generate 2 captions" in warning for warning in report(caption="missing")["warnings"])
 
 
 @pytest.mark.usefixtures("kohya")
@@ -155,7 +155,7 @@ def test_bad_files_are_counted_once_and_named_with_their_dataset():
     write("a.png", "reg/a.png", texts={"z.png": "no", "reg/z.png": "no"})
     write("a.png", texts={"z.png": "no"}, root="bob")
     result = inspect(datasets=["data", "bob"])
-    assert result["error"].startswith("3 file(s) cannot be trained")
+    assert result["error"].startswith("3 files cannot be trained")
     assert result["error"].count("cannot be trained") == 1
     assert "In dataset 2: z.png " in result["error"]
     assert (len(result["files"]), result["dataset"]["count"]) == (3, 3)

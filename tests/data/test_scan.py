@@ -61,7 +61,7 @@ def test_advice():
         "smaller than resolution 512 are not enlarged: small.png.",
         "Left out lost.txt: this caption matches no image",
         "0.txt (as cp1252)",
-        "The job will generate 1 caption(s)",
+        "The job will generate 1 caption with",
     ):
         assert sum(advice in warning for warning in found["warnings"]) == 1, advice
     assert not any("no caption" in warning for warning in found["warnings"])
@@ -114,7 +114,7 @@ def test_every_problem_is_named_in_one_message_and_bad_files_can_be_skipped():
     (DATA / "broken.png").symlink_to("nowhere")
     error = error_of("wan21_1b", dataset_path="data", num_frames=9, mask_path="no-masks")
     for problem in (
-        "8 file(s) cannot be trained. Fix them, or set skip_bad_files",
+        "8 files cannot be trained. Fix them, or set skip_bad_files",
         "no-masks does not exist",
         "binary.txt, that is not text",
         "long.txt, that is over the limit of 64 KB",
@@ -205,7 +205,7 @@ def test_captions_are_generated_for_photos_but_not_for_pairs():
     photos(DATA / "before", first=2, captions=False)
     photos(Path("plain"), captions=False)
     (warning,) = report(BOTH, dataset_path="plain", caption="missing")["warnings"]
-    assert "will generate 2 caption(s)" in warning
+    assert "will generate 2 captions" in warning
     for sources in ({"dataset_path": "data"}, {"dataset_path": "plain", "control_path": "data/before"}):
         assert 'caption must be "files"' in error_of(BOTH, "invalid_request", caption="missing", **sources)
 

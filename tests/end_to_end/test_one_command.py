@@ -45,7 +45,7 @@ def test_twenty_phone_photos_become_a_lora_that_loads(laptop, where, phone_photo
     done = laptop.run(*command, "--max-cost-usd", "1", typed="y\n")
 
     before, after = done.stderr.split("Start? [y/N]")
-    assert "20 item(s)" in before
+    assert "20 items" in before
     assert "Quote" in before
     assert "$1.00" in before
     assert ("hf://me/lorapod-loras (no store was set" in before) == (laptop.store.kind == "hf")

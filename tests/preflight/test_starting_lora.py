@@ -151,7 +151,7 @@ def test_a_fine_tune_that_is_not_here_rules_out_only_another_known_model():
     [
         ("flux_dev", lora() | lora("lora_te1_text_model_encoder_layers_0_mlp_fc1", 64), "also changes a text encoder"),
         ("flux_dev", lora() | lora("transformer.transformer_blocks.0.attn.to_out.0"), "under other names"),
-        ("wan21_14b", WAN | lora("diffusion_model.blocks.0.cross_attn.k_img"), "k_img, are left out"),
+        ("wan21_14b", WAN | lora("diffusion_model.blocks.0.cross_attn.k_img"), "k_img, will be left out"),
         ("wan22_14b", WAN, "Both experts start from a.safetensors"),
     ],
 )

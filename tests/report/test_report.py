@@ -93,7 +93,7 @@ def test_pictures_over_the_limits_are_left_out_and_counted(trained_job, monkeypa
     job.write_previews(steps=[0, 4])
     late = parsed(job.report(seconds=0))
     assert pictures(late) == []
-    assert texts(late, ".//header/p")[-1].startswith("6 picture(s) are not shown.")
+    assert texts(late, ".//header/p")[-1].startswith("Pictures that are not shown: 6.")
     assert len(texts(late, ".//p[@class='caption']")) == 4
     monkeypatch.setattr(thumbnails, "MAX_BYTES", 2500)
     small = job.report()

@@ -12,7 +12,7 @@ from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.captioning.run import CaptionOffer
 from lorapod.client.display import describe_quote
-from lorapod.core.units import format_usd
+from lorapod.core.units import format_count, format_usd
 
 _PHASE_LABELS = {
     "queued": "Waiting for a worker",
@@ -66,9 +66,12 @@ def run_caption(
             ["File", "Caption"], ((_short_name(file, result["folders"]), text) for file, text in shown)
         )
         folders = " and ".join(result["folders"])
-        terminal.answer(f"Wrote {len(captions):,} caption(s) in {folders}. Read and correct them before you train.")
+        count = format_count(len(captions), "caption")
+        terminal.answer(f"Wrote {count} in {folders}. Read and correct them before you train.")
     if result["kept"]:
-        terminal.answer(f"{result['kept']:,} item(s) already have a caption. To replace those, pass --overwrite.")
+        terminal.answer(
+            f"{format_count(result['kept'], 'item')} already had a caption. To replace those, pass --overwrite."
+        )
     terminal.answer_json(result)
     if result["finished"]:
         return ExitCode.DONE

@@ -20,7 +20,7 @@ def run_console(terminal: Terminal, *, host: str, port: int) -> ExitCode:
         raise JobError(
             "invalid_request",
             "The console is not installed. Run your install command again with the extra `console`, as in "
-            '`uv tool install "./lorapod[console]"` or `uv tool install "lorapod[console] @ git+https://..."`.',
+            '`uv tool install ".[console]"` in a clone, or `uv tool install "lorapod[console] @ git+https://..."`.',
         )
     home, home_note = set_up_home()
     read_env_files()  # again, because the home folder may have changed

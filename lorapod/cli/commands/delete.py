@@ -4,7 +4,7 @@ from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.deletion_target import find_target
 from lorapod.core.errors import JobError
-from lorapod.core.units import format_bytes
+from lorapod.core.units import format_bytes, format_count
 
 
 def run_delete(terminal: Terminal, name: str, *, endpoint: str | None, store: str | None, yes: bool) -> ExitCode:
@@ -22,6 +22,7 @@ def run_delete(terminal: Terminal, name: str, *, endpoint: str | None, store: st
         result = client.delete(name, endpoint=endpoint, store=store)
     terminal.warn(*result["warnings"])
     size = format_bytes(result["freed_bytes"])
-    terminal.answer(f"Deleted {result['deleted_files']:,} file(s) of {result['job_name']}, and freed {size}.")
+    files = format_count(result["deleted_files"], "file")
+    terminal.answer(f"Deleted {files} of {result['job_name']}, and freed {size}.")
     terminal.answer_json(result)
     return ExitCode.DONE

@@ -11,7 +11,7 @@ from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.credentials import describe_keys
 from lorapod.core.errors import JobError
-from lorapod.core.units import format_duration, format_usd
+from lorapod.core.units import format_count, format_duration, format_usd
 
 _CHECK_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 
@@ -77,7 +77,9 @@ def _summary_rows(summary: dict[str, Any]) -> dict[str, str]:
     workers = summary["workers"]
     distinct_prices = dict.fromkeys(format_usd(price) for price in summary["usd_per_hour"] or [])
     price_range = " to ".join(distinct_prices) or "an unknown price"
-    idle_cost = f"{workers['min']} worker(s) kept running even while idle" if workers["min"] else "no cost while idle"
+    idle_cost = "no cost while idle"
+    if workers["min"]:
+        idle_cost = f"{format_count(workers['min'], 'worker')} kept running even while idle"
     disk = f"{summary['disk_gb']} GB"
     if summary["volume"]:
         disk += f", and network volume {summary['volume']}"

@@ -15,6 +15,7 @@ from lorapod.client.services import Services
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result, error_from, with_metadata
 from lorapod.core.settings import absolute_path
+from lorapod.core.units import format_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,8 @@ def caption_dataset(
             raise error_from(result)
         captions = draft.write(result["captions"])
     if result["finished"] and len(captions) < draft.count:
-        draft.warnings.append(f"{draft.count - len(captions):,} item(s) got no new caption. Run `lorapod inspect`.")
+        items = format_count(draft.count - len(captions), "item")
+        draft.warnings.append(f"{items} got no new caption. Run `lorapod inspect`.")
     # The worker's warnings are about the small copies, and not about the user's files.
     folders = list(map(str, draft.folders))
     result = with_metadata(result, draft.job.params.metadata)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from lorapod.core.units import format_count
 from lorapod.data.captions import caption_columns as columns
 from lorapod.data.captions.caption_columns import (
     CAPTION_COLUMNS,
@@ -88,7 +89,8 @@ def read_line_lists(files: str, captions: str) -> list[Row]:
         file_lines, caption_lines = (list(filter(str.strip, lines)) for lines in (file_lines, caption_lines))
     if len(file_lines) != len(caption_lines):
         raise columns.UnclearTableError(
-            f"has {len(caption_lines):,} caption(s) for {len(file_lines):,} file(s): give each file one line"
+            f"has {format_count(len(caption_lines), 'caption')} for {format_count(len(file_lines), 'file')}: "
+            "give each file one line"
         )
     pairs = zip(file_lines, caption_lines, strict=True)
     return [(relative_name(file), caption.strip()) for file, caption in pairs if file.strip()]

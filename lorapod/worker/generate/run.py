@@ -12,6 +12,7 @@ from lorapod.core.cancellation import StoppedError, run_uninterrupted
 from lorapod.core.errors import JobError, as_job_error
 from lorapod.core.results import Result, error_result
 from lorapod.core.settings import LOCAL_JOB_ID
+from lorapod.core.units import format_count
 from lorapod.formats.generated_folder import GeneratedFolder
 from lorapod.preflight.generation.check import CheckedGeneration, check_generation
 from lorapod.preflight.generation.pictures import order_pictures
@@ -137,7 +138,9 @@ async def _store_failure(delivery: Delivery, cause: Exception) -> JobError:
     error = as_job_error(cause)
     images = delivery.images()
     if images:
-        error = error.followed_by(f"The {len(images)} picture(s) so far are in {delivery.address()}.")
+        error = error.followed_by(
+            f"{format_count(len(images), 'picture')} so far can be found in {delivery.address()}."
+        )
     if not isinstance(cause, JobError):
         error.__cause__ = cause  # so that its traceback is logged
     await delivery.store_result(error_result(error) | {"images": images})

@@ -111,7 +111,7 @@ def test_a_layer_that_only_a_sibling_has_is_left_out_with_a_warning(path):
     changes = write_lora(path, MODELS["flux_dev"], transformer_of("flux_dev"), "kohya")
     file = read(path, "flux_schnell")
     assert_changes(file, {name: change for name, change in changes.items() if "guidance" not in name})
-    assert "2 layer(s)" in file.warnings[0]
+    assert "2 layers" in file.warnings[0]
     assert "lora_unet_guidance_in_in_layer" in file.warnings[0]
 
 

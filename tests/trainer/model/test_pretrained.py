@@ -71,7 +71,7 @@ def test_other_trainers_forms(trained, load, tmp_path):
     safetensors.torch.save_file(both, tmp_path / "both.safetensors")
     parts = load("wan22_14b", **starting("both.safetensors"))
     assert losses(parts) == expected
-    assert "1 layer(s) of the LoRA both.safetensors, such as diffusion_model.head," in warnings_in(parts.events)[0]
+    assert "1 layer of the LoRA both.safetensors, such as diffusion_model.head," in warnings_in(parts.events)[0]
 
 
 @pytest.mark.long

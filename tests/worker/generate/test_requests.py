@@ -296,7 +296,7 @@ def test_a_picture_is_uploaded_while_the_next_is_generated(worker, tasks, make_s
 def test_a_failure_keeps_the_pictures_so_far(worker, tasks):
     result = worker.generate(prompts=["a", {"prompt": "b", "neg": "fail('gpu')"}])
     (path,) = Path("workspace/output", SHARED_NAME).absolute().glob("*/result.json")
-    assert result["error"] == f"It broke. The 1 picture(s) so far are in {path.parent}."
+    assert result["error"] == f"It broke. 1 picture so far can be found in {path.parent}."
     stored = json.loads(path.read_text())
     assert (stored["code"], len(stored["images"])) == ("gpu", 1)
 

@@ -55,7 +55,7 @@ def test_a_released_job_goes_and_its_neighbours_and_the_users_files_stay(folder)
     result = delete(folder)
     assert (result["deleted_files"], result["freed_bytes"]) == (len(files) + 1, sum(map(len, files.values())) + 7)
     assert files_under(folder.folder / "finished") == [f"photos/{n}.{kind}" for n in "01" for kind in ("png", "txt")]
-    assert "4 file(s)" in result["warnings"][0]
+    assert "4 files" in result["warnings"][0]
     assert {name: folder.files(name) for name in neighbours} == neighbours
     assert delete(folder)["deleted_files"] == 0
 
