@@ -25,6 +25,13 @@ _PHASE_LABELS = {
     "loading": "Loading the model",
     "previews": "Generating previews",
 }
+CAPTION_PHASE_LABELS = {
+    "queued": "Waiting for a worker",
+    "dataset": "Sending the pictures",
+    "weights": "Downloading the caption model",
+    "installing": "Installing the trainer",
+    "captioning": "Writing captions",
+}
 _GENERATE_PHASE_LABELS = _PHASE_LABELS | {
     "inputs": "Fetching the LoRAs and images",
     "starting": "Starting",

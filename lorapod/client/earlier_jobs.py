@@ -69,7 +69,7 @@ class EarlierJobs:
     def free_name(self, name: str) -> str:
         """Return a name like this one, such as "anna-2", that is free here and in the store of the job that has it."""
         stem = re.sub(r"-\d{1,3}$", "", name)[:_MAX_STEM_LENGTH]
-        access = next((record.store for _, record in self._entries if record.name == name), None)
+        access = next((record.store for _, record in self._entries if record.name.casefold() == name.casefold()), None)
         if access:
             numbered = (f"{stem}-{number}" for number in itertools.count(2))
             with contextlib.suppress(JobError):

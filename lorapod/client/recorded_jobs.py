@@ -26,6 +26,12 @@ def job_with_id(services: Services, job_id: str) -> Job:
     raise JobError("invalid_request", f"There is no job {format_value(job_id)}. It may have been deleted.")
 
 
+def working_folder_of(services: Services, job_id: str) -> str | None:
+    """Return the folder from which a training job's relative paths count, if it is known."""
+    job_folder = JobHistory(services.home).with_id(job_id)
+    return job_folder.read().cwd or None if job_folder else None
+
+
 class ActiveJobs:
     """A search for the jobs that have not ended or that keep a pod. Other records are read again only if changed."""
 

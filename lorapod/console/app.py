@@ -16,10 +16,13 @@ from lorapod.console.access import TAB_HEADER, AccessGuard, Login
 from lorapod.console.pages import (
     compare,
     data,
+    data_captions,
+    data_files,
     history,
     job,
     job_files,
     job_resume,
+    job_reuse,
     saves,
     settings,
     start,
@@ -31,7 +34,10 @@ from lorapod.console.state import ConsoleState
 from lorapod.core.errors import JobError
 
 _CHART_STYLE = Path(report.__file__).with_name("templates") / "chart.css"
-_PAGES = (welcome, data, settings, start, job, job_files, job_resume, saves, try_lora, history, compare)
+_PAGES = (
+    *(welcome, data, data_files, data_captions, settings, start),
+    *(job, job_files, job_resume, job_reuse, saves, try_lora, history, compare),
+)
 
 
 def build_app(state: ConsoleState, login: Login | None = None) -> FastAPI:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from lorapod.client import Job
+from lorapod.config.schema import DatasetConfig
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.form import SettingsForm
 from lorapod.console.form_checks import NO_ENDPOINT, CheckedForm, check_form, parse_params
@@ -82,10 +83,15 @@ class Draft(BaseModel):
         return self._checked().problems
 
     def sizes(self, dataset: ConsoleDataset) -> dict[str, Any]:
-        """Return the `resolution` and `num_frames` in effect. A bad value counts as an empty field."""
+        """Return the `resolution` and `num_frames` in effect."""
+        config = self.dataset_config(dataset)
+        return {"resolution": list(config.resolution), "num_frames": config.num_frames}
+
+    def dataset_config(self, dataset: ConsoleDataset) -> DatasetConfig:
+        """Return the settings by which the dataset is cropped and cut. A bad value counts as an empty field."""
         params = self._checked().params
         _, process = parse_params(self.model, params | self._clip_params(params, dataset))
-        return {"resolution": list(process.datasets[0].resolution), "num_frames": process.datasets[0].num_frames}
+        return process.datasets[0]
 
     def request(self, dataset: ConsoleDataset) -> dict[str, Any]:
         """Build the request for `Client.prepare`. Raise if a field is bad, or if an edit has no pairs."""
@@ -128,7 +134,7 @@ class Draft(BaseModel):
 
     @classmethod
     def from_job(cls, job: Job, current: "Draft", *, has_pairs: bool = False) -> tuple["Draft", list[str]]:
-        """Return a draft with the settings that a job was asked for, and a sentence for each that this changes.
+        """Return a draft with the settings that a job was asked for, and a line for each that this changes.
 
         `has_pairs` tells that the job taught an edit, where its request does not show that.
         """

@@ -69,6 +69,13 @@ class JobCopy:
                     return path
         return None
 
+    def captions_folder(self) -> Path | None:
+        """Return the folder of the captions that were written when the job started, if it is on this computer."""
+        folders = [self.folder]
+        if _has_same_loras(self.result() or {}, _read_result(self._job.folder)):
+            folders.insert(0, self._job.folder)  # The user may have corrected those.
+        return next((folder / "captions" for folder in folders if (folder / "captions").is_dir()), None)
+
     def download(self, relative_path: str) -> None:
         """Download a LoRA, a preview or the report from the job's store. Do nothing for any other path."""
         job = self._job

@@ -1,4 +1,4 @@
-"""Settings as a person reads them: a request's as rows, and the differences between two forms as sentences."""
+"""Settings as a person reads them: a request's as rows, and the differences between two forms."""
 
 import json
 from typing import Any
@@ -46,14 +46,14 @@ def setting_rows(request: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def describe_changes(old: SettingsForm, new: SettingsForm, ignored: set[str]) -> list[str]:
-    """Return a sentence for each field that differs, such as 'Steps changed from 500 to the default.'"""
+    """Return a line for each field that differs, such as "Steps: from 500 to the default"."""
     old = old.without_secrets()
     sentences = []
     for name, label in LABEL_BY_FIELD.items():
         before = _describe_field(old, name)
         after = _describe_field(new, name)
         if before != after and name not in ignored:
-            sentences.append(f"{label} changed from {before} to {after}.")
+            sentences.append(f"{label}: from {before} to {after}")
     return sentences
 
 

@@ -1,5 +1,6 @@
 """All that the console keeps while it runs, and the arguments by which a page's routes get it."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -7,14 +8,18 @@ from fastapi import Depends, Header, Request
 
 from lorapod.client import Client
 from lorapod.console.access import TAB_HEADER
+from lorapod.console.caption_writer import CaptionWriter
 from lorapod.console.console_setup import ConsoleSetup
 from lorapod.console.dataset import ConsoleDataset
+from lorapod.console.dataset.trained_parts import TrainedParts
 from lorapod.console.drafts import Drafts
+from lorapod.console.history_refresh import HistoryRefresh
 from lorapod.console.job_commands import ResumeLimits
 from lorapod.console.job_starter import JobStarter
 from lorapod.console.job_watchers import JobWatchers
 from lorapod.console.shown_offers import ShownOffers
 from lorapod.console.tries import Tries
+from lorapod.core.errors import JobError
 
 
 class ConsoleState:
@@ -29,8 +34,11 @@ class ConsoleState:
         self.setup = ConsoleSetup()
         self.starter = JobStarter()
         self.dataset = ConsoleDataset(folder / "dataset")
+        self.trained_parts = TrainedParts(self.dataset.files)
+        self.captions = CaptionWriter(self.dataset, self.client)
         self.drafts = Drafts(folder / "desk.json")
         self.watchers = JobWatchers(self.output, self.client)
+        self.history = HistoryRefresh(self.watchers, self.client)
         self.tries = Tries(folder, self.client)
         self.resume_offers = ShownOffers[ResumeLimits]()
 
@@ -42,11 +50,18 @@ class ConsoleState:
         """Begin the work that goes on whether or not a browser is open."""
         self.watchers.watch_unfinished_jobs()
         self.tries.start()
+        self.remove_unused_snapshots()
+
+    def remove_unused_snapshots(self) -> None:
+        with contextlib.suppress(JobError, OSError):  # While a job's request cannot be read, all of them are kept.
+            self.dataset.remove_unused_snapshots(self.client().jobs())
 
     def close(self) -> None:
         """End that work. The jobs keep running."""
         self.watchers.close()
         self.tries.close()
+        self.trained_parts.close()
+        self.captions.close()
 
 
 def _state_of(request: Request) -> ConsoleState:

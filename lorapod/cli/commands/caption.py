@@ -11,16 +11,9 @@ from lorapod.cli.request import build_request
 from lorapod.cli.terminal import ExitCode, Terminal
 from lorapod.client import Client
 from lorapod.client.captioning.run import CaptionOffer
-from lorapod.client.display import describe_quote
+from lorapod.client.display import CAPTION_PHASE_LABELS, describe_quote
 from lorapod.core.units import format_count, format_usd
 
-_PHASE_LABELS = {
-    "queued": "Waiting for a worker",
-    "dataset": "Sending the pictures",
-    "weights": "Downloading the caption model",
-    "installing": "Installing the trainer",
-    "captioning": "Writing captions",
-}
 _LIMITS = {"deadline": "the time limit", "cost_cap": "the spending cap"}
 _MOST_SHOWN = 20
 
@@ -56,7 +49,7 @@ def run_caption(
             out=out,
             overwrite=overwrite or flags.caption == "all",
             confirm=confirm,
-            on_phase=lambda phase: spinner.update(_PHASE_LABELS.get(phase, "Working")),
+            on_phase=lambda phase: spinner.update(CAPTION_PHASE_LABELS.get(phase, "Working")),
         )
     terminal.warn(*(warning for warning in result["warnings"] if warning not in shown_warnings))
     captions = result["captions"]

@@ -15,12 +15,14 @@ from pydantic import ValidationError
 from lorapod.client.job import Job
 from lorapod.console.dataset import edits
 from lorapod.console.dataset.file_store import DatasetFiles
+from lorapod.console.dataset.incoming import IncomingUpload
 from lorapod.console.dataset.merge import merged
 from lorapod.console.dataset.reading import ReadUpload
 from lorapod.console.dataset.record import FIRST_CONCEPT, DatasetConcept, DatasetItem, DatasetRecord, Role, WaitingFile
 from lorapod.console.dataset.report import FileFate, UploadReport
 from lorapod.console.dataset.snapshots import DatasetSnapshots, plan_snapshot
 from lorapod.console.dataset.sources import SourceReader
+from lorapod.console.dataset.thumbnails import DatasetThumbnails
 from lorapod.console.dataset.undo import undone
 from lorapod.core.errors import JobError
 from lorapod.core.files import atomic_write
@@ -39,6 +41,7 @@ class ConsoleDataset:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = DatasetFiles(folder / "files")
+        self.thumbnails = DatasetThumbnails(folder / "thumbnails")
         self.record = DatasetRecord()
         self.notice = ""  # what the user must hear about how the dataset was opened
         self._record_file = folder / "items.json"
@@ -77,6 +80,9 @@ class ConsoleDataset:
     def remove_unused_snapshots(self, jobs: Iterable[Job]) -> None:
         """Remove the snapshots that none of these jobs needs. They must be all of the user's jobs."""
         self._snapshots.remove_unused([job.request.get("params") or {} for job in jobs])
+
+    def incoming(self, upload_id: str) -> IncomingUpload:
+        return IncomingUpload(self._scratch / upload_id)
 
     def add_files(
         self,
@@ -209,6 +215,7 @@ class ConsoleDataset:
                 self._set_aside()
         else:
             self.files.keep_only(self.record.file_keys())
+        self.thumbnails.keep_only(self.record.file_keys())
 
     def _open_format_1(self) -> None:
         """Read the two folders of format 1. They stay until the record is written, so a crash loses nothing."""

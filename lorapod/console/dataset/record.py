@@ -10,6 +10,7 @@ from lorapod.data.origin import SubsetOrigin
 
 Role = Literal["picture", "before", "mask", "caption"]
 FIRST_CONCEPT = "main"
+FILE_KEY = r"^[0-9a-f]{64}(\.\w+)?$"  # the hash of a file's content, and its suffix
 
 
 class _Frozen(BaseModel):
@@ -27,7 +28,7 @@ class DatasetFile(_Frozen):
     """A stored file, with what was measured when it came."""
 
     name: str  # as the user knows it, with its folders
-    key: Annotated[str, Field(pattern=r"^[0-9a-f]{64}(\.\w+)?$")]  # the hash of its content, and its suffix
+    key: Annotated[str, Field(pattern=FILE_KEY)]
     size: tuple[int, int] | None = None
     seconds: float = 0  # of a clip or an animation
     flaw: str = ""  # a sentence; such a picture is still trained

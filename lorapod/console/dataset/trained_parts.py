@@ -1,6 +1,7 @@
 """What the settings make of one item: its crops, and the windows that are cut from a clip."""
 
 import functools
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from lorapod.data.windows import window_of
 from lorapod.models import MODELS, Model
 from lorapod.models.sizes import Size, bucket_size
 
+_Outcome = DecodedItem | BadFile | SkippedFile | None
+_MOST_REMEMBERED = 2000
+
 
 @dataclass(frozen=True)
 class TrainedPart:
@@ -24,38 +28,50 @@ class TrainedPart:
     window: str = ""  # its key in `window_captions`, if it is one of several
 
 
-def trained_parts(
-    files: DatasetFiles, item: DatasetItem, model: Model, dataset: DatasetConfig
-) -> list[TrainedPart] | str:
-    """Return the parts that are trained, or else the reason why there are none. A plain picture is not read."""
-    file = item.file
-    if file.problem or file.size is None:
-        return f"the file {file.problem}"
-    no_paths = {"folder_path", "mask_path", "control_path"}
-    given = dataset.model_dump(exclude=no_paths) | item.layout.keys | {"folder_path": "unused"}
-    dataset = DatasetConfig.model_validate(given)
+class TrainedParts:
+    """A clip or a mask has to be decoded whole. That is done once, in the background, so that no page waits for it."""
 
-    def crops(size: Size) -> list[Size]:
-        return [bucket_size(size, resolution, model.side_multiple) for resolution in dataset.resolution]
+    def __init__(self, files: DatasetFiles) -> None:
+        self._files = files
+        self._pool = ThreadPoolExecutor(1)
+        self._decoding = functools.lru_cache(_MOST_REMEMBERED)(self._start_decoding)
 
-    if not (file.seconds or item.mask or model.starts_from_picture):
-        return [TrainedPart(crops(file.size))]
-    mask = files.path_of(item.mask) if item.mask else None
-    outcome = _decoded(files.path_of(file), mask, model.key, dataset.model_dump_json())
-    if isinstance(outcome, SkippedFile):
-        return outcome.reason
-    if not isinstance(outcome, DecodedItem):
-        problem = outcome.problem if outcome else "cannot be read: add it again"
-        return f"the file {problem.replace(item.mask.key, item.mask.name) if item.mask else problem}"
-    parts = (entry.item for entry in outcome.windows or [outcome])
-    return [
-        TrainedPart(crops(part.size), part.frames, part.start, part.end, window_of(stem_of(part.name))[1])
-        for part in parts
-    ]
+    def of(self, item: DatasetItem, model: Model, dataset: DatasetConfig) -> list[TrainedPart] | str | None:
+        """Return the parts that are trained, or else the reason why there are none, or None if it is not known yet."""
+        file = item.file
+        if file.problem or file.size is None:
+            return f"the file {file.problem}"
+        if file.is_clip and model.kind != "video":
+            return f"{model.title} learns from still images. To teach with clips, choose Video"
+        no_paths = {"folder_path", "mask_path", "control_path"}
+        given = dataset.model_dump(exclude=no_paths) | item.layout.keys | {"folder_path": "unused"}
+        dataset = DatasetConfig.model_validate(given)
 
+        def crops(size: Size) -> list[Size]:
+            return [bucket_size(size, resolution, model.side_multiple) for resolution in dataset.resolution]
 
-@functools.lru_cache(maxsize=2000)
-def _decoded(path: Path, mask: Path | None, model: str, dataset: str) -> DecodedItem | BadFile | SkippedFile | None:
-    candidate = Candidate(name=path.name, path=path, has_media_suffix=True, controls=[], mask=mask)
-    options = DatasetConfig.model_validate_json(dataset)
-    return decode_item(candidate, MODELS[model], options, Settings.from_env().limits.pixels)
+        if not (file.seconds or item.mask or model.starts_from_picture):
+            return [TrainedPart(crops(file.size))]
+        mask = self._files.path_of(item.mask) if item.mask else None
+        decoding = self._decoding(self._files.path_of(file), mask, model.key, dataset.model_dump_json())
+        if not decoding.done():
+            return None
+        outcome = decoding.result()
+        if isinstance(outcome, SkippedFile):
+            return outcome.reason.replace(model.key, model.title)
+        if not isinstance(outcome, DecodedItem):
+            problem = outcome.problem if outcome else "cannot be read: add it again"
+            return f"the file {problem.replace(item.mask.key, item.mask.name) if item.mask else problem}"
+        parts = (entry.item for entry in outcome.windows or [outcome])
+        return [
+            TrainedPart(crops(part.size), part.frames, part.start, part.end, window_of(stem_of(part.name))[1])
+            for part in parts
+        ]
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _start_decoding(self, path: Path, mask: Path | None, model: str, dataset: str) -> Future[_Outcome]:
+        candidate = Candidate(name=path.name, path=path, has_media_suffix=True, controls=[], mask=mask)
+        options = DatasetConfig.model_validate_json(dataset)
+        return self._pool.submit(decode_item, candidate, MODELS[model], options, Settings.from_env().limits.pixels)

@@ -1,6 +1,7 @@
 // What every page does: it sends forms without leaving the page, and applies the server's `Update` (see render.py).
 //
 //   <form method="post">        is sent by script. `data-confirm` on it or on its button asks a question first.
+//                               Its answer is also given to listeners for the event "answered".
 //   <div data-load="/address">  asks for an update when it appears, and with `data-every="2"` every two seconds.
 //   <button data-copy="id">     copies the text of the element with that id.
 
@@ -44,6 +45,7 @@ export function apply(update, place) {
   if (update.error && place?.isConnected) place.append(paragraph(update.error, "box failed request-error", "alert"))
   else if (update.error) toast(update.error, "failed")
   if (update.notice) toast(update.notice)
+  if (update.redirect && update.undo) sessionStorage.setItem("last-change", JSON.stringify(update)) // for data.js
   if (update.redirect) location.assign(update.redirect)
   if (update.reload) location.reload()
 }
@@ -132,6 +134,8 @@ document.addEventListener("submit", async event => {
   await saveEdits()
   const update = await request(button?.getAttribute("formaction") ?? form.getAttribute("action"), fields)
   if (!update.redirect) form.ariaBusy = null
+  const listener = form.isConnected ? form : document
+  listener.dispatchEvent(new CustomEvent("answered", { detail: update, bubbles: true }))
   apply(update, form)
 })
 

@@ -8,8 +8,9 @@ import pytest
 
 from lorapod.config.request import Params
 from lorapod.config.schema import DatasetConfig
-from lorapod.console.dataset.trained_parts import trained_parts
+from lorapod.console.dataset.trained_parts import TrainedParts
 from lorapod.models import MODELS
+from tests.support import eventually
 from tests.support.footage import shot, write_video
 from tests.support.intake import prepared
 from tests.support.uploads import captions, fates, id_of, picture, upload, zipped
@@ -120,13 +121,14 @@ def test_a_video_is_one_item_whose_windows_keep_their_captions(dataset):
     upload(dataset, {"walk.mp4": Path("walk.mp4").read_bytes(), "walk.txt": "a walk"})
     (item,) = dataset.record.items
     options = DatasetConfig(folder_path="unused", num_frames=9, fps=16, shrink_video_to_frames=False)
-    parts = trained_parts(dataset.files, item, MODELS["wan21_1b"], options)
+    trained_parts = TrainedParts(dataset.files)
+    parts = eventually(lambda: trained_parts.of(item, MODELS["wan21_1b"], options))
     upload(dataset, {"metadata.csv": f"file_name,text\nwalk{parts[1].window}.mp4,the end"})
 
     assert dataset.has_clips()
     windows = [(each.frames, each.caption) for each in trained(dataset, "wan21_1b", num_frames=9)]
     assert windows == [(parts[0].frames, "a walk"), (parts[1].frames, "the end")]
-    assert "still images" in trained_parts(dataset.files, item, MODELS["flux_dev"], options)
+    assert "still images" in trained_parts.of(item, MODELS["flux_dev"], options)
 
 
 def test_an_edit_goes_through_while_an_upload_is_read(dataset):
