@@ -150,13 +150,21 @@ class Advice(enum.Enum):
     )
     WRITE_CAPTIONS = (
         'set caption to "missing" (--caption missing) to generate them',
-        "generate them when the job starts",
+        'tick "Write missing captions" on the Data page',
+    )
+    CAPTION_ELSEWHERE = (
+        "To caption on a rented GPU, create an endpoint with `lorapod deploy`, and pass --endpoint.",
+        'Enter an endpoint, which `lorapod deploy` creates. Or tick "Write missing captions" to have the job write '
+        'them, and correct them afterwards with "Use as a start" in History.',
     )
     GIVE_A_TRIGGER_WORD = (
         "Set trigger_word (--trigger-word) to a rare word such as ohwx",
         "Enter a trigger word in Settings",
     )
-    SKIP_BAD_FILES = ("set skip_bad_files (--skip-bad-files) to leave them out", "leave them out")
+    SKIP_BAD_FILES = (
+        "set skip_bad_files (--skip-bad-files) to leave them out",
+        'tick "Leave out damaged files" on the Data page',
+    )
     RENT_A_POD = ("rent a pod with --pod auto", "run on a rented pod")
     USE_A_POD = ("pass --pod auto", "run on a rented pod")
     CREATE_AN_ENDPOINT = ("create an endpoint with `lorapod deploy`", "run on a rented pod")

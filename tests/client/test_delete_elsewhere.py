@@ -154,7 +154,10 @@ def test_the_consoles_copy_of_the_photos_goes_with_the_last_job_that_has_it(worl
     dataset = {"dataset_path": None, "datasets": [{"path": str(pictures)}]}
     if param == "dataset_path":
         dataset = {"dataset_path": str(pictures)}
-    jobs = [submit(world, name=name, **dataset) for name in ("a", "b")]
+    jobs = []
+    for name in ("a", "b"):
+        jobs.append(submit(world, name=name, **dataset))
+        world.store.files.clear()  # The world's store has one folder for all names.
 
     jobs[0].delete()
     assert (pictures / "0.png").exists()

@@ -1,10 +1,15 @@
 import os
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from lorapod.console import server
 from lorapod.console.home import set_up_home
 from lorapod.console.server import serve
+from lorapod.console.state import ConsoleState
+from tests.client.worlds import FakeWorld
+from tests.support.cloud import IMAGE
 from tests.support.console import SIZES, ConsoleProcess, Tab, launch_chromium
 
 
@@ -21,6 +26,32 @@ def console(laptop):
     for process in processes:
         process.kill()
         assert "Traceback" not in process.output, process.output
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """Put the console's clients into the world. Its clock runs, so that their polls are not taken for repeats."""
+    world = FakeWorld()
+    monkeypatch.setenv("RUNPOD_API_KEY", "unused")
+    monkeypatch.setenv("LORAPOD_IMAGE", IMAGE)
+    monkeypatch.setenv("LORAPOD_HOME", str(Path("laptop").absolute()))
+    monkeypatch.setenv("LORAPOD_POLL_SECONDS", "0.05")
+    monkeypatch.setattr("lorapod.client.client.Services", lambda _: world.services(Path("laptop").absolute()))
+
+    def now():
+        world.clock.seconds += 0.01
+        return world.clock.seconds
+
+    monkeypatch.setattr(world.clock, "now", now)
+    return world
+
+
+@pytest.fixture
+def states(monkeypatch):
+    """The state of each console that is started. Name this before `url` or `tab`."""
+    states = []
+    monkeypatch.setattr(server, "ConsoleState", lambda *args: states.append(ConsoleState(*args)) or states[-1])
+    return states
 
 
 @pytest.fixture

@@ -252,12 +252,12 @@ def test_each_setting_that_a_job_changes_is_told():
 
     assert draft.target() == {"pod": "auto"}
     assert changes == [
-        "Model changed from Z-Image-Turbo to FLUX.1 [dev].",
-        "Steps changed from 500 to the default.",
-        "Spending cap changed from $2 to automatic.",
-        "Seed changed from the default to 7.",
-        "Leave out damaged files changed from on to off.",
-        "GPU changed from A100 to auto.",
+        "Model: from Z-Image-Turbo to FLUX.1 [dev]",
+        "Steps: from 500 to the default",
+        "Spending cap: from $2 to automatic",
+        "Seed: from the default to 7",
+        "Leave out damaged files: from on to off",
+        "GPU: from A100 to auto",
     ]
     assert Draft.from_job(job_of({"model": "flux_dev"}, "local"), current)[0].form.max_cost_usd == "2"
 

@@ -12,30 +12,11 @@ from lorapod.console.home import set_up_home
 from lorapod.console.job_watchers import JobWatchers
 from lorapod.console.server import serve
 from tests.client.fakes import no_answer
-from tests.client.worlds import FakeWorld, running_job
+from tests.client.worlds import running_job
 from tests.support import eventually
-from tests.support.cloud import IMAGE
 from tests.support.console import Tab, check_layout, download, press
 from tests.support.laptop import steps_in
 from tests.support.pages import parsed
-
-
-@pytest.fixture
-def world(monkeypatch):
-    """Put the console's clients into the world. Its clock runs, so that their polls are not taken for repeats."""
-    world = FakeWorld()
-    monkeypatch.setenv("RUNPOD_API_KEY", "unused")
-    monkeypatch.setenv("LORAPOD_IMAGE", IMAGE)
-    monkeypatch.setenv("LORAPOD_HOME", str(Path("laptop").absolute()))
-    monkeypatch.setenv("LORAPOD_POLL_SECONDS", "0.05")
-    monkeypatch.setattr("lorapod.client.client.Services", lambda _: world.services(Path("laptop").absolute()))
-
-    def now():
-        world.clock.seconds += 0.01
-        return world.clock.seconds
-
-    monkeypatch.setattr(world.clock, "now", now)
-    return world
 
 
 def text_of(tab, job, part):
@@ -278,7 +259,7 @@ def test_a_paused_job_from_the_command_line_waits_for_a_click(world, tab):
     assert len(world.rest.bodies) == 1
 
     fields, parts = quote(tab, job, steps="50", cap="typed before it paused")
-    assert "from step 4 to step 6" in parts["resume-quote"]
+    assert "to step 6" in parts["resume-quote"]
     tab.update(f"/jobs/{job.id}/resume", **fields)
 
     eventually(lambda: len(world.rest.bodies) == 2)

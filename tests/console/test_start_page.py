@@ -13,7 +13,6 @@ from lorapod.client import Client
 from lorapod.console import server, shown_offers
 from lorapod.console.demo import is_demo
 from lorapod.console.home import set_up_home
-from lorapod.console.state import ConsoleState
 from tests.support import eventually
 from tests.support.cloud import KEY
 from tests.support.console import Tab, check_layout, press
@@ -26,10 +25,7 @@ OTHER_PARAMS = "model_path: me/my-flux\nsave_every: 2\nconfig: {device: cpu}"
 
 
 @pytest.fixture
-def states(laptop, monkeypatch):
-    """The state of each console that is started. Name this before `url` or `tab`."""
-    states = []
-    monkeypatch.setattr(server, "ConsoleState", lambda *args: states.append(ConsoleState(*args)) or states[-1])
+def states(laptop, states):
     laptop.train_here()
     return states
 

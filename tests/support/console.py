@@ -1,12 +1,14 @@
 """The real console, as a process or in this one, and what its tests do with a browser or with plain HTTP."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
 from pathlib import Path
 
 import httpx2
+from playwright.sync_api import expect
 
 from lorapod.console.access import TAB_HEADER
 from tests.support import OWN_ENVIRONMENT, eventually
@@ -102,3 +104,27 @@ def check_layout(page, name):
             if screenshot_folder is not None:
                 page.screenshot(path=Path(screenshot_folder, f"{name}-{label}-{colours}.png"), full_page=True)
             assert page.evaluate(_LAYOUT_FAULTS) == [], f"on a {label}, in {colours} colours"
+
+
+def open_data(page, url):
+    page.goto(f"{url}/data")
+    expect(page.locator("#data")).to_have_attribute("data-kind", re.compile("."))
+
+
+def tile(page, name):
+    return page.locator(f'.tile[data-name$="{name}"]')
+
+
+def caption_field(page, name):
+    return page.get_by_label(f"Caption of {name}", exact=True)
+
+
+def add_files(page, files, role="picture"):
+    """Upload files, given as bytes or text by their names, and wait for the answer."""
+    payloads = [
+        {"name": name, "mimeType": "", "buffer": content.encode() if isinstance(content, str) else content}
+        for name, content in files.items()
+    ]
+    with page.expect_response(re.compile(r"/data/uploads/[\d-]+$")):
+        page.locator(f"#{role}-files").set_input_files(payloads)
+    expect(page.locator("#uploads")).to_be_hidden()

@@ -96,7 +96,7 @@ def _launch_config(processes: int, log_folder: str) -> LaunchConfig:
 def _root_cause(exit_codes: list[int], failures: list[events.Failed]) -> JobError:
     if -signal.SIGKILL in exit_codes:
         return JobError(
-            "out_of_memory", f"The system killed one of the training processes (SIGKILL). {errors.OUT_OF_RAM}"
+            "out_of_memory", f"The system killed one of the training processes (SIGKILL). {errors.out_of_ram_message()}"
         )
     if failures:
         # When one process fails, the others follow with the general code "trainer". Prefer any other code.

@@ -74,7 +74,7 @@ def memory_error(error: BaseException, only: torch.device | None = None) -> JobE
     if only is not None and only.type != "cpu":
         return None
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-        return JobError("out_of_memory", errors.OUT_OF_RAM)
+        return JobError("out_of_memory", errors.out_of_ram_message())
     return None
 
 

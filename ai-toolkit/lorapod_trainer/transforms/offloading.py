@@ -181,7 +181,8 @@ def host_memory(size: int, *, pinned: bool) -> Tensor:
     if pinned:
         error_code = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
         if error_code:
-            raise JobError("out_of_memory", f"There is not enough pinned RAM for offloading. {errors.OUT_OF_RAM}")
+            cause = "There is not enough pinned RAM for offloading."
+            raise JobError("out_of_memory", f"{cause} {errors.out_of_ram_message()}")
         weakref.finalize(memory, _unpin, memory.data_ptr(), pages).atexit = False
     return memory
 

@@ -21,7 +21,7 @@ from lorapod.client.store_access import StoreAccess
 from lorapod.client.stored_pictures import remove_uploads
 from lorapod.client.upload.archive import as_inline_files
 from lorapod.client.upload.request import INLINE_BYTES
-from lorapod.core.advice import param_name
+from lorapod.core.advice import Advice, param_name
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result
 from lorapod.core.settings import read_forced_params
@@ -36,7 +36,6 @@ from lorapod.process.detached import DetachedJob
 from lorapod.runpod_api.catalog import gpus_of, price_per_hour
 from lorapod.runpod_api.http import UnreachableError
 
-USE_AN_ENDPOINT = "To caption on a rented GPU, create an endpoint with `lorapod deploy`, and pass --endpoint."
 OnPhase = Callable[[str], None]
 
 # These times are assumed.
@@ -58,11 +57,11 @@ class LocalPlace:
 
     def __init__(self, services: Services, draft: CaptionDraft, scratch: Path) -> None:
         if not can_train_here():
-            raise JobError("gpu", f"On Windows, lorapod can caption only inside WSL. {USE_AN_ENDPOINT}")
+            raise JobError("gpu", f"On Windows, lorapod can caption only inside WSL. {Advice.CAPTION_ELSEWHERE}")
         try:
             self._device = caption_device(services.settings, draft.job)
         except JobError as error:
-            raise error.followed_by(USE_AN_ENDPOINT) from None
+            raise error.followed_by(str(Advice.CAPTION_ELSEWHERE)) from None
         _refuse_forced_sources(services.settings.forced_params)
         self._services = services
         self._draft = draft

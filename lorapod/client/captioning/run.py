@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from lorapod.client.captioning.draft import CaptionDraft
-from lorapod.client.captioning.places import USE_AN_ENDPOINT, EndpointPlace, LocalPlace, OnPhase
+from lorapod.client.captioning.places import EndpointPlace, LocalPlace, OnPhase
 from lorapod.client.defaults import with_defaults
 from lorapod.client.offers.draft import require_writable
 from lorapod.client.questions import AssumedAnswers
 from lorapod.client.services import Services
+from lorapod.core.advice import Advice
 from lorapod.core.errors import JobError
 from lorapod.core.results import Result, error_from, with_metadata
 from lorapod.core.settings import absolute_path
@@ -56,8 +57,8 @@ def caption_dataset(
     if pod:
         raise JobError(
             "invalid_request",
-            f"Captions alone cannot be written on a pod. {USE_AN_ENDPOINT} Or train on a pod with --caption missing, "
-            "which returns the captions with the LoRA.",
+            f"Captions alone cannot be written on a pod. {Advice.CAPTION_ELSEWHERE} Or train on a pod with "
+            "--caption missing, which returns the captions with the LoRA.",
         )
     request = {key: value for key, value in request.items() if key != "runpod"} | {"action": "caption"}
     forced_model = services.settings.forced_params.get("model")

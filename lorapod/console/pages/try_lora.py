@@ -18,7 +18,7 @@ from lorapod.console.state import ConsoleState, State, TabId
 from lorapod.console.try_form import LABELS, TryForm, keep_picture
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
-from lorapod.core.units import format_usd
+from lorapod.core.units import format_count, format_usd
 from lorapod.models import MODELS
 from lorapod.run_state.job_settings import JobSettings
 
@@ -134,7 +134,7 @@ def picture(job_id: str, name: str, file: str, state: State) -> FileResponse:
 
 
 def _latest_prompts(state: ConsoleState, job: Job) -> str:
-    images = next((each.result["images"] for each in state.tries.of(job.id) if each.result), [])
+    images: list[dict[str, Any]] = next((each.result["images"] for each in state.tries.of(job.id) if each.result), [])
     return "\n".join(dict.fromkeys(image["prompt"] for image in images if image.get("prompt")))
 
 
@@ -161,7 +161,7 @@ def _quote(job: Job, offer: Offer, token: str) -> str:
         "try/quote",
         job=job,
         token=token,
-        what=f"{offer.steps} {noun}{'' if offer.steps == 1 else 's'}",
+        what=format_count(offer.steps or 0, noun),
         price=format_usd(offer.quote["usd"]) if offer.costs_money and offer.quote["usd"] else None,
         quote=quote_html(offer.quote, rows, offer.warnings),
     )

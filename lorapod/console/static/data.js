@@ -108,6 +108,8 @@ data.addEventListener("change", ({ target }) => {
   if (target.matches(".tile select")) target.form.requestSubmit()
 })
 conceptForm?.addEventListener("input", saveConcept)
+// The user may have typed before this script arrived.
+if ([...(conceptForm ?? [])].some(input => input.type === "text" && input.value !== input.defaultValue)) saveConcept()
 conceptForm?.addEventListener("submit", event => event.preventDefault())
 
 document.addEventListener("answered", ({ detail: update, target }) => {
