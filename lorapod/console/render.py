@@ -26,7 +26,8 @@ class Update(BaseModel):
 def html(template: str, **values: Any) -> str:
     """Render a template, such as "job/summary". It must pass any text that may hold a secret through `masked`."""
     templates = environment("lorapod.console", "lorapod.report")
-    return templates.get_template(f"{template}.html.jinja").render(values, masked=Redactor().text)
+    masked = values.pop("masked", None) or Redactor().text
+    return templates.get_template(f"{template}.html.jinja").render(values, masked=masked)
 
 
 def page(template: str, *, status_code: int = 200, **values: Any) -> HTMLResponse:

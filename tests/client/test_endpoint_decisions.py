@@ -219,6 +219,18 @@ def test_each_later_run_gets_only_the_time_that_the_cap_has_left(world):
     assert second["input"]["params"]["max_seconds"] == second["policy"]["executionTimeout"] / 1000 - 60
 
 
+def test_a_run_that_has_timed_out_counts_whole_however_late_it_was_first_seen(world):
+    job = world.submit("endpoint", max_cost_usd=4.39)  # The cap buys an hour.
+    world.store.save("job1", 2)
+    world.queue.jobs["job1"] = {"status": "IN_PROGRESS"}
+    world.poll_after(3000, job)
+    world.queue.jobs["job1"] = {"status": "FAILED", "error": "executionTimeout exceeded"}
+    world.clock.sleep(600)
+
+    assert job.wait(3600).result["stop_reason"] == "cost_cap"
+    assert len(world.queue.accepted) == 1
+
+
 def test_a_default_cap_starts_afresh_when_the_job_is_resumed(world):
     job = world.submit("endpoint", max_cost_usd=2)
     with JobFolder(world.guarded_folders[0]).editing(world.clock) as edit:

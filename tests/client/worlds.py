@@ -31,9 +31,9 @@ class HttpServices(Services):
 class FakeServices(HttpServices):
     """Services whose RunPod is in memory too."""
 
-    def __init__(self, home, world):
-        super().__init__(home, world)
-        self.rest = world.rest
+    @property
+    def rest(self):
+        return self._world.rest
 
     def queue(self, endpoint):
         return self._world.queue

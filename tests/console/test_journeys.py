@@ -25,7 +25,7 @@ def fill_settings(page, model_path, run_on, more="", **values):
     """Go on to Settings, and choose a tiny FLUX.1. Each keyword is a label, with underscores for its spaces."""
     press(page, "Next: settings")
     page.locator("#models summary").click()
-    page.get_by_role("radio", name="FLUX.1 [dev]").check()
+    page.get_by_role("radio", name=re.compile(r"^FLUX\.1 \[dev]")).check()
     page.get_by_role("radio", name=run_on).check()
     page.get_by_text("More settings").click()
     for label, value in (values | {"Resolution": "64", "Other_params": f"model_path: {model_path}\n{more}"}).items():

@@ -188,6 +188,8 @@ class EndpointDriver(Driver):
         if run.ready:
             seconds += run.billed_seconds
         recorded_seconds = sum(attempt.charged_seconds for attempt in attempts)
+        if "executionTimeout" in str(reply.get("error")):  # It used all its time, whenever it was first seen.
+            seconds = max(seconds, run.timeout or 0)
         run.billed_seconds = max(run.billed_seconds, seconds, recorded_seconds)
         run.ready = None
         run.usd_per_hour = cost.get("usd_per_hour") or run.usd_per_hour

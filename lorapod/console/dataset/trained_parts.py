@@ -43,9 +43,9 @@ class TrainedParts:
             return f"the file {file.problem}"
         if file.is_clip and model.kind != "video":
             return f"{model.title} learns from still images. To teach with clips, choose Video"
-        no_paths = {"folder_path", "mask_path", "control_path"}
-        given = dataset.model_dump(exclude=no_paths) | item.layout.keys | {"folder_path": "unused"}
-        dataset = DatasetConfig.model_validate(given)
+        if item.layout.keys:
+            given = dataset.model_dump(exclude={"mask_path", "control_path"}) | item.layout.keys
+            dataset = DatasetConfig.model_validate(given)
 
         def crops(size: Size) -> list[Size]:
             return [bucket_size(size, resolution, model.side_multiple) for resolution in dataset.resolution]

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from lorapod.console.dataset.record import DatasetConcept, DatasetRecord
 from lorapod.console.dataset_view import ItemView, item_view, still_url
-from lorapod.console.draft import Draft
 from lorapod.console.form import LABEL_BY_FIELD
 from lorapod.console.pages.data_captions import caption_status
 from lorapod.console.render import Update, html, page
 from lorapod.console.state import State, TabId
 from lorapod.core.errors import JobError
+from lorapod.core.redact import Redactor
 from lorapod.core.typed_values import typed_number
 from lorapod.core.units import format_count
 from lorapod.models.choice import GOALS
@@ -33,6 +33,7 @@ class DatasetUpdate(Update):
 
     changed: str = ""  # what was done, as a sentence
     undo: str | None = None
+    removed: str | None = None  # the id of an item whose tile can go at once
 
 
 class Tile(BaseModel):
@@ -78,13 +79,17 @@ def show_tiles(state: State, tab: TabId, concept: str = "", page_number: int = 1
     items = [item for item in record.items if item.concept == chosen.id]
     page_count = max(1, math.ceil(len(items) / PAGE_SIZE))
     page_number = max(1, min(page_number, page_count))
+    model = draft.model
+    is_edit = draft.kind == "edit"
     views = [
-        item_view(item, state.trained_parts.of(item, draft.model, config), config, is_edit=draft.kind == "edit")
+        item_view(item, state.trained_parts.of(item, model, config), config, is_edit=is_edit)
         for item in items[(page_number - 1) * PAGE_SIZE : page_number * PAGE_SIZE]
     ]
     values: dict[str, Any] = {
         "record": record,
         "draft": draft,
+        "is_edit": is_edit,
+        "concepts": record.concepts,
         "concept": chosen,
         "items": items,
         "counts": collections.Counter(item.concept for item in record.items),
@@ -94,12 +99,13 @@ def show_tiles(state: State, tab: TabId, concept: str = "", page_number: int = 1
         "concept_url": concept_url,
         "still_url": still_url,
         "format_count": format_count,
+        "masked": Redactor().text,  # Making one for each tile would take longer than the rest.
     }
     progress = state.captions.progress
     fragments = {part: html(f"data/{part}", **values).strip() for part in ("concepts", "summary", "pages", "waiting")}
     return TilesUpdate(
         fragments=fragments | caption_status(progress),
-        tiles=[_tile(view, draft, record) for view in views],
+        tiles=[_tile(view, values) for view in views],
         choices={"kind": draft.kind} | draft.form.model_dump(include={"write_captions", "skip_bad_files"}),
         is_busy=progress.phase is not None or any(view.is_being_read for view in views),
     )
@@ -114,7 +120,7 @@ def save_caption(state: State, item_id: str, caption: _Text = "", window: _Text 
 @router.post("/items/{item_id}/remove")
 def remove_item(state: State, item_id: str) -> DatasetUpdate:
     name = state.dataset.item(item_id).name
-    return DatasetUpdate(changed=f"Removed {name}.", undo=state.dataset.remove([item_id]))
+    return DatasetUpdate(changed=f"Removed {name}.", undo=state.dataset.remove([item_id]), removed=item_id)
 
 
 @router.post("/items/{item_id}/move")
@@ -192,7 +198,7 @@ def _open_concept(record: DatasetRecord, concept_id: str) -> DatasetConcept:
     return next((concept for concept in record.concepts if concept.id == concept_id), record.concepts[0])
 
 
-def _tile(view: ItemView, draft: Draft, record: DatasetRecord) -> Tile:
+def _tile(view: ItemView, values: dict[str, Any]) -> Tile:
     item = view.item
-    text = html("data/tile", view=view, is_edit=draft.kind == "edit", concepts=record.concepts, still_url=still_url)
+    text = html("data/tile", view=view, **values)
     return Tile(id=item.id, html=text, captions=item.window_captions | {"": item.caption})

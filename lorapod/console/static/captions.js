@@ -40,7 +40,8 @@ export function showCaptions(tile, captions, askedAt) {
 
 /** The server tidies a caption. That must not move the cursor of someone who is typing. */
 function showSaved(field, caption) {
-  if (field !== document.activeElement || caption !== field.dataset.saved) field.value = caption
+  if (caption === field.dataset.saved && (caption === field.value || field === document.activeElement)) return
+  field.value = caption
   field.dataset.saved = caption
 }
 

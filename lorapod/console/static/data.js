@@ -31,17 +31,18 @@ async function refresh() {
 }
 
 function showChoices(values) {
-  data.dataset.kind = values.kind
+  if (data.dataset.kind !== values.kind) data.dataset.kind = values.kind
   for (const input of choices.length ? [] : data.querySelectorAll("[data-choice]")) {
     input.checked = input.type === "radio" ? input.value === values[input.name] : values[input.name]
   }
 }
 
 function showTiles(newTiles, askedAt) {
+  data.classList.toggle("has-tiles", newTiles.length > 0)
   const elements = keepOnly(tiles, "id", newTiles.map(tile => tile.id))
   newTiles.forEach(({ id, html, captions }, position) => {
     const element = elements.get(id) ?? document.createElement("article")
-    element.dataset.id = id
+    if (!elements.has(id)) element.dataset.id = id
     if (shownHtml.get(element) !== html) patchTile(element, html)
     if (tiles.children[position] !== element) tiles.insertBefore(element, tiles.children[position])
     showCaptions(element, captions, askedAt)
@@ -116,6 +117,7 @@ document.addEventListener("answered", ({ detail: update, target }) => {
   if (update.undo) changes.push(update)
   if (update.undo && target.id === "link-form") target.elements.link.value = ""
   if (update.redirect || update.reload) return
+  if (update.removed) tiles.querySelector(`[data-id="${update.removed}"]`)?.remove()
   showUndo()
   refresh()
 })
