@@ -50,7 +50,7 @@ test-all: test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'long and not gpu and not compiler and not browser and not stub_gpu and not bootstrap'
 
 test-browser: install
-	$(BIN)/pytest -m browser tests/report tests/console
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m browser tests/report tests/console
 
 test-compiler: install
 	$(BIN)/pytest -m compiler
