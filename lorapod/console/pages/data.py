@@ -36,14 +36,14 @@ class DatasetUpdate(Update):
     removed: str | None = None  # the id of an item whose tile can go at once
 
 
-class Tile(BaseModel):
+class TileContent(BaseModel):
     id: str
     html: str  # with empty fields
     captions: dict[str, str]  # by a clip's window, and the item's own by ""
 
 
 class TilesUpdate(Update):
-    tiles: list[Tile]
+    tiles: list[TileContent]
     choices: dict[str, str | bool]  # the settings that this page shows, by their names
     is_busy: bool  # whether it will change without the user
 
@@ -198,7 +198,7 @@ def _open_concept(record: DatasetRecord, concept_id: str) -> DatasetConcept:
     return next((concept for concept in record.concepts if concept.id == concept_id), record.concepts[0])
 
 
-def _tile(view: ItemView, values: dict[str, Any]) -> Tile:
+def _tile(view: ItemView, values: dict[str, Any]) -> TileContent:
     item = view.item
     text = html("data/tile", view=view, **values)
-    return Tile(id=item.id, html=text, captions=item.window_captions | {"": item.caption})
+    return TileContent(id=item.id, html=text, captions=item.window_captions | {"": item.caption})
