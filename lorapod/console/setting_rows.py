@@ -77,7 +77,7 @@ def _describe_field(form: SettingsForm, name: str) -> str:
         return PLACES[value].lower()
     if isinstance(value, bool):
         return as_text(value)
-    text = "; ".join(value.strip().splitlines())
+    text = "; ".join(line.strip() for line in value.strip().splitlines()).replace(":;", ":")
     if not text:
         return _EMPTY_MEANS.get(name, "the default")
     if name == "max_cost_usd":

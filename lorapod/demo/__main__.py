@@ -41,7 +41,8 @@ def _train(request: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
     output_folder = Path(request["params"]["output_path"]).absolute()
     earlier_results = set(output_folder.glob(f"*/{RESULT_KEY}"))
     handler = Path(__file__).resolve().parents[2] / "rp_handler.py"
-    process = subprocess.run([sys.executable, str(handler), "--test_input", json.dumps({"input": request})])
+    env = {"RUNPOD_LOG_LEVEL": "WARN"} | os.environ  # At INFO, the SDK prints the whole result in one line.
+    process = subprocess.run([sys.executable, str(handler), "--test_input", json.dumps({"input": request})], env=env)
     if process.returncode:
         sys.exit(process.returncode)
 

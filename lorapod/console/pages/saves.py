@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse
 
 from lorapod.client import Job
 from lorapod.client.save_overview import SaveOverview
+from lorapod.console.demo import is_demo
 from lorapod.console.job_copy import file_url
 from lorapod.console.job_saves import current_saves, known_saves
 from lorapod.console.lora_uploads import keep_loras
@@ -72,6 +73,7 @@ def _grid_values(job: Job, overview: SaveOverview) -> dict[str, Any]:
     steps = {preview.step for preview in overview.previews}
     return {
         "job": job,
+        "is_demo": is_demo(job),  # Its LoRA fits no real model.
         "overview": overview,
         "columns": max((len(overview.previews_at(step)) for step in steps), default=1),
         "starts_from_lora": bool((job.request.get("params") or {}).get("from_lora")),
