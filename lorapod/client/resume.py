@@ -8,6 +8,7 @@ from lorapod.client.drivers.endpoint import MAX_RUN_SECONDS
 from lorapod.client.job_folders import JobFolder
 from lorapod.client.job_records import JobRecord, JobRequests
 from lorapod.client.job_store import JobStore
+from lorapod.client.offers.default_cap import cap_for_more_time
 from lorapod.client.own_files import OwnFiles
 from lorapod.client.status import Status, status_of
 from lorapod.client.submissions import missing_dataset_error
@@ -18,6 +19,7 @@ from lorapod.core.errors import JobError
 from lorapod.core.units import format_usd
 from lorapod.formats.records import INPUT_PREFIX, RESUME_FOLDER
 from lorapod.formats.submission import inline_key
+from lorapod.hardware.gpu_table import HIGHEST_LIST_USD_PER_HOUR
 
 _PER_STEP_PARTS = ("training", "previews")  # These parts of a quote grow with the number of steps.
 
@@ -123,9 +125,10 @@ def cap_after_resume(record: JobRecord, steps: int | None, now: float) -> float 
     if not record.default_cap_usd:
         return record.max_cost_usd
     status = status_of(record, now)
-    share = quote_remaining(record, saved_step(status), steps)["seconds"] / (record.quote["seconds"] or 1)
+    more_seconds = max(0, quote_remaining(record, saved_step(status), steps)["seconds"] - record.quote["seconds"])
+    growth = cap_for_more_time(more_seconds, record.quote["usd_per_hour"] or HIGHEST_LIST_USD_PER_HOUR)
     spent = max(status.usd or 0, record.usd(now))
-    cap = math.ceil(100 * (spent + record.default_cap_usd * max(1, share))) / 100
+    cap = math.ceil(100 * (spent + record.default_cap_usd + growth)) / 100
     return max(cap, record.max_cost_usd or 0)
 
 
@@ -200,7 +203,7 @@ def _require_more_steps(record: JobRecord, steps: int | None) -> None:
 
 
 def _how_to_add_steps() -> str:
-    return f"To add 500, set {param_name('steps')} to +500."
+    return f"To raise the total by 500, set {param_name('steps')} to +500."
 
 
 def _require_higher_cap(record: JobRecord, max_cost_usd: float | None) -> None:

@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 from lorapod.config.schema import DatasetConfig
 from lorapod.console.dataset.record import DatasetFile, DatasetItem
 from lorapod.console.dataset.trained_parts import TrainedPart
+from lorapod.data.walk import repeats_of
 from lorapod.models.sizes import Size
 
 
@@ -29,6 +30,17 @@ class ItemView:
     problem: str = ""  # why it is not trained
     notes: list[str] = field(default_factory=list)
     is_being_read: bool = False
+
+    @property
+    def folder_caption(self) -> str:
+        """What a folder such as `10_ohwx woman`, or a .toml, makes the caption if the item has none."""
+        return self.item.layout.keys.get("default_caption") or self.item.layout.subject_of(self.item.name)
+
+    @property
+    def folder_repeats(self) -> int | None:
+        layout = self.item.layout
+        folders = self.item.name.split("/")[:-1] if layout.reads_folder_names else []
+        return layout.keys.get("num_repeats") or next(filter(None, map(repeats_of, reversed(folders))), None)
 
 
 def still_url(file: DatasetFile, frame: int = 0) -> str:

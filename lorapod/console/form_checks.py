@@ -14,9 +14,11 @@ from lorapod.config.presets import load_preset, merge_params
 from lorapod.config.request import Params, parse_request
 from lorapod.config.schema import ProcessConfig
 from lorapod.console.form import LABEL_BY_FIELD, SettingsForm
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.redact import MASK
 from lorapod.models import Model
+from lorapod.stores.url import parse_store_url
 
 NO_ENDPOINT = (
     'Enter the id or the name of your endpoint under "Endpoint". If you have none, choose a rented pod, which needs '
@@ -40,17 +42,22 @@ class CheckedForm:
 
 
 def check_form(form: SettingsForm, model: Model, kind: str) -> CheckedForm:
-    """Check each field by itself. A field that is filled in overrides the same key in "Other params"."""
+    """Check each field by itself."""
     checked = CheckedForm()
     for name, params in form.params_by_field(model, kind).items():
         with checked.checking(name):
             _require_whole(name, params)
             _require_valid(model, params)
+            if name == "store":
+                _require_store(params["store"])
             checked.params |= params
 
     with checked.checking("more"):
         other_params, runpod_block = form.other_params()
         _require_whole("more", [other_params, runpod_block])
+        for param, value in checked.params.items():
+            if other_params.get(param, value) != value:
+                raise JobError("invalid_request", f"{param} is also set by {param_name(param)}. Keep only one of them.")
         if other_params:
             _require_valid(model, other_params | checked.params)
         if form.where == "pod":
@@ -80,6 +87,12 @@ def _require_valid(model: Model, params: dict[str, Any]) -> None:
     parsed, process = parse_params(model, params)
     check_fit(model, process)
     lora_sources(parsed, model, process)
+
+
+def _require_store(text: str) -> None:
+    """A remote job's store can be a folder on its volume, but never one that is relative to this computer's."""
+    if parse_store_url(text, param_name("store")).kind == "folder" and not text.startswith("/"):
+        raise JobError("invalid_request", f"{param_name('store')} must start with hf:// or s3://, or be left empty.")
 
 
 def _require_whole(name: str, value: Any) -> None:

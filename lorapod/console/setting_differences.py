@@ -30,6 +30,7 @@ _OTHER_LABELS = {
     "model_path": "Base weights",
     "low_noise_model_path": "Low-noise base weights",
     "datasets": "Concepts",
+    "is_reg": "Regularisation",
 }
 
 
@@ -126,7 +127,9 @@ def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "On" if value else "Off"
     if isinstance(value, dict):
-        texts = [_text(item) if key == "prompt" else f"{key}: {_text(item)}" for key, item in value.items()]
+        texts = [
+            _text(item) if key == "prompt" else f"{param_label(key)}: {_text(item)}" for key, item in value.items()
+        ]
         return ", ".join(texts) or "Default"
     if isinstance(value, list):
         separator = ", " if all(isinstance(item, int | float) for item in value) else "\n"

@@ -1,11 +1,13 @@
 """Settings as a person reads them: a request's as rows, and the differences between two forms."""
 
+import contextlib
 import json
 from typing import Any
 
 from lorapod.config.presets import preset_defaults
 from lorapod.console.form import LABEL_BY_FIELD, PLACES, SettingsForm
 from lorapod.core.advice import LABEL_BY_PARAM
+from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor
 from lorapod.models import MODELS, Model
 from lorapod.run_state.fingerprint import DEFAULT_SEED
@@ -48,6 +50,9 @@ def setting_rows(request: dict[str, Any]) -> list[tuple[str, str]]:
 def describe_changes(old: SettingsForm, new: SettingsForm, ignored: set[str]) -> list[str]:
     """Return a line for each field that differs, such as "Steps: from 500 to the default"."""
     old = old.without_secrets()
+    with contextlib.suppress(JobError):  # The same YAML can be written in several ways.
+        if old.other_params() == new.other_params():
+            ignored = ignored | {"more"}
     sentences = []
     for name, label in LABEL_BY_FIELD.items():
         before = _describe_field(old, name)

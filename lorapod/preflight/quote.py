@@ -73,7 +73,7 @@ async def quote_job(
     if "transformer" not in {*weights, *files} and not uses_stock_weights:
         warnings.append(
             f"The weights in {param_name('model_path')} are not on this machine, so the quote assumes the size of "
-            f"{model.key}'s own."
+            f"{model.title}'s own."
         )
 
     max_seconds = job.params.max_seconds or settings.max_seconds

@@ -241,7 +241,8 @@ def test_a_default_cap_starts_afresh_when_the_job_is_resumed(world):
 
     cap = job.quote_resume(12)["max_cost_usd"]
     assert cap == pytest.approx(3.5, abs=0.02)
-    assert job.quote_resume(6000)["max_cost_usd"] > 2 * cap
+    longer = job.quote_resume(60_000)
+    assert longer["max_cost_usd"] == pytest.approx(cap + 3 * longer["usd"], abs=1)
     assert job.resume(steps=12).max_cost_usd == cap
     assert world.queue.accepted[1]["input"]["params"]["max_cost_usd"] == cap
 

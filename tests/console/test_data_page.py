@@ -161,6 +161,8 @@ def test_a_dropped_folder_is_read_with_its_layout(dataset, url, page):
         browser.send("Input.dispatchDragEvent", {"type": kind, "x": box["x"] + 9, "y": box["y"] + 9, "data": dragged})
 
     expect(page.locator("#concepts a")).to_have_text(["Main (2)", "Regularisation (1)"])
+    expect(page.locator(".tile").first).to_contain_text("10 repeats")
+    expect(page.locator(".tile textarea").first).to_have_attribute("placeholder", "From its folder: ohwx woman")
     assert [bool(entry.get("is_reg")) for entry in dataset.source_params(with_controls=False)["datasets"]] == [
         False,
         True,
@@ -214,8 +216,11 @@ def test_a_second_concept_has_its_own_pictures_and_trigger_word(dataset, three, 
     press(page, "Add another concept")
     page.get_by_label("Repeats").fill("many")
     expect(page.locator("#concept")).to_contain_text('"Repeats" must be a whole number')
-    for label, text in {"Repeats": "3", "Name": "My <dog>", "Its own trigger word": "zwx"}.items():
-        page.get_by_label(label, exact=True).fill(text)
+    page.get_by_label("Its own trigger word").fill("zwx")
+    press(page, "Concept 2")
+    expect(page.get_by_label("Repeats")).to_have_value("")
+    dataset.save_concept(dataset.record.concepts[1].changed(repeats=3))  # as another tab would
+    page.get_by_label("Name", exact=True).fill("My <dog>")
     add_files(page, {"dog.png": picture(9)})
     press(page, "Main (3)")
     page.get_by_label("Concept of c.png").select_option(label="My <dog>")
@@ -227,6 +232,8 @@ def test_a_second_concept_has_its_own_pictures_and_trigger_word(dataset, three, 
 
     press(page, "Remove this concept")
     expect(page.locator("#concepts")).to_be_hidden()
+    press(page, "Next: settings")
+    press(page, "Data")
     press(page, "Undo")
     expect(page.locator("#concepts a")).to_have_text(["Main (2)", "My <dog> (2)"])
 

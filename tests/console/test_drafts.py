@@ -275,3 +275,15 @@ def test_a_requests_rows_have_the_models_defaults():
 
     assert rows.items() >= {"Model": "FLUX.1 [dev]", "Steps": "7", "Seed": "42", "save_every": "2"}.items()
     assert not rows.keys() & {"Name", "Frames from each clip"}
+
+
+def test_a_value_that_is_set_twice_or_a_store_that_is_no_address_is_marked():
+    problems = draft_with(where="pod", steps="500", more="steps: 9", store="foo").problems()
+    assert 'also set by "Steps"' in problems["more"]
+    assert "hf://" in problems["store"]
+
+
+def test_other_params_that_are_only_written_differently_are_no_change():
+    job = job_of({"model": "flux_dev", "params": {"config": {"device": "cpu"}}})
+    _, changes = Draft.from_job(job, draft_with(more="config: {device: cpu}"))
+    assert not any("Other params" in change for change in changes)

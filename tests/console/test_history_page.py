@@ -83,7 +83,10 @@ def test_history_opens_while_runpod_is_down_and_its_states_stay_true(world, url,
     expect(row(page, "n").locator(".badge")).to_have_text("Starting")
     expect(row(page, "n")).to_contain_text("Step 4 of 6")
 
+    other = page.context.new_page()
+    other.goto(f"{url}/jobs/{job.id}")
     page.get_by_label("Delete n").click()
+    expect(other.get_by_role("heading", name="This is not available")).to_be_visible()
     expect(page.get_by_text("No jobs yet")).to_be_visible()
     assert world.rest.pods() == []
 

@@ -228,6 +228,12 @@ def test_a_bad_limit_is_marked_at_its_field_and_sends_nothing(world, tab, typed,
     assert len(world.rest.bodies) == 1
 
 
+def test_a_cap_that_is_below_the_quote_gets_a_warning(world, tab):
+    job = stopped_job(world)
+    assert "too low" in quote(tab, job, steps="20,000", cap="1")[1]["resume-quote"]
+    assert "too low" not in quote(tab, job, steps="20,000")[1]["resume-quote"]
+
+
 def test_only_the_limits_that_were_quoted_are_sent(world, tab):
     job = stopped_job(world)
     fields, _ = quote(tab, job, steps="+2")

@@ -12,6 +12,11 @@ _QUOTE_MULTIPLE = 3
 _SPARE_SECONDS = 3600
 
 
+def cap_for_more_time(seconds: float, usd_per_hour: float) -> float:
+    """Return what a default cap grows by if its job is quoted this much longer."""
+    return _QUOTE_MULTIPLE * seconds * usd_per_hour / 3600
+
+
 def set_default_cap(offer: Offer, quotes: Iterable[tuple[float, float]]) -> None:
     """Cap an offer that has no cap. `quotes` has the seconds and the hourly price on each GPU that it may get."""
     if offer.max_cost_usd is not None:

@@ -149,9 +149,10 @@ class ConsoleDataset:
         """Give a waiting 'before' image or mask to an item, in place of its own."""
         return self._change(lambda record: edits.with_partner(record, waiting_id, item_id))
 
-    def save_concept(self, concept: DatasetConcept) -> str:
+    def save_concept(self, concept: DatasetConcept) -> None:
         """Add a concept, or change the one that has its id."""
-        return self._change(lambda record: edits.with_concept(record, concept))
+        with self._lock:
+            self._save(edits.with_concept(self.record, concept).changed(link=None))
 
     def remove_concept(self, concept: str) -> str:
         """Remove a concept with its items."""

@@ -95,7 +95,7 @@ class SourceReader:
         concepts = []
         for number, entry in enumerate(entries, 1):
             concept = DatasetConcept(
-                name=entry.get("trigger_word") or f"Concept {number}",
+                name=entry.get("trigger_word") or (f"Concept {number}" if number > 1 else "Main"),
                 trigger_word=entry.get("trigger_word") or "",
                 default_caption=entry.get("default_caption") or "",
                 repeats=entry.get("num_repeats"),

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Form
@@ -26,6 +26,7 @@ router = APIRouter(prefix="/data")
 PAGE_SIZE = 240
 _MOST_REPEATS = 10_000
 _Text = Annotated[str, Form()]
+_ConceptField = Annotated[Literal["name", "trigger_word", "default_caption", "repeats", "is_reg"], Form()]
 
 
 class DatasetUpdate(Update):
@@ -165,26 +166,18 @@ def add_concept(state: State) -> DatasetUpdate:
 
 
 @router.post("/concepts/{concept_id}")
-def save_concept(
-    state: State,
-    concept_id: str,
-    name: _Text = "",
-    trigger_word: _Text = "",
-    default_caption: _Text = "",
-    repeats: _Text = "",
-    is_reg: Annotated[bool, Form()] = False,
-) -> DatasetUpdate:
+def save_concept_field(state: State, concept_id: str, field: _ConceptField, value: _Text = "") -> DatasetUpdate:
     concept = _open_concept(state.dataset.record, concept_id)
     if concept.id != concept_id:
         raise JobError("dataset", "This concept has been removed. Reload the page.")
-    count = typed_number(repeats)
-    if count != "" and not (isinstance(count, int) and 1 <= count <= _MOST_REPEATS):
-        raise JobError("dataset", f'"Repeats" must be a whole number from 1 to {_MOST_REPEATS:,}.')
-    state.dataset.save_concept(
-        concept.changed(
-            name=name, trigger_word=trigger_word, default_caption=default_caption, repeats=count or None, is_reg=is_reg
-        )
-    )
+    parsed: Any = value == "true" if field == "is_reg" else value
+    if field == "repeats":
+        parsed = typed_number(value)
+        if parsed == "":
+            parsed = None
+        elif not (isinstance(parsed, int) and 1 <= parsed <= _MOST_REPEATS):
+            raise JobError("dataset", f'"Repeats" must be a whole number from 1 to {_MOST_REPEATS:,}.')
+    state.dataset.save_concept(concept.changed(**{field: parsed}))
     return DatasetUpdate()
 
 

@@ -12,7 +12,7 @@ from lorapod.console.job_view import badge, describe_position, job_fragments
 from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.pages.job_resume import resume_heading
 from lorapod.console.render import Update, html, page
-from lorapod.console.state import State
+from lorapod.console.state import ConsoleState, State
 from lorapod.core.errors import JobError
 from lorapod.core.units import format_usd
 
@@ -30,11 +30,13 @@ def job_page(state: State, job_id: str) -> Response:
 
 @router.get("/jobs/{job_id}/state")
 def job_state(state: State, job_id: str) -> Update:
-    return Update(fragments=_fragments(state.watchers.of(job_id)))
+    return Update(reload=True) if _is_gone(state, job_id) else Update(fragments=_fragments(state.watchers.of(job_id)))
 
 
 @router.get("/jobs/{job_id}/badge")
 def job_badge(state: State, job_id: str) -> Update:
+    if _is_gone(state, job_id):
+        return Update(reload=True)
     return Update(fragments={"job-badge": badge(state.watchers.of(job_id, with_files=False).status)})
 
 
@@ -60,6 +62,15 @@ def running_jobs(state: State, without: str = "") -> Update:
         with contextlib.suppress(JobError):
             bars.append(_bar(state.watchers.of(known.job_id, with_files=False)))
     return Update(fragments={"running": html("job/running", bars=bars, more=len(statuses[_MAX_BARS:])).strip()})
+
+
+def _is_gone(state: ConsoleState, job_id: str) -> bool:
+    """Tell whether the job has been deleted. Its open pages then reload, so that they do not show it as running."""
+    try:
+        state.watchers.job(job_id)
+    except JobError:
+        return True
+    return False
 
 
 def _fragments(watcher: JobWatcher) -> dict[str, str]:

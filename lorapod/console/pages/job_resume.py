@@ -12,6 +12,7 @@ from lorapod.console.job_watcher import JobWatcher
 from lorapod.console.quote import quote_html
 from lorapod.console.render import Update, error_message, html
 from lorapod.console.state import ConsoleState, State, TabId
+from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.typed_values import typed_number
 from lorapod.core.units import format_usd
@@ -74,11 +75,12 @@ def _quote_fragments(state: ConsoleState, tab: str, job: Job, steps_text: str, c
             steps=estimate["steps_total"] if steps else None, max_cost_usd=float(cap) if cap else None
         )
         token = state.resume_offers.show(tab, limits, (job.id, _end_of(status), steps_text, cap_text))
-        quote = quote_html(estimate, _quote_rows(status, estimate, limits))
+        quote = quote_html(estimate, _quote_rows(status, estimate, limits), _cap_warnings(status, estimate, limits))
     if steps is None:  # An empty field is no mistake. The form's heading asks for the steps that a finished job needs.
         problems.pop("steps", None)
+    steps_problem = problems.get("steps", "").replace(param_name("steps"), '"Total steps"')
     return {
-        "resume-steps-error": html("job/field-error", message=problems.get("steps")).strip(),
+        "resume-steps-error": html("job/field-error", message=steps_problem).strip(),
         "resume-cap-error": html("job/field-error", message=problems.get("max_cost_usd")).strip(),
         "resume-quote": html("job/resume-quote", status=status, quote=quote, token=token),
     }
@@ -92,6 +94,13 @@ def _quote_rows(status: Status, estimate: dict[str, Any], limits: ResumeLimits) 
     if cap:
         rows["Cap"] = f"{format_usd(cap)}, of which {format_usd(status.usd or 0)} is already spent"
     return rows
+
+
+def _cap_warnings(status: Status, estimate: dict[str, Any], limits: ResumeLimits) -> list[str]:
+    cap = limits.max_cost_usd or estimate["max_cost_usd"]
+    if cap and (status.usd or 0) + (estimate["usd"] or 0) > cap:
+        return ["The cap is too low for this quote, so the job is likely to save and stop before its end."]
+    return []
 
 
 def _parse_steps(text: str) -> str | None:

@@ -155,4 +155,14 @@ def _summary(offer: Offer, subject: Subject) -> dict[str, str]:
     trigger_word = offer.sent["params"].get("trigger_word")
     if trigger_word:
         rows["Trigger word"] = trigger_word
+    concepts = offer.asked["params"].get("datasets") or []
+    if subject != "demo" and concepts[1:]:
+        rows["Concepts"] = "; ".join(_describe_concept(concept, trigger_word) for concept in concepts)
     return rows | {label: text for label, text in offer_rows(offer).items() if label in _KEPT_ROWS}
+
+
+def _describe_concept(concept: dict[str, Any] | str, jobs_trigger_word: str | None) -> str:
+    options = concept if isinstance(concept, dict) else {}
+    if options.get("is_reg"):
+        return "regularisation"
+    return options.get("trigger_word") or jobs_trigger_word or "no trigger word"

@@ -7,9 +7,8 @@ const POLL_MS = 700
 const data = document.getElementById("data")
 const tiles = document.getElementById("tiles")
 const undoBar = document.getElementById("undo")
-const conceptForm = document.getElementById("concept")
 const shownHtml = new WeakMap()
-const changes = [] // the updates that can be undone, oldest first
+const changes = JSON.parse(sessionStorage.getItem("changes") ?? "[]") // those that can be undone, oldest first
 let latestAskedAt = 0
 let pollTimer = null
 let choices = [] // the [name, value] pairs that have not been sent
@@ -84,6 +83,7 @@ function listPictures() {
 }
 
 function showUndo() {
+  sessionStorage.setItem("changes", JSON.stringify(changes.map(({ changed, undo }) => ({ changed, undo }))))
   undoBar.hidden = !changes.length
   undoBar.firstElementChild.textContent = changes.at(-1)?.changed
 }
@@ -96,11 +96,6 @@ const saveChoices = autosaver(async () => {
   await refresh()
 }, 0)
 
-const saveConcept = autosaver(async () => {
-  apply(await request(conceptForm.getAttribute("action"), new FormData(conceptForm), { keepalive: true }), conceptForm)
-  refresh()
-})
-
 data.addEventListener("change", ({ target }) => {
   if (target.matches("[data-choice]")) {
     choices.push([target.name, target.type === "checkbox" ? target.checked : target.value])
@@ -108,15 +103,11 @@ data.addEventListener("change", ({ target }) => {
   }
   if (target.matches(".tile select")) target.form.requestSubmit()
 })
-conceptForm?.addEventListener("input", saveConcept)
-// The user may have typed before this script arrived.
-if ([...(conceptForm ?? [])].some(input => input.type === "text" && input.value !== input.defaultValue)) saveConcept()
-conceptForm?.addEventListener("submit", event => event.preventDefault())
 
 document.addEventListener("answered", ({ detail: update, target }) => {
+  if (update.redirect || update.reload) return
   if (update.undo) changes.push(update)
   if (update.undo && target.id === "link-form") target.elements.link.value = ""
-  if (update.redirect || update.reload) return
   if (update.removed) tiles.querySelector(`[data-id="${update.removed}"]`)?.remove()
   showUndo()
   refresh()

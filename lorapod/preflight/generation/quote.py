@@ -79,7 +79,7 @@ def quote_generation(
     config = wanted.known_config(weights)
     warnings = [*checked.warnings, *check_headers(model, checked.stacks, files.loras, config)]
     if config is None:
-        warnings.append(f"The base weights are not here, so the quote assumes the size of {model.key}'s own.")
+        warnings.append(f"The base weights are not here, so the quote assumes the size of {model.title}'s own.")
 
     pictures = [each.picture for each in order_pictures(checked, files, Path())]
     workload = generation_workload(model, checked.process, weights, pictures)
