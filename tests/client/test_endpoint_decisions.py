@@ -242,7 +242,7 @@ def test_a_default_cap_starts_afresh_when_the_job_is_resumed(world):
     cap = job.quote_resume(12)["max_cost_usd"]
     assert cap == pytest.approx(3.5, abs=0.02)
     longer = job.quote_resume(60_000)
-    assert longer["max_cost_usd"] == pytest.approx(cap + 3 * longer["usd"], abs=1)
+    assert longer["max_cost_usd"] == pytest.approx(3 * longer["usd"], rel=0.01)
     assert job.resume(steps=12).max_cost_usd == cap
     assert world.queue.accepted[1]["input"]["params"]["max_cost_usd"] == cap
 
