@@ -17,9 +17,9 @@ from lorapod.config.job_file import dump_job, load_job, parse_process, parse_yam
 from lorapod.config.request import Request, parse_request
 from lorapod.config.samples import apply_flags
 from lorapod.config.schema import ProcessConfig, SampleItem
-from lorapod.console.form import parse_number
 from lorapod.core.errors import JobError
 from lorapod.core.settings import Settings
+from lorapod.core.typed_values import typed_number
 
 WORDS = ["no", "on", "Yes", "007", "0500", "1.10", "2.000", "1e5", "1:30", "0x10", "1_000", "2026-01-02", ".inf"]
 MINIMAL = {"model": {"name_or_path": "m", "is_flux": True}, "datasets": [{"folder_path": "d"}]}
@@ -85,7 +85,7 @@ def test_a_fraction_may_have_three_decimals():
         lambda: job_with("n", "train: {lr_scheduler_params: {num_warmup_steps: '2.000'}}"),
         lambda: parse_request({"params": {"steps": "2.000"}}, {}),
         lambda: parse_request({"params": {"max_seconds": " 2.000"}}, {}),
-        lambda: parse_request({"params": {"steps": parse_number("2.000")}}, {}),
+        lambda: parse_request({"params": {"steps": typed_number("2.000")}}, {}),
         lambda: parse_request({}, {"save_every": "2.000"}),
         lambda: parse_request({}, {"config": '{"train": {"steps": 2.000}}'}),
         lambda: parse_generate_request({"params": {"prompts": ["a"], "name": "n", "step": ["2.000"]}}, {}),

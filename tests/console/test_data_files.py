@@ -16,8 +16,8 @@ def test_a_file_that_did_not_arrive_is_named_and_no_name_leaves_the_dataset(stat
     for number in (0, 2):
         tab.post(f"/data/uploads/1-2/{number}", content=picture(number))
 
-    names = json.dumps(["a.png", "lost.png", "../../../../out.png"])
-    report = tab.update("/data/uploads/1-2", names=names)["fragments"]["report"]
+    names = json.dumps(["a.png", "lost.png", "../../../../out.png"]) + " " * 2**21  # as long as a large folder's
+    report = tab.post("/data/uploads/1-2", files={"listing": names.encode()}).json()["fragments"]["report"]
 
     assert "did not arrive" in report.partition("lost.png")[2]
     assert captions(states[-1].dataset) == [("a.png", "")]

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Form, Path, Query, Request
+from fastapi import APIRouter, Form, Path, Query, Request, UploadFile
 from fastapi.responses import FileResponse
-from pydantic import Json
+from pydantic import TypeAdapter
 from starlette.requests import ClientDisconnect
 
 from lorapod.console.dataset.record import FILE_KEY, FIRST_CONCEPT
@@ -40,11 +40,15 @@ def add_files(
     state: State,
     tab: TabId,
     upload_id: _UploadId,
-    names: Annotated[Json[list[str]], Form()],
+    listing: UploadFile,
     role: _Role = "picture",
     concept: _Concept = FIRST_CONCEPT,
 ) -> DatasetUpdate:
-    """Add the files that have been received. `names` has their relative paths, in the order of their numbers."""
+    """Add the files that have been received.
+
+    `listing` is a JSON list of their relative paths, in the order of their numbers. A form's field could not hold it.
+    """
+    names = TypeAdapter(list[str]).validate_json(listing.file.read())
     for_edit = state.drafts.of(tab).kind == "edit"
     with contextlib.closing(state.dataset.incoming(upload_id)) as upload:
         missing = upload.missing(names)

@@ -32,8 +32,11 @@ async function upload(entries, role) {
   text.textContent = "Checking the files"
   bar.remove()
   await saveEdits()
-  const names = JSON.stringify(entries.map(([name]) => name))
-  const update = await request(address, { names, role, concept: data.dataset.concept })
+  const fields = new FormData()
+  fields.set("listing", new Blob([JSON.stringify(entries.map(([name]) => name))]))
+  fields.set("role", role)
+  fields.set("concept", data.dataset.concept)
+  const update = await request(address, fields)
   box.remove()
   if (errors.size) update.error ??= [...errors].join(" ")
   const report = document.getElementById("report")
