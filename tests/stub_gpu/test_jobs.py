@@ -1,5 +1,6 @@
 """Whole jobs on the stub GPU: from a request, through the runpod SDK and the worker, to the last step."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -70,12 +71,18 @@ def write_adapter():
     return "adapter"
 
 
+def previews_out_of_memory(warnings):
+    """Return these warnings by their steps. A plan can leave room for training, and not quite for a preview."""
+    matches = (re.match(r"Preview 1 at step (\d+) failed \(OutOfMemoryError", warning) for warning in warnings)
+    return {int(match[1]): match.string for match in matches if match}
+
+
 def assert_finished(output, model, steps):
     assert (output["status"], output["stop_reason"], output["steps_done"]) == ("success", "completed", steps)
     assert len(output["loras"]) == len(model.experts)
     for lora in output["loras"]:
         assert verified_lora(Path(lora["path"]))
-    assert steps in {sample["step"] for sample in output["samples"]}
+    assert steps in {sample["step"] for sample in output["samples"]} | previews_out_of_memory(output["warnings"]).keys()
     assert all(Path(sample["path"]).is_file() for sample in output["samples"])
 
 
@@ -127,6 +134,7 @@ def test_a_job_finishes_and_then_resumes_with_less_memory(
     assert warnings[0].startswith("Memory ran out")
     # The job continues without CUDA graphs if a leaner plan has no room for them, or if a capture runs out of memory.
     expected = ("Memory ran out", "model.cuda_graphs is not used", "A CUDA graph could not be made")
+    expected += tuple(previews_out_of_memory(warnings).values())
     assert all(warning.startswith(expected) for warning in warnings), warnings
     assert second["plan"]["estimated_peak_bytes"]["training"] < first["plan"]["estimated_peak_bytes"]["training"]
 
