@@ -42,7 +42,7 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
     forward_temporaries = 17.5 * width
     if config.get("zero_cond_t"):
         block = _with_control_modulation(block)
-        forward_temporaries += width
+        forward_temporaries += 2 * width  # traced with three controls, which are most of the tokens
     embedders_and_head = width * (text_width + 3 * width + 400) + 2**20
     biases_and_norms = depth * 31 * width
     return Architecture(
