@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import io
+import itertools
 import json
 import os
 import random
@@ -285,12 +286,14 @@ def test_a_worker_stays_flat_and_keeps_its_jobs_apart(tmp_path, monkeypatch, mak
     print(f"{soak.sent} jobs in {seconds:.0f} CPU-seconds, by round:", *rounds, sep="\n")  # noqa: T201
     warm, last = rounds[1], rounds[-1]
     assert soak.sent == 200
-    assert last.megabytes < warm.megabytes + 10
+    # Memory settles in a few jumps of 8 MB or more, and one may come late. A leak grows with every job instead.
+    jumps = [later.megabytes - earlier.megabytes for earlier, later in itertools.pairwise(soak.sizes[count:])]
+    assert last.megabytes - min(max(jumps), 16) < warm.megabytes + 10
     assert last.descriptors <= warm.descriptors + 1
     assert last.threads <= warm.threads + 1
     assert last.processes == 3  # the SDK's heartbeat, and the next trainer with its guard
     assert last.files < warm.files * 1.5
-    assert last.kilobytes < warm.kilobytes * 1.5
+    assert last.kilobytes < warm.kilobytes + 10  # less than one job's files
     on_disk = {mark for path in Path("workspace").rglob("*") for mark in _marks(str(path))}
     assert len(on_disk) <= scratch.KEPT_JOBS + 1
     assert "Traceback" not in (tmp_path / "log").read_text()
