@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from lorapod.config.schema import DatasetConfig
 from lorapod.console.dataset.record import DatasetFile, DatasetItem
 from lorapod.console.dataset.trained_parts import TrainedPart
-from lorapod.data.walk import repeats_of
+from lorapod.data.walk import repeats_in_folders
 from lorapod.models.sizes import Size
 
 
@@ -39,8 +39,8 @@ class ItemView:
     @property
     def folder_repeats(self) -> int | None:
         layout = self.item.layout
-        folders = self.item.name.split("/")[:-1] if layout.reads_folder_names else []
-        return layout.keys.get("num_repeats") or next(filter(None, map(repeats_of, reversed(folders))), None)
+        from_folders = repeats_in_folders(self.item.name) if layout.reads_folder_names else None
+        return layout.keys.get("num_repeats") or from_folders
 
 
 def still_url(file: DatasetFile, frame: int = 0) -> str:

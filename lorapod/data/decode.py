@@ -14,7 +14,7 @@ from lorapod.data.items import Item, Picture
 from lorapod.data.media import images, video
 from lorapod.data.media.flaws import Flaw
 from lorapod.data.media.unreadable import cause_of
-from lorapod.data.walk import plain_name, repeats_of
+from lorapod.data.walk import plain_name, repeats_in_folders
 from lorapod.data.windows import as_item, cut_clip
 from lorapod.models import Model
 from lorapod.models.spec import Size
@@ -144,15 +144,13 @@ def _item(
     mask: Path | None,
     controls: Mapping[Path, images.PictureProbe],
 ) -> Item:
-    innermost_first = reversed(candidate.name.split("/")[:-1])
-    repeats = next(filter(None, map(repeats_of, innermost_first)), 1)
     return Item(
         name=candidate.name,
         path=candidate.path,
         size=size,
         controls=tuple(Picture(path, controls[path].size) for path in candidate.controls),
         mask=mask,
-        repeats=repeats,
+        repeats=repeats_in_folders(candidate.name) or 1,
     )
 
 

@@ -30,6 +30,12 @@ def repeats_of(folder_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def repeats_in_folders(file_name: str) -> int | None:
+    """Read a file's repeats from the innermost of its folders that names any."""
+    innermost_first = reversed(file_name.split("/")[:-1])
+    return next(filter(None, map(repeats_of, innermost_first)), None)
+
+
 def caption_in(folder_name: str) -> str:
     """Read the caption from a folder's name: kohya's `10_ohwx woman` stands for "ohwx woman". Others have none."""
     return folder_name.partition("_")[2].strip() if repeats_of(folder_name) else ""

@@ -40,9 +40,8 @@ def endpoint_offer(
     services: Services, request: dict[str, Any], out: Path | str | None, id_or_name: str, questions: Questions
 ) -> Offer:
     """Check and quote a job for an endpoint. The quote is for its first pool, and has the range over all of them."""
-    draft = TrainingDraft(
-        services.settings, request, out, {}
-    )  # A mistake in the request is reported before a key is needed.
+    # A mistake in the request is reported before a key is needed.
+    draft = TrainingDraft(services.settings, request, out, {})
     endpoint = find_endpoint(services, id_or_name)
     endpoint_id = endpoint.id if endpoint else id_or_name
     env = endpoint.env if endpoint else {}

@@ -10,6 +10,7 @@ from lorapod.data.origin import SubsetOrigin
 
 Role = Literal["picture", "before", "mask", "caption"]
 FIRST_CONCEPT = "main"
+MOST_REPEATS = 10_000
 FILE_KEY = r"^[0-9a-f]{64}(\.\w+)?$"  # the hash of a file's content, and its suffix
 
 
@@ -66,7 +67,7 @@ class DatasetConcept(ListEntry):
     name: str
     trigger_word: str = ""
     default_caption: str = ""
-    repeats: Annotated[int, Field(ge=1, le=10_000)] | None = None  # None leaves it to the items' layout
+    repeats: Annotated[int, Field(ge=1, le=MOST_REPEATS)] | None = None  # None leaves it to the items' layout
     is_reg: bool = False
 
 

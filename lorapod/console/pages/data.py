@@ -9,7 +9,7 @@ from fastapi import APIRouter, Form
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
-from lorapod.console.dataset.record import DatasetConcept, DatasetRecord
+from lorapod.console.dataset.record import MOST_REPEATS, DatasetConcept, DatasetRecord
 from lorapod.console.dataset_view import ItemView, item_view, still_url
 from lorapod.console.form import LABEL_BY_FIELD
 from lorapod.console.pages.data_captions import caption_status
@@ -24,7 +24,6 @@ from lorapod.models.choice import GOALS
 router = APIRouter(prefix="/data")
 
 PAGE_SIZE = 240
-_MOST_REPEATS = 10_000
 _Text = Annotated[str, Form()]
 _ConceptField = Annotated[Literal["name", "trigger_word", "default_caption", "repeats", "is_reg"], Form()]
 
@@ -175,8 +174,8 @@ def save_concept_field(state: State, concept_id: str, field: _ConceptField, valu
         parsed = typed_number(value)
         if parsed == "":
             parsed = None
-        elif not (isinstance(parsed, int) and 1 <= parsed <= _MOST_REPEATS):
-            raise JobError("dataset", f'"Repeats" must be a whole number from 1 to {_MOST_REPEATS:,}.')
+        elif not (isinstance(parsed, int) and 1 <= parsed <= MOST_REPEATS):
+            raise JobError("dataset", f'"Repeats" must be a whole number from 1 to {MOST_REPEATS:,}.')
     state.dataset.save_concept(concept.changed(**{field: parsed}))
     return DatasetUpdate()
 
