@@ -141,7 +141,7 @@ async def webhook(request: Request, secret: str = "") -> None:
         return
     customer = status.metadata["customer"]
     if status.action == "generate" and await training_status(job_name(customer)) is None:
-        await delete(customer)  # The customer was deleted while this picture was being made.
+        await delete(customer)  # The customer was deleted meanwhile, and a lost worker may have left a picture.
     else:
         notify(customer, describe(status))
 

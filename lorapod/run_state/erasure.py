@@ -2,6 +2,10 @@
 
 A worker may still be training the job. So the deletion first claims the name, as a later attempt would, and waits until
 the workers have stopped. If one never answers, the claim stays, so that it cannot upload when it comes back.
+
+A `generate` request may also be storing pictures under the name. It looks for the job's records after its last upload,
+and deletes its pictures if they have gone. The deletion lists the pictures again after the records have gone. So one of
+the two always finds them.
 """
 
 import asyncio
@@ -14,6 +18,7 @@ from pathlib import Path
 from lorapod.core.results import Result
 from lorapod.core.units import format_count
 from lorapod.formats import records
+from lorapod.formats.generated_folder import JOB_PREFIX
 from lorapod.formats.job_keys import job_keys
 from lorapod.formats.output_folder import OutputFolder
 from lorapod.formats.records import ATTEMPT_PREFIX, DELETED, RESUME_FOLDER, StoredAttempt
@@ -70,6 +75,8 @@ async def erase_job(store: StoreClient, name: str, dead_job_ids: Collection[str]
     last_keys = [key for key in keys if key.startswith(f"{RESUME_FOLDER}/")]
     erased.add(await erase_keys(store, {key: sizes[key] for key in keys if key not in last_keys}))
     erased.add(await erase_keys(store, {key: sizes[key] for key in last_keys}))
+    if keys:
+        erased.add(await _erase_late_pictures(store, name))
     if claim and is_quiet:
         await store.erase([claim.key])
     elif claim:
@@ -85,6 +92,11 @@ async def erase_keys(store: StoreClient, sizes: Mapping[str, int]) -> Erased:
     if not sizes:
         return Erased()
     return Erased(len(sizes), sum(sizes.values()), await store.erase(list(sizes)))
+
+
+async def _erase_late_pictures(store: StoreClient, name: str) -> Erased:
+    sizes = await store.inventory(JOB_PREFIX)
+    return await erase_keys(store, {key: sizes[key] for key in job_keys(name, sizes)})
 
 
 async def _read_attempts(store: StoreClient) -> list[StoredAttempt]:

@@ -44,10 +44,7 @@ class TrainedJob:
 
 async def find_job(store: StoreReader, name: str) -> TrainedJob:
     """Find the job that owns a name, for a caller who has nothing but the name. Raise if it has saved no LoRA."""
-    keys = await store.keys(f"{records.ATTEMPT_PREFIX}*")
-    files = await store.read([*keys, records.RESULT_KEY])
-    attempts = [attempt for key in keys if (attempt := records.parse_record(StoredAttempt, key, files))]
-    result = records.parse_record(StoredResult, records.RESULT_KEY, files)
+    attempts, result = await _read_records(store)
     owner = max((attempt for attempt in attempts if attempt.claim), key=lambda each: each.rank, default=result)
     if owner is None:
         raise JobError("invalid_request", f"There is no job at {store.job_url}. Check its name and its store.")
@@ -55,6 +52,19 @@ async def find_job(store: StoreReader, name: str) -> TrainedJob:
     saves = await find_saves(store, own_records)
     saves.loras_at(None)  # raises if there are none
     return TrainedJob(saves, await read_settings(store, own_records))
+
+
+async def is_job_deleted(store: StoreReader) -> bool:
+    """Tell whether a job that was found in the store has lost all its records since."""
+    attempts, result = await _read_records(store)
+    return result is None and all(attempt.ended == records.DELETED for attempt in attempts)
+
+
+async def _read_records(store: StoreReader) -> tuple[list[StoredAttempt], StoredResult | None]:
+    keys = await store.keys(f"{records.ATTEMPT_PREFIX}*")
+    files = await store.read([*keys, records.RESULT_KEY])
+    attempts = [attempt for key in keys if (attempt := records.parse_record(StoredAttempt, key, files))]
+    return attempts, records.parse_record(StoredResult, records.RESULT_KEY, files)
 
 
 async def find_saves(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from lorapod.formats.records import RESULT_KEY
 from lorapod.formats.request_digest import PROGRESS_KEY
 from lorapod.preflight.generation.pictures import OrderedPicture
 from lorapod.report.contact_sheet import Cell, contact_sheet, read_tile
+from lorapod.run_state.erasure import erase_keys
+from lorapod.run_state.trained_job import is_job_deleted
 from lorapod.worker.generate.session import GenerateSession
 
 _MAX_TEXT_LENGTH = 2000  # of a prompt in the result, which repeats it for each picture
@@ -132,6 +135,19 @@ class Delivery:
                 )
         except (JobError, StoppedError, OSError) as error:
             session.progress.warn(f"The result is not in the store. {str(error) or 'There was no time left.'}")
+
+    async def discard_if_job_is_deleted(self) -> None:
+        """Delete the request's files and raise, if their job was deleted meanwhile. Call this after the last upload."""
+        if self.folder is None or self._store.failure:
+            return
+        try:
+            is_deleted = await run_until_stopped(self._session.context.deadline.has_passed, is_job_deleted(self._store))
+        except (JobError, StoppedError):  # The pictures are stored, so a failure to look does not fail the request.
+            return
+        if is_deleted:
+            await erase_keys(self._store, await self._store.inventory(self._session.folder.prefix))
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise JobError("conflict", f"{self._store.job_url} was deleted while its pictures were generated.")
 
     async def _deliver_all(self) -> None:
         session = self._session

@@ -75,9 +75,13 @@ async def _generate(request: GenerateRequest, context: Context) -> Result:
                 await _run_stages(session, request, delivery)
         with _collecting(failures):
             await delivery.finish()
-        if failures:
-            raise await _store_failure(delivery, failures[0])
-        await delivery.store_result({"status": "success"} | _result(session, delivery))
+        error = await _store_failure(delivery, failures[0]) if failures else None
+        if error is None:
+            await delivery.store_result({"status": "success"} | _result(session, delivery))
+        if params.name in params.job_names:
+            await delivery.discard_if_job_is_deleted()
+        if error:
+            raise error
         return _result(session, delivery)
 
 

@@ -36,7 +36,7 @@ class RunPod(Server):
         self.catalog, self.volumes, self.sold_out = bodies.catalog(), {"vol1": "EU-RO-1"}, set()
         self.only_in = {}  # GPU id -> the data centres that have it. Any other GPU is in all of them.
         self.has_balance = True
-        self.has_workers = True  # If it is False, no process is started for an endpoint or a pod.
+        self.has_workers = True  # If it is False, no process is started, and an idle worker is given no job.
         self.markup, self.pod_key_may = 1, {"GET", "POST", "DELETE"}
         self.endpoints, self.pods, self.machines = {}, {}, []  # removed pods stay here, as TERMINATED
         self.calls, self._faults, self._ids = [], [], itertools.count(1)
@@ -110,7 +110,7 @@ class RunPod(Server):
     def _for_worker(self, endpoint, path, body):
         match path:
             case ["job-take", worker]:
-                return endpoint.take(worker)
+                return endpoint.take(worker) if self.has_workers else None
             case ["job-stop", worker]:
                 return endpoint.stops(worker)
             case ["job-done", _, job]:

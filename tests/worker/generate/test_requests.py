@@ -12,6 +12,7 @@ import pytest
 import requests
 from PIL import Image
 
+import rp_handler
 from lorapod.demo import MODEL as TOY
 from lorapod.formats.generated_folder import SHARED_NAME, GeneratedFolder
 from lorapod.formats.request_digest import request_digest
@@ -19,6 +20,7 @@ from lorapod.hardware.nvml import GIB
 from lorapod.models import MODELS
 from lorapod.worker import kept_store
 from lorapod.worker.deadline import Deadline
+from lorapod.worker.dispatch import Worker
 from tests.support import eventually, weights
 from tests.support.generation import random_lora
 from tests.support.handler import alive
@@ -93,6 +95,30 @@ def test_a_job_of_the_first_release_gives_its_lora_and_its_settings(worker, task
     first, second = (task["pictures"][0]["loras"][-1]["files"]["transformer"] for task in tasks())
     assert first == second  # it was not downloaded again
     assert Path(first).read_bytes() == before["finished.safetensors"]
+
+
+@pytest.mark.parametrize("then", ["pass", "fail('trainer')"])
+@pytest.mark.parametrize("kind", ["folder", "s3", pytest.param("hf", marks=pytest.mark.long)])
+def test_no_picture_stays_of_a_job_that_is_deleted_meanwhile(worker, tasks, stored_jobs, kind, then):
+    store = stored_jobs(kind)
+    waits = f"while not Path('deleted').exists(): time.sleep(0.02)\n{then}"
+    request = worker.request(name="finished", store=store.url, prompts=["a", {"prompt": "b", "neg": waits}])
+
+    async def delete_between_the_pictures():
+        generating = asyncio.create_task(worker.handle(request))
+        while not any(update.get("images_done") for update in worker.updates):
+            await asyncio.sleep(0.02)
+        deletion = {"action": "delete", "params": {"name": "finished", "store": store.url}}
+        assert (await Worker(rp_handler.ACTIONS).handle({"id": "other", "input": deletion}))["deleted_files"]
+        Path("deleted").touch()
+        return await generating
+
+    result = worker.runner.run(delete_between_the_pictures())
+    assert (result["code"], "was deleted" in result["error"]) == ("conflict", True)
+    prefix = GeneratedFolder.of("finished", request_digest(request), "job-1").prefix
+    names = [Path(picture["path"]).name for picture in tasks()[0]["pictures"]] + ["sheet.jpg", "result.json"]
+    assert [name for name in names if store.read(prefix + name, "finished")] == []
+    assert [path for path in workspace_files() if path.suffix != ".safetensors"] == []
 
 
 @pytest.mark.parametrize("job", [{"name": "toy"}, {"loras": [{"name": "toy"}]}])

@@ -13,6 +13,7 @@ import rp_handler
 from lorapod.client.job_store import JobStore
 from lorapod.client.store_access import StoreAccess
 from lorapod.formats.records import StoredAttempt
+from lorapod.stores.client import StoreClient
 from lorapod.worker.dispatch import Worker
 from tests.support import ROOT
 from tests.support.handler import send
@@ -58,6 +59,20 @@ def test_a_released_job_goes_and_its_neighbours_and_the_users_files_stay(folder)
     assert "4 files" in result["warnings"][0]
     assert {name: folder.files(name) for name in neighbours} == neighbours
     assert delete(folder)["deleted_files"] == 0
+
+
+def test_a_picture_that_arrives_while_the_records_are_still_there_goes_too(folder, monkeypatch):
+    released_job(folder)
+    erase = StoreClient.erase
+
+    async def erase_after_an_upload(store, keys):
+        if any(key.startswith("resume/") for key in keys):
+            folder.write("generated/0123abcd-0123456789ab/1.png", b"picture", "finished")
+        return await erase(store, keys)
+
+    monkeypatch.setattr(StoreClient, "erase", erase_after_an_upload)
+    assert delete(folder)["warnings"] == []
+    assert files_under(folder.folder) == []
 
 
 def test_a_folder_that_is_no_job_stays(folder):
