@@ -11,7 +11,7 @@ from lorapod.config.schema import DatasetConfig
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.form import SettingsForm
 from lorapod.console.form_checks import NO_ENDPOINT, CheckedForm, check_form, parse_params
-from lorapod.console.setting_rows import JOB_OWN_PARAMS, describe_changes
+from lorapod.console.setting_text import JOB_OWN_PARAMS, describe_changes
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.validation import as_list
 from lorapod.models import MODELS, Model

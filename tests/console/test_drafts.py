@@ -13,7 +13,6 @@ from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.draft import Draft
 from lorapod.console.drafts import MAX_DRAFTS, Drafts
 from lorapod.console.request_text import as_curl, as_yaml
-from lorapod.console.setting_rows import setting_rows
 from lorapod.core import advice
 from tests.support.media import clip, photo
 
@@ -200,7 +199,7 @@ def test_no_secret_is_copied_or_stored(dataset):
     request = drafts.of("a").request(dataset)
 
     assert request["params"]["model_path"] == SIGNED_LINK
-    texts = [Path("desk.json").read_text(), as_yaml(request, {}), as_curl(request, "", None), setting_rows(request)]
+    texts = [Path("desk.json").read_text(), as_yaml(request, {}), as_curl(request, "", None)]
     for text in map(str, texts):
         assert (TOKEN in text, "c0ffee" in text, "?style=oil" in text) == (False, False, True)
     assert Drafts(Path("desk.json")).of("a").problems().keys() == {"sample_prompts", "more"}
@@ -268,13 +267,6 @@ def test_a_job_keeps_the_gpus_that_were_asked_for_and_is_the_same_job_on_others(
     for pod, offer in offers.items():
         assert Draft.from_job(job_of(offer.asked), Draft())[0].target() == {"pod": pod}
     assert offers["auto"].digest == offers["H100"].digest
-
-
-def test_a_requests_rows_have_the_models_defaults():
-    rows = dict(setting_rows({"model": "flux_dev", "params": {"name": "n", "steps": 7, "save_every": 2}}))
-
-    assert rows.items() >= {"Model": "FLUX.1 [dev]", "Steps": "7", "Seed": "42", "save_every": "2"}.items()
-    assert not rows.keys() & {"Name", "Frames from each clip"}
 
 
 def test_a_value_that_is_set_twice_or_a_store_that_is_no_address_is_marked():

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import os
 import shutil
 import threading
@@ -15,7 +16,7 @@ from typing import Any
 from lorapod.console.dataset.file_store import DatasetFiles
 from lorapod.console.dataset.record import DatasetConcept, DatasetFile, DatasetItem, DatasetRecord
 from lorapod.core.file_names import path_below
-from lorapod.core.files import retry_while_in_use
+from lorapod.core.files import atomic_write, retry_while_in_use
 from lorapod.core.redact import map_leaves
 from lorapod.data import origin, pack_note
 from lorapod.data.origin import SubsetOrigin
@@ -24,6 +25,7 @@ from lorapod.run_state.fingerprint import digest
 
 _UNUSED_SECONDS = 15 * 60  # time for a job that is being started to get its record
 _USED_MARK = ".used"  # in a snapshot that a job has had
+_CONCEPT_NAMES = ".concepts.json"  # in a snapshot, because a request has no place for them
 _MAX_STEM_BYTES = 200  # This leaves room for the suffixes in a file's name.
 
 
@@ -34,6 +36,7 @@ class SnapshotPlan:
     files: dict[str, DatasetFile | bytes] = field(default_factory=dict)
     entries: list[dict[str, Any]] = field(default_factory=list)  # as in the `datasets` param
     item_ids: list[dict[str, str]] = field(default_factory=list)  # for each entry, by the names that a job sees
+    concept_names: dict[str, str] = field(default_factory=dict)  # by the path of each entry
 
 
 def plan_snapshot(record: DatasetRecord, *, with_controls: bool) -> SnapshotPlan:
@@ -83,6 +86,7 @@ def _add_dataset(plan: SnapshotPlan, concept: DatasetConcept, items: list[Datase
     options = concept.model_dump(exclude={"id", "name"})
     plan.entries.append(entry | {key: value for key, value in options.items() if value})
     plan.item_ids.append(names)
+    plan.concept_names[entry["path"]] = concept.name
 
 
 def _distinct_stems(items: list[DatasetItem]) -> Iterator[str]:
@@ -99,6 +103,14 @@ def _distinct_stems(items: list[DatasetItem]) -> Iterator[str]:
                 break
 
 
+def concept_name(dataset_folder: Path) -> str | None:
+    """Return the name that the user gave to a snapshot's dataset, or None for any other folder."""
+    try:
+        return json.loads((dataset_folder.parent / _CONCEPT_NAMES).read_bytes()).get(dataset_folder.name)
+    except (OSError, ValueError):
+        return None
+
+
 class DatasetSnapshots:
     def __init__(self, folder: Path, files: DatasetFiles) -> None:
         self._folder = folder
@@ -112,6 +124,7 @@ class DatasetSnapshots:
         with self._lock:
             if not root.exists():
                 self._write(plan, root)
+            atomic_write(root / _CONCEPT_NAMES, json.dumps(plan.concept_names).encode())
             (root / _USED_MARK).unlink(missing_ok=True)
             os.utime(root)
         entries = [_with_full_paths(entry, root) for entry in plan.entries]

@@ -14,6 +14,7 @@ from lorapod.console.dataset.file_store import DatasetFiles
 from lorapod.console.dataset.reading import CAPTION_SUFFIXES, ReadUpload, UploadReader
 from lorapod.console.dataset.record import FIRST_CONCEPT, DatasetConcept, Role
 from lorapod.console.dataset.report import FileFate, ReportLine
+from lorapod.console.dataset.snapshots import concept_name
 from lorapod.core.errors import JobError
 from lorapod.core.limits import DatasetBudget
 from lorapod.core.settings import Settings
@@ -94,8 +95,9 @@ class SourceReader:
             entries[0]["folder_path"] = str(folder.root)
         concepts = []
         for number, entry in enumerate(entries, 1):
+            given_name = concept_name(Path(entry.get("folder_path") or ""))
             concept = DatasetConcept(
-                name=entry.get("trigger_word") or (f"Concept {number}" if number > 1 else "Main"),
+                name=given_name or entry.get("trigger_word") or (f"Concept {number}" if number > 1 else "Main"),
                 trigger_word=entry.get("trigger_word") or "",
                 default_caption=entry.get("default_caption") or "",
                 repeats=entry.get("num_repeats"),

@@ -10,7 +10,7 @@ from lorapod.console.form import LABEL_BY_FIELD, PLACES
 from lorapod.console.lora_uploads import keep_loras
 from lorapod.console.render import Update, error_message, html, page
 from lorapod.console.request_text import as_curl, as_yaml
-from lorapod.console.setting_rows import as_text, default_params
+from lorapod.console.setting_text import as_text, default_params
 from lorapod.console.state import ConsoleState, State, TabId
 from lorapod.core.errors import JobError
 from lorapod.core.redact import Redactor

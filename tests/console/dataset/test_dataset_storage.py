@@ -99,6 +99,9 @@ def test_concepts_become_datasets(dataset):
     assert items_of(job) == [("a.png", "", 1, False), ("b.png", "", 2, False)]
     assert job.datasets[1].settings.trigger_word == "b0b"
 
+    dataset.replace_with(dataset.source_params(with_controls=False), None, None)
+    assert [(each.name, each.trigger_word) for each in dataset.record.concepts] == [("Main", ""), ("Bob", "b0b")]
+
 
 def test_a_snapshot_outlasts_edits_and_restarts_and_goes_with_its_job(dataset):
     upload(dataset, {"a.png": picture(1)})

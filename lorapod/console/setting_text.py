@@ -1,4 +1,4 @@
-"""Settings as a person reads them: a request's as rows, and the differences between two forms."""
+"""Settings as a person reads them: a model's defaults, and the differences between two forms."""
 
 import contextlib
 import json
@@ -8,7 +8,6 @@ from lorapod.config.presets import preset_defaults
 from lorapod.console.form import LABEL_BY_FIELD, PLACES, SettingsForm
 from lorapod.core.advice import LABEL_BY_PARAM
 from lorapod.core.errors import JobError
-from lorapod.core.redact import Redactor
 from lorapod.models import MODELS, Model
 from lorapod.run_state.fingerprint import DEFAULT_SEED
 
@@ -17,7 +16,6 @@ JOB_OWN_PARAMS = (
     *("name", "output_path", "model", "metadata"),
     *("dataset_path", "dataset_files", "datasets", "control_path", "mask_path"),
 )
-_SWITCHES = {"network_type": {"lokr": True, "lora": False}, "caption": {"missing": True, "files": False}}
 _EMPTY_MEANS = {
     "max_cost_usd": "automatic",
     "pod": "auto",
@@ -31,20 +29,6 @@ def default_params(model: Model) -> dict[str, Any]:
     if model.kind != "video":
         del defaults["num_frames"]
     return {param: value for param, value in defaults.items() if param in LABEL_BY_PARAM}
-
-
-def setting_rows(request: dict[str, Any]) -> list[tuple[str, str]]:
-    """List a training request's settings as labels and texts, with the model's defaults and without secrets."""
-    params = {key: value for key, value in (request.get("params") or {}).items() if value is not None}
-    model = MODELS.get(request.get("model") or params.get("model") or "")
-    values = {key: value for key, value in params.items() if key not in JOB_OWN_PARAMS}
-    values |= {f"runpod.{key}": value for key, value in (request.get("runpod") or {}).items() if key != "env"}
-    if model:
-        values = {"model": model.title} | default_params(model) | values
-    for param, switch in _SWITCHES.items():
-        if isinstance(values.get(param), str):
-            values[param] = switch.get(values[param], values[param])
-    return [(LABEL_BY_PARAM.get(key, key), as_text(value)) for key, value in Redactor().settings(values).items()]
 
 
 def describe_changes(old: SettingsForm, new: SettingsForm, ignored: set[str]) -> list[str]:
