@@ -63,8 +63,11 @@ class OwnFiles:
         return self.owns_folder or (is_alone and any(attempt.ended for attempt in self.all_attempts))
 
     def newest_save(self) -> StoredSave | None:
-        """Return the save with the most steps, including one that a pod has recovered from its volume."""
-        saves = [attempt.save and self._with_current_choice(attempt.save) for attempt in self.claims]
+        """Return the save with the most steps, including one that a pod has recovered from its volume.
+
+        If several attempts have saved that step, the latest has overwritten the files of the others.
+        """
+        saves = [attempt.save and self._with_current_choice(attempt.save) for attempt in reversed(self.claims)]
         saves += [run.recovered for run in self._record.runs]
         return max(filter(None, saves), key=lambda save: (save.step, save.final), default=None)
 
@@ -82,6 +85,18 @@ class OwnFiles:
             is_newer = save.step > step or save != attempt.save  # A worker that resumes may write the same step again.
             if is_newer and self._store.holds(save.loras + save.picks):
                 return self._with_current_choice(save)
+        return None
+
+    def save_that_overwrote(self, result: Result) -> StoredSave | None:
+        """Return the save of an attempt that has trained the result's step again, if the store now holds its files."""
+        checksums = {lora["file"]: lora["sha256"] for lora in result.get("last_loras") or result["loras"]}
+        for attempt in reversed(self.claims):
+            save = attempt.save
+            if save is None or save.step != result["steps_done"]:
+                continue
+            differs = any(checksums.get(lora.file, lora.sha256) != lora.sha256 for lora in save.loras)
+            is_stored = differs and self._store.holds(save.loras + save.picks)
+            return self._with_current_choice(save) if is_stored else None
         return None
 
     def result(self) -> Result | None:
@@ -122,8 +137,10 @@ class OwnFiles:
 def newest_result(record: JobRecord, own_files: OwnFiles, store: JobStore) -> Result:
     """Return the result that has the job's newest LoRAs."""
     result = _newest_recorded_result(record, own_files, store)
-    final_save = None if result["finished"] else own_files.final_save_after(result["steps_done"])
-    return result_from_save(record, final_save) if final_save else result
+    if result["finished"]:
+        return result
+    later_save = own_files.final_save_after(result["steps_done"]) or own_files.save_that_overwrote(result)
+    return result_from_save(record, later_save) if later_save else result
 
 
 def _newest_recorded_result(record: JobRecord, own_files: OwnFiles, store: JobStore) -> Result:

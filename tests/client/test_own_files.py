@@ -166,3 +166,18 @@ def test_a_final_lora_is_fetched_if_a_lost_worker_has_written_it_again(world):
     job.cancel(force=True)
 
     assert Path(job.fetch()["loras"][0]["path"]).read_bytes() == content
+
+
+@pytest.mark.parametrize(("step", "stop_reason"), [(6, None), (4, None), (4, "deadline")])
+def test_a_step_that_two_workers_have_saved_is_fetched_as_the_later_one_wrote_it(world, step, stop_reason):
+    """The second worker found no checkpoint of that step, and two runs on a GPU never give the same bytes."""
+    job = world.submit("endpoint")
+    world.store.save("job1", step, data="written again")
+    (second_try,) = world.store.attempts()
+    content = world.store.files[f"n_{step}.safetensors"]
+    world.store.save("job1", step, stop_reason=stop_reason)
+    world.store.files[f"n_{step}.safetensors"] = content
+    world.store.record_attempt("second try", save=second_try.save)
+    job.cancel(force=True)
+
+    assert Path(job.fetch()["loras"][0]["path"]).read_bytes() == content
