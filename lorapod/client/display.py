@@ -16,7 +16,7 @@ _QUOTE_BASES = {"arithmetic": "calculated, not measured", "measurement": "from e
 _PHASE_LABELS = {
     "store": "Opening the store",
     "dataset": "Checking the dataset",
-    "weights": "Downloading the model",
+    "weights": "Getting the model",
     "installing": "Installing the trainer",
     "captioning": "Writing captions",
     "restoring": "Looking for a checkpoint",

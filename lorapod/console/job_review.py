@@ -82,7 +82,8 @@ def review_job(client: Client, inputs: JobInputs, *, may_repeat: bool) -> JobRev
             if inputs.name and isinstance(error, JobError) and error.code == "conflict":
                 return JobReview(taken_name=TakenName(inputs.name, earlier.free_name(inputs.name), None))
             failure = failed_check(error)
-            if not any(check.state == "failed" and check.text == failure.text for check in review.checks):
+            failed = [check for check in review.checks if check.state == "failed"]
+            if not any(failure.name == check.name or failure.text == check.text for check in failed):
                 review.checks.append(failure)
         review.others = others.result()
 

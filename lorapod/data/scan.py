@@ -105,7 +105,8 @@ def _raise_together(
     """
     sentences = []
     if skippable:
-        sentences.append(f"{format_count(skippable, 'file')} cannot be trained. Fix them, or {Advice.SKIP_BAD_FILES}.")
+        files = format_count(skippable, "file")
+        sentences.append(f"{files} cannot be trained. Fix such files, or {Advice.SKIP_BAD_FILES}.")
     for index, error in errors:
         # Two datasets may have files of the same name.
         sentences.append(f"In dataset {index + 1}: {error}" if has_several_sources and error.files else str(error))

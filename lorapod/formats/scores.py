@@ -114,7 +114,10 @@ def advice(rounds: Sequence[Scores], last_step: int) -> str:
     if latest.is_memorising:
         return "Use the latest save, and train no further, because the LoRA has begun to memorise your pictures."
     if rounds[0].step == 0 and latest.likeness < rounds[0].likeness + _LEARNED:
-        return "The likeness has hardly risen so far, so compare the previews yourself, and train longer if it is weak."
+        return (
+            "Compare the previews yourself, and train longer if they are weak: the likeness score has hardly risen, "
+            "but it cannot see every subject."
+        )
     if not has_levelled_off(rounds):
         return "Use the latest save: the likeness is still rising, so more steps may improve it."
     if (latest.drift or 0) >= HIGH_DRIFT:

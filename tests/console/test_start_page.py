@@ -148,6 +148,12 @@ def test_a_running_job_is_found_under_any_name_or_cap_and_after_a_restart(laptop
     assert len(laptop.endpoint.accepted) == 1
 
 
+def test_a_missing_gpu_is_one_line_of_the_checklist(laptop, states, tab):
+    choose(states, more="", **HERE)
+    html = checklist(tab)
+    assert (html.count("<b>GPU</b>"), "This computer has no GPU" in html, "model_path" in html) == (1, True, False)
+
+
 def test_a_quote_that_is_no_longer_true_starts_nothing(laptop, states, tab, monkeypatch):
     choose(states, **ON_ENDPOINT)
     assert_renewed(press_start(tab, "from before a restart"))

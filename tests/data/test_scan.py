@@ -114,7 +114,7 @@ def test_every_problem_is_named_in_one_message_and_bad_files_can_be_skipped():
     (DATA / "broken.png").symlink_to("nowhere")
     error = error_of("wan21_1b", dataset_path="data", num_frames=9, mask_path="no-masks")
     for problem in (
-        "8 files cannot be trained. Fix them, or set skip_bad_files",
+        "8 files cannot be trained. Fix such files, or set skip_bad_files",
         "no-masks does not exist",
         "binary.txt, that is not text",
         "long.txt, that is over the limit of 64 KB",
