@@ -50,6 +50,7 @@ from tests.support.generation import picture_of, random_lora
 
 RAM_OF_GPU = {"H100": 125 * GIB, "RTX 4090": 46 * GIB}
 WARM_REQUESTS = 9
+WARM_TARGET = 1.2  # the time of a request, divided by that of its sampling
 
 
 def compare_memory(model: Model, gpu: str) -> bool:
@@ -153,8 +154,11 @@ def _place_encoders(encoders: list[Any], placement: Placement, trace: Trace) -> 
             trace.hold(weight)
 
 
-async def time_warm_requests() -> None:
-    """Print the median time of requests through the handler, each with another LoRA, against their sampling."""
+async def time_warm_requests() -> list[float]:
+    """Print the median time of requests through the handler, each with another LoRA, against their sampling.
+
+    Return the ratios.
+    """
     worker = Worker({"generate": actions.generate})
     toy = {"model_path": str(TOY), "width": 64, "height": 64, "config": {"train": {"dtype": "fp32"}}, "store": "store"}
 
@@ -169,6 +173,7 @@ async def time_warm_requests() -> None:
     cold, _ = await send(0)
     print(f"The first request took {cold:.1f} s.")
     numbers = itertools.count(1)
+    ratios = []
     for param, pictures in itertools.product(("loras", "name"), (1, 4)):
         rows = []
         for number in itertools.islice(numbers, WARM_REQUESTS):
@@ -178,7 +183,9 @@ async def time_warm_requests() -> None:
         request, sampling = (1000 * statistics.median(column) for column in zip(*rows, strict=True))
         ratio = statistics.median(seconds / sampled for seconds, sampled in rows)
         print(f"By {param}, {pictures} picture(s): {request:.0f} ms, {ratio:.2f} times the {sampling:.0f} ms sampled.")
+        ratios.append(ratio)
     worker.close()
+    return ratios
 
 
 def _store_job(name: str, lora: Path) -> str:
@@ -209,8 +216,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             os.environ["LORAPOD_WORKSPACE"] = folder
             logging.getLogger("lorapod").addHandler(logging.NullHandler())
-            asyncio.run(time_warm_requests())
-        return 0
+            ratios = asyncio.run(time_warm_requests())
+        return int(max(ratios) > WARM_TARGET)
     results = [compare_memory(MODELS[key], gpu) for key in args.model or MODELS for gpu in RAM_OF_GPU]
     return int(not all(results))
 
