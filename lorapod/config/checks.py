@@ -12,7 +12,6 @@ from lorapod.config.supported_models import model_of_variant, models_of_arch, re
 from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError, join_problems
 from lorapod.core.hub_files import hub_file_of
-from lorapod.core.units import format_count
 from lorapod.models import DISTILLED, RECOVERY, Expert, Model, stock_model
 from lorapod.models.upstream import FINE_TUNE_VARIANTS
 
@@ -228,7 +227,7 @@ def _expert_warnings(model: Model, base: ModelConfig) -> Iterator[str]:
 def _schedule_warnings(model: Model, process: ProcessConfig) -> Iterator[str]:
     turns = expert_turns(model, process)
     if len(turns.experts) > 1 and turns.length < process.train.switch_boundary_every:
-        yield f"Each expert's turn was shortened to {format_count(turns.length, 'step')}, so that both are trained."
+        yield f"The number of batches in each expert's turn was lowered to {turns.length}, so that both are trained."
     every = validation_every(process, len(turns.experts))
     if process.validation and every > process.validation.every:
         yield f"validation.every was raised to {every}, so that the whole LoRA is updated between validations."

@@ -148,4 +148,4 @@ def test_contradictions():
 def test_a_short_job_still_reaches_both_experts():
     short = process({"train.steps": 3, "train.switch_boundary_every": 10})
     assert [expert_turns(MODELS["wan22_14b"], short).at(n).name[0] for n in range(6)] == list("hhhlll")
-    assert "shortened to 3 steps" in check_fit(MODELS["wan22_14b"], short)[0]
+    assert "lowered to 3" in check_fit(MODELS["wan22_14b"], short)[0]
