@@ -105,8 +105,8 @@ def _raise_together(
     """
     sentences = []
     if skippable:
-        files = format_count(skippable, "file")
-        sentences.append(f"{files} cannot be trained. Fix such files, or {Advice.SKIP_BAD_FILES}.")
+        count = format_count(skippable, "file")
+        sentences.append(f"{count} cannot be trained. Fix such files, or {Advice.SKIP_BAD_FILES}.")
     for index, error in errors:
         # Two datasets may have files of the same name.
         sentences.append(f"In dataset {index + 1}: {error}" if has_several_sources and error.files else str(error))
