@@ -1,6 +1,8 @@
 """Running a worker on quick_run.py, the stand-in for lorapod's trainer."""
 
+import contextlib
 import functools
+import json
 import os
 import shutil
 import socket
@@ -32,6 +34,17 @@ def held_at(step, gate="go"):
     """Return code for EACH_STEP that holds the trainer at `step` until the file `gate` exists, or it is stopped."""
     path = Path(gate).absolute()
     return f"while step == {step} and not stops and not Path({str(path)!r}).exists(): time.sleep(0.01)"
+
+
+def forked_trainers_environment(pid):
+    """Return the environment of a trainer that quick_server.py has forked, or None if `pid` is not such a trainer.
+
+    The system shows the server's environment for it.
+    """
+    if _server_address.cache_info().currsize:
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads(Path(_server_address()).with_name(f"{pid}.json").read_text())
+    return None
 
 
 @functools.cache

@@ -17,6 +17,8 @@ import socket
 import sys
 from pathlib import Path
 
+from lorapod.core.files import atomic_write
+
 SUPPORT = Path(__file__).parent
 PRELOADED = (
     "safetensors.numpy",
@@ -54,6 +56,11 @@ def read_launch(connection):
     return pipes, json.loads(line)
 
 
+def environment_file(connection, pid):
+    """Return the file in which the tests look up the environment of a running trainer."""
+    return Path(connection.getsockname()).with_name(f"{pid}.json")
+
+
 def watch_trainer(pid, connection, lifeline):
     """Send the trainer SIGTERM for each byte from the launcher, and SIGKILL if the launcher dies. Report its end."""
     while lifeline not in select.select([connection, lifeline], [], [])[0]:
@@ -62,6 +69,7 @@ def watch_trainer(pid, connection, lifeline):
             break
         os.kill(pid, signal.SIGTERM)
     _, status = os.waitpid(pid, 0)
+    environment_file(connection, pid).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         connection.sendall(f"{os.waitstatus_to_exitcode(status)}\n".encode())
 
@@ -92,6 +100,7 @@ def main():
     lifeline, trainers_end = os.pipe()  # it closes when the trainer exits
     pid = os.fork()
     if pid == 0:
+        atomic_write(environment_file(connection, os.getpid()), json.dumps(launch["environment"]).encode())
         connection.close()
         run_trainer(pipes, launch)
         return

@@ -11,21 +11,27 @@ from datetime import UTC, datetime
 import psutil
 
 from tests.support import ROOT
+from tests.support.quick import forked_trainers_environment
 
 IMAGE = "registry.example/lorapod:1"  # any other cannot be pulled, except the stock image
 
 
 def kill_all_with(name, value):
-    """Kill every other process that has this variable and value in its environment, whatever its session."""
+    """Kill every other process that has this variable and value in its environment, whatever its session.
+
+    All of them are suspended first. As in a power cut, none can then react to the end of another.
+    """
 
     def is_marked(process):
         with contextlib.suppress(psutil.Error):
-            return process.pid != os.getpid() and process.environ().get(name) == value
+            environment = forked_trainers_environment(process.pid) or process.environ()
+            return process.pid != os.getpid() and environment.get(name) == value
 
     while found := list(filter(is_marked, psutil.process_iter())):
-        for process in found:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        for action in (psutil.Process.suspend, psutil.Process.kill):
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    action(process)
 
 
 class Machine:
@@ -56,8 +62,8 @@ class Machine:
         return self._process.poll() is None
 
     def kill(self):
-        self._process.kill()
         kill_all_with("MACHINE", str(self.disk))
+        self._process.kill()  # if it has only just started, its environment cannot be read yet
         self._process.wait()
 
     def wipe_container_disk(self, volume_path):
