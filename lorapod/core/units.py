@@ -17,10 +17,13 @@ def format_duration(seconds: float) -> str:
 
 
 def format_usd(usd: float) -> str:
-    """Format an amount of money, with four decimals if it is under ten cents."""
+    """Format an amount of money, with up to four decimals if it is under ten cents."""
     if usd >= 0.1 or usd == 0:
         return f"${usd:,.2f}"
-    return f"${usd:.4f}"
+    text = f"${usd:.4f}"
+    if round(usd, 4) == 0:  # "$0.00" would say that it is free.
+        return text
+    return text.removesuffix("0").removesuffix("0")
 
 
 def format_bytes(byte_count: float) -> str:
