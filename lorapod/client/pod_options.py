@@ -104,6 +104,11 @@ class RunPodOptions(validation.NullIsUnset, BaseModel):
     terminate_after: _Hours | None = None
 
     @property
+    def names_gpus(self) -> bool:
+        """Whether the user has chosen the GPUs, and has not left the choice to lorapod."""
+        return [name.lower() for name in self.gpu] not in ([], [AUTO])
+
+    @property
     def uses_stock_image(self) -> bool:
         """Whether the pod installs lorapod when it starts. It needs the image as an offer has resolved it."""
         return not (self.image or self.template)

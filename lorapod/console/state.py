@@ -13,6 +13,7 @@ from lorapod.console.console_setup import ConsoleSetup
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.dataset.trained_parts import TrainedParts
 from lorapod.console.drafts import Drafts
+from lorapod.console.gpu_catalog import GpuCatalog
 from lorapod.console.history_refresh import HistoryRefresh
 from lorapod.console.job_commands import ResumeLimits
 from lorapod.console.job_starter import JobStarter
@@ -37,6 +38,7 @@ class ConsoleState:
         self.trained_parts = TrainedParts(self.dataset.files)
         self.captions = CaptionWriter(self.dataset, self.client)
         self.drafts = Drafts(folder / "desk.json")
+        self.gpu_catalog = GpuCatalog(self.client)
         self.watchers = JobWatchers(self.output, self.client)
         self.history = HistoryRefresh(self.watchers, self.client)
         self.tries = Tries(folder, self.client)

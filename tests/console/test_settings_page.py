@@ -11,6 +11,7 @@ from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.home import set_up_home
 from lorapod.models.choice import proposals
 from lorapod.models.default_jobs import DEFAULT_JOBS
+from tests.support import eventually
 from tests.support.console import check_layout
 from tests.support.media import clip
 
@@ -67,6 +68,28 @@ def test_a_choice_that_does_not_exist_saves_nothing(tab, fields):
 def test_a_request_can_be_copied_before_there_is_a_dataset_or_an_endpoint(tab):
     tab.update("/settings/fields", where="endpoint")
     assert "$ENDPOINT/run" in tab.fragments("/settings/request")["request"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "problem"),
+    [
+        ("H1000", 'RunPod has no GPU called "H1000"'),
+        ("H100, A1O0", 'RunPod has no GPU called "A1O0"'),
+        ("h100, 4090", ""),
+        ("Auto", ""),
+    ],
+)
+def test_a_gpus_name_is_looked_up_in_runpods_catalogue(laptop, tab, typed, problem):
+    def problem_with(text):
+        return tab.update("/settings/fields", where="pod", pod=text)["problems"].get("pod", "")
+
+    eventually(lambda: problem_with("none"))
+
+    assert problem_with(typed).partition(".")[0] == problem
+
+
+def test_any_gpus_name_passes_until_there_is_a_key(tab):
+    assert tab.update("/settings/fields", where="pod", pod="H1000")["problems"] == {}
 
 
 def test_uploaded_loras_are_checked_and_a_pair_is_kept_together(tab):
@@ -139,6 +162,17 @@ def test_a_bad_value_is_marked_as_it_is_typed_and_a_prompt_is_copied_whole(a_cli
     expect(page.locator("#lora_rank-problem")).to_be_visible()
     expect(field(page, "Preview prompts")).to_have_value("</textarea><b>a cat?style=oil")
     check_layout(page, "settings-bad-value")
+
+
+@pytest.mark.browser
+def test_an_unknown_gpu_is_marked_as_it_is_typed(laptop, url, page):
+    page.goto(f"{url}/settings")
+    eventually(lambda: type_into(page, "GPU", "H1000") or page.locator("#pod-problem").inner_text())
+    expect(page.locator("#pod-problem")).to_contain_text('RunPod has no GPU called "H1000"')
+    check_layout(page, "settings-unknown-gpu")
+
+    page.keyboard.press("Backspace")
+    expect(field(page, "GPU")).to_have_attribute("aria-invalid", "false")
 
 
 @pytest.mark.browser

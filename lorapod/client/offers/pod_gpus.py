@@ -8,7 +8,7 @@ from typing import Any
 
 from lorapod.client.container import CUDA_VERSION
 from lorapod.client.offers.draft import Quotable, describe_gpus
-from lorapod.client.pod_options import AUTO, RunPodOptions
+from lorapod.client.pod_options import RunPodOptions
 from lorapod.client.services import Services
 from lorapod.client.store_choice import require_data_center
 from lorapod.core.advice import Advice
@@ -81,7 +81,7 @@ def cheapest_and_fastest(services: Services, draft: Quotable, options: RunPodOpt
     If the options name GPUs, those are the only choice.
     """
     gpus = _choose(services, draft, options, _cheap_or_fast_gpus)
-    if _names_gpus(options):
+    if options.names_gpus:
         return [gpus]
     cheapest = min(gpus, key=lambda gpu: (_cost(gpu.seconds, gpu.usd_per_hour), gpu.seconds))
     fastest = min(gpus, key=lambda gpu: (gpu.seconds, gpu.usd_per_hour))
@@ -96,10 +96,6 @@ def _with_fallbacks(first: QuotedGpu, gpus: list[QuotedGpu]) -> list[QuotedGpu]:
         return max(cost_ratio, gpu.seconds / first.seconds) <= _MAX_CHOICE_RATIO
 
     return [first, *(gpu for gpu in gpus if gpu is not first and is_close(gpu))][:_MAX_AUTO_GPUS]
-
-
-def _names_gpus(options: RunPodOptions) -> bool:
-    return [name.lower() for name in options.gpu] not in ([], [AUTO])
 
 
 def _choose(
@@ -117,7 +113,7 @@ def _choose(
     in_stock = [gpu for gpu in catalog if is_in_stock(gpu, data_centers)]
     place = f" in {' or '.join(data_centers)}" if data_centers else ""
 
-    if _names_gpus(options):
+    if options.names_gpus:
         chosen = _named_gpus(draft, catalog, in_stock, options)
         sold_out = [gpu.id for gpu in chosen if all(other.id != gpu.id for other in in_stock)]
         if sold_out:  # They are still tried, because stock changes from minute to minute.

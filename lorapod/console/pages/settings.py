@@ -124,11 +124,20 @@ def _view(state: ConsoleState, draft: Draft) -> SettingsUpdate:
     elif draft.form.lokr:
         placeholders["lora_rank"] = "full"
     return SettingsUpdate(
-        problems={name: redactor.text(message) for name, message in draft.problems().items()},
+        problems={name: redactor.text(message) for name, message in _problems(state, draft).items()},
         placeholders=placeholders,
         unused=sorted(draft.form.unused_fields(draft.model, draft.kind)),
         values={},
     )
+
+
+def _problems(state: ConsoleState, draft: Draft) -> dict[str, str]:
+    problems = draft.problems()
+    if draft.form.where == "pod" and "pod" not in problems:
+        gpu_problem = state.gpu_catalog.problem_with(draft.form.gpu)
+        if gpu_problem:
+            problems["pod"] = gpu_problem
+    return problems
 
 
 def _model_values(draft: Draft) -> dict[str, Any]:
