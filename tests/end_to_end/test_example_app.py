@@ -17,6 +17,7 @@ from PIL import Image
 from lorapod.demo import MODEL
 from tests.support import ROOT, eventually
 from tests.support.cloud.machines import kill_all_with
+from tests.support.console import NO_KEEP_ALIVE
 from tests.support.marks import marked_files, marked_photos
 
 SECRET = "a secret & more " * 2
@@ -40,7 +41,7 @@ class AppServer:
         with self._log.open("w") as log:
             options = {"stdout": log, "stderr": log, "pass_fds": [listener.fileno()]}
             subprocess.Popen(command, cwd=folder, env=os.environ | env, **options)
-        self.http = httpx2.Client(base_url=url_of(listener), timeout=120)
+        self.http = httpx2.Client(base_url=url_of(listener), timeout=120, limits=NO_KEEP_ALIVE)
 
     def close(self):
         self.http.close()

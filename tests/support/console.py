@@ -14,6 +14,8 @@ from lorapod.console.access import TAB_HEADER
 from tests.support import OWN_ENVIRONMENT, eventually
 from tests.support.laptop import LORAPOD
 
+# Uvicorn closes a connection that has been idle for 5 s, which resets a request that is sent just then.
+NO_KEEP_ALIVE = httpx2.Limits(max_keepalive_connections=0)
 SIZES = {"laptop": {"width": 1280, "height": 800}, "phone": {"width": 375, "height": 740}}
 _LAYOUT_FAULTS = Path(__file__).with_name("layout_faults.js").read_text()
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -55,7 +57,7 @@ class Tab(httpx2.Client):
     """One browser tab without the browser: it sends the requests that the console's script would."""
 
     def __init__(self, url, name="tab-1"):
-        super().__init__(base_url=url, headers={TAB_HEADER: name}, timeout=300)
+        super().__init__(base_url=url, headers={TAB_HEADER: name}, timeout=300, limits=NO_KEEP_ALIVE)
 
     def update(self, address, **fields):
         """POST the fields, and return the `Update`, which must have no error."""
@@ -96,6 +98,7 @@ def check_layout(page, name):
     Nothing may be wider than the window, no text may be cut off or hard to read, and all controls must suit a finger.
     If the variable SCREENSHOTS names a folder, also save a screenshot of each.
     """
+    page.wait_for_load_state()  # A click on a link returns before the stylesheets have arrived.
     screenshot_folder = OWN_ENVIRONMENT.get("SCREENSHOTS")
     for label, size in reversed(SIZES.items()):
         page.set_viewport_size(size)
@@ -103,7 +106,8 @@ def check_layout(page, name):
             page.emulate_media(color_scheme=colours)
             if screenshot_folder is not None:
                 page.screenshot(path=Path(screenshot_folder, f"{name}-{label}-{colours}.png"), full_page=True)
-            assert page.evaluate(_LAYOUT_FAULTS) == [], f"on a {label}, in {colours} colours"
+            faults = page.evaluate(_LAYOUT_FAULTS)
+            assert faults == [], f"on a {label}, in {colours} colours: {faults}"
 
 
 def open_data(page, url):
