@@ -12,6 +12,15 @@ from tests.client.worlds import FakeWorld
 from tests.support.cloud import IMAGE
 from tests.support.console import SIZES, ConsoleProcess, Tab, launch_chromium
 
+# A browser paints no page before its scripts have run. This makes Playwright wait too, which ignores painting.
+# A report is left alone. It is sandboxed, so it has no origin and calls no listener.
+_HIDE_WHILE_LOADING = """if (origin !== "null") {
+  const sheet = new CSSStyleSheet()
+  sheet.replaceSync("html { visibility: hidden }")
+  document.adoptedStyleSheets = [sheet]
+  addEventListener("DOMContentLoaded", () => sheet.replaceSync(""))
+}"""
+
 
 @pytest.fixture
 def console(laptop):
@@ -93,6 +102,7 @@ def page(browser):
     with browser.new_context(viewport=SIZES["laptop"]) as context:
         context.set_default_timeout(30_000)
         context.route(lambda url: not url.startswith("http://127.0.0."), block_request)
+        context.add_init_script(_HIDE_WHILE_LOADING)
         context.on("dialog", answer_dialog)
         context.on("weberror", lambda error: unexpected.append(error.error.message))
         yield context.new_page()

@@ -11,7 +11,7 @@ from lorapod.console.dataset import console_dataset
 from lorapod.console.dataset.sources import SourceReader
 from lorapod.console.pages import data
 from tests.support import eventually
-from tests.support.console import add_files, caption_field, check_layout, open_data, press, tile
+from tests.support.console import add_files, caption_field, check_layout, choose_files, open_data, press, tile
 from tests.support.footage import shot, write_video
 from tests.support.media import clip, photo, photos
 from tests.support.pages import MARKUP
@@ -47,7 +47,7 @@ def test_typing_during_a_removal_or_an_upload_edits_only_that_caption(dataset, t
     go_on = threading.Event()
     read_files = SourceReader.read_files
     monkeypatch.setattr(SourceReader, "read_files", lambda *args: go_on.wait() and read_files(*args))
-    page.locator("#picture-files").set_input_files(photo(Path("0.jpg")))
+    choose_files(page.locator("#picture-files"), photo(Path("0.jpg")))
     expect(page.locator("#uploads")).to_contain_text("Checking the files")
     page.keyboard.type(" and on")
     go_on.set()
@@ -127,9 +127,9 @@ def test_a_folder_is_added_once_and_each_file_that_is_left_out_is_named(dataset,
     for number, size in enumerate([(640, 480), (480, 640), (900, 400)]):
         photo(Path(f"trip/{number}.jpg"), size, number, f"photo number {number}")
     photo(Path("trip/day 2", long_name), (512, 512), 3)
-    page.locator("#picture-folder").set_input_files("trip")
+    choose_files(page.locator("#picture-folder"), "trip")
     expect(page.locator("#report")).to_contain_text("Added: 4")
-    page.locator("#picture-folder").set_input_files("trip")
+    choose_files(page.locator("#picture-folder"), "trip")
     expect(page.locator("#report")).to_contain_text("Already there: 4")
     assert tile(page, "0.jpg").locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 480
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from lorapod.client import Client
 from tests.support import eventually
 from tests.support.cloud import KEY
-from tests.support.console import caption_field, check_layout, download, open_data, press, tile
+from tests.support.console import caption_field, check_layout, choose_files, download, open_data, press, tile
 from tests.support.hub import WRITE_TOKEN
 from tests.support.media import photo
 from tests.support.pages import MARKUP
@@ -40,7 +40,7 @@ def test_from_photos_to_a_lora_that_loads_through_reloads_a_restart_and_a_stop(p
     Path("mine/broken.jpg").write_text("no picture")
     server = console()
     open_data(page, server.url)
-    page.locator("#picture-files").set_input_files([*files, "mine/0.txt", "mine/broken.jpg"])
+    choose_files(page.locator("#picture-files"), [*files, "mine/0.txt", "mine/broken.jpg"])
     expect(tile(page, "broken.jpg")).to_contain_text("not an image or clip that can be read")
     caption_field(page, "0.jpg").fill("an astronaut")
     caption_field(page, "1.jpg").fill(TRICKY_CAPTION)
@@ -101,7 +101,7 @@ def test_the_same_job_runs_on_runpod_and_ends_with_the_tab_closed(page, console,
         laptop.store.hub.repo("me/my-flux").mkdir(parents=True)
     url = console().url
     open_data(page, url)
-    page.locator("#picture-files").set_input_files(shutil.make_archive("photos", "zip", "photos"))
+    choose_files(page.locator("#picture-files"), shutil.make_archive("photos", "zip", "photos"))
     expect(page.locator(".tile")).to_have_count(2)
     place = {"Endpoint": "abc123"} if "endpoint" in run_on else {"GPU": "H100"}
     fill_settings(page, "me/my-flux", run_on, Steps="4", **place)

@@ -140,3 +140,19 @@ def test_a_wrong_password_stays_out_and_the_right_one_opens_the_page(page, locke
     press(page, "Log in")
     expect(page.get_by_role("link", name="Settings", exact=True)).to_be_visible()
     assert page.url == f"{locked_url}/data"
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("script", ["console.js", "uploads.js"])
+def test_a_page_is_not_shown_before_its_scripts_have_arrived(url, browser, script):
+    def deliver_late(route):
+        page.wait_for_timeout(1000)
+        route.continue_()
+
+    with browser.new_page() as page:
+        page.route(f"**/static/{script}", deliver_late)
+        page.goto(f"{url}/data")
+        painted_at = page.wait_for_function("() => performance.getEntriesByType('paint')[0]?.startTime").json_value()
+        arrived_at = page.evaluate("url => performance.getEntriesByName(url)[0].responseEnd", f"{url}/static/{script}")
+
+    assert painted_at >= arrived_at

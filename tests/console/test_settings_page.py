@@ -12,7 +12,7 @@ from lorapod.console.home import set_up_home
 from lorapod.models.choice import proposals
 from lorapod.models.default_jobs import DEFAULT_JOBS
 from tests.support import eventually
-from tests.support.console import check_layout
+from tests.support.console import check_layout, choose_files
 from tests.support.media import clip
 
 LORA = safetensors.numpy.save({"x.lora_A.weight": np.ones((2, 2), np.float32)})
@@ -189,7 +189,7 @@ def test_two_tabs_keep_their_own_settings_and_one_starts_from_a_lora(url, page):
 
     Path("dog.safetensors").write_bytes(LORA)
     with other.expect_response("**/settings/lora"):
-        other.get_by_label("Upload a LoRA").set_input_files("dog.safetensors")
+        choose_files(other.get_by_label("Upload a LoRA"), "dog.safetensors")
     expect(field(other, "Start from a LoRA")).not_to_have_value("me/cat/cat.safetensors")
     assert Path(field(other, "Start from a LoRA").input_value()).read_bytes() == LORA
 

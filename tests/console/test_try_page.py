@@ -16,7 +16,7 @@ from lorapod.console.server import serve
 from lorapod.console.try_form import TryForm
 from lorapod.demo.request import write_demo
 from tests.support import eventually
-from tests.support.console import Tab, check_layout, press
+from tests.support.console import Tab, check_layout, choose_files, press
 from tests.support.media import clip, photo, photos
 from tests.support.weights import model_folder
 
@@ -140,7 +140,7 @@ def test_an_edit_takes_a_picture_and_a_clip_plays(laptop, url, page, monkeypatch
     press(page, "Get a quote")
     expect(page.locator("#pictures-error")).to_have_text("Choose a picture to start from.")
     check_layout(page, "try-edit")
-    page.get_by_label("Input picture").set_input_files(photo(Path("mine.png")))
+    choose_files(page.get_by_label("Input picture"), photo(Path("mine.png")))
     page.get_by_label("Runs on").select_option("endpoint")
     expect(page.locator("#endpoint")).to_have_attribute("aria-invalid", "true")
     page.get_by_label("Runs on").select_option("local")

@@ -123,6 +123,13 @@ def caption_field(page, name):
     return page.get_by_label(f"Caption of {name}", exact=True)
 
 
+def choose_files(file_input, files):
+    """Give files to an input. It is hidden, so Playwright would not wait until the page's scripts listen to it."""
+    file_input.wait_for(state="attached")
+    file_input.page.wait_for_load_state()
+    file_input.set_input_files(files)
+
+
 def add_files(page, files, role="picture"):
     """Upload files, given as bytes or text by their names, and wait for the answer."""
     payloads = [
@@ -130,5 +137,5 @@ def add_files(page, files, role="picture"):
         for name, content in files.items()
     ]
     with page.expect_response(re.compile(r"/data/uploads/[\d-]+$")):
-        page.locator(f"#{role}-files").set_input_files(payloads)
+        choose_files(page.locator(f"#{role}-files"), payloads)
     expect(page.locator("#uploads")).to_be_hidden()
