@@ -20,10 +20,9 @@ def format_usd(usd: float) -> str:
     """Format an amount of money, with up to four decimals if it is under ten cents."""
     if usd >= 0.1 or usd == 0:
         return f"${usd:,.2f}"
-    text = f"${usd:.4f}"
-    if round(usd, 4) == 0:  # "$0.00" would say that it is free.
-        return text
-    return text.removesuffix("0").removesuffix("0")
+    if round(usd, 4) == 0:
+        return "under $0.0001"
+    return f"${usd:.4f}".removesuffix("0").removesuffix("0")
 
 
 def format_bytes(byte_count: float) -> str:

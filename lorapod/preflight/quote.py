@@ -14,6 +14,7 @@ from lorapod.config.scoring import score_model
 from lorapod.core.advice import param_name
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.settings import Settings
+from lorapod.core.units import format_usd
 from lorapod.data.default_samples import PROMPTS, drift_preview, preview_size
 from lorapod.data.items import is_scorable
 from lorapod.formats.model_file import ModelFile
@@ -186,5 +187,6 @@ def _limit_warnings(seconds: float, max_seconds: float | None, usd: float | None
         warnings.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, text))
     if usd and max_usd and usd > max_usd:
         cap = param_name("max_cost_usd")
-        warnings.append(f"The quote is above {cap} ({max_usd:g}). Raise {cap}, or lower {param_name('steps')}.")
+        fix = f"Raise {cap}, or lower {param_name('steps')}."
+        warnings.append(f"The quote is above {cap} ({format_usd(max_usd)}). {fix}")
     return warnings

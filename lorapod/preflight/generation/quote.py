@@ -10,6 +10,7 @@ from lorapod.core.advice import param_name
 from lorapod.core.errors import JobError
 from lorapod.core.notices import Notice, NoticeKind
 from lorapod.core.settings import Settings
+from lorapod.core.units import format_usd
 from lorapod.formats.generation import GenerationPlan
 from lorapod.hardware.device import choose_device, gpu_of_device
 from lorapod.hardware.machine import Machine
@@ -125,14 +126,14 @@ def quote_generation(
 def _limit_warnings(
     seconds: float, max_seconds: float | None, usd: float | None, checked: CheckedGeneration
 ) -> list[str]:
-    def above(param: str, limit: float) -> str:
+    def above(param: str, limit: str) -> str:
         name = param_name(param)
-        return f"The quote is above {name} ({limit:g}), so pictures may be missing. Raise {name}, or ask for fewer."
+        return f"The quote is above {name} ({limit}), so pictures may be missing. Raise {name}, or ask for fewer."
 
     warnings: list[str] = []
     if max_seconds and seconds > max_seconds:
-        warnings.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, above("max_seconds", max_seconds)))
+        warnings.append(Notice(NoticeKind.ABOVE_MAX_SECONDS, above("max_seconds", f"{max_seconds:g}")))
     max_usd = checked.params.max_cost_usd
     if usd and max_usd and usd > max_usd:
-        warnings.append(above("max_cost_usd", max_usd))
+        warnings.append(above("max_cost_usd", format_usd(max_usd)))
     return warnings
