@@ -54,6 +54,11 @@ class Drafts:
         """The address of the page that was open last, or None on a first visit."""
         return self._saved.last_page
 
+    @property
+    def last_kind(self) -> str | None:
+        """What the draft that was edited last teaches."""
+        return self._saved.last_edited.kind if self._saved.last_edited else None
+
     def remember_page(self, address: str) -> None:
         with self._lock:
             if address != self._saved.last_page:

@@ -76,6 +76,12 @@ def test_the_first_visit_saves_what_init_saves(hub, url, page):
     check_layout(page, "keys")
 
 
+@pytest.mark.parametrize("kind", ["image", "edit"])
+def test_the_keys_page_shows_the_kind_that_was_chosen_for_a_model_that_suits_two(hub, tab, kind):
+    tab.update("/setup/model", kind=kind, **{kind: "flux2_klein_4b"})
+    assert f'name="kind" value="{kind}" checked' in tab.get("/setup").text
+
+
 def test_the_set_up_can_be_skipped(hub, tab):
     assert first_page(tab) == "/setup"
     tab.update("/setup/skip")

@@ -18,7 +18,7 @@ from lorapod.console.pages.start import checking
 from lorapod.console.render import Update, error_message, html, page
 from lorapod.console.state import ConsoleState, State, TabId
 from lorapod.core.errors import JobError
-from lorapod.models import MODELS
+from lorapod.models import MODELS, Model
 from lorapod.models.choice import GOALS, proposals
 from lorapod.models.licences import describe_licence
 
@@ -58,7 +58,7 @@ def setup_page(state: State) -> HTMLResponse:
         goals=GOALS,
         models_by_kind={kind: proposals(kind) for kind in GOALS},
         chosen_model=model,
-        chosen_kind=model.kind if model else "image",
+        chosen_kind=_kind_to_show(state, model),
         describe_price=describe_default_job,
         describe_licence=describe_licence,
     )
@@ -109,6 +109,14 @@ def train_here(state: State, tab: TabId) -> Update:
     with state.drafts.editing(tab) as draft:
         draft.form.where = "local"
     return Update(redirect="/data")
+
+
+def _kind_to_show(state: ConsoleState, default_model: Model | None) -> str:
+    """Only the model is saved as a default. If it suits several kinds, the latest draft tells which is meant."""
+    if default_model is None:
+        return "image"
+    last_kind = state.drafts.last_kind
+    return last_kind if last_kind in default_model.kinds else default_model.kind
 
 
 def _is_first_visit(state: ConsoleState) -> bool:
