@@ -63,7 +63,8 @@ def _check_time_limit(hours: float) -> float:
 def _split_names(value: Any) -> Any:
     """Convert "H100, A100" to a list. A number such as 4090 is a name too."""
     if isinstance(value, str | int):
-        return [name.strip() for name in str(value).split(",")]
+        names = [name.strip() for name in str(value).split(",")]
+        return [name for name in names if name] or names  # A spare comma is harmless, but commas alone are refused.
     return value
 
 
@@ -104,7 +105,7 @@ class RunPodOptions(validation.NullIsUnset, BaseModel):
     terminate_after: _Hours | None = None
 
     @property
-    def names_gpus(self) -> bool:
+    def has_named_gpus(self) -> bool:
         """Whether the user has chosen the GPUs, and has not left the choice to lorapod."""
         return [name.lower() for name in self.gpu] not in ([], [AUTO])
 

@@ -1,11 +1,13 @@
-"""RunPod's GPU catalogue, by which a GPU's name is checked as it is typed."""
+"""Checking a typed GPU name against RunPod's catalogue."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
 
 from lorapod.client import Client
+from lorapod.client.pasted_keys import RUNPOD_KEY
 from lorapod.client.pod_options import parse_options
 from lorapod.core.errors import JobError
 from lorapod.runpod_api.catalog import find_gpu
@@ -25,9 +27,9 @@ class GpuCatalog:
         self._lock = threading.Lock()
 
     def problem_with(self, names: str) -> str | None:
-        """Return why one of the GPUs in a valid `gpu` option cannot be rented, or None."""
+        """Return a message if RunPod does not know one of the GPUs, or it cannot train. Otherwise, return None."""
         options = parse_options({"gpu": names})
-        if not options.names_gpus:
+        if not options.has_named_gpus or not os.environ.get(RUNPOD_KEY.variable):
             return None
         self._refresh_if_due()
         if not self._gpus:

@@ -139,7 +139,7 @@ def _with_named_memory(spec: GpuSpec, name: str) -> GpuSpec:
 
 def _slice_of(parent: GpuSpec, profile: MigProfile) -> GpuSpec:
     """Scale a GPU's figures to one MIG slice. MIG divides the bandwidth in the same shares as the memory."""
-    parent_units = 4 if "rtx" in _words(parent.name) else 7
+    parent_units = 4 if "rtx" in name_words(parent.name) else 7
     vram_gib = min(parent.vram_gib, profile.gigabytes - _RESERVED_GIB)
     return replace(
         parent,
@@ -153,18 +153,19 @@ def _slice_of(parent: GpuSpec, profile: MigProfile) -> GpuSpec:
 
 def _find_by_full_name(name: str) -> GpuSpec | None:
     """Return the first known GPU whose key has all its words in `name`."""
-    spec = next((spec for key, spec in _ALL_GPUS.items() if _words(key) <= _words(name)), None)
-    if spec and not all(map(_HARMLESS_WORD.fullmatch, _words(name) - _words(spec.name))):
+    spec = next((spec for key, spec in _ALL_GPUS.items() if name_words(key) <= name_words(name)), None)
+    if spec and not all(map(_HARMLESS_WORD.fullmatch, name_words(name) - name_words(spec.name))):
         return replace(spec, usd_per_second=None, is_listed=False)
     return spec
 
 
 def _find_by_short_name(name: str) -> GpuSpec | None:
     """Return the known GPU whose key is `name` once "RTX" is left out, as in "4090"."""
-    return next((spec for key, spec in _ALL_GPUS.items() if _words(key) - {"rtx"} == _words(name)), None)
+    return next((spec for key, spec in _ALL_GPUS.items() if name_words(key) - {"rtx"} == name_words(name)), None)
 
 
 @functools.lru_cache(256)  # Each quote compares every GPU of the catalogue with every known one.
-def _words(name: str) -> frozenset[str]:
+def name_words(name: str) -> frozenset[str]:
+    """Return the words of a GPU's name, in lower case."""
     spaced = name.lower().replace("rtx", "rtx ")  # "RTX4090" is two words
     return frozenset(re.findall(r"[a-z0-9]+", spaced))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lorapod.core.errors import JobError
 from lorapod.core.suggestions import did_you_mean
 from lorapod.core.validation import format_value
-from lorapod.hardware.gpu_table import GpuSpec, find_gpu_spec, spec_for_gpu
+from lorapod.hardware.gpu_table import GpuSpec, find_gpu_spec, name_words, spec_for_gpu
 from lorapod.runpod_api.rest import Endpoint, GpuType
 
 _UNUSABLE = re.compile(r"AMD|Tesla|V100|\bT4\b|\b20[678]0\b|Quadro")  # no CUDA, or no native bf16
@@ -31,13 +31,14 @@ def spec_of(gpu: GpuType) -> GpuSpec | None:
 
 def find_gpu(catalog: list[GpuType], name: str) -> GpuType:
     """Return the usable GPU type with this RunPod id, RunPod name or short name, such as "4090"."""
-    spellings = [name.strip().lower()]
+    matches = [gpu for gpu in catalog if name.strip().lower() in (gpu.id.lower(), gpu.name.lower())]
     with contextlib.suppress(JobError):
-        spellings.append(find_gpu_spec(name).name.lower())
-    matches = [gpu for spelling in spellings for gpu in catalog if spelling in (gpu.id.lower(), gpu.name.lower())]
+        full_name = find_gpu_spec(name).name.lower()
+        matches += [gpu for gpu in catalog if gpu.id.lower() == full_name and _describes(name, gpu)]
     if not matches:
         names = [gpu.name or gpu.id for gpu in catalog if spec_of(gpu)]
-        advice = f"{did_you_mean(name, names)} Use auto, or one of these: {', '.join(names)}.".strip()
+        choices = f"Use auto by itself, or one or more of these, with commas between them: {', '.join(names)}."
+        advice = f"{did_you_mean(name, names)} {choices}".strip()
         raise JobError("invalid_request", f"RunPod has no GPU called {format_value(name)}. {advice}")
     gpu = matches[0]
     if spec_of(gpu) is None:
@@ -46,6 +47,12 @@ def find_gpu(catalog: list[GpuType], name: str) -> GpuType:
             f"The {gpu.id} cannot train in bf16. Choose an NVIDIA GPU of the Ampere generation or newer.",
         )
     return gpu
+
+
+def _describes(name: str, gpu: GpuType) -> bool:
+    """Tell whether every word of a typed name is true of the GPU. "A40 H100" and "2x H100" describe no GPU."""
+    typed = re.sub(r"(?<=sxm)\d| (?=gb\b)", "", name.lower())  # "SXM5" is "SXM", and "80 GB" is "80GB".
+    return name_words(typed) <= name_words(f"{gpu.id} {gpu.name} {gpu.memory:g}GB NVIDIA GeForce RTX GPU")
 
 
 def price_per_hour(gpu: GpuType, market: str) -> float | None:

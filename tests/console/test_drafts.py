@@ -92,7 +92,7 @@ def test_numbers_are_read_as_people_type_them(dataset, field, text, value):
         ("resolution", "512x512", '"Resolution" must be'),
         ("num_frames", "many", '"Frames from each clip" must be'),
         ("name", "my cat", '"Name" must be'),
-        ("pod", "H100,,", '"GPU" must'),
+        ("pod", ", ,", '"GPU" must'),
         ("from_lora", "https://example.com/a_high_noise.safetensors", "Give both files"),
         *[("more", text, "must be YAML") for text in ("just words", "a: [", "runpod: 3")],
         ("more", "runpod: {env: {A: b}}", "could hold secrets"),

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 
+from lorapod.console import gpu_catalog
 from lorapod.console.dataset import ConsoleDataset
 from lorapod.console.home import set_up_home
 from lorapod.models.choice import proposals
@@ -75,7 +76,8 @@ def test_a_request_can_be_copied_before_there_is_a_dataset_or_an_endpoint(tab):
     [
         ("H1000", 'RunPod has no GPU called "H1000"'),
         ("H100, A1O0", 'RunPod has no GPU called "A1O0"'),
-        ("h100, 4090", ""),
+        ("A40 H100", 'RunPod has no GPU called "A40 H100"'),
+        ("h100, 4090,", ""),
         ("Auto", ""),
     ],
 )
@@ -88,8 +90,13 @@ def test_a_gpus_name_is_looked_up_in_runpods_catalogue(laptop, tab, typed, probl
     assert problem_with(typed).partition(".")[0] == problem
 
 
-def test_any_gpus_name_passes_until_there_is_a_key(tab):
-    assert tab.update("/settings/fields", where="pod", pod="H1000")["problems"] == {}
+def test_any_gpus_name_passes_until_there_is_a_key(laptop, tab, monkeypatch):
+    monkeypatch.setattr(gpu_catalog, "_REFRESH_SECONDS", 10**6)
+    with monkeypatch.context() as without_key:
+        without_key.delenv("RUNPOD_API_KEY")
+        assert tab.update("/settings/fields", where="pod", pod="H1000")["problems"] == {}
+
+    assert list(eventually(lambda: tab.update("/settings/fields", pod="H1001")["problems"])) == ["pod"]
 
 
 def test_uploaded_loras_are_checked_and_a_pair_is_kept_together(tab):

@@ -81,7 +81,7 @@ def cheapest_and_fastest(services: Services, draft: Quotable, options: RunPodOpt
     If the options name GPUs, those are the only choice.
     """
     gpus = _choose(services, draft, options, _cheap_or_fast_gpus)
-    if options.names_gpus:
+    if options.has_named_gpus:
         return [gpus]
     cheapest = min(gpus, key=lambda gpu: (_cost(gpu.seconds, gpu.usd_per_hour), gpu.seconds))
     fastest = min(gpus, key=lambda gpu: (gpu.seconds, gpu.usd_per_hour))
@@ -113,7 +113,7 @@ def _choose(
     in_stock = [gpu for gpu in catalog if is_in_stock(gpu, data_centers)]
     place = f" in {' or '.join(data_centers)}" if data_centers else ""
 
-    if options.names_gpus:
+    if options.has_named_gpus:
         chosen = _named_gpus(draft, catalog, in_stock, options)
         sold_out = [gpu.id for gpu in chosen if all(other.id != gpu.id for other in in_stock)]
         if sold_out:  # They are still tried, because stock changes from minute to minute.
