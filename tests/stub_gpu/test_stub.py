@@ -29,7 +29,8 @@ def on_stub(gpu):
 
     def decorate(body):
         def test(tmp_path):
-            code = f"import runpy; runpy.run_path({__file__!r})[{body.__name__!r}].body()"
+            # The process skips Python's shutdown, which can abort just after a backward pass on the GPU.
+            code = f"import os, runpy; runpy.run_path({__file__!r})[{body.__name__!r}].body(); os._exit(0)"
             command = [sys.executable, "-m", "tests.support.stub_gpu", gpu, sys.executable, "-c", code]
             variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
             variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # With torch 2.11, the compile workers can hang at exit.
